@@ -23,11 +23,11 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import to_numpy
-from trt_attn.bundle import Bundle
-from trt_attn.demo_models import seeded_flux
-from trt_attn.runtime.backends import open_runner
-from trt_attn.runtime.runner import Runner
+from trt_attn.backends.choice import open_runner
+from trt_attn.backends.runner import Runner
+from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import Server
+from trt_attn.tools.demo_models import seeded_flux
 
 OVERHEAD, SLOW_SECONDS, MEMORY_GROWTH = 0.10, 0.1, 0.05
 PROTOCOLS = ("grpc", "http")

@@ -13,16 +13,17 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from trt_attn import bundle, progress
-from trt_attn.bundle import AnyPath, Bundle, Manifest
+from trt_attn import progress
 from trt_attn.errors import InputError
 from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import family_for
 from trt_attn.exporter.families.base import Family
-from trt_attn.exporter.lora import LoraSpec
 from trt_attn.exporter.options import Options, Precision
+from trt_attn.formats import bundle
+from trt_attn.formats.bundle import AnyPath, Bundle, Manifest
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.nodes import count_fusions
 

@@ -16,11 +16,12 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from trt_attn import bundle, progress
+from trt_attn import progress
 from trt_attn.errors import InputError
 from trt_attn.exporter.assembly import describe
 from trt_attn.exporter.options import Precision, precision_rules
 from trt_attn.exporter.tracing import quiet
+from trt_attn.formats import bundle
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.contract import FLOATS, FlashAttention
 from trt_attn.ops.nodes import OPSET, count_fusions, fused_nodes, spec_of

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from torch import nn
 
 from trt_attn import progress
-from trt_attn.bundle import WEIGHTS
 from trt_attn.exporter.families.base import Stage
 from trt_attn.exporter.tracing import Template, trace
+from trt_attn.formats.bundle import WEIGHTS
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import DOMAIN, Spec
 from trt_attn.ops.nodes import new_model, node_inputs, read_node

@@ -61,7 +61,7 @@ def shared_checkpoint(tmp_path_factory):
     """The demo's model, in shards. Not to be changed."""
 
     def save(folder):
-        from trt_attn.demo_models import seeded_flux
+        from trt_attn.tools.demo_models import seeded_flux
 
         seeded_flux().save_pretrained(folder, max_shard_size="8MB")
 
@@ -85,7 +85,7 @@ def shared_pipeline(tmp_path_factory):
     """The demo's pipeline, whose transformer is that model. Not to be changed."""
 
     def save(folder):
-        from trt_attn.demo_models import seeded_pipeline
+        from trt_attn.tools.demo_models import seeded_pipeline
 
         seeded_pipeline().save_pretrained(folder)
 
@@ -98,7 +98,7 @@ def exported(tmp_path_factory):
 
     def get(case):
         from tests.exporter.models import CASES, seeded
-        from trt_attn.bundle import Bundle
+        from trt_attn.formats.bundle import Bundle
 
         def make(folder):
             family, changes, options = CASES[case]

@@ -4,8 +4,8 @@ import pytest
 
 import trt_attn
 from tests.cases import CASES, assert_correct, case_id
-from trt_attn.engine.execution import engine_for
-from trt_attn.engine.toolchain import full_tensorrt
+from trt_attn.backends.tensorrt.execution import engine_for
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt
 from trt_attn.ops.nodes import single_node_model
 
 pytestmark = pytest.mark.gpu

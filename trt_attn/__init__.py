@@ -11,18 +11,18 @@ from trt_attn.errors import TrtAttnError
 
 if TYPE_CHECKING:
     from trt_attn import parallel, plugins
-    from trt_attn.benchmark import bench
-    from trt_attn.captures import capture
     from trt_attn.comparison import compare
-    from trt_attn.demo_run import demo
     from trt_attn.deployment import deploy
-    from trt_attn.diagnosis import doctor
     from trt_attn.engine import build
     from trt_attn.exporter import export
-    from trt_attn.kernel_report import kernels
+    from trt_attn.formats.captures import capture
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
     from trt_attn.serving import serve
+    from trt_attn.tools.bench import bench
+    from trt_attn.tools.demo import demo
+    from trt_attn.tools.doctor import doctor
+    from trt_attn.tools.kernels import kernels
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,17 +47,17 @@ __all__ = [
 
 _HOMES = {
     "attention_merge": "plugins.pytorch",
-    "bench": "benchmark",
+    "bench": "tools.bench",
     "build": "engine",
-    "capture": "captures",
+    "capture": "formats.captures",
     "compare": "comparison",
-    "demo": "demo_run",
+    "demo": "tools.demo",
     "deploy": "deployment",
-    "doctor": "diagnosis",
+    "doctor": "tools.doctor",
     "export": "exporter",
     "flash_attention": "plugins.pytorch",
     "fused_qk_norm_rope": "plugins.pytorch",
-    "kernels": "kernel_report",
+    "kernels": "tools.kernels",
     "load": "runtime",
     "serve": "serving",
 }

@@ -49,7 +49,7 @@ def _options(
 @app.command()
 def demo(output: Output = Path("demo-bundle")) -> None:
     """Run every step on a small FLUX with random weights. Needs no GPU and no download."""
-    from trt_attn.demo_run import serve_command
+    from trt_attn.tools.demo import serve_command
 
     out.print(report := trt_attn.demo(output))
     if not report.passed:

@@ -13,14 +13,14 @@ from tests.comparison import faults
 from tests.comparison.faults import ATTN
 from tests.runtime import pipelines
 from trt_attn import TrtAttnError
-from trt_attn.captures import read_capture
+from trt_attn.formats.captures import read_capture
 
 
 @pytest.fixture(scope="module")
 def pipeline():
     from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
 
-    from trt_attn.demo_models import seeded_flux
+    from trt_attn.tools.demo_models import seeded_flux
 
     pipeline = FluxPipeline(FlowMatchEulerDiscreteScheduler(), None, None, None, None, None, seeded_flux())
     pipeline.set_progress_bar_config(disable=True)

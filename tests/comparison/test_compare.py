@@ -164,7 +164,7 @@ def test_a_moved_checkpoint_is_asked_for(bundle, checkpoint):
 
 
 def test_a_model_too_large_for_memory_is_reported_as_not_run(shared_bundle, monkeypatch):
-    monkeypatch.setattr("trt_attn.engine.memory.available_memory", lambda: 0)
+    monkeypatch.setattr("trt_attn.backends.memory.available_memory", lambda: 0)
     report = compare(shared_bundle)
     assert (report.layers[-1].path, report.layers[-1].view) == ("proj_out", "accumulated")
     assert "The as-shipped view was not run: it needs about" in report.notes[0]

@@ -9,9 +9,9 @@ import trt_attn
 from tests.comparison import faults
 from tests.comparison.faults import ATTN
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle
 from trt_attn.comparison import backends
-from trt_attn.engine import store
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
 from trt_attn.plugins.ort import session
 
 BOUNDS = {"batch": [1, 1, 2], "image_tokens": [4, 12, 12], "text_tokens": [1, 8, 8]}
@@ -37,8 +37,8 @@ def built(variant, monkeypatch):
         plant(folder)
         bundle, identity = Bundle.open(folder), {"gpu": "stand-in"}
         recipe = identity | {"model": bundle.digest(), "attention": "plugin", "launcher": "aot", "bounds": BOUNDS}
-        store.save(
-            (folder / "model.onnx").read_bytes(), store.path_for(bundle, recipe), recipe | {"weight_streaming": 0}
+        engines.save(
+            (folder / "model.onnx").read_bytes(), engines.path_for(bundle, recipe), recipe | {"weight_streaming": 0}
         )
 
         def load(self, engine, streaming=False):

@@ -19,11 +19,12 @@ from hypothesis import strategies as st
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import add_engine
-from trt_attn import TrtAttnError, repository
-from trt_attn.bundle import Bundle
+from trt_attn import TrtAttnError
+from trt_attn.backends.choice import open_runner
 from trt_attn.deployment import configs, container, pipeline_files, wheel
+from trt_attn.formats import repository
+from trt_attn.formats.bundle import Bundle
 from trt_attn.plugins.ort import session
-from trt_attn.runtime.backends import open_runner
 
 
 def config_of(folder, model="transformer"):

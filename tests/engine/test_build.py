@@ -11,7 +11,8 @@ import pytest
 import trt_attn
 from tests.cases import attention
 from trt_attn import TrtAttnError, engine
-from trt_attn.engine import builder, memory, toolchain
+from trt_attn.backends import memory
+from trt_attn.backends.tensorrt import builder, toolchain
 from trt_attn.ops.nodes import fused_nodes, single_node_model
 from trt_attn.plugins.cuda import device, selfcheck
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trt_attn import TrtAttnError
-from trt_attn.engine.profile import dimension_bounds, profile_for, video_bounds
+from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
 from trt_attn.sizes import parse_size
 
 

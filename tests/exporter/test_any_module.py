@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import trt_attn
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.cuda import device

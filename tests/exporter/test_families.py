@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 import trt_attn
 from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import family_for
 from trt_attn.exporter.options import Options
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import count_fusions, fused_nodes
@@ -68,7 +68,7 @@ def test_tensorrt_builds_it(exported, case, tmp_path, monkeypatch):
 
 
 def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):
-    from trt_attn.demo_models import seeded_flux
+    from trt_attn.tools.demo_models import seeded_flux
 
     bundle = Bundle.open(shared_bundle)
     arguments, reference = example(bundle, Size(64, 64), 1, 9), example(bundle, Size(48, 80), 1, 9)

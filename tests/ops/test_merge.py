@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.cases import assert_correct, attention, merge, verdicts
 from tests.plugins.cuda.interpreted import interpret
 from trt_attn import TrtAttnError, attention_merge, flash_attention
-from trt_attn.engine import builder, toolchain
+from trt_attn.backends.tensorrt import builder, toolchain
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.contract import AttentionMerge, FlashAttention
 from trt_attn.ops.lowering import lower

@@ -3,9 +3,9 @@
 import torch
 
 from tests.exporter.models import CASES, seeded
-from trt_attn.demo_models import SMALL_VAE, letter_tokenizer, seeded_pipeline, seeding
+from trt_attn.backends.signature import shape_of
 from trt_attn.ops import dtypes
-from trt_attn.runtime.signature import shape_of
+from trt_attn.tools.demo_models import SMALL_VAE, letter_tokenizer, seeded_pipeline, seeding
 
 _CHAT = "{% for m in messages %}[{{ m.content if m.content is string else m.content[0].text[-600:] }}]{% endfor %}"
 

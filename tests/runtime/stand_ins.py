@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import torch
 
 from tests.plugins.cuda.stand_ins import pretend_gpu
-from trt_attn.bundle import Bundle
-from trt_attn.engine import store
-from trt_attn.engine.profile import bounds_for, profile_for
-from trt_attn.engine.toolchain import Toolchain
+from trt_attn.backends import choice
+from trt_attn.backends.profile import bounds_for, profile_for
+from trt_attn.backends.tensorrt.toolchain import Toolchain
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
 from trt_attn.plugins.ort import session
-from trt_attn.runtime import backends
 
 VERSION, GPU = "11.4.0.1", "Interpreter (sm_80)"
 
@@ -27,8 +27,8 @@ def add_engine(folder, size="64..128", batch="1..2", text_tokens="1..16", frames
     bounds = bounds_for(bundle, size, batch, text_tokens, frames)
     recipe = {"builder": "TensorRT", "version": VERSION, "gpu": GPU, "model": bundle.digest(), "attention": "plugin"}
     recipe |= {"launcher": "aot", "weight_streaming": False, "bounds": bounds} | changes
-    path = store.path_for(bundle, recipe)
-    store.save(json.dumps(profile_for(bundle.manifest.inputs, bounds)).encode(), path, recipe)
+    path = engines.path_for(bundle, recipe)
+    engines.save(json.dumps(profile_for(bundle.manifest.inputs, bounds)).encode(), path, recipe)
     return path
 
 
@@ -54,7 +54,7 @@ class Cuda:
         }
         for name, member in members.items():
             monkeypatch.setattr(torch.cuda, name, member)
-        monkeypatch.setattr(backends, "_cuda_device", lambda place: torch.device("cpu", 0))
+        monkeypatch.setattr(choice, "_cuda_device", lambda place: torch.device("cpu", 0))
         pretend_gpu(monkeypatch)
 
     def stream(self, handle):
@@ -119,6 +119,6 @@ def pretend_tensorrt(monkeypatch, cuda, folder):
 
     trt = SimpleNamespace(__name__="stand-in", __version__=VERSION, ILogger=object)
     trt.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=deserialize)
-    monkeypatch.setattr(backends, "lacking_for_tensorrt", lambda: None)
-    monkeypatch.setattr(backends, "full_tensorrt", lambda wanted_by, alternative, gpu: Toolchain(trt, gpu))
+    monkeypatch.setattr(choice, "lacking_for_tensorrt", lambda: None)
+    monkeypatch.setattr(choice, "full_tensorrt", lambda wanted_by, alternative, gpu: Toolchain(trt, gpu))
     return trt

@@ -12,11 +12,11 @@ import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle
-from trt_attn.engine.profile import dimension_bounds, video_bounds
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.profile import dimension_bounds, video_bounds
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import cuda_kernels, session
-from trt_attn.runtime.limits import Limits
 
 # Repeats, growth, and a return to an earlier shape.
 CALLS = [{"image_tokens": count} for count in (16, 16, 16, 64, 16, 16)]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.runtime.pipelines import pipeline
 from trt_attn import TrtAttnError
-from trt_attn.runtime.limits import Limits
+from trt_attn.backends.limits import Limits
 from trt_attn.serving.painter import Painter
 
 

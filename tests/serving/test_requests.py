@@ -16,10 +16,10 @@ import torch
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import image, sample, to_numpy
-from trt_attn import repository
-from trt_attn.bundle import Bundle
+from trt_attn.backends.choice import open_runner
+from trt_attn.formats import repository
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.runtime.backends import open_runner
 from trt_attn.serving import protocol as requests
 
 LIMITS = {"size": "32..128", "text_tokens": "1..32", "runtime": "ort-cpu"}

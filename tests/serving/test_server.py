@@ -17,7 +17,7 @@ import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import sample
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle
+from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, process
 
 ANY_PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}

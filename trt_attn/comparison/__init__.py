@@ -8,7 +8,6 @@ import torch
 from polygraphy.logger import G_LOGGER
 
 from trt_attn import staging
-from trt_attn.bundle import AnyPath, Bundle
 from trt_attn.comparison import page, polygraphy_files
 from trt_attn.comparison.backends import open_backend
 from trt_attn.comparison.examiner import CannotRun, Examiner
@@ -20,8 +19,9 @@ from trt_attn.comparison.walk import Walk, layers_of
 from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import family_for
-from trt_attn.exporter.lora import LoraSpec
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.sizes import parse_size
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,12 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 from polygraphy.comparator import Comparator
 from torch import Tensor
 
-from trt_attn.bundle import KERNELS, Bundle
-from trt_attn.engine import memory, store
-from trt_attn.engine.builder import build_engine, logger_for, prepare
-from trt_attn.engine.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends import memory
+from trt_attn.backends.tensorrt.builder import build_engine, logger_for, prepare
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError, RequirementError, one_of
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.ops.nodes import new_model
 from trt_attn.plugins import tensorrt as plugins
 from trt_attn.plugins.cuda import device
@@ -125,7 +126,7 @@ class TensorRT(Backend):
         self.bundle = bundle
         self.toolchain = full_tensorrt("--backend tensorrt", "Use --backend ort-cpu.")
         identity = self.toolchain.identity()
-        if (found := store.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
+        if (found := engines.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
             raise InputError(f"{bundle.path} has no engine for this model, GPU and TensorRT. Run trt-attn build first.")
         self.engine, self.recipe = found
         self.timings = bytearray()  # Blocks are alike, so only the first of each kind has to time its tactics.

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from trt_attn import progress
-from trt_attn.bundle import Bundle
 from trt_attn.comparison import remedies
 from trt_attn.comparison.backends import Backend, Feed, cut
 from trt_attn.comparison.determinism import among_others, changed_shares
@@ -21,6 +20,7 @@ from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.weights import worst_differences
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
 

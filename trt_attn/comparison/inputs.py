@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.bundle import Bundle, Manifest
-from trt_attn.captures import read_capture
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.signature import Signature
 from trt_attn.comparison.reference import widened
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Family
 from trt_attn.exporter.families.shared import IMAGE, TEXT
+from trt_attn.formats.bundle import Bundle, Manifest
+from trt_attn.formats.captures import read_capture
 from trt_attn.ops import dtypes
-from trt_attn.runtime.limits import Limits
-from trt_attn.runtime.signature import Signature
 from trt_attn.sizes import Size
 
 _SIZE, _BATCH, _TEXT_TOKENS, _LATENT_FRAMES = Size(256, 256), 1, 77, 2

@@ -9,10 +9,10 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
 from trt_attn import staging
-from trt_attn.bundle import GRAPH, Bundle
 from trt_attn.comparison.backends import Feed
 from trt_attn.comparison.examiner import Trial
 from trt_attn.comparison.limits import Tolerance
+from trt_attn.formats.bundle import GRAPH, Bundle
 
 
 def save_inputs(feed: Feed, path: Path) -> None:

@@ -11,9 +11,9 @@ from polygraphy.common import TensorMetadata
 from polygraphy.datatype import DataType
 from polygraphy.logger import G_LOGGER
 
-from trt_attn.bundle import GRAPH, Bundle
 from trt_attn.comparison.backends import open_backend
 from trt_attn.errors import InputError
+from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.ops import dtypes
 
 _SHOWN = {"bf16": DataType.FLOAT32, "fp16": DataType.FLOAT16, "fp32": DataType.FLOAT32, "bool": DataType.BOOL}

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trt_attn import progress
-from trt_attn.bundle import Manifest
 from trt_attn.comparison.backends import Feed
 from trt_attn.comparison.examiner import Evidence, Examiner, Record, Trial
 from trt_attn.comparison.op_case import OpCase
@@ -23,6 +22,7 @@ from trt_attn.comparison.taps import AttentionTap, OverflowWatch
 from trt_attn.exporter.families.base import Family
 from trt_attn.exporter.families.shared import projections
 from trt_attn.exporter.options import Options
+from trt_attn.formats.bundle import Manifest
 from trt_attn.ops import dtypes
 
 _LARGE_RESIDUAL = 4  # times the size of what a block adds

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from trt_attn import repository, staging
-from trt_attn.bundle import AnyPath, Bundle
+from trt_attn import staging
 from trt_attn.deployment import configs, container, contents, pipeline_files, wheel
 from trt_attn.deployment.plan import Plan, make_plan
 from trt_attn.deployment.settings import Settings, spelled
 from trt_attn.errors import InputError
-from trt_attn.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Record
+from trt_attn.formats import repository
+from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Record
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from trt_attn.backends.signature import OUTPUT, TensorSpec, shape_of
 from trt_attn.deployment.contents import OP_LIBRARY
 from trt_attn.deployment.plan import Plan
 from trt_attn.errors import import_extra
-from trt_attn.repository import TRANSFORMER
-from trt_attn.runtime.signature import OUTPUT, TensorSpec, shape_of
+from trt_attn.formats.repository import TRANSFORMER
 from trt_attn.serving import protocol
 
 _FILES = {"tensorrt": "model.plan", "onnxruntime": "model.onnx", "python": "model.py"}

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from trt_attn import repository
 from trt_attn.deployment.wheel import PINS, WHEEL
+from trt_attn.formats import repository
 
 IMAGE, TENSORRT = "nvcr.io/nvidia/tritonserver:26.10-py3", "11.4.0"
 _MOUNT = "/models"

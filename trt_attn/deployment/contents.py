@@ -7,13 +7,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trt_attn import bundle, progress
+from trt_attn import progress
 from trt_attn.deployment.plan import Plan
-from trt_attn.engine import store
 from trt_attn.errors import RequirementError
-from trt_attn.kernel_report import default_archs
+from trt_attn.formats import bundle, engines
+from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER
 from trt_attn.plugins.ort import cuda_kernels, library_path
-from trt_attn.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER
+from trt_attn.tools.kernels import default_archs
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def write(plan: Plan, scratch: Path) -> None:
 
 
 def _transformer_files(plan: Plan) -> dict[Path, Path]:
-    source, engine = plan.bundle.path, [plan.engine[0], store.record_of(plan.engine[0])] if plan.engine else []
+    source, engine = plan.bundle.path, [plan.engine[0], engines.record_of(plan.engine[0])] if plan.engine else []
     if plan.record.backend == "tensorrt":
         return {Path("model.plan"): engine[0]}
     if plan.record.backend == "onnxruntime":

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_attn.bundle import AnyPath, Bundle
 from trt_attn.errors import InputError
-from trt_attn.exporter.tensor_files import read_json
+from trt_attn.exporter.checkpoint.tensor_files import read_json
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.serving.pipelines import KINDS
 
 log = logging.getLogger(__name__)

@@ -7,22 +7,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trt_attn import repository
-from trt_attn.bundle import Bundle
+from trt_attn.backends import choice
+from trt_attn.backends.limits import OPTIONS, Limits
+from trt_attn.backends.profile import bounds_for
+from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.deployment.pipeline_files import PipelineFiles
 from trt_attn.deployment.settings import Settings
-from trt_attn.engine import store
-from trt_attn.engine.profile import bounds_for
 from trt_attn.errors import InputError, check_count, one_of
+from trt_attn.formats import engines, repository
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.repository import Record
 from trt_attn.plugins.cuda.variant import Target
-from trt_attn.repository import Record
-from trt_attn.runtime import backends
-from trt_attn.runtime.limits import OPTIONS, Limits
-from trt_attn.runtime.signature import OUTPUT, Signature
 
 log = logging.getLogger(__name__)
 
-Engine = tuple[Path, store.Recipe]
+Engine = tuple[Path, engines.Recipe]
 
 _MAX_STEPS, _MAX_INSTANCES = 100, 64
 _SMALL = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
@@ -47,7 +46,7 @@ def make_plan(
     settings, backend = asked.over(before.settings if before else {}), backend or (before.backend if before else None)
     runtime, cuda_graph = None if settings.runtime == "auto" else settings.runtime, bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
-    one_of("runtime", runtime or "auto", ("auto", *backends.BACKENDS))
+    one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     check_count("--instances", settings.instances, _MAX_INSTANCES)
     check_count("--max-steps", settings.max_steps, 10_000)
     instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
@@ -117,10 +116,10 @@ def _choose(bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph
     if backend == "onnxruntime" or (backend == "python" and runtime not in (None, "tensorrt")):
         return backend, None
     build = f"trt-attn build {shlex.quote(str(bundle.path))}"
-    engine = store.newest(bundle, lambda recipe: bool(recipe["gpu"]))
+    engine = engines.newest(bundle, lambda recipe: bool(recipe["gpu"]))
     obstacle = None
     if engine is None:
-        recipes = store.stored(bundle).values()
+        recipes = engines.stored(bundle).values()
         found = "no engine"
         if recipes:
             found = "only engines of other weights" if any(x["gpu"] for x in recipes) else "only a TensorRT-RTX engine"
@@ -147,7 +146,7 @@ def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, setting
     limits = Limits.of_deployment(ends, patch)
     if engine is None:
         return limits
-    covered = backends.engine_limits(bundle, signature, *engine)
+    covered = choice.engine_limits(bundle, signature, *engine)
     ends = {name: covered.ranges[name] if ranges[OPTIONS[name]] is None else ends[name] for name in ends}
     for side in (0, 1):
         covered.check({name: each[side] for name, each in ends.items()})

@@ -4,12 +4,13 @@ import logging
 from pathlib import Path
 
 import trt_attn
-from trt_attn.bundle import AnyPath, Bundle
-from trt_attn.engine import memory, store
-from trt_attn.engine.builder import build_engine, prepare
-from trt_attn.engine.profile import bounds_for, profile_for
-from trt_attn.engine.toolchain import best_toolchain, full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends import memory
+from trt_attn.backends.profile import bounds_for, profile_for
+from trt_attn.backends.tensorrt.builder import build_engine, prepare
+from trt_attn.backends.tensorrt.toolchain import best_toolchain, full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError, import_extra, one_of
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.ops.contract import FlashAttention
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
@@ -74,12 +75,12 @@ def build(
         "weight_streaming": weight_streaming,
         "bounds": {name: list(each) for name, each in bounds.items()},
     }
-    path = store.path_for(opened, recipe)
-    if store.stored(opened).get(path) == recipe:
+    path = engines.path_for(opened, recipe)
+    if engines.stored(opened).get(path) == recipe:
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
-        store.prefer(path)
+        engines.prefer(path)
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    store.save(build_engine(model, opened.path, toolchain, profile, weight_streaming), path, recipe)
+    engines.save(build_engine(model, opened.path, toolchain, profile, weight_streaming), path, recipe)
     log.info("Built %s (%.1f MB) for size %s and batch %s.", path, path.stat().st_size / 1e6, size, batch)
     return path

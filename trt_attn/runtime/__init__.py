@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trt_attn.bundle import AnyPath, Bundle
-from trt_attn.runtime.backends import open_runner
+from trt_attn.backends.choice import open_runner
+from trt_attn.formats.bundle import AnyPath, Bundle
 
 if TYPE_CHECKING:
     from trt_attn.runtime.transformer import Transformer

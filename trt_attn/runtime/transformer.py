@@ -11,10 +11,10 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
+from trt_attn.backends.runner import Runner
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Family
 from trt_attn.ops import dtypes
-from trt_attn.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from trt_attn import progress
-from trt_attn import repository as layout
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.formats import repository as layout
 from trt_attn.serving import binary, protocol
 from trt_attn.serving.network import bracketed, free_ports, is_ready
 from trt_attn.serving.process import Process

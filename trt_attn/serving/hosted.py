@@ -14,9 +14,9 @@ import torch
 import triton_python_backend_utils as triton
 from torch import Tensor
 
+from trt_attn.backends.limits import Limits
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.repository import Record
-from trt_attn.runtime.limits import Limits
+from trt_attn.formats.repository import Record
 from trt_attn.serving.process import LOG_PREFIX
 
 log = logging.getLogger(__name__)

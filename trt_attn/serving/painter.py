@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trt_attn.backends.limits import Limits
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.runtime.limits import Limits
 from trt_attn.serving.pipelines import KINDS
 from trt_attn.sizes import Size, parse_size
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trt_attn.repository import TEXT_TO_IMAGE, TRANSFORMER, Record
+from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Record
 
 # Text and PNG travel as bytes. A string tensor kills the Python backend of nvidia-pytriton's server under numpy 2.
 REQUEST: dict[str, dict[str, Any]] = {

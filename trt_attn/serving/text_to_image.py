@@ -14,14 +14,14 @@ import transformers
 import triton_python_backend_utils as triton
 from torch import Tensor
 
-from trt_attn import repository
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.runner import Runner
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, shape_of
 from trt_attn.errors import RequirementError
 from trt_attn.exporter.families import family_for
+from trt_attn.formats import repository
+from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Record
 from trt_attn.ops import dtypes
-from trt_attn.repository import PIPELINE, TRANSFORMER, Record
-from trt_attn.runtime.limits import Limits
-from trt_attn.runtime.runner import Runner
-from trt_attn.runtime.signature import OUTPUT, Dimensions, Signature, shape_of
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import hosted
 from trt_attn.serving.painter import Painter

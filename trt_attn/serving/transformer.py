@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.bundle import Bundle
+from trt_attn.backends.choice import open_runner
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.repository import BUNDLE
-from trt_attn.runtime.backends import open_runner
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.repository import BUNDLE
 from trt_attn.serving import hosted
 
 Feed = dict[str, Tensor]

@@ -7,10 +7,11 @@ import pytest
 
 from tests.cases import attention, case_id, merge, rope
 from tests.plugins.driver import stand_in
-from trt_attn import TrtAttnError, diagnosis
+from trt_attn import TrtAttnError
 from trt_attn.plugins.cuda import catalogue, device, selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
+from trt_attn.tools import doctor
 
 
 @pytest.fixture(autouse=True)
@@ -82,9 +83,9 @@ def test_a_gpu_that_cannot_be_used_is_no_verdict_on_the_kernel(monkeypatch, faul
 
 def test_doctor_checks_again_and_names_what_fails(monkeypatch):
     monkeypatch.setattr(catalogue, "flux_nodes", lambda target: [(rope().op, rope().specs)])
-    monkeypatch.setattr(diagnosis, "_one_op", lambda *_: "")
-    assert diagnosis.doctor().findings[-1].detail == "all 3 variants pass their self-check"
+    monkeypatch.setattr(doctor, "_one_op", lambda *_: "")
+    assert doctor.doctor().findings[-1].detail == "all 3 variants pass their self-check"
     monkeypatch.setenv("STAND_IN_FAULTS", "wrong:t256")
-    report = diagnosis.doctor()
+    report = doctor.doctor()
     assert not report.passed
     assert report.findings[-1].detail.split(":")[0].endswith("t256")

@@ -16,7 +16,7 @@ import torch
 from tests.plugins.cuda.interpreted import load
 from tests.ptx import GlobalMemory
 from tests.ptx.tensors import arguments
-from trt_attn.engine.builder import logger_for
+from trt_attn.backends.tensorrt.builder import logger_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import new_model, node_inputs, spec_of
 

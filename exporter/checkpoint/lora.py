@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trt_attn.bundle import AnyPath
 from trt_attn.errors import InputError
 from trt_attn.exporter import naming
-from trt_attn.exporter.tensor_files import Stored, Weight, parse_json, read_header, read_json
+from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, parse_json, read_header, read_json
+from trt_attn.formats.bundle import AnyPath
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from trt_attn import staging
-from trt_attn.bundle import AnyPath
 from trt_attn.errors import InputError
+from trt_attn.formats.bundle import AnyPath
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter import naming
+from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
 from trt_attn.exporter.families import FAMILIES
 from trt_attn.exporter.families.base import Family
-from trt_attn.exporter.tensor_files import Stored, Weight
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from trt_attn import staging
-from trt_attn.benchmark.results import Results
-from trt_attn.bundle import AnyPath
 from trt_attn.errors import InputError, RequirementError, one_of
+from trt_attn.formats.bundle import AnyPath
+from trt_attn.tools.bench.results import Results
 
 
 def bench(*, device: str | None = None, tokens: Sequence[int] | None = None, json: AnyPath | None = None) -> Results:

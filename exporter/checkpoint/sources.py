@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trt_attn.bundle import AnyPath
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.exporter.checkpoint.tensor_files import read_header, read_json
 from trt_attn.exporter.families import family_for
-from trt_attn.exporter.tensor_files import read_header, read_json
+from trt_attn.formats.bundle import AnyPath
 
 log = logging.getLogger(__name__)
 

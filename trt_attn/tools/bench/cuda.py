@@ -11,10 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trt_attn import progress
-from trt_attn.benchmark.inputs import attention_inputs, rope_bytes, rope_inputs
-from trt_attn.benchmark.results import Ratio, Results, attention_flops
-from trt_attn.engine.execution import engine_for
-from trt_attn.engine.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.tensorrt.execution import engine_for
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import RequirementError
 from trt_attn.ops.contract import DOMAIN, FlashAttention
 from trt_attn.ops.dtypes import spec_of
@@ -27,6 +25,8 @@ from trt_attn.plugins.cuda.catalogue import ROPE
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.pytorch import run_variant
+from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
+from trt_attn.tools.bench.results import Ratio, Results, attention_flops
 
 TOKENS = (1536, 4608, 16896)
 _ROUNDS = 25

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from trt_attn import TrtAttnError
-from trt_attn.bundle import Bundle, replacing
+from trt_attn.formats.bundle import Bundle, replacing
 
 
 def contents(folder):

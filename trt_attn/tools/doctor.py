@@ -17,8 +17,8 @@ from torch import Tensor
 
 import trt_attn
 from trt_attn import progress
-from trt_attn.engine.execution import engine_for
-from trt_attn.engine.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.tensorrt.execution import engine_for
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import judges
 from trt_attn.ops.contract import FlashAttention, Spec

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
-from trt_attn.bundle import Bundle
-from trt_attn.engine import store
-from trt_attn.engine.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.ort import OrtCpu, OrtCuda
+from trt_attn.backends.runner import Runner
+from trt_attn.backends.signature import Signature
+from trt_attn.backends.tensorrt.runner import TensorRT
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError, RequirementError, one_of
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
 from trt_attn.plugins.cuda import device as gpu
 from trt_attn.plugins.ort import session
-from trt_attn.runtime.limits import Limits
-from trt_attn.runtime.ort_runners import OrtCpu, OrtCuda
-from trt_attn.runtime.runner import Runner
-from trt_attn.runtime.signature import Signature
-from trt_attn.runtime.tensorrt_runner import TensorRT
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def _tensorrt(bundle: Bundle, signature: Signature, device: torch.device, cuda_g
         raise _Unavailable(reason)
     toolchain = full_tensorrt("The tensorrt backend", "", gpu.gpus()[device.index])
     identity = toolchain.identity()
-    if (found := store.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
+    if (found := engines.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
         raise _Unavailable(
             f"the bundle has no engine of this model for TensorRT {identity['version']} and {identity['gpu']} "
             f"(trt-attn build {shlex.quote(str(bundle.path))})"
@@ -108,7 +108,7 @@ def _tensorrt(bundle: Bundle, signature: Signature, device: torch.device, cuda_g
     return TensorRT(toolchain.trt, engine, recipe, signature, limits, device, cuda_graph)
 
 
-def engine_limits(bundle: Bundle, signature: Signature, engine: Path, recipe: store.Recipe) -> Limits:
+def engine_limits(bundle: Bundle, signature: Signature, engine: Path, recipe: engines.Recipe) -> Limits:
     """Its remedy builds the same kind of engine again."""
     command = ["trt-attn", "build", str(bundle.path)]
     command += ["--attention", "native"] * (recipe["attention"] == "native")

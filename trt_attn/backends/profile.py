@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trt_attn.bundle import Bundle
 from trt_attn.errors import InputError
+from trt_attn.formats.bundle import Bundle
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
 Bounds = tuple[int, int, int]  # smallest, the one to tune for, largest

@@ -11,10 +11,10 @@ from typing import Any
 import onnx_ir as ir
 
 from trt_attn import progress
-from trt_attn.bundle import GRAPH
-from trt_attn.engine.profile import Profile
-from trt_attn.engine.toolchain import Toolchain
+from trt_attn.backends.profile import Profile
+from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import GRAPH
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins import tensorrt as plugins

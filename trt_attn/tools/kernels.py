@@ -10,8 +10,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 
 from trt_attn import progress, staging
-from trt_attn.bundle import KERNELS, AnyPath, Bundle
 from trt_attn.errors import InputError
+from trt_attn.formats.bundle import KERNELS, AnyPath, Bundle
 from trt_attn.ops.nodes import distinct_nodes
 from trt_attn.plugins.cuda import catalogue, compiler, device
 from trt_attn.plugins.cuda.variant import Target, Variant, round_up

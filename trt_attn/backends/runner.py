@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, shape_of
 from trt_attn.ops import dtypes
-from trt_attn.runtime.limits import Limits
-from trt_attn.runtime.signature import OUTPUT, Dimensions, Signature, shape_of
 
 
 class Runner(ABC):

@@ -6,15 +6,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from trt_attn import bundle
+from trt_attn.backends.tensorrt.toolchain import best_toolchain
 from trt_attn.comparison import compare
 from trt_attn.comparison.report import Report
-from trt_attn.demo_models import seeded_pipeline
 from trt_attn.deployment import deploy
 from trt_attn.engine import build
-from trt_attn.engine.toolchain import best_toolchain
 from trt_attn.exporter import write_bundle
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.formats import bundle
+from trt_attn.tools.demo_models import seeded_pipeline
 
 log = logging.getLogger(__name__)
 

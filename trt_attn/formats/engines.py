@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_attn import staging
-from trt_attn.bundle import ENGINE_PREFIX, Bundle
+from trt_attn.formats.bundle import ENGINE_PREFIX, Bundle
 
 Recipe = dict[str, Any]
 

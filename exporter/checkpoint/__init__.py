@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from trt_attn.bundle import AnyPath
 from trt_attn.errors import InputError
-from trt_attn.exporter import single_file, sources
+from trt_attn.exporter.checkpoint import single_file, sources
+from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec, Update, read_updates
+from trt_attn.exporter.checkpoint.tensor_files import DTYPES, Stored, Weight, read_header
 from trt_attn.exporter.families import family_for
-from trt_attn.exporter.lora import Lora, LoraSpec, Update, read_updates
 from trt_attn.exporter.naming import ALL_ROWS
-from trt_attn.exporter.tensor_files import DTYPES, Stored, Weight, read_header
+from trt_attn.formats.bundle import AnyPath
 from trt_attn.ops import dtypes
 
 log = logging.getLogger(__name__)

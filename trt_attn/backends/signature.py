@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from trt_attn.bundle import Bundle
 from trt_attn.errors import InputError
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of
 

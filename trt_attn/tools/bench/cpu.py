@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from trt_attn import progress
-from trt_attn.benchmark.inputs import attention_inputs, rope_bytes, rope_inputs
-from trt_attn.benchmark.results import Ratio, Results, attention_flops
 from trt_attn.ops.contract import FlashAttention, Op
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import new_model, single_node_model
 from trt_attn.plugins.cuda.catalogue import HEAD_DIM, HEADS, ROPE
 from trt_attn.plugins.ort import session
+from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
+from trt_attn.tools.bench.results import Ratio, Results, attention_flops
 
 TOKENS = (1536, 4608)
 _OURS = "trt-attn"

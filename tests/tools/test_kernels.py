@@ -3,8 +3,9 @@ import json
 import pytest
 
 import trt_attn
-from trt_attn import TrtAttnError, diagnosis
+from trt_attn import TrtAttnError
 from trt_attn.plugins.cuda import device
+from trt_attn.tools import doctor
 
 
 def test_lists_and_dumps_every_variant(tmp_path):
@@ -50,7 +51,7 @@ def test_doctor_fails_on_a_wrong_answer_or_a_broken_driver(monkeypatch):
         raise TrtAttnError("The CUDA driver failed")
 
     monkeypatch.setattr(device, "gpus", broken)
-    monkeypatch.setattr(diagnosis, "_in_ort", lambda on_cuda, qkv: qkv[:1])
+    monkeypatch.setattr(doctor, "_in_ort", lambda on_cuda, qkv: qkv[:1])
     report = trt_attn.doctor()
     assert not report.passed
     assert [finding.name for finding in report.findings if finding.status == "failed"] == ["GPU", "ort-cpu"]

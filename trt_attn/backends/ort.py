@@ -8,14 +8,14 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from trt_attn.bundle import KERNELS, Bundle
-from trt_attn.engine import memory
+from trt_attn.backends import memory
+from trt_attn.backends.runner import DeviceRunner, Runner
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.ops import dtypes
 from trt_attn.plugins.cuda import device as gpu
 from trt_attn.plugins.ort import cuda_kernels, session
-from trt_attn.runtime.runner import DeviceRunner, Runner
-from trt_attn.runtime.signature import OUTPUT, Dimensions, Signature
 
 
 class OrtCpu(Runner):

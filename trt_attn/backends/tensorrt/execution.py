@@ -7,8 +7,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.engine.builder import build_engine, logger_for, prepare
-from trt_attn.engine.toolchain import Toolchain
+from trt_attn.backends.tensorrt.builder import build_engine, logger_for, prepare
+from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.engine.builder import logger_for
-from trt_attn.engine.store import Recipe
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.runner import DeviceRunner
+from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.tensorrt.builder import logger_for
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.formats.engines import Recipe
 from trt_attn.plugins import tensorrt as plugins
-from trt_attn.runtime.limits import Limits
-from trt_attn.runtime.runner import DeviceRunner
-from trt_attn.runtime.signature import OUTPUT, Signature
 
 
 class TensorRT(DeviceRunner):

@@ -1,0 +1,1 @@
+"""Choosing, sizing and running `tensorrt`, `ort-cuda` and `ort-cpu`."""

@@ -1,0 +1,1 @@
+"""Building, loading and running TensorRT engines."""
