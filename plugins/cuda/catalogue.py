@@ -24,4 +24,4 @@ def flux_nodes(target: Target) -> list[Node]:
 
 def every_variant(node: Node, arch: str) -> list[Variant]:
     """Those that any launcher may use."""
-    return list(dict.fromkeys(each for roomy in (True, False) for each in plan(*node, Target.of(arch, roomy))))
+    return list(dict.fromkeys(each for aot in (False, True) for each in plan(*node, Target.of(arch, aot))))

@@ -39,7 +39,7 @@ def launch(
     variant: Variant, size: Launch, inputs: Sequence[int], outputs: Sequence[int], device: int, stream: int
 ) -> None:
     """Launch one kernel. `inputs` and `outputs` are the addresses of contiguous tensors on `device`."""
-    blocks, scalars = size
+    blocks, scalars, _ = size
     if not blocks:
         return
     if max(blocks, *scalars) >= 2**31 - 1024:

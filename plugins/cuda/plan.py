@@ -25,7 +25,7 @@ def plan(op: Op, inputs: Sequence[Spec], target: Target) -> list[Variant]:
         assert isinstance(op, FusedQKNormRope)
         return list(qk_norm_rope.variants(op, inputs, target))[: 1 if op.deterministic else None]
 
-    tightest = Target.of(target.arch, opt_in_shared=False, two_kernels=target.two_kernels)
+    tightest = Target.of(target.arch, embedded=True, two_kernels=target.two_kernels)
     if op.precision == "fp8" and (
         reason := attention.why_not_fp8(op, inputs, tightest if op.deterministic else target)
     ):

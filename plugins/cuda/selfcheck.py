@@ -114,7 +114,7 @@ def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | N
     )
     work = [
         (compiler.compile_variant(k).cubin, k.name, blocks, k.threads, k.shared_bytes, list(reads), scalars, writes)
-        for k, (blocks, scalars), reads, writes in launches
+        for k, (blocks, scalars, _), reads, writes in launches
     ]
     try:
         results = _run_apart(gpu.index, buffers, work, wanted)

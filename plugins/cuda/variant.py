@@ -25,22 +25,36 @@ class Target:
     number: int
     max_shared: int  # for one block
     two_kernels: bool  # whether a variant may have a `Prepass`
+    embedded: bool  # TensorRT's `aot` launcher: pointers and int32 only, no clusters and no persistent grid
 
     @classmethod
-    def of(cls, arch: str, opt_in_shared: bool = True, two_kernels: bool = True) -> "Target":
+    def of(cls, arch: str, embedded: bool = False, two_kernels: bool = True) -> "Target":
         if not (match := re.fullmatch(r"sm_(\d+)a?", arch)):
             raise InputError(f"Unknown architecture {arch!r}; write it like sm_80 or sm_90a.")
         if (number := int(match[1])) < 80:
             raise RequirementError(f"The GPU is {arch}; the CUDA kernels need sm_80 (Ampere) or later.")
-        shared = _SHARED_KB.get(number, 99) * 1024 if opt_in_shared else DEFAULT_SHARED
-        return cls(f"sm_{number}" + "a" * (number == 90), number, shared, two_kernels)
+        shared = DEFAULT_SHARED if embedded else _SHARED_KB.get(number, 99) * 1024
+        return cls(f"sm_{number}" + "a" * (number == 90), number, shared, two_kernels, embedded)
+
+
+class TensorMap(NamedTuple):
+    """What `cuTensorMapEncodeTiled` makes a TMA descriptor from. Axes are innermost first, and reads past them give 0."""
+
+    tensor: int  # among the kernel's pointers: its inputs, then its outputs
+    element_bytes: int
+    sizes: tuple[Any, ...]
+    strides: tuple[Any, ...]  # in bytes, for every axis but the innermost
+    box: tuple[int, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+    offset: int = 0  # in bytes, from the tensor's start
 
 
 class Launch(NamedTuple):
-    """A one-dimensional grid, and the int32 arguments that go between the input and the output pointers."""
+    """A one-dimensional grid. A kernel takes input pointers, int32 `scalars`, output pointers, then tensor maps."""
 
     blocks: Any
     scalars: tuple[Any, ...]
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,8 @@ class Variant:
     launch: Callable[[Shapes], Launch] = field(compare=False)
     arithmetic: str  # Variants of one op that agree in this give the same bits.
     prepass: "Prepass | None" = None
+    cluster: int = 1  # blocks, as the kernel's `__cluster_dims__` declares
+    persistent: bool = False  # The launcher caps the grid at one block an SM, in whole clusters.
 
     @property
     def kernels(self) -> tuple["Variant", ...]:

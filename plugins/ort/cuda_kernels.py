@@ -112,7 +112,7 @@ def _describe(variant: Variant, op: Op, inputs: Sequence[Spec]) -> list[list[Any
         return pointers[-1]
 
     sources, results = pointers[: len(inputs)], pointers[len(inputs) : -1]
-    for kernel, (blocks, scalars), reads, writes in steps(variant, shapes, sources, results, temporary):
+    for kernel, (blocks, scalars, _), reads, writes in steps(variant, shapes, sources, results, temporary):
         facts = [_cubin_name(kernel), kernel.name, kernel.threads, kernel.shared_bytes]
         lines.append(["kernel", *facts, blocks, *reads, *scalars, *writes])
     return lines

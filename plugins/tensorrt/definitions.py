@@ -108,7 +108,7 @@ def _embed(layer: layers.Layer, inputs: Sequence[Any], outputs: Sequence[Any], t
     gpu = device.current_gpu()
     layers.check_driver_loads_ptx(gpu)
     variant = layer.variant(_specs(inputs), gpu, tactic)
-    blocks, scalars = variant.launch(layer.shapes([list(tensor.shape_expr) for tensor in inputs]))
+    blocks, scalars, _ = variant.launch(layer.shapes([list(tensor.shape_expr) for tensor in inputs]))
     launch = trtp.KernelLaunchParams(grid_x=blocks, block_x=variant.threads, shared_mem=variant.shared_bytes)
     arguments = trtp.SymExprs.from_tuple(tuple(map(trtp.SymInt32, scalars)))
     return variant.name, compiler.compile_variant(variant).ptx, launch, arguments

@@ -97,7 +97,7 @@ class Quantizer:
 
 def target_for(gpu: Gpu, aot: bool, quantized: bool = True) -> Target:
     """TensorRT is not known to opt an embedded kernel in to over 48 KB of shared memory."""
-    return Target.of(gpu.arch, opt_in_shared=not aot, two_kernels=quantized)
+    return Target.of(gpu.arch, embedded=aot, two_kernels=quantized)
 
 
 def check_driver_loads_ptx(gpu: Gpu) -> None:

@@ -16,8 +16,8 @@ from trt_attn.plugins.cuda.variant import Target, steps
 load = lru_cache(maxsize=4)(Program)
 
 
-def variants(op, inputs, arch="sm_80", opt_in_shared=True):
-    return plan(op, [spec_of(tensor) for tensor in inputs], Target.of(arch, opt_in_shared))
+def variants(op, inputs, arch="sm_80", embedded=False):
+    return plan(op, [spec_of(tensor) for tensor in inputs], Target.of(arch, embedded))
 
 
 def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, last_of=1, **options):
@@ -29,7 +29,7 @@ def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, la
     def allocate(words):
         return np.uint64(memory.output(untouched(4 * words)))
 
-    for kernel, (blocks, scalars), reads, writes in steps(
+    for kernel, (blocks, scalars, _), reads, writes in steps(
         variant, [x.shape for x in inputs], sources, results, allocate
     ):
         program = load(ptx if ptx and kernel is variant else compile_variant(kernel).ptx)

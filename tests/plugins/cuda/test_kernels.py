@@ -111,7 +111,7 @@ def test_fp8_runs_wider_where_it_must_and_says_so(case, arch, reason, caplog):
 )
 def test_every_tactic_on_every_architecture(case, arch):
     inputs = case.inputs()
-    for variant in {*variants(case.op, inputs, arch), *variants(case.op, inputs, arch, opt_in_shared=False)}:
+    for variant in {*variants(case.op, inputs, arch), *variants(case.op, inputs, arch, embedded=True)}:
         assert_correct(case.op, inputs, interpret(case.op, inputs, variant, reverse=True))
 
 
@@ -120,7 +120,7 @@ def test_every_tactic_on_every_architecture(case, arch):
 )
 def test_wide_heads_within_48_kb(case):
     inputs = case.inputs()
-    variant = variants(case.op, inputs, opt_in_shared=False)[0]
+    variant = variants(case.op, inputs, embedded=True)[0]
     assert variant.shared_bytes <= 48 * 1024
     assert_correct(case.op, inputs, interpret(case.op, inputs, variant))
 
@@ -147,7 +147,7 @@ def test_any_lengths(queries, keys, causal):
 def test_bits_do_not_depend_on_batch_place_warp_order_or_launcher(arch, case):
     inputs = case.inputs()
     last = [tensor[1:] if tensor.ndim >= 3 else tensor for tensor in inputs]
-    embedded = variants(case.op, inputs, arch, opt_in_shared=False)[0]
+    embedded = variants(case.op, inputs, arch, embedded=True)[0]
     outputs = interpret(case.op, inputs, arch=arch), interpret(case.op, last, embedded, reverse=True)
     assert all(torch.equal(together[1:], alone) for together, alone in zip(*outputs, strict=True))
 
@@ -156,7 +156,7 @@ def test_bits_do_not_depend_on_batch_place_warp_order_or_launcher(arch, case):
 def test_every_head_size_has_a_pinned_arithmetic_that_all_launchers_share(arch):
     for dim, dtype, precision in itertools.product([*range(8, 257, 8), 512], ["bf16", "fp32"], [None, "fp32", "fp8"]):
         case = attention(dtype, dim=dim, precision=precision, deterministic=1)
-        roomy, tight = (plan.plan(case.op, case.specs, Target.of(arch, opt_in))[0] for opt_in in (True, False))
+        roomy, tight = (plan.plan(case.op, case.specs, Target.of(arch, aot))[0] for aot in (False, True))
         assert (roomy.arithmetic, tight.shared_bytes <= 48 * 1024) == (tight.arithmetic, True)
 
 
