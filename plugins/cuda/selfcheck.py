@@ -7,8 +7,10 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 _QUERIES, _KEYS = 150, 420
 _MERGED_ROWS = 19  # enough that a few misrounded outputs stay under the limit, at any head size
 _TIMEOUT = 120
+_verdicts: dict[Path, str | None] = {}  # This process's, with the timeouts and any that could not be stored.
 
 
 def passing(op: Op, inputs: Sequence[Spec], variants: Sequence[Variant], gpu: Gpu) -> Iterator[Variant]:
@@ -49,19 +52,26 @@ def failure(op: Op, inputs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str |
     """What is wrong with the variant on this GPU, if anything. The verdict is cached."""
     machine = hashlib.sha256(f"{gpu.name} {gpu.driver_version}".encode()).hexdigest()[:12]
     path = compiler.cache_path(variant).with_suffix(f".{machine}.verdict")
+    if path not in _verdicts:
+        _verdicts[path] = _stored_or_checked(path, partial(_check, op.checked(inputs), inputs, variant, gpu))
+    return _verdicts[path]
+
+
+def _stored_or_checked(path: Path, check: Callable[[], str | None]) -> str | None:
     with suppress(OSError):
         if verdict := path.read_text():
             return None if verdict == "passed" else verdict
     try:
-        reason = _check(op.checked(inputs), inputs, variant, gpu)
+        reason = check()
     except subprocess.TimeoutExpired:
-        return f"no result within {_TIMEOUT} s"  # Not cached: the GPU may only have been busy.
+        return f"no result within {_TIMEOUT} s"  # Not stored: the GPU may only have been busy.
     with suppress(OSError), staging.whole_file(path) as file:  # The compiler has warned of an unwritable cache.
         file.write_text(reason or "passed")
     return reason
 
 
 def forget_verdicts() -> None:
+    _verdicts.clear()
     for path in compiler.cache_folder().glob("*.verdict"):
         path.unlink(missing_ok=True)
 
