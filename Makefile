@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# A machine with an NVIDIA GPU gets CuPy, TensorRT and the current PyTorch. Any other builds engines with TensorRT-RTX.
+# A machine with an NVIDIA GPU gets CuPy, TensorRT and PyTorch's CUDA build. Any other builds engines with TensorRT-RTX.
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
 EXTRAS := dev,rtx
-PINS := --constraint constraints.txt
 else
 EXTRAS := dev,rtx,cupy,tensorrt
+# With ===, a +cpu build does not match.
+CUDA_TORCH := torch===$(shell sed -n 's/^torch==//p' constraints.txt)
 endif
 INSTALLED := .venv/installed-$(EXTRAS)
 
@@ -36,6 +37,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard plugins/ort/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trt-attn needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $(PINS) --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --constraint constraints.txt $(CUDA_TORCH) --editable '.[$(EXTRAS)]'
 	$(if $(filter x86_64,$(shell uname -m)),$(BIN)/pip install --no-deps 'nvidia-pytriton==0.7.*')
 	touch $@
