@@ -35,16 +35,16 @@ def attention(q, k, v, keys, out, M: tl.constexpr, N: tl.constexpr, H: tl.conste
     rows = (tl.program_id(0) * M + tl.arange(0, M))[:, None] * (H * D) + channels
     at = tl.arange(0, N)[:, None] * (H * D) + channels
     queries, scale = tl.load(q + rows), 1.4426950408889634 / D**0.5
-    peak, total = tl.full((M,), float("-inf"), tl.float32), tl.zeros((M,), tl.float32)
+    row_max, row_sum = tl.full((M,), float("-inf"), tl.float32), tl.zeros((M,), tl.float32)
     result = tl.zeros((M, D), tl.float32)
     for _ in range(0, keys, N):
         scores = tl.dot(queries, tl.trans(tl.load(k + at)))
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, keep = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * keep + tl.sum(weights, 1)
-        result = tl.dot(weights.to(tl.bfloat16), tl.load(v + at), result * keep[:, None])
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights, correction = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * correction + tl.sum(weights, 1)
+        result = tl.dot(weights.to(tl.bfloat16), tl.load(v + at), result * correction[:, None])
         k, v = k + N * H * D, v + N * H * D
-    tl.store(out + rows, (result / total[:, None]).to(tl.bfloat16))
+    tl.store(out + rows, (result / row_sum[:, None]).to(tl.bfloat16))
 
 
 def loops(cubin: bytes) -> list[list[str]]:

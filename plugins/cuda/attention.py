@@ -9,7 +9,7 @@ from trt_attn.errors import RequirementError
 from trt_attn.ops.contract import FlashAttention, Spec
 from trt_attn.plugins.cuda.variant import Launch, Prepass, Shapes, Target, Variant, ceil_div, define, round_up, static
 
-_RECORD_KEYS = 128  # See fp8_format.cuh.
+_QUANT_BLOCK_N = 128  # See fp8_format.cuh.
 
 
 def variants(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
@@ -42,9 +42,9 @@ def _problem(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "_Pr
 
 
 class _Tile(NamedTuple):
-    rows: int  # queries a block
-    keys: int  # keys a step
-    columns: int  # output channels a block
+    block_m: int  # queries a block
+    block_n: int  # keys a tile
+    block_d: int  # output channels a block
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class _Problem:
     target: Target
 
     @property
-    def exact(self) -> bool:
+    def fp32_precision(self) -> bool:
         return "fp32" in (self.op.precision, self.dtype)
 
-    def columns(self, most: int) -> int:
+    def block_d(self, most: int) -> int:
         """Registers bound the output channels of a block, so wide heads are spread evenly over several."""
         return round_up(ceil_div(self.head_dim, ceil_div(self.head_dim, most)), 16)
 
@@ -77,52 +77,52 @@ class _Problem:
             kScale=op.scale_for(self.head_dim),
             kCausal=bool(op.causal),
             kPartial=bool(op.partial),
-            kExact=self.exact,
-            kBlockRows=tile.rows,
-            kKeys=tile.keys,
-            kColumns=tile.columns,
+            kFp32Precision=self.fp32_precision,
+            kBlockM=tile.block_m,
+            kBlockN=tile.block_n,
+            kBlockD=tile.block_d,
             kSharedBytes=shared,
             **constants,
         )
         stages = f"x{constants['kStages']}" if "kStages" in constants else ""
-        sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.rows}x{tile.keys}{stages}"
-        features = {"exact": self.exact, "causal": op.causal, f"{mask}mask": mask, "partial": op.partial}
-        features["qglobal"] = not constants.get("kQueriesShared", True)
+        sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.block_m}x{tile.block_n}{stages}"
+        features = {"exact": self.fp32_precision, "causal": op.causal, f"{mask}mask": mask, "partial": op.partial}
+        features["qglobal"] = not constants.get("kQInShared", True)
         name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
-        launch = partial(_launch, tile.rows, self.heads * ceil_div(self.head_dim, tile.columns))
+        launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
         prepass = quantizer(self.dtype, self.kv_heads, self.head_dim, self.target) if kernel.endswith("fp8") else None
-        file, arithmetic = f"attention_{kernel}.cu", f"{kernel}, {tile.keys} keys a step"
+        file, arithmetic = f"attention_{kernel}.cu", f"{kernel}, block_n={tile.block_n}"
         variant = Variant(
             f"attention_{name}", file, self.target.arch, definitions, threads, shared, launch, arithmetic, prepass
         )
         return [variant] if shared <= self.target.max_shared else []
 
 
-def _launch(rows: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
+def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
     batch, queries = shapes[0][0], shapes[0][1]
     mask_shape = (1, 1, 1, 1, *shapes[3])[-4:] if len(shapes) > 3 else ()
-    return Launch(ceil_div(queries, rows) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape))
+    return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape))
 
 
 def _mma(problem: _Problem) -> Iterator[Variant]:
-    columns = problem.columns(128 if problem.exact else 256)  # The exact path keeps two copies of the output.
+    block_d = problem.block_d(128 if problem.fp32_precision else 256)  # The fp32 path keeps two copies of the output.
     if problem.dtype == "fp32":
         shapes = [(64, 16)]  # Splitting the operands takes the registers that more keys would need.
-    elif problem.exact or problem.mask or columns > 128:
+    elif problem.fp32_precision or problem.mask or block_d > 128:
         shapes = [(64, 32), (64, 16)]
-    elif columns > 96 and (problem.op.causal or problem.target.number not in (80, 90)):
+    elif block_d > 96 and (problem.op.causal or problem.target.number not in (80, 90)):
         shapes = [(128, 32), (64, 64)]  # 128 x 64 would spill, or leave room for only one block on an SM.
     else:
         shapes = [(128, 64), (128, 32), (64, 64)]  # Two row tiles a warp halve the reads of K and V.
-    k_row, v_row = (round_up(size * (4 if problem.dtype == "fp32" else 2), 128) for size in (problem.head_dim, columns))
-    for rows, keys in shapes:
-        tile, shared = _Tile(rows, keys, columns), keys * (k_row + v_row)
-        variants = problem.variant("mma", tile, 128, shared + rows * k_row, kQueriesShared=True)
-        yield from variants or (problem.variant("mma", tile, 128, shared, kQueriesShared=False) if rows == 64 else [])
+    k_row, v_row = (round_up(size * (4 if problem.dtype == "fp32" else 2), 128) for size in (problem.head_dim, block_d))
+    for block_m, block_n in shapes:
+        tile, shared = _Tile(block_m, block_n, block_d), block_n * (k_row + v_row)
+        variants = problem.variant("mma", tile, 128, shared + block_m * k_row, kQInShared=True)
+        yield from variants or (problem.variant("mma", tile, 128, shared, kQInShared=False) if block_m == 64 else [])
 
 
 def _wgmma(problem: _Problem) -> list[Variant]:
-    if problem.target.number != 90 or problem.head_dim not in (64, 128) or problem.exact:
+    if problem.target.number != 90 or problem.head_dim not in (64, 128) or problem.fp32_precision:
         return []
     # A mask's loads need registers. The short tiles are for launchers that have only 48 KB.
     lengths = (128, 64, 32)[bool(problem.mask) : 2 + (problem.head_dim == 128)]
@@ -131,11 +131,11 @@ def _wgmma(problem: _Problem) -> list[Variant]:
 
 
 def _fp8(problem: _Problem) -> list[Variant]:
-    columns = round_up(problem.columns(128), 64 if problem.target.number == 90 else 16)
-    tiles_bytes = _RECORD_KEYS * (round_up(problem.head_dim, 128) + columns)
+    block_d = round_up(problem.block_d(128), 64 if problem.target.number == 90 else 16)
+    tiles_bytes = _QUANT_BLOCK_N * (round_up(problem.head_dim, 128) + block_d)
     if problem.target.number == 90:
-        return _staged(problem, "wgmma_fp8", {_Tile(128, _RECORD_KEYS, columns): tiles_bytes})
-    return problem.variant("mma_fp8", _Tile(64, _RECORD_KEYS, columns), 128, tiles_bytes)
+        return _staged(problem, "wgmma_fp8", {_Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes})
+    return problem.variant("mma_fp8", _Tile(64, _QUANT_BLOCK_N, block_d), 128, tiles_bytes)
 
 
 def _staged(problem: _Problem, kernel: str, tiles: dict[_Tile, int]) -> list[Variant]:
@@ -151,15 +151,15 @@ def _staged(problem: _Problem, kernel: str, tiles: dict[_Tile, int]) -> list[Var
 def records_shape(kv_heads: int, head_dim: int, shapes: Shapes) -> tuple[Any, ...]:
     """In int32, from the shapes of K and V."""
     batch, keys = shapes[0][0], shapes[0][1]
-    return batch, ceil_div(keys, _RECORD_KEYS) * kv_heads, (2 * _RECORD_KEYS * round_up(head_dim, 32) + 128) // 4
+    return batch, ceil_div(keys, _QUANT_BLOCK_N) * kv_heads, (2 * _QUANT_BLOCK_N * round_up(head_dim, 32) + 128) // 4
 
 
 def quantizer(dtype: str, kv_heads: int, head_dim: int, target: Target) -> Prepass:
     """Writes K and V in e4m3. The format does not depend on the attention variant that reads it."""
-    padded, records = round_up(head_dim, 32), partial(records_shape, kv_heads, head_dim)
+    padded, output_shape = round_up(head_dim, 32), partial(records_shape, kv_heads, head_dim)
 
     def launch(shapes: Shapes) -> Launch:
-        batch, count, _ = records(shapes)
+        batch, count, _ = output_shape(shapes)
         return Launch(count * batch, (shapes[0][1],))
 
     name, definitions = (
@@ -167,4 +167,4 @@ def quantizer(dtype: str, kv_heads: int, head_dim: int, target: Target) -> Prepa
         define({"T": dtype}, {}, kKvHeads=kv_heads, kHeadDim=head_dim),
     )
     variant = Variant(name, "quantize_kv.cu", target.arch, definitions, 2 * padded, padded // 4, launch, name)
-    return Prepass(variant, slice(1, 3), records)
+    return Prepass(variant, slice(1, 3), output_shape)

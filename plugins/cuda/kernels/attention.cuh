@@ -1,7 +1,7 @@
 // What the attention kernels share: their arguments, a block's share of the work, masking, online softmax and output.
 //
-// The variant defines T, Mask (void if none), kHeads, kKvHeads, kHeadDim, kScale, kCausal, kPartial, kExact
-// (precision=fp32), kBlockRows (queries a block), kKeys (keys a step) and kColumns (output channels a block).
+// The variant defines T, Mask (void if none), kHeads, kKvHeads, kHeadDim, kScale, kCausal, kPartial, kFp32Precision
+// (precision=fp32), kBlockM (queries a block), kBlockN (keys a tile) and kBlockD (output channels a block).
 #pragma once
 
 #include "tiles.cuh"
@@ -27,16 +27,17 @@ using Out = T;
 #endif
 
 constexpr float kLog2e = 1.4426950408889634f;
-constexpr int kColumnParts = ceil_div(kHeadDim, kColumns);
+constexpr int kHeadDimSplits = ceil_div(kHeadDim, kBlockD);
 
 // Blocks that follow each other share a head, and so find its keys in L2.
 struct Block {
   int queries, keys, batch, head, first_row, first_column;
 
   DEVICE Block(int queries, int keys) : queries(queries), keys(keys) {
-    const u32 number = block_afresh(), tiles = ceil_div(queries, kBlockRows), index = number / kColumnParts, tile = index % tiles;
-    first_column = number % kColumnParts * kColumns;
-    first_row = (kCausal ? tiles - 1 - tile : tile) * kBlockRows;  // the longest causal rows start first
+    const u32 number = read_block_index(), tiles = ceil_div(queries, kBlockM);
+    const u32 index = number / kHeadDimSplits, tile = index % tiles;
+    first_column = number % kHeadDimSplits * kBlockD;
+    first_row = (kCausal ? tiles - 1 - tile : tile) * kBlockM;  // the longest causal rows start first
     head = index / tiles % kHeads;
     batch = index / tiles / kHeads;
   }
@@ -45,13 +46,13 @@ struct Block {
   DEVICE i64 q_offset(int row) const { return ((i64(batch) * queries + row) * kHeads + head) * kHeadDim; }
   DEVICE i64 kv_offset() const { return (i64(batch) * keys * kKvHeads + kv_head()) * kHeadDim; }
   // Tiles of keys that causality hides from the whole block are never visited.
-  DEVICE int visible_keys() const { return kCausal ? min(keys, first_row + kBlockRows) : keys; }
+  DEVICE int visible_keys() const { return kCausal ? min(keys, first_row + kBlockM) : keys; }
   // Every row of the block sees this many.
-  DEVICE int common_keys() const { return kCausal ? min(keys, first_row + 1) : keys; }
+  DEVICE int unmasked_keys() const { return kCausal ? min(keys, first_row + 1) : keys; }
 };
 
-// A 16-bit or fp32 fragment of Q, as load_left would give it, straight from global memory.
-DEVICE Fragment load_queries(const T* q, const Block& block, int first_row, int chunk) {
+// A 16-bit or fp32 fragment of Q, as load_a would give it, straight from global memory.
+DEVICE Fragment load_q_fragment(const T* q, const Block& block, int first_row, int chunk) {
   Fragment f = {};
   UNROLL for (int i = 0; i < 4; ++i) {
     const int row = min(first_row + int(lane_index()) / 4 + i % 2 * 8, block.queries - 1);
@@ -63,13 +64,13 @@ DEVICE Fragment load_queries(const T* q, const Block& block, int first_row, int 
 
 // Lets a generic lambda take a compile-time flag.
 template <bool kValue>
-struct Flag {
+struct BoolConstant {
   static constexpr bool value = kValue;
 };
 
 // The fast path folds the scale into the exponent's FMA. That needs a positive scale and nothing added to the scores.
 constexpr bool kAdditive = !kSame<Mask, void> && !kSame<Mask, bool>;
-constexpr bool kScaleFirst = kExact || kAdditive || kScale < 0;
+constexpr bool kScaleFirst = kFp32Precision || kAdditive || kScale < 0;
 
 struct MaskView {
 #if HAS_MASK
@@ -86,7 +87,7 @@ struct MaskView {
 #if MASK_IS_BOOL
     return value ? score : -infinity();
 #else
-    return score + widen(value);
+    return score + to_float(value);
 #endif
   }
 #else
@@ -99,82 +100,86 @@ struct RowScale {
   float of[2] = {kScale, kScale};
 };
 
-// Applies the masks to the raw scores of rows [first_row, +16) and keys [first_key, +kKeys). Only with kEdge may
-// some of those keys lie past the end, or past the causal diagonal.
-template <bool kEdge>
-DEVICE void apply_masks(Accumulator<kKeys>& scores, const Block& block, const MaskView& mask, int first_row,
+// Applies the masks to the raw scores of rows [first_row, +16) and keys [first_key, +kBlockN). Only with kCheckBounds
+// may some of those keys lie past the end, or past the causal diagonal.
+template <bool kCheckBounds>
+DEVICE void apply_masks(Accumulator<kBlockN>& scores, const Block& block, const MaskView& mask, int first_row,
                         int first_key, RowScale scale = {}) {
   const int row = first_row + lane_index() / 4, key = first_key + lane_index() % 4 * 2;
   scores.each([&](float& score, int half, int column) {
     score = mask.apply(kScaleFirst ? score * scale.of[half] : score, row + 8 * half, key + column);
     const int end = kCausal ? min(block.keys, row + 8 * half + 1) : block.keys;
-    if (kEdge && column >= end - key) score = -infinity();
+    if (kCheckBounds && column >= end - key) score = -infinity();
   });
 }
 
-// The running peak and sum of a lane's two rows.
+// The running maximum and sum of a lane's two rows.
 //
-// Weights are relative to the peak, which need only be near the maximum. With kSlack it rises only when a score
+// P is relative to row_max, which need only be near the true maximum. With kRescaleThreshold it rises only when a score
 // passes it by that many powers of two, so that after the first tiles the output is hardly ever rescaled.
-// Two options serve operand types whose range is too short for small weights. These come out times 2^kBoost, and with
-// kOwnPeak relative to their own tile's maximum; their product must then be scaled by `weight`.
-template <int kSlack, int kBoost = 0, bool kOwnPeak = false>
+// Two options serve operand types whose range is too short for small probabilities. These come out times 2^kMaxOffset,
+// and with kPerTileMax relative to their own tile's maximum; their product must then be scaled by `tile_scale`.
+template <int kRescaleThreshold, int kMaxOffset = 0, bool kPerTileMax = false>
 struct OnlineSoftmax {
-  static constexpr float kGain = 1 << kBoost, kToBits = kScaleFirst ? kLog2e : 1;
+  static constexpr float kOffsetGain = 1 << kMaxOffset, kToLog2 = kScaleFirst ? kLog2e : 1;
   static constexpr float kLowest = -3.4028234664e38f;  // finite, so that a row with no visible key gives no NaN
-  float peak[2] = {kLowest, kLowest};                  // in nats with kScaleFirst, else in bits
-  float total[2] = {};                                 // of this lane's columns
-  float keep[2], weight[2] = {1, 1};                   // the factors for the output so far, and for this tile's
-  float own[2];                                        // this tile's maximum
+  float row_max[2] = {kLowest, kLowest};               // in base e with kScaleFirst, else in base 2
+  float row_sum[2] = {};                               // of this lane's columns
+  float correction[2], tile_scale[2] = {1, 1};       // the factors for the output so far, and for this tile's
+  float tile_max[2];                                   // this tile's maximum
 
   // Takes in a tile of masked scores. Returns whether the warp's output must be rescaled.
-  DEVICE bool raise_peak(Accumulator<kKeys>& scores, RowScale scale = {}) {
-    scores.each([&](float& score, int half, int column) { own[half] = column ? fmaxf(own[half], score) : score; });
+  DEVICE bool update_max(Accumulator<kBlockN>& scores, RowScale scale = {}) {
+    scores.each([&](float& score, int half, int column) {
+      tile_max[half] = column ? fmaxf(tile_max[half], score) : score;
+    });
     UNROLL for (int half = 0; half < 2; ++half)
-      if (!kScaleFirst) own[half] = __fmul_rn(own[half], scale.of[half] * kLog2e);
-    const auto passes = [&](int half) { return own[half] - peak[half] > kSlack / kToBits; };
-    if (kSlack && !__any_sync(~0u, passes(0) | passes(1))) return false;
+      if (!kScaleFirst) tile_max[half] = __fmul_rn(tile_max[half], scale.of[half] * kLog2e);
+    const auto exceeds = [&](int half) { return tile_max[half] - row_max[half] > kRescaleThreshold / kToLog2; };
+    if (kRescaleThreshold && !__any_sync(~0u, exceeds(0) | exceeds(1))) return false;
     UNROLL for (int half = 0; half < 2; ++half) {
-      own[half] = lanes_max<4>(own[half]);
-      const float next = passes(half) ? own[half] : peak[half];
-      keep[half] = exp2_fast((peak[half] - next) * kToBits);
-      peak[half] = next, total[half] *= keep[half];
-      if constexpr (kOwnPeak) {
-        own[half] = fmaxf(own[half], kLowest);
-        weight[half] = exp2_fast((own[half] - next) * kToBits);
+      tile_max[half] = warp_reduce_max<4>(tile_max[half]);
+      const float next = exceeds(half) ? tile_max[half] : row_max[half];
+      correction[half] = exp2_fast((row_max[half] - next) * kToLog2);
+      row_max[half] = next, row_sum[half] *= correction[half];
+      if constexpr (kPerTileMax) {
+        tile_max[half] = fmaxf(tile_max[half], kLowest);
+        tile_scale[half] = exp2_fast((tile_max[half] - next) * kToLog2);
       }
     }
     return true;
   }
 
-  DEVICE void rescale(Accumulator<kColumns>& output) const {
-    output.map_pairs([&](float2 pair, int half, int) { return times(pair, keep[half]); });
+  DEVICE void rescale(Accumulator<kBlockD>& output) const {
+    output.map_pairs([&](float2 pair, int half, int) { return times(pair, correction[half]); });
   }
 
-  // Turns those scores into weights.
-  DEVICE void exponentiate(Accumulator<kKeys>& scores, RowScale scale = {}) {
+  // PingPongBarrier those scores into P.
+  DEVICE void exponentiate(Accumulator<kBlockN>& scores, RowScale scale = {}) {
     float2 sum[2] = {};
     scores.map_pairs([&](float2 pair, int half, int group) {
-      const float shift = kOwnPeak ? own[half] : peak[half];
-      const float2 bits = kScaleFirst ? times(add(pair, {-shift, -shift}), kLog2e)
-                                      : multiply_add(pair, scale.of[half] * kLog2e, kBoost ? kBoost - shift : -shift);
-      pair = {exp2_fast(bits.x), exp2_fast(bits.y)};
-      if constexpr (kScaleFirst && kBoost) pair = times(pair, kGain);
+      const float shift = kPerTileMax ? tile_max[half] : row_max[half];
+      const float offset = kMaxOffset ? kMaxOffset - shift : -shift;
+      const float2 exponent = kScaleFirst ? times(add(pair, {-shift, -shift}), kLog2e)
+                                          : multiply_add(pair, scale.of[half] * kLog2e, offset);
+      pair = {exp2_fast(exponent.x), exp2_fast(exponent.y)};
+      if constexpr (kScaleFirst && kMaxOffset) pair = times(pair, kOffsetGain);
       sum[half] = group ? add(sum[half], pair) : pair;
       return pair;
     });
-    UNROLL for (int half = 0; half < 2; ++half) total[half] = fmaf(sum[half].x + sum[half].y, weight[half], total[half]);
+    UNROLL for (int half = 0; half < 2; ++half)
+      row_sum[half] = fmaf(sum[half].x + sum[half].y, tile_scale[half], row_sum[half]);
   }
 
   // Normalises the block's rows [own_row, +16) and writes them, in whole 32-byte sectors.
-  DEVICE void store(Accumulator<kColumns>& output, int queries, int own_row, Out* out, float* lse) const {
-    const Block block(queries, 0);  // worked out afresh, so that it holds no registers through the main loop
-    const int first_row = block.first_row + own_row, lane = thread_afresh() % 32, quad_lane = lane % 4;
+  DEVICE void store(Accumulator<kBlockD>& output, int queries, int local_row, Out* out, float* lse) const {
+    const Block block(queries, 0);  // recomputed, so that it holds no registers through the main loop
+    const int first_row = block.first_row + local_row, lane = read_thread_index() % 32, quad_lane = lane % 4;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
-      // Past 2^24 the folded scale's rounding moves weights out of their type's range. That must not pass for a result.
-      const bool too_large = !kScaleFirst && fabsf(peak[half]) > 0x1p24f && peak[half] != kLowest;
-      const float sum = lanes_sum<4>(total[half]), factor = too_large ? 0 * infinity() : sum == 0 ? 0 : 1 / sum;
+      // Past 2^24 the folded scale's rounding moves P out of its type's range. That must not pass for a result.
+      const bool too_large = !kScaleFirst && fabsf(row_max[half]) > 0x1p24f && row_max[half] != kLowest;
+      const float sum = warp_reduce_sum<4>(row_sum[half]), factor = too_large ? 0 * infinity() : sum == 0 ? 0 : 1 / sum;
       Out* target = out + block.q_offset(row) + block.first_column;
       const int columns = row < block.queries ? kHeadDim - block.first_column : 0;
       UNROLL for (int g = 0; g < output.kGroups; g += 2) {
@@ -197,7 +202,7 @@ struct OnlineSoftmax {
       }
       if (kPartial && row < block.queries && quad_lane == 0 && block.first_column == 0)
         lse[(i64(block.batch) * kHeads + block.head) * block.queries + row] =
-            peak[half] * (kToBits / kLog2e) + logf(sum / kGain);
+            row_max[half] * (kToLog2 / kLog2e) + logf(sum / kOffsetGain);
     }
   }
 };

@@ -25,25 +25,25 @@ KERNEL(EACH_PARTIAL(PARAMETERS), int queries, Out* __restrict__ out
   _Pragma("unroll 1") for (u32 column = 4 * threadIdx.x; column < kWidth; column += 4 * kThreads) {
     const i64 at = i64(blockIdx.x) * kWidth + column, row = (i64(batch) * kHeads + column / kHeadDim) * queries + query;
     Elements<float, 4> parts[kPartials];
-    float lses[kPartials], peak = -infinity();
+    float lses[kPartials], lse_max = -infinity();
     UNROLL for (int p = 0; p < kPartials; ++p) parts[p].load(partial_outs[p] + at), lses[p] = partial_lses[p][row];
-    UNROLL for (int p = 0; p < kPartials; ++p) peak = fmaxf(peak, lses[p]);
+    UNROLL for (int p = 0; p < kPartials; ++p) lse_max = fmaxf(lse_max, lses[p]);
 
-    const float shift = peak == -infinity() ? 0 : peak;
-    float sums[4] = {}, total = 0;
+    const float shift = lse_max == -infinity() ? 0 : lse_max;
+    float acc[4] = {}, weight_sum = 0;
     UNROLL for (int p = 0; p < kPartials; ++p) {
       const float weight = exp2_fast((lses[p] - shift) * kLog2e);
-      total += weight;
+      weight_sum += weight;
       // A partial with no visible key may hold anything, and 0 x NaN is NaN.
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] = fmaf(weight, lses[p] == -infinity() ? 0 : parts[p].get(i), sums[i]);
+      UNROLL for (int i = 0; i < 4; ++i) acc[i] = fmaf(weight, lses[p] == -infinity() ? 0 : parts[p].get(i), acc[i]);
     }
-    const float factor = total == 0 ? 0 : 1 / total;
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] *= factor;
+    const float factor = weight_sum == 0 ? 0 : 1 / weight_sum;
+    UNROLL for (int i = 0; i < 4; ++i) acc[i] *= factor;
     Elements<Out, 4> result;
-    result.set(sums);
+    result.set(acc);
     result.store(out + at);
 #if HAS_LSE
-    if (column % kHeadDim == 0) lse[row] = shift + logf(total);
+    if (column % kHeadDim == 0) lse[row] = shift + logf(weight_sum);
 #endif
   }
 }

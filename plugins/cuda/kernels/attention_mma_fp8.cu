@@ -1,59 +1,61 @@
 // FlashAttention with e4m3 products on mma.sync, for sm_89 and sm_120.
 //
-// Each warp keeps 16 rows of Q, and of the output, in registers. Shared memory holds one record's K and V, 128 keys,
+// Each warp keeps 16 rows of Q, and of the output, in registers. Shared memory holds one tile's K and V, 128 keys,
 // and the copies overlap the products as in attention_mma.cu. `k` and `v` are not read.
 #include "attention_fp8.cuh"
 
-constexpr int kThreads = kBlockRows / 16 * 32;
+constexpr int kThreads = kBlockM / 16 * 32;
 static_assert(KTile::kBytes + VTile::kBytes == kSharedBytes);
 
-// left times the transpose of the tile's first kWidth rows.
+// A times the transpose of the tile's first kWidth rows.
 template <int kWidth, int kSteps, class Tile>
-DEVICE Accumulator<kWidth> product(const Fragment (&left)[kSteps], const Tile& tile) {
-  Accumulator<kWidth> sums = {};
+DEVICE Accumulator<kWidth> product(const Fragment (&a)[kSteps], const Tile& tile) {
+  Accumulator<kWidth> acc = {};
   UNROLL for (int step = 0; step < kSteps; ++step) {
     __syncwarp();  // stops ptxas from hoisting loads until it spills
     UNROLL for (int row = 0; row < kWidth; row += 16)
-      multiply<e4m3>(sums, row, left[step], load_right_by_rows(tile, row, 2 * step));
+      mma_n16<e4m3>(acc, row, a[step], load_b(tile, row, 2 * step));
   }
-  return sums;
+  return acc;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Record* __restrict__ records, int queries,
-       int keys, MASK_SHAPE OUTPUTS) {
+KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const QuantizedKv* __restrict__ kv_tiles,
+       int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
   const MaskView masks = MASK_VIEW;
   const KTile k_tile{shared_memory()};
   const VTile v_tile{k_tile.base + KTile::kBytes};
   const int first_row = block.first_row + threadIdx.x / 32 * 16, end = block.visible_keys();
-  const Record* record = first_record(records, block);
+  const QuantizedKv* kv_tile = first_kv_tile(kv_tiles, block);
 
-  if (end > 0) copy_keys<kThreads>(k_tile, *record);
-  commit_copies();
-  const Queries rows(q, block, first_row);
+  if (end > 0) copy_keys<kThreads>(k_tile, *kv_tile);
+  cp_async_commit();
+  const QuantizedQ rows(q, block, first_row);
   Softmax softmax;
-  Accumulator<kColumns> output = {};
-  _Pragma("unroll 1") for (int first_key = 0; first_key < end; first_key += kKeys, ++record) {
-    wait_for_copies();  // K
+  Accumulator<kBlockD> output = {};
+  _Pragma("unroll 1") for (int first_key = 0; first_key < end; first_key += kBlockN, ++kv_tile) {
+    cp_async_wait_all();  // K
     __syncthreads();    // K is visible, and V is free
-    copy_values<kThreads>(v_tile, *record, block);
-    commit_copies();
-    const float2 scales = record->scales;
-    Accumulator<kKeys> scores = product<kKeys>(rows.left, k_tile);
+    copy_values<kThreads>(v_tile, *kv_tile, block);
+    cp_async_commit();
+    const float2 scales = kv_tile->scales;
+    Accumulator<kBlockN> scores = product<kBlockN>(rows.a, k_tile);
 
-    wait_for_copies();  // V
+    cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
-    if (first_key + kKeys < end) copy_keys<kThreads>(k_tile, record[1]);
-    commit_copies();
+    if (first_key + kBlockN < end) copy_keys<kThreads>(k_tile, kv_tile[1]);
+    cp_async_commit();
 
-    Fragment weights[kKeys / 32];
+    Fragment p[kBlockN / 32];
     const RowScale scale = rows.scale_with(scales);
-    if (first_key + kKeys <= block.common_keys()) apply_masks<false>(scores, block, masks, first_row, first_key, scale);
-    else apply_masks<true>(scores, block, masks, first_row, first_key, scale);
-    weigh(scores, softmax, scale, scales, weights);
-    output.blend(softmax.keep, product<kColumns>(weights, v_tile), softmax.weight);
+    if (first_key + kBlockN <= block.unmasked_keys())
+      apply_masks<false>(scores, block, masks, first_row, first_key, scale);
+    else
+      apply_masks<true>(scores, block, masks, first_row, first_key, scale);
+    softmax_to_a(scores, softmax, scale, scales, p);
+    output.scale_and_add(softmax.correction, product<kBlockD>(p, v_tile), softmax.tile_scale);
   }
 
-  softmax.store(output, queries, thread_afresh() / 32 * 16, out, LSE);
+  softmax.store(output, queries, read_thread_index() / 32 * 16, out, LSE);
 }

@@ -1,68 +1,68 @@
 // FlashAttention with e4m3 products on Hopper (sm_90a), at head sizes up to 256.
 //
-// The block is that of attention_wgmma.cu, and the rings hold records' K and V, 128 keys each. The second product has
+// The block is that of attention_wgmma.cu, and the stages hold quantised K and V, 128 keys each. P V has
 // an accumulator of its own, which leaves no registers for a second tile of scores. So a consumer's softmax overlaps
 // only the other consumer's products. `k` and `v` are not read.
 #include "attention_fp8.cuh"
 #include "hopper.cuh"
 
-static_assert(kBlockRows == 64 * kConsumers);
+static_assert(kBlockM == 64 * kConsumers);
 
-DEVICE void consume(const Pipeline<KTile, VTile>& pipeline, const Block& block, const MaskView& masks, int warpgroup,
-                    const T* q, const Record* records, Out* out, float* lse) {
+DEVICE void consume(const KvPipelines<KTile, VTile>& pipeline, const Block& block, const MaskView& masks, int warpgroup,
+                    const T* q, const QuantizedKv* kv_tiles, Out* out, float* lse) {
   const int first_row = block.first_row + consumer_row();
-  const Turns turns(warpgroup);
-  Queries queries(q, block, first_row);
+  const PingPongBarrier ping_pong(warpgroup);
+  QuantizedQ queries(q, block, first_row);
   Softmax softmax;
-  Accumulator<kColumns> output = {};
+  Accumulator<kBlockD> output = {};
 
   int n = 0;
-  const auto step = [&](auto edge) {
-    Accumulator<kKeys> scores;
-    start_product<e4m3, false, false>(scores, queries.left, pipeline.k.tile(n));
-    const float2 scales = records[n].scales;
-    finish_product<0>(scores);
-    pipeline.k.release(n);
+  const auto step = [&](auto check_bounds) {
+    Accumulator<kBlockN> scores;
+    wgmma_async<e4m3, false, false>(scores, queries.a, pipeline.k.tile(n));
+    const float2 scales = kv_tiles[n].scales;
+    wgmma_wait<0>(scores);
+    pipeline.k.consumer_release(n);
 
-    turns.take();  // In 8 bits the softmax takes longer than the products, so it is what the consumers take turns at.
-    const VTile values = pipeline.v.acquire(n);  // a branch, which stops ptxas from starting the softmax early
-    pin(scores);
-    Fragment weights[kKeys / 32];
+    ping_pong.sync();  // In 8 bits the softmax takes longer than the products, so the consumers alternate in it.
+    const VTile values = pipeline.v.consumer_wait(n);  // a branch, which stops ptxas from starting the softmax early
+    fence_operand(scores);
+    Fragment p[kBlockN / 32];
     const RowScale scale = queries.scale_with(scales);
-    apply_masks<decltype(edge)::value>(scores, block, masks, first_row, n * kKeys, scale);
-    weigh(scores, softmax, scale, scales, weights);
-    turns.pass(softmax.total[0] + softmax.total[1]);
+    apply_masks<decltype(check_bounds)::value>(scores, block, masks, first_row, n * kBlockN, scale);
+    softmax_to_a(scores, softmax, scale, scales, p);
+    ping_pong.arrive(softmax.row_sum[0] + softmax.row_sum[1]);
 
-    if ((n + 1) * kKeys < block.visible_keys()) pipeline.k.acquire(n + 1);
-    show_to_wgmma();
-    Accumulator<kColumns> product;
-    start_product<e4m3, false, false>(product, weights, values);
-    finish_product<0>(product);
-    pipeline.v.release(n);
-    output.blend(softmax.keep, product, softmax.weight);
+    if ((n + 1) * kBlockN < block.visible_keys()) pipeline.k.consumer_wait(n + 1);
+    fence_proxy_async();
+    Accumulator<kBlockD> product;
+    wgmma_async<e4m3, false, false>(product, p, values);
+    wgmma_wait<0>(product);
+    pipeline.v.consumer_release(n);
+    output.scale_and_add(softmax.correction, product, softmax.tile_scale);
     ++n;
   };
-  if (block.visible_keys() > 0) pipeline.k.acquire(0), show_to_wgmma();
-  _Pragma("unroll 1") while ((n + 1) * kKeys <= block.common_keys()) step(Flag<false>());
-  _Pragma("unroll 1") while (n * kKeys < block.visible_keys()) step(Flag<true>());
+  if (block.visible_keys() > 0) pipeline.k.consumer_wait(0), fence_proxy_async();
+  _Pragma("unroll 1") while ((n + 1) * kBlockN <= block.unmasked_keys()) step(BoolConstant<false>());
+  _Pragma("unroll 1") while (n * kBlockN < block.visible_keys()) step(BoolConstant<true>());
   softmax.store(output, block.queries, consumer_row(), out, lse);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Record* __restrict__ records, int queries,
-       int keys, MASK_SHAPE OUTPUTS) {
+KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const QuantizedKv* __restrict__ kv_tiles,
+       int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
-  const Pipeline<KTile, VTile> pipeline;
+  const KvPipelines<KTile, VTile> pipeline;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    become_producer();
-    records = first_record(records, block);
-    _Pragma("unroll 1") for (int n = 0; n * kKeys < block.visible_keys(); ++n) {
-      pipeline.k.produce(n, [&](const KTile& tile) { copy_keys<kGroupThreads>(tile, records[n]); });
-      pipeline.v.produce(n, [&](const VTile& tile) { copy_values<kGroupThreads>(tile, records[n], block); });
+    warpgroup_reg_dealloc();
+    kv_tiles = first_kv_tile(kv_tiles, block);
+    _Pragma("unroll 1") for (int n = 0; n * kBlockN < block.visible_keys(); ++n) {
+      pipeline.k.produce(n, [&](const KTile& tile) { copy_keys<kWarpgroupThreads>(tile, kv_tiles[n]); });
+      pipeline.v.produce(n, [&](const VTile& tile) { copy_values<kWarpgroupThreads>(tile, kv_tiles[n], block); });
     }
-    commit_copies(), wait_for_copies();
+    cp_async_commit(), cp_async_wait_all();
   } else {
-    become_consumer();
-    consume(pipeline, block, MASK_VIEW, warpgroup, q, first_record(records, block), out, LSE);
+    warpgroup_reg_alloc();
+    consume(pipeline, block, MASK_VIEW, warpgroup, q, first_kv_tile(kv_tiles, block), out, LSE);
   }
 }

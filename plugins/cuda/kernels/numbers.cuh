@@ -23,9 +23,9 @@ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
-DEVICE float widen(fp32 x) { return x; }
-DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
-DEVICE float widen(fp16 x) {
+DEVICE float to_float(fp32 x) { return x; }
+DEVICE float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float to_float(fp16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
@@ -43,7 +43,7 @@ DEVICE u32 pack(float first, float second) {
 template <class T>
 DEVICE float2 unpack(u32 word) {
   if constexpr (kSame<T, bf16>) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
-  else return {widen(T{u16(word)}), widen(T{u16(word >> 16)})};
+  else return {to_float(T{u16(word)}), to_float(T{u16(word >> 16)})};
 }
 
 // Four e4m3 numbers in a word, the first in the low byte.
@@ -67,8 +67,8 @@ DEVICE u64 joined(float2 x) {
   asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "f"(x.x), "f"(x.y));
   return both;
 }
-#define ON_PAIRS(instruction, ...)                                                                  \
-  float2 result;                                                                                    \
+#define ON_PAIRS(instruction, ...)                                                                              \
+  float2 result;                                                                                                \
   asm("{ .reg .b64 d; " instruction "; mov.b64 {%0, %1}, d; }" : "=f"(result.x), "=f"(result.y) : __VA_ARGS__); \
   return result
 DEVICE float2 add(float2 a, float2 b) { ON_PAIRS("add.rn.f32x2 d, %2, %3", "l"(joined(a)), "l"(joined(b))); }
@@ -84,13 +84,13 @@ DEVICE float2 times(float2 a, float b) { return {a.x * b, a.y * b}; }
 
 // Combine over each aligned group of kLanes lanes. Every lane of a group gets the same bits.
 template <int kLanes>
-DEVICE float lanes_sum(float x) {
+DEVICE float warp_reduce_sum(float x) {
   UNROLL for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(~0u, x, step);
   return x;
 }
 
 template <int kLanes>
-DEVICE float lanes_max(float x) {
+DEVICE float warp_reduce_max(float x) {
   UNROLL for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, step));
   return x;
 }

@@ -13,14 +13,14 @@ constexpr int kUsedLanes = kHeadDim / 8;
 constexpr int kLanes = kUsedLanes > 16 ? 32 : kUsedLanes > 8 ? 16 : kUsedLanes > 4 ? 8 : 4;
 constexpr int kHeadsAtOnce = kThreads / kLanes, kBatch = 4;
 
-DEVICE int place() { return threadIdx.x % kLanes; }
+DEVICE int lane_in_head() { return threadIdx.x % kLanes; }
 
 // A lane's 8 channels of one head.
 template <class E>
-struct Share {
+struct HeadSlice {
   Elements<E, kHalf ? 4 : 8> parts[kHalf ? 2 : 1];
 
-  DEVICE static int offset(int part) { return kHalf ? part * kHeadDim / 2 + place() * 4 : place() * 8; }
+  DEVICE static int offset(int part) { return kHalf ? part * kHeadDim / 2 + lane_in_head() * 4 : lane_in_head() * 8; }
   template <int kAligned = 16>
   DEVICE void load(const E* head) {
     UNROLL for (int part = 0; part <= kHalf; ++part) parts[part].template load<kAligned>(head + offset(part));
@@ -42,25 +42,25 @@ struct Share {
   }
 };
 
-// Calls f(share, head, active) for this thread's heads. All lanes make every call, so f may shuffle.
+// Calls f(slice, head, active) for this thread's heads. All lanes make every call, so f may shuffle.
 template <int kCount, class F>
 DEVICE void for_heads(const T* row, F f) {
   _Pragma("unroll 1") for (int first = 0; first < kCount; first += kBatch * kHeadsAtOnce) {
     constexpr int kSteps = kCount < kBatch * kHeadsAtOnce ? ceil_div(kCount, kHeadsAtOnce) : kBatch;
     const auto head = [&](int step) { return first + step * kHeadsAtOnce + int(threadIdx.x / kLanes); };
-    const auto active = [&](int step) { return head(step) < kCount && place() < kUsedLanes; };
-    Share<T> shares[kSteps] = {};
+    const auto active = [&](int step) { return head(step) < kCount && lane_in_head() < kUsedLanes; };
+    HeadSlice<T> slices[kSteps] = {};
     UNROLL for (int step = 0; step < kSteps; ++step)
-      if (active(step)) shares[step].template load<kAlignment>(row + head(step) * kHeadDim);
-    UNROLL for (int step = 0; step < kSteps; ++step) f(shares[step], head(step), active(step));
+      if (active(step)) slices[step].template load<kAlignment>(row + head(step) * kHeadDim);
+    UNROLL for (int step = 0; step < kSteps; ++step) f(slices[step], head(step), active(step));
   }
 }
 
 template <class W>
 DEVICE void load_weight(const W* head, float (&weight)[8]) {
-  Share<W> share;
-  share.load(head);
-  share.get(weight);
+  HeadSlice<W> slice;
+  slice.load(head);
+  slice.get(weight);
 }
 
 // `weights(offset, values)` loads the lane's 8 norm weights of the head that starts at `offset`.
@@ -69,26 +69,26 @@ DEVICE void norm_and_rotate(const T* row, Weights weights, const Elements<float,
                             const Elements<float, 4>& sin, T* out) {
   float weight[8] = {}, mean = 0;
   if constexpr (kAcrossHeads) {
-    for_heads<kCount>(row, [&](const Share<T>& share, int, bool) { mean += share.sum_of_squares(); });
+    for_heads<kCount>(row, [&](const HeadSlice<T>& slice, int, bool) { mean += slice.sum_of_squares(); });
     mean = block_reduce<kThreads>(mean, [](float a, float b) { return a + b; }) * (1.f / (kCount * kHeadDim));
-  } else if (place() < kUsedLanes) {
+  } else if (lane_in_head() < kUsedLanes) {
     weights(0, weight);
   }
-  for_heads<kCount>(row, [&](Share<T>& share, int head, bool active) {
-    if constexpr (!kAcrossHeads) mean = lanes_sum<kLanes>(share.sum_of_squares()) * (1.f / kHeadDim);
+  for_heads<kCount>(row, [&](HeadSlice<T>& slice, int head, bool active) {
+    if constexpr (!kAcrossHeads) mean = warp_reduce_sum<kLanes>(slice.sum_of_squares()) * (1.f / kHeadDim);
     if (!active) return;
     if constexpr (kAcrossHeads) weights(head * kHeadDim, weight);
     const float factor = rsqrtf(mean + kEps);
     float x[8];
-    share.get(x);
+    slice.get(x);
     UNROLL for (int pair = 0; pair < 4; ++pair) {
       const int i = kHalf ? pair : 2 * pair, j = kHalf ? pair + 4 : i + 1;
       const float a = x[i] * factor * weight[i], b = x[j] * factor * weight[j];
       x[i] = fmaf(a, cos.get(pair), -b * sin.get(pair));
       x[j] = fmaf(a, sin.get(pair), b * cos.get(pair));
     }
-    share.set(x);
-    share.store(out + head * kHeadDim);
+    slice.set(x);
+    slice.store(out + head * kHeadDim);
   });
 }
 
@@ -110,9 +110,9 @@ KERNEL(const T* __restrict__ qkv, const QWeight* __restrict__ q_weight, const KW
                          : qkv + (batch * image_tokens + token - text_tokens) * kWidth;
 
   Elements<float, 4> cos = {}, sin = {};
-  if (place() < kUsedLanes) {
-    cos.load(cos_table + i64(token) * (kHeadDim / 2) + place() * 4);
-    sin.load(sin_table + i64(token) * (kHeadDim / 2) + place() * 4);
+  if (lane_in_head() < kUsedLanes) {
+    cos.load(cos_table + i64(token) * (kHeadDim / 2) + lane_in_head() * 4);
+    sin.load(sin_table + i64(token) * (kHeadDim / 2) + lane_in_head() * 4);
   }
   const auto either = [is_text](auto* image, auto* text) {
     return [=](int offset, float (&weight)[8]) {
@@ -122,7 +122,7 @@ KERNEL(const T* __restrict__ qkv, const QWeight* __restrict__ q_weight, const KW
   constexpr int kQSize = kHeads * kHeadDim, kKvSize = kKvHeads * kHeadDim;
   norm_and_rotate<kHeads>(row, either(q_weight, txt_q_weight), cos, sin, q + out_row * kQSize);
   norm_and_rotate<kKvHeads>(row + kQSize, either(k_weight, txt_k_weight), cos, sin, k + out_row * kKvSize);
-  for_heads<kKvHeads>(row + kQSize + kKvSize, [&](const Share<T>& share, int head, bool active) {
-    if (active) share.store(v + out_row * kKvSize + head * kHeadDim);
+  for_heads<kKvHeads>(row + kQSize + kKvSize, [&](const HeadSlice<T>& slice, int head, bool active) {
+    if (active) slice.store(v + out_row * kKvSize + head * kHeadDim);
   });
 }

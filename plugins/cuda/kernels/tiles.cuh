@@ -8,12 +8,12 @@
 DEVICE u32 lane_index() { return threadIdx.x % 32; }
 
 // The same as threadIdx.x and blockIdx.x, but what follows from them is worked out here, not kept from earlier.
-DEVICE u32 thread_afresh() {
+DEVICE u32 read_thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
-DEVICE u32 block_afresh() {
+DEVICE u32 read_block_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
   return index;
@@ -24,8 +24,8 @@ DEVICE u32 shared_memory() {
   return __cvta_generic_to_shared(dynamic_shared);
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // kRows rows of kChunks chunks, stored as panels 8 chunks wide. Within a panel, chunk c of row r sits at position
 // c ^ (r % 8), so 8 rows of one chunk cover all 32 banks. This is also the 128-byte swizzle that wgmma reads.
@@ -59,13 +59,13 @@ struct SharedTile {
   }
 };
 
-// One lane's share of four 8-row by 1-chunk matrices: one left operand of mma, or two right operands.
+// One lane's share of four 8-row by 1-chunk matrices: one A operand of mma, or two B operands.
 struct Fragment {
   u32 r[4];
 };
 
 template <bool kTransposed = false>
-DEVICE Fragment load_matrices(u32 address) {
+DEVICE Fragment ldmatrix(u32 address) {
   Fragment f;
   if constexpr (kTransposed)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -76,25 +76,25 @@ DEVICE Fragment load_matrices(u32 address) {
   return f;
 }
 
-// Rows [first_row + row, +16) and chunks [chunk, +2) as a left operand. Only first_row varies at run time.
+// Rows [first_row + row, +16) and chunks [chunk, +2) as an A operand. Only first_row varies at run time.
 template <class Tile>
-DEVICE Fragment load_left(const Tile& tile, int first_row, int row, int chunk) {
-  return load_matrices(tile.at(lane_index() % 16, lane_index() / 16, row, chunk) + first_row * 128);
+DEVICE Fragment load_a(const Tile& tile, int first_row, int row, int chunk) {
+  return ldmatrix(tile.at(lane_index() % 16, lane_index() / 16, row, chunk) + first_row * 128);
 }
 
-// Rows [row, +16) and chunks [chunk, +2) as two right operands of 8 rows each, for a product with the transpose.
+// Rows [row, +16) and chunks [chunk, +2) as two B operands of 8 rows each, for a product with the transpose.
 template <class Tile>
-DEVICE Fragment load_right_by_rows(const Tile& tile, int row, int chunk) {
-  return load_matrices(tile.at(lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2, row, chunk));
+DEVICE Fragment load_b(const Tile& tile, int row, int chunk) {
+  return ldmatrix(tile.at(lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2, row, chunk));
 }
 
-// One product's depth of rows from `row` (16, or 8 in fp32), and columns [column, +16) as two right operands.
+// One product's depth of rows from `row` (16, or 8 in fp32), and columns [column, +16) as two B operands.
 // In fp32 the rows come in the order 0 2 4 6 1 3 5 7, which is how a lane holds the columns of an accumulator.
 template <class T, class Tile>
-DEVICE Fragment load_right_by_columns(const Tile& tile, int row, int column) {
+DEVICE Fragment load_b_trans(const Tile& tile, int row, int column) {
   const u32 lane = lane_index();
   if constexpr (sizeof(T) == 2) {
-    return load_matrices<true>(tile.at(lane % 16, lane / 16, row, column / 8));
+    return ldmatrix<true>(tile.at(lane % 16, lane / 16, row, column / 8));
   } else {
     Fragment f;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -105,11 +105,11 @@ DEVICE Fragment load_right_by_columns(const Tile& tile, int row, int column) {
   }
 }
 
-// 16 rows by kColumns of fp32. In each group of 8 columns, lane l holds columns 2 (l % 4) and the next, of row l / 4
+// 16 rows by kN of fp32. In each group of 8 columns, lane l holds columns 2 (l % 4) and the next, of row l / 4
 // in x[0..1] and of row l / 4 + 8 in x[2..3]. mma and wgmma agree on this.
-template <int kColumns>
+template <int kN>
 struct Accumulator {
-  static constexpr int kGroups = kColumns / 8;
+  static constexpr int kGroups = kN / 8;
   float x[kGroups][4];
 
   // Calls f(value, row_half, column), where the column leaves out the lane's own 2 (l % 4).
@@ -130,17 +130,17 @@ struct Accumulator {
     }
   }
 
-  // Scales each row half by `keep`, and adds `other` times `weight`.
-  DEVICE void blend(const float (&keep)[2], const Accumulator& other, const float (&weight)[2]) {
+  // Scales each row half by `correction`, and adds `other` times `weight`.
+  DEVICE void scale_and_add(const float (&correction)[2], const Accumulator& other, const float (&weight)[2]) {
     each([&](float& value, int half, int column) {
-      value = fmaf(value, keep[half], other.x[column / 8][2 * half + column % 2] * weight[half]);
+      value = fmaf(value, correction[half], other.x[column / 8][2 * half + column % 2] * weight[half]);
     });
   }
 };
 
-#define TRT_ATTN_MMA(shape_and_types)                                                                         \
+#define TRT_ATTN_MMA(shape_and_types)                                                                        \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                                \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                               \
       : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * half]), "r"(b.r[2 * half + 1]))
 
 // sum += a times one half of b. With T = fp32 the operands are TF32.
@@ -161,11 +161,11 @@ DEVICE void split_tf32(const Fragment& whole, Fragment& high, Fragment& low) {
   }
 }
 
-// Columns [column, +16) of `sums` += a b, with no operand rounded.
-template <class T, int kColumns>
-DEVICE void multiply(Accumulator<kColumns>& sums, int column, const Fragment& a, const Fragment& b) {
+// Columns [column, +16) of `acc` += a b, with no operand rounded.
+template <class T, int kN>
+DEVICE void mma_n16(Accumulator<kN>& acc, int column, const Fragment& a, const Fragment& b) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    float (&sum)[4] = sums.x[column / 8 + half];
+    float (&sum)[4] = acc.x[column / 8 + half];
     if constexpr (sizeof(T) < 4) {
       mma<T>(sum, a, b, half);
     } else {
@@ -179,10 +179,10 @@ DEVICE void multiply(Accumulator<kColumns>& sums, int column, const Fragment& a,
   }
 }
 
-// One product's depth of columns from `column`, rounded to T, as a left operand. With kKeepRest, what rounding
+// One product's depth of columns from `column`, rounded to T, as an A operand. With kKeepRest, what rounding
 // dropped stays behind in `source`, so that the next call gives the next term of an exact split.
-template <class T, bool kKeepRest = false, int kColumns>
-DEVICE Fragment take_left(Accumulator<kColumns>& source, int column) {
+template <class T, bool kKeepRest = false, int kN>
+DEVICE Fragment accumulator_to_a(Accumulator<kN>& source, int column) {
   Fragment f;
   UNROLL for (int i = 0; i < 4; ++i) {
     if constexpr (sizeof(T) == 4) {

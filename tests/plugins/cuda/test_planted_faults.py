@@ -24,7 +24,7 @@ def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, **option
 @pytest.mark.parametrize(
     ("case", "file", "right", "wrong"),
     [
-        (ATTENTION, "tiles.cuh", "load_matrices<true>(tile", "load_matrices<false>(tile"),
+        (ATTENTION, "tiles.cuh", "ldmatrix<true>(tile", "ldmatrix<false>(tile"),
         (ATTENTION, "tiles.cuh", "pack<T>(pair[0], pair[1])", "pack<T>(pair[1], pair[0])"),
         (attention(keys=20), "attention.cuh", "column >= end - key", "column > end - key"),
         (attention(precision="fp32"), MMA, "kSame<T, bf16> ? 3 : 2", "1"),
@@ -50,8 +50,8 @@ def test_wrong_arithmetic_or_layout_fails_the_tolerance(case, file, right, wrong
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "trap"),
     [
-        (MMA, "wait_for_copies();  // K", "//", "missing wait"),
-        (MMA, "wait_for_copies();  // V", "//", "missing wait"),
+        (MMA, "cp_async_wait_all();  // K", "//", "missing wait"),
+        (MMA, "cp_async_wait_all();  // V", "//", "missing wait"),
         (MMA, "__syncthreads();    // K is visible", "//", "missing (barrier|wait)"),
         (MMA, "__syncthreads();    // V is visible", "//", "missing (barrier|wait)"),
         ("tiles.cuh", "row + r < rows && ", "", "out-of-bounds global"),
@@ -62,7 +62,7 @@ def test_wrong_arithmetic_or_layout_fails_the_tolerance(case, file, right, wrong
             "out-of-bounds global",
         ),
         ("tiles.cuh", "row * i64(kPitch) + chunk * 16", "row * i64(kPitch) + chunk * 8", "misaligned"),
-        (MMA, "if constexpr (kQueriesShared)\n", "if constexpr (false)\n", "unwritten shared"),
+        (MMA, "if constexpr (kQInShared)\n", "if constexpr (false)\n", "unwritten shared"),
     ],
 )
 def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, reverse):
@@ -80,10 +80,15 @@ def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, rev
         ("hopper.cuh", "wait(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
         ("hopper.cuh", '"n"(4 * kConsumers)', '"n"(4)', "missing (wait|barrier)|deadlock"),
         ("hopper.cuh", "    __syncthreads();", "", "missing barrier"),
-        ("hopper.cuh", "if (own == 2) pass();", "", "deadlock"),
-        (WGMMA, "finish_product<!kFirst>(scores);", "finish_product<1>(scores);", "wgmma is still writing"),
-        (WGMMA, "      finish_product<0>(output);", "", "missing (wait|barrier)"),
-        (WGMMA, "turns.pass();", "turns.pass(); pipeline.k.release(n);", "missing|arrivals|deadlock"),
+        ("hopper.cuh", "if (id == 2) arrive();", "", "deadlock"),
+        (WGMMA, "wgmma_wait<!kFirst>(scores);", "wgmma_wait<1>(scores);", "wgmma is still writing"),
+        (WGMMA, "      wgmma_wait<0>(output);", "", "missing (wait|barrier)"),
+        (
+            WGMMA,
+            "ping_pong.arrive();",
+            "ping_pong.arrive(); pipeline.k.consumer_release(n);",
+            "missing|arrivals|deadlock",
+        ),
     ],
 )
 def test_faults_in_the_hopper_pipeline_trap(file, right, wrong, trap):
@@ -96,8 +101,13 @@ def test_faults_in_the_hopper_pipeline_trap(file, right, wrong, trap):
     [
         (attention(dim=128, keys=130), "hopper.cuh", "Tile::kPanelBytes / 16 << 16", "1024 / 16 << 16"),
         (attention(dim=128, keys=130), "hopper.cuh", "step % 4 * 32", "step % 2 * 32"),
-        (attention(keys=700, scale=1.0), WGMMA, "if (raised) softmax.rescale(output);", ""),
-        (attention(keys=300, precision="fp8"), "attention_fp8.cuh", "softmax.weight[half] *= scales.y", "(void)scales"),
+        (attention(keys=700, scale=1.0), WGMMA, "if (max_changed) softmax.rescale(output);", ""),
+        (
+            attention(keys=300, precision="fp8"),
+            "attention_fp8.cuh",
+            "softmax.tile_scale[half] *= scales.y",
+            "(void)scales",
+        ),
     ],
 )
 def test_wrong_arithmetic_or_layout_on_hopper_fails_the_tolerance(case, file, right, wrong):
@@ -109,7 +119,12 @@ def test_wrong_arithmetic_or_layout_on_hopper_fails_the_tolerance(case, file, ri
     ("arch", "file", "right", "wrong"),
     [
         ("sm_80", MMA, "kTerms == 1) softmax[t].rescale(output[t]);", "kTerms == 1) {}"),
-        ("sm_90a", WGMMA, "step(Flag<false>(), Flag<false>());", "step(Flag<false>(), Flag<false>()), output = {};"),
+        (
+            "sm_90a",
+            WGMMA,
+            "step(BoolConstant<false>(), BoolConstant<false>());",
+            "step(BoolConstant<false>(), BoolConstant<false>()), output = {};",
+        ),
     ],
 )
 def test_the_self_checks_sample_reaches_the_rescale_and_the_main_loop(arch, file, right, wrong, causal):
