@@ -1,6 +1,9 @@
 import onnx
 import onnx_ir as ir
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.cases import CASES, attention, case_id, check, merge, rope
 from trt_attn import TrtAttnError
@@ -10,9 +13,16 @@ from trt_attn.ops.nodes import fused_nodes, single_node_model
 from trt_attn.plugins.ort import session
 
 
-def run_lowered(op, inputs):
+def run_lowered(op, inputs, target="onnx"):
     model = single_node_model(op, [spec_of(tensor) for tensor in inputs])
-    assert lower(model) == 1
+    assert lower(model, target) == 1
+    for node in model.graph:
+        if target == "tensorrt" and node.op_type == "Attention" and len(node.inputs) == 4:
+            # Unlike TensorRT, ONNX Runtime does not broadcast a mask over queries or keys.
+            lengths = ir.node("Constant", [], {"value_ints": [inputs[0].shape[1], inputs[1].shape[1]]})
+            expand = ir.node("Expand", [node.inputs[3], lengths.outputs[0]])
+            model.graph.insert_before(node, [lengths, expand])
+            node.replace_input_with(3, expand.outputs[0])
     assert list(model.opset_imports) == [""]
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     return list(session.run(session.create_session(model), dict(zip(op.INPUTS, inputs, strict=False))).values())
@@ -27,6 +37,63 @@ def is_empty(case):
 )
 def test_case(case):
     check(run_lowered, case)
+
+
+@given(
+    dtype=st.sampled_from(["bf16", "fp16"]),
+    additive=st.booleans(),
+    shape=st.sampled_from([(2, 1, 1, 47), (2, 4, 33, 47), (4, 33, 47), (33, 47), (33, 1), (47,)]),
+    causal=st.sampled_from([0, 1]),
+    kv_heads=st.sampled_from([2, 4]),
+    target=st.sampled_from(["onnx", "tensorrt"]),
+)
+def test_a_mask_stays_inside_the_standard_op(dtype, additive, shape, causal, kv_heads, target):
+    mask = (dtype if additive else "bool", shape)
+    case = attention(dtype, batch=2, heads=4, kv_heads=kv_heads, mask=mask, causal=causal)
+    lower(model := single_node_model(case.op, case.specs), target)
+    assert [node.op_type for node in model.graph if node.op_type in ("Attention", "MatMul")] == ["Attention"]
+    check(lambda op, inputs: run_lowered(op, inputs, target), case)
+
+
+@pytest.mark.parametrize("target", ["onnx", "tensorrt"])
+@pytest.mark.parametrize("mask_dtype", ["bool", "fp16"])
+def test_a_sample_with_no_visible_key_gives_zeros(target, mask_dtype):
+    case = attention("fp16", batch=2, mask=(mask_dtype, (2, 1, 1, 47)))
+    inputs = case.inputs()
+    inputs[3][1] = False if mask_dtype == "bool" else -torch.inf
+    (out,) = run_lowered(case.op, inputs, target)
+    assert out[0].isfinite().all() and out[0].any()
+    assert not out[1].any()
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(("dtype", "upcast"), [("fp16", True), ("bf16", False)])
+def test_tensorrt_is_asked_for_fp32_sums_in_fp16(dtype, upcast, portable):
+    case = attention(dtype)
+    model = single_node_model(case.op, case.specs)
+    if portable:
+        lower(model)
+        model = ir.from_proto(ir.to_proto(model))
+    lower(model, "tensorrt")
+    (node,) = (node for node in model.graph if node.op_type == "Attention")
+    around = [*(value.producer() for value in node.inputs), *node.successors()]
+    casts = [each.attributes["to"].value for each in around if each.op_type == "Cast"]
+    assert casts == ([ir.DataType.FLOAT] * 3 + [ir.DataType.FLOAT16] if upcast else [])
+    check(lambda op, inputs: run_lowered(op, inputs, "tensorrt"), case)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (attention(mask=("fp32", (33, 47))), "its mask is fp32, and would be rounded to bf16"),
+        (attention(dim=512), "its heads are 512 wide"),
+        (attention(dim=20, mask=("bool", (33, 47))), "its heads are 20 wide"),
+        (attention(partial=1), "it returns the log-sum-exp"),
+    ],
+)
+def test_attention_that_tensorrt_cannot_fuse_is_named(case, reason, caplog):
+    check(lambda op, inputs: run_lowered(op, inputs, "tensorrt"), case)
+    assert f"whole score matrix in fp32. The first is FlashAttention: {reason}." in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The one pass that replaces the fused ops with standard ONNX."""
 
+import logging
 import math
 from functools import partial, reduce
 from typing import Any, Literal
@@ -9,8 +10,10 @@ import onnx_ir as ir
 
 from trt_attn.errors import RequirementError
 from trt_attn.ops import dtypes
-from trt_attn.ops.contract import DOMAIN, AttentionMerge, FlashAttention, FusedQKNormRope, Op
+from trt_attn.ops.contract import DOMAIN, AttentionMerge, FlashAttention, FusedQKNormRope, Op, Spec
 from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node
+
+log = logging.getLogger(__name__)
 
 Target = Literal["onnx", "tensorrt"]
 NOTICE = "Lowered %d fused ops to standard ONNX; the runtime's own kernels will run them."
@@ -35,11 +38,12 @@ def check_promise(op: Op, dtype: str, target: Target, where: str) -> None:
 def lower(model: ir.Model, target: Target = "onnx", only: str | None = None) -> int:
     """Lower every fused op in place, or those of type `only`, and return how many. A refusal changes nothing.
 
-    Whoever ships the result logs `NOTICE`.
+    Whoever ships the result logs `NOTICE`. For TensorRT, the `Attention` nodes of a portable graph are adapted too.
     """
     work = [(node, *read_node(node)) for node in fused_nodes(model.graph) if only in (None, node.op_type)]
     for node, op, specs in work:
         check_promise(op, specs[0].dtype, target, f"Node {node.name}")
+    unfused: dict[str | None, str] = {}
     for node, op, specs in work:
         g, inputs, dtype = _Writer(node.name or node.op_type), node_inputs(node), dtypes.ONNX[specs[0].dtype]
         if isinstance(op, FusedQKNormRope):
@@ -48,11 +52,23 @@ def lower(model: ir.Model, target: Target = "onnx", only: str | None = None) -> 
             outputs = _merge(g, op, inputs[::2], inputs[1::2])
         else:
             assert isinstance(op, FlashAttention)
-            outputs = _attention(g, op, target, dtype, *inputs)
+            if reason := _why_unfused(op, specs, target):
+                unfused[node.name] = reason
+            outputs = _attention(g, op, dtype, reason is None, *inputs)
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, outputs)
     if not fused_nodes(model.graph):
         model.opset_imports.pop(DOMAIN, None)
+    if target == "tensorrt":
+        for node in [node for node in model.graph.all_nodes() if node.op_type == "Attention" and not node.domain]:
+            _adapt_to_tensorrt(node)
+        if unfused:
+            log.warning(
+                "TensorRT has no fused kernel for %d attention ops, so each holds its whole score matrix in fp32. "
+                "The first is %s: %s.",
+                len(unfused),
+                *next(iter(unfused.items())),
+            )
     return len(work)
 
 
@@ -120,51 +136,123 @@ def _merge(g: _Writer, op: AttentionMerge, outs: list[ir.Value], lses: list[ir.V
     return [out, g("Add", peak, g("Log", total))] if op.partial else [g.cast(out, dtypes.ONNX[op.out_dtype])]
 
 
+def _why_unfused(op: FlashAttention, specs: list[Spec], target: Target) -> str | None:
+    """Why the standard `Attention` op cannot stand for this one, if it cannot.
+
+    TensorRT refuses to build that op where it has no fused kernel. A masked op is held to TensorRT's limits for either
+    target, since a portable graph may be built later.
+    """
+    (dtype, (*_, head_dim)), masks = specs[0], specs[3:]
+    if op.partial:
+        return "it returns the log-sum-exp"
+    if target != "tensorrt" and not masks:
+        return None
+    if "fp32" in (dtype, op.precision):
+        return "it computes in fp32"
+    if masks and masks[0].dtype not in ("bool", dtype):
+        return f"its mask is {masks[0].dtype}, and would be rounded to {dtype}"
+    if isinstance(head_dim, int) and head_dim not in (range(16, 257, 8) if masks else range(9, 257)):
+        return f"its heads are {head_dim} wide"
+    return None
+
+
 def _attention(
     g: _Writer,
     op: FlashAttention,
-    target: Target,
     dtype: ir.DataType,
+    fused: bool,
     q: ir.Value,
     k: ir.Value,
     v: ir.Value,
-    mask: Any = None,
+    mask: ir.Value | None = None,
 ) -> list[ir.Value]:
-    # TensorRT has no kernel for the standard op in fp32, and will not decompose it.
-    spelled_out = op.partial or mask is not None or (target == "tensorrt" and dtype == ir.DataType.FLOAT)
-    working = ir.DataType.FLOAT if spelled_out or op.precision == "fp32" else dtype
+    working = dtype if fused and op.precision != "fp32" else ir.DataType.FLOAT
     q, k, v = (g("Transpose", g.cast(x, working), perm=[0, 2, 1, 3]) for x in (q, k, v))
-    if spelled_out:
-        out, *lse = _softmax_attention(g, op, q, k, v, mask)
-    else:
-        # Attention scales Q and K by the root of `scale`, so a negative sign moves to Q.
-        scale = {"scale": abs(op.scale)} if op.scale else {}
-        out, lse = g("Attention", g("Neg", q) if op.scale < 0 else q, k, v, is_causal=op.causal, **scale), []
+    out, *lse = (
+        [_standard_attention(g, op, dtype, q, k, v, mask)] if fused else _softmax_attention(g, op, q, k, v, mask)
+    )
     out = g("Transpose", out, perm=[0, 2, 1, 3])
     return [out, *lse] if op.partial else [out if working == dtype else g.cast(out, dtype)]
+
+
+def _standard_attention(
+    g: _Writer, op: FlashAttention, dtype: ir.DataType, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
+) -> ir.Value:
+    # Attention scales Q and K by the root of `scale`, so a negative sign moves to Q.
+    scale = {"scale": abs(op.scale)} if op.scale else {}
+    if op.scale < 0:
+        q = g("Neg", q)
+    if mask is None:
+        return g("Attention", q, k, v, is_causal=op.causal, **scale)
+
+    assert mask.shape is not None
+    is_bool = mask.dtype == ir.DataType.BOOL
+    if missing := 4 - len(mask.shape):
+        mask = g("Unsqueeze", mask, list(range(missing)))
+    if op.causal:  # TensorRT takes a mask or is_causal, but not both.
+        later = _later_keys(g, q, k)
+        mask = (
+            g("And", g("Not", later), mask)
+            if is_bool
+            else g("Where", later, g.cast(g.constant(-math.inf), dtype), mask)
+        )
+    # ONNX Runtime does not broadcast a mask over queries or keys.
+    lengths = g("Concat", *(g("Shape", x, start=2, end=3) for x in (q, k)), axis=0)
+    out = g("Attention", q, k, v, g("Expand", mask, lengths), **scale)
+    # Runtimes differ on a row with no visible key.
+    empty = g("Equal", g("ReduceMax", g.cast(mask), [3]), 0.0 if is_bool else -math.inf)
+    return g("Where", empty, g.cast(g.constant(0.0), dtype), out)
+
+
+def _adapt_to_tensorrt(attention: ir.Node) -> None:
+    """Make a standard `Attention` node broadcast its own mask, and accumulate in fp32."""
+    graph, g = attention.graph, _Writer(str(attention.name))
+    assert graph is not None
+    q, k, v, *rest = node_inputs(attention)
+    if rest and (expand := rest[0].producer()) and expand.op_type == "Expand":
+        attention.replace_input_with(3, expand.inputs[0])  # TensorRT would store the expanded mask.
+
+    source = v
+    while source.dtype is None and (producer := source.producer()) and producer.op_type == "Transpose":
+        source = node_inputs(producer)[0]
+    if source.dtype != ir.DataType.FLOAT16:
+        return
+    # TensorRT reads these casts as a request for fp32 sums, and still runs its fp16 kernel. The mask must stay in fp16.
+    for index, x in enumerate((q, k, v)):
+        attention.replace_input_with(index, g.cast(x))
+    graph.insert_before(attention, g.nodes)
+    out = attention.outputs[0]
+    rounded = g("Cast", out, to=ir.DataType.FLOAT16)
+    out.type = ir.TensorType(ir.DataType.FLOAT)
+    out.replace_all_uses_with(rounded)
+    g.nodes[-1].replace_input_with(0, out)
+    graph.insert_after(attention, g.nodes[-1])
+
+
+def _size(g: _Writer, x: ir.Value, axis: int) -> ir.Value:
+    return g("Gather", g("Shape", x), axis)
+
+
+def _later_keys(g: _Writer, q: ir.Value, k: ir.Value) -> ir.Value:
+    """[queries, keys]: true where a causal query must not look."""
+    queries, keys = (g("Range", 0, _size(g, x, 2), 1) for x in (q, k))
+    return g("Greater", keys, g("Unsqueeze", queries, [1]))
 
 
 def _softmax_attention(
     g: _Writer, op: FlashAttention, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
 ) -> list[ir.Value]:
-    """Attention in fp32 steps. The standard op has no log-sum-exp, and runtimes differ on rows with no visible key."""
-
-    def size(x: ir.Value, axis: int) -> ir.Value:
-        return g("Gather", g("Shape", x), axis)
-
-    def count(end: ir.Value) -> ir.Value:
-        return g("Range", 0, end, 1)
-
-    kv_head = g("Div", g("Mul", count(size(q, 1)), size(k, 1)), size(q, 1))
+    """Attention in fp32 steps, with its whole score matrix."""
+    heads = _size(g, q, 1)
+    kv_head = g("Div", g("Mul", g("Range", 0, heads, 1), _size(g, k, 1)), heads)
     k, v = (g("Gather", x, kv_head, axis=1) for x in (k, v))
-    scale = op.scale or g("Reciprocal", g("Sqrt", g.cast(size(q, 3))))
+    scale = op.scale or g("Reciprocal", g("Sqrt", g.cast(_size(g, q, 3))))
     scores = g("Mul", g("MatMul", q, g("Transpose", k, perm=[0, 1, 3, 2])), scale)
     if mask is not None:
         is_bool = mask.dtype == ir.DataType.BOOL
         scores = g("Where", mask, scores, -math.inf) if is_bool else g("Add", scores, g.cast(mask))
     if op.causal:
-        later = g("Greater", count(size(k, 2)), g("Unsqueeze", count(size(q, 2)), [1]))
-        scores = g("Where", later, -math.inf, scores)
+        scores = g("Where", _later_keys(g, q, k), -math.inf, scores)
     peak = g("ReduceMax", scores, [3])
     empty = g("Equal", peak, -math.inf)
     weights = g("Exp", g("Sub", scores, g("Where", empty, 0.0, peak)))

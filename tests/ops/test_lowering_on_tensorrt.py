@@ -1,0 +1,66 @@
+"""Lowered attention in the real TensorRT-RTX builder, which reports the memory that an engine's activations need."""
+
+import logging
+import re
+import shutil
+
+import pytest
+
+import trt_attn
+from tests.cases import attention
+from trt_attn.backends.tensorrt import builder, toolchain
+from trt_attn.ops.contract import Spec
+from trt_attn.ops.lowering import lower
+from trt_attn.ops.nodes import single_node_model
+from trt_attn.plugins.cuda import device
+
+TOKENS = 16384
+
+
+@pytest.fixture
+def activation_bytes(monkeypatch, caplog):
+    monkeypatch.setattr(device, "gpus", tuple)
+    caplog.set_level(logging.DEBUG, builder.log.name)
+    return lambda: int(re.findall(r"Total Activation Memory: (\d+)", caplog.text)[-1])
+
+
+def build(case, folder, portable=False):
+    specs = [Spec(dtype, tuple("tokens" if size == 99 else size for size in shape)) for dtype, shape in case.specs]
+    model = single_node_model(case.op, specs)
+    if portable:
+        lower(model)
+    lower(model, "tensorrt")
+    profile = {
+        name: [[tokens if size == "tokens" else size for size in spec.shape] for tokens in (8, 1024, TOKENS)]
+        for name, spec in zip(case.op.INPUTS, specs, strict=False)
+    }
+    builder.build_engine(model, folder, toolchain.best_toolchain(), profile)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize(("dtype", "mask"), [("fp16", None), ("fp16", "fp16"), ("fp16", "bool"), ("bf16", "bf16")])
+def test_memory_does_not_grow_with_the_square_of_the_tokens(activation_bytes, tmp_path, dtype, mask, portable):
+    build(attention(dtype, queries=99, keys=99, heads=2, mask=mask and (mask, (1, 1, 1, 99))), tmp_path, portable)
+    assert activation_bytes() < TOKENS**2 // 4
+
+
+@pytest.mark.parametrize("mask", ["bool", "fp16"])
+def test_a_causal_mask_is_not_repeated_for_each_head(activation_bytes, tmp_path, mask):
+    build(attention("fp16", queries=99, keys=99, heads=16, kv_heads=4, mask=(mask, (99,)), causal=1), tmp_path)
+    assert activation_bytes() < 16 * TOKENS**2
+
+
+@pytest.mark.parametrize(
+    ("dim", "mask"), [(8, None), (9, None), (264, None), (16, "bool"), (20, "bool"), (256, "bool")]
+)
+def test_heads_at_the_edge_of_tensorrts_kernels_build(activation_bytes, tmp_path, caplog, dim, mask):
+    build(attention(queries=99, keys=99, dim=dim, mask=mask and (mask, (99,))), tmp_path)
+    assert (activation_bytes() > TOKENS**2) == ("whole score matrix" in caplog.text)
+
+
+@pytest.mark.parametrize("case", ["qwen", "chroma"])
+def test_a_family_with_a_mask_needs_no_score_matrix(activation_bytes, exported, tmp_path, case):
+    folder = shutil.copytree(exported(case).path, tmp_path / "bundle")
+    trt_attn.build(folder, size="512..2048", batch="1..2")
+    fp32_scores = 2 * 2 * TOKENS**2 * 4  # of 2 samples and 2 heads
+    assert activation_bytes() < fp32_scores / 2  # Chroma itself makes a mask of tokens x tokens for each sample.
