@@ -23,7 +23,9 @@ from trt_attn.exporter.families import family_for
 from trt_attn.exporter.families.base import Family
 from trt_attn.exporter.options import Options, Precision
 from trt_attn.formats import bundle
-from trt_attn.formats.bundle import AnyPath, Bundle, Manifest
+from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.manifest import ExportOptions, Manifest, MergedLora, Source
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.nodes import count_fusions
 
@@ -116,21 +118,22 @@ def write_bundle(
         path = path.parent.resolve() / path.name if path.is_file() else path.resolve()  # A cache links to its blobs.
         return str(path.relative_to(final.resolve()) if path.is_relative_to(final.resolve()) else path)
 
-    Manifest(
-        source={
-            "path": recorded(checkpoint.path),
-            "variant": checkpoint.variant,
-            "loras": [{"path": recorded(path), "scale": scale} for path, scale in checkpoint.loras],
-            "family": family.class_name,
-            "config": checkpoint.config,
-        },
-        options=asdict(options),
-        inputs={name: spec._asdict() for name, spec in assembly.inputs.items()},
+    manifest = Manifest(
+        source=Source(
+            path=recorded(checkpoint.path),
+            variant=checkpoint.variant,
+            loras=[MergedLora(path=recorded(path), scale=scale) for path, scale in checkpoint.loras],
+            family=family.class_name,
+            config=checkpoint.config,
+        ),
+        options=ExportOptions(**asdict(options)),
+        inputs={name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()},
         patch=family.patch,
         fusion={"attention_modules": len(modules), **counts},
         stages=assembly.stages,
         weights_bytes=assembly.weights_bytes,
-    ).write(folder)
+    )
+    (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
 
 def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> Any:

@@ -22,6 +22,8 @@ from trt_attn.exporter.assembly import describe
 from trt_attn.exporter.options import Precision, precision_rules
 from trt_attn.exporter.tracing import quiet
 from trt_attn.formats import bundle
+from trt_attn.formats.manifest import ExportOptions, Manifest, Source, StageRecord
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.contract import FLOATS, FlashAttention
 from trt_attn.ops.nodes import OPSET, count_fusions, fused_nodes, spec_of
@@ -72,25 +74,22 @@ def write_bundle(
 
     (folder / bundle.WEIGHTS).touch()
     ir.save(model, folder / bundle.GRAPH, external_data=bundle.WEIGHTS)
-    specs = {str(value.name): spec_of(value) for value in graph.inputs}
-    bundle.Manifest(
-        source={"path": None, "family": None, "module": type(module).__name__},
-        options={
-            "dtype": dtype,
-            "precision": general or dtype,
-            "deterministic": bool(deterministic),
-            "portable": bool(portable),
-            "block_precision": {path: special[path] for path in calls.fused if path in special},
-        },
-        inputs={
-            name: {"dtype": spec.dtype, "shape": [size if isinstance(size, int) else str(size) for size in spec.shape]}
-            for name, spec in specs.items()
-        },
+    manifest = Manifest(
+        source=Source(path=None, family=None, module=type(module).__name__),
+        options=ExportOptions(
+            dtype=dtype,
+            precision=general or dtype,
+            deterministic=bool(deterministic),
+            portable=bool(portable),
+            block_precision={path: special[path] for path in calls.fused if path in special},
+        ),
+        inputs={str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs},
         patch=1,
         fusion={"attention_modules": total, **counts, "left": calls.left},
-        stages=[{"path": "", "kind": "module", "ops": ops}],
+        stages=[StageRecord(path="", kind="module", ops=ops)],
         weights_bytes=(folder / bundle.WEIGHTS).stat().st_size,
-    ).write(folder)
+    )
+    (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
 
 def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any, calls: "_Calls") -> ir.Model:

@@ -11,6 +11,7 @@ from trt_attn import progress
 from trt_attn.exporter.families.base import Stage
 from trt_attn.exporter.tracing import Template, trace
 from trt_attn.formats.bundle import WEIGHTS
+from trt_attn.formats.manifest import OpRecord, StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import DOMAIN, Spec
 from trt_attn.ops.nodes import new_model, node_inputs, read_node
@@ -22,7 +23,7 @@ _ALIGNMENT = 4096  # Runtimes map aligned weights instead of copying them.
 class Assembly:
     model: ir.Model
     inputs: dict[str, Spec]
-    stages: list[dict[str, Any]] = field(default_factory=list)  # as the manifest records them
+    stages: list[StageRecord] = field(default_factory=list)
     # At each offset, a dtype and the checkpoint's tensors that lie there back to back.
     layout: dict[int, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
     weights_bytes: int = 0
@@ -84,7 +85,7 @@ def _append(
             ir.Shape(stage.outputs[name].shape),
         )
     record = {"path": stage.path, "kind": stage.kind, "inputs": _names(inputs), "outputs": _names(outputs)}
-    assembly.stages.append(record | {"ops": [describe(node) for node in fused]})
+    assembly.stages.append(StageRecord.model_validate(record | {"ops": [describe(node) for node in fused]}))
     return outputs
 
 
@@ -106,18 +107,18 @@ def joined_keys(name: str) -> list[str]:
     return [".".join(each[index % len(each)] for each in words) for index in range(max(map(len, words)))]
 
 
-def describe(node: ir.Node) -> dict[str, Any]:
+def describe(node: ir.Node) -> OpRecord:
     """A fused node, as the manifest records it."""
     op, _ = read_node(node)
     inputs = dict(zip(op.INPUTS, node_inputs(node), strict=False))
-    return {
-        "path": str(node.name).rpartition("/")[0],
-        "op_type": op.name,
-        "attributes": op.attributes(),
-        "inputs": _names({name: value for name, value in inputs.items() if not value.is_initializer()}),
-        "outputs": _names(dict(zip(op.output_names, node.outputs, strict=True))),
-    }
+    return OpRecord(
+        path=str(node.name).rpartition("/")[0],
+        op_type=op.name,
+        attributes=op.attributes(),
+        inputs=_names({name: value for name, value in inputs.items() if not value.is_initializer()}),
+        outputs=_names(dict(zip(op.output_names, node.outputs, strict=True))),
+    )
 
 
-def _names(values: dict[str, ir.Value]) -> dict[str, str | None]:
-    return {name: value.name for name, value in values.items()}
+def _names(values: dict[str, ir.Value]) -> dict[str, str]:
+    return {name: str(value.name) for name, value in values.items()}

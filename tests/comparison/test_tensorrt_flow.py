@@ -36,10 +36,15 @@ def built(variant, monkeypatch):
         folder, _ = variant("promised")
         plant(folder)
         bundle, identity = Bundle.open(folder), {"gpu": "stand-in"}
-        recipe = identity | {"model": bundle.digest(), "attention": "plugin", "launcher": "aot", "bounds": BOUNDS}
-        engines.save(
-            (folder / "model.onnx").read_bytes(), engines.path_for(bundle, recipe), recipe | {"weight_streaming": 0}
-        )
+        config = {
+            "builder": "TensorRT",
+            "version": "11",
+            "model": bundle.digest(),
+            "trt_attn": "0.1.0",
+            "kernels": None,
+        }
+        config |= {"attention": "plugin", "launcher": "aot", "weight_streaming": False, "bounds": BOUNDS}
+        engines.save(bundle, (folder / "model.onnx").read_bytes(), engines.BuildConfig(**config | identity))
 
         def load(self, engine, streaming=False):
             model, profile = (ir.load(folder / "model.onnx"), {}) if isinstance(engine, bytes) else engine

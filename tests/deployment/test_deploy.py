@@ -98,7 +98,7 @@ def test_python_takes_the_engine_and_its_ranges_along(bundle, tmp_path):
     add_engine(bundle, gpu=None)
     folder = trt_attn.deploy(bundle, tmp_path / "repo", batch=1)
     assert [each.name for each in folder.glob("transformer/1/bundle/*.engine")] == [engine.name]
-    assert repository.latest(folder).ranges == {"batch": [1, 1], "image_tokens": [16, 64], "text_tokens": [1, 16]}
+    assert repository.latest(folder).ranges == {"batch": (1, 1), "image_tokens": (16, 64), "text_tokens": (1, 16)}
     assert "tensorrt-cu13==11.4.0.1" in container.command(folder)
     with pytest.raises(TrtAttnError, match="covers 64x64..128x128. Run: trt-attn build .* --size 64x64..256x256"):
         trt_attn.deploy(bundle, folder, size="64..256")
@@ -181,7 +181,7 @@ def test_options_hold_until_they_are_given_again(bundle, shared_pipeline, tmp_pa
     assert config_of(folder).instance_group[0].count == 3
     assert "--instances 3 --size 64..128 --max-steps 10 --runtime tensorrt --cuda-graph" in caplog.text
     last = repository.latest(trt_attn.deploy(bundle, folder, size=64, runtime="auto", cuda_graph=False))
-    assert (last.ranges["image_tokens"], last.runtime, last.cuda_graph) == ([16, 16], None, False)
+    assert (last.ranges["image_tokens"], last.runtime, last.cuda_graph) == ((16, 16), None, False)
     with pytest.raises(TrtAttnError, match="text_to_image makes one image at a time"):
         trt_attn.deploy(bundle, folder, transformer_only=True, batch=2)
     with pytest.raises(TrtAttnError, match="text_to_image makes one image at a time"):

@@ -4,12 +4,17 @@ from hypothesis import strategies as st
 
 from trt_attn import TrtAttnError
 from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.sizes import parse_size
+
+
+def spec(shape):
+    return TensorSpec(dtype="bf16", shape=shape)
 
 
 def test_pixels_become_token_counts():
     bounds = dimension_bounds(16, "512x512..2048x2048", "1..4", "1..512")
-    inputs = {"hidden_states": {"shape": ["batch", "image_tokens", 64]}, "txt_ids": {"shape": ["text_tokens", 3]}}
+    inputs = {"hidden_states": spec(["batch", "image_tokens", 64]), "txt_ids": spec(["text_tokens", 3])}
     assert profile_for(inputs, bounds) == {
         "hidden_states": [[1, 1024, 64], [1, 4096, 64], [4, 16384, 64]],
         "txt_ids": [[1, 3], [512, 3], [512, 3]],
@@ -25,7 +30,7 @@ def test_the_tuned_size_stays_within_the_range(size, tokens):
 
 def test_joined_streams_and_video_grids_get_ranges():
     bounds = dimension_bounds(16, "64x32..832x480", 1, "1..512") | video_bounds(16, "64x32..832x480", "1..81")
-    inputs = {"mask": {"shape": ["tokens"]}, "video": {"shape": ["latent_frames", "latent_height", "latent_width"]}}
+    inputs = {"mask": spec(["tokens"]), "video": spec(["latent_frames", "latent_height", "latent_width"])}
     assert profile_for(inputs, bounds) == {
         "mask": [[9], [2072], [2072]],
         "video": [[1, 4, 8], [21, 60, 104], [21, 60, 104]],
@@ -33,7 +38,7 @@ def test_joined_streams_and_video_grids_get_ranges():
     with pytest.raises(TrtAttnError, match="cannot make 80 frames"):
         video_bounds(16, 64, 80)
     with pytest.raises(TrtAttnError, match="x has the dynamic dimension 'rows', for which build has no range"):
-        profile_for({"x": {"shape": ["rows"]}}, bounds)
+        profile_for({"x": spec(["rows"])}, bounds)
 
 
 @given(st.integers(1, 16384), st.integers(1, 16384), st.sampled_from(["x", "X", "\N{MULTIPLICATION SIGN}", " x "]))

@@ -25,14 +25,14 @@ from trt_attn.sizes import Size
 
 
 def run(bundle, arguments):
-    family = family_for(bundle.manifest.source["config"], bundle.manifest.options["controlnet"])
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     inputs = family.graph_inputs(arguments)
-    feed = {name: inputs[name].to(dtypes.TORCH[spec["dtype"]]) for name, spec in bundle.manifest.inputs.items()}
+    feed = {name: inputs[name].to(dtypes.TORCH[spec.dtype]) for name, spec in bundle.manifest.inputs.items()}
     return session.run(session.create_session(bundle.load_model(), bundle.path), feed)["sample"]
 
 
 def example(bundle, size, batch, text_tokens, frames=1):
-    family = family_for(bundle.manifest.source["config"], bundle.manifest.options["controlnet"])
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     return family.example_inputs(size, batch, text_tokens, torch.Generator().manual_seed(3), frames)
 
 
@@ -48,7 +48,7 @@ def test_it_is_fully_fused_and_passes_compare_at_two_sizes(exported, case):
     for size in ("96x64", "48x176"):
         report = trt_attn.compare(bundle.path, backend="ort-cpu", size=size)
         assert [layer for layer in report.layers if not layer.passed] == []
-        assert {layer.path for layer in report.layers} >= {stage["path"] for stage in bundle.manifest.stages[1:]} | {""}
+        assert {layer.path for layer in report.layers} >= {stage.path for stage in bundle.manifest.stages[1:]} | {""}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -100,7 +100,7 @@ def test_precision_is_raised_only_in_the_blocks_named(exported):
     ]
     blocks = ["transformer_blocks.1", "single_transformer_blocks.0"]
     assert raised == [f"{block}.attn/{op}" for block in blocks for op in ("FusedQKNormRope", "FlashAttention")]
-    assert bundle.manifest.options["block_precision"] == dict.fromkeys(blocks, "fp32")
+    assert bundle.manifest.options.block_precision == dict.fromkeys(blocks, "fp32")
 
 
 def test_fp16_keeps_a_clamp_in_every_block(exported):
@@ -137,7 +137,7 @@ def test_chromas_mask_is_added_as_its_pipeline_builds_it(exported):
     _, mask = ChromaPipeline._get_t5_prompt_embeds(pipeline, "a cat", max_sequence_length=60, device="cpu")
     mask = ChromaPipeline._prepare_attention_mask(pipeline, 1, 4, torch.bfloat16, mask)
     bundle, model = exported("chroma"), seeded("chroma").float()
-    assert dtypes.name_of(mask.dtype) == bundle.manifest.inputs["attention_mask"]["dtype"]
+    assert dtypes.name_of(mask.dtype) == bundle.manifest.inputs["attention_mask"].dtype
 
     arguments = example(bundle, Size(32, 32), 1, 60)
     ours = run(bundle, arguments | {"attention_mask": mask})

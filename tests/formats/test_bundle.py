@@ -101,7 +101,7 @@ def test_a_kill_while_the_files_move_in_is_finished_by_the_next_reader(bundle):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("manifest.json", lambda data: data[:50], "not a bundle"),
+        ("manifest.json", lambda data: data[:50], "manifest.json is damaged: it is not JSON"),
         ("manifest.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 99'), "version 99"),
         ("model.onnx.data", lambda data: data[:-1], "bytes, expected"),
         ("model.onnx", lambda data: data[:5000], "is damaged"),

@@ -3,7 +3,6 @@
 import torch
 
 from tests.exporter.models import CASES, seeded
-from trt_attn.backends.signature import shape_of
 from trt_attn.ops import dtypes
 from trt_attn.tools.demo_models import SMALL_VAE, letter_tokenizer, seeded_pipeline, seeding
 
@@ -62,6 +61,6 @@ def feed_for(inputs, seed=0, **dimensions):
     dimensions["tokens"] = dimensions["image_tokens"] + dimensions["text_tokens"]
     generator = torch.Generator().manual_seed(seed)
     return {
-        name: torch.rand(shape_of(spec, dimensions), generator=generator).to(dtypes.TORCH[spec["dtype"]])
+        name: torch.rand(spec.sized(dimensions), generator=generator).to(dtypes.TORCH[spec.dtype])
         for name, spec in inputs.items()
     }

@@ -25,11 +25,10 @@ def add_engine(folder, size="64..128", batch="1..2", text_tokens="1..16", frames
     """The record is as `build` writes it. The engine's bytes are only its profile."""
     bundle = Bundle.open(folder)
     bounds = bounds_for(bundle, size, batch, text_tokens, frames)
-    recipe = {"builder": "TensorRT", "version": VERSION, "gpu": GPU, "model": bundle.digest(), "attention": "plugin"}
-    recipe |= {"launcher": "aot", "weight_streaming": False, "bounds": bounds} | changes
-    path = engines.path_for(bundle, recipe)
-    engines.save(json.dumps(profile_for(bundle.manifest.inputs, bounds)).encode(), path, recipe)
-    return path
+    config = {"builder": "TensorRT", "version": VERSION, "gpu": GPU, "model": bundle.digest(), "trt_attn": "0.1.0"}
+    config |= {"attention": "plugin", "launcher": "aot", "kernels": None, "weight_streaming": False, "bounds": bounds}
+    profile = json.dumps(profile_for(bundle.manifest.inputs, bounds)).encode()
+    return engines.save(bundle, profile, engines.BuildConfig(**config | changes))
 
 
 class Cuda:
@@ -99,7 +98,7 @@ def pretend_tensorrt(monkeypatch, cuda, folder):
             shapes, addresses = dict(self.shapes), dict(self.addresses)
 
             def work():
-                feed = {x: at(addresses[x], shapes[x], dtypes.TORCH[spec["dtype"]]) for x, spec in specs.items()}
+                feed = {x: at(addresses[x], shapes[x], dtypes.TORCH[spec.dtype]) for x, spec in specs.items()}
                 sample = session.run(graph, feed)["sample"]
                 at(addresses["sample"], sample.shape, sample.dtype).copy_(sample)
 

@@ -155,7 +155,7 @@ def test_each_family_refuses_its_own(exported, case, change, message):
 
 def loaded_with_example(bundle):
     model = trt_attn.load(bundle.path, backend="ort-cpu")
-    family = family_for(bundle.manifest.source["config"], bundle.manifest.options["controlnet"])
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
 
     def narrow(value):
         if isinstance(value, list):

@@ -98,21 +98,21 @@ def _tensorrt(bundle: Bundle, signature: Signature, device: torch.device, cuda_g
         raise _Unavailable(reason)
     toolchain = full_tensorrt("The tensorrt backend", "", gpu.gpus()[device.index])
     identity = toolchain.identity()
-    if (found := engines.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
+    if (found := engines.newest(bundle, lambda config: config.matches(identity))) is None:
         raise _Unavailable(
             f"the bundle has no engine of this model for TensorRT {identity['version']} and {identity['gpu']} "
             f"(trt-attn build {shlex.quote(str(bundle.path))})"
         )
-    engine, recipe = found
-    limits = engine_limits(bundle, signature, engine, recipe)
-    return TensorRT(toolchain.trt, engine, recipe, signature, limits, device, cuda_graph)
+    engine, config = found
+    limits = engine_limits(bundle, signature, engine, config)
+    return TensorRT(toolchain.trt, engine, config, signature, limits, device, cuda_graph)
 
 
-def engine_limits(bundle: Bundle, signature: Signature, engine: Path, recipe: engines.Recipe) -> Limits:
+def engine_limits(bundle: Bundle, signature: Signature, engine: Path, config: engines.BuildConfig) -> Limits:
     """Its remedy builds the same kind of engine again."""
     command = ["trt-attn", "build", str(bundle.path)]
-    command += ["--attention", "native"] * (recipe["attention"] == "native")
-    command += ["--launcher", "cupy"] * (recipe["launcher"] == "cupy")
-    command += ["--weight-streaming"] * recipe["weight_streaming"]
-    ranges = {name: (low, high) for name, (low, _, high) in recipe["bounds"].items() if name in signature.dynamic}
+    command += ["--attention", "native"] * (config.attention == "native")
+    command += ["--launcher", "cupy"] * (config.launcher == "cupy")
+    command += ["--weight-streaming"] * config.weight_streaming
+    ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in signature.dynamic}
     return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}")

@@ -22,7 +22,7 @@ class OrtCpu(Runner):
     def __init__(self, bundle: Bundle, model: ir.Model, signature: Signature) -> None:
         super().__init__("ort-cpu", signature, torch.device("cpu"))
         # The provider holds the weights in fp32, and again packed for its matmul.
-        needed = bundle.manifest.weights_bytes * (2 if bundle.manifest.options["dtype"] == "fp32" else 4)
+        needed = bundle.manifest.weights_bytes * (2 if bundle.manifest.options.dtype == "fp32" else 4)
         if needed > (free := memory.available_memory()):
             raise RequirementError(
                 f"On the CPU this model needs about {needed / 2**30:.0f} GiB of memory, and {free / 2**30:.0f} GiB "

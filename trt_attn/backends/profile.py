@@ -1,10 +1,10 @@
 """From sizes in pixels to TensorRT's optimisation profile."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
 Bounds = tuple[int, int, int]  # smallest, the one to tune for, largest
@@ -18,7 +18,7 @@ def bounds_for(
 ) -> dict[str, Bounds]:
     patch = bundle.manifest.patch
     bounds = dimension_bounds(patch, size, batch, text_tokens)
-    if any("latent_frames" in spec["shape"] for spec in bundle.manifest.inputs.values()):
+    if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
         return bounds | video_bounds(patch, size, "1..81" if frames is None else frames)
     if frames is not None:
         raise InputError(f"--frames is for video models, and {bundle.path} is not one. Leave it out.")
@@ -52,16 +52,16 @@ def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bo
     return {name: (min(each), max(each), max(each)) for name, each in ends.items()}
 
 
-def profile_for(inputs: Mapping[str, Mapping[str, Any]], bounds: Mapping[str, Bounds]) -> Profile:
+def profile_for(inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds]) -> Profile:
     low, usual, high = map(sum, zip(bounds["text_tokens"], bounds["image_tokens"], strict=True))
     bounds = {**bounds, "tokens": (low, usual, high)}
     for name, spec in inputs.items():
-        if unknown := [size for size in spec["shape"] if isinstance(size, str) and size not in bounds]:
+        if unknown := [size for size in spec.dynamic if size not in bounds]:
             raise InputError(
                 f"{name} has the dynamic dimension {unknown[0]!r}, for which build has no range. "
                 f"Export with that size fixed, or named as one of: {', '.join(bounds)}."
             )
     return {
-        name: [[bounds[size][which] if isinstance(size, str) else size for size in spec["shape"]] for which in range(3)]
+        name: [[bounds[size][which] if isinstance(size, str) else size for size in spec.shape] for which in range(3)]
         for name, spec in inputs.items()
     }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trt_attn.backends.limits import Limits
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, shape_of
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.ops import dtypes
 
 
@@ -51,9 +51,7 @@ class DeviceRunner(Runner):
             current = torch.cuda.current_stream()
             current.wait_event(self._finished)
             specs = self.signature.inputs | {OUTPUT: self.signature.output}
-            tensors = {
-                name: self._buffer(name, each["dtype"], shape_of(each, dimensions)) for name, each in specs.items()
-            }
+            tensors = {name: self._buffer(name, each.dtype, each.sized(dimensions)) for name, each in specs.items()}
             try:
                 for name, tensor in feed.items():
                     tensors[name].copy_(tensor)

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of
 
 OUTPUT = "sample"
 Dimensions = dict[str, int]  # the value of each dynamic dimension in one call
-TensorSpec = dict[str, Any]  # a dtype and a shape, as in the manifest
 
 
 @dataclass(frozen=True)
@@ -24,31 +23,29 @@ class Signature:
 
     @classmethod
     def of(cls, bundle: Bundle, graph: ir.Graph) -> "Signature":
-        if bundle.manifest.source["family"] is None:
+        if bundle.manifest.source.family is None:
             raise InputError(
-                f"{bundle.path} holds a {bundle.manifest.source['module']}, expected a diffusion transformer. "
+                f"{bundle.path} holds a {bundle.manifest.source.module}, expected a diffusion transformer. "
                 "Run its model.onnx in ONNX Runtime, as samples/export_any_module.py does."
             )
-        dtype, shape = spec_of(graph.outputs[0])
-        output = {"dtype": dtype, "shape": [size if isinstance(size, int) else str(size) for size in shape]}
-        return cls(bundle.manifest.inputs, output)
+        return cls(bundle.manifest.inputs, TensorSpec.of(spec_of(graph.outputs[0])))
 
     @property
     def dynamic(self) -> set[str]:
-        return {size for spec in self.inputs.values() for size in spec["shape"] if isinstance(size, str)}
+        return {size for spec in self.inputs.values() for size in spec.dynamic}
 
     @property
     def batches(self) -> bool:
         """Whether calls can be joined along the first axis. Ids and rotary tables have no batch axis."""
-        return all(spec["shape"][0] == "batch" for spec in (*self.inputs.values(), self.output))
+        return all(spec.shape[0] == "batch" for spec in (*self.inputs.values(), self.output))
 
     def fitted(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Pipelines pass times and positions in any dtype, and may give one time for the whole batch."""
         result = dict(feed)
         for name, spec in self.inputs.items():
-            if name in feed and (spec["shape"][0] != "batch" or len(spec["shape"]) == 1):
-                result[name] = feed[name].to(dtypes.TORCH[spec["dtype"]])
-                if spec["shape"] == ["batch"] and feed[name].numel() == 1:
+            if name in feed and (spec.shape[0] != "batch" or len(spec.shape) == 1):
+                result[name] = feed[name].to(dtypes.TORCH[spec.dtype])
+                if spec.shape == ["batch"] and feed[name].numel() == 1:
                     result[name] = result[name].reshape(1).expand(len(feed["hidden_states"]))
         return result
 
@@ -61,11 +58,11 @@ class Signature:
         found: Dimensions = {}
         shown_by: dict[str, str] = {}
         for name, spec in self.inputs.items():
-            shape, wanted = list(feed[name].shape), spec["shape"]
-            if (dtype := dtypes.name_of(feed[name].dtype)) != spec["dtype"]:
+            shape, wanted = list(feed[name].shape), spec.shape
+            if (dtype := dtypes.name_of(feed[name].dtype)) != spec.dtype:
                 raise InputError(
-                    f"{name} is {dtype}, expected {spec['dtype']}. "
-                    f"Give the pipeline dtype={dtypes.TORCH[spec['dtype']]}, or export with another --dtype."
+                    f"{name} is {dtype}, expected {spec.dtype}. "
+                    f"Give the pipeline dtype={dtypes.TORCH[spec.dtype]}, or export with another --dtype."
                 )
             if len(shape) != len(wanted) or any(
                 not size or (isinstance(each, int) and size != each) for size, each in zip(shape, wanted, strict=True)
@@ -79,12 +76,8 @@ class Signature:
                     raise InputError(
                         f"{name} has {each} = {size}, but {shown_by[each]} has {found[each]}. Make them agree."
                     )
-                shown_by.setdefault(each, name)
+                shown_by.setdefault(str(each), name)
         for side in ("latent_height", "latent_width"):
             if found.get(side, 0) % 2:
                 raise InputError(f"{shown_by[side]} has {side} = {found[side]}, expected an even number.")
         return found
-
-
-def shape_of(spec: TensorSpec, dimensions: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(dimensions[size] if isinstance(size, str) else size for size in spec["shape"])

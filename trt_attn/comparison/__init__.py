@@ -53,7 +53,7 @@ def compare(
     """
     opened = Bundle.open(bundle)
     manifest, pixels = opened.manifest, None if size is None else parse_size(str(size))
-    if manifest.source["family"] is None:
+    if manifest.source.family is None:
         raise InputError(
             f"{opened.path} came from a module, so it has no checkpoint to compare with. Run both instead."
         )
@@ -67,7 +67,7 @@ def compare(
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     files = _checked_files(opened, wanted, captured)
     checkpoint = _checkpoint(opened, source, lora_list(lora))
-    family = family_for(checkpoint.config, manifest.options["controlnet"])
+    family = family_for(checkpoint.config, manifest.options.controlnet)
     paths = layers_of(manifest, family)
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):
@@ -78,7 +78,7 @@ def compare(
     else:
         given = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
 
-    report = Report(runtime.name, manifest.options["dtype"], given.size, notes=_notes(opened, runtime.name, tolerances))
+    report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
     ledger = Ledger(report, checkpoint.config.get("attention_head_dim", 128))
     examiner = Examiner(opened, checkpoint, runtime, tolerances, ledger)
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
@@ -121,7 +121,7 @@ def _checked_files(bundle: Bundle, wanted: Mapping[str, AnyPath | None], capture
 
 def _notes(bundle: Bundle, backend: str, tolerances: Tolerances) -> list[str]:
     options, notes = bundle.manifest.options, []
-    if backend == "ort-cpu" and "fp8" in (options["precision"], *options["block_precision"].values()):
+    if backend == "ort-cpu" and "fp8" in (options.precision, *options.block_precision.values()):
         notes.append("The CPU computes precision=fp8 in fp32, so only a GPU backend can show what fp8 costs.")
     if tolerances.rules:
         notes.append(f"The limits are not the defaults: --tolerance {','.join(tolerances.rules)}.")
@@ -133,14 +133,14 @@ def _checkpoint(bundle: Bundle, source: AnyPath | None, loras: Sequence[LoraSpec
     if source is None and not bundle.source.exists():
         raise InputError(f"The checkpoint is no longer at {bundle.source}. Say where it is with --source.")
     if not loras:
-        merged = [(bundle.path / each["path"], each["scale"]) for each in recorded["loras"]]
+        merged = [(bundle.path / each.path, each.scale) for each in recorded.loras]
         for path, scale in merged:
             if not path.exists():
                 raise InputError(f"A LoRA is no longer at {path}. Give each of them again, as --lora FILE:{scale:g}.")
         loras = merged
     source = bundle.source if source is None else source
-    checkpoint = Checkpoint.open(source, None if Path(source).is_file() else recorded["variant"], loras)
-    ours, theirs = recorded["config"], checkpoint.config
+    checkpoint = Checkpoint.open(source, None if Path(source).is_file() else recorded.variant, loras)
+    ours, theirs = recorded.config, checkpoint.config
     for key in sorted(ours.keys() & theirs.keys()):
         if not key.startswith("_") and ours[key] != theirs[key]:
             raise InputError(

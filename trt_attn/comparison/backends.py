@@ -41,7 +41,7 @@ def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Mo
 class Backend(ABC):
     name: str
     has_threads = False  # whether a run can be given a thread count
-    bounds: Mapping[str, list[int]] = {}  # the smallest and largest value of each dimension that has limits
+    bounds: Mapping[str, Sequence[int]] = {}  # the smallest and largest value of each dimension that has limits
 
     @abstractmethod
     def runner(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Any:
@@ -113,7 +113,7 @@ class Ort(Backend):
         if self.provider == session.CUDA:
             return _short_of_gpu_memory(manifest.weights_bytes)
         # The CPU provider maps the file, and holds an fp32 copy of the weights and another packed for its matmul.
-        needed = manifest.weights_bytes * (2 if manifest.options["dtype"] == "fp32" else 5)
+        needed = manifest.weights_bytes * (2 if manifest.options.dtype == "fp32" else 5)
         return _short_of("memory", needed, memory.available_memory())
 
 
@@ -126,28 +126,28 @@ class TensorRT(Backend):
         self.bundle = bundle
         self.toolchain = full_tensorrt("--backend tensorrt", "Use --backend ort-cpu.")
         identity = self.toolchain.identity()
-        if (found := engines.newest(bundle, lambda recipe: identity.items() <= recipe.items())) is None:
+        if (found := engines.newest(bundle, lambda config: config.matches(identity))) is None:
             raise InputError(f"{bundle.path} has no engine for this model, GPU and TensorRT. Run trt-attn build first.")
-        self.engine, self.recipe = found
+        self.engine, self.config = found
         self.timings = bytearray()  # Blocks are alike, so only the first of each kind has to time its tactics.
         _show_cuda_runtime_to_polygraphy()
-        self.bounds = self.recipe["bounds"]
+        self.bounds = self.config.bounds
         self.runtime = self.toolchain.trt.Runtime(logger_for(self.toolchain.trt))  # It must outlive the engines.
 
     def runner(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Any:
         piece = piece.clone()
-        prepare(piece, self.toolchain, self.recipe["attention"] == "native", aot=self.recipe["launcher"] != "cupy")
+        prepare(piece, self.toolchain, self.config.attention == "native", aot=self.config.launcher != "cupy")
         profile = {name: [list(tensor.shape)] * 3 for name, tensor in feed.items()}
         return self._runner(build_engine(piece, self.bundle.path, self.toolchain, profile, timings=self.timings))
 
     def whole_runner(self, model: ir.Model, threads: int = 0) -> Any:
-        if self.recipe["launcher"] == "cupy":
+        if self.config.launcher == "cupy":
             plugins.register()
-        return self._runner(self.engine.read_bytes(), self.recipe["weight_streaming"])
+        return self._runner(self.engine.read_bytes(), self.config.weight_streaming)
 
     def too_large(self) -> str | None:
         size = self.engine.stat().st_size
-        on_gpu = None if self.recipe["weight_streaming"] else _short_of_gpu_memory(size)
+        on_gpu = None if self.config.weight_streaming else _short_of_gpu_memory(size)
         return on_gpu or _short_of("memory", size, memory.available_memory())
 
     def _runner(self, serialised: Any, streaming: bool = False) -> Any:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -21,10 +20,10 @@ from trt_attn.comparison.weights import worst_differences
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
 
-Record = Mapping[str, Any]  # a stage, as the manifest has it
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|failed to allocate|CUDA error: 2\b", re.IGNORECASE)
 
 
@@ -61,15 +60,15 @@ class Examiner:
         self.model, self.options = bundle.load_model(), bundle.manifest.options
         self.overflowed = False  # From then on, PyTorch's own accumulated error sets no standard.
 
-    def stage(self, record: Record, evidence: Evidence, ours: Feed) -> dict[str, Tensor]:
+    def stage(self, record: StageRecord, evidence: Evidence, ours: Feed) -> dict[str, Tensor]:
         """Check a stage, and return its outputs for `ours`, the backend's own values so far."""
-        path, names = record["path"], record["outputs"]
-        piece = self._cut(path, record["inputs"], names)
+        path, names = record.path, record.outputs
+        piece = self._cut(path, record.inputs, names)
         self._weights(path, piece)
         for case in evidence.ops:
             self._op(path, case, evidence.overflow)
         trials = [each for each in (evidence.isolated, evidence.shrunk) if each]
-        feeds = [_renamed(feed, record["inputs"]) for feed in (ours, *(trial.inputs for trial in trials))]
+        feeds = [_renamed(feed, record.inputs) for feed in (ours, *(trial.inputs for trial in trials))]
         with self._running(path):
             results = self.backend.run(piece, feeds)
         so_far, *actual = ({name: each[value] for name, value in names.items()} for each in results)
@@ -91,7 +90,7 @@ class Examiner:
 
     def _shipped(self, trial: Trial) -> None:
         """It also runs behind another sample, since the other views see only one batch size."""
-        batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec["shape"][0] == "batch"]
+        batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[0] == "batch"]
         exact, plain, feeds = trial.exact["sample"], trial.plain["sample"], [trial.inputs]
         if (batch := len(exact) + 1) <= self.backend.bounds.get("batch", [batch])[-1]:
             feeds.append(among_others(trial.inputs, batched, 1, 0))
@@ -107,7 +106,7 @@ class Examiner:
             return self._range(None, actual) or remedies.for_shipped(self.backend.name)
 
         self.ledger.judge(Check("", "", "model", "shipped"), outputs, remedy)
-        if self.options["deterministic"]:
+        if self.options.deterministic:
             with progress.task("Repeating the whole model"), self._running("the whole model"):
                 shares = changed_shares(self.backend, self.model, trial.inputs, batched, actual, whole=True)
                 self.ledger.report.whole_graph_repeats = {way: not share for way, share in shares}
@@ -115,7 +114,7 @@ class Examiner:
     def _weights(self, path: str, piece: ir.Model) -> None:
         if differences := worst_differences(piece, self.bundle.path, self.checkpoint):
             worst = max(differences, key=lambda each: each.error)
-            limit = self.tolerances[path].limit(torch.finfo(dtypes.TORCH[self.options["dtype"]]).eps / 2)
+            limit = self.tolerances[path].limit(torch.finfo(dtypes.TORCH[self.options.dtype]).eps / 2)
             self.ledger.add(
                 Check(path, path, "weights"),
                 worst.key,
@@ -124,8 +123,8 @@ class Examiner:
             )
 
     def _op(self, block: str, case: OpCase, overflow: tuple[str, float] | None) -> None:
-        path, names = case.record["path"], list(case.record["outputs"].values())
-        check, piece = Check(block, path, case.op.name), self._cut(path, case.record["inputs"], case.record["outputs"])
+        path, names = case.record.path, list(case.record.outputs.values())
+        check, piece = Check(block, path, case.op.name), self._cut(path, case.record.inputs, case.record.outputs)
         if broken := case.broken_promise(piece):
             self.ledger.add(check, broken[0], Verdict("promise", 1, 0), lambda: remedies.for_promise(*broken))
         with self._running(path):
@@ -137,7 +136,7 @@ class Examiner:
                 return str(self._range(overflow, actual))
             return remedies.for_op(case.op, block, list(case.inputs.values()), ours, case.exact)
 
-        labels = [f"{path}.{name}" for name in case.record["outputs"]]
+        labels = [f"{path}.{name}" for name in case.record.outputs]
         self.ledger.judge(check, dict(zip(labels, map(Output, ours, case.exact, case.judges), strict=True)), remedy)
         if case.op.deterministic:
             with self._running(path):
@@ -148,9 +147,9 @@ class Examiner:
                 replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
             )
 
-    def _layer(self, record: Record, evidence: Evidence, runs: Sequence[tuple[Trial, Feed]], so_far: Feed) -> None:
-        path, names = record["path"], record["outputs"]
-        kind = record["kind"] if record["kind"] in ("block", "glue") else "module"
+    def _layer(self, record: StageRecord, evidence: Evidence, runs: Sequence[tuple[Trial, Feed]], so_far: Feed) -> None:
+        path, names = record.path, record.outputs
+        kind = record.kind if record.kind in ("block", "glue") else "module"
         check, tolerance = Check(path, path, kind), self.tolerances[path]
         outputs = {}
         for (trial, actual), suffix in zip(runs, ("", " (small residual)"), strict=False):
@@ -181,7 +180,7 @@ class Examiner:
             )
 
     def _range(self, overflow: tuple[str, float] | None, outputs: Feed) -> str | None:
-        return remedies.for_range(self.options["dtype"], overflow, list(outputs.values()))
+        return remedies.for_range(self.options.dtype, overflow, list(outputs.values()))
 
     def _cut(self, path: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> ir.Model:
         try:

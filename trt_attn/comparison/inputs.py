@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,15 @@ from trt_attn.comparison.reference import widened
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Family
 from trt_attn.exporter.families.shared import IMAGE, TEXT
-from trt_attn.formats.bundle import Bundle, Manifest
+from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
+from trt_attn.formats.manifest import Manifest
 from trt_attn.ops import dtypes
 from trt_attn.sizes import Size
 
 _SIZE, _BATCH, _TEXT_TOKENS, _LATENT_FRAMES = Size(256, 256), 1, 77, 2
 
-Bounds = Mapping[str, list[int]]
+Bounds = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Inputs:
         arguments |= {name: x for name, x in feed.items() if name.endswith("mask") and arguments.get(name) is None}
         if name := next((name for name, x in feed.items() if not x.isfinite().all()), None):
             raise InputError(
-                f"In {path}, {name} is not finite in {manifest.inputs[name]['dtype']}, so the fault lies before this "
+                f"In {path}, {name} is not finite in {manifest.inputs[name].dtype}, so the fault lies before this "
                 "call. Capture an earlier step, or check the text encoders."
             )
         ranges = {name: (ends[0], ends[-1]) for name, ends in bounds.items() if name in signature.dynamic}
@@ -70,8 +71,8 @@ def _tokens(dimensions: Mapping[str, int]) -> int:
 
 
 def _typed(manifest: Manifest, family: Family, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    own = {name: dtypes.TORCH[spec["dtype"]] for name, spec in manifest.inputs.items()}
-    general = dtypes.TORCH[manifest.options["dtype"]]
+    own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
+    general = dtypes.TORCH[manifest.options.dtype]
     arguments = {name: widened(x, own.get(name, general)) for name, x in given.items()}
     return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from trt_attn.comparison.limits import Tolerance
 from trt_attn.comparison.taps import AttentionTap
 from trt_attn.exporter.families.shared import projections
+from trt_attn.formats.manifest import OpRecord
 from trt_attn.ops.accuracy import Judge
-from trt_attn.ops.contract import OPS, FlashAttention, Op
+from trt_attn.ops.contract import FlashAttention, Op
 from trt_attn.ops.nodes import fused_nodes, read_node
 
 _NORMS = {"q_weight": "norm_q", "k_weight": "norm_k", "txt_q_weight": "norm_added_q", "txt_k_weight": "norm_added_k"}
@@ -21,7 +22,7 @@ _WIDTHS = {"fp8": 8, "bf16": 16, "fp16": 16, "fp32": 32}
 
 @dataclass(frozen=True)
 class OpCase:
-    record: Mapping[str, Any]  # from the manifest
+    record: OpRecord
     op: Op
     inputs: dict[str, Tensor]  # by the contract's names, in its order
     exact: list[Tensor]
@@ -30,14 +31,14 @@ class OpCase:
     @classmethod
     def observed(
         cls,
-        record: Mapping[str, Any],
+        record: OpRecord,
         asked: Mapping[str, Any],
         tap: AttentionTap,
         tables: Mapping[str, Tensor],
         tolerance: Tolerance,
     ) -> "OpCase":
         """`asked` has the export's own promises. Those in `record` come from the node, which may have lost them."""
-        op = OPS[record["op_type"]](**{**record["attributes"], **asked})
+        op = replace(record.op, **asked)
         if isinstance(op, FlashAttention):
             found = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
             exact = [tap.exact_attention()]
@@ -55,7 +56,7 @@ class OpCase:
 
     @property
     def feed(self) -> dict[str, Tensor]:
-        return {value: self.inputs[name] for name, value in self.record["inputs"].items() if name in self.inputs}
+        return {value: self.inputs[name] for name, value in self.record.inputs.items() if name in self.inputs}
 
     @property
     def batched(self) -> list[str]:

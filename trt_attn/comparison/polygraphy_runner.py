@@ -46,15 +46,13 @@ class BundleRunner(BaseRunner):
     def get_input_metadata_impl(self) -> Any:
         metadata = TensorMetadata()
         for name, spec in self.bundle.manifest.inputs.items():
-            metadata.add(
-                name, _SHOWN.get(spec["dtype"]) or DataType.from_dtype(getattr(torch, spec["dtype"])), spec["shape"]
-            )
+            metadata.add(name, _SHOWN.get(spec.dtype) or DataType.from_dtype(getattr(torch, spec.dtype)), spec.shape)
         return metadata
 
     def infer_impl(self, feed_dict: Mapping[str, Any]) -> dict[str, Any]:
         feed = {name: torch.as_tensor(x) for name, x in feed_dict.items()}
         for name, spec in self.bundle.manifest.inputs.items():
-            feed[name] = feed[name].to(dtypes.TORCH.get(spec["dtype"])).contiguous()
+            feed[name] = feed[name].to(dtypes.TORCH.get(spec.dtype)).contiguous()
         try:
             outputs = self.inner.infer(feed)
         except Exception as error:  # ONNX Runtime's exceptions share no base class.

@@ -1,7 +1,7 @@
 """The likely cause of a failed check, and what to do. A wrong op is named by the mistake that reproduces its output."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from trt_attn.comparison.limits import token_errors
 from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.weights import Difference
+from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.contract import FlashAttention, Op
 from trt_attn.ops.reference import reference
@@ -66,14 +67,14 @@ def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[
     return None
 
 
-def for_layer(record: Mapping[str, Any], tokens: int) -> str:
+def for_layer(record: StageRecord, tokens: int) -> str:
     """Its weights and fused ops have passed."""
-    if any(op["attributes"]["precision"] == "fp8" for op in record["ops"]):
+    if any(each.op.precision == "fp8" for each in record.ops):
         return (
             f"Its attention is as good as fp8 allows, but precision=fp8 is likely too low for it at {tokens:,} tokens. "
-            f"Export with --precision {record['path']}=fp32, or accept the error with --tolerance."
+            f"Export with --precision {record.path}=fp32, or accept the error with --tolerance."
         )
-    passed = "weights and fused ops are" if record["ops"] else "weights are"
+    passed = "weights and fused ops are" if record.ops else "weights are"
     return (
         f"Its {passed} right, so the fault is in its standard ONNX ops. "
         "If another --backend passes, it is in this runtime; if not, export the model again."

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_map_only
 
 from trt_attn import progress
 from trt_attn.comparison.backends import Feed
-from trt_attn.comparison.examiner import Evidence, Examiner, Record, Trial
+from trt_attn.comparison.examiner import Evidence, Examiner, Trial
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.reference import PausedRun, StreamedModel, widened
 from trt_attn.comparison.taps import AttentionTap, OverflowWatch
 from trt_attn.exporter.families.base import Family
 from trt_attn.exporter.families.shared import projections
 from trt_attn.exporter.options import Options
-from trt_attn.formats.bundle import Manifest
+from trt_attn.formats.manifest import Manifest, StageRecord
 from trt_attn.ops import dtypes
 
 _LARGE_RESIDUAL = 4  # times the size of what a block adds
@@ -31,9 +31,9 @@ _LARGE_RESIDUAL = 4  # times the size of what a block adds
 def layers_of(manifest: Manifest, family: Family) -> dict[str, list[str]]:
     """The path of each layer in running order, with the names of its outputs."""
     layers: dict[str, list[str]] = {}
-    for name, path in family.stages(Options(**manifest.options))[0].producers.items():
+    for name, path in family.stages(Options(**dict(manifest.options)))[0].producers.items():
         layers.setdefault(path, []).append(name)
-    return layers | {record["path"]: list(record["outputs"]) for record in manifest.stages[1:]}
+    return layers | {record.path: list(record.outputs) for record in manifest.stages[1:]}
 
 
 class Walk:
@@ -42,8 +42,8 @@ class Walk:
     ) -> None:
         self.examiner, self.family, self.layers, self.chosen = examiner, family, layers, chosen
         self.stages = examiner.bundle.manifest.stages
-        self.records = {record["path"]: record for record in self.stages}
-        self.options = Options(**examiner.options)
+        self.records = {record.path: record for record in self.stages}
+        self.options = Options(**dict(examiner.options))
         dtype = dtypes.TORCH[self.options.dtype]
         with progress.task("Loading the checkpoint"):
             self.plain = StreamedModel(examiner.checkpoint, family, dtype)
@@ -72,9 +72,9 @@ class Walk:
                 return None
             (sample, calls), (exact, _) = plain.at, wide.at
 
-        self._arrive(head["path"], self.family.head_inputs(calls))
-        if head["path"] in self.chosen:
-            given, watch = _pick(self.latest, head["inputs"]), self._watch()
+        self._arrive(head.path, self.family.head_inputs(calls))
+        if head.path in self.chosen:
+            given, watch = _pick(self.latest, head.inputs), self._watch()
             with self.wide.arithmetic(), watch.over(piece := self.family.head(self.wide.model)):
                 isolated = piece(widened(list(given.values()), self.wide.dtype))
             trial = Trial(given, {"sample": sample}, {"sample": isolated})
@@ -87,12 +87,12 @@ class Walk:
     def _embeddings(self, arguments: Mapping[str, Any], wide_arguments: Mapping[str, Any]) -> None:
         record, own = self.stages[0], [path for path in self.layers if path not in self.records]
         plain, exact = self._embedded(self.plain, arguments, own), self._embedded(self.wide, wide_arguments, own)
-        given = _pick(self.latest, record["inputs"])
-        self.latest |= _pick(plain, record["outputs"])
+        given = _pick(self.latest, record.inputs)
+        self.latest |= _pick(plain, record.outputs)
         self.ours |= self.latest
         for path in (path for path in own if path in self.chosen):  # The stage holds several modules.
             part, watch = (
-                {**record, "path": path, "outputs": _pick(record["outputs"], self.layers[path])},
+                record.model_copy(update={"path": path, "outputs": _pick(record.outputs, self.layers[path])}),
                 self._watch(),
             )
             watch.see(path, _pick(exact, self.layers[path]))
@@ -105,7 +105,7 @@ class Walk:
         def skip(path: str, arguments: dict[str, Any]) -> list[Tensor]:
             inputs = self.family.block_inputs(path, arguments)
             seen.update(inputs | seen)
-            return [inputs[name] for name in self.records[path]["outputs"]]
+            return [inputs[name] for name in self.records[path].outputs]
 
         _, calls = model.run(arguments, skip)
         # The model's own modules show what no block reads as it is.
@@ -115,17 +115,17 @@ class Walk:
     def _arrive(self, path: str, observed: Feed) -> None:
         """Take note of a stage's inputs in the plain run. Glue just before that stage must make exactly those."""
         before = self.stages[list(self.records).index(path) - 1]
-        if before["kind"] == "glue":
-            given, made = _pick(self.latest, before["inputs"]), _pick(observed, before["outputs"])
-            if before["path"] in self.chosen:
+        if before.kind == "glue":
+            given, made = _pick(self.latest, before.inputs), _pick(observed, before.outputs)
+            if before.path in self.chosen:
                 made = self.examiner.stage(
                     before, Evidence(Trial(given, made, widened(made, torch.float32))), self.ours
                 )
             self.ours |= made
         self.latest |= observed
 
-    def _block(self, record: Record, plain: PausedRun, wide: PausedRun) -> None:
-        path, names = record["path"], list(record["outputs"])
+    def _block(self, record: StageRecord, plain: PausedRun, wide: PausedRun) -> None:
+        path, names = record.path, list(record.outputs)
         if path not in self.chosen:  # Only the plain run goes on, and the other two start again from it.
             with self.plain.loaded(path) as block:
                 outputs = dict(zip(names, self.plain.call(block, plain.at), strict=True))
@@ -144,9 +144,9 @@ class Walk:
         plain.resume(list(outputs.values()))
         wide.resume(list(exact.values()))
 
-    def _evidence(self, record: Record, arguments: dict[str, Any], wide_arguments: dict[str, Any]) -> Evidence:
-        path, names, watch = record["path"], list(record["outputs"]), self._watch()
-        given = _pick(self.latest, record["inputs"])
+    def _evidence(self, record: StageRecord, arguments: dict[str, Any], wide_arguments: dict[str, Any]) -> Evidence:
+        path, names, watch = record.path, list(record.outputs), self._watch()
+        given = _pick(self.latest, record.inputs)
 
         def call(model: StreamedModel, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
             return dict(zip(names, model.call(block, arguments), strict=True))
@@ -163,7 +163,7 @@ class Walk:
 
         with self.plain.loaded(path) as block:
             shrunk = Trial(given | small, call(self.plain, small_arguments), small_exact) if small else None
-            taps = {op["path"]: self._tap(op["path"]) for op in record["ops"]}
+            taps = {op.path: self._tap(op.path) for op in record.ops}
             with ExitStack() as recordings:
                 for tap in taps.values():
                     recordings.enter_context(tap.recording())
@@ -175,7 +175,7 @@ class Walk:
                 "deterministic": options.deterministic,
             }
             with self.plain.arithmetic():
-                ops = [OpCase.observed(op, asked, taps[op["path"]], tables, tolerance) for op in record["ops"]]
+                ops = [OpCase.observed(op, asked, taps[op.path], tables, tolerance) for op in record.ops]
         return Evidence(Trial(given, plain, exact), exact_so_far, shrunk, ops, watch.found)
 
     def _tap(self, path: str) -> AttentionTap:

@@ -2,18 +2,18 @@
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from trt_attn import staging
 from trt_attn.deployment import configs, container, contents, pipeline_files, wheel
 from trt_attn.deployment.plan import Plan, make_plan
-from trt_attn.deployment.settings import Settings, spelled
 from trt_attn.errors import InputError
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Record
+from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,14 @@ def deploy(
     if transformer_only and pipeline is not None:
         raise InputError("--pipeline is for text_to_image, which --transformer-only leaves out. Give only one.")
     archs = [arch] if isinstance(arch, str) else list(arch or ())
-    asked = Settings(instances, size, batch, text_tokens, frames, max_steps, runtime, cuda_graph, archs or None)
-    if kept := {name: x for name, x in (before.settings if before else {}).items() if name not in asked.given()}:
-        log.info("Keeping the last version's %s.", spelled(kept))
+    ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
+    given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
+    given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
+    asked = Settings.model_construct(**given, arch=archs or None)  # The plan checks them, and names the option.
+    if kept := {
+        name: x for name, x in (before.settings.given() if before else {}).items() if name not in asked.given()
+    }:
+        log.info("Keeping the last version's %s.", _as_flags(kept))
     plan = make_plan(
         opened, backend, None if transformer_only else pipeline_files.find(opened, pipeline), asked, before
     )
@@ -69,7 +74,18 @@ def deploy(
     return folder
 
 
-def _check_fits(before: Record | None, record: Record, folder: Path) -> None:
+def _as_flags(settings: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in settings.items():
+        option = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{option}" if value else f"--no-{option}")
+        else:
+            words += [f"--{option} {each}" for each in (value if isinstance(value, list) else [value])]
+    return " ".join(words)
+
+
+def _check_fits(before: Deployment | None, record: Deployment, folder: Path) -> None:
     """All versions of a model share one configuration, and its clients."""
     if (fewest := record.ranges["batch"][0]) > 1 and (record.pipeline or repository.versions(folder / TEXT_TO_IMAGE)):
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
@@ -86,12 +102,12 @@ def _check_fits(before: Record | None, record: Record, folder: Path) -> None:
         )
 
 
-def _report(plan: Plan, before: Record | None, folder: Path, version: int) -> None:
+def _report(plan: Plan, before: Deployment | None, folder: Path, version: int) -> None:
     record = plan.record
     models = f"{TRANSFORMER} on Triton's {record.backend} backend" + f", and {TEXT_TO_IMAGE}" * bool(plan.pipeline)
     log.info("Wrote version %d to %s: %s.", version, folder, models)
     if record.backend == "python" or plan.pipeline:
-        limits = plan.limits.options() | ({"steps": f"1..{record.pipeline['max_steps']}"} if record.pipeline else {})
+        limits = plan.limits.options() | ({"steps": f"1..{record.pipeline.max_steps}"} if record.pipeline else {})
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
     if not plan.pipeline and (kept := repository.versions(folder / TEXT_TO_IMAGE)):
         log.warning("%s stays at version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept[-1])

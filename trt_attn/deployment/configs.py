@@ -4,11 +4,12 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from trt_attn.backends.signature import OUTPUT, TensorSpec, shape_of
+from trt_attn.backends.signature import OUTPUT
 from trt_attn.deployment.contents import OP_LIBRARY
 from trt_attn.deployment.plan import Plan
 from trt_attn.errors import import_extra
 from trt_attn.formats.repository import TRANSFORMER
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.serving import protocol
 
 _FILES = {"tensorrt": "model.plan", "onnxruntime": "model.onnx", "python": "model.py"}
@@ -29,12 +30,12 @@ def transformer(plan: Plan, version: int) -> str:
     for name, spec in record.inputs.items():
         zeros = warm_up.inputs[name]
         zeros.data_type, zeros.zero_data = _tensor(spec)["data_type"], True
-        zeros.dims.extend(shape_of(spec, record.warm_up)[first:] or [1])
+        zeros.dims.extend(spec.sized(record.warm_up)[first:] or [1])
 
     if record.backend == "onnxruntime":
         cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")
         cuda.parameters["use_tf32"] = "0"  # It is on by default, and TF32 is not fp32.
-        if not plan.bundle.manifest.options["portable"]:
+        if not plan.bundle.manifest.options.portable:
             # This goes to dlopen as it is, so the server must start in the repository.
             config.model_operations.op_library_filename.append(f"{TRANSFORMER}/{version}/{OP_LIBRARY}")
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
@@ -62,8 +63,8 @@ def _model(backend: str, instances: int) -> Any:
 
 
 def _tensor(spec: TensorSpec, first: int = 0) -> dict[str, Any]:
-    dims = [-1 if isinstance(size, str) else size for size in spec["shape"][first:]]
-    data_type = f"TYPE_{spec['dtype'].upper()}"
+    dims = [-1 if isinstance(size, str) else size for size in spec.shape[first:]]
+    data_type = f"TYPE_{spec.dtype.upper()}"
     if dims:
         return {"data_type": data_type, "dims": dims}
     return {"data_type": data_type, "dims": [1], "reshape": {"shape": []}}  # Triton allows no empty `dims`.

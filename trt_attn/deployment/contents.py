@@ -39,11 +39,11 @@ def write(plan: Plan, scratch: Path) -> None:
 
 
 def _transformer_files(plan: Plan) -> dict[Path, Path]:
-    source, engine = plan.bundle.path, [plan.engine[0], engines.record_of(plan.engine[0])] if plan.engine else []
+    source, engine = plan.bundle.path, [plan.engine.path, engines.record_of(plan.engine.path)] if plan.engine else []
     if plan.record.backend == "tensorrt":
         return {Path("model.plan"): engine[0]}
     if plan.record.backend == "onnxruntime":
-        library = {} if plan.bundle.manifest.options["portable"] else {Path(OP_LIBRARY): Path(library_path())}
+        library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
         return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
     own = [source / name for name in (bundle.GRAPH, bundle.WEIGHTS, bundle.MANIFEST)]
     kernels = [file for file in source.glob(f"{bundle.KERNELS}/sm_*/*") if file.is_file()]
@@ -68,7 +68,7 @@ def _copy(files: dict[Path, Path], scratch: Path) -> None:
 def _write_graph(plan: Plan, folder: Path) -> None:
     """The op library looks for its kernels beside itself."""
     model, record = plan.model.clone(), plan.record
-    if not plan.bundle.manifest.options["portable"]:
+    if not plan.bundle.manifest.options.portable:
         stored = sorted({file.parent.name for file in plan.bundle.path.glob(f"{bundle.KERNELS}/sm_*/*.launch")})
         archs = plan.archs or stored or default_archs()
         with progress.task("Compiling kernels", len(archs)) as advance:

@@ -27,7 +27,7 @@ class PipelineFiles:
 
 def find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles | None:
     """The pipeline that was named, or else the one around the bundle's source, if it can make images."""
-    if bundle.manifest.source["family"] is None:
+    if bundle.manifest.source.family is None:
         return None
     if named is not None:
         folder = Path(named).expanduser()
@@ -49,13 +49,13 @@ def _no_pipeline(path: Path) -> str:
 def _obstacle(bundle: Bundle, folder: Path) -> str | None:
     if not (folder / _INDEX).is_file():
         return _no_pipeline(folder)
-    name, family = read_json(folder / _INDEX).get("_class_name"), bundle.manifest.source["family"]
+    name, family = read_json(folder / _INDEX).get("_class_name"), bundle.manifest.source.family
     suitable = [each for each, kind in KINDS.items() if kind.transformer == family]
     if not suitable:
         return f"{family} makes videos"
     if name not in suitable:
         return f"{folder} is a {name}, expected {' or '.join(suitable)}"
-    if bundle.manifest.options["controlnet"]:
+    if bundle.manifest.options.controlnet:
         return "the bundle takes a ControlNet's residuals; export it without --controlnet"
     return None
 
@@ -77,7 +77,7 @@ def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
         files += [file for file in found if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
         parts |= {name: weights} if weights else {}
 
-    for variant in (None, bundle.manifest.source["variant"], "bf16", "fp16"):
+    for variant in (None, bundle.manifest.source.variant, "bf16", "fp16"):
         if all({variant, None} & set(weights.values()) for weights in parts.values()):
             for weights in parts.values():
                 taken = variant if variant in weights.values() else None

@@ -3,7 +3,6 @@
 import logging
 import shlex
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,16 +11,14 @@ from trt_attn.backends.limits import OPTIONS, Limits
 from trt_attn.backends.profile import bounds_for
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.deployment.pipeline_files import PipelineFiles
-from trt_attn.deployment.settings import Settings
 from trt_attn.errors import InputError, check_count, one_of
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.repository import Record
+from trt_attn.formats.engines import Engine
+from trt_attn.formats.repository import Deployment, PipelineRecord, Settings
 from trt_attn.plugins.cuda.variant import Target
 
 log = logging.getLogger(__name__)
-
-Engine = tuple[Path, engines.Recipe]
 
 _MAX_STEPS, _MAX_INSTANCES = 100, 64
 _SMALL = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
@@ -31,7 +28,7 @@ _SMALL = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine
 class Plan:
     bundle: Bundle
     model: ir.Model
-    record: Record
+    record: Deployment
     limits: Limits
     engine: Engine | None
     pipeline: PipelineFiles | None
@@ -40,10 +37,11 @@ class Plan:
 
 
 def make_plan(
-    bundle: Bundle, backend: str | None, pipeline: PipelineFiles | None, asked: Settings, before: Record | None
+    bundle: Bundle, backend: str | None, pipeline: PipelineFiles | None, asked: Settings, before: Deployment | None
 ) -> Plan:
     """What is not asked stays as it was in the version `before`."""
-    settings, backend = asked.over(before.settings if before else {}), backend or (before.backend if before else None)
+    settings = before.settings.model_copy(update=asked.given()) if before else asked
+    backend = backend or (before.backend if before else None)
     runtime, cuda_graph = None if settings.runtime == "auto" else settings.runtime, bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
@@ -58,10 +56,10 @@ def make_plan(
     if cuda_graph and runtime not in (None, "tensorrt"):
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
-    _refuse_unused(asked, backend, pipeline is not None, options["portable"])
+    _refuse_unused(asked, backend, pipeline is not None, options.portable)
 
     limits = _limits(bundle, signature, engine, settings)
-    usual = {name: bounds[1] for name, bounds in engine[1]["bounds"].items()} if engine else _SMALL
+    usual = {name: bounds[1] for name, bounds in engine.config.bounds.items()} if engine else _SMALL
     warm_up = {name: min(max(low, usual.get(name, low)), high) for name, (low, high) in limits.ranges.items()}
     if "tokens" in signature.dynamic:
         warm_up["tokens"] = warm_up["text_tokens"] + warm_up["image_tokens"]
@@ -69,28 +67,30 @@ def make_plan(
 
     specs = signature.inputs | {OUTPUT: signature.output}
     # Released versions of Triton's ONNX Runtime backend reject bf16.
-    widened = [name for name, spec in specs.items() if backend == "onnxruntime" and spec["dtype"] == "bf16"]
-    wire = specs | {name: specs[name] | {"dtype": "fp32"} for name in widened}
-    record = Record(
+    widened = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
+    wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in widened}
+    record = Deployment(
         backend=backend,
         inputs={name: wire[name] for name in signature.inputs},
         output=wire[OUTPUT],
         # A matrix product's bits may depend on the batch around a sample, which `deterministic` rules out.
-        batches=signature.batches and fewest == 1 < most and not options["deterministic"],
-        dtype=options["dtype"],
-        config=bundle.manifest.source["config"],
+        batches=signature.batches and fewest == 1 < most and not options.deterministic,
+        dtype=options.dtype,
+        config=bundle.manifest.source.config,
         patch=bundle.manifest.patch,
-        ranges={name: list(ends) for name, ends in limits.ranges.items()},
+        ranges=limits.ranges,
         warm_up=warm_up,
         runtime=runtime,
         cuda_graph=cuda_graph,
-        tensorrt=engine[1]["version"] if engine else None,
-        gpu=engine[1]["gpu"] if engine else None,
+        tensorrt=engine.config.version if engine else None,
+        gpu=engine.config.gpu if engine else None,
         pipeline=(
-            {"class": pipeline.class_name, "variant": pipeline.variant, "max_steps": max_steps} if pipeline else None
+            PipelineRecord(class_name=pipeline.class_name, variant=pipeline.variant, max_steps=max_steps)
+            if pipeline
+            else None
         ),
         widened=widened,
-        settings=settings.given(),
+        settings=Settings(**settings.given()),
     )
     return Plan(bundle, model, record, limits, engine, pipeline, instances, archs)
 
@@ -116,18 +116,20 @@ def _choose(bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph
     if backend == "onnxruntime" or (backend == "python" and runtime not in (None, "tensorrt")):
         return backend, None
     build = f"trt-attn build {shlex.quote(str(bundle.path))}"
-    engine = engines.newest(bundle, lambda recipe: bool(recipe["gpu"]))
+    engine = engines.newest(bundle, lambda config: bool(config.gpu))
     obstacle = None
     if engine is None:
-        recipes = engines.stored(bundle).values()
+        records = engines.stored(bundle).values()
         found = "no engine"
-        if recipes:
-            found = "only engines of other weights" if any(x["gpu"] for x in recipes) else "only a TensorRT-RTX engine"
+        if records:
+            found = (
+                "only engines of other weights" if any(x.config.gpu for x in records) else "only a TensorRT-RTX engine"
+            )
         obstacle = f"{bundle.path} has {found}", f"On a GPU machine with TensorRT, run: {build}"
-    elif engine[1]["launcher"] == "cupy" and (backend != "python" or cuda_graph):
-        obstacle = f"{engine[0]} launches its kernels from Python", f"Build it without --launcher cupy: {build}"
-    elif engine[1]["weight_streaming"] and backend != "python":
-        obstacle = f"{engine[0]} streams weights, for which that backend sets no budget", "Use --backend python."
+    elif engine.config.launcher == "cupy" and (backend != "python" or cuda_graph):
+        obstacle = f"{engine.path} launches its kernels from Python", f"Build it without --launcher cupy: {build}"
+    elif engine.config.weight_streaming and backend != "python":
+        obstacle = f"{engine.path} streams weights, for which that backend sets no budget", "Use --backend python."
 
     if obstacle and "tensorrt" in (backend, runtime):
         raise InputError("TensorRT could not load this deployment: {}. {}".format(*obstacle))

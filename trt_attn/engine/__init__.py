@@ -44,19 +44,19 @@ def build(
     profile = profile_for(manifest.inputs, bounds)
     if attention == "plugin" or launcher == "cupy":
         flag = "--attention plugin" if attention == "plugin" else "--launcher cupy"
-        if options["portable"]:
+        if options.portable:
             raise InputError(f"{flag} needs the fused ops, but {opened.path} is portable. Export without --portable.")
         toolchain = full_tensorrt(flag, "Leave that option out to build with TensorRT-RTX.")
     else:
         toolchain = best_toolchain()
     if launcher == "cupy":
         import_extra("cupy", "cupy-cuda13x")
-    if options["portable"]:
-        for precision in (options["precision"], *options["block_precision"].values()):
-            check_promise(FlashAttention(precision=precision), options["dtype"], "tensorrt", str(opened.path))
+    if options.portable:
+        for precision in (options.precision, *options.block_precision.values()):
+            check_promise(FlashAttention(precision=precision), options.dtype, "tensorrt", str(opened.path))
 
     model = opened.load_model()
-    native = attention == "native" or options["portable"] or toolchain.gpu is None
+    native = attention == "native" or options.portable or toolchain.gpu is None
     if lowered := prepare(model, toolchain, native, aot=launcher == "aot"):
         log.info(NOTICE, lowered)
     has_plugins = bool(fused_nodes(model.graph))
@@ -66,21 +66,22 @@ def build(
         ours = "Only QK-norm + RoPE runs our kernel." if has_plugins else "It contains none of our kernels."
         log.warning("This engine uses TensorRT's own attention. %s", ours)
 
-    recipe = toolchain.identity() | {
-        "model": opened.digest(),
-        "trt_attn": trt_attn.__version__,
-        "attention": "native" if native else "plugin",
-        "launcher": launcher if has_plugins else None,
-        "kernels": compiler.fingerprint() if has_plugins else None,
-        "weight_streaming": weight_streaming,
-        "bounds": {name: list(each) for name, each in bounds.items()},
-    }
-    path = engines.path_for(opened, recipe)
-    if engines.stored(opened).get(path) == recipe:
+    config = engines.BuildConfig(
+        **toolchain.identity(),
+        model=opened.digest(),
+        trt_attn=trt_attn.__version__,
+        attention="native" if native else "plugin",
+        launcher=("cupy" if launcher == "cupy" else "aot") if has_plugins else None,
+        kernels=compiler.fingerprint() if has_plugins else None,
+        weight_streaming=bool(weight_streaming),
+        bounds=bounds,
+    )
+    path = engines.path_for(opened, config)
+    if (record := engines.stored(opened).get(path)) and record.config == config:
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
         engines.prefer(path)
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    engines.save(build_engine(model, opened.path, toolchain, profile, weight_streaming), path, recipe)
+    engines.save(opened, build_engine(model, opened.path, toolchain, profile, weight_streaming), config)
     log.info("Built %s (%.1f MB) for size %s and batch %s.", path, path.stat().st_size / 1e6, size, batch)
     return path

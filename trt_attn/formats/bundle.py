@@ -1,52 +1,27 @@
 """A bundle: the folder that `export` writes and every later step reads. docs/bundle.md describes the format."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.formats.manifest import Manifest
 from trt_attn.ops.nodes import count_fusions
 
-FORMAT, FORMAT_VERSION = "trt-attn-bundle", 1
 GRAPH, WEIGHTS, MANIFEST = "model.onnx", "model.onnx.data", "manifest.json"
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
 _PENDING = ".trt-attn-pending"
 
 AnyPath = str | PathLike[str]
-
-
-@dataclass(frozen=True)
-class Manifest:
-    source: dict[str, Any]  # path, variant, loras, family and config
-    options: dict[str, Any]  # dtype, precision, block_precision, deterministic, portable and controlnet
-    inputs: dict[str, dict[str, Any]]  # the dtype and shape of each
-    patch: int  # pixels along each side of an image token
-    fusion: dict[str, Any]  # how many attention modules there are, and nodes of each op
-    stages: list[dict[str, Any]]  # each block's path, and the graph's values at its edges and around its ops
-    weights_bytes: int
-
-    def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION} | asdict(self)
-        (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n")
-
-    def expected_ops(self) -> dict[str, list[str]]:
-        """The op types of each attention module."""
-        expected: dict[str, list[str]] = {}
-        for stage in self.stages:
-            for op in stage["ops"]:
-                expected.setdefault(op["path"], []).append(op["op_type"])
-        return expected
 
 
 @dataclass(frozen=True)
@@ -58,15 +33,10 @@ class Bundle:
     def open(cls, path: AnyPath) -> "Bundle":
         folder = Path(path).expanduser()
         _finish_replacement(folder)
-        content = _read_manifest(folder)
-        if content is None:
+        if not _is_bundle(folder):
             found = f"has no trt-attn {MANIFEST}" if folder.is_dir() else "is not a folder"
             raise InputError(f"{folder} {found}, so it is not a bundle. Make one: trt-attn export SOURCE -o DIR")
-        if (version := content.get("format_version")) != FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}, expected {FORMAT_VERSION}. Upgrade trt-attn.")
-        if missing := [field.name for field in fields(Manifest) if field.name not in content]:
-            raise InputError(f"{folder / MANIFEST} lacks {', '.join(missing)}. Export the model again.")
-        manifest = Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
+        manifest = Manifest.from_file(folder / MANIFEST, "Copy the bundle again, or export it again.")
         for name in (GRAPH, WEIGHTS):
             if not (folder / name).is_file():
                 raise InputError(f"{folder / name} is missing. Copy the whole bundle, or export it again.")
@@ -79,7 +49,7 @@ class Bundle:
 
     @property
     def source(self) -> Path:
-        return self.path / self.manifest.source["path"]
+        return self.path / str(self.manifest.source.path)
 
     def owns(self, path: Path) -> bool:
         """Whether `path` is one of the bundle's own files."""
@@ -92,7 +62,7 @@ class Bundle:
             model = ir.load(self.path / GRAPH)
         except DecodeError as error:
             raise InputError(f"{self.path / GRAPH} is damaged. Copy the bundle again, or export it again.") from error
-        if not self.manifest.options["portable"]:
+        if not self.manifest.options.portable:
             count_fusions(model.graph, self.manifest.expected_ops())
         return model
 
@@ -112,7 +82,7 @@ def check_destination(folder: Path) -> None:
     _finish_replacement(folder)
     if folder.is_dir():
         others = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith(staging.PREFIX))
-        if others and _read_manifest(folder) is None:
+        if others and not _is_bundle(folder):
             raise InputError(f"{folder} is not a bundle, and holds {others[0]!r}. Choose a new or empty folder.")
     elif folder.exists() or folder.is_symlink():
         raise InputError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
@@ -164,9 +134,8 @@ def _finish_replacement(folder: Path) -> None:
         pending.rmdir()
 
 
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
-        return None
-    return content if isinstance(content, dict) and content.get("format") == FORMAT else None
+def _is_bundle(folder: Path) -> bool:
+    """Even a damaged one, so that it can be exported again. Other programs write a manifest.json too."""
+    file, marks = folder / MANIFEST, (Manifest.HEADER["format"], "weights_bytes")
+    text = file.read_bytes().replace(b"\0", b"") if file.is_file() else b""  # Some editors save as UTF-16.
+    return any(f'"{mark}"'.encode() in text for mark in marks)

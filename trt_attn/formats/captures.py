@@ -7,12 +7,13 @@ import inspect
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -20,10 +21,35 @@ from torch import Tensor, nn
 from trt_attn import staging
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.schema import Document, Schema
 
 log = logging.getLogger(__name__)
 
-_FORMAT, _VERSION = "trt-attn-capture", "1"
+_ADVICE = "Make one in Python: with trt_attn.capture(pipe, FILE): pipe(prompt)"
+
+
+class _Nested(Schema):
+    """A tensor's name in the file, or a container."""
+
+    tensor: str = ""
+    entries: "dict[str, _Argument]" = Field({}, validation_alias="dict")
+    items: "list[_Argument]" = Field([], validation_alias="list")
+    fixed_items: "list[_Argument]" = Field([], validation_alias="tuple")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("tensor, dict, list or tuple must be there, and only one of them")
+        return self
+
+
+_Argument = _Nested | bool | int | float | str | None
+
+
+class CaptureMetadata(Document):
+    HEADER: ClassVar = {"format": "trt-attn-capture", "format_version": "1"}
+
+    arguments: dict[str, _Argument]
 
 
 @contextmanager
@@ -85,33 +111,35 @@ def _save(arguments: Mapping[str, Any], path: Path) -> None:
 
     layout = {name: encoded(name, value) for name, value in arguments.items() if name != "return_dict"}
     with staging.whole_file(path) as file:
-        save_file(tensors, file, {"format": _FORMAT, "format_version": _VERSION, "arguments": json.dumps(layout)})
+        save_file(tensors, file, CaptureMetadata.HEADER | {"arguments": json.dumps(layout)})
 
 
 def read_capture(path: Path) -> dict[str, Any]:
-    advice = "Make one in Python: with trt_attn.capture(pipe, FILE): pipe(prompt)"
+    """The arguments, by name. Raises InputError if the file is not a whole capture."""
     if not path.is_file():
-        raise InputError(f"{path} is not a file of captured inputs. {advice}")
+        raise InputError(f"{path} is not a file of captured inputs. {_ADVICE}")
 
-    def decoded(value: Any) -> Any:
-        if not isinstance(value, dict):
+    def decoded(value: _Argument) -> Any:
+        if not isinstance(value, _Nested):
             return value
-        ((kind, content),) = value.items()
-        if kind == "tensor":
-            return file.get_tensor(content).clone()
-        if kind == "dict":
-            return {key: decoded(each) for key, each in content.items()}
-        return {"list": list, "tuple": tuple}[kind](map(decoded, content))
+        if "tensor" in value.model_fields_set:
+            return file.get_tensor(value.tensor).clone()
+        if "entries" in value.model_fields_set:
+            return {key: decoded(each) for key, each in value.entries.items()}
+        return (
+            list(map(decoded, value.items))
+            if "items" in value.model_fields_set
+            else tuple(map(decoded, value.fixed_items))
+        )
 
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise InputError(f"{path} holds other tensors, not captured inputs. {advice}")
-            if (version := metadata["format_version"]) != _VERSION:
-                raise InputError(f"{path} has format version {version}, expected {_VERSION}. Upgrade trt-attn.")
-            return decoded({"dict": json.loads(metadata["arguments"])})
-    except InputError:
-        raise
-    except (SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged, or is not a file of captured inputs ({error}). {advice}") from error
+            content: dict[str, Any] = file.metadata() or {}
+            if content.get("format") != CaptureMetadata.HEADER["format"] and "arguments" not in content:
+                raise InputError(f"{path} holds other tensors, not captured inputs. {_ADVICE}")
+            with suppress(KeyError, ValueError):  # The check below names what is wrong.
+                content["arguments"] = json.loads(content["arguments"])
+            metadata = CaptureMetadata.from_content(content, path, _ADVICE)
+            return {name: decoded(value) for name, value in metadata.arguments.items()}
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, or is not a file of captured inputs ({error}). {_ADVICE}") from error

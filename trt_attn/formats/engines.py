@@ -2,47 +2,97 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from trt_attn import staging
+from trt_attn.errors import InputError
 from trt_attn.formats.bundle import ENGINE_PREFIX, Bundle
+from trt_attn.formats.schema import Document, Schema, require
 
-Recipe = dict[str, Any]
-
-
-def path_for(bundle: Bundle, recipe: Recipe) -> Path:
-    key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
-    return bundle.path / f"{ENGINE_PREFIX}-{'' if recipe['gpu'] else 'rtx-'}{key}.engine"
+log = logging.getLogger(__name__)
 
 
-def save(engine: Any, path: Path, recipe: Recipe) -> None:
+class BuildConfig(Schema):
+    """Everything that decides an engine's content. The engine's file is named by a hash of it."""
+
+    builder: str  # TensorRT or TensorRT-RTX
+    version: str  # the builder's
+    gpu: str | None  # None for TensorRT-RTX
+    model: str  # the bundle's digest
+    trt_attn: str  # our version
+    attention: Literal["plugin", "native", "stock"]
+    launcher: Literal["library", "aot", "cupy"] | None  # None without plugins
+    kernels: str | None  # their fingerprint
+    weight_streaming: bool
+    bounds: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt]]  # min, opt and max of each dynamic dimension
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        require(["batch", "image_tokens", "text_tokens"], self.bounds, "bounds.")
+        if (video := {"latent_frames", "latent_height", "latent_width"}) & self.bounds.keys():
+            require(video, self.bounds, "bounds.")
+        return self
+
+    def matches(self, wanted: Mapping[str, Any]) -> bool:
+        """Whether each of those fields has that value."""
+        return all(getattr(self, name) == value for name, value in wanted.items())
+
+
+class EngineRecord(Document):
+    config: BuildConfig = Field(validation_alias="recipe", serialization_alias="recipe")
+    bytes: int  # of the engine
+    timings: dict[str, float] = {}  # seconds, for each attention arrangement that was timed
+    requested: dict[str, str] = {}  # the attention and launcher options as they were asked, such as auto
+
+
+class Engine(NamedTuple):
+    path: Path
+    config: BuildConfig
+
+
+def path_for(bundle: Bundle, config: BuildConfig) -> Path:
+    key = hashlib.sha256(json.dumps(config.model_dump(exclude_unset=True), sort_keys=True).encode()).hexdigest()[:16]
+    return bundle.path / f"{ENGINE_PREFIX}-{'' if config.gpu else 'rtx-'}{key}.engine"
+
+
+def save(bundle: Bundle, serialised: Any, config: BuildConfig, **notes: Any) -> Path:
+    """Store an engine and its record, and return the engine's path. `notes` are `timings` and `requested`."""
+    path = path_for(bundle, config)
     with staging.whole_file(path) as file:
-        size = file.write_bytes(memoryview(engine))
+        size = file.write_bytes(memoryview(serialised))
     with staging.whole_file(record_of(path)) as file:
-        file.write_text(json.dumps({"recipe": recipe, "bytes": size}, indent=1) + "\n")
+        file.write_text(EngineRecord(config=config, bytes=size, **notes).to_json())
+    return path
 
 
-def stored(bundle: Bundle) -> dict[Path, Recipe]:
-    """The whole engines and their recipes. The one that `build` last made or reused comes last."""
-    engines = {}
-    for file in sorted(bundle.path.glob(f"{ENGINE_PREFIX}-*.engine.json"), key=lambda path: path.stat().st_mtime_ns):
+def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
+    """The whole engines, with a warning for each damaged one. The one that `build` last made or reused comes last."""
+    engines, remedy = {}, "That engine is passed over; remove it, or build it again."
+    paths = [path for path in bundle.path.glob(f"{ENGINE_PREFIX}-*.engine") if record_of(path).exists()]
+    for path in sorted(paths, key=lambda path: record_of(path).stat().st_mtime_ns):
         try:
-            path, record = file.with_suffix(""), json.loads(file.read_bytes())
-            if record["bytes"] == path.stat().st_size:
-                engines[path] = record["recipe"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            record = EngineRecord.from_file(record_of(path), remedy)
+        except InputError as error:
+            log.warning("%s", error)
             continue
+        if (size := path.stat().st_size if path.exists() else 0) == record.bytes:
+            engines[path] = record
+        else:
+            log.warning("%s has %d bytes, but %s says %d. %s", path, size, record_of(path).name, record.bytes, remedy)
     return engines
 
 
-def newest(bundle: Bundle, suits: Callable[[Recipe], bool]) -> tuple[Path, Recipe] | None:
+def newest(bundle: Bundle, suits: Callable[[BuildConfig], bool]) -> Engine | None:
     """The last engine that suits, and was built from the graph and weights as they are now."""
-    candidates = [(path, recipe) for path, recipe in stored(bundle).items() if suits(recipe)]
+    candidates = [Engine(path, record.config) for path, record in stored(bundle).items() if suits(record.config)]
     digest = bundle.digest() if candidates else None
-    return next((each for each in reversed(candidates) if each[1]["model"] == digest), None)
+    return next((each for each in reversed(candidates) if each.config.model == digest), None)
 
 
 def prefer(engine: Path) -> None:

@@ -1,17 +1,19 @@
 """A Triton model repository: the folder that `deploy` writes and `serve` starts. docs/deploy.md has the format."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from trt_attn import staging
 from trt_attn.errors import InputError
+from trt_attn.formats.schema import Document, Schema, TensorSpec, require
+from trt_attn.ops import dtypes
+from trt_attn.ops.contract import FLOATS
 
-FORMAT, FORMAT_VERSION = "trt-attn-deployment", 1
 TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
 CONFIG, RECORD, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
 BACKENDS = ("tensorrt", "onnxruntime", "python")
@@ -19,41 +21,79 @@ BACKENDS = ("tensorrt", "onnxruntime", "python")
 SERVER_FLAGS = ("--model-control-mode=poll", "--repository-poll-secs=2", "--disable-auto-complete-config")
 
 
-@dataclass(frozen=True)
-class Record:
+class Settings(Schema):
+    """The options of `deploy` that hold until they are given again, so that new weights do not reset a service."""
+
+    instances: int | None = None
+    size: str | int | None = None
+    batch: str | int | None = None
+    text_tokens: str | int | None = None
+    frames: str | int | None = None
+    max_steps: int | None = None
+    runtime: str | None = None
+    cuda_graph: bool | None = None
+    arch: list[str] | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+    @property
+    def ranges(self) -> dict[str, str | int | None]:
+        """By option."""
+        return {"size": self.size, "batch": self.batch, "text-tokens": self.text_tokens, "frames": self.frames}
+
+
+class PipelineRecord(Schema):
+    class_name: str = Field(validation_alias="class", serialization_alias="class")
+    variant: Annotated[str, Field(pattern=r"^\w+$")] | None  # It becomes a part of file names.
+    max_steps: PositiveInt
+
+
+class Deployment(Document):
     """What one version is. Later releases may add fields with defaults, and must go on reading these."""
 
+    HEADER: ClassVar = {"format": "trt-attn-deployment", "format_version": 1}
+
     backend: str  # Triton's
-    inputs: dict[str, dict[str, Any]]  # the dtype and shape of each input of `transformer`, as a client sends it
-    output: dict[str, Any]
+    inputs: dict[str, TensorSpec]  # of `transformer`, as a client sends them
+    output: TensorSpec
     batches: bool  # whether Triton joins requests; an input with one value for each sample is then [batch, 1]
     dtype: str  # the graph's
     config: dict[str, Any]  # the diffusers model's
-    patch: int
-    ranges: dict[str, list[int]]  # the smallest and largest value of each dynamic dimension
-    warm_up: dict[str, int]  # a value for each
+    patch: PositiveInt
+    ranges: dict[str, tuple[PositiveInt, PositiveInt]]  # the smallest and largest value of each dynamic dimension
+    warm_up: dict[str, PositiveInt]  # a value for each
     runtime: str | None  # on the Python backend, the `backend` for `load`
     cuda_graph: bool
     tensorrt: str | None  # the version that built the engine, if there is one
     gpu: str | None  # the kind that it was built for
-    pipeline: dict[str, Any] | None  # for `text_to_image`: its class, variant and max_steps
+    pipeline: PipelineRecord | None  # for `text_to_image`
     widened: list[str]  # the inputs and the output that travel as fp32, and are in `dtype` inside the graph
-    settings: dict[str, Any]  # the options of `deploy` that the next version inherits
+    settings: Settings
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        dynamic = {name for spec in self.inputs.values() for name in spec.dynamic}
+        require(dynamic - {"tokens"}, self.ranges, "ranges.")  # That one is the sum of two others.
+        require(dynamic, self.warm_up, "warm_up.")
+        require(["_class_name"], self.config, "config.")
+        specs = {"output": self.output} | {f"inputs.{name}": spec for name, spec in self.inputs.items()}
+        names = {f"{key}.dtype": (spec.dtype, [*dtypes.TORCH]) for key, spec in specs.items()}
+        for key, (found, allowed) in {
+            "backend": (self.backend, BACKENDS),
+            "dtype": (self.dtype, FLOATS),
+            **names,
+        }.items():
+            if found not in allowed:
+                raise ValueError(f"{key} is {found!r}, expected one of: {', '.join(allowed)}")
+        return self
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION} | asdict(self)
-        (folder / RECORD).write_text(json.dumps(content, indent=1) + "\n")
+        (folder / RECORD).write_text(self.to_json())
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
-        file = folder / RECORD
-        try:
-            content = json.loads(file.read_bytes())
-            if (version := content["format_version"]) == FORMAT_VERSION:
-                return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is missing or damaged. Remove {folder}, and deploy again.") from error
-        raise InputError(f"{file} has format version {version}, expected {FORMAT_VERSION}. Upgrade trt-attn.")
+    def read(cls, folder: Path) -> Self:
+        return cls.from_file(folder / RECORD, f"Remove {folder}, and deploy again.")
 
 
 def versions(model: Path) -> list[int]:
@@ -62,12 +102,12 @@ def versions(model: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isascii() and name.isdecimal() and name == str(int(name)))
 
 
-def latest(repository: Path, model: str = TRANSFORMER) -> Record | None:
+def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
     found = versions(repository / model)
-    return Record.read(repository / model / str(found[-1])) if found else None
+    return Deployment.read(repository / model / str(found[-1])) if found else None
 
 
-def check_destination(repository: Path) -> Record | None:
+def check_destination(repository: Path) -> Deployment | None:
     """Only a new folder, an empty one or a repository of ours may be written to. Returns what it serves now."""
     if not repository.is_dir():
         if repository.exists() or repository.is_symlink():

@@ -30,4 +30,4 @@ def load(
     from trt_attn.runtime.transformer import Transformer
 
     options = opened.manifest.options
-    return Transformer(family_for(opened.manifest.source["config"], options["controlnet"]), options["dtype"], runner)
+    return Transformer(family_for(opened.manifest.source.config, options.controlnet), options.dtype, runner)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trt_attn.backends.limits import Limits
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.formats.repository import Record
+from trt_attn.formats.repository import Deployment
 from trt_attn.serving.process import LOG_PREFIX
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Model:
         with suppress(locale.Error):
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         self.folder = Path(arguments["model_repository"], arguments["model_version"])
-        self.record = Record.read(self.folder)
+        self.record = Deployment.read(self.folder)
         self.limits = Limits.of_deployment(self.record.ranges, self.record.patch)
         # A server that was built for another CUDA, or for none, calls every instance a CPU one.
         on_gpu = arguments["model_instance_kind"] == "GPU" and torch.cuda.is_available()

@@ -1,20 +1,17 @@
 """The tensors of `text_to_image`, and a first request to show."""
 
-from typing import Any
-
-from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Record
+from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Deployment
+from trt_attn.formats.schema import TensorSpec
 
 # Text and PNG travel as bytes. A string tensor kills the Python backend of nvidia-pytriton's server under numpy 2.
-REQUEST: dict[str, dict[str, Any]] = {
-    "prompt": {"dtype": "uint8", "shape": ["bytes"]},
-    **{name: {"dtype": "int32", "shape": [1]} for name in ("width", "height", "steps")},
-    "guidance": {"dtype": "fp32", "shape": [1]},
-    "seed": {"dtype": "int64", "shape": [1]},
+_BYTES = TensorSpec(dtype="uint8", shape=["bytes"])
+REQUEST = {
+    "prompt": _BYTES,
+    **{name: TensorSpec(dtype="int32", shape=[1]) for name in ("width", "height", "steps")},
+    "guidance": TensorSpec(dtype="fp32", shape=[1]),
+    "seed": TensorSpec(dtype="int64", shape=[1]),
 }
-RESPONSE: dict[str, dict[str, Any]] = {
-    "png": {"dtype": "uint8", "shape": ["bytes"]},
-    "seed": {"dtype": "int64", "shape": [1]},
-}
+RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"]}
 
 _NUMPY = {"bf16": "ml_dtypes.bfloat16", "fp16": "np.float16", "fp32": "np.float32", "bool": "bool"}
 _CLIENT = """\
@@ -28,7 +25,7 @@ result = triton.InferenceServerClient("{address}").infer("{model}", inputs)
 """
 
 
-def example(record: Record, images: bool, grpc_address: str) -> str:
+def example(record: Deployment, images: bool, grpc_address: str) -> str:
     """A Python program that sends one request."""
     if images:
         model, last = TEXT_TO_IMAGE, 'result.as_numpy("png").tofile("image.png")'
@@ -37,8 +34,8 @@ def example(record: Record, images: bool, grpc_address: str) -> str:
         model, last = TRANSFORMER, 'print(result.as_numpy("sample").shape)'
         arrays = {}
         for name, spec in record.inputs.items():
-            shape = [record.warm_up.get(size, size) for size in spec["shape"]]
-            arrays[name] = f"np.ones({shape + [1] * (record.batches and len(shape) == 1)}, {_NUMPY[spec['dtype']]})"
+            shape = list(spec.sized(record.warm_up))
+            arrays[name] = f"np.ones({shape + [1] * (record.batches and len(shape) == 1)}, {_NUMPY[spec.dtype]})"
     lines = "".join(f'    "{name}": {value},\n' for name, value in arrays.items())
     program = _CLIENT.format(arrays=lines, address=grpc_address, model=model, last=last)
     return program if "ml_dtypes" in lines else program.replace("ml_dtypes, ", "")

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Runner
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, shape_of
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.errors import RequirementError
 from trt_attn.exporter.families import family_for
 from trt_attn.formats import repository
-from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Record
+from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import hosted
@@ -35,9 +35,9 @@ class _Replaced(Exception):
 
 
 class _Remote(Runner):
-    def __init__(self, record: Record, folder: Path, device: torch.device) -> None:
+    def __init__(self, record: Deployment, folder: Path, device: torch.device) -> None:
         specs = record.inputs | {OUTPUT: record.output}
-        specs |= {name: specs[name] | {"dtype": record.dtype} for name in record.widened}
+        specs |= {name: specs[name].model_copy(update={"dtype": record.dtype}) for name in record.widened}
         signature = Signature({name: specs[name] for name in record.inputs}, specs[OUTPUT])
         super().__init__(f"Triton's {record.backend} backend", signature, device)
         self.wire, self.folder = record.inputs, folder
@@ -51,20 +51,20 @@ class _Remote(Runner):
         if (version := next(filter(_ready, known * 2), None)) is None:
             raise RequirementError(f"No version of {TRANSFORMER} is ready. The server's log says why.")
         if version != self.version:  # Its limits may be narrower than those that this model was deployed with.
-            record = Record.read(self.folder / str(version))
+            record = Deployment.read(self.folder / str(version))
             self.covered = Limits.of_deployment(record.ranges, record.patch)
         self.request, self.version = request, version
 
     def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor:
-        dtype = dtypes.TORCH[self.signature.output["dtype"]]
+        dtype = dtypes.TORCH[self.signature.output.dtype]
         if self.request is None:
-            return torch.zeros(shape_of(self.signature.output, dimensions), dtype=dtype)
+            return torch.zeros(self.signature.output.sized(dimensions), dtype=dtype)
         if self.request.is_cancelled():
             raise RequirementError("The client cancelled the request.")
         response = triton.InferenceRequest(
             model_name=TRANSFORMER,
             model_version=self.version,
-            inputs=hosted.from_torch({name: x.to(dtypes.TORCH[self.wire[name]["dtype"]]) for name, x in feed.items()}),
+            inputs=hosted.from_torch({name: x.to(dtypes.TORCH[self.wire[name].dtype]) for name, x in feed.items()}),
             requested_output_names=[OUTPUT],
             preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
@@ -93,19 +93,19 @@ class TritonPythonModel(hosted.Model):
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
         self.remote = _Remote(record, self.folder.parent.with_name(TRANSFORMER), device)
-        pipe = getattr(diffusers, settings["class"]).from_pretrained(
+        pipe = getattr(diffusers, settings.class_name).from_pretrained(
             self.folder / PIPELINE,
             transformer=Transformer(family_for(record.config), record.dtype, self.remote),
             dtype=dtypes.TORCH[record.dtype],
-            variant=settings["variant"],
+            variant=settings.variant,
             use_safetensors=True,
         )
-        self.pipe, self.max_steps = pipe.to(device), settings["max_steps"]
+        self.pipe, self.max_steps = pipe.to(device), settings.max_steps
         # This also shows, at loading, whether the encoders and the VAE fit the graph.
         painter = Painter(self.pipe, self.limits, self.max_steps)
         size = painter.size if device.type == "cuda" else self.limits.nearest_size(Size(64, 64))
         painter.paint(*painter.checked(b"", *size, steps=1))
-        log.info("Running the text encoders and the VAE of %s on %s.", settings["class"], device)
+        log.info("Running the text encoders and the VAE of %s on %s.", settings.class_name, device)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]

@@ -70,7 +70,7 @@ def kernels(
         staging.check_writable(Path(dump, targets[0].arch, "kernel.ptx"))
     opened = None if bundle is None else Bundle.open(bundle)
     graph = opened.load_model().graph if opened else None
-    if opened and opened.manifest.options["portable"]:
+    if opened and opened.manifest.options.portable:
         raise InputError(f"{opened.path} is portable, so it uses none of our kernels. Export without --portable.")
 
     variants = {

@@ -13,7 +13,7 @@ from trt_attn.backends.runner import DeviceRunner
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.tensorrt.builder import logger_for
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.formats.engines import Recipe
+from trt_attn.formats.engines import BuildConfig
 from trt_attn.plugins import tensorrt as plugins
 
 
@@ -22,16 +22,16 @@ class TensorRT(DeviceRunner):
         self,
         trt: Any,
         engine: Path,
-        recipe: Recipe,
+        config: BuildConfig,
         signature: Signature,
         limits: Limits,
         device: torch.device,
         cuda_graph: bool,
     ) -> None:
-        if cuda_graph and recipe["launcher"] == "cupy":
+        if cuda_graph and config.launcher == "cupy":
             raise InputError(f"cuda_graph needs embedded kernels, but {engine} has --launcher cupy. Build without it.")
         super().__init__("tensorrt", signature, device, limits)
-        if recipe["launcher"] == "cupy":
+        if config.launcher == "cupy":
             plugins.register()
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
         self._bound: list[tuple[torch.Size, int]] = []
@@ -40,7 +40,7 @@ class TensorRT(DeviceRunner):
         self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
         with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as serialised:
             self._engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {engine}")
-        if recipe["weight_streaming"]:
+        if config.weight_streaming:
             self._engine.weight_streaming_budget_v2 = self._engine.get_weight_streaming_automatic_budget()
         self._context = self._checked(self._engine.create_execution_context(), f"make a context for {engine}")
 

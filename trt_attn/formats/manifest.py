@@ -1,0 +1,117 @@
+"""A bundle's manifest.json: where its model came from, what was asked of it, and where its layers lie in the graph."""
+
+from dataclasses import fields
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from trt_attn.formats.schema import Document, Schema, TensorSpec, require
+from trt_attn.ops.contract import FLOATS, OPS, PRECISIONS, Op
+
+
+class MergedLora(Schema):
+    path: str
+    scale: float
+
+
+class Source(Schema):
+    """A checkpoint, or else a PyTorch module, which has no `path` and no `family`."""
+
+    path: str | None  # relative, if it is inside the bundle
+    variant: str | None = None
+    loras: list[MergedLora] = []
+    family: str | None  # the diffusers class
+    config: dict[str, Any] = {}
+    module: str = ""  # the module's class
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        require(
+            ["module"] if self.path is None is self.family else ["variant", "loras", "config"], self.model_fields_set
+        )
+        for key in ("path", "family"):
+            if getattr(self, key) is None and not self.module:
+                raise ValueError(f"{key} is None, expected string")
+        return self
+
+
+class ExportOptions(Schema):
+    dtype: str
+    precision: str
+    deterministic: bool
+    portable: bool
+    block_precision: dict[str, str]  # by path, where it differs from `precision`
+    controlnet: str | None = None
+
+
+class OpRecord(Schema):
+    """A fused node, before any lowering. `inputs` and `outputs` map the schema's names to the graph's values."""
+
+    path: str  # of its attention module
+    op_type: str
+    attributes: dict[str, Any]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+    @property
+    def op(self) -> Op:
+        known = {field.name for field in fields(OPS[self.op_type])}
+        return OPS[self.op_type](**{name: value for name, value in self.attributes.items() if name in known})
+
+    @model_validator(mode="after")
+    def _valid_op(self) -> Self:
+        if self.op_type not in OPS:
+            raise ValueError(f"op_type is {self.op_type!r}, expected one of: {', '.join(OPS)}")
+        require(["precision", "deterministic"], self.attributes, "attributes.")
+        try:
+            names = self.op.output_names
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"attributes do not make a valid op ({str(error).rstrip('.')})") from error
+        require(names, self.outputs, "outputs.")
+        return self
+
+
+class StageRecord(Schema):
+    """A piece of the graph that can run alone. `inputs` and `outputs` map its own names to the graph's values."""
+
+    path: str
+    kind: Literal["embeddings", "block", "glue", "head", "module"]
+    inputs: dict[str, str] = {}
+    outputs: dict[str, str] = {}
+    ops: list[OpRecord]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.kind != "module":
+            require(["inputs", "outputs"], self.model_fields_set)
+        return self
+
+
+class Manifest(Document):
+    HEADER: ClassVar = {"format": "trt-attn-bundle", "format_version": 1}
+
+    source: Source
+    options: ExportOptions
+    inputs: dict[str, TensorSpec]
+    patch: PositiveInt  # pixels along each side of an image token
+    fusion: dict[str, int | dict[str, str]]  # how many attention modules there are, and nodes of each op
+    stages: list[StageRecord]
+    weights_bytes: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.source.family is not None:  # A module may be in any dtype.
+            require(["controlnet"], self.options.model_fields_set, "options.")
+            require(["_class_name"], self.source.config, "source.config.")
+            for key, allowed in {"dtype": FLOATS, "precision": PRECISIONS}.items():
+                if (found := getattr(self.options, key)) not in allowed:
+                    raise ValueError(f"options.{key} is {found!r}, expected one of: {', '.join(allowed)}")
+        return self
+
+    def expected_ops(self) -> dict[str, list[str]]:
+        """The op types of each attention module."""
+        expected: dict[str, list[str]] = {}
+        for stage in self.stages:
+            for op in stage.ops:
+                expected.setdefault(op.path, []).append(op.op_type)
+        return expected

@@ -1,0 +1,101 @@
+"""What the typed JSON files share. They are checked when read, and keys from later releases are ignored."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from reprlib import repr as shortened
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trt_attn.errors import InputError
+from trt_attn.ops.contract import Spec
+
+
+class Schema(BaseModel):
+    """A validator's message starts with the key that is wrong, as in "config is missing"."""
+
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True, defer_build=True)
+
+
+class Document(Schema):
+    """A whole file. A field that was never set is not written, so a new one with a default changes no bytes."""
+
+    HEADER: ClassVar[dict[str, Any]] = {}  # its `format` and `format_version`, if it has them
+
+    def to_json(self) -> str:
+        return json.dumps(self.HEADER | self.model_dump(exclude_unset=True), indent=1) + "\n"
+
+    @classmethod
+    def from_file(cls, file: Path, remedy: str) -> Self:
+        """Raises InputError with the file, the key and `remedy`."""
+        try:
+            content = json.loads(file.read_bytes())
+        except (FileNotFoundError, IsADirectoryError) as error:
+            raise InputError(f"{file} is missing. {remedy}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{file} is damaged: it is not JSON ({error}). {remedy}") from error
+        return cls.from_content(content, file, remedy)
+
+    @classmethod
+    def from_content(cls, content: Any, file: Path, remedy: str) -> Self:
+        """As `from_file`, for JSON that is already parsed."""
+        if not isinstance(content, dict):
+            raise InputError(f"{file} is damaged: it holds {shortened(content)}, expected an object. {remedy}")
+        for key, expected in cls.HEADER.items():
+            if type(found := content.get(key)) is type(expected):
+                if found == expected:
+                    continue
+                if key == "format_version":
+                    raise InputError(f"{file} has format version {found}, expected {expected}. Upgrade trt-attn.")
+            problem = f"{shortened(found)}, expected {expected!r}" if key in content else "missing"
+            raise InputError(f"{file} is damaged: {key} is {problem}. {remedy}")
+        try:
+            return cls.model_validate_json(json.dumps(content), strict=True, by_name=False)
+        except ValidationError as error:
+            raise InputError(f"{file} is damaged: {_first_problem(error, content)}. {remedy}") from error
+
+
+class TensorSpec(Schema):
+    dtype: str
+    shape: list[int | str]  # a name for each dynamic dimension
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        return cls(dtype=spec.dtype, shape=[size if isinstance(size, int) else str(size) for size in spec.shape])
+
+    def __str__(self) -> str:
+        return f"{self.dtype} [{', '.join(map(str, self.shape))}]"
+
+    @property
+    def dynamic(self) -> list[str]:
+        return [size for size in self.shape if isinstance(size, str)]
+
+    def sized(self, dimensions: Mapping[str, int]) -> tuple[int, ...]:
+        """The shape, given a value for each dynamic dimension."""
+        return tuple(dimensions[size] if isinstance(size, str) else size for size in self.shape)
+
+
+def require(keys: Iterable[str], found: Iterable[str], parent: str = "") -> None:
+    """For validators, where other values decide which keys there must be."""
+    if missing := sorted({*keys} - {*found}):
+        raise ValueError(f"{parent}{missing[0]} is missing")
+
+
+def _first_problem(error: ValidationError, content: Any) -> str:
+    """A union fails once for each of its types. The one that got deepest is the one that was meant."""
+
+    def keys_of(detail: Any) -> list[str]:
+        keys, value = [], content
+        for key in detail["loc"]:  # Pydantic's own names for a union's types lie between the file's keys.
+            if (isinstance(value, dict) and key in value) or (isinstance(value, list) and key in range(len(value))):
+                keys.append(str(key))
+                value = value[key]
+        return [*keys, str(detail["loc"][-1])] if detail["type"] == "missing" else keys
+
+    detail = max(error.errors(), key=lambda each: (len(keys_of(each)), each["type"] == "value_error"))
+    if detail["type"] == "value_error":
+        return ".".join([*keys_of(detail), str(detail["ctx"]["error"])])
+    expected = detail["msg"].replace("Input should be", "expected").replace("a valid ", "")
+    found = "missing" if detail["type"] == "missing" else f"{shortened(detail['input'])}, {expected}"
+    return f"{'.'.join(keys_of(detail))} is {found}"
