@@ -58,8 +58,8 @@ def test_heads_at_the_edge_of_tensorrts_kernels_build(activation_bytes, tmp_path
     assert (activation_bytes() > TOKENS**2) == ("whole score matrix" in caplog.text)
 
 
-@pytest.mark.parametrize("case", ["qwen", "chroma"])
-def test_a_family_with_a_mask_needs_no_score_matrix(activation_bytes, exported, tmp_path, case):
+@pytest.mark.parametrize("case", ["qwen", "chroma", "klein in fp16"])
+def test_a_family_with_a_mask_or_in_fp16_needs_no_score_matrix(activation_bytes, exported, tmp_path, case):
     folder = shutil.copytree(exported(case).path, tmp_path / "bundle")
     trt_attn.build(folder, size="512..2048", batch="1..2")
     fp32_scores = 2 * 2 * TOKENS**2 * 4  # of 2 samples and 2 heads

@@ -218,8 +218,10 @@ def _adapt_to_tensorrt(attention: ir.Node) -> None:
     if source.dtype != ir.DataType.FLOAT16:
         return
     # TensorRT reads these casts as a request for fp32 sums, and still runs its fp16 kernel. The mask must stay in fp16.
+    # Without the product, TensorRT moves a cast ahead of an Expand, and then finds no kernel.
+    one = g.cast(g.constant(1.0), ir.DataType.FLOAT16)
     for index, x in enumerate((q, k, v)):
-        attention.replace_input_with(index, g.cast(x))
+        attention.replace_input_with(index, g.cast(g("Mul", x, one)))
     graph.insert_before(attention, g.nodes)
     out = attention.outputs[0]
     rounded = g("Cast", out, to=ir.DataType.FLOAT16)
