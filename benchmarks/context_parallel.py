@@ -20,9 +20,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trt_attn import attention_merge, flash_attention
+from trt_attn.ops import FlashAttention
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.contract import FlashAttention
-from trt_attn.ops.reference import reference
 from trt_attn.parallel import Split, ring_attention
 
 TARGET, HEAD_DIM = 1.05, 128
@@ -52,7 +51,7 @@ def error_by_partials(counts: tuple[int, ...] = (2, 4, 8, 16, 32, 64)) -> float:
     rows, worst = [], 0.0
     for name, dtype in DTYPES.items():
         q, k, v = inputs(256, 16896, 2, dtype)
-        (exact,) = reference(FlashAttention(), [q, k, v])
+        (exact,) = FlashAttention().reference([q, k, v])
         whole = relative_error(flash_attention(q, k, v), exact)
         cuts = [zip(k.tensor_split(count, 1), v.tensor_split(count, 1), strict=True) for count in counts]
         partials = [[flash_attention(q, *piece, partial=True) for piece in pieces] for pieces in cuts]
@@ -117,7 +116,7 @@ def by_ranks(sizes: list[int], tokens: int, heads: int) -> float:
     torch.multiprocessing.set_forkserver_preload(["trt_attn.parallel", "diffusers.models.attention_dispatch"])
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(*reference(FlashAttention(), inputs(tokens, tokens, heads, torch.bfloat16)), f"{folder}/exact.pt")
+        torch.save(*FlashAttention().reference(inputs(tokens, tokens, heads, torch.bfloat16)), f"{folder}/exact.pt")
         for size in sorted({1, *sizes}):
             start = partial(torch.multiprocessing.start_processes, nprocs=size, start_method="forkserver")
             start(measure, (size, tokens, heads, folder))

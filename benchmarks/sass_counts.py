@@ -20,7 +20,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda.compiler import compile_variant
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target

@@ -24,10 +24,10 @@ from trt_attn.exporter.tracing import quiet
 from trt_attn.formats import bundle
 from trt_attn.formats.manifest import ExportOptions, Manifest, Source, StageRecord
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops import dtypes, lowering
-from trt_attn.ops.contract import FLOATS, FlashAttention
+from trt_attn.ops import FlashAttention, dtypes, lowering
+from trt_attn.ops.contract import FLOATS
+from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.ops.nodes import OPSET, count_fusions, fused_nodes, spec_of
-from trt_attn.ops.torch_ops import flash_attention
 
 log = logging.getLogger(__name__)
 

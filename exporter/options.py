@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from trt_attn.errors import InputError, one_of
-from trt_attn.ops.contract import FLOATS, FlashAttention, resolve_precision
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import FLOATS, resolve_precision
 from trt_attn.ops.lowering import check_promise
 
 # `P` for every block and `PATTERN=P` for some, as one string with commas or as several; or {PATTERN: P}.

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from trt_attn.ops import dtypes, torch_ops
+from trt_attn.ops.attention_merge import attention_merge
 from trt_attn.ops.contract import Op, Spec
-from trt_attn.ops.torch_ops import attention_merge, flash_attention, fused_qk_norm_rope
+from trt_attn.ops.flash_attention import flash_attention
+from trt_attn.ops.qk_norm_rope import fused_qk_norm_rope
 from trt_attn.plugins.cuda import device, launcher, selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target, Variant, steps

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trt_attn.ops import dtypes
-from trt_attn.ops.accuracy import judges
-from trt_attn.ops.contract import AttentionMerge, FlashAttention, FusedQKNormRope, Spec
+from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope, dtypes
+from trt_attn.ops.contract import Spec
 
 
 @dataclass(frozen=True)
@@ -294,7 +293,7 @@ def nan_outputs(op, inputs, device="cpu"):
 def verdicts(op, inputs, outputs):
     expected = op.outputs([dtypes.spec_of(tensor) for tensor in inputs])
     assert [dtypes.spec_of(tensor) for tensor in outputs] == expected
-    return [judge(output) for judge, output in zip(judges(op, inputs), outputs, strict=True)]
+    return [judge(output) for judge, output in zip(op.tolerance_checks(inputs), outputs, strict=True)]
 
 
 def assert_correct(op, inputs, outputs):

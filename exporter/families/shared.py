@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Piece, Shapes, Stage
 from trt_attn.exporter.options import Options
-from trt_attn.ops.contract import FusedQKNormRope, Spec
-from trt_attn.ops.torch_ops import call, flash_attention
+from trt_attn.ops import FusedQKNormRope
+from trt_attn.ops.contract import Spec
+from trt_attn.ops.flash_attention import flash_attention
+from trt_attn.ops.torch_ops import call
 from trt_attn.sizes import Size
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin, with one column for each pair of channels

@@ -14,7 +14,7 @@ from trt_attn.exporter.naming import names
 from trt_attn.exporter.options import Options
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-from trt_attn.ops.torch_ops import flash_attention
+from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.sizes import Size
 
 _VIDEO, _PATCH, _THETA = "video_states", [1, 2, 2], 10000

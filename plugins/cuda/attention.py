@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trt_attn.errors import RequirementError
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda.variant import Launch, Prepass, Shapes, Target, Variant, ceil_div, define, round_up, static
 
 _QUANT_BLOCK_N = 128  # See fp8_format.cuh.

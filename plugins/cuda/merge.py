@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from trt_attn.errors import RequirementError
-from trt_attn.ops.contract import AttentionMerge, Spec
+from trt_attn.ops import AttentionMerge
+from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda.variant import Launch, Shapes, Target, Variant, define, static
 
 

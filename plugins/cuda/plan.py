@@ -1,11 +1,12 @@
 """The one place that maps attributes, dtypes, shapes and an architecture to kernels."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from trt_attn.ops.contract import AttentionMerge, FlashAttention, FusedQKNormRope, Op, Spec
+from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
+from trt_attn.ops.contract import Op, Spec
 from trt_attn.plugins.cuda import attention, merge, qk_norm_rope
 from trt_attn.plugins.cuda.variant import Target, Variant
 
@@ -18,18 +19,15 @@ def plan(op: Op, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     The list never depends on the batch size or on a token count, which may be symbolic. With `deterministic=1` all
     of them give the same bits, in every launcher.
     """
-    op = op.checked(inputs)
-    if isinstance(op, AttentionMerge):
-        return list(merge.variants(op, inputs, target))
-    if not isinstance(op, FlashAttention):
-        assert isinstance(op, FusedQKNormRope)
-        return list(qk_norm_rope.variants(op, inputs, target))[: 1 if op.deterministic else None]
+    return list(_PLANNERS[type(op)](op.checked(inputs), inputs, target))
 
+
+def _attention(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     tightest = Target.of(target.arch, embedded=True, two_kernels=target.two_kernels)
     if op.precision == "fp8" and (
         reason := attention.why_not_fp8(op, inputs, tightest if op.deterministic else target)
     ):
-        _say_wider(reason, inputs[0].dtype)
+        _warn_of_fp8_fallback(reason, inputs[0].dtype)
         op = replace(op, precision=inputs[0].dtype)
     variants = attention.variants(op, inputs, target)
     if not op.deterministic:
@@ -40,6 +38,13 @@ def plan(op: Op, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     return [each for each in variants if each.arithmetic == pinned]
 
 
+_PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
+    FusedQKNormRope: qk_norm_rope.variants,
+    FlashAttention: _attention,
+    AttentionMerge: merge.variants,
+}
+
+
 @cache
-def _say_wider(reason: str, dtype: str) -> None:
+def _warn_of_fp8_fallback(reason: str, dtype: str) -> None:
     log.warning("precision=fp8 runs in %s here, which is more precise but no faster: %s.", dtype, reason)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from trt_attn.errors import RequirementError
-from trt_attn.ops.contract import FusedQKNormRope, Spec
+from trt_attn.ops import FusedQKNormRope
+from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda.variant import Launch, Shapes, Target, Variant, define, static
 
 _WEIGHT_TYPES = {1: "QWeight", 2: "KWeight", 6: "TxtQWeight", 7: "TxtKWeight"}  # by input index
@@ -18,7 +19,7 @@ def variants(op: FusedQKNormRope, inputs: Sequence[Spec], target: Target) -> Ite
     dtype, dual, across = inputs[0].dtype, len(inputs) == 8, op.norm == "across_heads"
     widths = [static(op, "row width", spec.shape[2]) for spec in inputs[::5]]
     weights = {name: inputs[index].dtype for index, name in _WEIGHT_TYPES.items() if index < len(inputs)}
-    for threads in (128, 64, 256):
+    for threads in (128,) if op.deterministic else (128, 64, 256):
         definitions = define(
             {"T": dtype, **weights},
             {"HAS_TEXT": dual},

@@ -17,17 +17,13 @@ import torch
 from trt_attn import staging
 from trt_attn.errors import RequirementError
 from trt_attn.ops import dtypes
-from trt_attn.ops.accuracy import judges
-from trt_attn.ops.contract import AttentionMerge, FlashAttention, Op, Spec
+from trt_attn.ops.contract import Op, Spec
 from trt_attn.plugins.cuda import compiler, trial
 from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.variant import Variant, steps
 
 log = logging.getLogger(__name__)
 
-# Ragged, with two blocks of queries, and enough keys to go round every ring of tiles and through every main loop.
-_QUERIES, _KEYS = 150, 420
-_MERGED_ROWS = 19  # enough that a few misrounded outputs stay under the limit, at any head size
 _TIMEOUT = 120
 _verdicts: dict[Path, str | None] = {}  # This process's, with the timeouts and any that could not be stored.
 
@@ -76,41 +72,8 @@ def forget_verdicts() -> None:
         path.unlink(missing_ok=True)
 
 
-def late_key_gain(op: Op, index: int) -> int:
-    """The factor for every 40th token from 300 on, in that input of the sample.
-
-    Large late keys make the 16-bit kernels rescale their output, which those for precision=fp32 do on any input.
-    """
-    return 8 if isinstance(op, FlashAttention) and index == 1 and op.precision != "fp32" else 1
-
-
-def sample(op: Op, inputs: Sequence[Spec]) -> list[torch.Tensor]:
-    """Small random inputs that get the same variants as `inputs`."""
-    if isinstance(op, FlashAttention):
-        queries = _KEYS if op.causal else _QUERIES
-        shapes = [(2, tokens, *spec.shape[2:]) for spec, tokens in zip(inputs, (queries, _KEYS, _KEYS), strict=False)]
-        shapes += [(2, inputs[0].shape[2], queries, _KEYS)[4 - len(mask.shape) :] for mask in inputs[3:]]
-    elif isinstance(op, AttentionMerge):
-        heads, head_dim = inputs[0].shape[2:]
-        shapes = [(2, _MERGED_ROWS, heads, head_dim), (2, heads, _MERGED_ROWS)] * (len(inputs) // 2)
-    else:
-        leading = {1: (), 2: (5 * len(inputs[::5]),), 3: (2, 5)}  # by rank: weights, tables, packed rows
-        shapes = [(*leading[len(spec.shape)], spec.shape[-1]) for spec in inputs]
-    generator = torch.Generator().manual_seed(0)
-    values = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
-    if (gain := late_key_gain(op.checked(inputs), 1)) > 1:
-        values[1][:, 300::40] *= gain
-    if isinstance(op, AttentionMerge):
-        for index, lse in enumerate(values[1::2]):
-            lse[..., [0, 1 + index]] = -math.inf  # One row that no partial sees, and one that each misses.
-    return [
-        x > -1 if spec.dtype == "bool" else x.to(dtypes.TORCH[spec.dtype])
-        for x, spec in zip(values, inputs, strict=True)
-    ]
-
-
 def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | None:
-    inputs = sample(op, specs)
+    inputs = op.sample_inputs(specs)
     outputs = op.outputs([dtypes.spec_of(x) for x in inputs])
     buffers = [x.reshape(-1).view(torch.uint8).numpy().tobytes() for x in inputs]
 
@@ -132,8 +95,9 @@ def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | N
         raise RequirementError(f"Cannot use {gpu.name} ({error}). Check its free memory with nvidia-smi.") from error
     except RuntimeError as error:
         return str(error)
-    for name, (dtype, shape), data, judge in zip(op.output_names, outputs, results, judges(op, inputs), strict=True):
-        if not (verdict := judge(torch.frombuffer(bytearray(data), dtype=dtypes.TORCH[dtype]).view(shape))):
+    checks = op.tolerance_checks(inputs)
+    for name, (dtype, shape), data, check in zip(op.output_names, outputs, results, checks, strict=True):
+        if not (verdict := check(torch.frombuffer(bytearray(data), dtype=dtypes.TORCH[dtype]).view(shape))):
             return f"{verdict.measure} of {name} is {verdict.value:.3g}, above {verdict.limit:.3g}"
     return None
 

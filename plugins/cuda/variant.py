@@ -38,7 +38,7 @@ class Target:
 
 
 class TensorMap(NamedTuple):
-    """What `cuTensorMapEncodeTiled` makes a TMA descriptor from. Axes are innermost first, and reads past them give 0."""
+    """What `cuTensorMapEncodeTiled` makes a TMA descriptor from. Axes are innermost first; reads past them give 0."""
 
     tensor: int  # among the kernel's pointers: its inputs, then its outputs
     element_bytes: int

@@ -5,7 +5,7 @@ A folder holds, for each architecture, the cubins and one `.launch` file for eac
     trt-attn-launch 1
     node OP_TYPE name=value ...      every attribute, by name; a float as its 32 bits
     input DTYPE SHAPE SAMPLE GAIN    for each input: ONNX's element type, its sizes (-1 for any), the self-check's
-                                     sizes, and selfcheck.late_key_gain
+                                     sizes, and Op.late_key_gain
     limits ERROR ...                 for each output: the self-check's largest error against the CPU kernel
     variant WORDS                    in order of preference; WORDS is the size of its temporary, in int32
     kernel FILE NAME THREADS SHARED BLOCKS ARGUMENT ...
@@ -29,10 +29,9 @@ import torch
 
 from trt_attn import staging
 from trt_attn.ops import dtypes
-from trt_attn.ops.accuracy import judges
 from trt_attn.ops.contract import Op, Spec
 from trt_attn.ops.nodes import distinct_nodes
-from trt_attn.plugins.cuda import compiler, selfcheck
+from trt_attn.plugins.cuda import compiler
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target, Variant, steps
 
@@ -71,15 +70,15 @@ def _header(op: Op, inputs: Sequence[Spec]) -> list[list[Any]]:
             2 * verdict.limit if verdict.measure == "error" else math.sqrt(2 * verdict.limit) * torch.finfo(dtype).eps
         )
 
-    sample = selfcheck.sample(op, inputs)
+    sample = op.sample_inputs(inputs)
     return [
         ["trt-attn-launch", 1],
         ["node", op.name, *(f"{name}={word(value)}" for name, value in sorted(op.attributes().items()))],
         *(
-            ["input", int(dtypes.ONNX[x.dtype]), shape(x.shape), shape(y.shape), selfcheck.late_key_gain(op, index)]
+            ["input", int(dtypes.ONNX[x.dtype]), shape(x.shape), shape(y.shape), op.late_key_gain(index)]
             for index, (x, y) in enumerate(zip(inputs, sample, strict=True))
         ),
-        ["limits", *map(limit, judges(op, sample), op.outputs([dtypes.spec_of(x) for x in sample]))],
+        ["limits", *map(limit, op.tolerance_checks(sample), op.outputs([dtypes.spec_of(x) for x in sample]))],
     ]
 
 

@@ -6,14 +6,15 @@ needs no Python. With 0, it calls back into Python, and CuPy launches the cubin.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from itertools import product
 from typing import Any
 
 import tensorrt as trt
 import tensorrt.plugin as trtp
 
 from trt_attn.errors import InputError
-from trt_attn.ops.contract import AttentionMerge, FlashAttention, FusedQKNormRope, Op, Spec
+from trt_attn.ops import OPS
+from trt_attn.ops.contract import Op, Spec, attribute_types
 from trt_attn.ops.nodes import plugin_namespace
 from trt_attn.plugins.cuda import compiler, device, launcher
 from trt_attn.plugins.tensorrt import layers
@@ -24,22 +25,18 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def define_plugins() -> None:
-    for inputs in FusedQKNormRope.INPUT_COUNTS:
-        _define_op(FusedQKNormRope, inputs, 3)
-    for inputs in FlashAttention.INPUT_COUNTS:
-        for outputs in (1, 2):
-            _define_op(FlashAttention, inputs, outputs)
-            _define_op(FlashAttention, inputs, outputs, quantized=True)
-    for inputs in AttentionMerge.INPUT_COUNTS:
-        for outputs in (1, 2):
-            _define_op(AttentionMerge, inputs, outputs)
+    for kind in OPS.values():
+        for inputs, outputs in product(kind.INPUT_COUNTS, kind.OUTPUT_COUNTS):
+            _define_op(kind, inputs, outputs)
+            if kind.ROUNDS_OPERANDS:
+                _define_op(kind, inputs, outputs, quantized=True)
     _define(f"{plugin_namespace(2, 1)}::{layers.QUANTIZER}", ["k", "v"], {}, 1, layers.Quantizer)
 
 
 def _define_op(kind: type[Op], inputs: int, outputs: int, quantized: bool = False) -> None:
     name = f"{plugin_namespace(inputs, outputs)}{layers.QUANTIZED * quantized}::{kind.__name__}"
     tensors = [*kind.INPUTS[:inputs], *["records"] * quantized]
-    attributes = {each.name: each.type if each.type in (int, float) else str for each in fields(kind)}
+    attributes = attribute_types(kind)
     _define(name, tensors, attributes, outputs, lambda aot, **values: layers.Fused(kind(**values), aot, quantized))
 
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.ops.contract import DOMAIN, VERSION, FlashAttention, Op, Spec
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import DOMAIN, VERSION, Op, Spec
 from trt_attn.ops.nodes import fused_nodes, node_attributes, plugin_namespace, read_node
 from trt_attn.plugins.cuda import attention, compiler, selfcheck
 from trt_attn.plugins.cuda.device import Gpu

@@ -14,8 +14,7 @@ from tests.comparison.faults import ATTN, BLOCK, compare, failures
 from trt_attn import TrtAttnError
 from trt_attn.comparison import reference
 from trt_attn.comparison.limits import Tolerance, Tolerances, chosen_layers
-from trt_attn.ops.contract import FlashAttention
-from trt_attn.ops.reference import reference as exact_outputs
+from trt_attn.ops import FlashAttention
 from trt_attn.plugins.cuda import device
 
 BLOCKS = [f"{kind}transformer_blocks.{index}" for kind in ("", "single_") for index in (0, 1)]
@@ -116,7 +115,7 @@ def test_one_wrong_token_of_a_large_image_fails(precision):
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(1, count, 1, 8, generator=generator).bfloat16() for count in (16896, 64, 64))
     op, given = FlashAttention(precision=precision), q[:, :, 0]
-    (exact,) = exact_outputs(op, [q, k, v])
+    (exact,) = op.reference([q, k, v])
     stream = given + exact[:, :, 0]
     (of_op,), of_block = (
         Tolerance().op(op, [q, k, v], [exact]),

@@ -10,8 +10,7 @@ from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, change_weight, compare, failures, set_attribute, swap_inputs
 from trt_attn import TrtAttnError
 from trt_attn.comparison import backends, remedies
-from trt_attn.ops.contract import FlashAttention
-from trt_attn.ops.reference import reference
+from trt_attn.ops import FlashAttention
 
 NORM, ATTENTION = (ATTN, "FusedQKNormRope"), (ATTN, "FlashAttention")
 QKV = f"{ATTN}.to_q+to_k+to_v.weight"
@@ -130,7 +129,7 @@ def test_sums_in_16_bits_are_called_too_low_a_precision():
     out = torch.zeros(8, 32, dtype=torch.bfloat16)
     for keys in torch.arange(2048).split(16):
         out += (weights[:, keys] @ v[0, keys, 0].float()).bfloat16()
-    remedy = remedies.for_op(op, BLOCK, [q, k, v], [out[None, :, None]], reference(op, [q, k, v]))
+    remedy = remedies.for_op(op, BLOCK, [q, k, v], [out[None, :, None]], op.reference([q, k, v]))
     assert f"too low for this length, 2,048 keys. Export with --precision {BLOCK}=fp32" in remedy
 
 

@@ -11,11 +11,10 @@ from tests.cases import assert_correct, attention, merge, verdicts
 from tests.plugins.cuda.interpreted import interpret
 from trt_attn import TrtAttnError, attention_merge, flash_attention
 from trt_attn.backends.tensorrt import builder, toolchain
+from trt_attn.ops import AttentionMerge, FlashAttention
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.contract import AttentionMerge, FlashAttention
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
-from trt_attn.ops.reference import reference
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 
@@ -27,8 +26,8 @@ def pieces(k, v, count):
 def test_the_reference_agrees_with_whole_attention():
     op = FlashAttention(partial=1)
     q, k, v = attention(heads=2, keys=4, skewed=True).inputs()
-    partials = [x for piece in pieces(k, v, 5) for x in reference(op, [q, *piece])]
-    torch.testing.assert_close(reference(AttentionMerge(partial=1), partials), reference(op, [q, k, v]))
+    partials = [x for piece in pieces(k, v, 5) for x in op.reference([q, *piece])]
+    torch.testing.assert_close(AttentionMerge(partial=1).reference(partials), op.reference([q, k, v]))
 
 
 @given(st.sampled_from(["bf16", "fp16", "fp32"]), st.lists(st.integers(0, 150), max_size=30), st.booleans())
@@ -54,7 +53,7 @@ def test_partials_that_went_through_16_bits_fail_those_limits():
 def test_on_the_hopper_kernel_pieces_are_as_accurate_as_one_call():
     case, arch = attention(queries=64, keys=300), "sm_90a"
     q, k, v = inputs = case.inputs()
-    (exact,), (whole,) = reference(case.op, inputs), interpret(case.op, inputs, arch=arch)
+    (exact,), (whole,) = case.op.reference(inputs), interpret(case.op, inputs, arch=arch)
     for count in (2, 3, 4):
         parts = [[q, *(x.contiguous() for x in piece)] for piece in pieces(k, v, count)]
         partials = [x for part in parts for x in interpret(FlashAttention(partial=1), part, arch=arch)]

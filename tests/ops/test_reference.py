@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from tests.cases import ATTENTION_CASES, attention, case_id, rope, verdicts
-from trt_attn.ops.reference import reference
 
 
 @pytest.mark.parametrize(
@@ -16,7 +15,7 @@ def test_attention_is_pytorchs(case):
     q, k, v, *mask = (x.double() if x.is_floating_point() else x for x in inputs)
     options = {"is_causal": bool(case.op.causal), "scale": case.op.scale or None, "enable_gqa": True}
     expected = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), *mask, **options)
-    torch.testing.assert_close(reference(case.op, inputs)[0], expected.transpose(1, 2), rtol=1e-12, atol=1e-12)
+    torch.testing.assert_close(case.op.reference(inputs)[0], expected.transpose(1, 2), rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize(("style", "axis"), [("interleaved", -1), ("half", -2)])
@@ -31,7 +30,7 @@ def test_norm_and_rope_are_diffusers(style, axis):
     )
     tables = [x.repeat_interleave(2, 1) if style == "interleaved" else x.repeat(1, 2) for x in (cos, sin)]
     expected = apply_rotary_emb(k, tables, use_real_unbind_dim=axis, sequence_dim=1)
-    torch.testing.assert_close(reference(case.op, inputs)[1].float(), expected)
+    torch.testing.assert_close(case.op.reference(inputs)[1].float(), expected)
 
 
 def blockwise(q, k, v, weights, sums):
@@ -63,7 +62,7 @@ def test_narrower_arithmetic_than_promised_fails(dtype, precision, weights, sums
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_one_element_that_is_not_finite_fails(case, bad):
     inputs = case.inputs()
-    outputs = [x.to(inputs[0].dtype).contiguous() for x in reference(case.op, inputs)]
+    outputs = [x.to(inputs[0].dtype).contiguous() for x in case.op.reference(inputs)]
     assert all(verdicts(case.op, inputs, outputs))
     for output in outputs:
         output.view(-1)[7] = bad

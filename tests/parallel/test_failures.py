@@ -16,7 +16,8 @@ from tests.parallel.ranks import Ranks
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from trt_attn import TrtAttnError, flash_attention
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import Spec
 from trt_attn.parallel import Split, ring, ring_attention
 from trt_attn.parallel.peers import Peers
 from trt_attn.plugins.pytorch import check_covered

@@ -16,11 +16,9 @@ from tests.cases import assert_correct, attention, case_id
 from tests.parallel.ranks import PATIENCE
 from tests.plugins.cuda.interpreted import interpret
 from trt_attn import TrtAttnError, flash_attention
-from trt_attn.ops import torch_ops
+from trt_attn.ops import FlashAttention, torch_ops
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
-from trt_attn.ops.contract import FlashAttention
 from trt_attn.ops.dtypes import spec_of
-from trt_attn.ops.reference import reference
 from trt_attn.parallel import Split, ring, ring_attention
 from trt_attn.parallel.peers import Peers
 
@@ -40,7 +38,7 @@ def attend(group, case, order="contiguous", layout="bshd", device="cpu", **optio
 
 
 def assert_as_accurate_as(one_device, outs, case):
-    (exact,) = reference(case.op, case.inputs())
+    (exact,) = case.op.reference(case.inputs())
     assert all(torch.equal(out, outs[0]) for out in outs)
     assert relative_error(outs[0], exact) <= 1.05 * relative_error(one_device, exact)
     assert_correct(case.op, case.inputs(), outs[:1])
@@ -121,7 +119,7 @@ def test_any_slices_of_packed_sequences(ranks, data, shape, order, causal):
     outs = ranks.run(size, attend_to_slices, slices, layout="thd", order=order, causal=causal, head_ranks=head_ranks)
 
     cuts = zip(pairwise(q_ends), pairwise(k_ends), strict=True)
-    exact = [reference(FlashAttention(causal=causal), [q[:, a:b], k[:, c:d], v[:, c:d]])[0] for (a, b), (c, d) in cuts]
+    exact = [FlashAttention(causal=causal).reference([q[:, a:b], k[:, c:d], v[:, c:d]])[0] for (a, b), (c, d) in cuts]
     assert [len(out) for out in outs] == list(map(len, q_held))
     assert relative_error(torch.cat(outs), torch.cat(exact, 1)[0, torch.cat(q_held)]) <= FP32_ERROR
 
@@ -150,7 +148,7 @@ def attend_packed(group, case, cu_seqlens, order, head_ranks):
 def test_packed_sequences_by_split(ranks, dtype, size, head_ranks, order):
     case, bounds = attention(dtype, heads=4, kv_heads=2, queries=150, keys=150, causal=1), [0, 70, 70, 72, 150]
     sequences = [[x[:, a:b] for x in case.inputs()] for a, b in pairwise(bounds)]
-    exact = torch.cat([reference(case.op, each)[0] for each in sequences], 1)
+    exact = torch.cat([case.op.reference(each)[0] for each in sequences], 1)
     one_device = torch.cat([flash_attention(*each, causal=True) for each in sequences], 1)
     for out in ranks.run(size, attend_packed, case, torch.tensor(bounds), order, head_ranks):
         assert relative_error(out[None], exact) <= 1.05 * relative_error(one_device, exact)

@@ -10,7 +10,7 @@ from polygraphy.comparator import Comparator, IterationResult, RunResults
 from torch import Tensor
 
 from trt_attn.comparison.report import Breakdown, Layer, Report
-from trt_attn.ops.accuracy import Judge, Verdict
+from trt_attn.ops.accuracy import ToleranceCheck, Verdict
 
 _COLUMNS = 120  # of a breakdown's map
 
@@ -19,7 +19,7 @@ _COLUMNS = 120  # of a breakdown's map
 class Output:
     actual: Tensor
     exact: Tensor
-    judge: Judge
+    judge: ToleranceCheck
 
     def verdict(self) -> Verdict:
         """A wrong shape must not broadcast its way to a pass."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.ops import accuracy
-from trt_attn.ops.accuracy import FP32_ERROR, Judge, Verdict, relative_error, row_errors
-from trt_attn.ops.contract import FlashAttention, Op
+from trt_attn.ops.accuracy import FP32_ERROR, ToleranceCheck, Verdict, relative_error, row_errors
+from trt_attn.ops.contract import Op
 
 # An ONNX graph rounds in more places than PyTorch, such as between a product and its bias.
 TIMES_PYTORCH = 3.0
@@ -34,7 +34,7 @@ class Tolerance:
             return self.fixed
         return max((self.times or TIMES_PYTORCH) * own_error, FP32_ERROR, self.fixed or 0)
 
-    def layer(self, exact: Tensor, plain: Tensor, trusted: bool = True, given: Tensor | None = None) -> Judge:
+    def layer(self, exact: Tensor, plain: Tensor, trusted: bool = True, given: Tensor | None = None) -> ToleranceCheck:
         """`plain` is PyTorch's result in the bundle's dtype. With `given`, errors are relative to what is added."""
         if not (trusted and plain.isfinite().all()):  # PyTorch itself overflowed, so one rounding sets the standard.
             largest = torch.finfo(plain.dtype).max
@@ -42,7 +42,7 @@ class Tolerance:
         if given is None:
             return accuracy.within(self.limit(relative_error(plain, exact)), exact)
         added = exact.double() - given.double()
-        by_token = partial(row_errors, exact=exact, scale=added if added.norm(dim=-1).median() > 0 else exact)
+        by_token = partial(row_errors, expected=exact, scale=added if added.norm(dim=-1).median() > 0 else exact)
 
         def error(actual: Tensor) -> float:  # The RMS over tokens, so that a few huge ones hide no others.
             return by_token(actual).square().mean().sqrt().item()
@@ -50,12 +50,12 @@ class Tolerance:
         limit, own_worst = self.limit(error(plain)), by_token(plain).max().item()
         return _for_each_token(lambda actual: Verdict("error", error(actual), limit), by_token, self.limit(own_worst))
 
-    def glue(self, exact: Tensor) -> Judge:
+    def glue(self, exact: Tensor) -> ToleranceCheck:
         return accuracy.within(self.fixed, exact) if self.fixed else accuracy.correctly_rounded(exact)
 
-    def op(self, op: Op, inputs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[Judge]:
-        judges = [accuracy.within(self.fixed, x) for x in exact] if self.fixed else accuracy.judges(op, inputs, exact)
-        if self.times and not self.fixed and isinstance(op, FlashAttention) and op.precision != "fp32":
+    def op(self, op: Op, inputs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[ToleranceCheck]:
+        judges = [accuracy.within(self.fixed, x) for x in exact] if self.fixed else op.tolerance_checks(inputs, exact)
+        if self.times and not self.fixed and op.ROUNDS_OPERANDS and op.precision != "fp32":
             judges = [accuracy.within(judges[0](exact[0]).limit * self.times / accuracy.TIMES_PYTORCH, exact[0])]
         return [_for_each_token(judge, partial(token_errors, exact=x)) for judge, x in zip(judges, exact, strict=True)]
 
@@ -65,7 +65,7 @@ def token_errors(actual: Tensor, exact: Tensor) -> Tensor:
     return row_errors(actual.flatten(2), exact.flatten(2))
 
 
-def _for_each_token(judge: Judge, by_token: Callable[[Tensor], Tensor], least: float = 0) -> Judge:
+def _for_each_token(judge: ToleranceCheck, by_token: Callable[[Tensor], Tensor], least: float = 0) -> ToleranceCheck:
     """Among the 16,896 tokens of a large image, one that is wholly wrong adds less error than rounding does."""
 
     def strict(actual: Tensor) -> Verdict:

@@ -1,6 +1,6 @@
 """One fused op's inputs and exact outputs, as seen in PyTorch's attention module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +12,36 @@ from trt_attn.comparison.limits import Tolerance
 from trt_attn.comparison.taps import AttentionTap
 from trt_attn.exporter.families.shared import projections
 from trt_attn.formats.manifest import OpRecord
-from trt_attn.ops.accuracy import Judge
-from trt_attn.ops.contract import FlashAttention, Op
+from trt_attn.ops import FlashAttention, FusedQKNormRope
+from trt_attn.ops.accuracy import ToleranceCheck
+from trt_attn.ops.contract import Op
 from trt_attn.ops.nodes import fused_nodes, read_node
 
 _NORMS = {"q_weight": "norm_q", "k_weight": "norm_k", "txt_q_weight": "norm_added_q", "txt_k_weight": "norm_added_k"}
 _WIDTHS = {"fp8": 8, "bf16": 16, "fp16": 16, "fp32": 32}
+
+
+Observed = tuple[Op, Mapping[str, Tensor | None], list[Tensor]]  # the op, its inputs by name, its reference outputs
+
+
+def _attention(op: FlashAttention, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
+    found = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
+    # The limit rests on these, so they must be PyTorch's and not the export's.
+    op = replace(op, scale=tap.sdpa.get("scale") or 0.0, causal=bool(tap.sdpa.get("is_causal")))
+    return op, found, [tap.exact_attention()]
+
+
+def _qk_norm_rope(op: FusedQKNormRope, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
+    packed = projections(tap.module).items()
+    streams = {name: torch.cat([tap.projections[each] for each in names], -1) for name, names in packed}
+    norms = {name: getattr(tap.module, each, None) for name, each in _NORMS.items()}
+    weights = {name: norm.weight.clone() for name, norm in norms.items() if norm is not None}
+    dtype = torch.float64 if streams["qkv"].dtype == torch.float32 else torch.float32
+    return op, {**streams, **weights, **tables}, tap.exact_qkv(dtype)
+
+
+# Where, in a diffusers attention module, to find each op that the exporter writes for it.
+_OBSERVERS: dict[type[Op], Callable[..., Observed]] = {FlashAttention: _attention, FusedQKNormRope: _qk_norm_rope}
 
 
 @dataclass(frozen=True)
@@ -26,7 +50,7 @@ class OpCase:
     op: Op
     inputs: dict[str, Tensor]  # by the contract's names, in its order
     exact: list[Tensor]
-    judges: list[Judge]
+    judges: list[ToleranceCheck]
 
     @classmethod
     def observed(
@@ -39,18 +63,7 @@ class OpCase:
     ) -> "OpCase":
         """`asked` has the export's own promises. Those in `record` come from the node, which may have lost them."""
         op = replace(record.op, **asked)
-        if isinstance(op, FlashAttention):
-            found = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
-            exact = [tap.exact_attention()]
-            # The limit rests on these, so they must be PyTorch's and not the export's.
-            op = replace(op, scale=tap.sdpa.get("scale") or 0.0, causal=bool(tap.sdpa.get("is_causal")))
-        else:
-            packed = projections(tap.module).items()
-            streams = {name: torch.cat([tap.projections[each] for each in names], -1) for name, names in packed}
-            norms = {name: getattr(tap.module, each, None) for name, each in _NORMS.items()}
-            weights = {name: norm.weight.clone() for name, norm in norms.items() if norm is not None}
-            found = {**streams, **weights, **tables}
-            exact = tap.exact_qkv(torch.float64 if streams["qkv"].dtype == torch.float32 else torch.float32)
+        op, found, exact = _OBSERVERS[type(op)](op, tap, tables)
         inputs = {name: x for name in op.INPUTS if (x := found.get(name)) is not None}
         return cls(record, op, inputs, exact, tolerance.op(op, list(inputs.values()), exact))
 
@@ -61,7 +74,7 @@ class OpCase:
     @property
     def batched(self) -> list[str]:
         """The values that have a batch axis. A mask of lower rank has none."""
-        rank = 4 if isinstance(self.op, FlashAttention) else 3
+        rank = self.inputs[self.op.INPUTS[0]].ndim
         return [name for name, x in self.feed.items() if x.ndim == rank]
 
     def broken_promise(self, piece: ir.Model) -> tuple[str, object, object] | None:

@@ -1,9 +1,7 @@
 """The likely cause of a failed check, and what to do. A wrong op is named by the mistake that reproduces its output."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,25 +11,11 @@ from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.weights import Difference
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.contract import FlashAttention, Op
-from trt_attn.ops.reference import reference
+from trt_attn.ops.contract import Op
 
 _AGAIN = "Export the model again; if this remains, report it with the --json file."
 _ELSEWHERE = "Run trt-attn doctor, and compare on another --backend to see whether the fault follows."
 _EXPLAINED = 1 / 3  # A mistake explains an output if it leaves at most this share of the error.
-_QUERIES = 16  # enough to tell one mistake in attention from another
-_NORMS, _TEXT_NORMS = ("q_weight", "k_weight"), ("txt_q_weight", "txt_k_weight")
-_STREAMS, _STREAM_NORMS = ("qkv", "txt_qkv"), tuple(zip(_NORMS, _TEXT_NORMS, strict=True))
-# A mistake, and the pairs of FusedQKNormRope's inputs that it exchanges.
-_SWAPS: tuple[tuple[Any, ...], ...] = (
-    ("the Q and K norm weights are swapped", _NORMS),
-    ("the text's Q and K norm weights are swapped", _TEXT_NORMS),
-    ("the Q and K norm weights are swapped in both streams", _NORMS, _TEXT_NORMS),
-    ("the text and image streams are swapped", _STREAMS, *_STREAM_NORMS),
-    ("the text and image streams are swapped", _STREAMS),
-    ("the text and image norm weights are swapped", *_STREAM_NORMS),
-    ("cos and sin are swapped", ("cos", "sin")),
-)
 
 DRIFT = (
     "Each layer so far is right on PyTorch's inputs, but their errors add up faster than PyTorch's own. "
@@ -88,22 +72,14 @@ def for_shipped(backend: str) -> str:
 
 def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor], exact: Sequence[Tensor]) -> str:
     """`inputs` are in the contract's order."""
-    few = _few_wrong_tokens(actual, exact)
-    if isinstance(op, FlashAttention):
-        q, k, v, *masks = inputs
-        masks = [mask.expand(len(q), q.shape[2], q.shape[1], k.shape[1])[:, :, :_QUERIES] for mask in masks]
-        inputs, actual, exact = [q[:, :_QUERIES], k, v, *masks], [actual[0][:, :_QUERIES]], [exact[0][:, :_QUERIES]]
-        mistakes = _attention_mistakes(op, inputs, actual[0], q)
-    else:
-        mistakes = _norm_mistakes(op, inputs)
-    error = _distance(actual, exact)
-    for mistake, outputs in mistakes:
-        if _distance(actual, outputs) <= _EXPLAINED * error:
+    for mistake, outputs in op.likely_mistakes(inputs, actual):
+        found, right = ([x[:, : outputs[0].shape[1]] for x in each] for each in (actual, exact))
+        if _distance(found, outputs) <= _EXPLAINED * _distance(found, right):
             return f"Its output is what you get when {mistake}. {_AGAIN}"
-    if few:
+    if few := _few_wrong_tokens(actual, exact):
         return f"Its error lies in {few}, as when a kernel mishandles the last tile of a length. {_ELSEWHERE}"
-    if isinstance(op, FlashAttention):
-        keys = inputs[1].shape[1]
+    if op.ROUNDS_OPERANDS:
+        error, keys = _distance(actual, exact), inputs[1].shape[1]
         if op.precision == "fp32" and error <= 4 * torch.finfo(torch.bfloat16).eps:
             return (
                 f"precision=fp32 was asked for, but the error, {error:.1e}, is that of 16-bit or TF32 attention, "
@@ -129,36 +105,3 @@ def _few_wrong_tokens(actual: Sequence[Tensor], exact: Sequence[Tensor]) -> str 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     return max(relative_error(a, b) for a, b in zip(first, second, strict=True))
-
-
-def _norm_mistakes(op: Any, inputs: Sequence[Tensor]) -> Iterator[tuple[str, list[Tensor]]]:
-    halves = "RoPE rotates the two halves of a head, not neighbouring channels"
-    yield halves, reference(replace(op, rope="half"), inputs)
-    given = dict(zip(op.INPUTS, inputs, strict=False))
-    for mistake, *pairs in _SWAPS:
-        if all(name in given for pair in pairs for name in pair):
-            swapped = given | {a: given[b] for pair in pairs for a, b in (pair, pair[::-1])}
-            yield mistake, reference(replace(op, rope="interleaved"), list(swapped.values()))
-
-
-def _attention_mistakes(
-    op: FlashAttention, inputs: Sequence[Tensor], actual: Tensor, all_q: Tensor
-) -> Iterator[tuple[str, list[Tensor]]]:
-    q, k, v, *masks = inputs
-    if masks:
-        yield "the mask is dropped", reference(op, [q, k, v])
-    yield "attention is causal", reference(replace(op, causal=1), inputs)
-    if len(k[0]) == len(all_q[0]) and k.shape[2] == q.shape[2]:
-        yield "Q and K are swapped", reference(op, [k[:, :_QUERIES], all_q, v, *masks])
-    yield "K and V are swapped", reference(op, [q, v, k, *masks])
-
-    one_head = [x[:, :, :1] for x in (q, k, v)] + [mask[:, :1] for mask in masks]
-
-    def miss(scale: float) -> float:
-        return relative_error(actual[:, :, :1], reference(replace(op, scale=scale), one_head)[0])
-
-    right = best = op.scale_for(q.shape[3])
-    for step in (2, 2**0.125, 2**0.015625, 2**0.001953125):
-        best = min([best * step**power for power in range(-7, 8)], key=miss)
-    if abs(best / right - 1) > 0.005:
-        yield f"the softmax scale is {best:.3g}, not {right:.3g}", reference(replace(op, scale=best), inputs)

@@ -11,7 +11,7 @@ from trt_attn.backends.tensorrt.toolchain import best_toolchain, full_tensorrt, 
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.ops.contract import FlashAttention
+from trt_attn.ops import FlashAttention
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins.cuda import compiler

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.schema import Document, Schema, TensorSpec, require
-from trt_attn.ops.contract import FLOATS, OPS, PRECISIONS, Op
+from trt_attn.ops import OPS
+from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 
 
 class MergedLora(Schema):

@@ -1,13 +1,20 @@
 """The contract's dtype names in PyTorch and ONNX."""
 
+from typing import Any, NamedTuple
+
 import onnx_ir as ir
 import torch
-
-from trt_attn.ops.contract import Spec
 
 TORCH = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "bool": torch.bool}
 ONNX = {"bf16": ir.DataType.BFLOAT16, "fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT, "bool": ir.DataType.BOOL}
 _NAMES: dict[object, str] = {dtype: name for table in (TORCH, ONNX) for name, dtype in table.items()}
+
+
+class Spec(NamedTuple):
+    """A tensor's dtype and shape. A dimension that is not an `int` is symbolic, and passes every check."""
+
+    dtype: str
+    shape: tuple[Any, ...]
 
 
 def name_of(dtype: torch.dtype | ir.DataType) -> str:

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
-from trt_attn.ops.contract import DOMAIN, MODULE_OPS, OPS, VERSION, FusedQKNormRope, Op, Spec
+from trt_attn.ops.contract import DOMAIN, MODULE_OPS, VERSION, Node, Op, Spec
+from trt_attn.ops.registry import OPS
 
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
 IR_VERSION = 11
@@ -46,11 +47,9 @@ def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
         raise InputError(f"Node {node.name!r} is {DOMAIN}::{node.op_type}, expected one of: {', '.join(OPS)}.")
     kind = OPS[node.op_type]
     found = {field.name: node.attributes[field.name].value for field in fields(kind) if field.name in node.attributes}
-    if kind is FusedQKNormRope:
-        found = {"num_heads": None, "head_dim": None, "num_kv_heads": found.get("num_heads")} | found
     specs = [spec_of(value) for value in node_inputs(node)]
     try:
-        op = kind(**found).checked(specs)
+        op = kind.from_attributes(found).checked(specs)
     except InputError as error:
         raise InputError(f"Node {node.name!r}: {error}") from error
     if len(node.outputs) != len(op.output_names):
@@ -61,13 +60,15 @@ def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
     return op, specs
 
 
-def distinct_nodes(graph: ir.Graph) -> list[tuple[Op, tuple[Spec, ...]]]:
+def distinct_nodes(graph: ir.Graph) -> list[Node]:
     """Each different op of the graph with its inputs, whose dynamic sizes are None."""
 
-    def plain(spec: Spec) -> Spec:
+    def without_symbols(spec: Spec) -> Spec:
         return Spec(spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
 
-    return list(dict.fromkeys((op, tuple(map(plain, specs))) for op, specs in map(read_node, fused_nodes(graph))))
+    return list(
+        dict.fromkeys((op, tuple(map(without_symbols, specs))) for op, specs in map(read_node, fused_nodes(graph)))
+    )
 
 
 def count_fusions(graph: ir.Graph, expected: Mapping[str, Iterable[str]]) -> dict[str, int]:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
-from trt_attn.ops import dtypes
-from trt_attn.ops.contract import FlashAttention
+from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.parallel.peers import Facts, Peers, summary
 from trt_attn.parallel.ring import Ring
 from trt_attn.parallel.schedule import ORDERS, check_head_ranks, schedule_for

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trt_attn.errors import InputError
-from trt_attn.ops.contract import FlashAttention
+from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checks import attention_modules, check_call, refuse_other_splitting
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.processors import Fused, FusedAttention, FusedAttentionAndMlp

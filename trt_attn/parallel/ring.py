@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.ops import dtypes
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops.contract import Spec
 from trt_attn.parallel.peers import Peers, Transfer, WithoutGradient
 from trt_attn.parallel.schedule import Heads, Run, Schedule, Span, Task, head_stages
 from trt_attn.plugins.pytorch import attention_merge, flash_attention

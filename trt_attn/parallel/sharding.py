@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.ops.contract import FlashAttention
+from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checks import IMAGE, OPTIONS, RESIDUALS, TEXT, agree_on_call
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.processors import RING, broadcastable

@@ -19,9 +19,8 @@ import trt_attn
 from trt_attn import progress
 from trt_attn.backends.tensorrt.execution import engine_for
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
-from trt_attn.ops import dtypes
-from trt_attn.ops.accuracy import judges
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import catalogue, compiler, device, selfcheck
 from trt_attn.plugins.cuda.variant import Target
@@ -125,9 +124,9 @@ def _lacking_for_ort_cuda() -> str | None:
 
 
 def _one_op(run: Callable[[Sequence[Tensor]], Sequence[Tensor]], where: str) -> str:
-    inputs = selfcheck.sample(_OP, _QKV)
-    (judge,), (out,) = judges(_OP, inputs), run([tensor.to(where) for tensor in inputs])
-    if not (verdict := judge(out.cpu())):
+    inputs = _OP.sample_inputs(_QKV)
+    (check,), (out,) = _OP.tolerance_checks(inputs), run([tensor.to(where) for tensor in inputs])
+    if not (verdict := check(out.cpu())):
         raise ArithmeticError(f"attention's error is {verdict.value:.1e}, above {verdict.limit:.1e}")
     return f"attention's error is {verdict.value:.1e}"
 

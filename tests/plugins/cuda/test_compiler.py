@@ -12,7 +12,8 @@ from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
 _ONE_KERNEL = """
-from trt_attn.ops.contract import FlashAttention, Spec
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda import compiler, plan, variant
 each = plan.plan(FlashAttention(), [Spec("bf16", (1, 1, 1, 64))] * 3, variant.Target.of("sm_80"))[0]
 """

@@ -89,8 +89,8 @@ def test_8_bit_scaling_survives_outliers_and_zeros(arch, dtype, gain):
         (attention("fp32", precision="fp8"), "sm_89", "take 16-bit inputs"),
     ],
 )
-def test_fp8_runs_wider_where_it_must_and_says_so(case, arch, reason, caplog):
-    plan._say_wider.cache_clear()
+def test_fp8_runs_in_16_bits_where_it_must_and_says_so(case, arch, reason, caplog):
+    plan._warn_of_fp8_fallback.cache_clear()
     inputs = case.inputs()
     outputs = interpret(case.op, inputs, arch=arch)
     assert reason in caplog.text

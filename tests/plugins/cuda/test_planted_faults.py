@@ -5,7 +5,7 @@ import pytest
 from tests.cases import attention, merge, rope, verdicts
 from tests.plugins.cuda.interpreted import interpret, variants
 from tests.ptx import Trap
-from trt_attn.plugins.cuda import compiler, selfcheck
+from trt_attn.plugins.cuda import compiler
 
 ATTENTION, MMA = attention(queries=100, keys=150), "attention_mma.cu"
 WGMMA = "attention_wgmma.cu"
@@ -129,4 +129,4 @@ def test_wrong_arithmetic_or_layout_on_hopper_fails_the_tolerance(case, file, ri
 )
 def test_the_self_checks_sample_reaches_the_rescale_and_the_main_loop(arch, file, right, wrong, causal):
     case = attention(causal=causal)
-    assert not all(run_with_fault(case, file, right, wrong, arch, selfcheck.sample(case.op, case.specs)))
+    assert not all(run_with_fault(case, file, right, wrong, arch, case.op.sample_inputs(case.specs)))

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.cases import BAD_CASES, assert_correct, attention, case_id, merge, rope, zeros
-from trt_attn.ops import dtypes
-from trt_attn.ops.contract import DOMAIN, OPS
+from trt_attn.ops import OPS, dtypes
+from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.nodes import new_model
 from trt_attn.plugins.ort import session
 

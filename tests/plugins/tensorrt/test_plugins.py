@@ -103,9 +103,9 @@ def test_fp8_gets_a_quantising_layer_where_it_can_use_one(trt, monkeypatch, arch
     assert_correct(case.op, inputs, run_graph(trt, graph, inputs, lambda layer: layer.run_embedded(1)))
 
 
-def test_fp8_without_that_layer_runs_wider_and_says_so(trt, monkeypatch, caplog):
+def test_fp8_without_that_layer_runs_in_16_bits_and_says_so(trt, monkeypatch, caplog):
     pretend_gpu(monkeypatch, "sm_89")
-    plan._say_wider.cache_clear()
+    plan._warn_of_fp8_fallback.cache_clear()
     inputs = attention().inputs()
     assert_correct(attention().op, inputs, Layer(trt, node_of(attention(precision="fp8")), inputs).run_embedded(1))
     assert "no quantising layer" in caplog.text

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from trt_attn import progress
-from trt_attn.ops.contract import FlashAttention, Op
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import FLUX_HEAD_DIM as HEAD_DIM
+from trt_attn.ops.contract import FLUX_HEADS as HEADS
+from trt_attn.ops.contract import Op
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import new_model, single_node_model
-from trt_attn.plugins.cuda.catalogue import HEAD_DIM, HEADS, ROPE
+from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.plugins.ort import session
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops

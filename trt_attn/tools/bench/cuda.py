@@ -14,14 +14,14 @@ from trt_attn import progress
 from trt_attn.backends.tensorrt.execution import engine_for
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import RequirementError
-from trt_attn.ops.contract import DOMAIN, FlashAttention
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import node_attributes, single_node_model
-from trt_attn.ops.reference import reference
+from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins.cuda import attention, device, selfcheck
-from trt_attn.plugins.cuda.catalogue import ROPE
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.pytorch import run_variant
@@ -117,12 +117,12 @@ def _sdpa(backend: SDPBackend, inputs: Sequence[Tensor]) -> Tensor:
 def _rope_runs(inputs: list[Tensor]) -> Runs:
     source = torch.empty(rope_bytes(inputs) // 2, dtype=torch.uint8, device="cuda")
 
-    def plain(*tensors: Tensor) -> list[Tensor]:
-        return [x.to(tensors[0].dtype) for x in reference(ROPE, tensors, torch.float32)]
+    def unfused(*tensors: Tensor) -> list[Tensor]:
+        return [x.to(tensors[0].dtype) for x in ROPE.reference(tensors, torch.float32)]
 
     return {
         _OURS: partial(call, ROPE, inputs),
-        "torch.compile": partial(torch.compile(plain, dynamic=False), *inputs),
+        "torch.compile": partial(torch.compile(unfused, dynamic=False), *inputs),
         "copy": partial(torch.empty_like(source).copy_, source),
     }
 

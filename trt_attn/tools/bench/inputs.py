@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from trt_attn.plugins.cuda.catalogue import HEAD_DIM, HEADS, ROPE
+from trt_attn.ops.contract import FLUX_HEAD_DIM as HEAD_DIM
+from trt_attn.ops.contract import FLUX_HEADS as HEADS
+from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 
 TEXT_TOKENS = 512
 

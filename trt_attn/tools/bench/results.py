@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from trt_attn import staging
-from trt_attn.plugins.cuda.catalogue import HEAD_DIM, HEADS
+from trt_attn.ops.contract import FLUX_HEAD_DIM as HEAD_DIM
+from trt_attn.ops.contract import FLUX_HEADS as HEADS
 
 
 @dataclass(frozen=True)

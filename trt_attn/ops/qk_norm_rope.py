@@ -1,0 +1,216 @@
+"""FusedQKNormRope: splits packed projections into heads, and RMS-normalises and rotates Q and K."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Self
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from trt_attn.errors import one_of
+from trt_attn.ops import accuracy, dtypes, torch_ops
+from trt_attn.ops.accuracy import ToleranceCheck
+from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS, Mistake, Node, Op, Runtime, Spec
+from trt_attn.ops.node_writer import NodeWriter
+from trt_attn.ops.registry import register
+
+_NORMS, _TEXT_NORMS = ("q_weight", "k_weight"), ("txt_q_weight", "txt_k_weight")
+_STREAMS, _STREAM_NORMS = ("qkv", "txt_qkv"), tuple(zip(_NORMS, _TEXT_NORMS, strict=True))
+# A mistake, and the pairs of inputs that it exchanges.
+_SWAPS: tuple[tuple[Any, ...], ...] = (
+    ("the Q and K norm weights are swapped", _NORMS),
+    ("the text's Q and K norm weights are swapped", _TEXT_NORMS),
+    ("the Q and K norm weights are swapped in both streams", _NORMS, _TEXT_NORMS),
+    ("the text and image streams are swapped", _STREAMS, *_STREAM_NORMS),
+    ("the text and image streams are swapped", _STREAMS),
+    ("the text and image norm weights are swapped", *_STREAM_NORMS),
+    ("cos and sin are swapped", ("cos", "sin")),
+)
+
+
+@register
+@dataclass(frozen=True, kw_only=True)
+class FusedQKNormRope(Op):
+    INPUTS = ("qkv", "q_weight", "k_weight", "cos", "sin", "txt_qkv", "txt_q_weight", "txt_k_weight")
+    INPUT_COUNTS = (5, 8)
+    OUTPUT_COUNTS = (3,)
+    TORCH_NAME = "fused_qk_norm_rope"
+
+    num_heads: int
+    head_dim: int
+    num_kv_heads: int
+    eps: float = 1e-6
+    norm: str = "per_head"
+    rope: str = "interleaved"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("num_heads", "head_dim", "num_kv_heads"):
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or not 0 < int(value) <= 65536:
+                raise self._error(f"{name} is {value!r}; use a whole number from 1 to 65536")
+            object.__setattr__(self, name, int(value))
+        if self.head_dim % 2:
+            raise self._error(f"head_dim is {self.head_dim}; RoPE rotates pairs, so use an even number")
+        self._float32("eps")
+        if self.eps < 0:
+            raise self._error(f"eps is {self.eps}; use a number that is not negative")
+        one_of("norm", self.norm, ("per_head", "across_heads"))
+        one_of("rope", self.rope, ("interleaved", "half"))
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
+        unset: dict[str, Any] = {"num_heads": None, "head_dim": None, "num_kv_heads": attributes.get("num_heads")}
+        return cls(**{**unset, **attributes})
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return ("q", "k", "v")
+
+    @property
+    def head_counts(self) -> tuple[int, int, int]:
+        """Of Q, K and V, in the order of the packed columns."""
+        return self.num_heads, self.num_kv_heads, self.num_kv_heads
+
+    @property
+    def width(self) -> int:
+        return sum(self.head_counts) * self.head_dim
+
+    def outputs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        dtype, (batch, tokens, _) = inputs[0]
+        if len(inputs) == 8:
+            tokens = tokens + inputs[5].shape[1]
+        return [Spec(dtype, (batch, tokens, heads, self.head_dim)) for heads in self.head_counts]
+
+    def _check(self, inputs: Sequence[Spec]) -> None:
+        dtype, batch, lengths = inputs[0].dtype, "batch", []
+        for first in range(0, len(inputs), 5):
+            name, packed = self.INPUTS[first], inputs[first]
+            self._expect_dtype(name, packed, [dtype])
+            self._expect_shape(name, packed, (batch, "tokens", "width"))
+            batch, tokens, width = packed.shape
+            lengths.append(tokens)
+            if isinstance(width, int) and width < self.width:
+                raise self._error(f"{name} has {width} columns, expected at least {self.width} for Q, K and V")
+            for index, heads in ((first + 1, self.num_heads), (first + 2, self.num_kv_heads)):
+                size = self.head_dim * (heads if self.norm == "across_heads" else 1)
+                self._expect_dtype(self.INPUTS[index], inputs[index], [dtype, "fp32"])
+                self._expect_shape(self.INPUTS[index], inputs[index], (size,))
+        rows = sum(lengths) if all(isinstance(length, int) for length in lengths) else "tokens"
+        for index in (3, 4):
+            self._expect_dtype(self.INPUTS[index], inputs[index], ["fp32"])
+            self._expect_shape(self.INPUTS[index], inputs[index], (rows, self.head_dim // 2))
+
+    def _compute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        qkv, q_weight, k_weight, cos, sin, *text = inputs
+
+        def heads(x: Tensor) -> Tensor:
+            return x.unflatten(-1, (-1, self.head_dim))
+
+        def normalise(x: Tensor, weight: Tensor) -> Tensor:
+            groups = x.unflatten(-1, (-1, len(weight)))
+            return (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + self.eps) * weight).flatten(-2)
+
+        def stream(packed: Tensor, q_weight: Tensor, k_weight: Tensor) -> list[Tensor]:
+            q, k, v = packed[..., : self.width].split([count * self.head_dim for count in self.head_counts], -1)
+            return [heads(normalise(q, q_weight)), heads(normalise(k, k_weight)), heads(v)]
+
+        def rotate(x: Tensor) -> Tensor:
+            a, b = x.chunk(2, -1) if self.rope == "half" else (x[..., 0::2], x[..., 1::2])
+            turned = [a * cos[:, None] - b * sin[:, None], a * sin[:, None] + b * cos[:, None]]
+            return torch.stack(turned, -2 if self.rope == "half" else -1).flatten(-2)
+
+        streams = [stream(*text)] if text else []
+        q, k, v = (torch.cat(parts, 1) for parts in zip(*streams, stream(qkv, q_weight, k_weight), strict=True))
+        return [rotate(q), rotate(k), v]
+
+    def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
+        return [accuracy.as_close_as(inputs[0].dtype, x) for x in expected]
+
+    def lower(self, g: NodeWriter, inputs: list[ir.Value], specs: Sequence[Spec], runtime: Runtime) -> list[ir.Value]:
+        dtype = dtypes.ONNX[specs[0].dtype]
+        streams = [inputs[5:], inputs[:3]] if len(inputs) == 8 else [inputs[:3]]
+        cos, sin = (g("Unsqueeze", table, [1]) for table in inputs[3:5])
+        half, end = self.head_dim // 2, self.head_dim
+        outputs, column = [], 0
+        for index, heads in enumerate(self.head_counts):
+            parts, by_head = [], [0, 0, heads, self.head_dim]
+            for packed, *weights in streams:
+                x = g("Slice", packed, [column], [column + heads * self.head_dim], [2])
+                if index < 2:
+                    x = g("Reshape", x, by_head) if self.norm == "per_head" else x
+                    x = g("RMSNormalization", g.cast(x), g.cast(weights[index]), epsilon=self.eps)
+                parts.append(g("Reshape", x, by_head))
+            x = g("Concat", *parts, axis=1)
+            if index < 2:
+                cuts = [(0, half, 1), (half, end, 1)] if self.rope == "half" else [(0, end, 2), (1, end, 2)]
+                a, b = (g("Slice", x, [start], [stop], [3], [step]) for start, stop, step in cuts)
+                turned = [g("Sub", g("Mul", a, cos), g("Mul", b, sin)), g("Add", g("Mul", a, sin), g("Mul", b, cos))]
+                axis = 3 if self.rope == "half" else 4
+                x = g("Concat", *(g("Unsqueeze", part, [axis]) for part in turned), axis=axis)
+                x = g.cast(g("Reshape", x, by_head), dtype)
+            outputs.append(x)
+            column += heads * self.head_dim
+        return outputs
+
+    def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
+        leading = {1: (), 2: (5 * len(inputs[::5]),), 3: (2, 5)}  # by rank: weights, tables, packed rows
+        return [(*leading[len(spec.shape)], spec.shape[-1]) for spec in inputs]
+
+    @classmethod
+    def flux_nodes(cls) -> list[Node]:
+        stream = Spec("bf16", (None, None, FLUX_ROPE.width)), *[Spec("bf16", (FLUX_HEAD_DIM,))] * 2
+        tables = (Spec("fp32", (None, FLUX_HEAD_DIM // 2)),) * 2
+        return [(FLUX_ROPE, stream + tables + stream), (FLUX_ROPE, stream + tables)]
+
+    def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:
+        halves = "RoPE rotates the two halves of a head, not neighbouring channels"
+        yield halves, replace(self, rope="half").reference(inputs)
+        given = dict(zip(self.INPUTS, inputs, strict=False))
+        for mistake, *pairs in _SWAPS:
+            if all(name in given for pair in pairs for name in pair):
+                swapped = given | {a: given[b] for pair in pairs for a, b in (pair, pair[::-1])}
+                yield mistake, replace(self, rope="interleaved").reference(list(swapped.values()))
+
+
+FLUX_ROPE = FusedQKNormRope(num_heads=FLUX_HEADS, num_kv_heads=FLUX_HEADS, head_dim=FLUX_HEAD_DIM)
+
+
+def fused_qk_norm_rope(
+    qkv: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    txt_qkv: Tensor | None = None,
+    txt_q_weight: Tensor | None = None,
+    txt_k_weight: Tensor | None = None,
+    *,
+    num_heads: int,
+    head_dim: int,
+    num_kv_heads: int | None = None,
+    eps: float = FusedQKNormRope.eps,
+    norm: str = FusedQKNormRope.norm,
+    rope: str = FusedQKNormRope.rope,
+    precision: str | None = None,
+    deterministic: bool | int = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split packed `[B, S, W]` projections into heads, and RMS-normalise and rotate Q and K.
+
+    Returns q, k and v as `[B, S_txt + S, heads, head_dim]`, text tokens first, in the dtype of `qkv`.
+    `cos` and `sin` are fp32 `[S_txt + S, head_dim / 2]`.
+    """
+    op = FusedQKNormRope(
+        num_heads=torch_ops.constant(num_heads),
+        head_dim=torch_ops.constant(head_dim),
+        num_kv_heads=torch_ops.constant(num_heads if num_kv_heads is None else num_kv_heads),
+        eps=torch_ops.constant(eps),
+        norm=norm,
+        rope=rope,
+        precision=precision,
+        deterministic=deterministic,
+    )
+    q, k, v = torch_ops.call(op, (qkv, q_weight, k_weight, cos, sin, txt_qkv, txt_q_weight, txt_k_weight))
+    return q, k, v
