@@ -65,6 +65,7 @@ def test_tensorrt_builds_it(exported, case, tmp_path, monkeypatch):
     bundle = exported(case)
     path = trt_attn.build(shutil.copytree(bundle.path, tmp_path / "bundle"), size="64..128", batch="1..2")
     assert path.stat().st_size > 0.9 * bundle.manifest.weights_bytes
+    assert (b"tokens must equal text_tokens + image_tokens" in path.read_bytes()) == (case in ("chroma", "qwen"))
 
 
 def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):

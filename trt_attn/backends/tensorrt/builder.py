@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from trt_attn import progress
 from trt_attn.backends.profile import Profile
+from trt_attn.backends.tensorrt.shape_checks import tie_token_axes
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import GRAPH
@@ -57,6 +58,7 @@ def build_engine(
     if not parsed:
         raise RequirementError(f"{toolchain.name} cannot parse the graph: {parser.get_error(0)}")
     verify_plugin_layers(expected, (layer for layer in network if layer.type == trt.LayerType.PLUGIN_V3))
+    tie_token_axes(trt, network)
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # It is on by default, and TF32 is not fp32.
