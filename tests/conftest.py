@@ -118,3 +118,11 @@ def checkpoint(shared_checkpoint, tmp_path):
 @pytest.fixture
 def bundle(shared_bundle, tmp_path):
     return shutil.copytree(shared_bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A folder of tiny files that release 0.1.0 wrote."""
+    from tests.compatibility.release import unpack
+
+    return unpack(tmp_path / "released")

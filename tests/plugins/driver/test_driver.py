@@ -11,7 +11,9 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 
 
-@pytest.mark.parametrize("cases", ["cases_selfcheck.py", "cases_ort.py", "cases_ort_attributes.py"])
+@pytest.mark.parametrize(
+    "cases", ["cases_selfcheck.py", "cases_ort.py", "cases_ort_attributes.py", "cases_released.py"]
+)
 def test_on_the_stand_in_driver(tmp_path, cases):
     flags = ["c++", "-std=c++17", "-shared", "-fPIC"]
     subprocess.run(

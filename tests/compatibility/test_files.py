@@ -1,0 +1,83 @@
+"""What release 0.1.0 wrote keeps opening and running."""
+
+import io
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+import trt_attn
+from tests.comparison.faults import change_weight, failures
+from tests.compatibility.release import assert_released_output, captured_feed
+from tests.runtime.stand_ins import Cuda, pretend_tensorrt
+from tests.serving.client import image, sample
+from trt_attn.formats import engines, repository
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.captures import read_capture
+from trt_attn.formats.manifest import Manifest
+
+
+def test_the_bundle_gives_what_it_gave(released):
+    model = trt_attn.load(released / "bundle", backend="ort-cpu")
+    assert_released_output(released, model(**read_capture(released / "capture.safetensors")).sample)
+
+
+def test_its_engine_is_found_and_runs(released, monkeypatch):
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch), released / "bundle")
+    assert_released_output(
+        released, trt_attn.load(released / "bundle", backend="tensorrt")(**captured_feed(released))[0]
+    )
+
+
+def test_its_engine_deploys(released):
+    folder = trt_attn.deploy(released / "bundle", released / "new", backend="tensorrt")
+    assert (folder / "transformer/1/model.plan").read_bytes() == next(released.glob("bundle/*.engine")).read_bytes()
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_the_bundle_compares(released, captured):
+    options = {"inputs": released / "capture.safetensors"} if captured else {"size": "64x48"}
+    report = trt_attn.compare(released / "bundle", backend="ort-cpu", **options)
+    assert report.passed
+    assert {"transformer_blocks.0.attn", "single_transformer_blocks.0.attn"} <= {each.path for each in report.layers}
+
+
+def test_compare_finds_a_fault_in_it(released):
+    change_weight("single_transformer_blocks.0.proj_out.weight", lambda weight: weight[3].neg_())(released / "bundle")
+    report = trt_attn.compare(released / "bundle", backend="ort-cpu", size="64x48")
+    assert failures(report)[0] == ("single_transformer_blocks.0", "weights")
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [
+        (Manifest, "bundle/manifest.json"),
+        (engines.EngineRecord, "bundle/*.engine.json"),
+        (repository.Deployment, "repository/transformer/1/deployment.json"),
+    ],
+)
+def test_its_files_are_written_back_with_the_same_content(released, kind, pattern):
+    (file,) = released.glob(pattern)
+    assert json.loads(kind.from_file(file, "").to_json()) == json.loads(file.read_text())
+
+
+def test_its_engine_keeps_its_name(released):
+    ((path, record),) = engines.stored(bundle := Bundle.open(released / "bundle")).items()
+    assert engines.path_for(bundle, record.config) == path
+
+
+def test_a_new_version_keeps_the_repositorys_options(released):
+    before = repository.latest(folder := released / "repository")
+    trt_attn.deploy(released / "bundle", folder)
+    assert repository.versions(folder / "transformer") == repository.versions(folder / "text_to_image") == [1, 2]
+    after = repository.latest(folder)
+    assert (after.ranges, after.runtime, after.pipeline.max_steps) == (before.ranges, "ort-cpu", 7)
+
+
+def test_the_repository_serves(released):
+    with trt_attn.serve(released / "repository", http_port=0, grpc_port=0, metrics_port=0) as server:
+        feed = captured_feed(released)
+        result = torch.frombuffer(bytearray(sample(server, "grpc", feed)[0]), dtype=torch.bfloat16)
+        assert_released_output(released, result.view_as(feed["hidden_states"]))
+        assert Image.open(io.BytesIO(image(server)[0])).size == (64, 48)
