@@ -1,4 +1,4 @@
-"""Builds the C++ op library. Everything else about the package is in pyproject.toml."""
+"""Builds the two C++ libraries. Everything else about the package is in pyproject.toml."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,36 +7,45 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("plugins/ort/csrc")
+SOURCES = Path("plugins/csrc")
 
 
-class BuildPlainLibrary(build_ext):
-    """Compiles the files side by side. The library is loaded, not imported, so its name carries no Python version."""
+class BuildPlainLibraries(build_ext):
+    """Compiles each file once, side by side. A library is loaded, not imported, so its name has no Python version."""
 
-    def build_extension(self, ext: Extension) -> None:
-        compile_all = self.compiler.compile
+    def build_extensions(self) -> None:
+        compile_all, objects = self.compiler.compile, {}
 
         def compile_each(sources: list[str], **options: object) -> list[str]:
+            new = [source for source in sources if source not in objects]
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                return [file for (file,) in pool.map(lambda source: compile_all([source], **options), sources)]
+                objects.update(zip(new, pool.map(lambda source: compile_all([source], **options)[0], new), strict=True))
+            return [objects[source] for source in sources]
 
         self.compiler.compile = compile_each
-        super().build_extension(ext)
+        super().build_extensions()
 
     def get_ext_filename(self, fullname: str) -> str:
         return f"{Path(*fullname.split('.'))}.so"
 
 
+def library(name: str, folders: list[str], *link_flags: str) -> Extension:
+    return Extension(
+        f"trt_attn.plugins.{name}",
+        sources=sorted(str(file) for folder in folders for file in SOURCES.glob(f"{folder}/*.cc")),
+        depends=sorted(map(str, SOURCES.glob("*/*.h"))),
+        include_dirs=[str(SOURCES)],
+        extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wextra"],
+        extra_link_args=["-pthread", "-ldl", *link_flags],
+        language="c++",
+    )
+
+
 setup(
     ext_modules=[
-        Extension(
-            "trt_attn.plugins.ort.libtrt_attn_ops",
-            sources=sorted(map(str, SOURCES.glob("*.cc"))),
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wextra"],
-            extra_link_args=["-pthread", "-ldl"],
-            language="c++",
-        )
+        library("ort.libtrt_attn_ops", ["core", "cpu", "ort"]),
+        # TensorRT's global registry keeps pointers into it; see csrc/tensorrt/library.cc.
+        library("tensorrt.libtrt_attn_plugins", ["core", "tensorrt"], "-Wl,-z,nodelete"),
     ],
-    cmdclass={"build_ext": BuildPlainLibrary},
+    cmdclass={"build_ext": BuildPlainLibraries},
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 
@@ -34,3 +35,10 @@ def import_extra(module: str, package: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise RequirementError(f"Cannot import {module} ({error}). Install it: pip install {package}") from error
+
+
+def built_library(path: Path) -> str:
+    """The path of one of our C++ libraries, or an error that says how to build it."""
+    if not path.exists():
+        raise RequirementError(f"{path} has not been built. Install trt-attn with pip, or run `make install`.")
+    return str(path)

@@ -20,7 +20,6 @@ from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tens
 from trt_attn.errors import InputError, RequirementError, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import KERNELS, Bundle
-from trt_attn.ops.nodes import new_model
 from trt_attn.plugins import tensorrt as plugins
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import cuda_kernels, session
@@ -28,14 +27,6 @@ from trt_attn.plugins.ort import cuda_kernels, session
 BACKENDS = ("ort-cpu", "ort-cuda", "tensorrt")
 
 Feed = Mapping[str, Tensor]
-
-
-def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """The piece of the graph between those values, without the inputs that it does not read."""
-    graph = ir.convenience.extract(model.graph, inputs, outputs)
-    for value in [value for value in graph.inputs if not value.uses()]:
-        graph.inputs.remove(value)
-    return new_model(graph)
 
 
 class Backend(ABC):

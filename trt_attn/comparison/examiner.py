@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trt_attn import progress
 from trt_attn.comparison import remedies
-from trt_attn.comparison.backends import Backend, Feed, cut
+from trt_attn.comparison.backends import Backend, Feed
 from trt_attn.comparison.determinism import among_others, changed_shares
 from trt_attn.comparison.ledger import Check, Ledger, Output
 from trt_attn.comparison.limits import Tolerances
@@ -23,6 +23,7 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
+from trt_attn.ops.nodes import cut
 
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|failed to allocate|CUDA error: 2\b", re.IGNORECASE)
 

@@ -1,6 +1,6 @@
 """What every op provides. Every Python backend takes its attributes, checks and output shapes from here.
 
-plugins/ort/csrc/contract.cc repeats the checks for the library that runs without Python; the tables in
+plugins/csrc/core/contract.cc repeats the checks for the library that runs without Python; the tables in
 tests/cases.py hold the two together.
 """
 

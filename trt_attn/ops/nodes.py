@@ -60,12 +60,13 @@ def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
     return op, specs
 
 
+def without_symbols(spec: Spec) -> Spec:
+    """With None for each dynamic size."""
+    return Spec(spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
+
+
 def distinct_nodes(graph: ir.Graph) -> list[Node]:
     """Each different op of the graph with its inputs, whose dynamic sizes are None."""
-
-    def without_symbols(spec: Spec) -> Spec:
-        return Spec(spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
-
     return list(
         dict.fromkeys((op, tuple(map(without_symbols, specs))) for op, specs in map(read_node, fused_nodes(graph)))
     )
@@ -92,6 +93,14 @@ def new_model(graph: ir.Graph) -> ir.Model:
     else:
         graph.opset_imports.pop(DOMAIN, None)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="trt-attn")
+
+
+def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
+    """The piece of the graph between those values, without the inputs that it does not read."""
+    graph = ir.convenience.extract(model.graph, inputs, outputs)
+    for value in [value for value in graph.inputs if not value.uses()]:
+        graph.inputs.remove(value)
+    return new_model(graph)
 
 
 def single_node_model(op: Op, inputs: Sequence[Spec]) -> ir.Model:

@@ -1,10 +1,10 @@
-"""The C++ library's CUDA launcher."""
+"""The C++ library's CUDA launcher, under ONNX Runtime's real CUDA provider."""
 
 import pytest
 
 from tests.cases import assert_correct, attention, rope
 from tests.plugins.driver import stand_in
-from tests.plugins.driver.ort_on_cuda import open_session, run, stored_model
+from tests.plugins.driver.ort_on_cuda import STREAM, open_session, run, stored_model
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import single_node_model
 
@@ -25,7 +25,7 @@ def test_one_stored_plan_serves_every_size_on_orts_stream_after_one_self_check(t
     for case in cases:
         assert_correct(case.op, case.inputs(), run(created, case))
     assert [(name.split("_")[0], stream) for name, stream in stand_in.launches] == [
-        (name, stream) for stream in (0, 77, 77) for name in ("quantize", "attention")
+        (name, stream) for stream in (0, STREAM, STREAM) for name in ("quantize", "attention")
     ]
     assert not stand_in.allocations
 
@@ -49,7 +49,7 @@ def test_a_failed_self_check_gives_the_next_variant_and_a_warning(tmp_path, monk
 
 def test_it_stops_if_no_variant_passes(tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULTS", "wrong:rope")
-    with pytest.raises(Exception, match="no kernel passes its self-check"):
+    with pytest.raises(Exception, match="no kernel in .* passes its self-check"):
         run(open_session(stored_model(rope(), tmp_path), tmp_path), rope())
 
 

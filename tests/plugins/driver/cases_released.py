@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from tests.compatibility.release import assert_released_output, captured_feed
 from tests.plugins.driver import stand_in
-from tests.plugins.driver.ort_on_cuda import open_session
-from trt_attn.plugins.ort import session
+from tests.plugins.driver.ort_on_cuda import run_step
 
 
 def test_its_launch_files_and_cubins_run(released):
@@ -18,7 +17,7 @@ def test_its_launch_files_and_cubins_run(released):
         with zipfile.ZipFile(cache / f"{ptx.stem}-sm_90a-released.zip", "w") as entry:
             entry.writestr("ptx", ptx.read_bytes())
             entry.writestr("cubin", ptx.with_suffix(".cubin").read_bytes())
-    model = ir.external_data.load_to_model(ir.load(released / "bundle/model.onnx"))
-    outputs = session.run(open_session(model, released / "bundle/kernels"), captured_feed(released))
+    bundle = released / "bundle"
+    outputs = run_step(ir.load(bundle / "model.onnx"), bundle, captured_feed(released), bundle / "kernels")
     assert_released_output(released, outputs["sample"])
     assert {name.split("_")[0] for name, stream in stand_in.launches if stream} == {"qk", "attention"}

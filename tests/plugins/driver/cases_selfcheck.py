@@ -44,7 +44,7 @@ def test_a_right_kernel_passes_in_another_process(case, caplog):
 def test_a_failure_gives_the_next_variant_and_a_warning_each_time(monkeypatch, caplog, fault, reason):
     monkeypatch.setenv("STAND_IN_FAULTS", f"{fault}:t128")
     assert first(rope()).endswith("t64")
-    monkeypatch.setattr(selfcheck, "_check", None)  # Both verdicts are on disk.
+    monkeypatch.setattr(selfcheck, "_check", lambda *_: pytest.fail("both verdicts are on disk"))
     selfcheck._verdicts.clear()
     assert first(rope()).endswith("t64")
     assert [reason in message for message in caplog.messages] == [True, True]

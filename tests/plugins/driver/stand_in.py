@@ -1,4 +1,4 @@
-"""The driver calls that libcuda.cc forwards. Device memory is host memory, and a cubin runs as its cached PTX.
+"""The CUDA calls that libraries.py forwards. Device memory is host memory, and a cubin runs as its cached PTX.
 
 STAND_IN_FAULTS lists faults to plant: `wrong:TEXT` and `crash:TEXT` for kernels with TEXT in their name,
 `full:` for a GPU with no room for a module, and `exclusive:PID` for a GPU that only that process may use.
@@ -8,6 +8,7 @@ import ctypes
 import inspect
 import os
 import struct
+import threading
 import zipfile
 from functools import lru_cache
 from pathlib import Path
@@ -18,9 +19,13 @@ from tests.ptx import GlobalMemory, Program, Trap
 
 INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, ILLEGAL_ADDRESS = 1, 2, 46, 700
 
+SM_COUNT = 4
+
 launches = []  # (kernel name, stream)
-allocations = {}  # address: the array that owns it
-_extents, _modules, _functions = {}, [None], [None]
+allocations = {}  # the driver's, by address: the array that owns it
+modules = [None]  # the cubins that were loaded
+_arenas, _extents, _functions = {}, {}, [None]
+thread = threading.local()
 _load = lru_cache(maxsize=4)(Program)
 
 
@@ -69,10 +74,22 @@ def cuDeviceGetName(out):
 
 
 def cuDeviceGetAttribute(out, attribute):
-    _put(out, {75: 9, 76: 0}[_int(attribute)])
+    _put(out, {16: SM_COUNT, 75: 9, 76: 0}[_int(attribute)])
+
+
+def cuOccupancyMaxActiveClusters(out, function, config):
+    _put(out, SM_COUNT // ctypes.c_uint.from_address(config).value)
 
 
 def cuCtxGetCurrent(out):
+    _put(out, getattr(thread, "context", 1), ctypes.c_uint64)
+
+
+def cuCtxSetCurrent(context):
+    thread.context = context
+
+
+def cuStreamGetCtx(stream, out):
     _put(out, 1, ctypes.c_uint64)
 
 
@@ -84,14 +101,14 @@ def cuModuleLoadData(out, image):
     if _faults("full"):
         return OUT_OF_MEMORY
     programs, sections, _, _, *sizes = struct.unpack("<QQIHHHHH", ctypes.string_at(image + 32, 30))
-    _modules.append(ctypes.string_at(image, max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])))
-    _put(out, len(_modules) - 1, ctypes.c_uint64)
+    modules.append(ctypes.string_at(image, max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])))
+    _put(out, len(modules) - 1, ctypes.c_uint64)
 
 
 def cuModuleGetFunction(out, module, name):
     for path in Path(os.environ["TRT_ATTN_CACHE"]).glob(f"{ctypes.string_at(name).decode()}-sm_90a-*.zip"):
         with zipfile.ZipFile(path) as entry:
-            if entry.read("cubin") == _modules[module]:
+            if entry.read("cubin") == modules[module]:
                 _functions.append({"ptx": entry.read("ptx").decode(), "shared": 48 * 1024})
                 return _put(out, len(_functions) - 1, ctypes.c_uint64)
     return INVALID_VALUE
@@ -106,7 +123,7 @@ def cuMemAlloc(out, size):
     owner = np.full(size + 256, 255, np.uint8)
     address = -(-owner.ctypes.data // 256) * 256
     allocations[address] = owner
-    noteTensor(address, size)
+    note_buffer(address, size)
     _put(out, address, ctypes.c_uint64)
 
 
@@ -124,8 +141,16 @@ def cuMemcpyHtoD(to, of, size):
 cuMemcpyDtoH = cuMemcpyHtoD
 
 
-def noteTensor(address, size):
+def note_buffer(address, size):
+    """Kernels may use that host memory as the device's."""
     _extents[address] = size
+
+
+def _bytes_from(address):
+    """Up to the end of the buffer. ONNX Runtime carves its tensors out of larger ones."""
+    start = max((each for each in _extents if each <= address), default=0)
+    size = max(start + _extents.get(start, 0) - address, 0)
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
 def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, parameters):
@@ -140,8 +165,7 @@ def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, 
         if size == 4:
             arguments.append(np.int32(ctypes.c_int.from_address(at).value))
             continue
-        address = ctypes.c_uint64.from_address(at).value
-        data = np.frombuffer((ctypes.c_uint8 * _extents.get(address, 0)).from_address(address), np.uint8)
+        data = _bytes_from(ctypes.c_uint64.from_address(at).value)
         arguments.append(np.uint64(memory.input(data) if index < sizes.index(4) else memory.output(data)))
     launches.append((name, stream))
     if any(text in name for text in _faults("crash")):
@@ -152,3 +176,31 @@ def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, 
     except Trap as trap:
         print(trap)
         return ILLEGAL_ADDRESS
+
+
+# The runtime API, as far as ONNX Runtime's CUDA provider needs it.
+
+
+def cudaMalloc(out, size):
+    cuMemAlloc(out, size)
+    address = ctypes.c_uint64.from_address(out).value
+    _arenas[address] = allocations.pop(address)
+
+
+def cudaFree(address):
+    if address:
+        del _arenas[address], _extents[address]
+
+
+cudaMallocHost, cudaHostAlloc, cudaFreeHost = cudaMalloc, cudaMalloc, cudaFree
+cudaMemcpy = cudaMemcpyAsync = cuMemcpyHtoD
+cudaGetDevice, cudaGetDeviceCount, cudaDeviceGetAttribute = cuDeviceGet, cuDeviceGetCount, cuDeviceGetAttribute
+
+
+def cudaMemGetInfo(free, total):
+    _put(free, 1 << 34, ctypes.c_uint64)
+    _put(total, 1 << 34, ctypes.c_uint64)
+
+
+def cudaStreamIsCapturing(stream, out):
+    _put(out, 0)

@@ -4,8 +4,8 @@ The parser is TensorRT-RTX's real one, up to the moment when it asks for a plugi
 full TensorRT's real ones. Only the builder's shape expressions, which Python cannot construct, are stand-ins.
 """
 
+import inspect
 import operator
-import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -53,7 +53,8 @@ class _Scalars(dict):
 def supply_expressions(monkeypatch, trt):
     monkeypatch.setattr(trt, "IDimensionExpr", Expression)
     monkeypatch.setattr(trt, "DimsExprs", lambda rank: [None] * rank)
-    monkeypatch.setattr(sys.modules["tensorrt.plugin._tensor"], "SymExprImpl", lambda each: each._expr)
+    # The real `tensorrt` package only re-exports `tensorrt_bindings.plugin`, so the module has either name.
+    monkeypatch.setattr(inspect.getmodule(trt.plugin.TensorDesc), "SymExprImpl", lambda each: each._expr)
 
 
 def alone(node):

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "contract.h"
+#include "core/contract.h"
 
 namespace trt_attn {
 

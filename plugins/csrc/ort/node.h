@@ -4,8 +4,8 @@
 #include <memory>
 #include <stdexcept>
 
-#include "contract.h"
-#include "ort_abi.h"
+#include "core/contract.h"
+#include "ort/abi.h"
 
 namespace trt_attn {
 

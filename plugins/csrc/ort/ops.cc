@@ -1,9 +1,9 @@
 // The library's entry point for ONNX Runtime: registers the ops in the domain trt_attn, for the CPU and CUDA.
 #include <mutex>
 
-#include "cpu.h"
-#include "cuda_launcher.h"
-#include "ort_inference.h"
+#include "cpu/kernels.h"
+#include "ort/cuda_plan.h"
+#include "ort/inference.h"
 
 namespace trt_attn {
 namespace {
@@ -55,7 +55,7 @@ class CudaKernel {
     Allocate(context, outputs);
     cuda::Handle stream;
     Check(ort::KernelContext_GetGPUComputeStream(context, &stream));
-    Plan(inputs)->variant.Launch(inputs, outputs, stream);
+    Plan(inputs)->Launch(inputs, outputs, stream);
   }
 
  private:
@@ -104,17 +104,14 @@ struct Definition : ort::CustomOp {
   }
 };
 
-template <class Op>
-void Add(ort::CustomOpDomain* domain, const std::string& folder) {
-  Check(ort::CustomOpDomain_Add(domain, new Definition<Op, CpuKernel>(folder)));
-  Check(ort::CustomOpDomain_Add(domain, new Definition<Op, CudaKernel>(folder)));
-}
-
 // Sessions point into a domain and its definitions, so neither is ever released.
 ort::CustomOpDomain* NewDomain(const std::string& folder) {
   ort::CustomOpDomain* domain;
   Check(ort::CreateCustomOpDomain("trt_attn", &domain));
-  Add<FusedQKNormRope>(domain, folder), Add<FlashAttention>(domain, folder), Add<AttentionMerge>(domain, folder);
+  ForEachOp([&](auto op) {
+    Check(ort::CustomOpDomain_Add(domain, new Definition<decltype(op), CpuKernel>(folder)));
+    Check(ort::CustomOpDomain_Add(domain, new Definition<decltype(op), CudaKernel>(folder)));
+  });
   return domain;
 }
 

@@ -12,27 +12,39 @@ namespace trt_attn::cuda {
 
 using Handle = void*;  // a context, module, function or stream
 using Address = uint64_t;
-constexpr int kMajorVersion = 75, kMinorVersion = 76;  // device attributes
-constexpr int kMaxDynamicSharedBytes = 8;              // a function attribute
+constexpr int kSmCount = 16, kMajorVersion = 75, kMinorVersion = 76;  // device attributes
+constexpr int kMaxDynamicSharedBytes = 8;                             // a function attribute
+
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream = nullptr;
+  void* attributes = nullptr;
+  unsigned attribute_count = 0;
+};
 
 inline void* Symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  void* symbol = library ? dlsym(library, name) : nullptr;
-  if (!symbol) throw std::runtime_error(std::string("libcuda.so.1 with ") + name + " was not found; install the driver");
-  return symbol;
+  return library ? dlsym(library, name) : nullptr;
 }
 
-// Calls throw if the driver reports an error.
+// Calls throw if the driver lacks the function, or reports an error.
 template <class... Arguments>
 class Function {
  public:
   explicit Function(const char* name) : name_(name), call_(reinterpret_cast<int (*)(Arguments...)>(Symbol(name))) {}
 
   void operator()(Arguments... arguments) const {
+    if (!call_) throw std::runtime_error(std::string("libcuda.so.1 with ") + name_ + " was not found; install the driver");
     if (const int status = call_(arguments...))
       throw std::runtime_error(std::string(name_) + " failed with CUDA error " + std::to_string(status));
   }
-  void IgnoringErrors(Arguments... arguments) const { call_(arguments...); }
+  void IgnoringErrors(Arguments... arguments) const {
+    if (call_) call_(arguments...);
+  }
 
  private:
   const char* name_;
@@ -41,18 +53,25 @@ class Function {
 
 struct Driver {
   Function<Handle*> CurrentContext{"cuCtxGetCurrent"};
+  Function<Handle> SetCurrentContext{"cuCtxSetCurrent"};
+  Function<Handle, Handle*> StreamContext{"cuStreamGetCtx"};
   Function<int*> CurrentDevice{"cuCtxGetDevice"};
   Function<int*, int, int> DeviceAttribute{"cuDeviceGetAttribute"};
   Function<Handle*, const void*> LoadModule{"cuModuleLoadData"};
   Function<Handle> UnloadModule{"cuModuleUnload"};
   Function<Handle*, Handle, const char*> FindFunction{"cuModuleGetFunction"};
   Function<Handle, int, int> SetFunctionAttribute{"cuFuncSetAttribute"};
+  Function<int*, Handle, const LaunchConfig*> MaxActiveClusters{"cuOccupancyMaxActiveClusters"};
   Function<Address*, size_t> Allocate{"cuMemAlloc_v2"};
   Function<Address> Free{"cuMemFree_v2"};
   Function<Address*, size_t, Handle> AllocateInOrder{"cuMemAllocAsync"};
   Function<Address, Handle> FreeInOrder{"cuMemFreeAsync"};
   Function<Address, const void*, size_t> Upload{"cuMemcpyHtoD_v2"};
   Function<void*, Address, size_t> Download{"cuMemcpyDtoH_v2"};
+  // After the rank and the address: sizes, strides, box, element steps, interleave, swizzle, L2 promotion and fill.
+  Function<TensorMap*, int, uint32_t, Address, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int,
+           int, int, int>
+      EncodeTensorMap{"cuTensorMapEncodeTiled"};
   Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**> Launch{
       "cuLaunchKernel"};
 };
@@ -60,6 +79,19 @@ struct Driver {
 inline const Driver& driver() {
   static const Driver loaded;
   return loaded;
+}
+
+inline Handle CurrentContext() {
+  Handle context;
+  driver().CurrentContext(&context);
+  return context;
+}
+
+inline int DeviceAttribute(int attribute) {
+  int device, value;
+  driver().CurrentDevice(&device);
+  driver().DeviceAttribute(&value, attribute, device);
+  return value;
 }
 
 // Device memory. With a stream it is allocated and freed in that stream's order, which not every device can do.

@@ -1,7 +1,7 @@
 // AttentionMerge on the CPU. A task takes a run of rows, each one head of one query, and adds the partials in order.
 #pragma once
 
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace trt_attn {
 namespace {

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <random>
 
-#include "cuda_launcher.h"
+#include "ort/cuda_plan.h"
 
 #define TRT_ATTN_LANES 4
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace trt_attn {
 namespace {
@@ -67,7 +67,8 @@ Tensors Side(const std::deque<Pair>& pairs, Tensor Pair::*side) {
 
 }  // namespace
 
-void SelfCheck(const LaunchFile& file, const LoadedVariant& variant, const Reference& reference) {
+void SelfCheck(const CudaPlan& plan, const Reference& reference) {
+  const LaunchFile& file = plan.file;
   std::mt19937 generator;
   std::deque<Pair> inputs, outputs;
   for (const Tensor& like : reference.outputs(file.sample)) outputs.emplace_back(like).Upload();
@@ -75,7 +76,7 @@ void SelfCheck(const LaunchFile& file, const LoadedVariant& variant, const Refer
     inputs.emplace_back(file.sample[index]).Randomise(generator, file.gains[index]);
     inputs.back().Upload();
   }
-  variant.Launch(Side(inputs, &Pair::device), Side(outputs, &Pair::device), nullptr);
+  plan.Launch(Side(inputs, &Pair::device), Side(outputs, &Pair::device), nullptr);
   reference.run(Side(inputs, &Pair::host), Side(outputs, &Pair::host));
 
   for (size_t index = 0; index < outputs.size(); ++index) {

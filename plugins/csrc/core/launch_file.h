@@ -1,44 +1,70 @@
-// The .launch files that say which cubins run a node, and how. plugins/ort/cuda_kernels.py writes and describes them.
+// Which cubins run a node, and how. plugins/cuda/launch_file.py writes this text, and describes it.
 #pragma once
 
 #include <cstring>
 #include <map>
+#include <variant>
 
-#include "contract.h"
+#include "core/expression.h"
 
 namespace trt_attn {
 
+// Counts a node's inputs, then its outputs, then the workspace.
+struct PointerIndex {
+  size_t value;
+};
+
+struct StoredTensorMap {
+  PointerIndex tensor;
+  uint64_t offset;
+  unsigned element_bytes, swizzle_bytes;
+  std::vector<Expression> sizes, strides;
+  std::vector<uint32_t> box;
+};
+
 struct StoredKernel {
-  std::string path, name, blocks;
-  unsigned threads = 0, shared_bytes = 0;
-  std::vector<std::string> arguments;
+  std::string cubin, name;
+  unsigned threads, shared_bytes;
+  Expression blocks;
+  std::vector<std::variant<PointerIndex, Expression>> arguments = {};
+  std::vector<StoredTensorMap> tensor_maps = {};
+  unsigned cluster = 1;
+  bool persistent = false;
 };
 
 struct StoredVariant {
-  std::string temporary_words;
-  std::vector<StoredKernel> kernels;
+  Expression workspace_words;
+  std::vector<StoredKernel> kernels = {};
+
+  const std::string& name() const { return kernels.back().name; }
+  size_t WorkspaceBytes(const Tensors& inputs) const { return 4 * workspace_words(inputs); }
+};
+
+struct StoredOutput {
+  DType dtype;
+  std::vector<Expression> shape;
 };
 
 struct LaunchFile {
-  std::string path, node;
+  std::string node;
   Tensors inputs, sample;  // dtypes and shapes only
   std::vector<int> gains;  // of the sample's late keys
   std::vector<double> limits;
+  std::vector<StoredOutput> outputs;
+  std::vector<std::pair<std::string, size_t>> cubins;  // their names and sizes, where they lie back to back
   std::vector<StoredVariant> variants;
+
+  // Throws std::logic_error if the text is damaged, or from a later version.
+  explicit LaunchFile(const std::string& text);
 
   bool Accepts(const Tensors& tensors) const;
 };
-
-// The file in `folder`/sm_XY for this node and these inputs. Throws if there is none.
-LaunchFile FindLaunchFile(const std::string& folder, int arch, const std::string& node, const Tensors& inputs);
-
-int64_t Evaluate(const std::string& postfix, const Tensors& inputs);
 
 // The text of a file's "node" line, with defaults spelled out.
 template <class Op>
 std::string NodeLine(Op op, DType dtype) {
   op.precision = op.precision.value_or(Name(dtype));
-  if constexpr (std::is_same_v<Op, FusedQKNormRope>) op.num_kv_heads = op.KvHeads();
+  op.FillDefaults();
   struct {
     std::string operator()(int64_t value) const { return std::to_string(value); }
     std::string operator()(const std::optional<int64_t>& value) const { return std::to_string(*value); }

@@ -2,7 +2,7 @@
 // that shares a norm is read twice, the second time from L1, and goes from registers straight to the output.
 #pragma once
 
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace trt_attn {
 namespace {

@@ -3,11 +3,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu.h"
+#include "cpu/kernels.h"
 
 #define TRT_ATTN_LANES 4
-#include "cpu_attention.h"
-#include "cpu_merge.h"
-#include "cpu_qk_norm_rope.h"
+#include "cpu/attention.h"
+#include "cpu/merge.h"
+#include "cpu/qk_norm_rope.h"
 
 const trt_attn::CpuKernels trt_attn::kPortableKernels{"portable", QKNormRope, Attention, Merge};

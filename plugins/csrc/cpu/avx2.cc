@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu.h"
+#include "cpu/kernels.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -18,9 +18,9 @@
 #endif
 
 #define TRT_ATTN_LANES 8
-#include "cpu_attention.h"
-#include "cpu_merge.h"
-#include "cpu_qk_norm_rope.h"
+#include "cpu/attention.h"
+#include "cpu/merge.h"
+#include "cpu/qk_norm_rope.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop

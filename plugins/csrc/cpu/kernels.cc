@@ -1,4 +1,4 @@
-#include "cpu.h"
+#include "cpu/kernels.h"
 
 #include <atomic>
 #include <cstdlib>

@@ -24,6 +24,8 @@ using Tensors = std::vector<Tensor>;
 struct Promises {
   std::optional<std::string> precision;
   int64_t deterministic = 0;
+
+  void FillDefaults() {}  // those that depend on other attributes
 };
 
 struct FusedQKNormRope : Promises {
@@ -43,6 +45,7 @@ struct FusedQKNormRope : Promises {
     field("precision", precision), field("deterministic", deterministic);
   }
   int64_t KvHeads() const { return num_kv_heads.value_or(num_heads); }
+  void FillDefaults() { num_kv_heads = KvHeads(); }
   size_t OutputCount() const { return 3; }
   void CheckAttributes() const;
   // Checks the inputs, and returns the outputs' dtypes and shapes.
@@ -86,6 +89,15 @@ struct AttentionMerge : Promises {
   Tensors Outputs(const Tensors& inputs) const;
 };
 
+// Every host finds its ops here.
+template <class F>
+void ForEachOp(F&& visit) {
+  visit(FusedQKNormRope{}), visit(FlashAttention{}), visit(AttentionMerge{});
+}
+
 std::string Name(DType dtype);
+
+// A shape for messages; a size of -1 is any.
+std::string Show(const Shape& shape);
 
 }  // namespace trt_attn

@@ -6,7 +6,7 @@
 #include <system_error>
 #include <thread>
 
-#include "cpu.h"
+#include "cpu/kernels.h"
 
 namespace trt_attn {
 namespace {
@@ -46,8 +46,7 @@ void OnThreads(size_t threads, size_t count, const std::function<void(size_t)>& 
 }
 
 template <class Op>
-void Run(const PlainAttribute* attributes, const PlainTensor* tensors, size_t num_inputs, size_t threads) {
-  Op op;
+void Run(Op op, const PlainAttribute* attributes, const PlainTensor* tensors, size_t num_inputs, size_t threads) {
   op.Fields([attributes](const char* name, auto& member) {
     for (const PlainAttribute* attribute = attributes; attribute->name; ++attribute)
       if (!std::strcmp(attribute->name, name)) Assign(member, *attribute);
@@ -70,10 +69,13 @@ extern "C" __attribute__((visibility("default"))) const char* trt_attn_run_on_cp
                                                                                   size_t num_inputs, size_t threads) {
   thread_local char message[512];
   try {
-    const auto run = !std::strcmp(op_type, FlashAttention::kName)   ? Run<FlashAttention>
-                     : !std::strcmp(op_type, AttentionMerge::kName) ? Run<AttentionMerge>
-                                                                    : Run<FusedQKNormRope>;
-    run(static_cast<const PlainAttribute*>(attributes), static_cast<const PlainTensor*>(tensors), num_inputs, threads);
+    bool found = false;
+    ForEachOp([&](auto op) {
+      if (std::strcmp(op_type, op.kName)) return;
+      Run(op, static_cast<const PlainAttribute*>(attributes), static_cast<const PlainTensor*>(tensors), num_inputs, threads);
+      found = true;
+    });
+    if (!found) throw std::invalid_argument("the library has no such op; build it again with `make install`");
     return nullptr;
   } catch (const std::exception& error) {
     std::snprintf(message, sizeof message, "%s: %s.", op_type, error.what());

@@ -8,7 +8,7 @@
 // it sits, and each tile's are added up apart, so rounding error grows with the number of tiles, not of keys.
 #pragma once
 
-#include "cpu_vector.h"
+#include "cpu/vector.h"
 
 namespace trt_attn {
 namespace {

@@ -1,4 +1,4 @@
-#include "contract.h"
+#include "core/contract.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,12 +13,6 @@ using std::to_string;
 constexpr int64_t kAny = -1;
 
 [[noreturn]] void Fail(const string& message) { throw std::invalid_argument(message); }
-
-string Show(const Shape& shape) {
-  string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + (size == kAny ? "?" : to_string(size));
-  return "[" + text + "]";
-}
 
 void ExpectOneOf(const string& name, const string& value, const std::vector<string>& allowed) {
   if (std::count(allowed.begin(), allowed.end(), value)) return;
@@ -72,6 +66,12 @@ void CheckPrecision(const Promises& op, DType dtype) {
 }
 
 }  // namespace
+
+string Show(const Shape& shape) {
+  string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + (size == kAny ? "?" : to_string(size));
+  return "[" + text + "]";
+}
 
 string Name(DType dtype) {
   switch (dtype) {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <string>
 
-#include "ort_node.h"
+#include "ort/node.h"
 
 namespace trt_attn {
 
