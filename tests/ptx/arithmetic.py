@@ -117,6 +117,11 @@ def insert_bits(kernel, operands, dtype):
     return compute(kernel, operands, [dtype, dtype, "u32", "u32"], insert)
 
 
+@opcode(r"popc\.b32")
+def count_bits(kernel, operands):
+    return compute(kernel, operands, ["b32"], lambda x: np.bitwise_count(x).astype(np.uint32))
+
+
 @opcode(r"prmt\.b32")
 def permute_bytes(kernel, operands):
     def permute(a, b, selector):
@@ -142,7 +147,7 @@ def select(kernel, operands, dtype):
 
 
 @opcode(rf"mov\.(?:{WORD}|(pred))")
-@opcode(r"cvta\.to\.global\.(u64)()")
+@opcode(r"cvta\.(?:to\.global|param|shared|to\.shared::cluster)\.(u64)()")
 def move(kernel, operands, word, predicate):
     dtype, (to, of) = word or predicate, operands
     if isinstance(of, list):
@@ -191,14 +196,26 @@ def round_to_tf32(kernel, operands):
     return compute(kernel, operands, ["f32"], nearest_away)
 
 
-@opcode(r"vote\.sync\.any\.pred", whole_warp=True)
-def vote(kernel, operands):
-    def anyone(votes, members):
+_VOTES = {"any.pred": np.any, "all.pred": np.all, "ballot.b32": lambda x: np.packbits(x, bitorder="little").view("u4")}
+
+
+@opcode(r"vote\.sync\.(any\.pred|all\.pred|ballot\.b32)", whole_warp=True)
+def vote(kernel, operands, mode):
+    def count(votes, members):
         if (members != 0xFFFFFFFF).any():
             raise Trap("not modelled: a vote in part of a warp")
-        return np.full(32, votes.any())
+        return np.full(32, _VOTES[mode](votes))
 
-    return compute(kernel, operands, ["pred", "b32"], anyone)
+    return compute(kernel, operands, ["pred", "b32"], count)
+
+
+@opcode(r"elect\.sync", whole_warp=True)
+def elect(kernel, operands):
+    """The manual promises only that it is the same lane each time, so this is not lane 0."""
+    (lane, chosen), members = (target(kernel, each) for each in operands[0].split("|")), operands[1]
+    if int(members, 0) & 0xFFFFFFFF != 0xFFFFFFFF:
+        raise ValueError(members)
+    return lambda warp: (lane(warp, np.full(32, 5, np.uint32)), chosen(warp, LANES == 5))
 
 
 @opcode(r"shfl\.sync\.(bfly|idx)\.b32", whole_warp=True)

@@ -9,13 +9,14 @@ import re
 import ml_dtypes
 import numpy as np
 
-from tests.ptx.memory import SharedMemory, Trap
+from tests.ptx.memory import Trap
 
 TYPES = {"pred": np.bool_, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 for _bits in (8, 16, 32, 64):
     TYPES |= {f"{kind}{_bits}": getattr(np, f"{'int' if kind == 's' else 'uint'}{_bits}") for kind in "sub"}
 RAW = {1: np.bool_, 16: np.uint16, 32: np.uint32, 64: np.uint64}
-SPECIAL = ("%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid")
+SPECIAL = ("%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%cluster_ctarank", "%cluster_ctaid.x")
+PARAMETERS = 1 << 60  # where the tensor maps among a kernel's parameters lie, 128 bytes apart
 LANES = np.arange(32)
 
 _decoders = []
@@ -56,7 +57,9 @@ def source(kernel, operand, type_name):
             return lambda warp: warp.registers[operand].astype(f"u{dtype.itemsize}").view(dtype)
         return lambda warp: warp.registers[operand].view(dtype)
     if operand in kernel.shared_symbols:
-        number = SharedMemory.BASE
+        return lambda warp: np.full(32, warp.block.shared.base, dtype)
+    if kernel.parameters.get(operand) == 128:
+        number = PARAMETERS + 128 * list(kernel.parameters).index(operand)
     elif operand[:2] == "0f":
         number = int(operand[2:], 16)
     elif dtype.kind in "iub":

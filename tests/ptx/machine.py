@@ -1,4 +1,4 @@
-"""Warps, blocks and the launch."""
+"""Warps, blocks, clusters and the launch."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import numpy as np
 from tests.ptx.decode import LANES, RAW, decode, source
 from tests.ptx.memory import SharedMemory, Trap
 from tests.ptx.parser import parse
+from tests.ptx.sync import Barrier
 
 
 class _Step(NamedTuple):
@@ -29,9 +30,9 @@ class Warp:
     """Lanes that branch apart run one path after the other, and join where their paths meet."""
 
     def __init__(self, block, index):
-        self.block, self.index = block, index
+        self.block, self.index = block, index  # The index counts through the cluster.
         self.registers = _Registers(block.program.kernel.register_bits)  # The arrays are never changed in place.
-        self.clock = np.zeros((2, block.threads // 32), int)  # See SharedMemory.
+        self.clock = np.zeros((2, block.cluster.warp_count), int)  # See SharedMemory.
         self.clock[0, index] = 1
         self.pc = 0
         self.path = None  # the lanes on the running path; None means all
@@ -40,6 +41,9 @@ class Warp:
         self.done = False
         self.blocked_until = None  # a function that says when the warp may go on
         self.copies, self.products = [[]], [[]]  # cp.async and wgmma groups in flight; the last is uncommitted
+        self.stores = [[]]  # likewise, of bulk copies out of shared memory
+        self.initialised = 0  # its clock at the last fence.mbarrier_init
+        self.cluster_phase = None  # that of its arrival at the cluster's barrier, until it has waited
         self.fenced, self.pinned = {}, set()  # See tensor.py.
 
     @property
@@ -108,53 +112,110 @@ class Warp:
 
 
 class Block:
-    def __init__(self, program, memory, arguments, index, blocks, threads, shared_bytes, profile):
-        self.program, self.memory, self.arguments, self.threads = program, memory, arguments, threads
-        self.shared = SharedMemory(shared_bytes, threads // 32, profile)
+    def __init__(self, cluster, rank, shared):
+        self.cluster, self.rank, self.shared = cluster, rank, shared
+        self.program, self.memory, self.arguments, self.threads = cluster.launch
         self.barriers, self.mbarriers = {}, {}
-        self.warps = [Warp(self, number) for number in range(threads // 32)]
-        for warp in self.warps:
-            special = {"%tid.x": LANES + 32 * warp.index, "%ntid.x": threads, "%laneid": LANES}
-            for name, value in (special | {"%ctaid.x": index, "%nctaid.x": blocks}).items():
-                warp.registers[name] = np.full(32, value, np.uint32)
+        count = self.threads // 32
+        self.warps = [Warp(self, rank * count + number) for number in range(count)]
+        self.visited_at = np.zeros(cluster.warp_count, int)  # when each warp of a peer last reached into this block
+
+    @property
+    def done(self):
+        return all(warp.done for warp in self.warps)
+
+    def check_exit(self):
+        """A block's shared memory goes with it, so whatever is aimed at that must be known to be over."""
+        if (self.visited_at > np.max([warp.clock[0] for warp in self.warps], 0)).any():
+            raise Trap("a block exited while its peer may still write to it")
+        if any(barrier.copies for barrier in self.mbarriers.values()):
+            raise Trap("missing wait: a block exited while a copy into it was in flight")
+
+
+class _Launch(NamedTuple):
+    program: object
+    memory: object
+    arguments: dict
+    threads: int
+
+
+class Cluster:
+    """Blocks that run together and can reach each other's shared memory. Without clusters, each block is one."""
+
+    def __init__(self, launch, indices, grid, shared_bytes, profile):
+        self.launch, self.warp_count = launch, len(indices) * launch.threads // 32
+        self.barrier = Barrier(len(indices) * launch.threads)
+        self.blocks = [
+            Block(self, rank, SharedMemory(shared_bytes, rank, self.warp_count, profile))
+            for rank in range(len(indices))
+        ]
+        for block, index in zip(self.blocks, indices, strict=True):
+            special = {"%ntid.x": launch.threads, "%laneid": LANES, "%ctaid.x": index, "%nctaid.x": grid}
+            special |= {"%cluster_ctarank": block.rank, "%cluster_ctaid.x": block.rank}
+            for number, warp in enumerate(block.warps):
+                for name, value in (special | {"%tid.x": LANES + 32 * number}).items():
+                    warp.registers[name] = np.full(32, value, np.uint32)
+
+    def visit(self, warp, rank):
+        """The block of that rank, which `warp` is about to write to."""
+        if not 0 <= rank < len(self.blocks):
+            raise Trap(f"a cluster of {len(self.blocks)} has no block {rank}")
+        if (block := self.blocks[rank]) is not warp.block:
+            if block.done:
+                raise Trap("a block exited while its peer may still write to it")
+            block.visited_at[warp.index] = warp.now
+        return block
 
     def run(self, reverse):
-        while waiting := [warp for warp in (self.warps[::-1] if reverse else self.warps) if not warp.done]:
+        warps = [warp for block in self.blocks for warp in block.warps][:: -1 if reverse else 1]
+        while waiting := [warp for warp in warps if not warp.done]:
             warp = next((warp for warp in waiting if warp.blocked_until is None or warp.blocked_until()), None)
             if warp is None:
-                raise Trap("deadlock at " + "; ".join(f"warp {w.index}: `{w.instruction.text}`" for w in waiting))
+                raise Trap(self._deadlock(waiting))
             warp.blocked_until = None
             try:
                 warp.run()
-                if warp.done and any(warp.copies + warp.products):
+                if warp.done and any(warp.copies + warp.products + warp.stores):
                     raise Trap("missing wait: the warp ended with asynchronous work in flight")
+                if warp.done and warp.block.done:
+                    warp.block.check_exit()
             except Trap as trap:
                 raise Trap(f"{trap} (warp {warp.index}, `{warp.instruction.text[:120]}`)") from None
 
+    def _deadlock(self, waiting):
+        owed = [each.bytes for block in self.blocks for each in block.mbarriers.values() if each.bytes]
+        cause = f", with transaction counts of {owed} bytes," if owed else ""
+        return f"deadlock{cause} at " + "; ".join(f"warp {w.index}: `{w.instruction.text}`" for w in waiting)
+
 
 class Program:
-    def __init__(self, ptx, require_proxy_fences=True):
+    def __init__(self, ptx, require_proxy_fences=True, cluster=1):
+        """`cluster` is the launch attribute, for a kernel that does not fix its own."""
         self.require_proxy_fences = require_proxy_fences
         self.kernel = parse(ptx)
+        self.cluster = self.kernel.cluster or cluster
         self.steps = [
             _Step(*decode(self.kernel, each), each.guard and source(self.kernel, each.guard, "pred"))
             for each in self.kernel.instructions
         ]
 
     def launch(self, memory, arguments, blocks, threads, shared_bytes=0, *, reverse=False, only=None, profile=None):
-        """Run a one-dimensional grid, or `only` some of its blocks.
+        """Run a one-dimensional grid, or `only` the clusters that start at some of its blocks.
 
-        `arguments` are NumPy scalars, each as wide as its parameter. `reverse` gives the last warp priority.
+        `arguments` are NumPy scalars, each as wide as its parameter, and `TiledMap`s. `reverse` gives the last warp
+        priority.
         """
         sizes = list(self.kernel.parameters.values())
         if [argument.itemsize for argument in arguments] != sizes:
             raise Trap(f"the kernel takes arguments of {sizes} bytes, and got {arguments}")
         if threads % 32 or threads > (self.kernel.thread_limit or 1024):
             raise Trap(f"cannot launch {threads} threads; the kernel allows {self.kernel.thread_limit}")
-        named = dict(zip(self.kernel.parameters, arguments, strict=True))
+        if blocks % (size := self.cluster):
+            raise Trap(f"{blocks} blocks do not make whole clusters of {size}")
+        launch = _Launch(self, memory, dict(zip(self.kernel.parameters, arguments, strict=True)), threads)
         with np.errstate(all="ignore"):
-            for index in range(blocks) if only is None else only:
+            for first in (index for index in (range(blocks) if only is None else only) if index % size == 0):
                 memory.sectors = None if profile is None else set()
-                Block(self, memory, named, index, blocks, threads, shared_bytes, profile).run(reverse)
+                Cluster(launch, range(first, first + size), blocks, shared_bytes, profile).run(reverse)
                 if profile is not None:
                     profile.global_bytes += 32 * len(memory.sectors)

@@ -17,13 +17,18 @@ class Profile:
 
     shared_accesses: int = 0
     bank_conflicts: Counter = field(default_factory=Counter)  # extra passes, by instruction
-    global_bytes: int = 0  # each 32-byte sector that a block reads or writes counts once for that block
+    global_bytes: int = 0  # each 32-byte sector that a cluster reads or writes counts once for that cluster
 
 
 def untouched(size):
     """Zero bytes that take memory only once they are written, so that a test can have tensors of any size."""
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
     return np.frombuffer(mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | no_reserve), np.uint8)[:size]
+
+
+def swizzled(addresses, span):
+    """Within each `span` bytes, 16-byte chunks trade places by the low bits of the number of the 128-byte line."""
+    return addresses ^ (addresses >> 7 & span // 16 - 1) << 4 if span else addresses
 
 
 def _check_alignment(addresses, size):
@@ -81,17 +86,22 @@ class SharedMemory:
     """Finds races with vector clocks, word by word.
 
     `warp.clock[0][w]` is the last moment of warp w that this warp has synchronised with. `warp.clock[1]` is the same,
-    counting only paths through a fence.proxy.async, which is what the tensor cores' asynchronous reads need.
+    counting only paths through a fence.proxy.async, which is what wgmma and bulk copies need after an ordinary write.
     """
 
     BASE = 1024  # Hardware reserves the first kilobyte, so a kernel must not assume that its memory starts at 0.
+    RANK_SHIFT = 24  # An address names its block of the cluster, from this bit up.
     _UNWRITTEN, _IN_FLIGHT = -1, -2
 
-    def __init__(self, size, warps, profile):
+    def __init__(self, size, rank, warps, profile):
+        self.window = rank << self.RANK_SHIFT
+        self.base = self.window + self.BASE
         self._data = np.zeros(size // 4, np.uint32)
         self._writer = np.full(size // 4, self._UNWRITTEN)
         self._written_at = np.zeros(size // 4, int)
-        self._read_at = np.zeros((warps, size // 4), int)
+        self._read_at = np.zeros((warps, size // 4), np.int32)
+        self._by_bulk_copy = np.zeros(size // 4, bool)
+        self.being_stored = np.zeros(size // 4, int)  # how many bulk copies are still reading each word
         self._profile = profile
 
     def words(self, addresses, size):
@@ -99,7 +109,7 @@ class SharedMemory:
         if size < 4:
             raise Trap("not modelled: a shared store narrower than a word")
         _check_alignment(addresses, size)
-        offsets = addresses - self.BASE
+        offsets = addresses - self.base
         if offsets.min() < 0 or offsets.max() + size > 4 * len(self._data):
             raise Trap(f"out-of-bounds shared access at byte {offsets.max()} of {4 * len(self._data)}")
         return (offsets >> 2)[:, None] + np.arange(size // 4)
@@ -117,27 +127,30 @@ class SharedMemory:
     def read(self, warp, words, needs_proxy_fence=False):
         writers, times = self._writer[words], self._written_at[words]
         if writers.min() == self._IN_FLIGHT:
-            raise Trap("missing wait: read of shared memory that cp.async is still filling")
+            raise Trap("missing wait: read of shared memory that a copy is still filling")
         if writers.min() == self._UNWRITTEN:
             raise Trap("read of unwritten shared memory: a missing write, or a missing barrier after another warp's")
         if (warp.clock[0][writers] < times).any():
             raise Trap("missing barrier: read of shared memory races with another warp's write")
-        if needs_proxy_fence and (warp.clock[1][writers] < times).any():
-            raise Trap("missing fence.proxy.async between a write to shared memory and wgmma")
+        if needs_proxy_fence and ((warp.clock[1][writers] < times) & ~self._by_bulk_copy[words]).any():
+            raise Trap("missing fence.proxy.async between a write to shared memory and wgmma or a bulk copy")
         self._read_at[warp.index, words] = warp.now
         return self._data[words]
 
     def begin_write(self, warp, words, changing=True):
         writers = self._writer[words]
         if writers.min() == self._IN_FLIGHT:
-            raise Trap("missing wait: write to shared memory that cp.async is still filling")
+            raise Trap("missing wait: write to shared memory that a copy is still filling")
+        if self.being_stored[words].any():
+            raise Trap("missing wait: write to shared memory that a bulk copy is still reading")
         if (changing & (warp.clock[0][writers] < self._written_at[words])).any():
             raise Trap("missing barrier: write to shared memory races with another warp's write")
         if (self._read_at[:, words.ravel()] > warp.clock[0][:, None]).any():
             raise Trap("missing barrier: write to shared memory races with another warp's read")
         self._writer[words] = self._IN_FLIGHT
 
-    def finish_write(self, warp, words, values, time=None):
+    def finish_write(self, warp, words, values, time=None, bulk=False):
+        self._by_bulk_copy[words] = bulk
         self._data[words], self._writer[words], self._written_at[words] = values, warp.index, time or warp.now
 
     def write(self, warp, words, values):

@@ -9,6 +9,8 @@ from tests.ptx.memory import Trap
 _ENTRY = re.compile(r"(?s)(.*?)\.visible \.entry (\w+)\((.*?)\)(.*?)\{(.*)\}\s*")
 # A global variable may be declared; its use is an unknown operand.
 _MODULE_LINE = re.compile(r"\.(version|target|address_size|global) .*|\.extern \.shared \.align \d+ \.b8 (\w+)\[\];")
+_DIRECTIVES = {".maxntid", ".reqntid", ".minnctapersm", ".maxnreg", ".explicitcluster", ".reqnctapercluster"}
+_PARAMETER = re.compile(r"\.param (?:\.[ubs](32|64) [^,]*?(\w+)|\.align \d+ \.b8 (\w+)\[(\d+)\])\s*(?:,|$)")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
 
@@ -18,7 +20,7 @@ class Instruction:
     text: str
     guard: str | None  # a predicate, with "!" if negated
     opcode: str
-    operands: list  # strings; a vector is a list of them, and an address a (base, offset) tuple
+    operands: list  # strings; a vector is a list of them; an address is (base, offset) or (tensor map, coordinates)
     scopes: list  # for each enclosing { }, from the outermost: its local names and what they stand for
 
 
@@ -28,6 +30,7 @@ class Kernel:
     parameters: dict[str, int]  # name: bytes
     shared_symbols: list[str]
     thread_limit: int | None
+    cluster: int | None  # blocks, if the kernel fixes that
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
     register_bits: dict[str, int] = field(default_factory=dict)  # 1 for a predicate
@@ -42,15 +45,16 @@ def parse(ptx):
         if not (match := _MODULE_LINE.fullmatch(line)):
             raise Trap(f"not modelled: {line}")
         shared += filter(None, [match[2]])
-    if unknown := set(re.findall(r"\.\w+", directives)) - {".maxntid", ".reqntid", ".minnctapersm", ".maxnreg"}:
+    if unknown := set(re.findall(r"\.\w+", directives)) - _DIRECTIVES:
         raise Trap(f"not modelled: {unknown}")
     limit = re.search(r"ntid (\d+)", directives)
-    sizes = {
-        name: int(bits) // 8 for bits, name in re.findall(r"\.param \.[ubs](32|64) [^,]*?(\w+)\s*(?:,|$)", parameters)
-    }
+    cluster = re.search(r"reqnctapercluster (\d+)", directives)
+    sizes = {name or array: int(size or int(bits) // 8) for bits, name, array, size in _PARAMETER.findall(parameters)}
+    if re.search(r"\.align (?!64|128)\d+ \.b8 \w+\[128\]", parameters):
+        raise Trap("a tensor map must be aligned to 64 bytes")
     if len(sizes) != parameters.count(".param"):
         raise Trap(f"not modelled: a parameter of {parameters}")
-    kernel = Kernel(name, sizes, shared, limit and int(limit[1]))
+    kernel = Kernel(name, sizes, shared, limit and int(limit[1]), cluster and int(cluster[1]))
     _parse_body(body, kernel)
     for instruction in kernel.instructions:  # Labels may come after their use, so names are resolved last.
         instruction.guard = _resolve(instruction.guard, instruction.scopes)
@@ -83,6 +87,8 @@ def _parse_body(body, kernel):
 def _operand(text):
     if text[0] == "{":
         return _OPERAND.findall(text[1:-1])
+    if text[0] == "[" and "{" in text:
+        return tuple(map(_operand, _OPERAND.findall(text[1:-1])))
     if text[0] == "[":
         base, _, offset = text[1:-1].replace(" ", "").partition("+")
         return base, int(offset or "0", 0)

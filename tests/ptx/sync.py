@@ -5,27 +5,32 @@ from functools import partial
 
 import numpy as np
 
+from tests.ptx.arithmetic import compute
 from tests.ptx.decode import address, opcode, source, target
-from tests.ptx.memory import Trap
+from tests.ptx.memory import SharedMemory, Trap
 
 
 @dataclass
 class Barrier:
-    """Counts arrivals, and passes on what the arriving warps had seen. Serves bar.sync and mbarrier."""
+    """Counts arrivals, and passes on what the arriving warps had seen. Serves every kind of barrier."""
 
     expected: int
     arrived: int = 0
+    bytes: int = 0  # the transaction count: expected, less copied. Copies may come first.
     phase: int = 0
     gathering: object = 0  # the clock of the current phase
     released: object = 0  # the clock of the last complete one
     copies: list = field(default_factory=list)  # (phase, finish): they land when that phase is waited for
 
-    def arrive(self, warp, count):
+    def arrive(self, clock, count, transaction_bytes=0):
         self.arrived += count
-        self.gathering = np.maximum(self.gathering, warp.release())
+        self.bytes += transaction_bytes
+        self.gathering = np.maximum(self.gathering, clock)
         if self.arrived > self.expected:
             raise Trap(f"{self.arrived} arrivals at a barrier that expects {self.expected}")
-        if self.arrived == self.expected:
+        if abs(self.bytes) >= 2**20:
+            raise Trap(f"a transaction count of {self.bytes} bytes is out of range")
+        if self.arrived == self.expected and not self.bytes:
             self.arrived, self.phase, self.released = 0, self.phase + 1, self.gathering
 
 
@@ -63,7 +68,7 @@ def named_barrier(kernel, operands, mode):
         barrier = barriers.setdefault(key, Barrier(threads))
         if barrier.expected != threads:
             raise Trap(f"barrier {key} is used for {barrier.expected} and for {threads} threads at once")
-        barrier.arrive(warp, 32)
+        barrier.arrive(warp.release(), 32)
         if barrier.phase:
             del barriers[key]  # The next use starts afresh.
 
@@ -84,9 +89,50 @@ def warp_barrier(kernel, operands):
     return lambda warp: None
 
 
-def mbarrier(warp, addresses):
-    warp.block.shared.read(warp, warp.block.shared.words(addresses, 8))  # Its initialisation must be visible.
-    if (barrier := warp.block.mbarriers.get(uniform(addresses))) is None:
+@opcode(r"barrier\.cluster\.arrive(?:\.release|(\.relaxed))?(?:\.aligned)?", whole_warp=True)
+def arrive_at_cluster_barrier(kernel, operands, relaxed):
+    """A relaxed arrival passes on only what came before a fence.mbarrier_init."""
+
+    def run(warp):
+        if warp.cluster_phase is not None:
+            raise Trap("two arrivals at the cluster's barrier with no wait between them")
+        warp.cluster_phase = warp.block.cluster.barrier.phase
+        warp.block.cluster.barrier.arrive(warp.initialised if relaxed else warp.release(), 32)
+
+    return run
+
+
+@opcode(r"barrier\.cluster\.wait(?:\.acquire)?(?:\.aligned)?", whole_warp=True)
+def wait_at_cluster_barrier(kernel, operands):
+    def run(warp):
+        barrier, phase, warp.cluster_phase = warp.block.cluster.barrier, warp.cluster_phase, None
+        if phase is None:
+            raise Trap("deadlock: a wait at the cluster's barrier with no arrival before it")
+
+        def passed():
+            warp.acquire(barrier.released)
+            return barrier.phase > phase
+
+        warp.blocked_until = passed
+
+    return run
+
+
+@opcode(r"fence\.mbarrier_init\.release\.cluster")
+def fence_initialisation(kernel, operands):
+    return lambda warp: setattr(warp, "initialised", warp.release())
+
+
+@opcode(r"mapa\.shared::cluster\.u32")
+def map_to_peer(kernel, operands):
+    shift = SharedMemory.RANK_SHIFT
+    return compute(kernel, operands, ["u32"] * 2, lambda at, rank: at & (1 << shift) - 1 | rank << shift)
+
+
+def mbarrier(warp, addresses, block=None):
+    block = block or warp.block
+    block.shared.read(warp, block.shared.words(addresses, 8))  # Its initialisation must be visible.
+    if (barrier := block.mbarriers.get(uniform(addresses))) is None:
         raise Trap("use of an mbarrier that was not initialised")
     return barrier
 
@@ -103,13 +149,37 @@ def initialise_mbarrier(kernel, operands):
     return run
 
 
-@opcode(r"mbarrier\.arrive\.shared(?:::cta)?\.b64")
-def arrive_at_mbarrier(kernel, operands):
-    sink, at = operands
-    if sink != "_":
-        raise ValueError(sink)
-    where = address(kernel, at)
-    return lambda warp: mbarrier(warp, where(warp)).arrive(warp, len(where(warp)))
+@opcode(r"mbarrier\.inval\.shared(?:::cta)?\.b64")
+def invalidate_mbarrier(kernel, operands):
+    (where,) = (address(kernel, each) for each in operands)
+
+    def run(warp):
+        if mbarrier(warp, where(warp)).copies:
+            raise Trap("missing wait: an mbarrier was invalidated while a copy was in flight")
+        del warp.block.mbarriers[uniform(where(warp))]
+
+    return run
+
+
+@opcode(r"mbarrier\.arrive(\.expect_tx)?(?:\.release\.cta)?\.shared(?:::cta|(::cluster))?\.b64")
+def arrive_at_mbarrier(kernel, operands, expecting, anywhere):
+    """Each active lane arrives, at a barrier of its own choice. The third operand counts bytes, or else arrivals."""
+    _, at, *number = operands  # The state that it may return serves only waits that are not modelled.
+    where, amount = address(kernel, at), source(kernel, *number or ["1"], "u32")
+
+    def run(warp):
+        addresses, amounts = where(warp), warp.active_values(amount(warp))
+        arrivals = []
+        for each in set(addresses.tolist()):
+            block = warp.block.cluster.visit(warp, each >> SharedMemory.RANK_SHIFT) if anywhere else None
+            own = amounts[addresses == each]
+            counts = (len(own), int(own.sum())) if expecting else (int(own.sum()),)
+            arrivals.append((mbarrier(warp, np.array([each]), block), counts))
+        clock = warp.release()
+        for barrier, counts in arrivals:
+            barrier.arrive(clock, *counts)
+
+    return run
 
 
 @opcode(r"cp\.async\.mbarrier\.arrive\.noinc\.shared(?:::cta)?\.b64", whole_warp=True)
@@ -123,7 +193,7 @@ def arrive_after_copies(kernel, operands):
         for group in warp.copies:
             barrier.copies += [(barrier.phase, partial(finish, warp.now)) for finish in group]
             group.clear()
-        barrier.arrive(warp, 32)
+        barrier.arrive(warp.release(), 32)
 
     return run
 
@@ -131,7 +201,7 @@ def arrive_after_copies(kernel, operands):
 @opcode(r"mbarrier\.try_wait\.parity\.shared(?:::cta)?\.b64")
 def wait_at_mbarrier(kernel, operands):
     """True once the phase with that parity is over. Otherwise false, and the warp sleeps until a retry can succeed."""
-    result, at, parity = operands
+    result, at, parity = operands[:3]  # A fourth limits the sleep.
     write, where, wanted = target(kernel, result), address(kernel, at), source(kernel, parity, "u32")
 
     def run(warp):

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from tests.ptx.decode import opcode, source, target
-from tests.ptx.memory import Trap
+from tests.ptx.memory import Trap, swizzled
 from tests.ptx.transfers import complete
 
 _NARROW = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "e4m3": ml_dtypes.float8_e4m3fn}
@@ -106,7 +106,7 @@ def operand_words(warp, descriptors, first, count, transposed):
     else:
         row = np.arange(first, first + count)[:, None]
         at = start + row // 8 * stride + row % 8 * 128 + np.array([0, 16])
-    return warp.block.shared.words((at ^ (at >> 7 & 7) << 4).ravel(), 16).reshape(len(at), -1)
+    return warp.block.shared.words(warp.block.shared.window + swizzled(at, 128).ravel(), 16).reshape(len(at), -1)
 
 
 @opcode(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.f32\.(bf16|f16|e4m3)\.\3", whole_warp=True)
@@ -127,7 +127,9 @@ def wgmma(kernel, operands, width, depth, dtype):
             if id(value) not in warp.fenced and not isinstance(value, InFlight):
                 raise Trap("missing wgmma.fence after a write to one of wgmma's registers")
         sources = [operand_words(warp, right(warp), 0, int(width), transpose_b)]
-        sources += [] if in_registers else [operand_words(warp, left(warp), warp.index % 4 * 16, 16, False)]
+        sources += (
+            [] if in_registers else [operand_words(warp, left(warp), warp.block.warps.index(warp) % 4 * 16, 16, False)]
+        )
         data = [shared.read(warp, words, warp.block.program.require_proxy_fences) for words in sources]
         a_matrix = left_matrix(left(warp), dtype) if in_registers else elements(data[1], dtype)
         b_matrix = elements(data[0], dtype) if transpose_b else elements(data[0], dtype).T

@@ -83,6 +83,18 @@ def load_matrices(kernel, operands, count, transposed):
     return run
 
 
+@opcode(r"stmatrix\.sync\.aligned\.m8n8\.x([124])\.shared\.b16", whole_warp=True)
+def store_matrices(kernel, operands, count):
+    """The reverse of ldmatrix."""
+    where, reads = address(kernel, operands[0]), [source(kernel, part, "b32") for part in vector(operands[1], count)]
+
+    def run(warp):
+        rows = np.array([read(warp) for read in reads]).reshape(-1, 4)
+        warp.block.shared.write(warp, shared_words(warp, where(warp)[: len(rows)], 16), rows)
+
+    return run
+
+
 @opcode(r"cp\.async\.cg\.shared\.global")
 def copy_async(kernel, operands):
     """Copies 16 bytes, or writes 16 zeros where the source size is 0. They land only at the wait."""
