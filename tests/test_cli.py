@@ -48,6 +48,10 @@ def run_here(monkeypatch, *arguments):
         ("deploy {bundle} -o out --backend tensorrt", "has no engine"),
         ("serve {bundle}", "is not a repository"),
         ("bench --device tpu", "Unknown device 'tpu'"),
+        ("bench --size 256", "--size is for a bundle"),
+        ("bench {bundle} --tokens 64", "use --size"),
+        ("bench {bundle} --size 1000", "multiple of 16"),
+        ("bench {checkpoint}", "is not a bundle"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_line(

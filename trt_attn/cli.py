@@ -49,12 +49,15 @@ def _options(
 @app.command()
 def demo(output: Output = Path("demo-bundle")) -> None:
     """Run every step on a small FLUX with random weights. Needs no GPU and no download."""
-    from trt_attn.tools.demo import serve_command
+    from trt_attn.tools.demo import serve_command, time_step
 
     out.print(report := trt_attn.demo(output))
     if not report.passed:
         raise typer.Exit(1)
-    out.print(Text(f"\nTo make images with it on Triton Inference Server:\n  {serve_command(output)}"), soft_wrap=True)
+    out.print(
+        Text(f"\nTo make images with it on Triton Inference Server:\n  {serve_command(output)}\n"), soft_wrap=True
+    )
+    out.print(time_step(output))
 
 
 @app.command()
@@ -213,12 +216,14 @@ def serve(
 
 @app.command()
 def bench(
+    bundle: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A bundle.")] = None,
+    size: Annotated[str | None, _option("WxH", "By default the engine's, or 1024x1024; on the CPU 256x256.")] = None,
     device: Annotated[str | None, _option("cpu|cuda", "By default the GPU, if there is one.")] = None,
-    tokens: Annotated[list[int] | None, _option("N", "A sequence length; may be repeated.")] = None,
+    tokens: Annotated[list[int] | None, _option("N", "With no DIR: a sequence length. May be repeated.")] = None,
     json: Annotated[Path | None, _option("FILE", "Also write the results here.")] = None,
 ) -> None:
-    """Time attention and QK-norm + RoPE beside their peers, at FLUX's shape."""
-    out.print(trt_attn.bench(device=device, tokens=tokens, json=json))
+    """Time a bundle's step on each backend, beside diffusers. With no DIR, time the fused ops beside their peers."""
+    out.print(trt_attn.bench(bundle, size=size, device=device, tokens=tokens, json=json))
 
 
 @app.command()

@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import torch
+
 from trt_attn.backends.tensorrt.toolchain import best_toolchain
 from trt_attn.comparison import compare
 from trt_attn.comparison.report import Report
@@ -14,6 +16,8 @@ from trt_attn.engine import build
 from trt_attn.exporter import write_bundle
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats import bundle
+from trt_attn.tools.bench import step
+from trt_attn.tools.bench.step_report import StepReport
 from trt_attn.tools.demo_models import seeded_pipeline
 
 log = logging.getLogger(__name__)
@@ -38,6 +42,12 @@ def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
         log.info("5/5 Writing a model repository for Triton Inference Server.")
         deploy(folder, folder / REPOSITORY, backend="python", size="256x256..512x512")
     return report
+
+
+def time_step(output: Path) -> StepReport:
+    """What `bench` measures of the demo's bundle, less the slow parts."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return step.run(bundle.Bundle.open(output), "256x256", device, quick=True)
 
 
 def _save_quietly(folder: Path) -> None:

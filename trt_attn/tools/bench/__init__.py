@@ -1,30 +1,69 @@
-"""Times attention and QK-norm + RoPE beside their peers, in one run."""
+"""Times a bundle's whole step, or else the fused ops alone, beside their peers."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib import import_module
+from json import dumps
+from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from trt_attn import staging
 from trt_attn.errors import InputError, RequirementError, one_of
-from trt_attn.formats.bundle import AnyPath
-from trt_attn.tools.bench.results import Results
+
+if TYPE_CHECKING:
+    from trt_attn.tools.bench.results import Results
+    from trt_attn.tools.bench.step_report import StepReport
 
 
-def bench(*, device: str | None = None, tokens: Sequence[int] | None = None, json: AnyPath | None = None) -> Results:
-    """`device` is `cpu` or `cuda`; by default the GPU, if there is one."""
+def bench(
+    bundle: str | PathLike[str] | None = None,
+    *,
+    size: str | int | None = None,
+    device: str | None = None,
+    tokens: Sequence[int] | None = None,
+    json: str | PathLike[str] | None = None,
+) -> "StepReport | Results":
+    """Time one step of `bundle` on each backend, beside diffusers and a plugin-free engine. The bundle is not changed.
+
+    `size` is in pixels: by default the one that the engine is tuned for, or else 1024x1024, and 256x256 on the CPU.
+    With no bundle, time attention and QK-norm + RoPE at FLUX's shape, for each sequence length in `tokens`.
+    `device` is `cpu` or `cuda`; by default the GPU, if there is one. `json` is a file for the result.
+
+    Returns a printable report. A step's has `rows`, each with `name`, `seconds` and `peak_bytes`, and `skipped`.
+    Raises `TrtAttnError` for a bad option, or if nothing could be timed.
+    """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     one_of("device", device, ("cpu", "cuda"))
     if device == "cuda" and not torch.cuda.is_available():
         raise RequirementError("--device cuda needs an NVIDIA GPU and a CUDA build of PyTorch. Use --device cpu.")
+    if bundle is None and size is not None:
+        raise InputError("--size is for a bundle's step. Name the bundle, or give the ops a length with --tokens.")
+    if bundle is not None and tokens:
+        raise InputError("--tokens is for timing the ops alone. For a bundle, use --size.")
     if tokens and not 2 <= min(tokens) <= max(tokens) <= 1 << 17:
         raise InputError(f"Cannot time {list(tokens)} tokens; use lengths from 2 to {1 << 17:,}.")
-    if json is not None:
-        staging.check_writable(Path(json))
-    suite = import_module(f"{__name__}.{device}")  # Only the CPU suite needs ONNX Runtime.
-    with torch.no_grad():
-        results = suite.run(tokens or suite.TOKENS)
-    if json is not None:
-        results.write_json(Path(json))
-    return results
+    output = None if json is None else Path(json).expanduser()
+    if output:
+        staging.check_writable(output)
+
+    # Each of these needs libraries that the others do not.
+    report: StepReport | Results
+    if bundle is None:
+        suite = import_module(f"{__name__}.{device}")
+        with torch.no_grad():
+            report = suite.run(tokens or suite.TOKENS)
+    else:
+        from trt_attn.formats.bundle import Bundle
+        from trt_attn.tools.bench import step
+
+        opened = Bundle.open(bundle)
+        if output:
+            step.check_output(opened, output)
+        report = step.run(opened, size, device)
+    if output:
+        with staging.whole_file(output) as file:
+            file.write_text(dumps(asdict(report), indent=1) + "\n")
+    return report

@@ -1,12 +1,7 @@
 """The CPU kernels beside PyTorch and ONNX Runtime's own ops, in fp32, where those are fastest."""
 
-import platform
-import re
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -25,39 +20,26 @@ from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.plugins.ort import session
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
+from trt_attn.tools.bench.timing import describe_cpu, median_seconds, wall_clock
 
 TOKENS = (1536, 4608)
 _OURS = "trt-attn"
 
 
 def run(token_counts: Sequence[int]) -> Results:
-    cpuinfo = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    machine = f"{cpuinfo[1] if cpuinfo else platform.machine()}, {torch.get_num_threads()} threads, fp32"
-    results = Results(machine, "Median of interleaved rounds, after a warm-up.")
+    results = Results(f"{describe_cpu()}, fp32", "Median of interleaved rounds, after a warm-up.")
     for tokens in token_counts:
         inputs = rope_inputs(tokens, torch.float32, "cpu")
         for op, runs, rounds, work, wanted in (
             ("attention", _attention_runs(tokens), 7, attention_flops(tokens), 1),
             ("norm + RoPE", _rope_runs(inputs), 31, rope_bytes(inputs), 3),
         ):
-            seconds = _time(f"Timing {op} at {tokens:,} tokens", runs, rounds)
+            with progress.task(f"Timing {op} at {tokens:,} tokens"):
+                seconds = median_seconds(runs, wall_clock, rounds)
             results.add(op, tokens, seconds, work)
             peer = min(each for name, each in seconds.items() if name != _OURS)
             results.ratios.append(Ratio(f"{op}, against the fastest peer", tokens, peer / seconds[_OURS], wanted))
     return results
-
-
-def _time(description: str, runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Taking turns spreads any drift of the machine over all of them."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    with progress.task(description, rounds + 2) as advance:
-        for _ in range(rounds + 2):
-            for name, work in runs.items():
-                start = time.perf_counter()
-                work()
-                samples[name].append(time.perf_counter() - start)
-            advance(1)
-    return {name: statistics.median(each[2:]) for name, each in samples.items()}
 
 
 def _in_ort(model: ir.Model, inputs: Sequence[Tensor]) -> Callable[[], Any]:

@@ -1,6 +1,5 @@
 """The CUDA kernels in bf16, beside PyTorch's fused attention, `torch.compile`, a plain copy and TensorRT's own ops."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,6 +26,7 @@ from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.pytorch import run_variant
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
+from trt_attn.tools.bench.timing import cuda_event_timer, median_seconds
 
 TOKENS = (1536, 4608, 16896)
 _ROUNDS = 25
@@ -66,28 +66,11 @@ def _measure(results: Results, tokens: int, op: str, runs: Runs, work: int, clai
             except RuntimeError as error:  # A peer may be missing from this PyTorch build.
                 results.notes.append(f"{name} did not run at {tokens:,} tokens: {str(error).splitlines()[0]}")
                 del runs[name]
-        seconds = _time(runs)
+        seconds = median_seconds(runs, cuda_event_timer(), _ROUNDS)
     results.add(op, tokens, seconds, work)
     for ours, peer, wanted in claims:
         if peer in seconds:
             results.ratios.append(Ratio(f"{op}: {ours} against {peer}", tokens, seconds[peer] / seconds[ours], wanted))
-
-
-def _time(runs: Runs) -> dict[str, float]:
-    # Overwriting this empties L2, and keeps the GPU busy while Python queues the work, so launch time is not counted.
-    flush = torch.empty(1 << 31, dtype=torch.uint8, device="cuda")
-
-    def once(work: Callable[[], Any]) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.zero_()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
-
-    rounds = [{name: once(work) for name, work in runs.items()} for _ in range(_ROUNDS + 2)]
-    return {name: statistics.median(each[name] for each in rounds[2:]) for name in runs}
 
 
 def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:

@@ -1,14 +1,11 @@
 """Measurements, and the targets that they are held to."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from trt_attn import staging
 from trt_attn.ops.contract import FLUX_HEAD_DIM as HEAD_DIM
 from trt_attn.ops.contract import FLUX_HEADS as HEADS
 
@@ -42,10 +39,6 @@ class Results:
 
     def add(self, op: str, tokens: int, seconds: dict[str, float], work: float) -> None:
         self.timings += [Timing(op, tokens, name, each, work) for name, each in seconds.items()]
-
-    def write_json(self, path: Path) -> None:
-        with staging.whole_file(path) as file:
-            file.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Text(f"{self.machine}. {HEADS} heads of {HEAD_DIM}, batch 1. {self.method}")

@@ -1,0 +1,173 @@
+"""One step of a bundle on each backend, beside diffusers and a plugin-free engine."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trt_attn import progress, staging
+from trt_attn.backends.choice import engine_limits
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.signature import Signature
+from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.comparison.inputs import Inputs
+from trt_attn.errors import InputError, RequirementError
+from trt_attn.exporter.families import family_for
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from trt_attn.ops.accuracy import relative_error
+from trt_attn.plugins.cuda import device as driver
+from trt_attn.sizes import Size, parse_size
+from trt_attn.tools.bench.inputs import TEXT_TOKENS
+from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
+from trt_attn.tools.bench.step_row import COMPILED, EAGER, STOCK, Job, Outcome, measure, measure_in_subprocess
+from trt_attn.tools.bench.timing import describe_cpu
+
+_ROWS = (EAGER, COMPILED, "ort-cpu", "ort-cuda", STOCK, "tensorrt")
+_CPU_SIZE = Size(256, 256)
+_LATENT_FRAMES = 2  # where no engine says
+
+
+def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False) -> StepReport:
+    """`quick` is for a small model: it leaves out torch.compile, and starts no processes."""
+    manifest, signature = bundle.manifest, Signature.of(bundle, bundle.load_model().graph)
+    pixels = None if size is None else parse_size(str(size))
+    if pixels:
+        pixels.grid(manifest.patch)
+    gpu = _current_gpu() if device == "cuda" else None
+    engine = _engine_to_load(bundle) if gpu else None
+    limits = engine_limits(bundle, signature, *engine) if engine else None
+    pixels = pixels or _default_size(engine, limits, on_gpu=gpu is not None)
+    counts = {"batch": 1, "text_tokens": TEXT_TOKENS, "latent_frames": _LATENT_FRAMES}
+    if engine:
+        counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
+    family = family_for(manifest.source.config, manifest.options.controlnet)
+    inputs = Inputs.seeded(manifest, family, {name: [count] * 2 for name, count in counts.items()}, pixels, None, 0)
+    dimensions = signature.measure(signature.fitted(inputs.feed))
+
+    reasons = _reasons_to_skip(bundle, gpu is not None, engine, quick)
+    if limits:
+        try:
+            limits.check(dimensions)
+        except InputError as error:
+            reasons["tensorrt"], limits = str(error), None
+    if limits and engine and engine.config.launcher is None:
+        reasons[STOCK] = "the bundle's own engine has no plugins"
+
+    outcomes: dict[str, Outcome] = {}
+    measure_row = measure if quick else measure_in_subprocess
+    for name in _ROWS:
+        job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), inputs.arguments)
+        if name in reasons:
+            outcomes[name] = reasons[name]
+        elif name == STOCK:
+            options = _stock_options(engine, limits, dimensions, manifest.patch)
+            with progress.task(f"Building and timing a {name}"), _scratch_view(bundle) as view:
+                outcomes[name] = measure_row(replace(job, bundle=view, build=options))
+        else:
+            with progress.task(f"Timing a step with {name}"):
+                outcomes[name] = measure_row(job)
+
+    machine = driver.current_gpu().name if gpu else describe_cpu()
+    shapes = {name: list(tensor.shape) for name, tensor in inputs.feed.items()}
+    report = StepReport(machine, manifest.options.dtype, str(pixels), shapes)
+    _fill(report, outcomes)
+    return report
+
+
+def check_output(bundle: Bundle, path: Path) -> None:
+    """Raise `InputError` if writing `path` would replace something that the step reads."""
+    sources = [bundle.path / each.path for each in bundle.manifest.source.loras] + [bundle.source]
+    is_source = path.is_file() and any(
+        path.samefile(file) for source in sources for file in (source, *source.rglob("*")) if file.is_file()
+    )
+    if is_source or bundle.owns(path) or bundle.owns(path.resolve()):
+        raise InputError(f"{path} is part of the bundle or its checkpoint; give --json another name.")
+
+
+def _current_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _engine_to_load(bundle: Bundle) -> engines.Engine | None:
+    if lacking_for_tensorrt():
+        return None
+    identity = full_tensorrt("Timing an engine", "").identity()
+    return engines.newest(bundle, lambda config: config.matches(identity))
+
+
+def _default_size(engine: engines.Engine | None, limits: Limits | None, on_gpu: bool) -> Size:
+    if engine is None or limits is None:
+        return TARGET_SIZE if on_gpu else _CPU_SIZE
+    if "image_tokens" in limits.ranges:
+        return limits.nearest_size(TARGET_SIZE)
+    return Size(*(engine.config.bounds[f"latent_{side}"][1] * limits.patch // 2 for side in ("width", "height")))
+
+
+def _reasons_to_skip(bundle: Bundle, on_gpu: bool, engine: engines.Engine | None, quick: bool) -> dict[str, str]:
+    """Those that are known without loading anything."""
+    reasons = {COMPILED: "it is slow to compile; `trt-attn bench DIR` times it too"} if quick else {}
+    if not bundle.source.exists():
+        reasons |= dict.fromkeys((EAGER, COMPILED), f"the checkpoint is no longer at {bundle.source}")
+    if not on_gpu:
+        if torch.cuda.is_available():
+            no_gpu = "the device is cpu"
+        else:
+            no_gpu = "this PyTorch has no CUDA" if driver.gpus() else "no NVIDIA GPU was found"
+        return reasons | dict.fromkeys(("ort-cuda", STOCK, "tensorrt"), no_gpu)
+    reasons["ort-cpu"] = "the device is cuda; --device cpu times it"
+    if lacking := lacking_for_tensorrt():
+        reasons |= dict.fromkeys((STOCK, "tensorrt"), lacking)
+    elif engine is None:
+        reasons["tensorrt"] = f"the bundle has no engine for this GPU and TensorRT (trt-attn build {bundle.path})"
+    return reasons
+
+
+def _stock_options(
+    engine: engines.Engine | None, limits: Limits | None, dimensions: dict[str, int], patch: int
+) -> dict[str, Any]:
+    """The ranges of the engine that it is compared with, since narrower ones would favour it; or else this shape."""
+    ranges = limits or Limits({name: (size, size) for name, size in dimensions.items()}, patch, "", "")
+    options = {name.replace("-", "_"): text for name, text in ranges.options().items()}
+    return {**options, "attention": "stock", "weight_streaming": bool(engine and engine.config.weight_streaming)}
+
+
+@contextmanager
+def _scratch_view(bundle: Bundle) -> Iterator[Path]:
+    """The same model in a folder of its own, so that building there does not change which engine the bundle loads."""
+    # An engine is as large as the weights, so the bundle's disk is the likeliest to have room.
+    parent = bundle.path if os.access(bundle.path, os.W_OK) else Path(tempfile.gettempdir())
+    with staging.scratch_folder(parent) as view:
+        reusable = [path for path, record in engines.stored(bundle).items() if record.config.attention == "stock"]
+        for file in (bundle.path / GRAPH, bundle.path / MANIFEST, *map(engines.record_of, reusable)):
+            shutil.copyfile(file, view / file.name)
+        for file in (bundle.path / WEIGHTS, *reusable):
+            (view / file.name).symlink_to(file.resolve())
+        yield view
+
+
+def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
+    baseline = None
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            report.skipped.append(Skipped(name, outcome))
+            continue
+        baseline = outcome.output if baseline is None else baseline
+        error = relative_error(outcome.output, baseline)
+        difference = error if math.isfinite(error) else None
+        report.rows.append(Row(name, outcome.seconds, outcome.rounds, outcome.peak_bytes, difference))
+        report.notes += [f"{name}: {warning}" for warning in outcome.warnings]
+    if not report.rows:
+        raise RequirementError(f"Nothing could be timed. {' '.join(report.why_skipped())}")
+    seconds = {row.name: row.seconds for row in report.rows}
+    if STOCK in seconds and "tensorrt" in seconds:
+        speedup = seconds[STOCK] / seconds["tensorrt"]
+        met = speedup >= TARGET_SPEEDUP if report.size == str(TARGET_SIZE) else None
+        report.target = SpeedTarget(speedup, TARGET_SPEEDUP, met)

@@ -1,0 +1,84 @@
+"""The timings of a whole step."""
+
+from dataclasses import dataclass, field
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from trt_attn.sizes import Size
+
+TARGET_SPEEDUP, TARGET_SIZE = 1.10, Size(1024, 1024)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    seconds: float  # the median
+    rounds: int
+    peak_bytes: int  # of GPU memory, or of resident memory on the CPU; with the weights
+    difference: float | None  # the relative error of its output from the baseline's; None if that is not finite
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SpeedTarget:
+    """How many times faster the bundle's engine is than a plugin-free one."""
+
+    measured: float
+    wanted: float
+    met: bool | None  # None at any size but the target's own
+
+
+@dataclass
+class StepReport:
+    machine: str
+    dtype: str
+    size: str
+    inputs: dict[str, list[int]]  # the shape of each
+    rows: list[Row] = field(default_factory=list)  # The first is the baseline.
+    skipped: list[Skipped] = field(default_factory=list)
+    target: SpeedTarget | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def why_skipped(self) -> list[str]:
+        """A sentence for each reason."""
+        names: dict[str, list[str]] = {}
+        for each in self.skipped:
+            names.setdefault(each.reason.rstrip("."), []).append(each.name)
+        return [f"Skipped {', '.join(group)}: {reason}." for reason, group in names.items()]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        batch, text_tokens = self.inputs["encoder_hidden_states"][:2]
+        yield Text(
+            f"One step in {self.dtype} at {self.size}, batch {batch}, {text_tokens} text tokens, on {self.machine}."
+        )
+        yield from (Text(sentence, "dim") for sentence in self.why_skipped())
+        yield from (Text(note, "yellow") for note in self.notes)
+        yield self._table()
+        if target := self.target:
+            outcome = {True: ("met", "green"), False: ("missed", "bold red"), None: ("not judged at this size", "dim")}
+            yield Text.assemble(
+                f"The engine runs at {target.measured:.3f}x the speed of a plugin-free one. ",
+                f"The target is {target.wanted:.2f}x at {TARGET_SIZE}: ",
+                outcome[target.met],
+                ".",
+            )
+
+    def _table(self) -> Table:
+        table, baseline = Table("Run with", box=None, pad_edge=False), self.rows[0]
+        for name in ("ms a step", "Speed", "Peak MiB", "Output differs by"):
+            table.add_column(name, justify="right")
+        for row in self.rows:
+            if row.difference is None:
+                difference = Text("not finite", "bold red")
+            else:
+                difference = Text("baseline" if row is baseline else f"{row.difference:.1e}")
+            speed = f"{baseline.seconds / row.seconds:.2f}x"
+            table.add_row(row.name, f"{row.seconds * 1e3:,.1f}", speed, f"{row.peak_bytes / 2**20:,.0f}", difference)
+        return table

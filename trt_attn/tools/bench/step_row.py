@@ -1,0 +1,155 @@
+"""Measures one way of running a step."""
+
+import logging
+import pickle
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import trt_attn
+from trt_attn.backends import memory
+from trt_attn.errors import RequirementError, TrtAttnError
+from trt_attn.exporter import checked_model
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.families import family_for
+from trt_attn.formats.bundle import Bundle
+from trt_attn.ops import dtypes
+from trt_attn.tools.bench.peak_memory import PeakMemory
+from trt_attn.tools.bench.timing import wall_clock
+
+log = logging.getLogger(__name__)
+
+EAGER, COMPILED, STOCK = "diffusers eager", "diffusers torch.compile", "plugin-free engine"
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_SECONDS_TO_SPEND = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # a backend, or EAGER, COMPILED or STOCK
+    bundle: Path
+    device: torch.device
+    threads: int
+    arguments: dict[str, Any]  # of diffusers' forward
+    build: dict[str, Any] | None = None  # the options of an engine to build into `bundle` first
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    rounds: int
+    peak_bytes: int
+    output: Tensor
+    warnings: list[str]
+
+
+Outcome = Measurement | str  # or why there is none
+
+
+def measure_in_subprocess(job: Job) -> Outcome:
+    """So nothing of the last model is left in memory, and a crash loses only this row."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        command = [sys.executable, "-P", "-m", __name__, str(result)]
+        child = subprocess.run(command, input=pickle.dumps(job), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        if printed := child.stdout.decode(errors="replace").strip():
+            log.debug("%s printed:\n%s", job.name, printed)
+        with suppress(OSError, EOFError, pickle.UnpicklingError):  # A crash on the way out spoils nothing.
+            return pickle.loads(result.read_bytes())
+    if child.returncode == -signal.SIGKILL:
+        return "its process was killed, most likely for using too much memory"
+    ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
+    last_line = printed.rpartition("\n")[2]
+    return f"its process crashed ({ending}). {last_line}".strip()
+
+
+def measure(job: Job) -> Outcome:
+    """In this process."""
+    try:
+        return _measure(job)
+    except TrtAttnError as error:
+        return str(error)
+    except Exception as error:  # Such as torch.compile with no compiler. The other rows stand.
+        log.debug("%s failed.", job.name, exc_info=True)
+        first_line = str(error).strip().partition("\n")[0]
+        return f"it failed with {type(error).__name__}: {first_line}"
+
+
+def _measure(job: Job) -> Measurement:
+    """A first step warms up and gives the output, a second gives the memory, and more give the time."""
+    if job.build is not None:
+        trt_attn.build(job.bundle, **job.build)
+    bundle = Bundle.open(job.bundle)
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    # Imported now, the libraries' code is not counted as the model's memory.
+    getattr(import_module("diffusers"), family.class_name)
+    for module in ("runtime", "runtime.transformer"):
+        import_module(f"trt_attn.{module}")
+    on_gpu, warnings = job.device.type == "cuda", BufferingHandler(sys.maxsize)
+    warnings.setLevel(logging.WARNING)
+    with ExitStack() as stack, torch.no_grad():
+        logging.getLogger("trt_attn").addHandler(warnings)
+        stack.callback(logging.getLogger("trt_attn").removeHandler, warnings)
+        if on_gpu:
+            stack.enter_context(torch.cuda.device(job.device))
+        peak = PeakMemory(job.device)
+        arguments = tree_map_only(Tensor, lambda x: x.to(job.device), job.arguments)
+        model = _load(job, bundle, family)
+
+        def step() -> Tensor:
+            (output,) = model(**arguments, return_dict=False)
+            if on_gpu:
+                torch.cuda.synchronize()
+            return output
+
+        output = step().to("cpu", copy=True)
+        peak_bytes = peak.during(step)
+        samples: list[float] = []
+        while len(samples) < _MIN_ROUNDS or (len(samples) < _MAX_ROUNDS and sum(samples) < _SECONDS_TO_SPEND):
+            samples.append(wall_clock(step))
+    messages = [record.getMessage() for record in warnings.buffer]
+    return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages)
+
+
+def _load(job: Job, bundle: Bundle, family: Any) -> Callable[..., Any]:
+    """What a pipeline would call, so our checks and copies are timed too."""
+    if job.name not in (EAGER, COMPILED):
+        return trt_attn.load(job.bundle, backend="tensorrt" if job.name == STOCK else job.name, device=job.device)
+    manifest = bundle.manifest
+    if job.device.type == "cpu" and (needed := manifest.weights_bytes) > (free := memory.available_memory()):
+        raise RequirementError(f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free")
+    loras = [(bundle.path / each.path, each.scale) for each in manifest.source.loras]
+    checkpoint = Checkpoint.open(bundle.source, None if bundle.source.is_file() else manifest.source.variant, loras)
+    model = checked_model(checkpoint, family, dtypes.TORCH[manifest.options.dtype])
+    weights = {name: checkpoint.tensor(name, x.dtype).to(job.device) for name, x in model.state_dict().items()}
+    model.load_state_dict(weights, assign=True)
+    torch.nn.Module.to(model, job.device)  # The tables that it computes for itself.
+    return torch.compile(model, dynamic=False) if job.name == COMPILED else model
+
+
+def _main(result: Path) -> None:
+    with suppress(OSError):  # If memory runs out, this is the process to lose.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    logging.getLogger("trt_attn").addHandler(logging.StreamHandler())
+    logging.getLogger("trt_attn").setLevel(logging.DEBUG)
+    job: Job = pickle.load(sys.stdin.buffer)
+    torch.set_num_threads(job.threads)
+    result.write_bytes(pickle.dumps(measure(job)))
+
+
+if __name__ == "__main__":
+    # By its own name, so that what it pickles does not belong to `__main__`.
+    import_module("trt_attn.tools.bench.step_row")._main(Path(sys.argv[1]))
