@@ -19,13 +19,13 @@ from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
-from trt_attn.exporter.families import family_for
-from trt_attn.exporter.families.base import Family
+from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import Options, Precision
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.manifest import ExportOptions, Manifest, MergedLora, Source
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.models import Family
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.nodes import count_fusions
 
@@ -96,7 +96,7 @@ def write_bundle(
     controlnet: str | None = None,
 ) -> None:
     """Fill `folder`. A file inside `final`, where the bundle will be, is recorded by its relative path."""
-    family = family_for(checkpoint.config, controlnet)
+    family = exporter_for(checkpoint.config, controlnet)
     model = checked_model(checkpoint, family, torch.bfloat16)
     if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
         dtype = checkpoint.dtype([name for name, each in model.named_parameters() if each.dtype == torch.bfloat16])

@@ -1,10 +1,9 @@
 """What the user asked of an export."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops import FlashAttention
@@ -15,23 +14,6 @@ from trt_attn.ops.lowering import check_promise
 Precision = str | Sequence[str] | Mapping[str, str] | None
 
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
-
-
-class ControlNet(NamedTuple):
-    """How many residuals a ControlNet gives for each list of blocks, and whether the first list's go round in turn."""
-
-    double: int
-    single: int
-    repeat: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "ControlNet":
-        match = re.fullmatch(r"(\d{1,3})(?:,(\d{1,3}))?(,repeat)?", str(text).replace(" ", ""))
-        if not match or not int(match[1]) + int(match[2] or 0):
-            raise InputError(
-                f"Cannot read --controlnet {text!r}; give the ControlNet's num_layers and num_single_layers, like 5,10."
-            )
-        return cls(int(match[1]), int(match[2] or 0), bool(match[3]))
 
 
 @dataclass(frozen=True)

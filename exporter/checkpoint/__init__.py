@@ -14,7 +14,7 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import single_file, sources
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec, Update, read_updates
 from trt_attn.exporter.checkpoint.tensor_files import DTYPES, Stored, Weight, read_header
-from trt_attn.exporter.families import family_for
+from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.ops import dtypes
@@ -48,7 +48,7 @@ class Checkpoint:
             config = single_file.inferred_config(found.path, family, tensors)
         else:
             tensors = {name: each.select(ALL_ROWS) for name, each in _with_scales(stored).items()}
-        names, updates = family_for(config).original_names, defaultdict(list)
+        names, updates = exporter_for(config).original_names, defaultdict(list)
         for adapter in adapters:
             for name, update in read_updates(adapter, names, tensors):
                 updates[name].append(update)

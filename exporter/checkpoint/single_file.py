@@ -8,8 +8,8 @@ from typing import Any
 from trt_attn.errors import InputError
 from trt_attn.exporter import naming
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
-from trt_attn.exporter.families import FAMILIES
-from trt_attn.exporter.families.base import Family
+from trt_attn.exporter.families import EXPORTERS
+from trt_attn.exporter.families.base import FamilyExporter
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,9 @@ _BUNDLED = ("text_encoder", "vae.", "first_stage_model.", "cond_stage_model.", "
 _PARAMETERS = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 
 
-def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Family], dict[str, Stored]]:
+def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[FamilyExporter], dict[str, Stored]]:
     """The file's family, and the transformer's tensors without their prefix."""
-    for family in FAMILIES.values():
+    for family in EXPORTERS.values():
         for signature in family.signatures:
             prefixes = [key.removesuffix(signature) for key in tensors if f".{key}".endswith(f".{signature}")]
             if len(prefixes) > 1:
@@ -35,12 +35,12 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
     if any("lora" in key for key in tensors):
         raise InputError(f"{path} is a LoRA. Pass the base model as the source, and this file with --lora.")
     raise InputError(
-        f"{path} holds none of {', '.join(FAMILIES)}; its first tensor is {min(tensors, default='missing')}. "
+        f"{path} holds none of {', '.join(EXPORTERS)}; its first tensor is {min(tensors, default='missing')}. "
         "Pass the diffusion model's file."
     )
 
 
-def renamed(family: type[Family], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
+def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for key, stored in tensors.items():
         layer, _, last = key.rpartition(".")
@@ -52,7 +52,7 @@ def renamed(family: type[Family], tensors: Mapping[str, Stored]) -> dict[str, We
     return weights
 
 
-def inferred_config(path: Path, family: type[Family], weights: Mapping[str, Weight]) -> dict[str, Any]:
+def inferred_config(path: Path, family: type[FamilyExporter], weights: Mapping[str, Weight]) -> dict[str, Any]:
     try:
         config = family.infer_config({name: weight.shape for name, weight in weights.items()})
     except KeyError as error:

@@ -9,8 +9,8 @@ from typing import Any
 
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.exporter.checkpoint.tensor_files import read_header, read_json
-from trt_attn.exporter.families import family_for
 from trt_attn.formats.bundle import AnyPath
+from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 

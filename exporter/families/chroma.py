@@ -1,8 +1,4 @@
-"""Chroma: FLUX.1's blocks with an attention mask, and one small network that makes every block's modulation.
-
-Its pipeline builds the mask as ones and zeros in the model's dtype. So attention adds the mask to its scores, and
-padding is made less likely, not hidden. The graph does the same.
-"""
+"""Chroma's stages. The first makes every block's modulation."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import Family, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
 from trt_attn.exporter.families.flux1 import BFL_NAMES, mlp_names
-from trt_attn.exporter.families.shared import IMAGE, JOINT, PER_SAMPLE, TEXT, stream
+from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.exporter.options import Options
+from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.chroma import MASK, Chroma
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-from trt_attn.sizes import Size
 
-_APPROXIMATOR, _MASK = "distilled_guidance_layer", "attention_mask"
+_APPROXIMATOR = "distilled_guidance_layer"
 
 
 def _embed(
@@ -49,9 +45,7 @@ def _single(m: Any, joint: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, temb:
     return m.block(joint, temb, (cos, sin), mask)
 
 
-class Chroma(Family):
-    class_name = "ChromaTransformer2DModel"
-    block_lists = ("transformer_blocks", "single_transformer_blocks")
+class Exporter(Chroma, FamilyExporter):
     signatures = (f"{_APPROXIMATOR}.in_proj.weight",)
     original_names = BFL_NAMES | mlp_names(f"{_APPROXIMATOR}.layers.#", f"{_APPROXIMATOR}.layers.#")
 
@@ -67,11 +61,11 @@ class Chroma(Family):
     def stages(self, options: Options) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, width, tables = model.config, model.inner_dim, shared.table_specs(model.config)
-        streams, conditions = stream(dtype, width, TEXT, IMAGE), tables | {_MASK: Spec(dtype, ("batch", "tokens"))}
+        streams, conditions = stream(dtype, width, TEXT, IMAGE), tables | {MASK: Spec(dtype, ("batch", "tokens"))}
         modulations: dict[str, Spec] = {}
 
         def blocks(name: str, function: Any, streams: dict[str, Spec], rows: int) -> list[Stage]:
-            piece = shared.fused_block(getattr(model, name), shared.FusedProcessor(options), function)
+            piece = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
             plain = shared.block_stages(model, name, piece, streams, conditions)
             own = {f"{stage.path}.temb": Spec(dtype, ("batch", rows, width)) for stage in plain}
             modulations.update(own)
@@ -100,23 +94,7 @@ class Chroma(Family):
             shared.head_stage(self.head(model), model, dtype, modulations["temb"]),
         ]
 
-    def example_inputs(
-        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
-    ) -> dict[str, Any]:
-        config, tokens = self.model().config, size.tokens(self.patch)
-        inputs = shared.example_streams(config, tokens, batch, text_tokens, generator)
-        mask = torch.cat([shared.example_text_mask(batch, text_tokens).float(), torch.ones(batch, tokens)], 1)
-        return inputs | shared.example_ids(config, size, self.patch, text_tokens) | {_MASK: mask}
-
-    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        image, text, mask = arguments[IMAGE], arguments[TEXT], arguments.get(_MASK)
-        if mask is None:
-            mask = image.new_zeros(len(image), text.shape[1] + image.shape[1])
-        if not mask.is_floating_point():
-            raise InputError(f"{_MASK} is {mask.dtype}, but the graph adds it to the scores. Pass the pipeline's own.")
-        return super().graph_inputs(arguments) | {_MASK: mask}
-
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         streams = {name: arguments[name] for name in (TEXT, IMAGE)} if TEXT in arguments else {JOINT: arguments[IMAGE]}
-        conditions = {_MASK: arguments[_MASK], f"{path}.temb": arguments["temb"]}
+        conditions = {MASK: arguments[MASK], f"{path}.temb": arguments["temb"]}
         return streams | shared.observed_tables(arguments["image_rotary_emb"]) | conditions

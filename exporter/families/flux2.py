@@ -1,4 +1,4 @@
-"""FLUX.2 dev and klein. Blocks share their modulation, and a single block packs its MLP after Q, K and V."""
+"""FLUX.2's stages. Blocks share their modulation, and a single block packs its MLP after Q, K and V."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import Family, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
 from trt_attn.exporter.families.flux1 import BFL_NAMES, DOUBLE, SINGLE, mlp_names
-from trt_attn.exporter.families.shared import IMAGE, JOINT, PER_SAMPLE, TEXT, stream
+from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.exporter.naming import names
 from trt_attn.exporter.options import Options
+from trt_attn.models.attention import Rotary
+from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.flux2 import Flux2
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-from trt_attn.sizes import Size
 
 _MODULATIONS = {
     "temb_mod_img": "double_stream_modulation_img",
@@ -23,8 +25,8 @@ _MODULATIONS = {
 }
 
 
-class _ParallelProcessor(shared.FusedProcessor):
-    def __call__(self, attn: Any, x: Tensor, mask: Tensor | None, rotary: shared.Rotary) -> Tensor:  # type: ignore[override]
+class _ParallelProcessor(shared.ExportProcessor):
+    def __call__(self, attn: Any, x: Tensor, mask: Tensor | None, rotary: Rotary) -> Tensor:  # type: ignore[override]
         packed = shared.project(attn, x)
         mlp = attn.mlp_act_fn(packed[..., 3 * attn.inner_dim :])
         return attn.to_out(torch.cat([self.attend(attn, packed, None, mask, rotary), mlp], -1))
@@ -47,9 +49,7 @@ def _single(m: Any, joint: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor)
     return m.block(joint, None, modulation, (cos, sin))
 
 
-class Flux2(Family):
-    class_name = "Flux2Transformer2DModel"
-    block_lists = ("transformer_blocks", "single_transformer_blocks")
+class Exporter(Flux2, FamilyExporter):
     signatures = ("single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight")
     original_names = (
         BFL_NAMES
@@ -91,7 +91,7 @@ class Flux2(Family):
         }
 
         embed = Piece.of(model, [producer for producer, _ in embedded.values()], _embed)
-        double = shared.fused_block(model.transformer_blocks, shared.FusedProcessor(options), _double)
+        double = shared.fused_block(model.transformer_blocks, shared.ExportProcessor(options), _double)
         single = shared.fused_block(model.single_transformer_blocks, _ParallelProcessor(options), _single)
         joint = stream(dtype, width, JOINT)
         singles = shared.block_stages(model, "single_transformer_blocks", single, joint, for_single | tables)
@@ -101,15 +101,6 @@ class Flux2(Family):
             *shared.as_one_stream(singles, dtype, width),
             shared.head_stage(self.head(model), model, dtype, temb),
         ]
-
-    def example_inputs(
-        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
-    ) -> dict[str, Any]:
-        config = self.model().config
-        inputs = shared.example_streams(config, size.tokens(self.patch), batch, text_tokens, generator)
-        inputs |= shared.example_ids(config, size, self.patch, text_tokens)
-        inputs["txt_ids"][:, -1] = torch.arange(text_tokens)
-        return inputs | ({"guidance": torch.full((batch,), 4.0)} if config.guidance_embeds else {})
 
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         streams = {JOINT: IMAGE} if arguments[TEXT] is None else {TEXT: TEXT, IMAGE: IMAGE}

@@ -1,7 +1,6 @@
-"""Qwen-Image. Its `forward` takes the image's shape as a list, so the graph takes the rotary tables instead."""
+"""Qwen-Image's stages."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,17 +8,17 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import Family, Piece, Shapes, Stage
-from trt_attn.exporter.families.shared import IMAGE, PER_SAMPLE, TEXT, stream
+from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.shared import PER_SAMPLE, stream
 from trt_attn.exporter.options import Options
+from trt_attn.models.attention import Rotary
+from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.qwen_image import MASK, QwenImage, cos_and_sin
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-from trt_attn.sizes import Size
-
-_MASK = "encoder_hidden_states_mask"
 
 
-class _Processor(shared.FusedProcessor):
+class _Processor(shared.ExportProcessor):
     def __call__(  # type: ignore[override]
         self,
         attn: Any,
@@ -27,7 +26,7 @@ class _Processor(shared.FusedProcessor):
         encoder_hidden_states: Tensor,
         encoder_hidden_states_mask: Tensor,
         attention_mask: None,
-        image_rotary_emb: shared.Rotary,
+        image_rotary_emb: Rotary,
     ) -> Any:
         mask = torch.cat([encoder_hidden_states_mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)
         return super().__call__(attn, image, encoder_hidden_states, mask[:, None, None], image_rotary_emb)
@@ -41,15 +40,7 @@ def _block(m: Any, text: Tensor, image: Tensor, mask: Tensor, temb: Tensor, cos:
     return m.block(image, text, mask, temb, (cos, sin))
 
 
-def _tables(rotations: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-    """diffusers has a complex number for each pair of channels, with the image's before the text's."""
-    joint = torch.cat(rotations[::-1])
-    return {"cos": joint.real, "sin": joint.imag}
-
-
-class QwenImage(Family):
-    class_name = "QwenImageTransformer2DModel"
-    block_lists = ("transformer_blocks",)
+class Exporter(QwenImage, FamilyExporter):
     signatures = ("transformer_blocks.0.img_mod.1.weight",)
     refused_kinds: ClassVar[Mapping[str, str]] = {"__index_timestep_zero__": "a model with zero_cond_t"}
 
@@ -74,7 +65,7 @@ class QwenImage(Family):
             IMAGE: ("img_in", streams[IMAGE]),
             "temb": ("time_text_embed", temb),
         }
-        conditions = {_MASK: Spec("bool", ("batch", "text_tokens")), "temb": temb} | shared.table_specs(config)
+        conditions = {MASK: Spec("bool", ("batch", "text_tokens")), "temb": temb} | shared.table_specs(config)
         embed = Piece.of(model, ("img_in", "txt_norm", "txt_in", "time_text_embed"), _embed)
         piece = shared.fused_block(model.transformer_blocks, _Processor(options), _block)
         return [
@@ -83,25 +74,6 @@ class QwenImage(Family):
             shared.head_stage(self.head(model), model, dtype, temb),
         ]
 
-    def example_inputs(
-        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
-    ) -> dict[str, Any]:
-        inputs = shared.example_streams(self.model().config, size.tokens(self.patch), batch, text_tokens, generator)
-        shapes = [[(1, *size.grid(self.patch))]] * batch
-        return inputs | {_MASK: shared.example_text_mask(batch, text_tokens), "img_shapes": shapes}
-
-    @cached_property
-    def _pos_embed(self) -> Any:
-        return self.model().pos_embed
-
-    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        text, mask = arguments[TEXT], arguments.get(_MASK)
-        if not (shapes := arguments.get("img_shapes")):
-            raise InputError("img_shapes is missing. Pass each image's (frames, rows, columns), as the pipeline does.")
-        rotations = self._pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
-        mask = text.new_ones(text.shape[:2]) if mask is None else mask
-        return super().graph_inputs({**arguments, "img_shapes": None}) | {_MASK: mask.bool()} | _tables(rotations)
-
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        streams = {name: arguments[name] for name in (TEXT, IMAGE, _MASK, "temb")}
-        return streams | _tables(arguments["image_rotary_emb"])
+        streams = {name: arguments[name] for name in (TEXT, IMAGE, MASK, "temb")}
+        return streams | cos_and_sin(arguments["image_rotary_emb"])

@@ -10,25 +10,16 @@ from torch import Tensor, nn
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Piece, Shapes, Stage
 from trt_attn.exporter.options import Options
+from trt_attn.models.attention import Rotary, projections
+from trt_attn.models.base import HEAD_DIM, IMAGE, TEXT
 from trt_attn.ops import FusedQKNormRope
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.ops.torch_ops import call
-from trt_attn.sizes import Size
 
-Rotary = tuple[Tensor, Tensor]  # cos and sin, with one column for each pair of channels
-
-HEAD_DIM = 128  # of every published model
-TEXT, IMAGE, JOINT = "encoder_hidden_states", "hidden_states", "joint_states"
+JOINT = "joint_states"  # the text, and then the image
 PER_SAMPLE = Spec("fp32", ("batch",))
 _TOKENS = {TEXT: "text_tokens", IMAGE: "image_tokens", JOINT: "tokens"}
-
-
-def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
-    """The attention module's layers behind each packed input of FusedQKNormRope."""
-    own = ("to_qkv_mlp_proj",) if hasattr(attn, "to_qkv_mlp_proj") else ("to_q", "to_k", "to_v")
-    text = {"txt_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")} if getattr(attn, "add_q_proj", None) else {}
-    return {"qkv": own, **text}
 
 
 def project(attn: nn.Module, x: Tensor, name: str = "qkv") -> Tensor:
@@ -40,8 +31,11 @@ def project(attn: nn.Module, x: Tensor, name: str = "qkv") -> Tensor:
     return nn.functional.linear(x, torch.cat([each.weight for each in layers]), bias)
 
 
-class FusedProcessor:
-    """Replaces diffusers' processors for FLUX's attention over text and image tokens, joined or apart."""
+class ExportProcessor:
+    """FLUX's attention over text and image tokens, joined or apart, in the form that is traced.
+
+    Its `cos` and `sin` have one column for each pair of channels, where diffusers repeats each.
+    """
 
     def __init__(self, options: Options) -> None:
         self.promises = options.promises
@@ -143,32 +137,6 @@ def joint_tables(pos_embed: Any, txt_ids: Tensor, img_ids: Tensor) -> Rotary:
 def observed_tables(rotary: Rotary) -> dict[str, Tensor]:
     """Our tables from diffusers', which repeat each column."""
     return {name: table.flatten(0, -2)[:, ::2] for name, table in zip(("cos", "sin"), rotary, strict=True)}
-
-
-def example_streams(config: Any, tokens: int, batch: int, text: int, generator: torch.Generator) -> dict[str, Any]:
-    return {
-        IMAGE: torch.randn(batch, tokens, config.in_channels, generator=generator),
-        TEXT: torch.randn(batch, text, config.joint_attention_dim, generator=generator),
-        "timestep": example_timesteps(batch),
-    }
-
-
-def example_timesteps(batch: int) -> Tensor:
-    """1000 times these is exact in bf16. Otherwise PyTorch's own error, and so the tolerance, would be large."""
-    return torch.tensor([0.5, 1.0, 0.25]).repeat(batch)[:batch]
-
-
-def example_ids(config: Any, size: Size, patch: int, text_tokens: int) -> dict[str, Tensor]:
-    """The row and the column are the second and third axes."""
-    axes, positions = len(config.axes_dims_rope), torch.cartesian_prod(*map(torch.arange, size.grid(patch))).float()
-    before = min(1, axes - 2)
-    image = nn.functional.pad(positions, (before, axes - 2 - before))
-    return {"img_ids": image, "txt_ids": torch.zeros(text_tokens, axes)}
-
-
-def example_text_mask(batch: int, text_tokens: int) -> Tensor:
-    """Prompts of different lengths, each followed by padding."""
-    return torch.arange(text_tokens) <= (text_tokens // (2 + torch.arange(batch)))[:, None]
 
 
 def depth(shapes: Shapes, name: str) -> int:

@@ -1,21 +1,23 @@
-"""Wan video models. The norm spans all heads, and cross-attention has no RoPE, so it is FlashAttention alone."""
+"""Wan's original tensor names and its stages."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import Calls, Family, Piece, Shapes, Stage
-from trt_attn.exporter.families.shared import PER_SAMPLE, TEXT, stream
+from trt_attn.exporter.families.base import Calls, FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.shared import PER_SAMPLE, stream
 from trt_attn.exporter.naming import names
 from trt_attn.exporter.options import Options
+from trt_attn.models.attention import Rotary
+from trt_attn.models.base import HEAD_DIM, TEXT
+from trt_attn.models.wan import Wan
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.flash_attention import flash_attention
-from trt_attn.sizes import Size
 
 _VIDEO, _PATCH, _THETA = "video_states", [1, 2, 2], 10000
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
@@ -29,8 +31,8 @@ _CONDITIONS = {
 }
 
 
-class _Processor(shared.FusedProcessor):
-    def __call__(self, attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None, rotary: shared.Rotary) -> Any:
+class _Processor(shared.ExportProcessor):
+    def __call__(self, attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Rotary) -> Any:
         if text is None:
             return attn.to_out[0](self.attend(attn, shared.project(attn, x), None, mask, rotary, norm="across_heads"))
         joined = attn.norm_q(attn.to_q(x)), attn.norm_k(attn.to_k(text)), attn.to_v(text)
@@ -59,9 +61,7 @@ def _head(m: Any, video: Tensor, temb: Tensor, latents: Tensor) -> Tensor:
     return grid.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4)
 
 
-class Wan(Family):
-    class_name = "WanTransformer3DModel"
-    block_lists = ("blocks",)
+class Exporter(Wan, FamilyExporter):
     signatures = ("time_projection.1.weight", "condition_embedder.time_proj.weight")
     refused_kinds: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("img_emb", "image_embedder"), "an image-to-video model that reads CLIP embeddings"
@@ -74,20 +74,13 @@ class Wan(Family):
         | names(_ATTENTION, "blocks.#.cross_attn.", "blocks.#.attn2.")
     )
 
-    @property
-    def patch(self) -> int:
-        return 32 if self.config.get("out_channels") == 48 else 16  # The VAE with 48 channels shrinks by 16.
-
-    def fused_ops(self, attention: nn.Module) -> list[str]:
-        return ["FlashAttention"] if attention.is_cross_attention else super().fused_ops(attention)
-
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
         width, channels, *patch = shapes["patch_embedding.weight"]
         return {
             "patch_size": patch,
-            "attention_head_dim": shared.HEAD_DIM,  # No shape shows it.
-            "num_attention_heads": width // shared.HEAD_DIM,
+            "attention_head_dim": HEAD_DIM,  # No shape shows it.
+            "num_attention_heads": width // HEAD_DIM,
             "in_channels": channels,
             "out_channels": shapes["proj_out.weight"][0] // 4,
             "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
@@ -130,26 +123,6 @@ class Wan(Family):
             *shared.block_stages(model, "blocks", piece, video, conditions | tables),
             Stage("proj_out", "head", self.head(model), video | temb | noisy, sample),
         ]
-
-    def example_inputs(
-        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
-    ) -> dict[str, Any]:
-        config, (rows, columns) = self.model().config, size.grid(self.patch)
-        return {
-            "hidden_states": torch.randn(batch, config.in_channels, frames, 2 * rows, 2 * columns, generator=generator),
-            TEXT: torch.randn(batch, text_tokens, config.text_dim, generator=generator),
-            "timestep": 1000 * shared.example_timesteps(batch),
-        }
-
-    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        timesteps = arguments.get("timestep")
-        if not isinstance(timesteps, Tensor) or timesteps.ndim != 2:  # TI2V-5B repeats it for each token.
-            return super().graph_inputs(arguments)
-        if (timesteps != timesteps[:, :1]).any():
-            raise InputError(
-                "timestep has a value for each token, but the graph takes one for each sample. Use text-to-video."
-            )
-        return super().graph_inputs({**arguments, "timestep": timesteps[:, 0]})
 
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         streams = {_VIDEO: arguments["hidden_states"], TEXT: arguments[TEXT], "modulation": arguments["temb"]}

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from trt_attn.exporter.families import FAMILIES
+from trt_attn.exporter.families import EXPORTERS
 
 _COMMON = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 128}
 _FLUX = _COMMON | {"num_single_layers": 2, "joint_attention_dim": 48}
@@ -53,7 +53,7 @@ def original_tensors(model):
     """Runs the family's table backwards. `test_sources` checks the result with diffusers' own converters."""
     state, tensors = dict(model.state_dict()), {}
     is_wan = "Wan" in type(model).__name__
-    for old, targets in FAMILIES[type(model).__name__].original_names.items():
+    for old, targets in EXPORTERS[type(model).__name__].original_names.items():
         for index in "01":
             for suffix in (".weight", ".bias", ""):
                 keys = {new.replace("#", index) + suffix: rows for new, rows in targets.items()}

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import trt_attn
 from trt_attn import TrtAttnError
 from trt_attn.exporter import assembly
-from trt_attn.exporter.families import flux1, shared
+from trt_attn.exporter.families import shared
+from trt_attn.models import flux1
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.ort import session

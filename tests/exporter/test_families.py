@@ -13,7 +13,7 @@ import trt_attn
 from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded
 from trt_attn import TrtAttnError
 from trt_attn.exporter.assembly import assemble
-from trt_attn.exporter.families import family_for
+from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import Options
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
@@ -25,14 +25,14 @@ from trt_attn.sizes import Size
 
 
 def run(bundle, arguments):
-    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    family = exporter_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     inputs = family.graph_inputs(arguments)
     feed = {name: inputs[name].to(dtypes.TORCH[spec.dtype]) for name, spec in bundle.manifest.inputs.items()}
     return session.run(session.create_session(bundle.load_model(), bundle.path), feed)["sample"]
 
 
 def example(bundle, size, batch, text_tokens, frames=1):
-    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    family = exporter_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     return family.example_inputs(size, batch, text_tokens, torch.Generator().manual_seed(3), frames)
 
 
@@ -81,7 +81,7 @@ def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):
 @pytest.mark.parametrize(("controlnet", "expected"), [("2", "00011"), ("2,0,repeat", "01010"), ("4", "00112")])
 def test_residuals_are_dealt_out_as_diffusers_does(controlnet, expected):
     model = seeded("flux1", torch.float32, num_layers=5, num_single_layers=0, num_attention_heads=1)
-    family = family_for(model.config | {"_class_name": type(model).__name__}, controlnet)
+    family = exporter_for(model.config | {"_class_name": type(model).__name__}, controlnet)
     arguments, seen = family.example_inputs(Size(16, 16), 1, 1, torch.Generator()), []
     for index, residual in enumerate(arguments["controlnet_block_samples"]):
         residual.fill_(index)
@@ -183,7 +183,7 @@ def test_a_single_file_gives_the_bundle_of_the_folder(exported, tmp_path):
 
 
 def test_flux2_dev_at_its_real_shapes_is_56_of_56_fused():
-    family = family_for({"_class_name": CONFIGS["flux2"][0]})
+    family = exporter_for({"_class_name": CONFIGS["flux2"][0]})
     assembly = assemble(family.stages(Options.checked("bf16", None, False, False)), {})
     assert count_fusions(assembly.model.graph, {}) == {"FusedQKNormRope": 56, "FlashAttention": 56}
     assert round(assembly.weights_bytes / 2e9) == 32

@@ -16,7 +16,7 @@ from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import Lora, read_updates
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
-from trt_attn.exporter.families.flux1 import Flux1
+from trt_attn.exporter.families.flux1 import Exporter as Flux1
 
 PIPELINES = {"flux1": "Flux", "chroma": "Chroma", "flux2": "Flux2", "qwen": "QwenImage", "wan": "Wan"}
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"

@@ -20,7 +20,7 @@ from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
-from trt_attn.exporter.families import family_for
+from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.sizes import parse_size
 
@@ -67,7 +67,7 @@ def compare(
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     files = _checked_files(opened, wanted, captured)
     checkpoint = _checkpoint(opened, source, lora_list(lora))
-    family = family_for(checkpoint.config, manifest.options.controlnet)
+    family = exporter_for(checkpoint.config, manifest.options.controlnet)
     paths = layers_of(manifest, family)
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):

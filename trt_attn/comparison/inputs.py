@@ -14,11 +14,11 @@ from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
 from trt_attn.comparison.reference import widened
 from trt_attn.errors import InputError
-from trt_attn.exporter.families.base import Family
-from trt_attn.exporter.families.shared import IMAGE, TEXT
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest
+from trt_attn.models import Family
+from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.ops import dtypes
 from trt_attn.sizes import Size
 

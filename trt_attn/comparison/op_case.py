@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trt_attn.comparison.limits import Tolerance
 from trt_attn.comparison.taps import AttentionTap
-from trt_attn.exporter.families.shared import projections
 from trt_attn.formats.manifest import OpRecord
+from trt_attn.models.attention import projections
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import Op

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.exporter import checked_model
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families.base import Calls, Family
+from trt_attn.exporter.families.base import Calls
+from trt_attn.models import Family
 
 # Called in place of a block, with its path and its arguments. Returns the block's outputs.
 Visitor = Callable[[str, dict[str, Any]], Any]

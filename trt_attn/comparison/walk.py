@@ -19,16 +19,16 @@ from trt_attn.comparison.examiner import Evidence, Examiner, Trial
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.reference import PausedRun, StreamedModel, widened
 from trt_attn.comparison.taps import AttentionTap, OverflowWatch
-from trt_attn.exporter.families.base import Family
-from trt_attn.exporter.families.shared import projections
+from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import Options
 from trt_attn.formats.manifest import Manifest, StageRecord
+from trt_attn.models.attention import projections
 from trt_attn.ops import dtypes
 
 _LARGE_RESIDUAL = 4  # times the size of what a block adds
 
 
-def layers_of(manifest: Manifest, family: Family) -> dict[str, list[str]]:
+def layers_of(manifest: Manifest, family: FamilyExporter) -> dict[str, list[str]]:
     """The path of each layer in running order, with the names of its outputs."""
     layers: dict[str, list[str]] = {}
     for name, path in family.stages(Options(**dict(manifest.options)))[0].producers.items():
@@ -38,7 +38,7 @@ def layers_of(manifest: Manifest, family: Family) -> dict[str, list[str]]:
 
 class Walk:
     def __init__(
-        self, examiner: Examiner, family: Family, layers: Mapping[str, list[str]], chosen: Collection[str]
+        self, examiner: Examiner, family: FamilyExporter, layers: Mapping[str, list[str]], chosen: Collection[str]
     ) -> None:
         self.examiner, self.family, self.layers, self.chosen = examiner, family, layers, chosen
         self.stages = examiner.bundle.manifest.stages

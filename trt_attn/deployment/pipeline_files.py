@@ -8,7 +8,7 @@ from pathlib import Path
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.tensor_files import read_json
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.serving.pipelines import KINDS
+from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +49,9 @@ def _no_pipeline(path: Path) -> str:
 def _obstacle(bundle: Bundle, folder: Path) -> str | None:
     if not (folder / _INDEX).is_file():
         return _no_pipeline(folder)
-    name, family = read_json(folder / _INDEX).get("_class_name"), bundle.manifest.source.family
-    suitable = [each for each, kind in KINDS.items() if kind.transformer == family]
-    if not suitable:
-        return f"{family} makes videos"
+    name, family = read_json(folder / _INDEX).get("_class_name"), family_for(bundle.manifest.source.config)
+    if not (suitable := family.pipelines):
+        return f"{family.class_name} makes videos"
     if name not in suitable:
         return f"{folder} is a {name}, expected {' or '.join(suitable)}"
     if bundle.manifest.options.controlnet:

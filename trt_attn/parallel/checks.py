@@ -8,11 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trt_attn.errors import InputError
+from trt_attn.models import FAMILIES, Family
+from trt_attn.models.attention import FusedProcessor
+from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.flux1 import RESIDUALS
 from trt_attn.parallel.peers import Facts, Peers, summary
-from trt_attn.parallel.processors import Fused
 
-IMAGE, TEXT, OPTIONS = "hidden_states", "encoder_hidden_states", "joint_attention_kwargs"
-RESIDUALS = ("controlnet_block_samples", "controlnet_single_block_samples")
+OPTIONS = "joint_attention_kwargs"
 # These hooks decide from a rank's own tokens whether to skip blocks, so the ranks would part ways.
 _ADAPTIVE_CACHES = {"fbc_leader_block_hook": "FirstBlockCache", "sea_cache_leader_block": "SeaCache"}
 # A model on another kind of GPU may have made these. A token then differs by a few roundings; another word, by about 1.
@@ -20,12 +22,20 @@ _COMPUTED, _MOST_DIFFERENCE = (IMAGE, TEXT, "pooled_projections", *(f"{name}[0]"
 _MOST_COMPARED = 2**23  # elements of one tensor
 
 
+def fusable_family(model: object, call: str = "fuse") -> type[Family]:
+    """The family of the model's class or of a base class. Raises InputError unless it has fused processors."""
+    fusable = {name: family for name, family in FAMILIES.items() if family.processors}
+    for kind in type(model).__mro__:
+        if kind.__name__ in fusable:
+            return fusable[kind.__name__]
+    raise InputError(
+        f"{call} got a {type(model).__name__}, expected a {' or '.join(fusable)}. "
+        "For a pipeline, pass pipe.transformer; for a compiled model, the one that was given to torch.compile."
+    )
+
+
 def attention_modules(model: Any) -> dict[str, Any]:
-    return {
-        f"{name}.{index}.attn": block.attn
-        for name in ("transformer_blocks", "single_transformer_blocks")
-        for index, block in enumerate(getattr(model, name))
-    }
+    return {f"{path}.attn": block.attn for path, block in fusable_family(model).blocks(model).items()}
 
 
 def refuse_other_splitting(model: Any) -> None:
@@ -40,7 +50,7 @@ def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> 
     """Before each call, since other code may swap the processors at any time."""
     refuse_other_splitting(model)
     for path, attn in attention_modules(model).items():
-        if not isinstance(attn.processor, Fused):
+        if not isinstance(attn.processor, FusedProcessor):
             raise InputError(
                 f"{path} now uses {type(attn.processor).__name__}, not the fused ops. "
                 "Call trt_attn.parallel.fuse again, or unfuse to run without them."
@@ -79,7 +89,8 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> Facts:
     tensors = _tensors(given)
     if (mask := tensors.get("attention_mask")) is not None and mask.device != device:
         raise InputError(f"attention_mask is on {mask.device} and {IMAGE} on {device}; move them to one device.")
-    blocks = *model.transformer_blocks[:1], *model.single_transformer_blocks[:1]
+    block_lists = [getattr(model, name) for name in fusable_family(model).block_lists]
+    blocks = [each[0] for each in block_lists if each]
     for hook in (hook for block in blocks for hook in getattr(getattr(block, "_diffusers_hook", None), "hooks", ())):
         if hook in _ADAPTIVE_CACHES:
             raise InputError(
@@ -98,7 +109,7 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> Facts:
     cache = getattr(model, "_cache_config", None)
     return facts | {
         "the model's dtype": str(model.dtype),
-        "the model's blocks": (len(model.transformer_blocks), len(model.single_transformer_blocks)),
+        "the model's blocks": [len(each) for each in block_lists],
         "the model's width": model.inner_dim,
         "the LoRAs": _active_loras(model),
         "the cache": cache and [type(cache).__name__, *(x for x in vars(cache).values() if isinstance(x, int | float))],

@@ -8,24 +8,16 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trt_attn.errors import InputError
+from trt_attn.models.attention import FusedProcessor
 from trt_attn.ops import FlashAttention
-from trt_attn.parallel.checks import attention_modules, check_call, refuse_other_splitting
+from trt_attn.parallel.checks import attention_modules, check_call, fusable_family, refuse_other_splitting
 from trt_attn.parallel.peers import Peers
-from trt_attn.parallel.processors import Fused, FusedAttention, FusedAttentionAndMlp
 from trt_attn.parallel.schedule import check_head_ranks
 from trt_attn.parallel.sharding import Sharding
 
 log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_MODELS = ("FluxTransformer2DModel", "Flux2Transformer2DModel")
-# Only diffusers' plain processors are replaced. Any other does something that ours would drop.
-_REPLACEMENTS = {
-    "FluxAttnProcessor": FusedAttention,
-    "Flux2AttnProcessor": FusedAttention,
-    "Flux2ParallelSelfAttnProcessor": FusedAttentionAndMlp,
-}
 
 
 @dataclass
@@ -47,7 +39,7 @@ def fuse(
     Without a `group` it runs on one device. With one, such as `torch.distributed.group.WORLD`, every rank passes the
     same whole inputs, computes a slice of the tokens, and gets the whole output. A second call replaces the first.
     """
-    _check_kind("fuse", transformer)
+    replacements = fusable_family(transformer).processors
     op = FlashAttention(precision=precision, deterministic=deterministic)
     peers = None if group is None else Peers(group)
     if peers is None and head_ranks != 1:
@@ -56,7 +48,7 @@ def fuse(
     refuse_other_splitting(transformer)
     modules = attention_modules(transformer)
     for path, attn in modules.items():
-        if not isinstance(attn.processor, Fused) and type(attn.processor).__name__ not in _REPLACEMENTS:
+        if not isinstance(attn.processor, FusedProcessor) and type(attn.processor).__name__ not in replacements:
             raise InputError(
                 f"{path} uses {type(attn.processor).__name__}, which the fused ops cannot stand in for. "
                 "Restore the default processor first; for an IP-Adapter, with pipe.unload_ip_adapter()."
@@ -65,7 +57,7 @@ def fuse(
     unfuse(transformer)
     undo = _Undo({path: attn.processor for path, attn in modules.items()}, [])
     for path, attn in modules.items():
-        kind = _REPLACEMENTS[type(undo.processors[path]).__name__]
+        kind = replacements[type(undo.processors[path]).__name__]
         attn.set_processor(kind(precision, deterministic, across_ranks=peers is not None))
     if peers is None:
         undo.hooks.append(transformer.register_forward_pre_hook(check_call, with_kwargs=True))
@@ -80,19 +72,11 @@ def fuse(
 
 def unfuse(transformer: Model) -> Model:
     """Undo `fuse`, if it was called, and return the transformer."""
-    _check_kind("unfuse", transformer)
+    fusable_family(transformer, "unfuse")
     if undo := vars(transformer).pop("_trt_attn_undo", None):
         for hook in undo.hooks:
             hook.remove()
         for path, attn in attention_modules(transformer).items():
-            if isinstance(attn.processor, Fused):
+            if isinstance(attn.processor, FusedProcessor):
                 attn.set_processor(undo.processors[path])
     return transformer
-
-
-def _check_kind(call: str, transformer: object) -> None:
-    if not any(kind.__name__ in _MODELS for kind in type(transformer).__mro__):
-        raise InputError(
-            f"{call} got a {type(transformer).__name__}, expected a {' or '.join(_MODELS)}. "
-            "For a pipeline, pass pipe.transformer; for a compiled model, the one that was given to torch.compile."
-        )

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_attn.models.attention import RING, broadcastable
+from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.flux1 import RESIDUALS
 from trt_attn.ops import FlashAttention
-from trt_attn.parallel.checks import IMAGE, OPTIONS, RESIDUALS, TEXT, agree_on_call
+from trt_attn.parallel.checks import OPTIONS, agree_on_call
 from trt_attn.parallel.peers import Peers
-from trt_attn.parallel.processors import RING, broadcastable
 from trt_attn.parallel.ring import Ring, check_mask
 from trt_attn.parallel.schedule import even_cuts, schedule_for
 from trt_attn.parallel.split import Split

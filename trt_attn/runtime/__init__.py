@@ -6,6 +6,7 @@ import torch
 
 from trt_attn.backends.choice import open_runner
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.models import family_for
 
 if TYPE_CHECKING:
     from trt_attn.runtime.transformer import Transformer
@@ -25,8 +26,7 @@ def load(
     """
     opened = Bundle.open(bundle)
     runner = open_runner(opened, backend, device, cuda_graph)
-    # These are slow to import, and a server that only runs the graph needs neither.
-    from trt_attn.exporter.families import family_for
+    # It imports diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
     options = opened.manifest.options

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trt_attn.backends.runner import Runner
 from trt_attn.errors import InputError
-from trt_attn.exporter.families.base import Family
+from trt_attn.models import Family
 from trt_attn.ops import dtypes
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import torch
 
 from trt_attn.backends.limits import Limits
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.serving.pipelines import KINDS
+from trt_attn.models import PIPELINES
 from trt_attn.sizes import Size, parse_size
 
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
@@ -23,7 +23,7 @@ class Painter:
     def __init__(self, pipe: Any, limits: Limits, max_steps: int) -> None:
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.size = limits.nearest_size(Size(1024, 1024))
-        self.kind = KINDS[type(pipe).__name__]
+        self.kind = PIPELINES[type(pipe).__name__]
         fewest, most = limits.ranges["text_tokens"]
         self.text_tokens = min(max(fewest, _TEXT_TOKENS), most)
         self.steps = min(inspect.signature(pipe.__call__).parameters["num_inference_steps"].default, max_steps)

@@ -18,9 +18,9 @@ from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Runner
 from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.errors import RequirementError
-from trt_attn.exporter.families import family_for
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
+from trt_attn.models import family_for
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import hosted

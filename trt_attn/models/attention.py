@@ -8,19 +8,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.parallel.ring import Ring
-from trt_attn.plugins.pytorch import flash_attention, fused_qk_norm_rope
+from trt_attn.ops.flash_attention import flash_attention
+from trt_attn.ops.qk_norm_rope import fused_qk_norm_rope
 
 RING = "trt_attn_ring"  # the key in `joint_attention_kwargs` under which a call's ring reaches the processors
 
-Rotary = tuple[Tensor, Tensor]
+Rotary = tuple[Tensor, Tensor]  # cos and sin
+
+
+def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
+    """The attention module's layers behind each packed input of FusedQKNormRope."""
+    own = ("to_qkv_mlp_proj",) if hasattr(attn, "to_qkv_mlp_proj") else ("to_q", "to_k", "to_v")
+    text = {"txt_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")} if getattr(attn, "add_q_proj", None) else {}
+    return {"qkv": own, **text}
 
 
 @dataclass(eq=False)
-class Fused:
+class FusedProcessor:
+    """With `across_ranks`, attention is computed by the ring that comes with each call."""
+
     precision: str | None = None
     deterministic: bool | int = False
     across_ranks: bool = False
@@ -29,7 +38,7 @@ class Fused:
         self, attn: Any, qkv: Tensor, width: int, txt_qkv: Tensor | None, mask: Tensor | None, rotary: Rotary, ring: Any
     ) -> Tensor:
         """`width` is that of Q, K and V together."""
-        if self.across_ranks and not isinstance(ring, Ring):
+        if self.across_ranks and ring is None:
             raise InputError(
                 "The sequence was not split over the ranks; call transformer(...), not its forward method."
             )
@@ -52,7 +61,7 @@ class Fused:
         return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **promises).flatten(2)
 
 
-class FusedAttention(Fused):
+class FusedAttnProcessor(FusedProcessor):
     """For FLUX.1's blocks, and FLUX.2's double ones."""
 
     def __call__(
@@ -62,11 +71,11 @@ class FusedAttention(Fused):
         encoder_hidden_states: Tensor | None,
         attention_mask: Tensor | None,
         image_rotary_emb: Rotary,
-        trt_attn_ring: Ring | None = None,
+        trt_attn_ring: Any = None,
     ) -> Any:
         image, text = hidden_states, encoder_hidden_states
-        qkv = _project(attn, image, "to_qkv", ("to_q", "to_k", "to_v"))
-        txt = None if text is None else _project(attn, text, "to_added_qkv", ("add_q_proj", "add_k_proj", "add_v_proj"))
+        qkv = _project(attn, image, "qkv", "to_qkv")
+        txt = None if text is None else _project(attn, text, "txt_qkv", "to_added_qkv")
         out = self.attend(attn, qkv, qkv.shape[2], txt, attention_mask, image_rotary_emb, trt_attn_ring)
         if text is None:
             return out
@@ -74,7 +83,7 @@ class FusedAttention(Fused):
         return attn.to_out[1](attn.to_out[0](image_out)), attn.to_add_out(text_out)
 
 
-class FusedAttentionAndMlp(Fused):
+class FusedParallelSelfAttnProcessor(FusedProcessor):
     """For FLUX.2's single blocks, whose one projection gives Q, K, V and then the MLP's input."""
 
     def __call__(
@@ -83,7 +92,7 @@ class FusedAttentionAndMlp(Fused):
         hidden_states: Tensor,
         attention_mask: Tensor | None,
         image_rotary_emb: Rotary,
-        trt_attn_ring: Ring | None = None,
+        trt_attn_ring: Any = None,
     ) -> Tensor:
         packed, whole = attn.to_qkv_mlp_proj(hidden_states), 3 * attn.inner_dim
         width = packed.shape[2] * whole // (whole + attn.mlp_hidden_dim * attn.mlp_mult_factor)
@@ -106,7 +115,7 @@ def _weight(norm: Any) -> Tensor:
         return norm.weight
 
 
-def _project(attn: Any, x: Tensor, joined: str, apart: tuple[str, ...]) -> Tensor:
+def _project(attn: Any, x: Tensor, packed: str, joined: str) -> Tensor:
     if attn.fused_projections:
         return getattr(attn, joined)(x)
-    return torch.cat([getattr(attn, name)(x) for name in apart], -1)
+    return torch.cat([getattr(attn, name)(x) for name in projections(attn)[packed]], -1)

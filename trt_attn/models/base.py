@@ -1,0 +1,137 @@
+"""What every step needs to know about a family of models."""
+
+import inspect
+import re
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from trt_attn.errors import InputError
+from trt_attn.models.attention import FusedProcessor
+from trt_attn.ops.contract import MODULE_OPS
+from trt_attn.sizes import Size
+
+HEAD_DIM = 128  # of every published model
+MAX_DEPTH = 256  # of each list of layers
+TEXT, IMAGE = "encoder_hidden_states", "hidden_states"  # diffusers' names for the two token streams
+
+
+class ControlNet(NamedTuple):
+    """How many residuals a ControlNet gives for each list of blocks, and whether the first list's go round in turn."""
+
+    double: int
+    single: int
+    repeat: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "ControlNet":
+        match = re.fullmatch(r"(\d{1,3})(?:,(\d{1,3}))?(,repeat)?", str(text).replace(" ", ""))
+        if not match or not int(match[1]) + int(match[2] or 0):
+            raise InputError(
+                f"Cannot read --controlnet {text!r}; give the ControlNet's num_layers and num_single_layers, like 5,10."
+            )
+        return cls(int(match[1]), int(match[2] or 0), bool(match[3]))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How to call a diffusers text-to-image pipeline."""
+
+    count_tokens: Callable[[Any, str], int]  # of a prompt, before the pipeline truncates it
+    guided: Callable[[Any], bool] = lambda pipe: True  # whether guidance has any effect
+    guidance: str = "guidance_scale"  # the keyword for it
+    negative_prompt: str | None = None  # if guidance needs one
+
+
+class Family(ABC):
+    """One diffusers transformer class, with one configuration."""
+
+    class_name: ClassVar[str]  # in diffusers
+    block_lists: ClassVar[tuple[str, ...]]  # the model's lists of blocks, in running order
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that `deploy` can serve, by class name
+    # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
+    takes_controlnet: ClassVar[bool] = False
+
+    def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
+        self.config, self.controlnet = dict(config), ControlNet.parse(controlnet) if controlnet else None
+        if controlnet and not self.takes_controlnet:
+            raise InputError(f"--controlnet is for FLUX.1, but this is a {self.class_name}. Leave it out.")
+        for key, value in self.config.items():
+            if key in ("num_layers", "num_single_layers", "approximator_layers") and not (
+                isinstance(value, int) and 0 <= value <= MAX_DEPTH
+            ):
+                raise InputError(
+                    f"{key} is {value!r}, expected a whole number up to {MAX_DEPTH}. Check the model's config.json."
+                )
+
+    @property
+    def patch(self) -> int:
+        """Pixels along each side of an image token: the VAE shrinks by 8, and a token is 2 x 2 latents."""
+        return 16
+
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The unmodified diffusers model, in the dtypes that `from_pretrained` gives it, with meta parameters."""
+        import diffusers
+
+        def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+            return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+        kind = getattr(diffusers, self.class_name)
+        known = {key: self.config[key] for key in inspect.signature(kind).parameters if key in self.config}
+        # Unlike a meta device context, this leaves the tables that a model computes for itself real.
+        with (
+            torch.random.fork_rng(devices=[]),
+            register_module_parameter_registration_hook(to_meta),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),  # diffusers warns of its own imports.
+        ):
+            model = kind(**known).eval()
+        for name, parameter in model.named_parameters():
+            kept = set(name.split(".")) & set(kind._keep_in_fp32_modules or ())
+            parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32) if kept else dtype)
+        return model
+
+    @classmethod
+    def blocks(cls, model: nn.Module) -> dict[str, nn.Module]:
+        """Each block by its path, in running order."""
+        lists = {name: model.get_submodule(name).children() for name in cls.block_lists}
+        return {f"{name}.{index}": block for name, blocks in lists.items() for index, block in enumerate(blocks)}
+
+    def fused_ops(self, attention: nn.Module) -> list[str]:
+        """The op types that an attention module must become."""
+        return list(MODULE_OPS)
+
+    @abstractmethod
+    def example_inputs(
+        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
+    ) -> dict[str, Any]:
+        """Plausible fp32 arguments for the model's `forward`. `frames` counts a video model's latent frames."""
+
+    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The graph's inputs, in any dtype, from the arguments of the model's `forward`.
+
+        Any other argument that would change the result is refused. A subclass first takes out those that it handles.
+        """
+        for name, value in arguments.items():
+            if name.endswith("attention_kwargs") and isinstance(value, Mapping):
+                for key, each in value.items():
+                    if key == "scale" and each != 1:
+                        raise InputError(
+                            f"{name} sets the LoRA scale {each}, but a bundle's LoRAs are merged. "
+                            f"Leave it out, and export with --lora FILE:{each}."
+                        )
+                    if key != "scale" and each is not None:
+                        raise InputError(f"The graph cannot honour {name}[{key!r}]. Leave it out.")
+            elif name in ("timestep", "guidance") and not isinstance(value, Tensor | None):
+                raise InputError(f"{name} is {type(value).__name__}, expected a tensor with a value for each sample.")
+            elif name != "return_dict" and not isinstance(value, Tensor) and value:
+                raise InputError(f"The graph cannot honour {name}: it has no input for it. Leave it out.")
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        # Some pipelines repeat the ids for each sample, and diffusers reads the first.
+        return {name: x[0] if name.endswith("_ids") and x.ndim == 3 else x for name, x in tensors.items()}

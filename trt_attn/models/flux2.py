@@ -1,0 +1,46 @@
+"""FLUX.2 dev and klein."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from trt_attn.models import examples
+from trt_attn.models.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
+from trt_attn.models.base import Family, Pipeline
+from trt_attn.sizes import Size
+
+
+def _flux2_tokens(pipe: Any, prompt: str) -> int:
+    from diffusers.pipelines.flux2.pipeline_flux2 import format_input
+
+    chat = format_input([prompt], pipe.system_message)
+    return len(pipe.tokenizer.apply_chat_template(chat, tokenize=True, return_dict=True)["input_ids"][0])
+
+
+def _klein_tokens(pipe: Any, prompt: str) -> int:
+    chat = [{"role": "user", "content": prompt}]
+    text = pipe.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+    return len(pipe.tokenizer(text).input_ids)
+
+
+class Flux2(Family):
+    class_name = "Flux2Transformer2DModel"
+    block_lists = ("transformer_blocks", "single_transformer_blocks")
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "Flux2Pipeline": Pipeline(_flux2_tokens),
+        "Flux2KleinPipeline": Pipeline(_klein_tokens, guided=lambda pipe: not pipe.config.is_distilled),
+    }
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {
+        "Flux2AttnProcessor": FusedAttnProcessor,
+        "Flux2ParallelSelfAttnProcessor": FusedParallelSelfAttnProcessor,
+    }
+
+    def example_inputs(
+        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
+    ) -> dict[str, Any]:
+        config = self.model().config
+        inputs = examples.streams(config, size.tokens(self.patch), batch, text_tokens, generator)
+        inputs |= examples.ids(config, size, self.patch, text_tokens)
+        inputs["txt_ids"][:, -1] = torch.arange(text_tokens)
+        return inputs | ({"guidance": torch.full((batch,), 4.0)} if config.guidance_embeds else {})

@@ -1,0 +1,53 @@
+"""Qwen-Image. Its `forward` takes the image's shape as a list, so the graph takes the rotary tables instead."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.models import examples
+from trt_attn.models.base import TEXT, Family, Pipeline
+from trt_attn.sizes import Size
+
+MASK = "encoder_hidden_states_mask"
+
+
+def cos_and_sin(rotations: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    """diffusers has a complex number for each pair of channels, with the image's before the text's."""
+    joint = torch.cat(rotations[::-1])
+    return {"cos": joint.real, "sin": joint.imag}
+
+
+def _qwen_tokens(pipe: Any, prompt: str) -> int:
+    text = pipe.prompt_template_encode.format(prompt)
+    return len(pipe.tokenizer(text).input_ids) - int(pipe.prompt_template_encode_start_idx)
+
+
+class QwenImage(Family):
+    class_name = "QwenImageTransformer2DModel"
+    block_lists = ("transformer_blocks",)
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "QwenImagePipeline": Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ")
+    }
+
+    def example_inputs(
+        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
+    ) -> dict[str, Any]:
+        inputs = examples.streams(self.model().config, size.tokens(self.patch), batch, text_tokens, generator)
+        shapes = [[(1, *size.grid(self.patch))]] * batch
+        return inputs | {MASK: examples.text_mask(batch, text_tokens), "img_shapes": shapes}
+
+    @cached_property
+    def _pos_embed(self) -> Any:
+        return self.model().pos_embed
+
+    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        text, mask = arguments[TEXT], arguments.get(MASK)
+        if not (shapes := arguments.get("img_shapes")):
+            raise InputError("img_shapes is missing. Pass each image's (frames, rows, columns), as the pipeline does.")
+        rotations = self._pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
+        mask = text.new_ones(text.shape[:2]) if mask is None else mask
+        return super().graph_inputs({**arguments, "img_shapes": None}) | {MASK: mask.bool()} | cos_and_sin(rotations)
