@@ -92,12 +92,16 @@ def export(
 @app.command()
 def build(
     bundle: BundleFolder,
-    size: Annotated[str, _option("WxH[..WxH]", "Image sizes, in pixels.")] = "512x512..2048x2048",
-    batch: Annotated[str, _option("N[..N]", "Batch sizes.")] = "1..4",
-    text_tokens: Annotated[str, _option("N[..N]", "Prompt lengths.")] = "1..512",
+    size: Annotated[str | None, _option("WxH[..WxH]", "Sizes in pixels; for images, 512..2048 by default.")] = None,
+    batch: Annotated[
+        str | None, _option("N[..N]", "Batch sizes; by default 1..4, or 1..2 for the largest models.")
+    ] = None,
+    text_tokens: Annotated[str | None, _option("N[..N]", "Prompt lengths; by default 1..512.")] = None,
     attention: Annotated[str | None, _option("plugin|native", "Our kernel (default), or TensorRT's own.")] = None,
     launcher: Annotated[str, _option("aot|cupy", "Embed the kernels, or launch them from Python.")] = "aot",
-    frames: Annotated[str | None, _option("N[..N]", "A video model's frame counts; by default 1..81.")] = None,
+    frames: Annotated[
+        str | None, _option("N[..N]", "A video model's frame counts; by default up to its usual.")
+    ] = None,
     weight_streaming: Annotated[
         bool, typer.Option("--weight-streaming", help="Let the engine keep weights in host memory.")
     ] = False,

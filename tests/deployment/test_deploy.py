@@ -106,7 +106,7 @@ def test_python_takes_the_engine_and_its_ranges_along(bundle, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "options", "deterministic", "most"),
-    [("wan", {}, False, 4), ("wan", {}, True, 0), ("wan", {"batch": "2..4"}, False, 0), ("qwen", {}, False, 0)],
+    [("wan", {}, False, 2), ("wan", {}, True, 0), ("wan", {"batch": "2..4"}, False, 0), ("qwen", {}, False, 0)],
 )
 def test_dynamic_batching_only_where_it_is_valid(exported, tmp_path, case, options, deterministic, most):
     bundle = shutil.copytree(exported(case).path, tmp_path / "bundle")

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trt_attn import TrtAttnError
-from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
+from trt_attn.backends.profile import bounds_for, dimension_bounds, profile_for, video_bounds
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.sizes import parse_size
 
@@ -39,6 +41,34 @@ def test_joined_streams_and_video_grids_get_ranges():
         video_bounds(16, 64, 80)
     with pytest.raises(TrtAttnError, match="x has the dynamic dimension 'rows', for which build has no range"):
         profile_for({"x": spec(["rows"])}, bounds)
+
+
+def defaults_of(bundle, patch=16, size=None, **changes):
+    """The bounds of that bundle, if its configuration were changed so."""
+    source = bundle.manifest.source.model_copy(update={"config": bundle.manifest.source.config | changes})
+    manifest = bundle.manifest.model_copy(update={"source": source, "patch": patch})
+    return bounds_for(SimpleNamespace(manifest=manifest), size, None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "patch", "sides", "frames"), [({}, 16, (832, 480), 81), ({"out_channels": 48}, 32, (1280, 704), 121)]
+)
+def test_wans_defaults_end_at_its_usual_video_either_way_up(exported, changes, patch, sides, frames):
+    bounds, (long, short) = defaults_of(exported("wan"), patch, **changes), (2 * side // patch for side in sides)
+    for low, _, high in (bounds["latent_height"], bounds["latent_width"]):
+        assert low <= short < long == high
+    assert (bounds["latent_frames"][-1], bounds["batch"][-1]) == (frames // 4 + 1, 2)
+
+
+def test_a_range_that_is_given_replaces_only_its_own_default(exported):
+    bounds = defaults_of(exported("wan"), size="1280x720")
+    assert (bounds["latent_width"], bounds["latent_frames"], bounds["batch"]) == ((160,) * 3, (1, 21, 21), (1, 1, 2))
+
+
+@pytest.mark.parametrize(("heads", "batch"), [(32, 4), (48, 2)], ids=["klein", "dev"])
+def test_only_the_widest_image_model_has_a_smaller_batch(exported, heads, batch):
+    bounds = defaults_of(exported("flux2 dev"), num_attention_heads=heads)
+    assert bounds == dimension_bounds(16, "512..2048", f"1..{batch}", "1..512")
 
 
 @given(st.integers(1, 16384), st.integers(1, 16384), st.sampled_from(["x", "X", "\N{MULTIPLICATION SIGN}", " x "]))

@@ -38,17 +38,17 @@ class Limits:
         }
         for name in (name for name in wider if wider[name] != self.ranges[name]):
             option = OPTIONS[name]
-            found = _spelled({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
-            allowed = _spelled(self.ranges, self.patch)[option]
+            found = options_for({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
+            allowed = options_for(self.ranges, self.patch)[option]
             if name == "image_tokens":  # Only the area shows, so the sides may not be the caller's.
                 found = f"{dimensions[name]} tokens, the area of {found}"
-            options = " ".join(f"--{key} {text}" for key, text in _spelled(wider, self.patch).items())
+            options = " ".join(f"--{key} {text}" for key, text in options_for(wider, self.patch).items())
             raise InputError(
                 f"The {_LABELS[option]} is {found}, but {self.owner} covers {allowed}. {self.remedy} {options}"
             )
 
     def options(self) -> dict[str, str]:
-        return _spelled(self.ranges, self.patch)
+        return options_for(self.ranges, self.patch)
 
     def nearest_size(self, wanted: Size) -> Size:
         low, high = self.ranges["image_tokens"]
@@ -56,8 +56,9 @@ class Limits:
         return wanted if tokens == wanted.tokens(self.patch) else _size(tokens, self.patch, tokens == low)
 
 
-def _spelled(ranges: Mapping[str, tuple[int, int]], patch: int) -> dict[str, str]:
-    """The value of each option that gives those ranges."""
+def options_for(bounds: Mapping[str, Sequence[int]], patch: int) -> dict[str, str]:
+    """The value of each option that gives those bounds, from the first of each to its last."""
+    ranges = {name: (each[0], each[-1]) for name, each in bounds.items()}
     ends: dict[str, list[object]] = {}
     if "image_tokens" in ranges:
         ends["size"] = [_size(tokens, patch, bool(up)) for up, tokens in enumerate(ranges["image_tokens"])]

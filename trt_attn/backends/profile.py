@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.models import family_for
+from trt_attn.models.base import Ranges
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
 Bounds = tuple[int, int, int]  # smallest, the one to tune for, largest
@@ -13,13 +15,25 @@ Profile = dict[str, list[list[int]]]  # those three shapes, for each input
 _USUAL_SIZE = Size(1024, 1024)
 
 
+def default_ranges(bundle: Bundle) -> Ranges:
+    """Those of the bundle's family. A bundle of any other module gets an image model's."""
+    source = bundle.manifest.source
+    return family_for(source.config).default_ranges if source.family else Ranges()
+
+
 def bounds_for(
-    bundle: Bundle, size: str | int, batch: str | int, text_tokens: str | int, frames: str | int | None
+    bundle: Bundle,
+    size: str | int | None,
+    batch: str | int | None,
+    text_tokens: str | int | None,
+    frames: str | int | None,
 ) -> dict[str, Bounds]:
-    patch = bundle.manifest.patch
-    bounds = dimension_bounds(patch, size, batch, text_tokens)
+    """The bounds of each dynamic dimension. A range that is None is the family's. Raises InputError for a bad one."""
+    asked = zip((size, batch, text_tokens, frames), default_ranges(bundle), strict=True)
+    ranges, patch = Ranges(*(default if given is None else given for given, default in asked)), bundle.manifest.patch
+    bounds = dimension_bounds(patch, ranges.size, ranges.batch, ranges.text_tokens)
     if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
-        return bounds | video_bounds(patch, size, "1..81" if frames is None else frames)
+        return bounds | video_bounds(patch, ranges.size, ranges.frames)
     if frames is not None:
         raise InputError(f"--frames is for video models, and {bundle.path} is not one. Leave it out.")
     return bounds

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trt_attn.backends import choice
 from trt_attn.backends.limits import OPTIONS, Limits
-from trt_attn.backends.profile import bounds_for
+from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.deployment.pipeline_files import PipelineFiles
 from trt_attn.errors import InputError, check_count, one_of
@@ -141,9 +141,9 @@ def _choose(bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph
 def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, settings: Settings) -> Limits:
     """What was asked; otherwise what the engine covers; otherwise anything up to `build`'s defaults."""
     patch, ranges = bundle.manifest.patch, settings.ranges
-    defaults = {"size": f"{patch}..2048x2048", "batch": "1..4", "text-tokens": "1..512"}
-    size, batch, text = (default if (given := ranges[key]) is None else given for key, default in defaults.items())
-    bounds = bounds_for(bundle, size, batch, text, ranges["frames"])
+    largest = str(default_ranges(bundle).size).rpartition("..")[2]
+    size = f"{patch}..{largest}" if settings.size is None else settings.size
+    bounds = bounds_for(bundle, size, settings.batch, settings.text_tokens, settings.frames)
     ends = {name: (low, high) for name, (low, _, high) in bounds.items() if name in signature.dynamic}
     limits = Limits.of_deployment(ends, patch)
     if engine is None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import trt_attn
 from trt_attn.backends import memory
+from trt_attn.backends.limits import options_for
 from trt_attn.backends.profile import bounds_for, profile_for
 from trt_attn.backends.tensorrt.builder import build_engine, prepare
 from trt_attn.backends.tensorrt.toolchain import best_toolchain, full_tensorrt, lacking_for_tensorrt
@@ -22,9 +23,9 @@ log = logging.getLogger(__name__)
 def build(
     bundle: AnyPath,
     *,
-    size: str | int = "512x512..2048x2048",
-    batch: str | int = "1..4",
-    text_tokens: str | int = "1..512",
+    size: str | int | None = None,
+    batch: str | int | None = None,
+    text_tokens: str | int | None = None,
     attention: str | None = None,
     launcher: str = "aot",
     frames: str | int | None = None,
@@ -32,6 +33,7 @@ def build(
 ) -> Path:
     """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
 
+    A range that is left out is the one that suits the model's family.
     `attention` is `plugin` or `native` (TensorRT's own); by default `plugin` wherever that is possible.
     `launcher` is `aot`, for an engine that needs no Python, or `cupy`. `frames` is for video models.
     `weight_streaming` lets whoever loads the engine keep some of its weights in host memory.
@@ -83,5 +85,6 @@ def build(
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
     engines.save(opened, build_engine(model, opened.path, toolchain, profile, weight_streaming), config)
-    log.info("Built %s (%.1f MB) for size %s and batch %s.", path, path.stat().st_size / 1e6, size, batch)
+    covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
+    log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path

@@ -39,6 +39,15 @@ class ControlNet(NamedTuple):
         return cls(int(match[1]), int(match[2] or 0), bool(match[3]))
 
 
+class Ranges(NamedTuple):
+    """The calls that an engine or a deployment covers, each as `LOW..HIGH` or one value."""
+
+    size: str | int = "512x512..2048x2048"
+    batch: str | int = "1..4"
+    text_tokens: str | int = "1..512"
+    frames: str | int = "1..81"  # Only a video model reads it.
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """How to call a diffusers text-to-image pipeline."""
@@ -75,6 +84,11 @@ class Family(ABC):
     def patch(self) -> int:
         """Pixels along each side of an image token: the VAE shrinks by 8, and a token is 2 x 2 latents."""
         return 16
+
+    @property
+    def default_ranges(self) -> Ranges:
+        """An engine reserves memory for its largest call, which must fit beside the weights on an 80 GB GPU."""
+        return Ranges()
 
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """The unmodified diffusers model, in the dtypes that `from_pretrained` gives it, with meta parameters."""

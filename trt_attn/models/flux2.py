@@ -7,8 +7,10 @@ import torch
 
 from trt_attn.models import examples
 from trt_attn.models.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
-from trt_attn.models.base import Family, Pipeline
+from trt_attn.models.base import Family, Pipeline, Ranges
 from trt_attn.sizes import Size
+
+_DEV_HEADS = 48
 
 
 def _flux2_tokens(pipe: Any, prompt: str) -> int:
@@ -35,6 +37,12 @@ class Flux2(Family):
         "Flux2AttnProcessor": FusedAttnProcessor,
         "Flux2ParallelSelfAttnProcessor": FusedParallelSelfAttnProcessor,
     }
+
+    @property
+    def default_ranges(self) -> Ranges:
+        """dev's 64 GB of weights leave room for two of the largest images. klein is narrower."""
+        is_dev = self.config.get("num_attention_heads", _DEV_HEADS) >= _DEV_HEADS
+        return Ranges(batch="1..2") if is_dev else Ranges()
 
     def example_inputs(
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1

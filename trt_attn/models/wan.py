@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trt_attn.errors import InputError
 from trt_attn.models import examples
-from trt_attn.models.base import TEXT, Family
+from trt_attn.models.base import TEXT, Family, Ranges
 from trt_attn.sizes import Size
 
 
@@ -19,6 +19,13 @@ class Wan(Family):
     @property
     def patch(self) -> int:
         return 32 if self.config.get("out_channels") == 48 else 16  # The VAE with 48 channels shrinks by 16.
+
+    @property
+    def default_ranges(self) -> Ranges:
+        """The pipeline's usual video, upright or not: 81 frames of 832x480, or 121 of 1280x704 for TI2V-5B."""
+        if self.patch == 32:
+            return Ranges(size="480x480..1280x1280", batch="1..2", frames="1..121")
+        return Ranges(size="480x480..832x832", batch="1..2", frames="1..81")
 
     def fused_ops(self, attention: nn.Module) -> list[str]:
         return ["FlashAttention"] if attention.is_cross_attention else super().fused_ops(attention)
