@@ -12,13 +12,18 @@ CUDA_TORCH := torch===$(shell sed -n 's/^torch==//p' constraints.txt)
 endif
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: demo test lint wheel-check install
+.PHONY: demo gpu-check test lint wheel-check install
 
 demo: $(INSTALLED)
 	$(BIN)/trt-attn demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# It installs nothing, so it also runs on a machine with no network, in the Python that is there.
+REPORT ?= gpu-check.md
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check --report "$(REPORT)"
 
 # mypy cannot follow the package-dir mapping, so it checks a copy in the installed layout.
 lint: $(INSTALLED)

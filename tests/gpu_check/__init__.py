@@ -1,0 +1,1 @@
+"""`make gpu-check`: every kernel variant checked and timed on a real GPU, within minutes, from a bare working tree."""
