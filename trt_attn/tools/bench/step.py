@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,14 +15,14 @@ import torch
 
 from trt_attn import progress, staging
 from trt_attn.backends.choice import engine_limits
-from trt_attn.backends.limits import Limits
+from trt_attn.backends.limits import Limits, options_for
 from trt_attn.backends.signature import Signature
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.exporter.families import family_for
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from trt_attn.models import family_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
@@ -126,7 +127,8 @@ def _reasons_to_skip(bundle: Bundle, on_gpu: bool, engine: engines.Engine | None
     if lacking := lacking_for_tensorrt():
         reasons |= dict.fromkeys((STOCK, "tensorrt"), lacking)
     elif engine is None:
-        reasons["tensorrt"] = f"the bundle has no engine for this GPU and TensorRT (trt-attn build {bundle.path})"
+        command = shlex.join(["trt-attn", "build", str(bundle.path)])
+        reasons["tensorrt"] = f"the bundle has no engine for this GPU and TensorRT ({command})"
     return reasons
 
 
@@ -134,8 +136,8 @@ def _stock_options(
     engine: engines.Engine | None, limits: Limits | None, dimensions: dict[str, int], patch: int
 ) -> dict[str, Any]:
     """The ranges of the engine that it is compared with, since narrower ones would favour it; or else this shape."""
-    ranges = limits or Limits({name: (size, size) for name, size in dimensions.items()}, patch, "", "")
-    options = {name.replace("-", "_"): text for name, text in ranges.options().items()}
+    ranges = limits.options() if limits else options_for({name: [size] for name, size in dimensions.items()}, patch)
+    options = {name.replace("-", "_"): text for name, text in ranges.items()}
     return {**options, "attention": "stock", "weight_streaming": bool(engine and engine.config.weight_streaming)}
 
 

@@ -24,8 +24,8 @@ from trt_attn.backends import memory
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter import checked_model
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families import family_for
 from trt_attn.formats.bundle import Bundle
+from trt_attn.models import Family, family_for
 from trt_attn.ops import dtypes
 from trt_attn.tools.bench.peak_memory import PeakMemory
 from trt_attn.tools.bench.timing import wall_clock
@@ -124,7 +124,7 @@ def _measure(job: Job) -> Measurement:
     return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages)
 
 
-def _load(job: Job, bundle: Bundle, family: Any) -> Callable[..., Any]:
+def _load(job: Job, bundle: Bundle, family: Family) -> Callable[..., Any]:
     """What a pipeline would call, so our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
         return trt_attn.load(job.bundle, backend="tensorrt" if job.name == STOCK else job.name, device=job.device)
