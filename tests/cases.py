@@ -112,7 +112,7 @@ ATTENTION_CASES = [
     attention("fp32", dim=128, queries=70, keys=131, skewed=True),
     attention(batch=2, heads=3, dim=128),
     attention(queries=1, keys=1),
-    attention(queries=20, keys=700, scale=1.0),  # The peak keeps rising.
+    attention(queries=20, keys=700, scale=1.0),  # The row max keeps rising.
     attention(queries=128, keys=128),
     attention(queries=5, keys=0),
     attention(scale=0.3),
@@ -293,7 +293,7 @@ def nan_outputs(op, inputs, device="cpu"):
 def verdicts(op, inputs, outputs):
     expected = op.outputs([dtypes.spec_of(tensor) for tensor in inputs])
     assert [dtypes.spec_of(tensor) for tensor in outputs] == expected
-    return [judge(output) for judge, output in zip(op.tolerance_checks(inputs), outputs, strict=True)]
+    return [check(output) for check, output in zip(op.tolerance_checks(inputs), outputs, strict=True)]
 
 
 def assert_correct(op, inputs, outputs):

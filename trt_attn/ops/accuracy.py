@@ -40,29 +40,30 @@ def within(limit: float, expected: Tensor, scale: Tensor | None = None) -> Toler
 
 def near_baseline(baseline: Tensor, expected: Tensor, scale: Tensor | None = None) -> ToleranceCheck:
     """Allows a multiple of the error of `baseline`, PyTorch's result in the working dtype."""
-    own = relative_error(baseline, expected, scale)
+    baseline_error = relative_error(baseline, expected, scale)
     # Where PyTorch itself overflows it sets no standard, and a few roundings are allowed instead.
-    own = own if math.isfinite(own) else torch.finfo(baseline.dtype).eps
-    return within(max(TIMES_PYTORCH * own, FP32_ERROR), expected, scale)
+    if not math.isfinite(baseline_error):
+        baseline_error = torch.finfo(baseline.dtype).eps
+    return within(max(TIMES_PYTORCH * baseline_error, FP32_ERROR), expected, scale)
 
 
-def row_errors(actual: Tensor, expected: Tensor, scale: Tensor | None = None, least: float = 0) -> Tensor:
-    """The error along the last axis, relative to that row of `scale`. A row near zero counts as somewhat larger."""
+def row_errors(actual: Tensor, expected: Tensor, scale: Tensor | None = None, min_norm: float = 0) -> Tensor:
+    """The error along the last axis, relative to that row of `scale`. A norm near zero is clamped."""
     errors = (actual.double() - expected.double()).norm(dim=-1).flatten()
     sizes = (expected if scale is None else scale).double().norm(dim=-1).flatten()
-    floor = max(least, sizes.median().item() / 16) if len(sizes) else 0
+    floor = max(min_norm, sizes.median().item() / 16) if len(sizes) else 0
     return torch.where(errors == 0, 0, errors / sizes.clamp(min=floor))
 
 
 def correctly_rounded(expected: Tensor) -> ToleranceCheck:
-    """The misses must be near ones, or a whole wrong token would pass among a hundred right ones."""
+    """Allows a small share of misrounded elements. Each row must be close too, or one wholly wrong token would pass."""
 
     def check(actual: Tensor) -> Verdict:
-        rounded, format = expected.to(actual.dtype), torch.finfo(actual.dtype)
+        rounded, finfo = expected.to(actual.dtype), torch.finfo(actual.dtype)
         share = (actual != rounded).sum().item() / max(1, actual.numel())
         verdict = Verdict("misrounded", share if actual.isfinite().all() else math.nan, MISROUNDED_SHARE)
         if verdict and share:
-            worst = Verdict("token", row_errors(actual, rounded, least=format.tiny).max().item(), 2 * format.eps)
+            worst = Verdict("token", row_errors(actual, rounded, min_norm=finfo.tiny).max().item(), 2 * finfo.eps)
             return verdict if worst else worst
         return verdict
 
@@ -83,6 +84,8 @@ def round_like_e4m3(x: Tensor) -> Tensor:
 def log_sum_exp(expected: Tensor, baseline: Tensor | None = None) -> ToleranceCheck:
     """Rows with no visible key must be -inf; the others are compared."""
     empty = expected.isneginf()
-    seen = expected.masked_fill(empty, 0)
-    check = near_baseline(seen if baseline is None else baseline.masked_fill(empty, 0), seen, seen.abs().clamp(min=1))
+    finite = expected.masked_fill(empty, 0)
+    check = near_baseline(
+        finite if baseline is None else baseline.masked_fill(empty, 0), finite, finite.abs().clamp(min=1)
+    )
     return lambda actual: check(actual.masked_fill(empty, math.nan).masked_fill(empty & actual.isneginf(), 0))

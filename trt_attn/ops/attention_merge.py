@@ -125,6 +125,7 @@ def attention_merge(
     """Combine, in the order given, what `flash_attention(..., partial=True)` returned for different keys.
 
     Returns the attention over all those keys, rounded once to `out_dtype`; with `partial`, another fp32 pair.
+    Raises `TrtAttnError` unless `partials` is a list of fp32 `(out, lse)` pairs of one shape.
     """
     op = AttentionMerge(
         out_dtype=dtypes.name_of(out_dtype) if isinstance(out_dtype, torch.dtype) else out_dtype,
@@ -139,14 +140,14 @@ def attention_merge(
             raise InputError(f"{op.name}: partial {index} is a {type(pair).__name__}; pass an (out, lse) pair.")
         if not isinstance(pair[0], Tensor) or (index >= MAX_PARTIALS and not isinstance(pair[1], Tensor)):
             raise InputError(f"{op.name}: partial {index} holds something other than tensors; leave it out.")
-    inputs, most = [tensor for pair in partials for tensor in pair], 2 * MAX_PARTIALS
+    inputs, max_inputs = [tensor for pair in partials for tensor in pair], 2 * MAX_PARTIALS
     for index in range(MAX_PARTIALS, len(partials)):  # A chained node would count them from 0 again.
         try:
             op.checked([dtypes.spec_of(tensor) for tensor in (*partials[0], *partials[index])])
         except InputError as error:
             raise InputError(str(error).replace("_1 ", f"_{index} ")) from None
-    while len(inputs) > most:
+    while len(inputs) > max_inputs:
         so_far = AttentionMerge(partial=1, precision=precision, deterministic=deterministic)
-        inputs = [*torch_ops.call(so_far, inputs[:most]), *inputs[most:]]
+        inputs = [*torch_ops.call(so_far, inputs[:max_inputs]), *inputs[max_inputs:]]
     outputs = torch_ops.call(op, inputs)
     return tuple(outputs) if partial else outputs[0]

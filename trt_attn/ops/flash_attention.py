@@ -27,7 +27,7 @@ from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.registry import register
 
 _SCORES_AT_ONCE = 1 << 24
-# Ragged, with two blocks of queries, and enough keys to go round every pipeline and through every main loop.
+# Ragged, with two blocks of queries, and enough keys to reuse every pipeline stage and enter every main loop.
 _SAMPLE_QUERIES, _SAMPLE_KEYS = 150, 420
 _DIAGNOSED_QUERIES = 16  # enough to tell one mistake from another
 
@@ -103,8 +103,8 @@ class FlashAttention(Op):
                 part = mask.expand(batch, heads, queries, keys)[:, :, rows]
                 scores = scores.masked_fill(~part, -torch.inf) if part.dtype == torch.bool else scores + part
             if self.causal:
-                later = torch.arange(keys, device=q.device) > torch.arange(queries, device=q.device)[rows, None]
-                scores = scores.masked_fill(later, -torch.inf)
+                future = torch.arange(keys, device=q.device) > torch.arange(queries, device=q.device)[rows, None]
+                scores = scores.masked_fill(future, -torch.inf)
             lse[:, :, rows] = scores.logsumexp(-1)
             weights = scores.softmax(-1).masked_fill(lse[:, :, rows, None].isneginf(), 0)
             out[:, rows] = (operand(weights) @ v).transpose(1, 2)
@@ -182,13 +182,13 @@ class FlashAttention(Op):
 
         one_head = [x[:, :, :1] for x in (q, k, v)] + [mask[:, :1] for mask in masks]
 
-        def miss(scale: float) -> float:
+        def error_with(scale: float) -> float:
             (out,) = replace(self, scale=scale, partial=0).reference(one_head)
             return accuracy.relative_error(actual[0][:, :_DIAGNOSED_QUERIES, :1], out)
 
         right = best = self.scale_for(head_dim)
         for step in (2, 2**0.125, 2**0.015625, 2**0.001953125):
-            best = min([best * step**power for power in range(-7, 8)], key=miss)
+            best = min([best * step**power for power in range(-7, 8)], key=error_with)
         if abs(best / right - 1) > 0.005:
             rescaled = replace(self, scale=best).reference([q, k, v, *masks])
             yield f"the softmax scale is {best:.3g}, not {right:.3g}", rescaled
@@ -208,7 +208,11 @@ def flash_attention(
 ) -> Any:
     """Attention of `[B, Sq, H, D]` queries over `[B, Sk, Hkv, D]` keys and values.
 
+    `mask` is boolean (true attends) or additive, and broadcasts to `[B, H, Sq, Sk]`. `scale` defaults to 1 / sqrt(D).
+    `precision` is the least that the products may use: `fp32`, `fp8`, or by default the inputs' dtype.
+
     Returns the output, shaped like `q`; with `partial`, the fp32 output and its fp32 `[B, H, Sq]` log-sum-exp.
+    Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take.
     """
     op = FlashAttention(
         scale=torch_ops.constant(scale) or 0.0,
@@ -236,11 +240,11 @@ def _standard_attention(
     if missing := 4 - len(mask.shape):
         mask = g("Unsqueeze", mask, list(range(missing)))
     if op.causal:  # TensorRT takes a mask or is_causal, but not both.
-        later = _later_keys(g, q, k)
+        future = _causal_mask(g, q, k)
         mask = (
-            g("And", g("Not", later), mask)
+            g("And", g("Not", future), mask)
             if is_bool
-            else g("Where", later, g.cast(g.constant(-math.inf), dtype), mask)
+            else g("Where", future, g.cast(g.constant(-math.inf), dtype), mask)
         )
     # ONNX Runtime does not broadcast a mask over queries or keys.
     lengths = g("Concat", *(g("Shape", x, start=2, end=3) for x in (q, k)), axis=0)
@@ -254,7 +258,7 @@ def _size(g: NodeWriter, x: ir.Value, axis: int) -> ir.Value:
     return g("Gather", g("Shape", x), axis)
 
 
-def _later_keys(g: NodeWriter, q: ir.Value, k: ir.Value) -> ir.Value:
+def _causal_mask(g: NodeWriter, q: ir.Value, k: ir.Value) -> ir.Value:
     """[queries, keys]: true where a causal query must not look."""
     queries, keys = (g("Range", 0, _size(g, x, 2), 1) for x in (q, k))
     return g("Greater", keys, g("Unsqueeze", queries, [1]))
@@ -273,7 +277,7 @@ def _softmax_attention(
         is_bool = mask.dtype == ir.DataType.BOOL
         scores = g("Where", mask, scores, -math.inf) if is_bool else g("Add", scores, g.cast(mask))
     if op.causal:
-        scores = g("Where", _later_keys(g, q, k), -math.inf, scores)
+        scores = g("Where", _causal_mask(g, q, k), -math.inf, scores)
     row_max = g("ReduceMax", scores, [3])
     empty = g("Equal", row_max, -math.inf)
     weights = g("Exp", g("Sub", scores, g("Where", empty, 0.0, row_max)))

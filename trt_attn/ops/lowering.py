@@ -14,41 +14,41 @@ log = logging.getLogger(__name__)
 NOTICE = "Lowered %d fused ops to standard ONNX; the runtime's own kernels will run them."
 
 
-def check_promise(op: Op, dtype: str, target: Runtime, where: str) -> None:
-    """Refuse what standard ops cannot promise on `target`."""
-    runtime = "TensorRT's own attention" if target == "tensorrt" else "standard ONNX"
+def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
+    """Refuse what standard ops cannot promise on `runtime`."""
+    name = "TensorRT's own attention" if runtime == "tensorrt" else "standard ONNX"
     if op.deterministic:
         raise RequirementError(
-            f"{where} asks for deterministic=1, which {runtime} cannot promise. "
+            f"{where} asks for deterministic=1, which {name} cannot promise. "
             "Keep the fused ops, or export without --deterministic."
         )
     # TensorRT reads casts around a product as a request for fp32 sums, and may keep the operands in 16 bits.
-    if target == "tensorrt" and op.ROUNDS_OPERANDS and op.precision == "fp32" != dtype:
+    if runtime == "tensorrt" and op.ROUNDS_OPERANDS and op.precision == "fp32" != dtype:
         raise RequirementError(
-            f"{where} asks for precision=fp32 on {dtype} inputs, which {runtime} cannot promise. "
+            f"{where} asks for precision=fp32 on {dtype} inputs, which {name} cannot promise. "
             "Keep the fused ops, or export with --dtype fp32 or without --precision."
         )
 
 
-def lower(model: ir.Model, target: Runtime = "onnx", only: str | None = None) -> int:
+def lower(model: ir.Model, runtime: Runtime = "onnx", only: str | None = None) -> int:
     """Lower every fused op in place, or those of type `only`, and return how many. A refusal changes nothing.
 
     Whoever ships the result logs `NOTICE`. For TensorRT, the `Attention` nodes of a portable graph are adapted too.
     """
     work = [(node, *read_node(node)) for node in fused_nodes(model.graph) if only in (None, node.op_type)]
     for node, op, specs in work:
-        check_promise(op, specs[0].dtype, target, f"Node {node.name}")
+        check_promise(op, specs[0].dtype, runtime, f"Node {node.name}")
     unfused: dict[str | None, str] = {}
     for node, op, specs in work:
-        if reason := op.why_unfused(specs, target):
+        if reason := op.why_unfused(specs, runtime):
             unfused[node.name] = reason
         g = NodeWriter(node.name or node.op_type)
-        outputs = op.lower(g, node_inputs(node), specs, target)
+        outputs = op.lower(g, node_inputs(node), specs, runtime)
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, outputs)
     if not fused_nodes(model.graph):
         model.opset_imports.pop(DOMAIN, None)
-    if target == "tensorrt":
+    if runtime == "tensorrt":
         for node in [node for node in model.graph.all_nodes() if node.op_type == "Attention" and not node.domain]:
             _adapt_to_tensorrt(node)
         if unfused:

@@ -119,8 +119,8 @@ class FusedQKNormRope(Op):
 
         def rotate(x: Tensor) -> Tensor:
             a, b = x.chunk(2, -1) if self.rope == "half" else (x[..., 0::2], x[..., 1::2])
-            turned = [a * cos[:, None] - b * sin[:, None], a * sin[:, None] + b * cos[:, None]]
-            return torch.stack(turned, -2 if self.rope == "half" else -1).flatten(-2)
+            rotated = [a * cos[:, None] - b * sin[:, None], a * sin[:, None] + b * cos[:, None]]
+            return torch.stack(rotated, -2 if self.rope == "half" else -1).flatten(-2)
 
         streams = [stream(*text)] if text else []
         q, k, v = (torch.cat(parts, 1) for parts in zip(*streams, stream(qkv, q_weight, k_weight), strict=True))
@@ -145,11 +145,11 @@ class FusedQKNormRope(Op):
                 parts.append(g("Reshape", x, by_head))
             x = g("Concat", *parts, axis=1)
             if index < 2:
-                cuts = [(0, half, 1), (half, end, 1)] if self.rope == "half" else [(0, end, 2), (1, end, 2)]
-                a, b = (g("Slice", x, [start], [stop], [3], [step]) for start, stop, step in cuts)
-                turned = [g("Sub", g("Mul", a, cos), g("Mul", b, sin)), g("Add", g("Mul", a, sin), g("Mul", b, cos))]
+                slices = [(0, half, 1), (half, end, 1)] if self.rope == "half" else [(0, end, 2), (1, end, 2)]
+                a, b = (g("Slice", x, [start], [stop], [3], [step]) for start, stop, step in slices)
+                rotated = [g("Sub", g("Mul", a, cos), g("Mul", b, sin)), g("Add", g("Mul", a, sin), g("Mul", b, cos))]
                 axis = 3 if self.rope == "half" else 4
-                x = g("Concat", *(g("Unsqueeze", part, [axis]) for part in turned), axis=axis)
+                x = g("Concat", *(g("Unsqueeze", part, [axis]) for part in rotated), axis=axis)
                 x = g.cast(g("Reshape", x, by_head), dtype)
             outputs.append(x)
             column += heads * self.head_dim
@@ -200,7 +200,8 @@ def fused_qk_norm_rope(
     """Split packed `[B, S, W]` projections into heads, and RMS-normalise and rotate Q and K.
 
     Returns q, k and v as `[B, S_txt + S, heads, head_dim]`, text tokens first, in the dtype of `qkv`.
-    `cos` and `sin` are fp32 `[S_txt + S, head_dim / 2]`.
+    `cos` and `sin` are fp32 `[S_txt + S, head_dim / 2]`. `norm` is `per_head` or `across_heads`, and `rope` is
+    `interleaved` or `half`. Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take.
     """
     op = FusedQKNormRope(
         num_heads=torch_ops.constant(num_heads),

@@ -26,7 +26,10 @@ REPOSITORY = "demo-repository"
 
 
 def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
-    """Save a small pipeline inside the bundle `output`, and take it through export, build, compare and deploy."""
+    """Save a small pipeline inside the bundle `output`, and take it through export, build, compare and deploy.
+
+    Returns the comparison's report. Raises `TrtAttnError` if `output` holds other files, or TensorRT is missing.
+    """
     folder = Path(output).expanduser()
     best_toolchain()  # Fail before the work if nothing can build an engine.
     with bundle.replacing(folder) as content:

@@ -61,7 +61,10 @@ class Diagnosis:
 
 
 def doctor() -> Diagnosis:
-    """Run one op on every backend that is installed, and on a GPU the self-check of every variant at FLUX's shape."""
+    """Run one op on every backend that is installed, and on a GPU the self-check of every variant at FLUX's shape.
+
+    Returns a printable `Diagnosis`, with `passed`. A backend that fails is one of its `findings`, not an exception.
+    """
     findings = []
     selfcheck.forget_verdicts()
     with progress.task("Checking backends"):

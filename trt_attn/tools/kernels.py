@@ -63,6 +63,9 @@ def kernels(
     """List the variants at FLUX's shape, or those of a bundle, which then keeps them for ONNX Runtime on CUDA.
 
     `arch` defaults to this machine's GPUs, or to all common ones. `dump` is a folder for each one's PTX and cubin.
+
+    Returns a printable report, whose `kernels` have their registers, shared memory, spills and occupancy.
+    Raises `TrtAttnError` for an unknown architecture, a portable bundle or a kernel that NVRTC cannot compile.
     """
     names = [arch] if isinstance(arch, str) else arch or default_archs()
     targets = list(dict.fromkeys(map(Target.of, names)))
@@ -85,9 +88,10 @@ def kernels(
         for variant, target in variants.items():
             binary = compiler.compile_variant(variant)
             report.kernels.append(_describe(variant, binary, target))
-            for suffix, content in {"ptx": binary.ptx.encode(), "cubin": binary.cubin}.items() if dump else ():
-                with staging.whole_file(Path(str(dump), target.arch, f"{variant.name}.{suffix}")) as file:
-                    file.write_bytes(content)
+            if dump:
+                for suffix, content in {"ptx": binary.ptx.encode(), "cubin": binary.cubin}.items():
+                    with staging.whole_file(Path(dump, target.arch, f"{variant.name}.{suffix}")) as file:
+                        file.write_bytes(content)
             advance(1)
     if opened and graph is not None:
         for target in targets:
@@ -101,11 +105,11 @@ def default_archs() -> Sequence[str]:
 
 
 def _describe(variant: Variant, binary: compiler.Binary, target: Target) -> Kernel:
-    warps, most_warps = variant.threads // 32, _WARPS_PER_SM.get(target.number, 48)
-    # Each quarter of an SM has 16,384 registers, handed out in 256s. The system keeps 1 KB for each block.
+    warps, max_warps = variant.threads // 32, _WARPS_PER_SM.get(target.number, 48)
+    # Each SM sub-partition has 16,384 registers, allocated in units of 256. The driver reserves 1 KB for each block.
     by_registers = 16384 // round_up(32 * binary.registers, 256) * 4 // warps
     by_shared = (target.max_shared + 1024) // round_up(variant.shared_bytes + 1024, 128)
-    blocks = min(by_registers, by_shared, most_warps // warps)
+    blocks = min(by_registers, by_shared, max_warps // warps)
     return Kernel(
         name=variant.name,
         arch=target.arch,
@@ -116,5 +120,5 @@ def _describe(variant: Variant, binary: compiler.Binary, target: Target) -> Kern
         spilled_bytes=binary.spilled_bytes,
         ptxas_notes=binary.notes,
         blocks_per_sm=blocks,
-        occupancy=blocks * warps / most_warps,
+        occupancy=blocks * warps / max_warps,
     )

@@ -30,7 +30,9 @@ from trt_attn.tools.bench.timing import cuda_event_timer, median_seconds
 
 TOKENS = (1536, 4608, 16896)
 _ROUNDS = 25
-_OURS, _MMA, _FP8, _FP32, _PINNED = (f"trt-attn{x}" for x in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic"))
+_OURS, _MMA, _FP8, _FP32, _DETERMINISTIC = (
+    f"trt-attn{x}" for x in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic")
+)
 _CUDNN, _FLASH = "PyTorch cuDNN", "PyTorch flash"
 
 Runs = dict[str, Callable[[], Any]]
@@ -40,8 +42,9 @@ Claim = tuple[str, str, float]  # ours, the peer, and how many times faster ours
 def run(token_counts: Sequence[int]) -> Results:
     gpu = device.gpus()[torch.cuda.current_device()]
     results = Results(f"{gpu.name}, bf16", "CUDA events, cold cache, median of interleaved rounds.")
-    claims = [(_MMA, _FLASH, 1), (_PINNED, _OURS, 1 / 1.03), (_FP32, _MMA, 0.5)]
-    claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.3)] * (gpu.arch == "sm_90a")
+    claims = [(_MMA, _FLASH, 1), (_DETERMINISTIC, _OURS, 1 / 1.03), (_FP32, _MMA, 0.5)]
+    if gpu.arch == "sm_90a":
+        claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.3)]
     if no_tensorrt := lacking_for_tensorrt():
         results.notes.append(f"No engines were timed: {no_tensorrt}.")
     with torch.cuda.stream(torch.cuda.Stream()):  # On the default stream TensorRT synchronises.
@@ -79,7 +82,7 @@ def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
     mma = next(selfcheck.passing(op, specs, [x for x in plan(op, specs, target) if x.file == "attention_mma.cu"], gpu))
     runs: Runs = {
         _OURS: partial(call, FlashAttention(), inputs),
-        _PINNED: partial(call, FlashAttention(deterministic=1), inputs),
+        _DETERMINISTIC: partial(call, FlashAttention(deterministic=1), inputs),
         _MMA: partial(run_variant, mma, inputs, [torch.empty_like(inputs[0])]),
         _FP32: partial(call, FlashAttention(precision="fp32"), inputs),
         _FP8: partial(call, FlashAttention(precision="fp8"), inputs),  # with its quantising

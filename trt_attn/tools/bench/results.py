@@ -44,7 +44,7 @@ class Results:
         yield Text(f"{self.machine}. {HEADS} heads of {HEAD_DIM}, batch 1. {self.method}")
         timings, ratios = (
             _table("Op", "Implementation", "Tokens", "ms", "Rate"),
-            _table("Speed", "", "Tokens", "Is", "Target"),
+            _table("Speedup", "", "Tokens", "Measured", "Target"),
         )
         for each in self.timings:
             unit = "GB/s" if each.op == "norm + RoPE" else "GFLOP/s"

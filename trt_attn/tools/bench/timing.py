@@ -1,4 +1,4 @@
-"""Times several functions in turns, which spreads any drift of the machine over all of them."""
+"""Times several functions in interleaved rounds, which spreads any drift of the machine over all of them."""
 
 import platform
 import re
