@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import nn
+from xxhash import xxh128
 
-from trt_attn import progress
+from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
@@ -21,9 +22,9 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import Options, Precision
-from trt_attn.formats import bundle
+from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.manifest import ExportOptions, Manifest, MergedLora, Source
+from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, MergedLora, Source
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.models import Family
 from trt_attn.ops import dtypes, lowering
@@ -69,6 +70,9 @@ def export(
         folder = Path(output).expanduser()
         bundle.check_destination(folder)  # before any download
         checkpoint = Checkpoint.open(source, variant, lora_list(lora))
+        for name in bundle.FILES:
+            if (folder / name).exists() and any(map((folder / name).samefile, checkpoint.files())):
+                raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
         with bundle.replacing(folder) as content:
             write_bundle(checkpoint, content, folder, dtype, precision, deterministic, portable, controlnet)
     log.info("Wrote the bundle %s.", folder)
@@ -101,7 +105,8 @@ def write_bundle(
     if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
         dtype = checkpoint.dtype([name for name, each in model.named_parameters() if each.dtype == torch.bfloat16])
     options = Options.checked(dtype, precision, deterministic, portable, family.blocks(model), controlnet)
-    bundle.check_space(folder, sum(each.nbytes for each in family.model(dtypes.TORCH[options.dtype]).parameters()))
+    needed = sum(each.nbytes for each in family.model(dtypes.TORCH[options.dtype]).parameters())
+    staging.check_space(folder, needed, "The bundle")
 
     assembly = assemble(family.stages(options), options.block_precision)
     modules = {path: family.fused_ops(each) for path, each in model.named_modules() if hasattr(each, "set_processor")}
@@ -111,7 +116,7 @@ def write_bundle(
     if options.portable:
         log.warning(lowering.NOTICE, lowering.lower(assembly.model))
 
-    _write_weights(checkpoint, assembly, folder / bundle.WEIGHTS)
+    weights_digest = _write_weights(checkpoint, assembly, folder / bundle.WEIGHTS)
     ir.save(assembly.model, folder / bundle.GRAPH)
 
     def recorded(path: Path) -> str:
@@ -132,6 +137,7 @@ def write_bundle(
         fusion={"attention_modules": len(modules), **counts},
         stages=assembly.stages,
         weights_bytes=assembly.weights_bytes,
+        xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights_digest),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
@@ -153,20 +159,23 @@ def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) ->
     return model
 
 
-def _write_at(file: BinaryIO, position: int, chunk: torch.Tensor) -> int:
-    file.seek(position)
-    return file.write(chunk.view(torch.uint8).numpy().data)
+def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> str:
+    """Returns the file's digest. A second thread writes, so that the disk's reading and writing overlap."""
+    hasher = xxh128()
 
+    def write_at(position: int, chunk: torch.Tensor) -> int:
+        padding, data = bytes(position - file.tell()), chunk.view(torch.uint8).numpy().data
+        hasher.update(padding)
+        hasher.update(data)
+        return file.write(padding) + file.write(data)
 
-def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> None:
-    """A second thread writes, so that the disk's reading and writing overlap."""
     task, queued = progress.task("Writing weights", assembly.weights_bytes), deque[Future[int]]()
     with task as advance, path.open("wb") as file, ThreadPoolExecutor(1) as writer:
         for offset, (dtype, keys) in assembly.layout.items():
             position = offset
             for key in keys:
                 for chunk in checkpoint.chunks(key, dtypes.TORCH[dtype]):
-                    queued.append(writer.submit(_write_at, file, position, chunk))
+                    queued.append(writer.submit(write_at, position, chunk))
                     position += chunk.nbytes
                     while len(queued) > _QUEUED_CHUNKS:
                         advance(queued.popleft().result())
@@ -174,3 +183,4 @@ def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> No
             advance(queued.popleft().result())
         file.flush()
         os.fsync(file.fileno())
+    return hasher.hexdigest()

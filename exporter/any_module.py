@@ -16,13 +16,13 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from trt_attn import progress
+from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter.assembly import describe
 from trt_attn.exporter.options import Precision, precision_rules
 from trt_attn.exporter.tracing import quiet
-from trt_attn.formats import bundle
-from trt_attn.formats.manifest import ExportOptions, Manifest, Source, StageRecord
+from trt_attn.formats import bundle, digests
+from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, Source, StageRecord
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import FlashAttention, dtypes, lowering
 from trt_attn.ops.contract import FLOATS
@@ -49,7 +49,7 @@ def write_bundle(
     arguments = () if keywords else tuple(positional)
     general, special = precision_rules(precision, [path for path, _ in module.named_modules() if path])
     FlashAttention(precision=general, deterministic=deterministic)  # Refuse bad options before the work.
-    bundle.check_space(folder, sum(tensor.nbytes for tensor in module.state_dict().values()))
+    staging.check_space(folder, sum(tensor.nbytes for tensor in module.state_dict().values()), "The bundle")
     calls = _Calls(lambda path: {"precision": special.get(path, general), "deterministic": deterministic})
     with progress.task("Tracing the module"), quiet():
         model = _trace(module, arguments, keywords, dynamic_shapes, calls)
@@ -88,6 +88,7 @@ def write_bundle(
         fusion={"attention_modules": total, **counts, "left": calls.left},
         stages=[StageRecord(path="", kind="module", ops=ops)],
         weights_bytes=(folder / bundle.WEIGHTS).stat().st_size,
+        xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=digests.of_file(folder / bundle.WEIGHTS)),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
 

@@ -17,6 +17,7 @@ from trt_attn.exporter.checkpoint.tensor_files import DTYPES, Stored, Weight, re
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops import dtypes
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,11 @@ class Checkpoint:
             for name, update in read_updates(adapter, names, tensors):
                 updates[name].append(update)
         return cls(found.path, config, tensors, found.variant, adapters, dict(updates))
+
+    def files(self) -> list[Path]:
+        """Those that it reads, and the rest of its pipeline."""
+        shards = {part.file for weight in self.tensors.values() for part in weight.parts}
+        return [*shards, *checkpoint_files(self.path, [path for path, _ in self.loras])]
 
     def check_against(self, expected: Mapping[str, Sequence[int]], ignored: Collection[str] = ()) -> None:
         """The checkpoint must hold exactly these tensors with these shapes, beside any with a word in `ignored`."""

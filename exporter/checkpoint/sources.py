@@ -10,6 +10,7 @@ from typing import Any
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.exporter.checkpoint.tensor_files import read_header, read_json
 from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.paths import is_plain_name
 from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,11 @@ def _single_file(path: Path, variant: str | None) -> Source:
 def _snapshot(folder: Path) -> Path:
     """A repository's folder in the Hugging Face cache stands for its main branch."""
     main = folder / "refs" / "main"
-    snapshot = folder / "snapshots" / main.read_text().strip() if main.is_file() else folder
-    return snapshot if snapshot.is_dir() else folder
+    if not main.is_file():
+        return folder
+    if not is_plain_name(commit := main.read_text(errors="replace").strip()):
+        raise InputError(f"{main} holds {commit[:60]!r}, expected a commit's hash. Download the model again.")
+    return snapshot if (snapshot := folder / "snapshots" / commit).is_dir() else folder
 
 
 def _in_folder(fetch: Fetch, variant: str | None) -> Source | None:
@@ -100,12 +104,17 @@ def _weights(fetch: Fetch, inside: str, folder: Path, variant: str | None) -> tu
     raise _Missing(f"{wanted} is missing, and so is an index of its shards. Download the .safetensors weights.")
 
 
-def _shards(index: Path, fetch: Fetch) -> list[Path]:
+def shard_names(index: Path) -> list[str]:
+    """The files that a safetensors index lists. Raises InputError unless they are all beside it."""
     names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(Path(str(name)).name == name for name in names.values()):
+    if not isinstance(names, dict) or not all(map(is_plain_name, names.values())):
         raise InputError(f"{index} has no weight_map of files in its folder. Download it again.")
+    return sorted(set(names.values()))
+
+
+def _shards(index: Path, fetch: Fetch) -> list[Path]:
     files = []
-    for name in sorted(set(names.values())):
+    for name in shard_names(index):
         if (file := fetch(name)) is None:
             raise _Missing(f"{index.with_name(name)} is missing. Download every shard that {index.name} lists.")
         files.append(file)

@@ -28,12 +28,12 @@ def store(graph: ir.Graph, folder: Path, arch: str) -> None:
     for op, inputs in distinct_nodes(graph):
         variants = plan(op, inputs, target)
         for name, cubin in launch_file.cubins(variants).items():
-            with staging.whole_file(folder / target.arch / name) as file:
+            with staging.whole_file(folder / target.arch / name, follow_symlinks=False) as file:
                 file.write_bytes(cubin)
         *node, limits = _self_check_lines(op, inputs)
         key = hashlib.sha256(repr(node).encode()).hexdigest()[:16]
         launches = [line for variant in variants for line in launch_file.variant_lines(variant, op, inputs)]
-        with staging.whole_file(folder / target.arch / f"{op.name}-{key}.launch") as file:
+        with staging.whole_file(folder / target.arch / f"{op.name}-{key}.launch", follow_symlinks=False) as file:
             file.write_text(launch_file.text([*node, limits, *launches]))
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
@@ -43,8 +44,6 @@ def create_session(
     options.log_severity_level = 4  # Errors arrive as exceptions.
     # Idle workers would otherwise spin, and slow PyTorch's threads in the same process.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if folder is not None:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", _utf8(folder))
     if provider == CPU:
         model = model.clone()
         if any(value.dtype is None for node in model.graph for value in node.outputs):
@@ -53,14 +52,27 @@ def create_session(
     else:
         ort.preload_dlls()  # cuDNN and cuBLAS, from their wheels
     settings = ({"use_tf32": 0} if provider == CUDA else {}) | dict(settings or {})
-    session = ort.InferenceSession(
-        ir.to_proto(model).SerializeToString(), options, [(provider, settings)], enable_fallback=False
-    )
+    proto = ir.to_proto(model)
+    if folder is not None:
+        folder = _follow_link(proto, folder)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", _utf8(folder))
+    session = ort.InferenceSession(proto.SerializeToString(), options, [(provider, settings)], enable_fallback=False)
     if provider not in session.get_providers():  # ONNX Runtime drops a provider that fails to load, and goes on.
         raise RequirementError(
             f"ONNX Runtime could not start {provider}. Install its libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     return session
+
+
+def _follow_link(proto: onnx.ModelProto, folder: Path) -> Path:
+    """ONNX Runtime refuses weights that link out of their folder, as the Hub cache's do. So name the real file."""
+    entries = [entry for each in proto.graph.initializer for entry in each.external_data if entry.key == "location"]
+    if len({entry.value for entry in entries}) != 1 or not (link := folder / entries[0].value).is_symlink():
+        return folder
+    file = link.resolve()
+    for entry in entries:
+        entry.value = _utf8(file.name)
+    return file.parent
 
 
 def _utf8(path: str | Path) -> str:

@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trt_attn
+from tests.formats.edits import promise
 from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import add_engine
 from trt_attn import TrtAttnError
@@ -44,12 +45,6 @@ def tensors(entries):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
-
-
-def edit_json(file, change):
-    content = json.loads(file.read_text())
-    change(content)
-    file.write_text(json.dumps(content))
 
 
 def test_tensorrt_gets_the_engine_and_nothing_else(bundle, tmp_path, caplog):
@@ -110,7 +105,7 @@ def test_python_takes_the_engine_and_its_ranges_along(bundle, tmp_path):
 )
 def test_dynamic_batching_only_where_it_is_valid(exported, tmp_path, case, options, deterministic, most):
     bundle = shutil.copytree(exported(case).path, tmp_path / "bundle")
-    edit_json(bundle / "manifest.json", lambda content: content["options"].update(deterministic=deterministic))
+    promise(bundle, deterministic=deterministic)
     config = config_of(trt_attn.deploy(bundle, tmp_path / "repo", **options))
     assert (config.max_batch_size, config.HasField("dynamic_batching")) == (most, bool(most))
     assert tensors(config.input)["encoder_hidden_states"][1] == ([-1, 48] if most else [-1, -1, 48])
@@ -217,7 +212,7 @@ def test_one_set_of_a_pipelines_weights_is_taken(shared_bundle, shared_pipeline,
 
     shards = ["model.fp16-00001-of-00002.safetensors", "model.fp16-00002-of-00002.safetensors"]
     for name in (*shards, "model.safetensors.index.fp16.json", "pytorch_model.bin"):
-        (folder / "text_encoder" / name).touch()
+        (folder / "text_encoder" / name).write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
     assert weights() == (None, ["config.json", "model.safetensors"])
     (folder / "text_encoder/model.safetensors").unlink()
     assert weights() == ("fp16", ["config.json", *shards, "model.safetensors.index.fp16.json"])

@@ -10,6 +10,7 @@ import pytest
 
 import trt_attn
 from tests.cases import attention
+from tests.formats.edits import forget_digests, promise
 from trt_attn import TrtAttnError, engine
 from trt_attn.backends import memory
 from trt_attn.backends.tensorrt import builder, toolchain
@@ -79,6 +80,7 @@ def test_a_parser_error_is_reported(bundle):
     model = ir.load(bundle / "model.onnx")
     next(node for node in model.graph if node.op_type == "Gelu").op_type = "Nonsense"
     ir.save(model, bundle / "model.onnx")
+    forget_digests(bundle)
     with pytest.raises(TrtAttnError, match="(?s)cannot parse the graph.*Nonsense"):
         trt_attn.build(bundle)
     assert not list(bundle.glob("*.engine"))
@@ -91,6 +93,7 @@ def test_an_engine_is_reused_only_if_everything_matches(bundle, builds, monkeypa
             file.write(b"\1\2")
 
     options = {}
+    forget_digests(bundle)
     with_full_tensorrt(monkeypatch)
     changes = [
         lambda: None,
@@ -140,12 +143,10 @@ def test_plugins_are_never_dropped_when_asked_for(bundle):
         trt_attn.build(bundle, attention="plugin")
 
 
-@pytest.mark.parametrize(("name", "value"), [("deterministic", 1), ("precision", "fp32")])
+@pytest.mark.parametrize(("name", "value"), [("deterministic", True), ("precision", "fp32")])
 def test_a_promise_that_rtx_cannot_keep_is_refused(bundle, name, value):
-    model = ir.load(bundle / "model.onnx")
-    fused_nodes(model.graph)[3].attributes[name] = ir.convenience.convert_attribute(name, value)
-    ir.save(model, bundle / "model.onnx")
-    with pytest.raises(TrtAttnError, match=f"transformer_blocks.1.attn/FlashAttention asks for {name}={value}"):
+    promise(bundle, **{name: value})
+    with pytest.raises(TrtAttnError, match=rf"transformer_blocks.0.attn/\w+ asks for {name}=(1|fp32)"):
         trt_attn.build(bundle)
 
 

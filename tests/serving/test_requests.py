@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import trt_attn
+from tests.formats.edits import forget_digests
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import image, sample, to_numpy
 from trt_attn.backends.choice import open_runner
@@ -226,6 +227,7 @@ def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path):
     with (changed / "model.onnx.data").open("r+b") as file:
         file.seek(-128, 2)
         file.write(b"\x3f" * 128)
+    forget_digests(changed)
     old, feed, done = assert_right(server, "grpc", feed_of(server)), feed_of(server), threading.Event()
     before = image(server, steps=8)
 

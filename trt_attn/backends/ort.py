@@ -28,6 +28,7 @@ class OrtCpu(Runner):
                 f"On the CPU this model needs about {needed / 2**30:.0f} GiB of memory, and {free / 2**30:.0f} GiB "
                 "is free. Use a GPU, or a larger machine."
             )
+        bundle.verify()
         self._session = session.create_session(model, bundle.path)
 
     def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor:
@@ -39,6 +40,7 @@ class OrtCuda(DeviceRunner):
 
     def __init__(self, bundle: Bundle, model: ir.Model, signature: Signature, device: torch.device) -> None:
         super().__init__("ort-cuda", signature, device)
+        bundle.verify()
         arch = gpu.gpus()[device.index].arch
         self._kernels = cuda_kernels.Available(lambda: model.graph, bundle.path / KERNELS, arch)
         settings = {"device_id": device.index, "user_compute_stream": str(self.stream.cuda_stream)}

@@ -1,7 +1,7 @@
 """Checks every fused op and every block of a bundle against unmodified diffusers, with Polygraphy."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +21,7 @@ from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
-from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
 from trt_attn.sizes import parse_size
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def compare(
     A mismatch is not an exception: see the report's `passed`, `first_failure`, `remedy` and `layers`.
     docs/compare.md describes the checks and the options.
     """
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, strict=False)
     manifest, pixels = opened.manifest, None if size is None else parse_size(str(size))
     if manifest.source.family is None:
         raise InputError(
@@ -65,8 +65,12 @@ def compare(
             raise InputError(f"{option} is for seeded inputs, and --inputs has its own. Leave it out.")
     captured = None if inputs is None else Path(inputs).expanduser()
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
-    files = _checked_files(opened, wanted, captured)
     checkpoint = _checkpoint(opened, source, lora_list(lora))
+    read = {"the bundle": opened.files(), "the checkpoint": checkpoint.files() + opened.source_files()}
+    files = staging.check_outputs(wanted, read | {"--inputs": [captured] if captured else []})
+    for option, file in files.items():
+        if option.startswith("--save") and not file.suffix and (file.is_file() or not file.exists()):
+            raise InputError(f"Polygraphy would take {file} for a folder; give {option} a name that ends in .json.")
     family = exporter_for(checkpoint.config, manifest.options.controlnet)
     paths = layers_of(manifest, family)
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
@@ -81,7 +85,7 @@ def compare(
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
     ledger = Ledger(report, checkpoint.config.get("attention_head_dim", 128))
     examiner = Examiner(opened, checkpoint, runtime, tolerances, ledger)
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
+    with opened.unchanged(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
         whole = None
         try:
             if whole := Walk(examiner, family, paths, chosen).go(given.arguments, given.feed):
@@ -92,6 +96,7 @@ def compare(
             if report.passed:
                 raise
             report.notes.append(f"It stopped early, after that failure: {error}")
+        report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
         if path := files.get("--save-inputs"):
             polygraphy_files.save_inputs(given.feed, path)
         if whole and (path := files.get("--save-outputs")):
@@ -104,19 +109,13 @@ def compare(
     return report
 
 
-def _checked_files(bundle: Bundle, wanted: Mapping[str, AnyPath | None], captured: Path | None) -> dict[str, Path]:
-    """So that long work is not lost to a bad path for its result, and nothing is lost to the result."""
-    files = {option: Path(path).expanduser() for option, path in wanted.items() if path is not None}
-    taken = {captured.resolve(): "--inputs"} if captured else {}
-    for option, path in files.items():
-        if bundle.owns(path):
-            raise InputError(f"{path} is part of the bundle; give {option} another name.")
-        if (other := taken.setdefault(path.resolve(), option)) != option:
-            raise InputError(f"{other} and {option} both name {path}; give {option} another name.")
-        if option.startswith("--save") and not path.suffix:
-            raise InputError(f"Polygraphy would take {path} for a folder; give {option} a name that ends in .json.")
-        staging.check_writable(path)
-    return files
+def _changed_files(bundle: Bundle, complete: bool) -> Iterator[str]:
+    """A note for each. The weights are hashed only if the comparison reads them all."""
+    for name in (GRAPH, WEIGHTS) if complete else (GRAPH,):
+        try:
+            bundle.verify(name)
+        except InputError:
+            yield f"{name} has changed since the export, so build, load and deploy refuse it."
 
 
 def _notes(bundle: Bundle, backend: str, tolerances: Tolerances) -> list[str]:

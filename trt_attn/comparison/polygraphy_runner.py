@@ -27,7 +27,7 @@ class BundleRunner(BaseRunner):
         path = Path(model)
         if path.is_file() and path.name != GRAPH:
             raise InputError(f"{path} is not a bundle or its {GRAPH}. Pass the folder that trt-attn export wrote.")
-        self.bundle = Bundle.open(path.parent if path.is_file() else path)
+        self.bundle = Bundle.open(path.parent if path.is_file() else path, strict=False)
         if outputs and backend == "tensorrt":
             raise InputError("An engine's outputs are fixed. Leave out --onnx-outputs, or run trt-attn compare.")
         self.model, self.backend = self.bundle.load_model(), open_backend(backend, self.bundle)
@@ -40,8 +40,9 @@ class BundleRunner(BaseRunner):
     def activate_impl(self) -> None:
         if reason := self.backend.too_large():
             G_LOGGER.critical(f"The model does not fit: {reason}. trt-attn compare runs it a block at a time.")
-        self.inner = self.backend.whole_runner(self.model)
-        self.inner.activate()
+        with self.bundle.unchanged():
+            self.inner = self.backend.whole_runner(self.model)
+            self.inner.activate()
 
     def get_input_metadata_impl(self) -> Any:
         metadata = TensorMetadata()

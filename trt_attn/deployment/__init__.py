@@ -54,13 +54,14 @@ def deploy(
         name: x for name, x in (before.settings.given() if before else {}).items() if name not in asked.given()
     }:
         log.info("Keeping the last version's %s.", _as_flags(kept))
-    plan = make_plan(
-        opened, backend, None if transformer_only else pipeline_files.find(opened, pipeline), asked, before
-    )
+    with opened.unchanged():
+        parts = None if transformer_only else pipeline_files.find(opened, pipeline)
+        plan = make_plan(opened, backend, parts, asked, before)
     _check_fits(before, plan.record, folder)
 
     with repository.staged(folder) as scratch:
-        contents.write(plan, scratch)
+        with opened.unchanged():
+            contents.write(plan, scratch)
         if plan.record.backend == "python" or plan.pipeline:
             wheel.write(scratch)
         with staging.locked(folder) if folder.is_dir() else nullcontext():

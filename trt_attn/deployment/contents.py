@@ -2,15 +2,14 @@
 changes a file's timestamp, which makes Triton reload the version that has it."""
 
 import logging
-import shutil
 from pathlib import Path
 
 import onnx_ir as ir
+from xxhash import xxh128
 
-from trt_attn import progress
+from trt_attn import progress, staging
 from trt_attn.deployment.plan import Plan
-from trt_attn.errors import RequirementError
-from trt_attn.formats import bundle, engines
+from trt_attn.formats import bundle, digests, engines, paths
 from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER
 from trt_attn.plugins.ort import cuda_kernels, library_path
 from trt_attn.tools.kernels import default_archs
@@ -25,9 +24,16 @@ _MODEL_PY = "from trt_attn.serving.{} import TritonPythonModel  # noqa: F401\n"
 def write(plan: Plan, scratch: Path) -> None:
     """Fill a folder for each model, except for its configuration."""
     files = {Path(TRANSFORMER, name): source for name, source in _transformer_files(plan).items()}
+    weights, engine = plan.bundle.path / bundle.WEIGHTS, plan.engine.path if plan.engine else None
+    for source in {*files.values()} & {weights, engine, *plan.bundle.kernel_files()}:  # The rest have been parsed.
+        paths.check_link(source, plan.bundle.path)
     if plan.pipeline:
         files |= {Path(TEXT_TO_IMAGE, PIPELINE, name): plan.pipeline.folder / name for name in plan.pipeline.files}
-    _copy(files, scratch)
+    copied = _copy(files, scratch)
+    if weights in copied:
+        plan.bundle.verify(bundle.WEIGHTS, copied[weights])
+    if engine:
+        engines.verify(engine, copied[engine])
     for model in (TRANSFORMER, TEXT_TO_IMAGE) if plan.pipeline else (TRANSFORMER,):
         plan.record.write(scratch / model)
         if model == TEXT_TO_IMAGE or plan.record.backend == "python":
@@ -45,31 +51,31 @@ def _transformer_files(plan: Plan) -> dict[Path, Path]:
     if plan.record.backend == "onnxruntime":
         library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
         return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
-    own = [source / name for name in (bundle.GRAPH, bundle.WEIGHTS, bundle.MANIFEST)]
-    kernels = [file for file in source.glob(f"{bundle.KERNELS}/sm_*/*") if file.is_file()]
-    return {BUNDLE / file.relative_to(source): file for file in (*own, *engine, *kernels)}
+    files = [*(source / name for name in bundle.FILES), *engine, *plan.bundle.kernel_files()]
+    return {BUNDLE / file.relative_to(source): file for file in files}
 
 
-def _copy(files: dict[Path, Path], scratch: Path) -> None:
-    total = sum(source.stat().st_size for source in files.values())
-    if total > (free := shutil.disk_usage(scratch).free):
-        raise RequirementError(
-            f"This version needs {total / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free. "
-            "Remove old versions, or choose a folder on another disk."
-        )
+def _copy(files: dict[Path, Path], scratch: Path) -> dict[Path, str]:
+    """Returns the digest of what was read from each source."""
+    total, found = sum(source.stat().st_size for source in files.values()), {}
+    staging.check_space(scratch, total, "This version", "Remove old versions")
     with progress.task("Copying the model", total) as advance:
         for name, source in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            with source.open("rb") as old, (scratch / name).open("wb") as new:
-                while chunk := old.read(1 << 24):
-                    advance(new.write(chunk))
+            hasher = xxh128()
+            with (scratch / name).open("wb") as copy:
+                for chunk in digests.chunks(source):
+                    hasher.update(chunk)
+                    advance(copy.write(chunk))
+            found[source] = hasher.hexdigest()
+    return found
 
 
 def _write_graph(plan: Plan, folder: Path) -> None:
     """The op library looks for its kernels beside itself."""
     model, record = plan.model.clone(), plan.record
     if not plan.bundle.manifest.options.portable:
-        stored = sorted({file.parent.name for file in plan.bundle.path.glob(f"{bundle.KERNELS}/sm_*/*.launch")})
+        stored = sorted({file.parent.name for file in plan.bundle.kernel_files()})
         archs = plan.archs or stored or default_archs()
         with progress.task("Compiling kernels", len(archs)) as advance:
             for arch in archs:

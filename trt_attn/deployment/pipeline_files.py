@@ -2,17 +2,20 @@
 
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.sources import shard_names
 from trt_attn.exporter.checkpoint.tensor_files import read_json
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name
 from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 
-_INDEX = "model_index.json"
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")
 
@@ -43,13 +46,13 @@ def find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles | None:
 
 
 def _no_pipeline(path: Path) -> str:
-    return f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {_INDEX}"
+    return f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}"
 
 
 def _obstacle(bundle: Bundle, folder: Path) -> str | None:
-    if not (folder / _INDEX).is_file():
+    if not (folder / PIPELINE_INDEX).is_file():
         return _no_pipeline(folder)
-    name, family = read_json(folder / _INDEX).get("_class_name"), family_for(bundle.manifest.source.config)
+    name, family = read_json(folder / PIPELINE_INDEX).get("_class_name"), family_for(bundle.manifest.source.config)
     if not (suitable := family.pipelines):
         return f"{family.class_name} makes videos"
     if name not in suitable:
@@ -59,13 +62,24 @@ def _obstacle(bundle: Bundle, folder: Path) -> str | None:
     return None
 
 
+def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
+    """The folders beside the transformer's. diffusers makes paths of a part's name and of its library's."""
+    for name, entry in index.items():
+        if not isinstance(entry, list) or entry[:1] == [None] or name.startswith("_") or name == "transformer":
+            continue
+        if not is_plain_name(name):
+            raise InputError(f"{file} has a part {name!r}, expected the name of a folder beside it. Download it again.")
+        if len(entry) != 2 or not all(map(is_plain_name, entry)):
+            raise InputError(f"{file} is damaged: {name} is {entry}, expected [library, class]. Download it again.")
+        yield name
+
+
 def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
     """One set of weights for each part: the plain ones if all have them, and otherwise a variant."""
-    index = read_json(folder / _INDEX)
-    names = [name for name, entry in index.items() if isinstance(entry, list) and entry[0] and name != "transformer"]
+    index = read_json(folder / PIPELINE_INDEX)
     parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
-    files = [Path(_INDEX)]
-    for name in names:
+    files = [Path(PIPELINE_INDEX)]
+    for name in _part_names(index, folder / PIPELINE_INDEX):
         found = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
         weights = {
             file: (match := _VARIANT.search(file.name)) and match[1] for file in found if "safetensors" in file.name
@@ -81,5 +95,10 @@ def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
             for weights in parts.values():
                 taken = variant if variant in weights.values() else None
                 files += [file for file, each in weights.items() if each == taken]
+            for file in files[1:]:
+                check_link(folder / file, folder)
+                for shard in shard_names(folder / file) if ".index." in file.name else ():
+                    if file.with_name(shard) not in files:
+                        raise InputError(f"{folder / file} lists {shard}, which is missing. Download it again.")
             return PipelineFiles(folder, index["_class_name"], variant, files)
     raise InputError(f"The parts of {folder} do not all have plain, bf16 or fp16 weights. Download one such set.")

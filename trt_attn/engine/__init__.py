@@ -58,6 +58,7 @@ def build(
             check_promise(FlashAttention(precision=precision), options.dtype, "tensorrt", str(opened.path))
 
     model = opened.load_model()
+    opened.verify()
     native = attention == "native" or options.portable or toolchain.gpu is None
     if lowered := prepare(model, toolchain, native, aot=launcher == "aot"):
         log.info(NOTICE, lowered)

@@ -3,97 +3,146 @@
 import hashlib
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from os import PathLike
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
-from trt_attn import progress, staging
-from trt_attn.errors import InputError, RequirementError
+from trt_attn import staging
+from trt_attn.errors import InputError
+from trt_attn.formats import digests, graph_checks
 from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops.nodes import count_fusions
+from trt_attn.staging import AnyPath as AnyPath
 
-GRAPH, WEIGHTS, MANIFEST = "model.onnx", "model.onnx.data", "manifest.json"
+GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
 _PENDING = ".trt-attn-pending"
-
-AnyPath = str | PathLike[str]
+_REMEDY = "Copy the bundle again, or export it again."
 
 
 @dataclass(frozen=True)
 class Bundle:
     path: Path
     manifest: Manifest
+    strict: bool = True
+    _state: object = field(default=None, repr=False)  # of its files, when it was opened
 
     @classmethod
-    def open(cls, path: AnyPath) -> "Bundle":
+    def open(cls, path: AnyPath, strict: bool = True) -> "Bundle":
+        """Read and check the manifest. Raises InputError if `path` is not a whole bundle.
+
+        Without `strict`, the graph may differ from what was exported. That is for `compare`, which says where.
+        """
         folder = Path(path).expanduser()
-        _finish_replacement(folder)
-        if not _is_bundle(folder):
-            found = f"has no trt-attn {MANIFEST}" if folder.is_dir() else "is not a folder"
-            raise InputError(f"{folder} {found}, so it is not a bundle. Make one: trt-attn export SOURCE -o DIR")
-        manifest = Manifest.from_file(folder / MANIFEST, "Copy the bundle again, or export it again.")
-        for name in (GRAPH, WEIGHTS):
-            if not (folder / name).is_file():
-                raise InputError(f"{folder / name} is missing. Copy the whole bundle, or export it again.")
-        if (size := (folder / WEIGHTS).stat().st_size) != manifest.weights_bytes:
-            raise InputError(
-                f"{folder / WEIGHTS} has {size:,} bytes, expected {manifest.weights_bytes:,}. "
-                "Copy the bundle again, or export it again."
-            )
-        return cls(folder, manifest)
+        try:
+            _finish_replacement(folder)
+        except OSError as error:  # It is read-only here, so the new files must be whole where they wait.
+            if all((folder / _PENDING / name).is_file() for name in FILES):
+                folder = folder / _PENDING
+            elif _is_replacing(folder):
+                raise InputError(
+                    f"An export into {folder} was cut short, and cannot be finished ({error.strerror}). "
+                    "Run any command on it once with the right to write there, or on a copy."
+                ) from error
+        state = _state_of(folder)
+        with _unchanged(folder, state):
+            if not is_bundle(folder):
+                found = f"has no trt-attn {MANIFEST}" if folder.is_dir() else "is not a folder"
+                raise InputError(f"{folder} {found}, so it is not a bundle. Make one: trt-attn export SOURCE -o DIR")
+            manifest = Manifest.from_file(folder / MANIFEST, _REMEDY)
+            for name in (GRAPH, WEIGHTS):
+                if not (folder / name).is_file():
+                    raise InputError(f"{folder / name} is missing. {_REMEDY}")
+            if (size := (folder / WEIGHTS).stat().st_size) != manifest.weights_bytes:
+                raise InputError(
+                    f"{folder / WEIGHTS} has {size:,} bytes, expected {manifest.weights_bytes:,} "
+                    f"(weights_bytes in {MANIFEST}). {_REMEDY}"
+                )
+        return cls(folder, manifest, strict, state)
 
     @property
     def source(self) -> Path:
         return self.path / str(self.manifest.source.path)
 
-    def owns(self, path: Path) -> bool:
-        """Whether `path` is one of the bundle's own files."""
-        own = path.name in (GRAPH, WEIGHTS, MANIFEST) or path.match(f"{ENGINE_PREFIX}-*.engine*")
-        return own and path.parent.resolve() == self.path.resolve()
+    def files(self) -> list[Path]:
+        """Its own, with its engines and kernels."""
+        return [*(self.path / name for name in FILES), *_engine_files(self.path), *self.kernel_files()]
+
+    def source_files(self) -> list[Path]:
+        """Those of the checkpoint and the LoRAs that it was exported from."""
+        return checkpoint_files(self.source, [self.path / each.path for each in self.manifest.source.loras])
+
+    def kernel_files(self) -> list[Path]:
+        return _kernel_files(self.path)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around any reading of its files. Raises InputError at the end if they are no longer those that it opened."""
+        with _unchanged(self.path, self._state):
+            yield
 
     def load_model(self) -> ir.Model:
-        """The graph, with its weights left on disk. Unless it is portable, every fused op must still be in it."""
-        try:
-            model = ir.load(self.path / GRAPH)
-        except DecodeError as error:
-            raise InputError(f"{self.path / GRAPH} is damaged. Copy the bundle again, or export it again.") from error
-        if not self.manifest.options.portable:
-            count_fusions(model.graph, self.manifest.expected_ops())
+        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue."""
+        with self.unchanged():
+            try:
+                model = ir.load(self.path / GRAPH)
+                graph_checks.check_external_data(model, WEIGHTS, self.manifest.weights_bytes)
+            except OSError:
+                raise
+            except Exception as error:  # The parser's exceptions share no base class.
+                raise InputError(f"{self.path / GRAPH} is damaged: {str(error).rstrip('.')}. {_REMEDY}") from error
+            try:
+                if not self.manifest.options.portable:
+                    count_fusions(model.graph, self.manifest.expected_ops())
+                graph_checks.check_inputs(self.manifest, model.graph)
+                if self.strict:
+                    graph_checks.check_promises(self.manifest, model.graph)
+            except ValueError as error:
+                advice = "" if isinstance(error, InputError) else f". {_REMEDY}"
+                raise InputError(f"{self.path / MANIFEST} does not match {GRAPH}: {error}{advice}") from error
+            if self.strict:
+                self.verify(GRAPH)
         return model
 
+    def verify(self, name: str = WEIGHTS, digest: str | None = None) -> None:
+        """Raises InputError if the graph or the weights are not as they were exported.
+
+        It reads the file, unless the caller just has and gives its `digest`. Release 0.1.0 recorded none to check.
+        """
+        if recorded := self.manifest.xxh128:
+            key, expected = ("graph", recorded.graph) if name == GRAPH else ("weights", recorded.weights)
+            with self.unchanged():
+                if (digest or digests.of_file(self.path / name)) != expected:
+                    raise InputError(
+                        f"{self.path / name} has changed since the export: its digest is not xxh128.{key} in "
+                        f"{MANIFEST}. {_REMEDY} If you edited it on purpose, remove xxh128 from {MANIFEST}."
+                    )
+
     def digest(self) -> str:
-        """A hash of the graph and the weights as they are on disk now."""
-        digest = hashlib.sha256((self.path / GRAPH).read_bytes())
-        hashing = progress.task("Hashing the model", self.manifest.weights_bytes)
-        with hashing as advance, (self.path / WEIGHTS).open("rb") as file:
-            while chunk := file.read(1 << 24):
-                digest.update(chunk)
-                advance(len(chunk))
-        return digest.hexdigest()
+        """What identifies the model in its engines' records. It reads the weights only if their digest is unknown."""
+        with self.unchanged():
+            hasher = hashlib.sha256((self.path / GRAPH).read_bytes())
+            if self.manifest.xxh128 is None:
+                return digests.of_file(self.path / WEIGHTS, hasher)
+            hasher.update(self.manifest.xxh128.weights.encode())
+            return hasher.hexdigest()
+
+
+def is_bundle(folder: Path) -> bool:
+    """True even for a damaged one, so that it can be exported again. Other programs write a manifest.json too."""
+    file, marks = folder / MANIFEST, (Manifest.HEADER["format"], "weights_bytes")
+    text = file.read_bytes().replace(b"\0", b"") if file.is_file() else b""  # Some editors save as UTF-16.
+    return any(f'"{mark}"'.encode() in text for mark in marks)
 
 
 def check_destination(folder: Path) -> None:
     """Only a new folder, an empty one or a bundle may be written to."""
     _finish_replacement(folder)
-    if folder.is_dir():
-        others = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith(staging.PREFIX))
-        if others and not _is_bundle(folder):
-            raise InputError(f"{folder} is not a bundle, and holds {others[0]!r}. Choose a new or empty folder.")
-    elif folder.exists() or folder.is_symlink():
-        raise InputError(f"{folder} exists and is not a folder. Choose a new or empty folder.")
-
-
-def check_space(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise RequirementError(
-            f"The bundle needs {needed / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free. "
-            "Free some space, or choose a folder on another disk."
-        )
+    staging.check_folder(folder, "a bundle", is_bundle(folder))
 
 
 @contextmanager
@@ -110,32 +159,67 @@ def replacing(folder: Path) -> Iterator[Path]:
         (content := scratch / "bundle").mkdir()
         yield content
         check_destination(folder)
+        with suppress(FileNotFoundError, IsADirectoryError):
+            (folder / _PENDING).unlink()  # a link or a file that has taken the name
         content.rename(folder / _PENDING if folder.exists() else folder)
     _finish_replacement(folder)
 
 
+def _has_pending(folder: Path) -> bool:
+    return (folder / _PENDING).is_dir() and not (folder / _PENDING).is_symlink()
+
+
+def _is_replacing(folder: Path) -> bool:
+    """The manifest is the last file to move in."""
+    return _has_pending(folder) and (folder / _PENDING / MANIFEST).exists()
+
+
 def _finish_replacement(folder: Path) -> None:
-    pending = folder / _PENDING
-    if not pending.is_dir():
+    if not _has_pending(folder):
         return
     with staging.locked(folder):
-        if not pending.is_dir():
+        if not _has_pending(folder):
             return
-        for stale in (*folder.glob(f"{ENGINE_PREFIX}-*.engine"), *folder.glob(f"{ENGINE_PREFIX}-*.engine.json")):
-            stale.unlink()
-        for launch_file in folder.glob(f"{KERNELS}/sm_*/*.launch"):
-            for cubin in launch_file.parent.glob("*-sm_*.cubin"):
-                cubin.unlink()
-            launch_file.unlink()
-        for entry in sorted(pending.iterdir(), key=lambda entry: entry.name == MANIFEST):
-            if entry.is_dir():
-                shutil.rmtree(folder / entry.name, ignore_errors=True)
-            entry.replace(folder / entry.name)
-        pending.rmdir()
+        entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: entry.name == MANIFEST)
+        for stale in (*_engine_files(folder), *_kernel_files(folder)) if entries else ():
+            if stale.parent.resolve().is_relative_to(folder.resolve()):  # A linked folder is not the bundle's.
+                stale.unlink()
+        for entry in entries:
+            if (old := folder / entry.name).is_symlink() and entry.is_dir():
+                old.unlink()
+            elif entry.is_dir():
+                shutil.rmtree(old, ignore_errors=True)
+            entry.replace(old)
+        (folder / _PENDING).rmdir()
 
 
-def _is_bundle(folder: Path) -> bool:
-    """Even a damaged one, so that it can be exported again. Other programs write a manifest.json too."""
-    file, marks = folder / MANIFEST, (Manifest.HEADER["format"], "weights_bytes")
-    text = file.read_bytes().replace(b"\0", b"") if file.is_file() else b""  # Some editors save as UTF-16.
-    return any(f'"{mark}"'.encode() in text for mark in marks)
+def _engine_files(folder: Path) -> list[Path]:
+    return [file for suffix in ("engine", "engine.json") for file in folder.glob(f"{ENGINE_PREFIX}-*.{suffix}")]
+
+
+def _kernel_files(folder: Path) -> list[Path]:
+    return [file for name in ("*.launch", "*-sm_*.cubin") for file in folder.glob(f"{KERNELS}/sm_*/{name}")]
+
+
+def _state_of(folder: Path) -> object:
+    """Any replacement or edit of its three files changes this."""
+    found = (file.stat() for name in FILES if (file := folder / name).exists())
+    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
+
+
+@contextmanager
+def _unchanged(folder: Path, state: object) -> Iterator[None]:
+    """Readers take no lock, so they never hold up an export. A change also explains any error in the block."""
+
+    def check(cause: Exception | None) -> None:
+        if _is_replacing(folder) or _state_of(folder) != state:
+            raise InputError(
+                f"{folder} changed while it was being read. Run this again once the export or copy into it has ended."
+            ) from cause
+
+    try:
+        yield
+    except Exception as error:
+        check(error)
+        raise
+    check(None)

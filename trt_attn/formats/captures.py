@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from trt_attn import staging
 from trt_attn.errors import InputError
-from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
+from trt_attn.formats.paths import checkpoint_files
 from trt_attn.formats.schema import Document, Schema
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,14 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
     """Run a pipeline inside this block, and its transformer's inputs at `step`, counted from 0, are saved to `file`.
 
     `pipeline` may also be the transformer. Of the two calls that guidance makes in a step, the first is saved.
+    Raises InputError if `file` belongs to a model, or if the block ends before that step.
     """
     module, path = getattr(pipeline, "transformer", pipeline), Path(file).expanduser()
     if not isinstance(module, nn.Module):
         raise InputError(f"capture got a {type(pipeline).__name__}; pass a diffusers pipeline, or its transformer.")
     if not isinstance(step, Integral) or step < 0:
         raise InputError(f"step is {step!r}; use a whole number from 0.")
-    staging.check_writable(path)
+    staging.check_outputs({"capture": path}, {"a model": _model_files(pipeline, path)})
     times: list[Tensor] = []
 
     second = getattr(pipeline, "transformer_2", None)  # Wan 2.2 runs the later steps on it.
@@ -88,6 +90,20 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
             f"Step {step} was not captured, since the transformer ran {len(times)} step{'s' * (len(times) != 1)}. "
             "Run the pipeline inside the block, and choose an earlier step."
         )
+
+
+def _model_files(pipeline: Any, path: Path) -> Iterator[Path]:
+    """What the pipeline may have been loaded from. It keeps no list, so any weights or bundle at `path` count."""
+    if folder := getattr(getattr(pipeline, "config", None), "_name_or_path", None):
+        yield from (file for file in checkpoint_files(Path(folder)) if file.suffix != ".safetensors")
+    if not path.is_file():
+        return
+    for name in (path, path.resolve()):
+        if is_bundle(name.parent):
+            yield from Bundle.open(name.parent).files()
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("format") != CaptureMetadata.HEADER["format"]:
+            yield path
 
 
 def _save(arguments: Mapping[str, Any], path: Path) -> None:
@@ -123,6 +139,10 @@ def read_capture(path: Path) -> dict[str, Any]:
         if not isinstance(value, _Nested):
             return value
         if "tensor" in value.model_fields_set:
+            if value.tensor not in file.keys():  # noqa: SIM118
+                raise InputError(
+                    f"{path} is damaged: arguments names a tensor {value.tensor!r} that it lacks. {_ADVICE}"
+                )
             return file.get_tensor(value.tensor).clone()
         if "entries" in value.model_fields_set:
             return {key: decoded(each) for key, each in value.entries.items()}

@@ -3,16 +3,19 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
+from xxhash import xxh128
 
 from trt_attn import staging
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import ENGINE_PREFIX, Bundle
+from trt_attn.formats.digests import Digest
 from trt_attn.formats.schema import Document, Schema, require
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class BuildConfig(Schema):
 class EngineRecord(Document):
     config: BuildConfig = Field(validation_alias="recipe", serialization_alias="recipe")
     bytes: int  # of the engine
+    xxh128: Digest | None = None  # of the engine; release 0.1.0 recorded none
     timings: dict[str, float] = {}  # seconds, for each attention arrangement that was timed
     requested: dict[str, str] = {}  # the attention and launcher options as they were asked, such as auto
 
@@ -63,11 +67,13 @@ def path_for(bundle: Bundle, config: BuildConfig) -> Path:
 
 def save(bundle: Bundle, serialised: Any, config: BuildConfig, **notes: Any) -> Path:
     """Store an engine and its record, and return the engine's path. `notes` are `timings` and `requested`."""
-    path = path_for(bundle, config)
-    with staging.whole_file(path) as file:
-        size = file.write_bytes(memoryview(serialised))
-    with staging.whole_file(record_of(path)) as file:
-        file.write_text(EngineRecord(config=config, bytes=size, **notes).to_json())
+    path, content = path_for(bundle, config), memoryview(serialised)
+    record = EngineRecord(config=config, bytes=content.nbytes, xxh128=xxh128(content).hexdigest(), **notes)
+    # If an export replaced the bundle during the build, the engine may hold weights of both, and is dropped.
+    with staging.whole_file(path, follow_symlinks=False) as file, bundle.unchanged():
+        file.write_bytes(content)
+    with staging.whole_file(record_of(path), follow_symlinks=False) as file:
+        file.write_text(record.to_json())
     return path
 
 
@@ -75,7 +81,7 @@ def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
     """The whole engines, with a warning for each damaged one. The one that `build` last made or reused comes last."""
     engines, remedy = {}, "That engine is passed over; remove it, or build it again."
     paths = [path for path in bundle.path.glob(f"{ENGINE_PREFIX}-*.engine") if record_of(path).exists()]
-    for path in sorted(paths, key=lambda path: record_of(path).stat().st_mtime_ns):
+    for path in sorted(paths, key=lambda path: record_of(path).lstat().st_mtime_ns):
         try:
             record = EngineRecord.from_file(record_of(path), remedy)
         except InputError as error:
@@ -89,15 +95,23 @@ def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
 
 
 def newest(bundle: Bundle, suits: Callable[[BuildConfig], bool]) -> Engine | None:
-    """The last engine that suits, and was built from the graph and weights as they are now."""
+    """The last engine that suits, and was built from this graph and these weights."""
     candidates = [Engine(path, record.config) for path, record in stored(bundle).items() if suits(record.config)]
     digest = bundle.digest() if candidates else None
     return next((each for each in reversed(candidates) if each.config.model == digest), None)
 
 
+def verify(engine: Path, digest: str) -> None:
+    """Raises InputError if `digest` is not the one that the engine had when it was built."""
+    remedy = "Remove it, and build it again."
+    if EngineRecord.from_file(record_of(engine), remedy).xxh128 not in (None, digest):
+        raise InputError(f"{engine} has changed since the build: its digest is not xxh128 in its record. {remedy}")
+
+
 def prefer(engine: Path) -> None:
+    """Make it the newest."""
     with suppress(OSError):  # A bundle may be read-only.
-        record_of(engine).touch()
+        os.utime(record_of(engine), follow_symlinks=False)
 
 
 def record_of(engine: Path) -> Path:

@@ -1,25 +1,36 @@
 """A bundle's manifest.json: where its model came from, what was asked of it, and where its layers lie in the graph."""
 
 from dataclasses import fields
-from typing import Any, ClassVar, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
 
-from trt_attn.formats.schema import Document, Schema, TensorSpec, require
+from trt_attn.formats.digests import Digest
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, require
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 
 
+def _absolute_or_inside(path: str) -> str:
+    if "\0" in path or (".." in Path(path).parts and not Path(path).is_absolute()):
+        raise ValueError(f"is {path!r}, expected an absolute path or one inside the bundle")
+    return path
+
+
+SourcePath = Annotated[str, AfterValidator(_absolute_or_inside)]
+
+
 class MergedLora(Schema):
-    path: str
+    path: SourcePath
     scale: float
 
 
 class Source(Schema):
     """A checkpoint, or else a PyTorch module, which has no `path` and no `family`."""
 
-    path: str | None  # relative, if it is inside the bundle
-    variant: str | None = None
+    path: SourcePath | None
+    variant: Word | None = None
     loras: list[MergedLora] = []
     family: str | None  # the diffusers class
     config: dict[str, Any] = {}
@@ -88,6 +99,11 @@ class StageRecord(Schema):
         return self
 
 
+class Digests(Schema):
+    graph: Digest
+    weights: Digest
+
+
 class Manifest(Document):
     HEADER: ClassVar = {"format": "trt-attn-bundle", "format_version": 1}
 
@@ -98,6 +114,7 @@ class Manifest(Document):
     fusion: dict[str, int | dict[str, str]]  # how many attention modules there are, and nodes of each op
     stages: list[StageRecord]
     weights_bytes: NonNegativeInt
+    xxh128: Digests | None = None  # Release 0.1.0 recorded none.
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

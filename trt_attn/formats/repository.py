@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from trt_attn import staging
-from trt_attn.errors import InputError
-from trt_attn.formats.schema import Document, Schema, TensorSpec, require
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, require
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 
@@ -44,8 +43,8 @@ class Settings(Schema):
 
 
 class PipelineRecord(Schema):
-    class_name: str = Field(validation_alias="class", serialization_alias="class")
-    variant: Annotated[str, Field(pattern=r"^\w+$")] | None  # It becomes a part of file names.
+    class_name: Word = Field(validation_alias="class", serialization_alias="class")
+    variant: Word | None
     max_steps: PositiveInt
 
 
@@ -109,16 +108,8 @@ def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
 
 def check_destination(repository: Path) -> Deployment | None:
     """Only a new folder, an empty one or a repository of ours may be written to. Returns what it serves now."""
-    if not repository.is_dir():
-        if repository.exists() or repository.is_symlink():
-            raise InputError(f"{repository} exists and is not a folder. Choose a new or empty folder.")
-        return None
-    others = sorted(entry.name for entry in repository.iterdir() if not entry.name.startswith(staging.PREFIX))
-    if others and not any(repository.glob(f"{TRANSFORMER}/*/{RECORD}")):
-        raise InputError(
-            f"{repository} is not a repository from trt-attn deploy, and holds {others[0]!r}. "
-            "Choose a new or empty folder."
-        )
+    is_ours = any(repository.glob(f"{TRANSFORMER}/*/{RECORD}"))
+    staging.check_folder(repository, "a repository from trt-attn deploy", is_ours)
     return latest(repository)
 
 

@@ -4,16 +4,18 @@ import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from reprlib import repr as shortened
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trt_attn.errors import InputError
 from trt_attn.ops.contract import Spec
 
+Word = Annotated[str, Field(pattern=r"^\w+$")]  # safe as a part of a file's name
+
 
 class Schema(BaseModel):
-    """A validator's message starts with the key that is wrong, as in "config is missing"."""
+    """A validator's message starts with the key that is wrong, as in "config is missing", or else with "is"."""
 
     model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True, defer_build=True)
 
@@ -29,10 +31,10 @@ class Document(Schema):
     @classmethod
     def from_file(cls, file: Path, remedy: str) -> Self:
         """Raises InputError with the file, the key and `remedy`."""
+        if not file.is_file():
+            raise InputError(f"{file} is missing. {remedy}")
         try:
             content = json.loads(file.read_bytes())
-        except (FileNotFoundError, IsADirectoryError) as error:
-            raise InputError(f"{file} is missing. {remedy}") from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"{file} is damaged: it is not JSON ({error}). {remedy}") from error
         return cls.from_content(content, file, remedy)
@@ -95,7 +97,7 @@ def _first_problem(error: ValidationError, content: Any) -> str:
 
     detail = max(error.errors(), key=lambda each: (len(keys_of(each)), each["type"] == "value_error"))
     if detail["type"] == "value_error":
-        return ".".join([*keys_of(detail), str(detail["ctx"]["error"])])
+        return ".".join([*keys_of(detail), str(detail["ctx"]["error"])]).replace(".is ", " is ", 1)
     expected = detail["msg"].replace("Input should be", "expected").replace("a valid ", "")
     found = "missing" if detail["type"] == "missing" else f"{shortened(detail['input'])}, {expected}"
     return f"{'.'.join(keys_of(detail))} is {found}"

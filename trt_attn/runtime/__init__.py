@@ -25,7 +25,8 @@ def load(
     the current GPU. With `cuda_graph`, TensorRT replays a CUDA graph while the shapes stay the same.
     """
     opened = Bundle.open(bundle)
-    runner = open_runner(opened, backend, device, cuda_graph)
+    with opened.unchanged():
+        runner = open_runner(opened, backend, device, cuda_graph)
     # It imports diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 

@@ -76,6 +76,10 @@ def kernels(
     if opened and opened.manifest.options.portable:
         raise InputError(f"{opened.path} is portable, so it uses none of our kernels. Export without --portable.")
 
+    for folder in (opened.path / KERNELS / target.arch for target in targets) if opened else ():
+        if opened and not folder.resolve().is_relative_to(opened.path.resolve()):
+            raise InputError(f"{folder} links to {folder.resolve()}, outside the bundle. Remove the link.")
+
     variants = {
         kernel: target
         for target in targets
@@ -94,8 +98,9 @@ def kernels(
                         file.write_bytes(content)
             advance(1)
     if opened and graph is not None:
-        for target in targets:
-            cuda_kernels.store(graph, opened.path / KERNELS, target.arch)
+        with opened.unchanged():
+            for target in targets:
+                cuda_kernels.store(graph, opened.path / KERNELS, target.arch)
         log.info("Stored the kernels for ONNX Runtime in %s.", opened.path / KERNELS)
     return report
 

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from importlib import import_module
 from json import dumps
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,13 +44,11 @@ def bench(
         raise InputError("--tokens is for timing the ops alone. For a bundle, use --size.")
     if tokens and not 2 <= min(tokens) <= max(tokens) <= 1 << 17:
         raise InputError(f"Cannot time {list(tokens)} tokens; use lengths from 2 to {1 << 17:,}.")
-    output = None if json is None else Path(json).expanduser()
-    if output:
-        staging.check_writable(output)
 
     # Each of these needs libraries that the others do not.
     report: StepReport | Results
     if bundle is None:
+        outputs = staging.check_outputs({"--json": json})
         suite = import_module(f"{__name__}.{device}")
         with torch.no_grad():
             report = suite.run(tokens or suite.TOKENS)
@@ -60,10 +57,11 @@ def bench(
         from trt_attn.tools.bench import step
 
         opened = Bundle.open(bundle)
-        if output:
-            step.check_output(opened, output)
-        report = step.run(opened, size, device)
-    if output:
+        inputs = {"the bundle": opened.files(), "the checkpoint": opened.source_files()}
+        outputs = staging.check_outputs({"--json": json}, inputs)
+        with opened.unchanged():
+            report = step.run(opened, size, device)
+    if output := outputs.get("--json"):
         with staging.whole_file(output) as file:
             file.write_text(dumps(asdict(report), indent=1) + "\n")
     return report

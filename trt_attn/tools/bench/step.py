@@ -83,16 +83,6 @@ def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False
     return report
 
 
-def check_output(bundle: Bundle, path: Path) -> None:
-    """Raise `InputError` if writing `path` would replace something that the step reads."""
-    sources = [bundle.path / each.path for each in bundle.manifest.source.loras] + [bundle.source]
-    is_source = path.is_file() and any(
-        path.samefile(file) for source in sources for file in (source, *source.rglob("*")) if file.is_file()
-    )
-    if is_source or bundle.owns(path) or bundle.owns(path.resolve()):
-        raise InputError(f"{path} is part of the bundle or its checkpoint; give --json another name.")
-
-
 def _current_gpu() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 

@@ -1,0 +1,65 @@
+"""Checks a bundle's graph against its manifest. Each raises ValueError with a clause that names the key or tensor."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.schema import TensorSpec
+from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
+
+
+def check_external_data(model: ir.Model, file: str, size: int) -> None:
+    """Every tensor that is not in the graph itself must lie within `file`, so that no other file is ever read."""
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            if str(tensor.location) != file:
+                raise ValueError(f"{tensor.name} is stored in {str(tensor.location)!r}, expected {file}")
+            if not 0 <= (tensor.offset or 0) <= size - max(tensor.length or 0, tensor.nbytes):
+                raise ValueError(f"{tensor.name} lies outside the {size:,} bytes of {file}")
+
+
+def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
+    found = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
+    for name in manifest.inputs | found:
+        _expect(f"inputs.{name}", manifest.inputs.get(name, "missing"), "the graph", found.get(name, "no such input"))
+    if not graph.outputs:
+        raise ValueError("the graph has no output")
+
+
+def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
+    """The dtype, precision and determinism that the manifest states must be those of every fused node."""
+    options = manifest.options
+    is_checkpoint = manifest.source.family is not None  # A module's calls may each have their own dtype.
+    if is_checkpoint:
+        _expect("options.dtype", options.dtype, "the output", spec_of(graph.outputs[0]).dtype)
+    nodes = {str(node.name): node for node in fused_nodes(graph)}
+    if options.portable and nodes:
+        raise ValueError(f"options.portable is True, but the graph has {len(nodes)} fused nodes")
+    if options.portable and options.deterministic:
+        raise ValueError("options.deterministic is True, which a portable graph cannot promise")
+    for stage in manifest.stages:
+        key = f"block_precision.{stage.path}" if stage.path in options.block_precision else "precision"
+        for record in stage.ops:
+            name = f"{record.path}/{record.op_type}"
+            # Once a node is lowered, only its record shows what was asked of it.
+            op = read_node(nodes.pop(name))[0] if name in nodes else record.op
+            _expect("options.deterministic", options.deterministic, name, bool(op.deterministic))
+            if is_checkpoint:
+                precision = options.block_precision.get(stage.path, options.precision)
+                _expect(f"options.{key}", precision, name, op.precision)
+    if nodes:
+        raise ValueError(f"stages has no record of {next(iter(nodes))}")
+
+
+def _expect(key: str, stated: object, where: str, found: object) -> None:
+    if stated != found:
+        raise ValueError(f"{key} is {stated}, but {where} has {found}")
+
+
+def _tensors(model: ir.Model) -> Iterator[object]:
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for each in (graph, *graph.subgraphs()):
+            yield from (value.const_value for value in each.initializers.values())
+        for attribute in (each for node in graph.all_nodes() for each in node.attributes.values()):
+            yield from (attribute.value or ()) if attribute.type == ir.AttributeType.TENSORS else [attribute.value]

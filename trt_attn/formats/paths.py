@@ -1,0 +1,41 @@
+"""Keeps what a user's file names inside its folder, since a model may have been downloaded from anyone."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from trt_attn.errors import InputError
+
+PIPELINE_INDEX = "model_index.json"
+_MODEL_SUFFIXES = (".safetensors", ".onnx.data", ".engine", ".cubin", ".launch")
+_MODEL_PATTERNS = ("*config.json", "*.index*.json", "*.safetensors")
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether it names an entry of a folder, and nothing above or below that."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & {*name}
+
+
+def check_link(file: Path, folder: Path) -> None:
+    """For a file under `folder` that is about to be published. Raises InputError if symlinks make it any other file.
+
+    They may lead to the blobs of a Hugging Face cache, to a part of another pipeline, or to a model's weights.
+    """
+    target = Path(os.path.realpath(file))
+    if target.is_relative_to(folder.resolve()) or target.name.endswith(_MODEL_SUFFIXES):
+        return
+    # CACHE/models--NAME/blobs/HASH, which may itself link to CACHE/blobs/XX/HASH
+    in_repository = target.parent.name == "blobs" and (target.parents[1] / "snapshots").is_dir()
+    shared = target.parent.parent.name == "blobs" and any(target.parents[2].glob("models--*"))
+    if not (in_repository or shared or (target.parent.parent / PIPELINE_INDEX).is_file()):
+        raise InputError(f"{file} links to {target}, outside {folder}. If it belongs to the model, copy it in.")
+
+
+def checkpoint_files(source: Path, loras: Iterable[Path] = ()) -> list[Path]:
+    """The weights and settings of a checkpoint's file or folder, of the pipeline around it, and of its LoRAs."""
+    files = [source, *(file for path in loras for file in (path, path.with_name("adapter_config.json")))]
+    files += [file for pattern in _MODEL_PATTERNS for file in source.glob(pattern)]
+    for root in (each for each in (source, source.parent) if (each / PIPELINE_INDEX).is_file()):
+        patterns = [PIPELINE_INDEX, "tokenizer*/*", *(f"*/{each}" for each in _MODEL_PATTERNS)]
+        files += [file for pattern in patterns for file in root.glob(pattern)]
+    return [file for file in files if file.is_file()]
