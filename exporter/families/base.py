@@ -1,7 +1,7 @@
 """How a family's checkpoints are read, and how its model is cut into stages for the exporter and `compare`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -68,7 +68,21 @@ class FamilyExporter(Family):
 
     @abstractmethod
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        """A block stage's inputs, from the arguments with which diffusers calls that block."""
+        """The tensors among the arguments with which diffusers calls that block, by the stages' names."""
+
+    # These three matter only where diffusers' blocks keep the streams apart and the stages keep them joined.
+
+    def block_outputs(self, names: Sequence[str]) -> Sequence[str]:
+        """The names of what diffusers' block returns, if its stage's outputs are `names`."""
+        return names
+
+    def to_stage(self, values: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
+        """A stage's values of those names, from those that diffusers' blocks take and return."""
+        return {name: values[name] for name in names}
+
+    def to_block(self, streams: Mapping[str, Tensor], arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """A stage's streams, as diffusers' block returns them when it is called with `arguments`."""
+        return dict(streams)
 
     def head(self, model: Any) -> Piece:
         """The last stage, on the weights of `model`."""

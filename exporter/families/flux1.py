@@ -1,13 +1,14 @@
 """FLUX.1's original tensor names and its stages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
-from trt_attn.exporter.families.shared import PER_SAMPLE, stream
+from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.exporter.naming import Targets, names, split, swapped
 from trt_attn.exporter.options import Options
 from trt_attn.models.base import IMAGE, TEXT
@@ -67,8 +68,23 @@ def _embed(
     return m.context_embedder(text), m.x_embedder(image), m.time_text_embed(*times, pooled), *tables
 
 
-def _block(m: Any, text: Tensor, image: Tensor, temb: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _double(m: Any, text: Tensor, image: Tensor, temb: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return m.block(image, text, temb, (cos, sin))
+
+
+def _single(m: Any, joint: Tensor, temb: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """diffusers' single block, without the join that starts its `forward` and the split that ends it."""
+    block = m.block
+    normed, gate = block.norm(joint, emb=temb)
+    mlp = block.act_mlp(block.proj_mlp(normed))
+    attended = block.attn(hidden_states=normed, image_rotary_emb=(cos, sin))
+    joint = joint + gate.unsqueeze(1) * block.proj_out(torch.cat([attended, mlp], 2))
+    return joint.clip(-65504, 65504) if joint.dtype == torch.float16 else joint
+
+
+def _add_to_image_tokens(_: Any, text: Tensor, joint: Tensor, residual: Tensor) -> Tensor:
+    """Only the length of `text` is read."""
+    return torch.cat([joint[:, : text.shape[1]], joint[:, text.shape[1] :] + residual], 1)
 
 
 class Exporter(Flux1, FamilyExporter):
@@ -105,19 +121,46 @@ class Exporter(Flux1, FamilyExporter):
         } | {name: ("pos_embed", spec) for name, spec in tables.items()}
 
         embed = Piece.of(model, ("x_embedder", "context_embedder", "time_text_embed", "pos_embed"), _embed)
-        stages = [shared.embeddings(embed, inputs, embedded)]
-        add, image = Piece(lambda _, x, residual: x + residual), streams[IMAGE]
-        for which, name in enumerate(self.block_lists):
-            piece = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), _block)
-            blocks = shared.block_stages(model, name, piece, streams, {"temb": temb} | tables)
-            residuals = self.residual_inputs(which, len(blocks))
-            for index, block in enumerate(blocks):
+        conditions, joint = {"temb": temb} | tables, stream(dtype, model.inner_dim, JOINT)
+
+        def blocks(
+            which: int, function: Any, state: dict[str, Spec], add: Piece, terms: dict[str, Spec]
+        ) -> list[Stage]:
+            """Each is followed by the sum with its ControlNet residual, if it has one."""
+            name = self.block_lists[which]
+            piece = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
+            own = shared.block_stages(model, name, piece, state, conditions)
+            stages, residuals = [], self.residual_inputs(which, len(own))
+            result = {key: spec for key, spec in terms.items() if key != TEXT}
+            for index, block in enumerate(own):
                 stages.append(block)
                 if residuals:
-                    terms = {IMAGE: image, residuals[index]: image}
-                    stages.append(Stage(f"{block.path}.controlnet", "glue", add, terms, {IMAGE: image}))
-        return [*stages, shared.head_stage(self.head(model), model, dtype, temb)]
+                    summands = terms | {residuals[index]: streams[IMAGE]}
+                    stages.append(Stage(f"{block.path}.controlnet", "glue", add, summands, result))
+            return stages
+
+        doubles = blocks(
+            0, _double, streams, Piece(lambda _, image, residual: image + residual), {IMAGE: streams[IMAGE]}
+        )
+        singles = blocks(1, _single, joint, Piece(_add_to_image_tokens), {TEXT: streams[TEXT]} | joint)
+        return [
+            shared.embeddings(embed, inputs, embedded),
+            *doubles,
+            *shared.as_one_stream(singles, dtype, model.inner_dim),
+            shared.head_stage(self.head(model), model, dtype, temb),
+        ]
 
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         streams = {name: arguments[name] for name in (TEXT, IMAGE, "temb")}
         return streams | shared.observed_tables(arguments["image_rotary_emb"])
+
+    def to_stage(self, values: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, Tensor]:
+        return {name: torch.cat([values[TEXT], values[IMAGE]], 1) if name == JOINT else values[name] for name in names}
+
+    def to_block(self, streams: Mapping[str, Tensor], arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        if JOINT not in streams:  # a double block, or any block of a bundle from version 0.1.0
+            return dict(streams)
+        return dict(zip((TEXT, IMAGE), streams[JOINT].tensor_split([arguments[TEXT].shape[1]], 1), strict=True))
+
+    def block_outputs(self, names: Sequence[str]) -> Sequence[str]:
+        return TEXT, IMAGE

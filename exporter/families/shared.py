@@ -90,13 +90,15 @@ def stream(dtype: str, width: int, *names: str) -> dict[str, Spec]:
 
 def as_one_stream(blocks: list[Stage], dtype: str, width: int) -> list[Stage]:
     """Those stages, after one that puts the text before the image and before one that takes the image out again."""
+    if not blocks:
+        return []
     join = Piece(lambda _, text, image: torch.cat([text, image], 1))
     split = Piece(lambda _, text, joint: joint[:, text.shape[1] :])
     return [
         Stage("join_streams", "glue", join, stream(dtype, width, TEXT, IMAGE), stream(dtype, width, JOINT)),
         *blocks,
         Stage("split_streams", "glue", split, stream(dtype, width, TEXT, JOINT), stream(dtype, width, IMAGE)),
-    ] * bool(blocks)
+    ]
 
 
 def head_stage(piece: Piece, model: Any, dtype: str, temb: Spec) -> Stage:

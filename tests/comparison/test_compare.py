@@ -32,7 +32,10 @@ def test_a_clean_bundle_passes_in_all_three_views(shared_bundle):
     assert checks("isolated") == [
         *((path, kind) for path in embedders for kind in ("weights", "module")),
         ("pos_embed", "module"),
-        *((block + suffix, kind) for block in BLOCKS for suffix, kind in per_block),
+        *((block + suffix, kind) for block in BLOCKS[:2] for suffix, kind in per_block),
+        ("join_streams", "glue"),
+        *((block + suffix, kind) for block in BLOCKS[2:] for suffix, kind in per_block),
+        ("split_streams", "glue"),
         ("proj_out", "weights"),
         ("proj_out", "module"),
     ]

@@ -87,13 +87,15 @@ def test_a_module_left_unfused_is_an_error_that_names_it(shared_checkpoint, tmp_
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_pipeline_folder_gives_the_same_bytes_from_four_traces(checkpoint, shared_bundle, tmp_path, monkeypatch):
+def test_a_pipeline_folder_gives_the_same_bytes_from_one_trace_of_each_kind(
+    checkpoint, shared_bundle, tmp_path, monkeypatch
+):
     traced, trace = [], assembly.trace
     monkeypatch.setattr(assembly, "trace", lambda stage: traced.append(stage) or trace(stage))
     (pipeline := tmp_path / "modèle 1").mkdir()
     shutil.move(checkpoint, pipeline / "transformer")
     out = trt_attn.export(pipeline, tmp_path / "sortie é", dtype="bfloat16")
-    assert len(traced) == 4
+    assert [stage.kind for stage in traced] == ["embeddings", "block", "glue", "block", "glue", "head"]
     for name in ("model.onnx", "model.onnx.data"):
         assert (out / name).read_bytes() == (shared_bundle / name).read_bytes()
 

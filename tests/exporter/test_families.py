@@ -1,5 +1,6 @@
 """Every family against its unmodified diffusers class."""
 
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -22,6 +23,8 @@ from trt_attn.ops.nodes import count_fusions, fused_nodes
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
+
+LAST_SUM = "single_transformer_blocks.1.controlnet"
 
 
 def run(bundle, arguments):
@@ -94,6 +97,16 @@ def test_residuals_are_dealt_out_as_diffusers_does(controlnet, expected):
     assert ours == "".join(str(int(x.mean())) for x in seen[1:]) == expected
 
 
+@pytest.mark.parametrize("case", ["fill with controlnet", "flux2 dev", "chroma"])
+def test_no_single_block_joins_or_splits_the_streams(exported, case):
+    bundle = exported(case)
+    in_singles = re.compile(r"single_transformer_blocks\.\d+(?!\d|\.controlnet)")
+    values = [value for node in bundle.load_model().graph if in_singles.match(node.name) for value in node.inputs]
+    lengths = {str(value.shape[1]) for value in values if value and value.shape and len(value.shape) == 3}
+    assert "tokens" in lengths
+    assert not lengths & {"text_tokens", "image_tokens"}
+
+
 def test_precision_is_raised_only_in_the_blocks_named(exported):
     bundle = exported("fill with controlnet")
     raised = [
@@ -158,12 +171,14 @@ def test_chromas_mask_is_added_as_its_pipeline_builds_it(exported):
         ("qwen", "transformer_blocks.1.attn/FlashAttention", "mask", "transformer_blocks.1.attn"),
         ("wan", "blocks.1.attn2/FlashAttention", "swap", "blocks.1.attn2"),
         ("flux2 dev", "join_streams/Concat_0", "swap", "join_streams"),
+        ("fill with controlnet", "join_streams/Concat_0", "swap", "join_streams"),
+        ("fill with controlnet", f"{LAST_SUM}/Concat", "swap", LAST_SUM),
     ],
 )
 def test_compare_names_a_fault_in_what_is_special_to_a_family(exported, tmp_path, case, node, fault, first):
     folder = shutil.copytree(exported(case).path, tmp_path / "bundle")
     model = ir.load(folder / "model.onnx")
-    node = model.graph.node(node)
+    node = [each for each in model.graph if each.name.startswith(node)][-1]
     if fault == "mask":
         node.resize_inputs(3)
     else:

@@ -7,6 +7,7 @@ wider one ("wide"), and the backend on its own outputs ("ours"). The isolated ch
 import ctypes
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ class Walk:
         def skip(path: str, arguments: dict[str, Any]) -> list[Tensor]:
             inputs = self.family.block_inputs(path, arguments)
             seen.update(inputs | seen)
-            return [inputs[name] for name in self.records[path].outputs]
+            return [inputs[name] for name in self.family.block_outputs(list(self.records[path].outputs))]
 
         _, calls = model.run(arguments, skip)
         # The model's own modules show what no block reads as it is.
@@ -114,9 +115,13 @@ class Walk:
 
     def _arrive(self, path: str, observed: Feed) -> None:
         """Take note of a stage's inputs in the plain run. Glue just before that stage must make exactly those."""
-        before = self.stages[list(self.records).index(path) - 1]
-        if before.kind == "glue":
-            given, made = _pick(self.latest, before.inputs), _pick(observed, before.outputs)
+        earlier = reversed(self.stages[: list(self.records).index(path)])
+        for before in reversed(list(takewhile(lambda stage: stage.kind == "glue", earlier))):
+            given, made = (
+                _pick(self.latest, before.inputs),
+                self.family.to_stage({**self.latest, **observed}, before.outputs),
+            )
+            self.latest |= made
             if before.path in self.chosen:
                 made = self.examiner.stage(
                     before, Evidence(Trial(given, made, widened(made, torch.float32))), self.ours
@@ -128,7 +133,7 @@ class Walk:
         path, names = record.path, list(record.outputs)
         if path not in self.chosen:  # Only the plain run goes on, and the other two start again from it.
             with self.plain.loaded(path) as block:
-                outputs = dict(zip(names, self.plain.call(block, plain.at), strict=True))
+                outputs = self._call(self.plain, block, plain.at, names)
         if path in self.chosen or not _finite(outputs):  # An overflow here must not be blamed on a chosen layer.
             evidence = self._evidence(record, plain.at, wide.at)
             self.ours |= self.examiner.stage(record, evidence, self.ours)
@@ -140,16 +145,23 @@ class Walk:
                 }
         else:
             self.ours, exact = self.ours | outputs, widened(outputs, self.wide.dtype)
-        self.latest |= outputs
-        plain.resume(list(outputs.values()))
-        wide.resume(list(exact.values()))
+        returned = self.family.to_block(outputs, plain.at)
+        self.latest |= outputs | returned
+        plain.resume(list(returned.values()))
+        wide.resume(list(self.family.to_block(exact, wide.at).values()))
+
+    def _call(
+        self, model: StreamedModel, block: Any, arguments: Mapping[str, Any], names: list[str]
+    ) -> dict[str, Tensor]:
+        returned = dict(zip(self.family.block_outputs(names), model.call(block, arguments), strict=True))
+        return self.family.to_stage(returned, names)
 
     def _evidence(self, record: StageRecord, arguments: dict[str, Any], wide_arguments: dict[str, Any]) -> Evidence:
         path, names, watch = record.path, list(record.outputs), self._watch()
         given = _pick(self.latest, record.inputs)
 
         def call(model: StreamedModel, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-            return dict(zip(names, model.call(block, arguments), strict=True))
+            return self._call(model, block, arguments, names)
 
         with self.wide.loaded(path) as block:
             with watch.over(block, path):
@@ -157,7 +169,7 @@ class Walk:
             watch.see(path, exact)
             exact_so_far = call(self.wide, wide_arguments)
             if small := _shrunk(_pick(given, names), exact):
-                swaps = {id(given[name]): x for name, x in small.items()}
+                swaps = {id(self.latest[name]): x for name, x in self.family.to_block(small, arguments).items()}
                 small_arguments = tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
                 small_exact = call(self.wide, widened(small_arguments, self.wide.dtype))
 
