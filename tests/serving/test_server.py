@@ -88,7 +88,7 @@ def test_a_model_that_fails_to_load_shows_its_cause(folder):
 
 
 def test_a_model_whose_process_dies_does_not_hang(folder, monkeypatch):
-    monkeypatch.setattr(process, "_STUCK_SECONDS", 0.5)
+    monkeypatch.setattr(process, "_ZOMBIE_SECONDS", 0.5)
     (folder / "transformer/1/model.py").write_text("import os; os._exit(1)")
     with pytest.raises(TrtAttnError, match="did not start"):
         trt_attn.serve(folder, **ANY_PORTS)
@@ -103,7 +103,7 @@ def test_a_server_that_dies_is_an_error(folder):
 
 
 def test_losing_a_model_that_serves_is_an_error(folder, monkeypatch):
-    monkeypatch.setattr(process, "_STUCK_SECONDS", 0.5)
+    monkeypatch.setattr(process, "_ZOMBIE_SECONDS", 0.5)
     (folder / "transformer/1/model.py").write_text(IDLE)
     with trt_attn.serve(folder, **ANY_PORTS) as server:
         for stub in psutil.Process(server.pid).children():

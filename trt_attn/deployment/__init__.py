@@ -40,9 +40,12 @@ def deploy(
     `backend` is `tensorrt`, `onnxruntime` or `python`. `size`, `batch`, `text_tokens` and `frames` are ranges, as for
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
     docs/deploy.md describes the rest.
+
+    Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
+    the last version's. The repository is then unchanged.
     """
     opened, folder = Bundle.open(bundle), Path(output).expanduser()
-    before = repository.check_destination(folder)
+    previous = repository.check_destination(folder)
     if transformer_only and pipeline is not None:
         raise InputError("--pipeline is for text_to_image, which --transformer-only leaves out. Give only one.")
     archs = [arch] if isinstance(arch, str) else list(arch or ())
@@ -50,28 +53,28 @@ def deploy(
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
     asked = Settings.model_construct(**given, arch=archs or None)  # The plan checks them, and names the option.
-    if kept := {
-        name: x for name, x in (before.settings.given() if before else {}).items() if name not in asked.given()
-    }:
+    if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
         log.info("Keeping the last version's %s.", _as_flags(kept))
     with opened.unchanged():
         parts = None if transformer_only else pipeline_files.find(opened, pipeline)
-        plan = make_plan(opened, backend, parts, asked, before)
-    _check_fits(before, plan.record, folder)
+        plan = make_plan(opened, backend, parts, asked, previous)
+    _check_compatible(previous, plan.deployment, folder)
 
     with repository.staged(folder) as scratch:
         with opened.unchanged():
             contents.write(plan, scratch)
-        if plan.record.backend == "python" or plan.pipeline:
+        if plan.deployment.backend == "python" or plan.pipeline:
             wheel.write(scratch)
         with staging.locked(folder) if folder.is_dir() else nullcontext():
-            _check_fits(repository.check_destination(folder), plan.record, folder)  # Another deploy may have finished.
+            _check_compatible(
+                repository.check_destination(folder), plan.deployment, folder
+            )  # Another deploy may have finished.
             version = repository.next_version(folder)
             (scratch / TRANSFORMER / CONFIG).write_text(configs.transformer(plan, version))
             if plan.pipeline:
                 (scratch / TEXT_TO_IMAGE / CONFIG).write_text(configs.text_to_image(plan))
             repository.publish(scratch, folder, version)
-    _report(plan, before, folder, version)
+    _log_summary(plan, previous, folder, version)
     return folder
 
 
@@ -86,15 +89,17 @@ def _as_flags(settings: Mapping[str, Any]) -> str:
     return " ".join(words)
 
 
-def _check_fits(before: Deployment | None, record: Deployment, folder: Path) -> None:
-    """All versions of a model share one configuration, and its clients."""
-    if (fewest := record.ranges["batch"][0]) > 1 and (record.pipeline or repository.versions(folder / TEXT_TO_IMAGE)):
+def _check_compatible(previous: Deployment | None, deployment: Deployment, folder: Path) -> None:
+    """All versions of a model share one config.pbtxt and the same clients, so their tensors must agree."""
+    if (fewest := deployment.ranges["batch"][0]) > 1 and (
+        deployment.pipeline or repository.versions(folder / TEXT_TO_IMAGE)
+    ):
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
-    if before is None:
+    if previous is None:
         return
     old, new = (
         {"the backend": each.backend, **each.inputs, "the output": each.output, "dynamic batching": each.batches}
-        for each in (before, record)
+        for each in (previous, deployment)
     )
     for name in (name for name in old | new if old.get(name) != new.get(name)):
         raise InputError(
@@ -103,32 +108,30 @@ def _check_fits(before: Deployment | None, record: Deployment, folder: Path) -> 
         )
 
 
-def _report(plan: Plan, before: Deployment | None, folder: Path, version: int) -> None:
-    record = plan.record
-    models = f"{TRANSFORMER} on Triton's {record.backend} backend" + f", and {TEXT_TO_IMAGE}" * bool(plan.pipeline)
-    log.info("Wrote version %d to %s: %s.", version, folder, models)
-    if record.backend == "python" or plan.pipeline:
-        limits = plan.limits.options() | ({"steps": f"1..{record.pipeline.max_steps}"} if record.pipeline else {})
+def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version: int) -> None:
+    deployment = plan.deployment
+    models = f"{TRANSFORMER} on Triton's {deployment.backend} backend"
+    log.info(
+        "Wrote version %d to %s: %s.", version, folder, f"{models}, and {TEXT_TO_IMAGE}" if plan.pipeline else models
+    )
+    if deployment.backend == "python" or plan.pipeline:
+        limits = plan.limits.options() | (
+            {"steps": f"1..{deployment.pipeline.max_steps}"} if deployment.pipeline else {}
+        )
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
     if not plan.pipeline and (kept := repository.versions(folder / TEXT_TO_IMAGE)):
         log.warning("%s stays at version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept[-1])
-    if record.tensorrt:
-        log.info("The engine loads only in TensorRT %s, on %s.", record.tensorrt, record.gpu)
-    if (
-        record.tensorrt
-        and before
-        and before.tensorrt
-        and (before.tensorrt, before.gpu) != (record.tensorrt, record.gpu)
-    ):
-        log.warning(
-            "The last one was for TensorRT %s on %s, so its server cannot load this.", before.tensorrt, before.gpu
-        )
-    if record.backend == "tensorrt" and not f"{record.tensorrt}.".startswith(f"{container.TENSORRT}."):
+    if deployment.tensorrt:
+        log.info("The engine loads only in TensorRT %s, on %s.", deployment.tensorrt, deployment.gpu)
+        built_for = (previous.tensorrt, previous.gpu) if previous and previous.tensorrt else None
+        if built_for and built_for != (deployment.tensorrt, deployment.gpu):
+            log.warning("The last one was for TensorRT %s on %s, so its server cannot load this.", *built_for)
+    if deployment.backend == "tensorrt" and not f"{deployment.tensorrt}.".startswith(f"{container.TENSORRT}."):
         log.warning(
             "The container below has TensorRT %s, and cannot load it. Put in a release that has %s, or build again "
             "after: pip install 'tensorrt-cu13==%s.*'",
-            *(container.TENSORRT, record.tensorrt, container.TENSORRT),
+            *(container.TENSORRT, deployment.tensorrt, container.TENSORRT),
         )
     log.info("To start it in NVIDIA's container:\n  %s", container.command(folder))
-    if record.backend == "python":
+    if deployment.backend == "python":
         log.info("To start it here:\n  trt-attn serve %s", shlex.quote(str(folder)))

@@ -17,42 +17,49 @@ _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 
 
 def transformer(plan: Plan, version: int) -> str:
-    record, first = plan.record, int(plan.record.batches)  # Where Triton batches, shapes leave that axis out.
-    config = _model(record.backend, plan.instances)
-    for name, spec in record.inputs.items():
-        config.input.add(name=name, **_tensor(spec, first))
-    config.output.add(name=OUTPUT, **_tensor(record.output, first))
-    if record.batches:  # Triton joins only requests of equal shapes, and here only those that are already waiting.
-        config.max_batch_size = record.ranges["batch"][1]
+    deployment, first_axis = (
+        plan.deployment,
+        int(plan.deployment.batches),
+    )  # Where Triton batches, shapes leave that axis out.
+    config = _model(deployment.backend, plan.instances)
+    for name, spec in deployment.inputs.items():
+        config.input.add(name=name, **_tensor(spec, first_axis))
+    config.output.add(name=OUTPUT, **_tensor(deployment.output, first_axis))
+    if deployment.batches:  # Triton joins only requests of equal shapes, and here only those that are already waiting.
+        config.max_batch_size = deployment.ranges["batch"][1]
         config.dynamic_batching.SetInParent()
 
     warm_up = config.model_warmup.add(name="zeros", batch_size=1)
-    for name, spec in record.inputs.items():
+    for name, spec in deployment.inputs.items():
         zeros = warm_up.inputs[name]
         zeros.data_type, zeros.zero_data = _tensor(spec)["data_type"], True
-        zeros.dims.extend(spec.sized(record.warm_up)[first:] or [1])
+        zeros.dims.extend(spec.sized(deployment.warm_up)[first_axis:] or [1])
 
-    if record.backend == "onnxruntime":
+    if deployment.backend == "onnxruntime":
         cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")
         cuda.parameters["use_tf32"] = "0"  # It is on by default, and TF32 is not fp32.
         if not plan.bundle.manifest.options.portable:
             # This goes to dlopen as it is, so the server must start in the repository.
             config.model_operations.op_library_filename.append(f"{TRANSFORMER}/{version}/{OP_LIBRARY}")
-    return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
+    return _as_text(config)
 
 
 def text_to_image(plan: Plan) -> str:
-    """No batching, which could change an image. It warms itself up, since `transformer` may still be loading."""
+    """It has no batching, which could change an image, and no warm-up request: `transformer` may still be loading."""
     config = _model("python", plan.instances)
     for name, spec in protocol.REQUEST.items():
         config.input.add(name=name, optional=name != "prompt", **_tensor(spec))
     for name, spec in protocol.RESPONSE.items():
         config.output.add(name=name, **_tensor(spec))
+    return _as_text(config)
+
+
+def _as_text(config: Any) -> str:
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
 
 
 def _model(backend: str, instances: int) -> Any:
-    """It has no name, so that its folder may be renamed or copied into another repository."""
+    """The config has no `name`, so that the model's folder may be renamed or copied."""
     schema = import_extra("tritonclient.grpc.model_config_pb2", "'tritonclient[grpc]'")
     config = schema.ModelConfig(
         backend=backend, platform=_PLATFORMS.get(backend), default_model_filename=_FILES[backend]
@@ -62,8 +69,8 @@ def _model(backend: str, instances: int) -> Any:
     return config
 
 
-def _tensor(spec: TensorSpec, first: int = 0) -> dict[str, Any]:
-    dims = [-1 if isinstance(size, str) else size for size in spec.shape[first:]]
+def _tensor(spec: TensorSpec, first_axis: int = 0) -> dict[str, Any]:
+    dims = [-1 if isinstance(size, str) else size for size in spec.shape[first_axis:]]
     data_type = f"TYPE_{spec.dtype.upper()}"
     if dims:
         return {"data_type": data_type, "dims": dims}

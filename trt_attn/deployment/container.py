@@ -11,9 +11,9 @@ _MOUNT = "/models"
 
 
 def command(folder: Path) -> str:
-    """The ports are published on loopback only, as `serve` binds them."""
-    record = repository.latest(folder)
-    assert record is not None
+    """The `docker run` line for a repository. Like `serve`, it publishes the ports on loopback only."""
+    deployment = repository.latest(folder)
+    assert deployment is not None
     # --volume cannot take a path with a colon. --mount is CSV, where a quoted field can hold anything.
     source = f"source={folder.resolve()}"
     if "," in source or '"' in source:
@@ -24,7 +24,7 @@ def command(folder: Path) -> str:
     if not (folder / WHEEL).is_file():
         return shlex.join([*words, *server])
     install = ["pip", "install", "--break-system-packages", "--constraint", PINS, f"./{WHEEL}"]
-    if record.backend == "python" and record.tensorrt:
-        install[-1:] = [f"./{WHEEL}[cupy,tensorrt]", f"tensorrt-cu13=={record.tensorrt}"]
+    if deployment.backend == "python" and deployment.tensorrt:
+        install[-1:] = [f"./{WHEEL}[cupy,tensorrt]", f"tensorrt-cu13=={deployment.tensorrt}"]
     script = " ".join(f'"{word}"' if "[" in word else word for word in (*install, "&&", "exec", *server))
     return shlex.join([*words, "sh", "-c", script])

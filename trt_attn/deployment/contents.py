@@ -35,20 +35,20 @@ def write(plan: Plan, scratch: Path) -> None:
     if engine:
         engines.verify(engine, copied[engine])
     for model in (TRANSFORMER, TEXT_TO_IMAGE) if plan.pipeline else (TRANSFORMER,):
-        plan.record.write(scratch / model)
-        if model == TEXT_TO_IMAGE or plan.record.backend == "python":
+        plan.deployment.write(scratch / model)
+        if model == TEXT_TO_IMAGE or plan.deployment.backend == "python":
             (scratch / model / "model.py").write_text(_MODEL_PY.format(model))
             # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.
             (scratch / model / "__pycache__").touch()
-    if plan.record.backend == "onnxruntime":
+    if plan.deployment.backend == "onnxruntime":
         _write_graph(plan, scratch / TRANSFORMER)
 
 
 def _transformer_files(plan: Plan) -> dict[Path, Path]:
     source, engine = plan.bundle.path, [plan.engine.path, engines.record_of(plan.engine.path)] if plan.engine else []
-    if plan.record.backend == "tensorrt":
+    if plan.deployment.backend == "tensorrt":
         return {Path("model.plan"): engine[0]}
-    if plan.record.backend == "onnxruntime":
+    if plan.deployment.backend == "onnxruntime":
         library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
         return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
     files = [*(source / name for name in bundle.FILES), *engine, *plan.bundle.kernel_files()]
@@ -72,8 +72,8 @@ def _copy(files: dict[Path, Path], scratch: Path) -> dict[Path, str]:
 
 
 def _write_graph(plan: Plan, folder: Path) -> None:
-    """The op library looks for its kernels beside itself."""
-    model, record = plan.model.clone(), plan.record
+    """Write the graph for the ONNX Runtime backend, and its kernels beside the op library, which looks there."""
+    model, deployment = plan.model.clone(), plan.deployment
     if not plan.bundle.manifest.options.portable:
         stored = sorted({file.parent.name for file in plan.bundle.kernel_files()})
         archs = plan.archs or stored or default_archs()
@@ -82,27 +82,27 @@ def _write_graph(plan: Plan, folder: Path) -> None:
                 cuda_kernels.store(model.graph, folder / bundle.KERNELS, arch)
                 advance(1)
         log.info("Its kernels run on %s; --arch chooses others.", ", ".join(archs))
-    if record.widened:
-        _widen_edges(model.graph)
+    if deployment.sent_as_fp32:
+        _use_fp32_io(model.graph)
         log.info("Its bf16 inputs and output travel as fp32, since that backend takes no bf16. It computes in bf16.")
     ir.save(model, folder / bundle.GRAPH)
 
 
-def _widen_edges(graph: ir.Graph) -> None:
+def _use_fp32_io(graph: ir.Graph) -> None:
     """Make the graph take and give fp32 where it had bf16, under the same names."""
 
     def renamed(value: ir.Value) -> ir.Value:
-        wide = ir.val(str(value.name), ir.DataType.FLOAT, value.shape)
-        value.name = f"{wide.name}/bf16"
-        return wide
+        fp32 = ir.val(str(value.name), ir.DataType.FLOAT, value.shape)
+        value.name = f"{fp32.name}/bf16"
+        return fp32
 
     for index, value in enumerate(list(graph.inputs)):
         if value.dtype == ir.DataType.BFLOAT16:
-            graph.inputs[index] = wide = renamed(value)
-            narrow = ir.val(f"{value.name}/rounded", value.dtype, value.shape)
-            value.replace_all_uses_with(narrow)
-            cast = ir.node("Cast", [wide], {"to": value.dtype}, outputs=[narrow], name=f"{wide.name}/cast")
+            graph.inputs[index] = fp32 = renamed(value)
+            bf16 = ir.val(f"{value.name}/rounded", value.dtype, value.shape)
+            value.replace_all_uses_with(bf16)
+            cast = ir.node("Cast", [fp32], {"to": value.dtype}, outputs=[bf16], name=f"{fp32.name}/cast")
             graph.insert_before(graph[0], cast)
-    wide = renamed(value := graph.outputs[0])
-    graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[wide], name=f"{wide.name}/cast"))
-    graph.outputs[0] = wide
+    fp32 = renamed(value := graph.outputs[0])
+    graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[fp32], name=f"{fp32.name}/cast"))
+    graph.outputs[0] = fp32

@@ -50,6 +50,7 @@ def _no_pipeline(path: Path) -> str:
 
 
 def _obstacle(bundle: Bundle, folder: Path) -> str | None:
+    """Why that pipeline cannot make images with the bundle, if it cannot."""
     if not (folder / PIPELINE_INDEX).is_file():
         return _no_pipeline(folder)
     name, family = read_json(folder / PIPELINE_INDEX).get("_class_name"), family_for(bundle.manifest.source.config)
@@ -75,7 +76,7 @@ def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
 
 
 def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
-    """One set of weights for each part: the plain ones if all have them, and otherwise a variant."""
+    """One set of weights for each part: the default ones if all have them, and otherwise a variant such as fp16."""
     index = read_json(folder / PIPELINE_INDEX)
     parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
     files = [Path(PIPELINE_INDEX)]

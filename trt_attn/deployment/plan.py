@@ -15,20 +15,20 @@ from trt_attn.errors import InputError, check_count, one_of
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
-from trt_attn.formats.repository import Deployment, PipelineRecord, Settings
+from trt_attn.formats.repository import Deployment, PipelineConfig, Settings
 from trt_attn.plugins.cuda.variant import Target
 
 log = logging.getLogger(__name__)
 
 _MAX_STEPS, _MAX_INSTANCES = 100, 64
-_SMALL = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
+_WARM_UP = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
 
 
 @dataclass(frozen=True)
 class Plan:
     bundle: Bundle
     model: ir.Model
-    record: Deployment
+    deployment: Deployment
     limits: Limits
     engine: Engine | None
     pipeline: PipelineFiles | None
@@ -37,11 +37,11 @@ class Plan:
 
 
 def make_plan(
-    bundle: Bundle, backend: str | None, pipeline: PipelineFiles | None, asked: Settings, before: Deployment | None
+    bundle: Bundle, backend: str | None, pipeline: PipelineFiles | None, asked: Settings, previous: Deployment | None
 ) -> Plan:
-    """What is not asked stays as it was in the version `before`."""
-    settings = before.settings.model_copy(update=asked.given()) if before else asked
-    backend = backend or (before.backend if before else None)
+    """An option that is not in `asked` keeps its value from the `previous` version."""
+    settings = previous.settings.model_copy(update=asked.given()) if previous else asked
+    backend = backend or (previous.backend if previous else None)
     runtime, cuda_graph = None if settings.runtime == "auto" else settings.runtime, bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
@@ -55,21 +55,21 @@ def make_plan(
     backend = backend or ("python" if settings.runtime or cuda_graph else None)
     if cuda_graph and runtime not in (None, "tensorrt"):
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
-    backend, engine = _choose(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
+    backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
     _refuse_unused(asked, backend, pipeline is not None, options.portable)
 
     limits = _limits(bundle, signature, engine, settings)
-    usual = {name: bounds[1] for name, bounds in engine.config.bounds.items()} if engine else _SMALL
-    warm_up = {name: min(max(low, usual.get(name, low)), high) for name, (low, high) in limits.ranges.items()}
+    preferred = {name: bounds[1] for name, bounds in engine.config.bounds.items()} if engine else _WARM_UP
+    warm_up = {name: min(max(low, preferred.get(name, low)), high) for name, (low, high) in limits.ranges.items()}
     if "tokens" in signature.dynamic:
         warm_up["tokens"] = warm_up["text_tokens"] + warm_up["image_tokens"]
     fewest, most = limits.ranges["batch"]
 
     specs = signature.inputs | {OUTPUT: signature.output}
     # Released versions of Triton's ONNX Runtime backend reject bf16.
-    widened = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
-    wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in widened}
-    record = Deployment(
+    sent_as_fp32 = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
+    wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in sent_as_fp32}
+    deployment = Deployment(
         backend=backend,
         inputs={name: wire[name] for name in signature.inputs},
         output=wire[OUTPUT],
@@ -85,25 +85,25 @@ def make_plan(
         tensorrt=engine.config.version if engine else None,
         gpu=engine.config.gpu if engine else None,
         pipeline=(
-            PipelineRecord(class_name=pipeline.class_name, variant=pipeline.variant, max_steps=max_steps)
+            PipelineConfig(class_name=pipeline.class_name, variant=pipeline.variant, max_steps=max_steps)
             if pipeline
             else None
         ),
-        widened=widened,
+        sent_as_fp32=sent_as_fp32,
         settings=Settings(**settings.given()),
     )
-    return Plan(bundle, model, record, limits, engine, pipeline, instances, archs)
+    return Plan(bundle, model, deployment, limits, engine, pipeline, instances, archs)
 
 
 def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) -> None:
-    checked = backend == "python" or images
+    has_limits = backend == "python" or images
     for option, unused, purpose in (
         ("--runtime", asked.runtime and backend != "python", "--backend python"),
         ("--cuda-graph", asked.cuda_graph and backend != "python", "--backend python"),
         ("--arch", asked.arch and (backend != "onnxruntime" or portable), "our kernels on --backend onnxruntime"),
         ("--max-steps", asked.max_steps is not None and not images, "text_to_image"),
         *(
-            (f"--{key}", x is not None and not checked, "--backend python and text_to_image")
+            (f"--{key}", x is not None and not has_limits, "--backend python and text_to_image")
             for key, x in asked.ranges.items()
         ),
     ):
@@ -111,7 +111,9 @@ def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) 
             raise InputError(f"{option} is for {purpose}, which this deployment does not have. Leave it out.")
 
 
-def _choose(bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph: bool) -> tuple[str, Engine | None]:
+def _choose_backend(
+    bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph: bool
+) -> tuple[str, Engine | None]:
     """Triton's backend, and the engine that goes into the repository."""
     if backend == "onnxruntime" or (backend == "python" and runtime not in (None, "tensorrt")):
         return backend, None
@@ -119,12 +121,8 @@ def _choose(bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph
     engine = engines.newest(bundle, lambda config: bool(config.gpu))
     obstacle = None
     if engine is None:
-        records = engines.stored(bundle).values()
-        found = "no engine"
-        if records:
-            found = (
-                "only engines of other weights" if any(x.config.gpu for x in records) else "only a TensorRT-RTX engine"
-            )
+        gpus = [record.config.gpu for record in engines.stored(bundle).values()]
+        found = "only engines of other weights" if any(gpus) else "only a TensorRT-RTX engine" if gpus else "no engine"
         obstacle = f"{bundle.path} has {found}", f"On a GPU machine with TensorRT, run: {build}"
     elif engine.config.launcher == "cupy" and (backend != "python" or cuda_graph):
         obstacle = f"{engine.path} launches its kernels from Python", f"Build it without --launcher cupy: {build}"

@@ -66,7 +66,7 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
     if not isinstance(step, Integral) or step < 0:
         raise InputError(f"step is {step!r}; use a whole number from 0.")
     staging.check_outputs({"capture": path}, {"a model": _model_files(pipeline, path)})
-    times: list[Tensor] = []
+    timesteps: list[Tensor] = []
 
     second = getattr(pipeline, "transformer_2", None)  # Wan 2.2 runs the later steps on it.
 
@@ -74,9 +74,9 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
         arguments = dict(zip(inspect.signature(called.forward).parameters, positional, strict=False)) | keywords
         if not isinstance(arguments.get("timestep"), Tensor):
             raise InputError(f"{type(module).__name__} got no timestep; pass a diffusers pipeline, or its transformer.")
-        if len(times) <= step and not (times and torch.equal(times[-1], arguments["timestep"].cpu())):
-            times.append(arguments["timestep"].cpu().clone())
-            if len(times) > step:
+        if len(timesteps) <= step and not (timesteps and torch.equal(timesteps[-1], arguments["timestep"].cpu())):
+            timesteps.append(arguments["timestep"].cpu().clone())
+            if len(timesteps) > step:
                 _save(arguments, path)
                 if called is second:
                     log.warning("Step %d ran on transformer_2, so replay %s on that model's bundle.", step, path)
@@ -85,9 +85,10 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
         for each in (each for each in (module, second) if isinstance(each, nn.Module)):
             hooks.enter_context(each.register_forward_pre_hook(watch, with_kwargs=True))
         yield
-    if len(times) <= step:
+    if len(timesteps) <= step:
+        ran = "1 step" if len(timesteps) == 1 else f"{len(timesteps)} steps"
         raise InputError(
-            f"Step {step} was not captured, since the transformer ran {len(times)} step{'s' * (len(times) != 1)}. "
+            f"Step {step} was not captured, since the transformer ran {ran}. "
             "Run the pipeline inside the block, and choose an earlier step."
         )
 

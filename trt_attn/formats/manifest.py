@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.digests import Digest
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, require
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, expect, require
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 
@@ -72,8 +72,7 @@ class OpRecord(Schema):
 
     @model_validator(mode="after")
     def _valid_op(self) -> Self:
-        if self.op_type not in OPS:
-            raise ValueError(f"op_type is {self.op_type!r}, expected one of: {', '.join(OPS)}")
+        expect("op_type", self.op_type, OPS)
         require(["precision", "deterministic"], self.attributes, "attributes.")
         try:
             names = self.op.output_names
@@ -121,9 +120,8 @@ class Manifest(Document):
         if self.source.family is not None:  # A module may be in any dtype.
             require(["controlnet"], self.options.model_fields_set, "options.")
             require(["_class_name"], self.source.config, "source.config.")
-            for key, allowed in {"dtype": FLOATS, "precision": PRECISIONS}.items():
-                if (found := getattr(self.options, key)) not in allowed:
-                    raise ValueError(f"options.{key} is {found!r}, expected one of: {', '.join(allowed)}")
+            expect("options.dtype", self.options.dtype, FLOATS)
+            expect("options.precision", self.options.precision, PRECISIONS)
         return self
 
     def expected_ops(self) -> dict[str, list[str]]:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from trt_attn import staging
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, require
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, expect, require
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 
 TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
-CONFIG, RECORD, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
+CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
 BACKENDS = ("tensorrt", "onnxruntime", "python")
 # A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
 SERVER_FLAGS = ("--model-control-mode=poll", "--repository-poll-secs=2", "--disable-auto-complete-config")
@@ -38,18 +38,18 @@ class Settings(Schema):
 
     @property
     def ranges(self) -> dict[str, str | int | None]:
-        """By option."""
+        """By the name of the command line's option."""
         return {"size": self.size, "batch": self.batch, "text-tokens": self.text_tokens, "frames": self.frames}
 
 
-class PipelineRecord(Schema):
+class PipelineConfig(Schema):
     class_name: Word = Field(validation_alias="class", serialization_alias="class")
     variant: Word | None
     max_steps: PositiveInt
 
 
 class Deployment(Document):
-    """What one version is. Later releases may add fields with defaults, and must go on reading these."""
+    """One version's deployment.json. Later releases may add fields with defaults, and must go on reading these."""
 
     HEADER: ClassVar = {"format": "trt-attn-deployment", "format_version": 1}
 
@@ -66,37 +66,34 @@ class Deployment(Document):
     cuda_graph: bool
     tensorrt: str | None  # the version that built the engine, if there is one
     gpu: str | None  # the kind that it was built for
-    pipeline: PipelineRecord | None  # for `text_to_image`
-    widened: list[str]  # the inputs and the output that travel as fp32, and are in `dtype` inside the graph
+    pipeline: PipelineConfig | None  # for `text_to_image`
+    # The inputs and the output that are `dtype` inside the graph, but fp32 in requests.
+    sent_as_fp32: list[str] = Field(validation_alias="widened", serialization_alias="widened")
     settings: Settings
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         dynamic = {name for spec in self.inputs.values() for name in spec.dynamic}
-        require(dynamic - {"tokens"}, self.ranges, "ranges.")  # That one is the sum of two others.
+        require(dynamic - {"tokens"}, self.ranges, "ranges.")  # tokens = text_tokens + image_tokens
         require(dynamic, self.warm_up, "warm_up.")
         require(["_class_name"], self.config, "config.")
-        specs = {"output": self.output} | {f"inputs.{name}": spec for name, spec in self.inputs.items()}
-        names = {f"{key}.dtype": (spec.dtype, [*dtypes.TORCH]) for key, spec in specs.items()}
-        for key, (found, allowed) in {
-            "backend": (self.backend, BACKENDS),
-            "dtype": (self.dtype, FLOATS),
-            **names,
-        }.items():
-            if found not in allowed:
-                raise ValueError(f"{key} is {found!r}, expected one of: {', '.join(allowed)}")
+        expect("backend", self.backend, BACKENDS)
+        expect("dtype", self.dtype, FLOATS)
+        expect("output.dtype", self.output.dtype, dtypes.TORCH)
+        for name, spec in self.inputs.items():
+            expect(f"inputs.{name}.dtype", spec.dtype, dtypes.TORCH)
         return self
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD).write_text(self.to_json())
+        (folder / DEPLOYMENT).write_text(self.to_json())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls.from_file(folder / RECORD, f"Remove {folder}, and deploy again.")
+        return cls.from_file(folder / DEPLOYMENT, f"Remove {folder}, and deploy again.")
 
 
 def versions(model: Path) -> list[int]:
-    """Oldest first."""
+    """The version numbers in a model's folder, oldest first."""
     names = (entry.name for entry in model.iterdir() if entry.is_dir()) if model.is_dir() else ()
     return sorted(int(name) for name in names if name.isascii() and name.isdecimal() and name == str(int(name)))
 
@@ -108,7 +105,7 @@ def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
 
 def check_destination(repository: Path) -> Deployment | None:
     """Only a new folder, an empty one or a repository of ours may be written to. Returns what it serves now."""
-    is_ours = any(repository.glob(f"{TRANSFORMER}/*/{RECORD}"))
+    is_ours = any(repository.glob(f"{TRANSFORMER}/*/{DEPLOYMENT}"))
     staging.check_folder(repository, "a repository from trt-attn deploy", is_ours)
     return latest(repository)
 
@@ -117,31 +114,32 @@ def check_destination(repository: Path) -> Deployment | None:
 def staged(repository: Path) -> Iterator[Path]:
     """A folder to fill with each model's new version, under the model's name, and with any files for the top level.
 
-    Triton takes every folder in a repository for a model, so this one lies outside wherever a rename can cross.
+    Triton loads every folder in a repository as a model. So this one lies beside the repository, unless that is a
+    mount point or its parent is read-only.
     """
     parent = repository.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
-    apart = repository.is_dir() and (repository.resolve().is_mount() or not os.access(parent, os.W_OK))
-    with staging.scratch_folder(repository if apart else parent) as scratch:
+    inside = repository.is_dir() and (repository.resolve().is_mount() or not os.access(parent, os.W_OK))
+    with staging.scratch_folder(repository if inside else parent) as scratch:
         yield scratch
 
 
 def publish(scratch: Path, repository: Path, version: int) -> None:
-    """Each model's version appears by one rename, and a new repository by one in all."""
+    """Move the staged files into the repository. Each model's version, or a whole new repository, is one rename."""
     target = repository if repository.is_dir() else scratch / "repository"
     files = [entry for entry in scratch.iterdir() if entry.is_file()]
     target.mkdir(exist_ok=True)
     for name in (name for name in MODELS if (scratch / name).is_dir()):
         config, model = (scratch / name / CONFIG).read_bytes(), target / name
-        (shell := scratch / f"{name}.model").mkdir()
-        (shell / CONFIG).write_bytes(config)
+        (new_model := scratch / f"{name}.model").mkdir()
+        (new_model / CONFIG).write_bytes(config)
         if not model.is_dir():
-            (scratch / name).rename(shell / str(version))
-            shell.rename(model)
+            (scratch / name).rename(new_model / str(version))
+            new_model.rename(model)
             continue
         (scratch / name).rename(model / str(version))
         if not (model / CONFIG).is_file() or (model / CONFIG).read_bytes() != config:
-            (shell / CONFIG).replace(model / CONFIG)
+            (new_model / CONFIG).replace(model / CONFIG)
     for file in files:
         file.replace(target / file.name)
     if target != repository:

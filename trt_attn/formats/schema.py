@@ -1,7 +1,7 @@
 """What the typed JSON files share. They are checked when read, and keys from later releases are ignored."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from reprlib import repr as shortened
 from typing import Annotated, Any, ClassVar, Self
@@ -82,6 +82,12 @@ def require(keys: Iterable[str], found: Iterable[str], parent: str = "") -> None
     """For validators, where other values decide which keys there must be."""
     if missing := sorted({*keys} - {*found}):
         raise ValueError(f"{parent}{missing[0]} is missing")
+
+
+def expect(key: str, found: object, allowed: Collection[str]) -> None:
+    """For validators, where the allowed values are not known as a type."""
+    if found not in list(allowed):
+        raise ValueError(f"{key} is {shortened(found)}, expected one of: {', '.join(allowed)}")
 
 
 def _first_problem(error: ValidationError, content: Any) -> str:

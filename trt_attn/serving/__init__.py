@@ -28,10 +28,10 @@ class Server:
         self.http, self.grpc, self.metrics = addresses["http"], addresses["grpc"], addresses["metrics"]  # HOST:PORT
 
     def wait(self) -> None:
-        """Block while it serves. It is an error if it ends without `stop`, or loses a model that was serving."""
+        """Block while it serves. Raises `TrtAttnError` if it ends without `stop`, or a serving model's process dies."""
         warned = False
         while not self._process.ended(within=0.5):
-            if self._process.stuck():
+            if self._process.has_dead_model():
                 if not self._process.loading:
                     break
                 if not warned:
@@ -43,7 +43,7 @@ class Server:
             raise RequirementError(f"tritonserver stopped: {self._process.cause()}. --debug shows its whole log.")
 
     def stop(self) -> None:
-        """End the server and its children, once the runs of `transformer` in flight are answered. Images are not."""
+        """Stop the server and its children. Running `transformer` requests finish; unfinished images get an error."""
         self._process.serving = False
         self._cleanup.close()
 
@@ -62,9 +62,12 @@ def serve(
     grpc_port: int = 8001,
     metrics_port: int = 8002,
 ) -> Server:
-    """Start tritonserver on a repository from `deploy`, and return once it is ready. Port 0 is any free one."""
+    """Start tritonserver on a repository from `deploy`, listening on `host`. Port 0 is any free one.
+
+    Returns the `Server` once its models are ready. Raises `TrtAttnError` if a port is taken or a model does not load.
+    """
     folder = Path(repository).expanduser()
-    if (record := layout.latest(folder)) is None:
+    if (deployment := layout.latest(folder)) is None:
         found = f"has no version of {layout.TRANSFORMER}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {found}, so it is not a repository. Make one: trt-attn deploy DIR -o REPO")
     bound, ports = free_ports(host, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port})
@@ -74,23 +77,23 @@ def serve(
     addresses = {name: f"{bracketed(reachable)}:{port}" for name, port in ports.items()}
     # The Python backend hands this path and the scratch folder's to a shell, unquoted. So the server starts inside it.
     flags = ["--model-repository=.", *layout.SERVER_FLAGS]
-    plain = shlex.quote(temporary := tempfile.gettempdir()) == temporary
+    shell_safe = shlex.quote(temporary := tempfile.gettempdir()) == temporary
     for name, port in ports.items():
         flags += [f"--{name}-address={bracketed(str(bound)) if name == 'grpc' else bound}", f"--{name}-port={port}"]
 
     with ExitStack() as cleanup:
         scratch = Path(
-            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-attn-", dir=None if plain else "/tmp"))
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-attn-", dir=None if shell_safe else "/tmp"))
         )
-        process, ready = Process(binary.locate(record.backend, scratch), flags, folder), False
+        process, ready = Process(binary.locate(deployment.backend, scratch), flags, folder), False
         cleanup.callback(lambda: process.stop(gracefully=ready))
         with progress.task("Loading the models"):
             while not is_ready(reachable, ports["http"]):
-                if process.ended(within=0.1) or process.stuck():
+                if process.ended(within=0.1) or process.has_dead_model():
                     cleanup.close()
                     raise RequirementError(f"tritonserver did not start: {process.cause()} (--debug shows its log)")
         process.serving = ready = True
         log.info("Ready: HTTP on %(http)s, gRPC on %(grpc)s, metrics on %(metrics)s.", addresses)
-        program = protocol.example(record, bool(layout.versions(folder / layout.TEXT_TO_IMAGE)), addresses["grpc"])
+        program = protocol.example(deployment, bool(layout.versions(folder / layout.TEXT_TO_IMAGE)), addresses["grpc"])
         log.info("To send a request:\n\n%s - <<'END'\n%sEND\n", shlex.quote(sys.executable), program)
         return Server(process, addresses, cleanup.pop_all())

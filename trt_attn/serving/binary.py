@@ -22,7 +22,7 @@ class Binary:
 def locate(backend: str, scratch: Path) -> Binary:
     """The one on PATH, or else the one in the nvidia-pytriton wheel, whose backend is put together in `scratch`."""
     # The Python backend finds its packages from the first python3 on PATH.
-    environment = os.environ | _first("PATH", Path(sys.executable).parent)
+    environment = os.environ | _prepend("PATH", Path(sys.executable).parent)
     if on_path := shutil.which("tritonserver"):
         return Binary([str(Path(on_path).absolute())], environment)
     if backend != "python":
@@ -39,16 +39,16 @@ def locate(backend: str, scratch: Path) -> Binary:
         known = sorted((each.name for each in stubs.iterdir()), key=lambda name: (len(name), name))
         raise RequirementError(f"nvidia-pytriton's server runs Python up to {known[-1]}, not {version}. Use that one.")
     libraries = Path(sysconfig.get_config_var("LIBDIR"))
-    if not (libraries / (library := f"libpython{version}.so.1.0")).exists():  # The server would hang without a word.
+    if not (libraries / (library := f"libpython{version}.so.1.0")).exists():  # The server would hang, with no message.
         raise RequirementError(
             f"Triton's Python backend needs {library}, and {libraries} has none. "
             f"Install it (apt install libpython{version}), or use a Python built with --enable-shared."
         )
     shutil.copytree(home / "backends", scratch / "backends")
     shutil.copytree(stubs / version, scratch / "backends" / "python", dirs_exist_ok=True)
-    environment |= _first("LD_LIBRARY_PATH", home.parent.with_name("nvidia_pytriton.libs"), libraries)
+    environment |= _prepend("LD_LIBRARY_PATH", home.parent.with_name("nvidia_pytriton.libs"), libraries)
     return Binary([str(home / "bin" / "tritonserver"), f"--backend-directory={scratch / 'backends'}"], environment)
 
 
-def _first(variable: str, *folders: Path) -> dict[str, str]:
+def _prepend(variable: str, *folders: Path) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))}

@@ -16,7 +16,7 @@ def bracketed(address: str) -> str:
 def free_ports(
     host: str, wanted: dict[str, int]
 ) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, dict[str, int]]:
-    """Triton would find a port taken only after loading every model."""
+    """The host's address, and a free port for each one wanted. Triton would check only after loading every model."""
     try:
         family, *_, (address, *_) = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:

@@ -22,33 +22,33 @@ from trt_attn.serving.binary import Binary
 log = logging.getLogger(__name__)
 
 LOG_PREFIX = "trt-attn: "  # of what our models write to the server's log
-_GRACE_SECONDS, _STUCK_SECONDS = 30, 5
+_GRACE_SECONDS, _ZOMBIE_SECONDS = 30, 5
 _LINE = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] (.*)")
 _LOAD_STEP = re.compile(r"(loading: |successfully loaded '|failed to load ')([^:']+)")
-# Asks the kernel for SIGTERM when the parent thread ends, however it ends, and then becomes the server.
-_TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+# prctl(PR_SET_PDEATHSIG, SIGTERM), then exec: the server gets SIGTERM when its parent thread ends, however it ends.
+_EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 class Process:
     def __init__(self, binary: Binary, flags: list[str], folder: Path) -> None:
-        self._memory = f"trt_attn_{uuid.uuid4().hex[:12]}_"
+        self._shm_prefix = f"trt_attn_{uuid.uuid4().hex[:12]}_"
         self._tail: deque[str] = deque(maxlen=5)
         self._errors: deque[str] = deque(maxlen=20)
-        self._whole_at = time.monotonic()  # when it last had no dead child
-        self._stuck = False
+        self._healthy_at = time.monotonic()  # when it last had no dead child
+        self._model_died = False
         self.loading: set[str] = set()  # the models of which it is loading a version
         self.serving = False  # Once it is, a model that fails to load is a warning, since the old version goes on.
         flags = [*flags, f"--exit-timeout-secs={_GRACE_SECONDS}"]
-        flags += [f"--backend-config=python,shm-region-prefix-name={self._memory}"]
+        flags += [f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"]
         started: Future[subprocess.Popen[str]] = Future()
-        command = [sys.executable, "-I", "-S", "-c", _TIED, *binary.command, *flags]
+        command = [sys.executable, "-I", "-S", "-c", _EXEC_WITH_PDEATHSIG, *binary.command, *flags]
         self._reader = threading.Thread(target=self._run, args=(command, binary, folder, started), daemon=True)
         self._reader.start()
         self._child = started.result()
         self.pid = self._child.pid
 
     def _run(self, command: list[str], binary: Binary, folder: Path, started: Future[subprocess.Popen[str]]) -> None:
-        """This thread starts the server, since it is sure to live as long."""
+        """Start the server and read its log. PDEATHSIG follows the parent thread, and this one outlives the server."""
         try:
             child = subprocess.Popen(
                 command,
@@ -91,26 +91,27 @@ class Process:
             self._child.wait(within)
         return self._child.returncode is not None
 
-    def stuck(self) -> bool:
+    def has_dead_model(self) -> bool:
         """Whether a Python model's process has died. Triton then waits for ever, or says ready and fails requests."""
         with suppress(psutil.Error):
             if all(child.status() != psutil.STATUS_ZOMBIE for child in psutil.Process(self.pid).children()):
-                self._whole_at = time.monotonic()
-        self._stuck = time.monotonic() - self._whole_at > _STUCK_SECONDS
-        return self._stuck
+                self._healthy_at = time.monotonic()
+        self._model_died = time.monotonic() - self._healthy_at > _ZOMBIE_SECONDS
+        return self._model_died
 
     def cause(self) -> str:
         """Why it ended, once it has been stopped."""
         status = self._child.returncode
-        if self._stuck:
+        if self._model_died:
             return f"a Python model's process died, perhaps for lack of memory. The log ends: {self._tail[-1]}"
         if status < 0:
-            return f"it was killed by {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (status == -9)
+            hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            return f"it was killed by {signal.Signals(-status).name}{hint}"
         reasons = [text for text in self._errors if text.startswith("failed to load '")] or self._errors or self._tail
         return "; ".join(" ".join(text.split()) for text in dict.fromkeys(reasons)) or f"it exited with {status}"
 
     def stop(self, gracefully: bool) -> None:
-        """A second interrupt cuts the grace short."""
+        """SIGTERM and a grace period if `gracefully`, then SIGKILL. A second Ctrl-C skips the wait."""
         try:
             if gracefully and not self.ended():
                 self._child.terminate()
@@ -120,5 +121,5 @@ class Process:
                 os.killpg(self.pid, signal.SIGKILL)
             self._child.wait()
             self._reader.join(5)
-            for region in Path("/dev/shm").glob(f"{self._memory}*"):  # A killed server leaves these behind.
+            for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):  # A killed server leaves these behind.
                 region.unlink(missing_ok=True)

@@ -25,7 +25,7 @@ result = triton.InferenceServerClient("{address}").infer("{model}", inputs)
 """
 
 
-def example(record: Deployment, images: bool, grpc_address: str) -> str:
+def example(deployment: Deployment, images: bool, grpc_address: str) -> str:
     """A Python program that sends one request."""
     if images:
         model, last = TEXT_TO_IMAGE, 'result.as_numpy("png").tofile("image.png")'
@@ -33,9 +33,11 @@ def example(record: Deployment, images: bool, grpc_address: str) -> str:
     else:
         model, last = TRANSFORMER, 'print(result.as_numpy("sample").shape)'
         arrays = {}
-        for name, spec in record.inputs.items():
-            shape = list(spec.sized(record.warm_up))
-            arrays[name] = f"np.ones({shape + [1] * (record.batches and len(shape) == 1)}, {_NUMPY[spec.dtype]})"
+        for name, spec in deployment.inputs.items():
+            shape = list(spec.sized(deployment.warm_up))
+            if deployment.batches and len(shape) == 1:  # Triton needs an axis beside the batch.
+                shape.append(1)
+            arrays[name] = f"np.ones({shape}, {_NUMPY[spec.dtype]})"
     lines = "".join(f'    "{name}": {value},\n' for name, value in arrays.items())
     program = _CLIENT.format(arrays=lines, address=grpc_address, model=model, last=last)
     return program if "ml_dtypes" in lines else program.replace("ml_dtypes, ", "")

@@ -10,19 +10,19 @@ from trt_attn.backends.choice import open_runner
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE
-from trt_attn.serving import hosted
+from trt_attn.serving import python_backend
 
 Feed = dict[str, Tensor]
 
 
-class TritonPythonModel(hosted.Model):
+class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         """This is `load` without the diffusers interface, since requests already hold the graph's inputs."""
         super().initialize(arguments)
         torch.set_num_threads(1)  # It only checks and copies here, and idle threads would spin beside the backend's.
         bundle = Bundle.open(self.folder / BUNDLE)
-        device = None if self.record.runtime == "ort-cpu" else self.device
-        self.runner = open_runner(bundle, self.record.runtime, device, self.record.cuda_graph)
+        device = None if self.deployment.runtime == "ort-cpu" else self.device
+        self.runner = open_runner(bundle, self.deployment.runtime, device, self.deployment.cuda_graph)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """There are several requests only where Triton batches them. A bad one is left out of the batch."""
@@ -30,16 +30,16 @@ class TritonPythonModel(hosted.Model):
         batches: dict[object, dict[int, Feed]] = defaultdict(dict)
         for index, request in enumerate(requests):
             try:
-                feed = self._checked(hosted.inputs_of(request))
-                shapes = tuple(feed[name].shape[1:] for name in self.record.inputs)
+                feed = self._checked(python_backend.inputs_of(request))
+                shapes = tuple(feed[name].shape[1:] for name in self.deployment.inputs)
                 batches[shapes if self.runner.signature.batches else index][index] = feed
             except Exception as error:
-                responses[index] = hosted.failure(error)
+                responses[index] = python_backend.error_response(error)
         for batch in batches.values():
             try:
                 responses |= zip(batch, map(_response, self._run(list(batch.values()))), strict=True)
             except Exception as error:
-                responses |= {index: hosted.failure(error) for index in batch}
+                responses |= {index: python_backend.error_response(error) for index in batch}
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
@@ -61,5 +61,7 @@ def _finite(tensor: Tensor) -> bool:
 
 def _response(sample: Tensor) -> Any:
     if _finite(sample):
-        return hosted.answer(sample=sample)
-    return hosted.failure(RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16."))
+        return python_backend.response(sample=sample)
+    return python_backend.error_response(
+        RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")
+    )

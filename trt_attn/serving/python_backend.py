@@ -1,4 +1,4 @@
-"""What the models on Triton's Python backend share. This imports only inside that backend.
+"""What the models on Triton's Python backend share. It can be imported only inside that backend.
 
 Tensors cross by DLPack alone: it carries bf16, and some builds of the backend corrupt numpy 2 arrays silently.
 """
@@ -33,12 +33,12 @@ class Model:
         logger = logging.getLogger("trt_attn")
         logger.handlers, logger.propagate = [_ToServerLog()], False
         logger.setLevel(logging.INFO)
-        # The backend starts Python in the C locale. Text files can be helped; paths stay relative, and so ASCII.
+        # The backend starts Python in the C locale. This makes text files UTF-8. Paths are relative, and so ASCII.
         with suppress(locale.Error):
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         self.folder = Path(arguments["model_repository"], arguments["model_version"])
-        self.record = Deployment.read(self.folder)
-        self.limits = Limits.of_deployment(self.record.ranges, self.record.patch)
+        self.deployment = Deployment.read(self.folder)
+        self.limits = Limits.of_deployment(self.deployment.ranges, self.deployment.patch)
         # A server that was built for another CUDA, or for none, calls every instance a CPU one.
         on_gpu = arguments["model_instance_kind"] == "GPU" and torch.cuda.is_available()
         self.device = torch.device("cuda", int(arguments["model_instance_device_id"])) if on_gpu else None
@@ -61,7 +61,7 @@ def inputs_of(request: Any) -> dict[str, Tensor]:
     return {tensor.name(): to_torch(tensor) for tensor in request.inputs()}
 
 
-def answer(**outputs: Tensor) -> Any:
+def response(**outputs: Tensor) -> Any:
     return triton.InferenceResponse(from_torch(outputs))
 
 
@@ -69,8 +69,7 @@ class Stopping(TrtAttnError):
     """The server is shutting down, so the client may try another."""
 
 
-def failure(error: Exception) -> Any:
-    """A response that fails one request."""
+def error_response(error: Exception) -> Any:
     if not isinstance(error, TrtAttnError):
         log.error("A request failed.", exc_info=error)
     codes: dict[type, Any] = {InputError: triton.TritonError.INVALID_ARG, Stopping: triton.TritonError.UNAVAILABLE}

@@ -17,19 +17,19 @@ MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
 _TEXT_TOKENS = 512  # as the pipelines pad by default
 
 
-class Painter:
+class ImageGenerator:
     """Makes one image at a time, and keeps nothing from one to the next."""
 
     def __init__(self, pipe: Any, limits: Limits, max_steps: int) -> None:
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.size = limits.nearest_size(Size(1024, 1024))
-        self.kind = PIPELINES[type(pipe).__name__]
+        self.traits = PIPELINES[type(pipe).__name__]
         fewest, most = limits.ranges["text_tokens"]
         self.text_tokens = min(max(fewest, _TEXT_TOKENS), most)
         self.steps = min(inspect.signature(pipe.__call__).parameters["num_inference_steps"].default, max_steps)
         pipe.set_progress_bar_config(disable=True)
 
-    def checked(
+    def arguments_for(
         self,
         prompt: bytes,
         width: int | None = None,
@@ -40,7 +40,7 @@ class Painter:
     ) -> tuple[dict[str, Any], int]:
         """The pipeline's arguments and the seed. What a pipeline would round, cut off or ignore is refused."""
         width, height = (
-            usual if side is None else side for side, usual in zip((width, height), self.size, strict=True)
+            default if side is None else side for side, default in zip((width, height), self.size, strict=True)
         )
         self.limits.check({"image_tokens": parse_size(f"{width}x{height}").tokens(self.limits.patch)})
         steps = self.steps if steps is None else steps
@@ -59,11 +59,11 @@ class Painter:
         if guidance is not None:
             if not 0 <= guidance <= MAX_GUIDANCE:
                 raise InputError(f"guidance is {guidance}; use 0 to {MAX_GUIDANCE}.")
-            if guidance > 1 and not self.kind.guided(self.pipe):
+            if guidance > 1 and not self.traits.guided(self.pipe):
                 raise InputError(f"guidance is {guidance}, but this model is distilled to take none. Leave it out.")
-            arguments[self.kind.guidance] = guidance
-        if self.kind.negative_prompt and (guidance is None or guidance > 1):
-            arguments["negative_prompt"] = self.kind.negative_prompt
+            arguments[self.traits.guidance] = guidance
+        if self.traits.negative_prompt and (guidance is None or guidance > 1):
+            arguments["negative_prompt"] = self.traits.negative_prompt
         return arguments, seed
 
     def _text(self, prompt: bytes) -> str:
@@ -73,11 +73,12 @@ class Painter:
             text = prompt.decode()
         except UnicodeDecodeError as error:
             raise InputError(f"The prompt is not UTF-8 at byte {error.start}. Send prompt.encode().") from error
-        if (tokens := self.kind.count_tokens(self.pipe, text)) > self.text_tokens:
+        if (tokens := self.traits.count_tokens(self.pipe, text)) > self.text_tokens:
             raise InputError(f"The prompt has {tokens} tokens; shorten it to at most {self.text_tokens}.")
         return text
 
-    def paint(self, arguments: dict[str, Any], seed: int) -> bytes:
+    def generate(self, arguments: dict[str, Any], seed: int) -> bytes:
+        """Run the pipeline, and return a PNG."""
         torch.manual_seed(seed)  # A stochastic scheduler draws from the global generator.
         generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every GPU starts from the same noise
         images = self.pipe(**arguments, generator=generator, output_type="np").images
