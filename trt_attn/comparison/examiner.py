@@ -58,7 +58,7 @@ class Examiner:
     ) -> None:
         self.bundle, self.checkpoint, self.backend = bundle, checkpoint, backend
         self.tolerances, self.ledger = tolerances, ledger
-        self.model, self.options = bundle.load_model(), bundle.manifest.options
+        self.model, self.options = bundle.load_model(check_stages=True), bundle.manifest.options
         self.overflowed = False  # From then on, PyTorch's own accumulated error sets no standard.
 
     def stage(self, record: StageRecord, evidence: Evidence, ours: Feed) -> dict[str, Tensor]:

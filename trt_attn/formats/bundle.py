@@ -85,8 +85,11 @@ class Bundle:
         with _unchanged(self.path, self._state):
             yield
 
-    def load_model(self) -> ir.Model:
-        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue."""
+    def load_model(self, check_stages: bool = False) -> ir.Model:
+        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue.
+
+        `check_stages` is for a caller that will cut the graph at the manifest's stages.
+        """
         with self.unchanged():
             try:
                 model = ir.load(self.path / GRAPH)
@@ -99,6 +102,8 @@ class Bundle:
                 if not self.manifest.options.portable:
                     count_fusions(model.graph, self.manifest.expected_ops())
                 graph_checks.check_inputs(self.manifest, model.graph)
+                if check_stages:
+                    graph_checks.check_stages(self.manifest, model.graph)
                 if self.strict:
                     graph_checks.check_promises(self.manifest, model.graph)
             except ValueError as error:

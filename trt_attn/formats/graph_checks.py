@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.manifest import Manifest, OpRecord, StageRecord
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
 
@@ -50,6 +50,43 @@ def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
                 _expect(f"options.{key}", precision, name, op.precision)
     if nodes:
         raise ValueError(f"stages has no record of {next(iter(nodes))}")
+
+
+def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
+    """Each stage must be a piece of the graph that runs on its inputs alone, which earlier stages give."""
+    values = ir.convenience.create_value_mapping(graph)
+    latest = {name: name for name in manifest.inputs}
+    for index, stage in enumerate(manifest.stages):
+        pieces: dict[str, StageRecord | OpRecord] = {f"stages.{index}": stage}
+        pieces |= {f"stages.{index}.ops.{number}": op for number, op in enumerate(stage.ops)}
+        for key, piece in pieces.items():
+            for side, names in {"inputs": piece.inputs, "outputs": piece.outputs}.items():
+                for name in (name for name in names if names[name] not in values):
+                    raise ValueError(f"{key}.{side}.{name} is {names[name]!r}, which the graph does not have")
+            if not piece.path.startswith(stage.path):
+                raise ValueError(f"stages.{index}.path is {stage.path!r}, but it holds {piece.path}")
+        for name, value in stage.inputs.items():
+            if latest.get(name) != value:
+                raise ValueError(f"stages.{index}.inputs.{name} is {value!r}, which no earlier stage gives")
+            if f"{stage.path}/{name}" in values and name not in stage.outputs:
+                raise ValueError(f"stages.{index}.outputs.{name} is missing")
+        needed = _sources([values[name] for name in stage.outputs.values()], {*latest.values()})
+        if missing := sorted(needed - {*stage.inputs.values()}):
+            raise ValueError(f"stages.{index}.inputs has no {missing[0]}, which that stage reads")
+        latest |= stage.outputs
+    if graph.outputs[0].name not in latest.values():
+        raise ValueError(f"stages does not end with the graph's output, {graph.outputs[0].name}")
+
+
+def _sources(outputs: list[ir.Value], known: set[str]) -> set[str]:
+    """Those of the `known` values that the outputs are computed from."""
+    seen, waiting = set(outputs), list(outputs)
+    while waiting:
+        if (value := waiting.pop()).name not in known and (node := value.producer()):
+            new = {each for each in node.inputs if each is not None} - seen
+            seen |= new
+            waiting += new
+    return known & {str(value.name) for value in seen}
 
 
 def _expect(key: str, stated: object, where: str, found: object) -> None:

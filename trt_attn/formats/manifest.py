@@ -1,13 +1,14 @@
 """A bundle's manifest.json: where its model came from, what was asked of it, and where its layers lie in the graph."""
 
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.digests import Digest
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, expect, require
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 
@@ -47,13 +48,20 @@ class Source(Schema):
         return self
 
 
+def _controlnet_text(value: object) -> str:
+    """From Python it may be given as a number."""
+    if not re.fullmatch(r"\d+(,\d+)?(,repeat)?", str(value).replace(" ", "")):
+        raise ValueError(f"is {value!r}, expected N,M[,repeat]")
+    return str(value)
+
+
 class ExportOptions(Schema):
     dtype: str
     precision: str
     deterministic: bool
     portable: bool
     block_precision: dict[str, str]  # by path, where it differs from `precision`
-    controlnet: str | None = None
+    controlnet: Annotated[str, BeforeValidator(_controlnet_text)] | None = None
 
 
 class OpRecord(Schema):
@@ -119,7 +127,8 @@ class Manifest(Document):
     def _complete(self) -> Self:
         if self.source.family is not None:  # A module may be in any dtype.
             require(["controlnet"], self.options.model_fields_set, "options.")
-            require(["_class_name"], self.source.config, "source.config.")
+            check_model_config(self.source.config, "source.config.")
+            expect("source.config._class_name", self.source.config["_class_name"], [self.source.family])
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
         return self

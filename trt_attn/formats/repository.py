@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from trt_attn import staging
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, expect, require
+from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 
@@ -74,9 +74,9 @@ class Deployment(Document):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         dynamic = {name for spec in self.inputs.values() for name in spec.dynamic}
-        require(dynamic - {"tokens"}, self.ranges, "ranges.")  # tokens = text_tokens + image_tokens
+        require({"batch", *dynamic} - {"tokens"}, self.ranges, "ranges.")  # tokens = text_tokens + image_tokens
         require(dynamic, self.warm_up, "warm_up.")
-        require(["_class_name"], self.config, "config.")
+        check_model_config(self.config, "config.")
         expect("backend", self.backend, BACKENDS)
         expect("dtype", self.dtype, FLOATS)
         expect("output.dtype", self.output.dtype, dtypes.TORCH)

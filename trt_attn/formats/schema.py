@@ -48,7 +48,7 @@ class Document(Schema):
             if type(found := content.get(key)) is type(expected):
                 if found == expected:
                     continue
-                if key == "format_version":
+                if key == "format_version" and str(found).isdecimal():
                     raise InputError(f"{file} has format version {found}, expected {expected}. Upgrade trt-attn.")
             problem = f"{shortened(found)}, expected {expected!r}" if key in content else "missing"
             raise InputError(f"{file} is damaged: {key} is {problem}. {remedy}")
@@ -88,6 +88,18 @@ def expect(key: str, found: object, allowed: Collection[str]) -> None:
     """For validators, where the allowed values are not known as a type."""
     if found not in list(allowed):
         raise ValueError(f"{key} is {shortened(found)}, expected one of: {', '.join(allowed)}")
+
+
+def check_model_config(config: Mapping[str, Any], parent: str) -> None:
+    """For validators. Of a diffusers config, only the keys that size tensors are checked."""
+    require(["_class_name"], config, parent)
+    for key in ("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "in_channels"):
+        if type(found := config.get(key, 0)) is not int or found < 0:
+            raise ValueError(f"{parent}{key} is {shortened(found)}, expected a whole number")
+    for key in ("axes_dims_rope", "patch_size"):
+        sizes = found if isinstance(found := config.get(key, 1), list | tuple) else [found]
+        if not sizes or any(type(size) is not int or size < 0 for size in sizes):
+            raise ValueError(f"{parent}{key} is {shortened(found)}, expected whole numbers")
 
 
 def _first_problem(error: ValidationError, content: Any) -> str:
