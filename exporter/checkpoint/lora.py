@@ -129,9 +129,16 @@ def _strength(layer: str, rank: int, stored: Stored | None, config: Mapping[str,
     if stored is not None:
         alpha = stored.read().item() if math.prod(stored.shape) == 1 else f"of shape {list(stored.shape)}"
     else:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        special = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alpha = next(special, config.get("lora_alpha", rank))
+        try:
+            patterns = (config.get("alpha_pattern") or {}).items()
+            special = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
+        except (AttributeError, re.error) as error:
+            raise InputError(
+                f"The alpha_pattern of {path} must map regular expressions to numbers. Correct it."
+            ) from error
+        alpha = special[0] if special else config.get("lora_alpha", rank)
     if not isinstance(alpha, int | float) or not math.isfinite(alpha):
         raise InputError(f"The alpha of {layer} in {path} is {alpha}, expected a number. Download the LoRA again.")
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if (rslora := config.get("use_rslora")) not in (None, False, True):  # The text "false" would count as true.
+        raise InputError(f"The use_rslora of {path} is {rslora!r}; write true or false, without quotes.")
+    return alpha / (math.sqrt(rank) if rslora else rank)

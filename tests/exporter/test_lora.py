@@ -127,6 +127,15 @@ def test_alpha_comes_from_pefts_settings(tmp_path, saved_by, use_rslora):
     assert_merges_to(expected, seeded("flux1", torch.float32), loras, tmp_path)
 
 
+@pytest.mark.parametrize("settings", [{"use_rslora": "false"}, {"alpha_pattern": [1]}, {"alpha_pattern": {"*q": 1}}])
+def test_a_mistyped_setting_is_refused(shared_checkpoint, tmp_path, settings):
+    tensors = {f"{TO_Q}.lora_A.weight": torch.ones(4, 256), f"{TO_Q}.lora_B.weight": torch.ones(256, 4)}
+    save_file(tensors, file := tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(TrtAttnError, match=f"The {next(iter(settings))} of .*adapter_model"):
+        Checkpoint.open(shared_checkpoint, loras=[file])
+
+
 def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_path, caplog):
     tensors = lora_for({"double_blocks.1.img_attn.qkv": (768, 256)}, "lora_unet_", kohya=True, alpha=2.0)
     tensors |= lora_for({"text_model.encoder.layers.0.mlp.fc1": (8, 8)}, "lora_te1_", kohya=True)

@@ -80,6 +80,8 @@ class Deployment(Document):
         expect("backend", self.backend, BACKENDS)
         expect("dtype", self.dtype, FLOATS)
         expect("output.dtype", self.output.dtype, dtypes.TORCH)
+        for index, name in enumerate(self.sent_as_fp32):
+            expect(f"widened.{index}", name, [*self.inputs, "sample"])
         for name, spec in self.inputs.items():
             expect(f"inputs.{name}.dtype", spec.dtype, dtypes.TORCH)
         return self

@@ -93,6 +93,8 @@ def expect(key: str, found: object, allowed: Collection[str]) -> None:
 def check_model_config(config: Mapping[str, Any], parent: str) -> None:
     """For validators. Of a diffusers config, only the keys that size tensors are checked."""
     require(["_class_name"], config, parent)
+    if not (isinstance(name := config["_class_name"], str) and name.isidentifier()):
+        raise ValueError(f"{parent}_class_name is {shortened(name)}, expected the name of a class")
     for key in ("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "in_channels"):
         if type(found := config.get(key, 0)) is not int or found < 0:
             raise ValueError(f"{parent}{key} is {shortened(found)}, expected a whole number")

@@ -20,7 +20,7 @@ from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
-from trt_attn.models import family_for
+from trt_attn.models import PIPELINES, family_for
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import python_backend
@@ -89,8 +89,9 @@ class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
         deployment, settings = self.deployment, self.deployment.pipeline
-        if settings is None:
-            raise InputError(f"{self.folder / repository.DEPLOYMENT} is damaged: pipeline is null. Deploy again.")
+        if settings is None or settings.class_name not in PIPELINES:
+            file = self.folder / repository.DEPLOYMENT
+            raise InputError(f"{file} is damaged: pipeline.class is not one of {', '.join(PIPELINES)}. Deploy again.")
         device = self.device or torch.device(*("cuda", 0) if torch.cuda.is_available() else ("cpu",))
         torch.backends.cudnn.allow_tf32 = False  # It is on by default, and TF32 is not fp32.
         for library in (diffusers, transformers):
