@@ -9,6 +9,7 @@ from torch import nn
 
 from trt_attn import progress
 from trt_attn.exporter.families.base import Stage
+from trt_attn.exporter.passes.join_weights import joined_name
 from trt_attn.exporter.tracing import Template, trace
 from trt_attn.formats.bundle import WEIGHTS
 from trt_attn.formats.manifest import OpRecord, StageRecord
@@ -90,8 +91,7 @@ def _append(
 
 
 def _add_weight(assembly: Assembly, like: ir.Value, keys: tuple[str, ...]) -> ir.Value:
-    """A joined weight is named like `attn.to_q+to_k+to_v.weight`."""
-    name = ".".join("+".join(dict.fromkeys(words)) for words in zip(*(key.split(".") for key in keys), strict=True))
+    name = joined_name(keys)
     assert like.dtype is not None and like.shape is not None
     offset = -(-assembly.weights_bytes // _ALIGNMENT) * _ALIGNMENT
     size = ir.ExternalTensor(WEIGHTS, None, None, like.dtype, shape=like.shape, name=name).nbytes
@@ -99,12 +99,6 @@ def _add_weight(assembly: Assembly, like: ir.Value, keys: tuple[str, ...]) -> ir
     assembly.model.graph.register_initializer(value)
     assembly.layout[offset], assembly.weights_bytes = (dtypes.name_of(like.dtype), keys), offset + size
     return value
-
-
-def joined_keys(name: str) -> list[str]:
-    """The checkpoint's keys behind a weight's name."""
-    words = [word.split("+") for word in name.split(".")]
-    return [".".join(each[index % len(each)] for each in words) for index in range(max(map(len, words)))]
 
 
 def describe(node: ir.Node) -> OpRecord:

@@ -1,6 +1,5 @@
 """Traces one stage into a graph without weights."""
 
-import ast
 import logging
 import warnings
 from collections.abc import Iterator
@@ -13,8 +12,12 @@ import torch
 from onnx_ir.passes import common as passes
 
 from trt_attn.exporter.families.base import Stage
+from trt_attn.exporter.passes.clear_dimensions import clear_dimensions
+from trt_attn.exporter.passes.join_weights import join_weights
+from trt_attn.exporter.passes.lift_weights import Weights, lift_weights
+from trt_attn.exporter.passes.name_nodes import name_nodes
 from trt_attn.ops import dtypes
-from trt_attn.ops.contract import DOMAIN, Spec
+from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import OPSET
 
 # Distinct, and above 1, so that tracing neither ties two dimensions together nor fixes one.
@@ -28,7 +31,7 @@ class Template:
     """Its graph takes the stage's inputs and then its weights. A fused node is named `<module path>/<op type>`."""
 
     graph: ir.Graph
-    weights: dict[ir.Value, tuple[str, ...]]  # The parameters that each weight joins along its first axis.
+    weights: Weights
 
 
 def trace(stage: Stage) -> Template:
@@ -47,26 +50,13 @@ def trace(stage: Stage) -> Template:
     model = program.model
     graph = model.graph
 
-    # As inputs, the weights are out of reach of constant folding.
-    weights: dict[ir.Value, tuple[str, ...]] = {}
-    for name in [name for name in graph.initializers if name in parameters]:
-        value = graph.initializers.pop(name)
-        value.const_value = None
-        graph.inputs.append(value)
-        weights[value] = (_unwrapped(name),)
+    weights = lift_weights(graph, {name: _unwrapped(name) for name in parameters})
     with quiet():
         onnxscript.optimizer.optimize_ir(model)
     passes.ShapeInferencePass()(model)
-    _join_weights(graph, weights)
-
-    modules = {name for name, _ in module.named_modules(remove_duplicate=False)}
-    for index, node in enumerate(graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        path = _unwrapped(scopes[-2]) if len(scopes) > 1 and scopes[-2] in modules else ""
-        node.name = f"{path}/{node.op_type}" + ("" if node.domain == DOMAIN else f"_{index}")
-        for position, value in enumerate(node.outputs):
-            value.name = f"{node.name}/{position}"
-            _forget_private_dimensions(value)
+    join_weights(graph, weights)
+    name_nodes(graph, {name: _unwrapped(name) for name, _ in module.named_modules(remove_duplicate=False)})
+    clear_dimensions(graph, keep=_EXAMPLE_SIZES)
     passes.ClearMetadataAndDocStringPass()(model)  # It holds stack traces, with the paths of the exporting machine.
     return Template(graph, weights)
 
@@ -79,30 +69,6 @@ def _example(spec: Spec) -> torch.Tensor:
 def _unwrapped(path: str) -> str:
     first, _, rest = path.partition(".")
     return rest if first == _WRAPPER else path
-
-
-def _join_weights(graph: ir.Graph, weights: dict[ir.Value, tuple[str, ...]]) -> None:
-    """Turn each concatenation of weights into one weight."""
-    for node in list(graph):
-        parts = [value for value in node.inputs if value in weights]
-        if node.op_type == "Concat" and node.attributes["axis"].value == 0 and parts == list(node.inputs):
-            old = node.outputs[0]
-            joined = ir.Value(name=old.name, type=old.type, shape=old.shape)
-            weights[joined] = tuple(name for part in parts for name in weights[part])
-            graph.inputs.append(joined)
-            old.replace_all_uses_with(joined)
-            graph.remove(node, safe=True)
-    for value in [value for value in weights if not value.uses()]:
-        graph.inputs.remove(value)
-        del weights[value]
-
-
-def _forget_private_dimensions(value: ir.Value) -> None:
-    """A name that one trace made up may mean another size in the next, and runtimes trust equal names."""
-    if value.shape is not None:
-        value.shape = ir.Shape(
-            [size if isinstance(size, int) or size.value in _EXAMPLE_SIZES else None for size in value.shape]
-        )
 
 
 @contextmanager

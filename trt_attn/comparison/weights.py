@@ -9,8 +9,8 @@ from typing import BinaryIO
 import onnx_ir as ir
 import torch
 
-from trt_attn.exporter.assembly import joined_keys
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.passes.join_weights import joined_keys
 from trt_attn.ops import dtypes
 
 

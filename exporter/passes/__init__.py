@@ -1,0 +1,1 @@
+"""Passes over a traced graph and its weights, one to a file. Each works in place."""
