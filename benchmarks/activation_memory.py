@@ -19,7 +19,7 @@ from trt_attn.backends.tensorrt import builder
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.options import checked_options
 from trt_attn.formats.bundle import WEIGHTS
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.models.base import Ranges
@@ -40,7 +40,7 @@ def measure(model: str, asked: dict[str, str]) -> tuple[Ranges, int]:
     """The ranges, which are the family's unless `asked`, and the bytes."""
     family, toolchain = exporter_for(MODELS[model]), Toolchain(tensorrt_rtx, None)
     size, batch, text_tokens, frames = ranges = family.default_ranges._replace(**asked)
-    assembly = assemble(family.stages(Options("bf16", "bf16", False, False)), {})
+    assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
     bounds = dimension_bounds(family.patch, size, batch, text_tokens) | video_bounds(family.patch, size, frames)
     profile = profile_for({name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()}, bounds)
     builder.prepare(assembly.model, toolchain, native_attention=True, aot=True)

@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,10 @@ from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import Options, Precision
+from trt_attn.exporter.options import Precision, checked_options
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, MergedLora, Source
+from trt_attn.formats.manifest import Digests, Manifest, MergedLora, Source
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.models import Family
 from trt_attn.ops import dtypes, lowering
@@ -104,7 +103,7 @@ def write_bundle(
     model = checked_model(checkpoint, family, torch.bfloat16)
     if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
         dtype = checkpoint.dtype([name for name, each in model.named_parameters() if each.dtype == torch.bfloat16])
-    options = Options.checked(dtype, precision, deterministic, portable, family.blocks(model), controlnet)
+    options = checked_options(dtype, precision, deterministic, portable, family.blocks(model), controlnet)
     needed = sum(each.nbytes for each in family.model(dtypes.TORCH[options.dtype]).parameters())
     staging.check_space(folder, needed, "The bundle")
 
@@ -131,7 +130,7 @@ def write_bundle(
             family=family.class_name,
             config=checkpoint.config,
         ),
-        options=ExportOptions(**asdict(options)),
+        options=options,
         inputs={name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()},
         patch=family.patch,
         fusion={"attention_modules": len(modules), **counts},

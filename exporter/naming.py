@@ -10,25 +10,25 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 
 Rows = list[tuple[Fraction, Fraction]]  # ranges of a tensor's rows, as shares of them all
-Targets = dict[str, Rows]  # the diffusers layers that one original layer holds
-Names = Mapping[str, Targets]  # `#` stands for a block's index
+Layers = dict[str, Rows]  # the diffusers layers that one original layer holds
+Names = Mapping[str, Layers]  # `#` stands for a block's index
 
 ALL_ROWS: Rows = [(Fraction(0), Fraction(1))]
 _HALF = Fraction(1, 2)
 
 
-def split(shares: Mapping[str, int]) -> Targets:
+def split(shares: Mapping[str, int]) -> Layers:
     """Layers that lie one after another, with rows in those proportions."""
     edges = [Fraction(edge, sum(shares.values())) for edge in accumulate(shares.values(), initial=0)]
     return {name: [rows] for name, rows in zip(shares, pairwise(edges), strict=True)}
 
 
-def swapped(name: str) -> Targets:
+def swapped(name: str) -> Layers:
     """A layer whose two halves change places."""
     return {name: [(_HALF, Fraction(1)), (Fraction(0), _HALF)]}
 
 
-def names(table: Mapping[str, str | Targets], old_prefix: str = "", new_prefix: str = "") -> dict[str, Targets]:
+def names(table: Mapping[str, str | Layers], old_prefix: str = "", new_prefix: str = "") -> dict[str, Layers]:
     full = {old: split({new: 1}) if isinstance(new, str) else new for old, new in table.items()}
     return {old_prefix + old: {new_prefix + new: rows for new, rows in each.items()} for old, each in full.items()}
 
@@ -38,7 +38,7 @@ def flat(layer: str) -> str:
     return layer.replace(".", "_")
 
 
-def targets(table: Names, layer: str) -> Targets | None:
+def diffusers_layers(table: Names, layer: str) -> Layers | None:
     """Where an original layer goes. Its name may have dots or underscores."""
     name = flat(layer)
     index = re.search(r"(?<=_)\d+(?=_|$)", name)

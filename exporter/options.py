@@ -1,11 +1,11 @@
 """What the user asked of an export."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from trt_attn.errors import InputError, one_of
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import FLOATS, resolve_precision
 from trt_attn.ops.lowering import check_promise
@@ -16,39 +16,35 @@ Precision = str | Sequence[str] | Mapping[str, str] | None
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
 
 
-@dataclass(frozen=True)
-class Options:
-    dtype: str
-    precision: str
-    deterministic: bool
-    portable: bool
-    block_precision: dict[str, str] = field(default_factory=dict)  # by path, where it differs from `precision`
-    controlnet: str | None = None
+def checked_options(
+    dtype: object,
+    precision: Precision,
+    deterministic: bool,
+    portable: bool,
+    blocks: Collection[str] = (),
+    controlnet: str | None = None,
+) -> ExportOptions:
+    """The options as the manifest stores them, for a model with those blocks. Raises InputError for a bad one."""
+    name = _short_name(dtype)
+    one_of("dtype", name, FLOATS)
+    general, special = precision_rules(precision, blocks)
+    floor = resolve_precision(general, name)
+    options = ExportOptions(
+        dtype=name,
+        precision=floor,
+        deterministic=bool(deterministic),
+        portable=bool(portable),
+        block_precision={path: each for path, each in special.items() if resolve_precision(each, name) != floor},
+        controlnet=controlnet and str(controlnet),
+    )
+    if portable:
+        check_promise(FlashAttention(**promises(options)), name, "onnx", "This --portable export")
+    return options
 
-    @classmethod
-    def checked(
-        cls,
-        dtype: object,
-        precision: Precision,
-        deterministic: bool,
-        portable: bool,
-        blocks: Collection[str] = (),
-        controlnet: str | None = None,
-    ) -> "Options":
-        name = _short_name(dtype)
-        one_of("dtype", name, FLOATS)
-        general, special = precision_rules(precision, blocks)
-        floor = resolve_precision(general, name)
-        special = {path: each for path, each in special.items() if resolve_precision(each, name) != floor}
-        options = cls(name, floor, bool(deterministic), bool(portable), special, controlnet)
-        if portable:
-            check_promise(FlashAttention(**options.promises), name, "onnx", "This --portable export")
-        return options
 
-    @property
-    def promises(self) -> dict[str, Any]:
-        """The attributes that both ops carry."""
-        return {"precision": self.precision, "deterministic": self.deterministic}
+def promises(options: ExportOptions, block: str = "") -> dict[str, Any]:
+    """The attributes that both ops carry: in general, or in the block of that path."""
+    return {"precision": options.block_precision.get(block, options.precision), "deterministic": options.deterministic}
 
 
 def precision_rules(precision: Precision, paths: Collection[str]) -> tuple[str | None, dict[str, str]]:

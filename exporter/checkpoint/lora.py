@@ -89,7 +89,7 @@ def read_updates(lora: Lora, table: naming.Names, weights: Mapping[str, Weight])
     own, config, updates = {naming.flat(name): name for name in linear}, _peft_config(lora.path, metadata), []
     for layer, parts in layers.items():
         example, name = next(iter(parts.values())), own.get(naming.flat(layer))
-        targets = naming.split({name: 1}) if name else naming.targets(table, layer)
+        targets = naming.split({name: 1}) if name else naming.diffusers_layers(table, layer)
         if not targets or any(naming.flat(target) not in own for target in targets):
             raise InputError(f"{example} matches no linear layer of this model. Use a LoRA that was trained for it.")
         if missing := {"down", "up"} - parts.keys():

@@ -45,7 +45,7 @@ def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict
     for key, stored in tensors.items():
         layer, _, last = key.rpartition(".")
         layer, suffix = (layer, _PARAMETERS[last]) if last in _PARAMETERS else (key, "")
-        for target, rows in (naming.targets(family.original_names, layer) or naming.split({layer: 1})).items():
+        for target, rows in (naming.diffusers_layers(family.original_names, layer) or naming.split({layer: 1})).items():
             if earlier := weights.get(target + suffix):
                 raise InputError(f"{stored} and {earlier.parts[0].name} are the same layer. Download the file again.")
             weights[target + suffix] = stored.select(rows)

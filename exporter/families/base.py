@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from trt_attn.exporter.naming import Names
-from trt_attn.exporter.options import Options
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import Family
 from trt_attn.ops.contract import Spec
 
@@ -16,8 +16,8 @@ Shapes = Mapping[str, Sequence[int]]
 Calls = Mapping[str, tuple[Any, Any]]  # the arguments and the result of each of a model's own modules
 
 
-class Piece(nn.Module):
-    """A function of some modules and parameters, which keep their names. It gets the piece, and then the inputs."""
+class StageModule(nn.Module):
+    """A function of some modules and parameters, which keep their names. It gets this module, and then the inputs."""
 
     def __init__(self, function: Callable[..., Any], **parts: Any) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Piece(nn.Module):
             setattr(self, name, part)
 
     @classmethod
-    def of(cls, model: nn.Module, names: Sequence[str], function: Callable[..., Any]) -> "Piece":
+    def of(cls, model: nn.Module, names: Sequence[str], function: Callable[..., Any]) -> "StageModule":
         return cls(function, **{name: getattr(model, name) for name in names})
 
     def forward(self, inputs: list[Tensor]) -> Any:
@@ -35,7 +35,7 @@ class Piece(nn.Module):
 
 @dataclass(frozen=True)
 class Stage:
-    """A piece of the graph. Stages run in order, and each reads the latest value of each name in `inputs`.
+    """A subgraph. Stages run in order, and each reads the latest value of each name in `inputs`.
 
     A name that no earlier stage wrote is an input of the graph. Stages that share a `module` are traced once. Its
     parameter names, after `prefix`, are the checkpoint's keys.
@@ -43,7 +43,7 @@ class Stage:
 
     path: str  # of the PyTorch module
     kind: str  # "embeddings", "block", "glue" (no weights, between two others) or "head"
-    module: Piece
+    module: StageModule
     inputs: dict[str, Spec]  # A dimension given by name is dynamic.
     outputs: dict[str, Spec]
     producers: dict[str, str] = field(default_factory=dict)  # The module behind each output, if there are several.
@@ -64,7 +64,7 @@ class FamilyExporter(Family):
         """The configuration of a checkpoint that has none, from its tensors in diffusers' naming."""
 
     @abstractmethod
-    def stages(self, options: Options) -> list[Stage]: ...
+    def stages(self, options: ExportOptions) -> list[Stage]: ...
 
     @abstractmethod
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -84,9 +84,11 @@ class FamilyExporter(Family):
         """A stage's streams, as diffusers' block returns them when it is called with `arguments`."""
         return dict(streams)
 
-    def head(self, model: Any) -> Piece:
+    def head(self, model: Any) -> StageModule:
         """The last stage, on the weights of `model`."""
-        return Piece.of(model, ("norm_out", "proj_out"), lambda m, image, temb: m.proj_out(m.norm_out(image, temb)))
+        return StageModule.of(
+            model, ("norm_out", "proj_out"), lambda m, image, temb: m.proj_out(m.norm_out(image, temb))
+        )
 
     def head_inputs(self, calls: Calls) -> dict[str, Tensor]:
         """What a run of the diffusers model shows of the last stage's inputs."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.flux1 import BFL_NAMES, mlp_names
-from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.families.shared import JOINT, stream
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.chroma import MASK, Chroma
 from trt_attn.ops import dtypes
@@ -58,28 +58,23 @@ class Exporter(Chroma, FamilyExporter):
             "approximator_layers": shared.depth(shapes, f"{_APPROXIMATOR}.layers"),
         }
 
-    def stages(self, options: Options) -> list[Stage]:
+    def stages(self, options: ExportOptions) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, width, tables = model.config, model.inner_dim, shared.table_specs(model.config)
         streams, conditions = stream(dtype, width, TEXT, IMAGE), tables | {MASK: Spec(dtype, ("batch", "tokens"))}
         modulations: dict[str, Spec] = {}
 
         def blocks(name: str, function: Any, streams: dict[str, Spec], rows: int) -> list[Stage]:
-            piece = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
-            plain = shared.block_stages(model, name, piece, streams, conditions)
-            own = {f"{stage.path}.temb": Spec(dtype, ("batch", rows, width)) for stage in plain}
+            traced = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
+            stages = shared.block_stages(model, name, traced, streams, conditions)
+            own = {f"{stage.path}.temb": Spec(dtype, ("batch", rows, width)) for stage in stages}
             modulations.update(own)
-            return [replace(each, inputs=each.inputs | {key: own[key]}) for each, key in zip(plain, own, strict=True)]
+            return [replace(each, inputs=each.inputs | {key: own[key]}) for each, key in zip(stages, own, strict=True)]
 
         doubles = blocks("transformer_blocks", _double, streams, 12)
         singles = blocks("single_transformer_blocks", _single, stream(dtype, width, JOINT), 3)
         modulations["temb"] = Spec(dtype, ("batch", 2, width))
-        inputs = {
-            **stream(dtype, config.in_channels, IMAGE),
-            **stream(dtype, config.joint_attention_dim, TEXT),
-            "timestep": PER_SAMPLE,
-            **shared.id_specs(config),
-        }
+        inputs = shared.input_specs(config, dtype) | shared.id_specs(config)
         embedded = {
             TEXT: ("context_embedder", streams[TEXT]),
             IMAGE: ("x_embedder", streams[IMAGE]),
@@ -88,7 +83,9 @@ class Exporter(Chroma, FamilyExporter):
         }
         parts = ("x_embedder", "context_embedder", "time_text_embed", _APPROXIMATOR, "pos_embed")
         return [
-            shared.embeddings(Piece.of(model, parts, partial(_embed, len(doubles), len(singles))), inputs, embedded),
+            shared.embeddings(
+                StageModule.of(model, parts, partial(_embed, len(doubles), len(singles))), inputs, embedded
+            ),
             *doubles,
             *shared.as_one_stream(singles, dtype, width),
             shared.head_stage(self.head(model), model, dtype, modulations["temb"]),

@@ -1,29 +1,30 @@
 """FLUX.1's original tensor names and its stages."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
-from trt_attn.exporter.naming import Targets, names, split, swapped
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.naming import Layers, names, split, swapped
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import Flux1
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 
 DOUBLE, SINGLE = ("double_blocks.#.", "transformer_blocks.#."), ("single_blocks.#.", "single_transformer_blocks.#.")
-_OUTER: dict[str, str | Targets] = {
+_OUTER: dict[str, str | Layers] = {
     "img_in": "x_embedder",
     "txt_in": "context_embedder",
     "final_layer.linear": "proj_out",
     "final_layer.adaLN_modulation.1": swapped("norm_out.linear"),
 }
-_DOUBLE: dict[str, str | Targets] = {
+_DOUBLE: dict[str, str | Layers] = {
     "img_mod.lin": "norm1.linear",
     "txt_mod.lin": "norm1_context.linear",
     "img_attn.qkv": split({"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}),
@@ -39,7 +40,7 @@ _DOUBLE: dict[str, str | Targets] = {
     "txt_mlp.0": "ff_context.net.0.proj",
     "txt_mlp.2": "ff_context.net.2",
 }
-_SINGLE: dict[str, str | Targets] = {
+_SINGLE: dict[str, str | Layers] = {
     "modulation.lin": "norm.linear",
     "linear1": split({"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1, "proj_mlp": 4}),
     "linear2": "proj_out",
@@ -49,7 +50,7 @@ _SINGLE: dict[str, str | Targets] = {
 BFL_NAMES = names(_OUTER) | names(_DOUBLE, *DOUBLE) | names(_SINGLE, *SINGLE)
 
 
-def mlp_names(old: str, new: str) -> dict[str, Targets]:
+def mlp_names(old: str, new: str) -> dict[str, Layers]:
     return names({"in_layer": "linear_1", "out_layer": "linear_2"}, f"{old}.", f"{new}.")
 
 
@@ -103,16 +104,12 @@ class Exporter(Flux1, FamilyExporter):
             "guidance_embeds": "time_text_embed.guidance_embedder.linear_1.weight" in shapes,
         }
 
-    def stages(self, options: Options) -> list[Stage]:
+    def stages(self, options: ExportOptions) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, tables = model.config, shared.table_specs(model.config)
-        inputs = {
-            **stream(dtype, config.in_channels, IMAGE),
-            **stream(dtype, config.joint_attention_dim, TEXT),
-            "pooled_projections": Spec(dtype, ("batch", config.pooled_projection_dim)),
-            "timestep": PER_SAMPLE,
-            **shared.id_specs(config),
-        } | ({"guidance": PER_SAMPLE} if config.guidance_embeds else {})
+        pooled = Spec(dtype, ("batch", config.pooled_projection_dim))
+        inputs = shared.input_specs(config, dtype, pooled_projections=pooled) | shared.id_specs(config)
+        inputs |= {"guidance": PER_SAMPLE} if config.guidance_embeds else {}
         streams, temb = stream(dtype, model.inner_dim, TEXT, IMAGE), Spec(dtype, ("batch", model.inner_dim))
         embedded = {
             TEXT: ("context_embedder", streams[TEXT]),
@@ -120,29 +117,29 @@ class Exporter(Flux1, FamilyExporter):
             "temb": ("time_text_embed", temb),
         } | {name: ("pos_embed", spec) for name, spec in tables.items()}
 
-        embed = Piece.of(model, ("x_embedder", "context_embedder", "time_text_embed", "pos_embed"), _embed)
+        embed = StageModule.of(model, ("x_embedder", "context_embedder", "time_text_embed", "pos_embed"), _embed)
         conditions, joint = {"temb": temb} | tables, stream(dtype, model.inner_dim, JOINT)
+        image, text = {IMAGE: streams[IMAGE]}, {TEXT: streams[TEXT]}
+        add_double, add_single = StageModule(lambda _, x, residual: x + residual), StageModule(_add_to_image_tokens)
 
-        def blocks(
-            which: int, function: Any, state: dict[str, Spec], add: Piece, terms: dict[str, Spec]
-        ) -> list[Stage]:
-            """Each is followed by the sum with its ControlNet residual, if it has one."""
+        def blocks(which: int, function: Any, state: dict[str, Spec]) -> Iterable[tuple[Stage, str | None]]:
+            """Each block of a list, with the name of the ControlNet residual that follows it."""
             name = self.block_lists[which]
-            piece = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
-            own = shared.block_stages(model, name, piece, state, conditions)
-            stages, residuals = [], self.residual_inputs(which, len(own))
-            result = {key: spec for key, spec in terms.items() if key != TEXT}
-            for index, block in enumerate(own):
-                stages.append(block)
-                if residuals:
-                    summands = terms | {residuals[index]: streams[IMAGE]}
-                    stages.append(Stage(f"{block.path}.controlnet", "glue", add, summands, result))
-            return stages
+            traced = shared.fused_block(getattr(model, name), shared.ExportProcessor(options), function)
+            stages = shared.block_stages(model, name, traced, state, conditions)
+            return zip_longest(stages, self.residual_inputs(which, len(stages)))
 
-        doubles = blocks(
-            0, _double, streams, Piece(lambda _, image, residual: image + residual), {IMAGE: streams[IMAGE]}
-        )
-        singles = blocks(1, _single, joint, Piece(_add_to_image_tokens), {TEXT: streams[TEXT]} | joint)
+        doubles, singles = [], []
+        for block, residual in blocks(0, _double, streams):
+            doubles.append(block)
+            if residual:
+                terms = image | {residual: streams[IMAGE]}
+                doubles.append(Stage(f"{block.path}.controlnet", "glue", add_double, terms, image))
+        for block, residual in blocks(1, _single, joint):
+            singles.append(block)
+            if residual:
+                terms = text | joint | {residual: streams[IMAGE]}
+                singles.append(Stage(f"{block.path}.controlnet", "glue", add_single, terms, joint))
         return [
             shared.embeddings(embed, inputs, embedded),
             *doubles,

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.flux1 import BFL_NAMES, DOUBLE, SINGLE, mlp_names
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.exporter.naming import names
-from trt_attn.exporter.options import Options
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux2 import Flux2
@@ -70,15 +70,11 @@ class Exporter(Flux2, FamilyExporter):
             "guidance_embeds": "time_guidance_embed.guidance_embedder.linear_1.weight" in shapes,
         }
 
-    def stages(self, options: Options) -> list[Stage]:
+    def stages(self, options: ExportOptions) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, width, tables = model.config, model.inner_dim, shared.table_specs(model.config)
-        inputs = {
-            **stream(dtype, config.in_channels, IMAGE),
-            **stream(dtype, config.joint_attention_dim, TEXT),
-            "timestep": PER_SAMPLE,
-            **shared.id_specs(config),
-        } | ({"guidance": PER_SAMPLE} if config.guidance_embeds else {})
+        inputs = shared.input_specs(config, dtype) | shared.id_specs(config)
+        inputs |= {"guidance": PER_SAMPLE} if config.guidance_embeds else {}
         streams, temb = stream(dtype, width, TEXT, IMAGE), Spec(dtype, ("batch", width))
         for_double = dict.fromkeys(("temb_mod_img", "temb_mod_txt"), Spec(dtype, ("batch", 6 * width)))
         for_single = {"temb_mod": Spec(dtype, ("batch", 3 * width))}
@@ -90,7 +86,7 @@ class Exporter(Flux2, FamilyExporter):
             **{name: ("pos_embed", spec) for name, spec in tables.items()},
         }
 
-        embed = Piece.of(model, [producer for producer, _ in embedded.values()], _embed)
+        embed = StageModule.of(model, [producer for producer, _ in embedded.values()], _embed)
         double = shared.fused_block(model.transformer_blocks, shared.ExportProcessor(options), _double)
         single = shared.fused_block(model.single_transformer_blocks, _ParallelProcessor(options), _single)
         joint = stream(dtype, width, JOINT)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import FamilyExporter, Piece, Shapes, Stage
-from trt_attn.exporter.families.shared import PER_SAMPLE, stream
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
+from trt_attn.exporter.families.shared import stream
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.qwen_image import MASK, QwenImage, cos_and_sin
@@ -48,17 +48,13 @@ class Exporter(QwenImage, FamilyExporter):
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
         return shared.infer_streams(shapes, "img_in", "txt_in") | {"out_channels": shapes["proj_out.weight"][0] // 4}
 
-    def stages(self, options: Options) -> list[Stage]:
+    def stages(self, options: ExportOptions) -> list[Stage]:
         for key in ("zero_cond_t", "use_additional_t_cond"):
             if self.config.get(key):
                 raise InputError(f"config.json sets {key}, which the graph has no input for. Use a model without it.")
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config = model.config
-        inputs = {
-            **stream(dtype, config.in_channels, IMAGE),
-            **stream(dtype, config.joint_attention_dim, TEXT),
-            "timestep": PER_SAMPLE,
-        }
+        inputs = shared.input_specs(config, dtype)
         streams, temb = stream(dtype, model.inner_dim, TEXT, IMAGE), Spec(dtype, ("batch", model.inner_dim))
         embedded = {
             TEXT: ("txt_in", streams[TEXT]),
@@ -66,11 +62,11 @@ class Exporter(QwenImage, FamilyExporter):
             "temb": ("time_text_embed", temb),
         }
         conditions = {MASK: Spec("bool", ("batch", "text_tokens")), "temb": temb} | shared.table_specs(config)
-        embed = Piece.of(model, ("img_in", "txt_norm", "txt_in", "time_text_embed"), _embed)
-        piece = shared.fused_block(model.transformer_blocks, _Processor(options), _block)
+        embed = StageModule.of(model, ("img_in", "txt_norm", "txt_in", "time_text_embed"), _embed)
+        traced = shared.fused_block(model.transformer_blocks, _Processor(options), _block)
         return [
             shared.embeddings(embed, inputs, embedded),
-            *shared.block_stages(model, "transformer_blocks", piece, streams, conditions),
+            *shared.block_stages(model, "transformer_blocks", traced, streams, conditions),
             shared.head_stage(self.head(model), model, dtype, temb),
         ]
 

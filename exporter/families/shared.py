@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.families.base import Piece, Shapes, Stage
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.families.base import Shapes, Stage, StageModule
+from trt_attn.exporter.options import promises
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary, projections
 from trt_attn.models.base import HEAD_DIM, IMAGE, TEXT
 from trt_attn.ops import FusedQKNormRope
@@ -37,8 +38,8 @@ class ExportProcessor:
     Its `cos` and `sin` have one column for each pair of channels, where diffusers repeats each.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.promises = options.promises
+    def __init__(self, options: ExportOptions) -> None:
+        self.promises = promises(options)
 
     def __call__(self, attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Rotary) -> Any:
         if text is None:
@@ -58,29 +59,29 @@ class ExportProcessor:
         return flash_attention(q, k, v, mask, **self.promises).flatten(2)
 
 
-def fused_block(blocks: nn.ModuleList, processor: object, function: Callable[..., Any]) -> Piece:
-    """The piece that stands for every block of a list."""
+def fused_block(blocks: nn.ModuleList, processor: object, function: Callable[..., Any]) -> StageModule:
+    """The module that is traced for every block of a list."""
     if not blocks:
-        return Piece(function)
+        return StageModule(function)
     for module in blocks[0].modules():
         if hasattr(module, "set_processor"):
             module.set_processor(processor)  # type: ignore[operator]
-    return Piece(function, block=blocks[0])
+    return StageModule(function, block=blocks[0])
 
 
 def block_stages(
-    model: Any, name: str, piece: Piece, streams: dict[str, Spec], conditions: dict[str, Spec]
+    model: Any, name: str, traced: StageModule, streams: dict[str, Spec], conditions: dict[str, Spec]
 ) -> list[Stage]:
     """A stage for each block in the list `name`. It reads `streams` and `conditions`, and writes `streams`."""
     paths = [f"{name}.{index}" for index in range(len(getattr(model, name)))]
-    return [Stage(path, "block", piece, streams | conditions, streams) for path in paths]
+    return [Stage(path, "block", traced, streams | conditions, streams) for path in paths]
 
 
-def embeddings(piece: Piece, inputs: dict[str, Spec], outputs: Mapping[str, tuple[str, Spec]]) -> Stage:
+def embeddings(traced: StageModule, inputs: dict[str, Spec], outputs: Mapping[str, tuple[str, Spec]]) -> Stage:
     """The first stage. `outputs` gives the module that makes each, and its spec."""
     producers = {name: producer for name, (producer, _) in outputs.items()}
     return Stage(
-        "embeddings", "embeddings", piece, inputs, {name: each[1] for name, each in outputs.items()}, producers
+        "embeddings", "embeddings", traced, inputs, {name: each[1] for name, each in outputs.items()}, producers
     )
 
 
@@ -92,8 +93,8 @@ def as_one_stream(blocks: list[Stage], dtype: str, width: int) -> list[Stage]:
     """Those stages, after one that puts the text before the image and before one that takes the image out again."""
     if not blocks:
         return []
-    join = Piece(lambda _, text, image: torch.cat([text, image], 1))
-    split = Piece(lambda _, text, joint: joint[:, text.shape[1] :])
+    join = StageModule(lambda _, text, image: torch.cat([text, image], 1))
+    split = StageModule(lambda _, text, joint: joint[:, text.shape[1] :])
     return [
         Stage("join_streams", "glue", join, stream(dtype, width, TEXT, IMAGE), stream(dtype, width, JOINT)),
         *blocks,
@@ -101,9 +102,9 @@ def as_one_stream(blocks: list[Stage], dtype: str, width: int) -> list[Stage]:
     ]
 
 
-def head_stage(piece: Piece, model: Any, dtype: str, temb: Spec) -> Stage:
+def head_stage(traced: StageModule, model: Any, dtype: str, temb: Spec) -> Stage:
     sample = Spec(dtype, ("batch", "image_tokens", model.proj_out.out_features))
-    return Stage("proj_out", "head", piece, stream(dtype, model.inner_dim, IMAGE) | {"temb": temb}, {"sample": sample})
+    return Stage("proj_out", "head", traced, stream(dtype, model.inner_dim, IMAGE) | {"temb": temb}, {"sample": sample})
 
 
 def table_specs(config: Any) -> dict[str, Spec]:
@@ -111,6 +112,12 @@ def table_specs(config: Any) -> dict[str, Spec]:
     if sum(axes) != head_dim or any(size % 2 for size in axes):
         raise InputError(f"axes_dims_rope is {axes}; config.json needs even sizes that add up to {head_dim}.")
     return dict.fromkeys(("cos", "sin"), Spec("fp32", ("tokens", head_dim // 2)))
+
+
+def input_specs(config: Any, dtype: str, **others: Spec) -> dict[str, Spec]:
+    """The inputs that every image model starts with."""
+    streams = stream(dtype, config.in_channels, IMAGE) | stream(dtype, config.joint_attention_dim, TEXT)
+    return streams | others | {"timestep": PER_SAMPLE}
 
 
 def id_specs(config: Any) -> dict[str, Spec]:

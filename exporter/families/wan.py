@@ -8,10 +8,10 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import Calls, FamilyExporter, Piece, Shapes, Stage
+from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import PER_SAMPLE, stream
 from trt_attn.exporter.naming import names
-from trt_attn.exporter.options import Options
+from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import HEAD_DIM, TEXT
 from trt_attn.models.wan import Wan
@@ -90,7 +90,7 @@ class Exporter(Wan, FamilyExporter):
             "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
         }
 
-    def stages(self, options: Options) -> list[Stage]:
+    def stages(self, options: ExportOptions) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, width = model.config, model.proj_out.in_features
         if config.image_dim or config.added_kv_proj_dim:
@@ -112,15 +112,15 @@ class Exporter(Wan, FamilyExporter):
         embedded = {name: (path, spec) for path, specs in made_by.items() for name, spec in specs.items()}
 
         axes = model.rope.t_dim, model.rope.h_dim, model.rope.w_dim
-        embed = Piece(
+        embed = StageModule(
             _embed, patch_embedding=model.patch_embedding, condition_embedder=model.condition_embedder, axes=axes
         )
         inputs = noisy | stream(dtype, config.text_dim, TEXT) | {"timestep": PER_SAMPLE}
-        piece = shared.fused_block(model.blocks, _Processor(options), _block)
+        traced = shared.fused_block(model.blocks, _Processor(options), _block)
         sample = {"sample": latents(model.proj_out.out_features // 4)}
         return [
             shared.embeddings(embed, inputs, embedded),
-            *shared.block_stages(model, "blocks", piece, video, conditions | tables),
+            *shared.block_stages(model, "blocks", traced, video, conditions | tables),
             Stage("proj_out", "head", self.head(model), video | temb | noisy, sample),
         ]
 
@@ -128,8 +128,8 @@ class Exporter(Wan, FamilyExporter):
         streams = {_VIDEO: arguments["hidden_states"], TEXT: arguments[TEXT], "modulation": arguments["temb"]}
         return streams | shared.observed_tables(arguments["rotary_emb"])
 
-    def head(self, model: Any) -> Piece:
-        return Piece.of(model, ("scale_shift_table", "norm_out", "proj_out"), _head)
+    def head(self, model: Any) -> StageModule:
+        return StageModule.of(model, ("scale_shift_table", "norm_out", "proj_out"), _head)
 
     def head_inputs(self, calls: Calls) -> dict[str, Tensor]:
         return {"temb": calls["condition_embedder"][1][0]}

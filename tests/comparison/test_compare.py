@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, compare, failures
 from trt_attn import TrtAttnError
-from trt_attn.comparison import reference
-from trt_attn.comparison.limits import Tolerance, Tolerances, chosen_layers
+from trt_attn.comparison import pytorch_model
+from trt_attn.comparison.tolerances import Tolerance, Tolerances, chosen_layers
 from trt_attn.ops import FlashAttention
 from trt_attn.plugins.cuda import device
 
@@ -61,9 +61,11 @@ def test_other_options_pass(variant, name):
 
 
 def test_chosen_layers_get_the_same_inputs_and_nothing_else_runs(shared_bundle, monkeypatch):
-    everything, loaded, load = compare(shared_bundle), [], reference.StreamedModel.loaded
+    everything, loaded, load = compare(shared_bundle), [], pytorch_model.StreamedModel.loaded
     monkeypatch.setattr(
-        reference.StreamedModel, "loaded", lambda self, path: (loaded.append((path, self.dtype)), load(self, path))[1]
+        pytorch_model.StreamedModel,
+        "loaded",
+        lambda self, path: (loaded.append((path, self.dtype)), load(self, path))[1],
     )
     threads = threading.active_count()
     report = compare(shared_bundle, layers=ATTN)
@@ -75,14 +77,16 @@ def test_chosen_layers_get_the_same_inputs_and_nothing_else_runs(shared_bundle, 
 
 
 def test_only_one_block_is_in_memory_at_a_time(shared_bundle, monkeypatch):
-    models, counts, start, call = [], [], reference.StreamedModel.__init__, reference.StreamedModel.call
-    monkeypatch.setattr(reference.StreamedModel, "__init__", lambda self, *a: (start(self, *a), models.append(self))[0])
+    models, counts, start, call = [], [], pytorch_model.StreamedModel.__init__, pytorch_model.StreamedModel.call
+    monkeypatch.setattr(
+        pytorch_model.StreamedModel, "__init__", lambda self, *a: (start(self, *a), models.append(self))[0]
+    )
 
     def counting(self, block, arguments):
         counts.append(sum(not next(each.parameters()).is_meta for model in models for each in model.blocks.values()))
         return call(self, block, arguments)
 
-    monkeypatch.setattr(reference.StreamedModel, "call", counting)
+    monkeypatch.setattr(pytorch_model.StreamedModel, "call", counting)
     compare(shared_bundle)
     assert set(counts) == {1}
 
@@ -108,9 +112,9 @@ def test_nan_or_inf_fails_any_tolerance_even_where_pytorch_has_it(seed, poison, 
     actual = exact.half()
     actual.view(-1)[seed % 40] = poison
     for tolerance in (Tolerance(), Tolerance(times=1e300), Tolerance(fixed=1e300)):
-        judge = tolerance.layer(exact, actual if in_pytorch else exact.half(), given=given if added else None)
-        assert judge(exact.half())
-        assert not judge(actual)
+        check = tolerance.layer(exact, actual if in_pytorch else exact.half(), given=given if added else None)
+        assert check(exact.half())
+        assert not check(actual)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
@@ -124,11 +128,11 @@ def test_one_wrong_token_of_a_large_image_fails(precision):
         Tolerance().op(op, [q, k, v], [exact]),
         Tolerance().layer(stream, stream.bfloat16(), given=given),
     )
-    for judge, right, wrong in ((of_op, exact, exact * 0.8), (of_block, stream, given)):
+    for check, right, wrong in ((of_op, exact, exact * 0.8), (of_block, stream, given)):
         actual = right.bfloat16()
-        assert judge(actual)
+        assert check(actual)
         actual[:, -1] = wrong[:, -1]
-        assert (bool(verdict := judge(actual)), verdict.measure) == (False, "token")
+        assert (bool(verdict := check(actual)), verdict.measure) == (False, "token")
 
 
 def test_a_few_huge_tokens_hide_no_others():
@@ -199,7 +203,7 @@ def test_a_model_too_large_for_memory_is_reported_as_not_run(shared_bundle, monk
 )
 def test_bad_input_is_refused_before_the_work(bundle, monkeypatch, options, message):
     monkeypatch.setattr(device, "gpus", tuple)
-    monkeypatch.setattr("trt_attn.comparison.Walk", None)
+    monkeypatch.setattr("trt_attn.comparison.LayerwiseComparison", None)
     monkeypatch.chdir(bundle.parent)
     with pytest.raises(TrtAttnError, match=message):
         compare(bundle, **options)

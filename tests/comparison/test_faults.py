@@ -75,7 +75,7 @@ def test_a_large_residual_stream_hides_nothing(bundle, checkpoint, monkeypatch):
     assert compare(bundle, source=checkpoint).passed
     faults.scale(f"{BLOCK}.ff.net.2/", 1.25)(bundle)
     assert_named(compare(bundle, source=checkpoint), (BLOCK, "block"), "standard ONNX ops")
-    monkeypatch.setattr("trt_attn.comparison.walk._shrunk", lambda *_: {})
+    monkeypatch.setattr("trt_attn.comparison.layerwise._small_residual", lambda *_: {})
     assert compare(bundle, source=checkpoint).passed  # PyTorch's own rounding of the stream is larger than the fault.
 
 

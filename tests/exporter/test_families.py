@@ -15,7 +15,7 @@ from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded
 from trt_attn import TrtAttnError
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.options import checked_options
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
@@ -92,7 +92,7 @@ def test_residuals_are_dealt_out_as_diffusers_does(controlnet, expected):
         block.forward = lambda hidden_states, **_: (seen.append(hidden_states), 0 * hidden_states)
     model.norm_out.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(**arguments)
-    stages = [stage for stage in family.stages(Options("fp32", "fp32", False, False)) if stage.kind == "glue"]
+    stages = [stage for stage in family.stages(checked_options("fp32", "fp32", False, False)) if stage.kind == "glue"]
     ours = "".join(list(stage.inputs)[1].removeprefix("controlnet_block_samples_") for stage in stages)
     assert ours == "".join(str(int(x.mean())) for x in seen[1:]) == expected
 
@@ -199,7 +199,7 @@ def test_a_single_file_gives_the_bundle_of_the_folder(exported, tmp_path):
 
 def test_flux2_dev_at_its_real_shapes_is_56_of_56_fused():
     family = exporter_for({"_class_name": CONFIGS["flux2"][0]})
-    assembly = assemble(family.stages(Options.checked("bf16", None, False, False)), {})
+    assembly = assemble(family.stages(checked_options("bf16", None, False, False)), {})
     assert count_fusions(assembly.model.graph, {}) == {"FusedQKNormRope": 56, "FlashAttention": 56}
     assert round(assembly.weights_bytes / 2e9) == 32
 

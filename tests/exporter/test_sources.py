@@ -16,7 +16,7 @@ from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import Options
+from trt_attn.exporter.options import checked_options
 
 model_of = cache(seeded)
 QKV = "double_blocks.1.img_attn.qkv"
@@ -124,7 +124,8 @@ def test_a_configuration_as_windows_saves_it(tmp_path, encoding):
 
 @pytest.mark.parametrize("spelling", ["bf16", "BF16", "bfloat16", " BFloat16", torch.bfloat16])
 def test_dtype_spellings(spelling):
-    assert Options.checked(spelling, spelling, False, False) == Options("bf16", "bf16", False, False)
+    options = checked_options(spelling, spelling, False, False)
+    assert (options.dtype, options.precision) == ("bf16", "bf16")
 
 
 @given(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]), st.lists(st.floats(width=32), min_size=1))

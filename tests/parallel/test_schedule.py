@@ -14,8 +14,8 @@ def tokens(span):
 
 @settings(max_examples=60)
 @given(st.data(), st.integers(1, 8), st.integers(1, 4), st.sampled_from(["contiguous", "zigzag"]), st.booleans())
-def test_each_visible_pair_is_computed_once(data, teams, head_ranks, order, causal):
-    size = teams * head_ranks
+def test_each_visible_pair_is_computed_once(data, ulysses_groups, head_ranks, order, causal):
+    size = ulysses_groups * head_ranks
     lengths = tuple(data.draw(st.lists(st.tuples(st.integers(0, 4)), min_size=size, max_size=size)))
     plans = [schedule_for(rank, head_ranks, lengths, lengths, order, causal) for rank in range(size)]
     pairs = Counter(

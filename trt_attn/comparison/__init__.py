@@ -10,12 +10,12 @@ from polygraphy.logger import G_LOGGER
 from trt_attn import staging
 from trt_attn.comparison import page, polygraphy_files
 from trt_attn.comparison.backends import open_backend
-from trt_attn.comparison.examiner import CannotRun, Examiner
+from trt_attn.comparison.comparator import CannotRun, StageComparator
 from trt_attn.comparison.inputs import Inputs
-from trt_attn.comparison.ledger import Ledger
-from trt_attn.comparison.limits import Texts, Tolerances, chosen_layers
+from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
 from trt_attn.comparison.report import Report
-from trt_attn.comparison.walk import Walk, layers_of
+from trt_attn.comparison.results import Results
+from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
 from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -83,13 +83,13 @@ def compare(
         given = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
 
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
-    ledger = Ledger(report, checkpoint.config.get("attention_head_dim", 128))
-    examiner = Examiner(opened, checkpoint, runtime, tolerances, ledger)
+    results = Results(report, checkpoint.config.get("attention_head_dim", 128))
+    comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)
     with opened.unchanged(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
         whole = None
         try:
-            if whole := Walk(examiner, family, paths, chosen).go(given.arguments, given.feed):
-                examiner.shipped(whole)
+            if whole := LayerwiseComparison(comparator, family, paths, chosen).run(given.arguments, given.feed):
+                comparator.shipped(whole)
             else:
                 report.notes.append(f"--layers chose {len(chosen)} of {len(paths)} layers.")
         except CannotRun as error:
@@ -100,7 +100,7 @@ def compare(
         if path := files.get("--save-inputs"):
             polygraphy_files.save_inputs(given.feed, path)
         if whole and (path := files.get("--save-outputs")):
-            polygraphy_files.save_outputs(whole.exact, path)
+            polygraphy_files.save_outputs(whole.reference, path)
             log.info("To check it with Polygraphy: %s", polygraphy_files.command(opened, runtime.name, files, whole))
     if path := files.get("--json"):
         report.write_json(path)

@@ -27,15 +27,15 @@ def changed_shares(
     largest = backend.bounds["batch"][-1] if whole and "batch" in backend.bounds else count + 2
     for before, after in ((1, 0), (1, 1)):
         if (batch := before + count + after) <= largest:
-            larger = among_others(feed, batched, before, after)
+            larger = in_larger_batch(feed, batched, before, after)
             ours = {name: x[before : before + count] for name, x in run([larger])[0].items()}
             yield f"in a batch of {batch}", _changed(first, ours)
     for threads in _THREADS if backend.has_threads else ():
         yield f"on {threads} thread{'s' * (threads > 1)}", _changed(first, run([feed], threads)[0])
 
 
-def among_others(feed: Feed, batched: Collection[str], before: int, after: int) -> Feed:
-    """The other samples differ in size too, which a scale shared across the batch would show."""
+def in_larger_batch(feed: Feed, batched: Collection[str], before: int, after: int) -> Feed:
+    """`feed` between other samples. Their magnitudes differ, which exposes a scale shared across the batch."""
 
     def larger(x: Tensor) -> Tensor:
         other = x[:1].flip(-1) / 4 if x.is_floating_point() else x[:1]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
-from trt_attn.comparison.reference import widened
+from trt_attn.comparison.pytorch_model import cast_floats
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
@@ -73,7 +73,7 @@ def _tokens(dimensions: Mapping[str, int]) -> int:
 def _typed(manifest: Manifest, family: Family, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
     general = dtypes.TORCH[manifest.options.dtype]
-    arguments = {name: widened(x, own.get(name, general)) for name, x in given.items()}
+    arguments = {name: cast_floats(x, own.get(name, general)) for name, x in given.items()}
     return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
 
 

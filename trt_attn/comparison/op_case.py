@@ -1,4 +1,4 @@
-"""One fused op's inputs and exact outputs, as seen in PyTorch's attention module."""
+"""One fused op's inputs and reference outputs, as seen in PyTorch's attention module."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.limits import Tolerance
 from trt_attn.comparison.taps import AttentionTap
+from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.formats.manifest import OpRecord
 from trt_attn.models.attention import projections
 from trt_attn.ops import FlashAttention, FusedQKNormRope
@@ -26,9 +26,9 @@ Observed = tuple[Op, Mapping[str, Tensor | None], list[Tensor]]  # the op, its i
 
 def _attention(op: FlashAttention, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
     found = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
-    # The limit rests on these, so they must be PyTorch's and not the export's.
+    # The tolerance depends on these, so take them from PyTorch's call, not from the exported node.
     op = replace(op, scale=tap.sdpa.get("scale") or 0.0, causal=bool(tap.sdpa.get("is_causal")))
-    return op, found, [tap.exact_attention()]
+    return op, found, [tap.reference_attention()]
 
 
 def _qk_norm_rope(op: FusedQKNormRope, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
@@ -37,7 +37,7 @@ def _qk_norm_rope(op: FusedQKNormRope, tap: AttentionTap, tables: Mapping[str, T
     norms = {name: getattr(tap.module, each, None) for name, each in _NORMS.items()}
     weights = {name: norm.weight.clone() for name, norm in norms.items() if norm is not None}
     dtype = torch.float64 if streams["qkv"].dtype == torch.float32 else torch.float32
-    return op, {**streams, **weights, **tables}, tap.exact_qkv(dtype)
+    return op, {**streams, **weights, **tables}, tap.reference_qkv(dtype)
 
 
 # Where, in a diffusers attention module, to find each op that the exporter writes for it.
@@ -49,8 +49,8 @@ class OpCase:
     record: OpRecord
     op: Op
     inputs: dict[str, Tensor]  # by the contract's names, in its order
-    exact: list[Tensor]
-    judges: list[ToleranceCheck]
+    reference: list[Tensor]
+    checks: list[ToleranceCheck]
 
     @classmethod
     def observed(
@@ -63,9 +63,9 @@ class OpCase:
     ) -> "OpCase":
         """`asked` has the export's own promises. Those in `record` come from the node, which may have lost them."""
         op = replace(record.op, **asked)
-        op, found, exact = _OBSERVERS[type(op)](op, tap, tables)
+        op, found, reference = _OBSERVERS[type(op)](op, tap, tables)
         inputs = {name: x for name in op.INPUTS if (x := found.get(name)) is not None}
-        return cls(record, op, inputs, exact, tolerance.op(op, list(inputs.values()), exact))
+        return cls(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference))
 
     @property
     def feed(self) -> dict[str, Tensor]:
@@ -77,9 +77,9 @@ class OpCase:
         rank = self.inputs[self.op.INPUTS[0]].ndim
         return [name for name, x in self.feed.items() if x.ndim == rank]
 
-    def broken_promise(self, piece: ir.Model) -> tuple[str, object, object] | None:
-        """An attribute, what the export asked for, and what a node has. A CPU would hide it, by computing wider."""
-        for node in fused_nodes(piece.graph):
+    def broken_promise(self, subgraph: ir.Model) -> tuple[str, object, object] | None:
+        """An attribute, what the export asked for, and what a node has. The CPU's fp32 arithmetic would hide it."""
+        for node in fused_nodes(subgraph.graph):
             found, _ = read_node(node)
             if _WIDTHS[str(found.precision)] < _WIDTHS[str(self.op.precision)]:
                 return "precision", self.op.precision, found.precision

@@ -10,8 +10,8 @@ from polygraphy.json import save_json
 
 from trt_attn import staging
 from trt_attn.comparison.backends import Feed
-from trt_attn.comparison.examiner import Trial
-from trt_attn.comparison.limits import Tolerance
+from trt_attn.comparison.comparator import Case
+from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.formats.bundle import GRAPH, Bundle
 
 
@@ -29,11 +29,11 @@ def save_outputs(outputs: Feed, path: Path) -> None:
         results.save(str(file))
 
 
-def command(bundle: Bundle, backend: str, files: Mapping[str, Path], whole: Trial) -> str:
+def command(bundle: Bundle, backend: str, files: Mapping[str, Path], whole: Case) -> str:
     """Polygraphy's default tolerance suits fp32 alone, so this one comes from PyTorch's largest error."""
-    exact = whole.exact["sample"]
-    largest = exact.abs().max().item()
-    own = (whole.plain["sample"] - exact).abs().nan_to_num(0, 0).max().item()
+    reference = whole.reference["sample"]
+    largest = reference.abs().max().item()
+    own = (whole.baseline["sample"] - reference).abs().nan_to_num(0, 0).max().item()
     words = ["polygraphy", "run", bundle.path / GRAPH, f"--trt-attn-{backend}"]
     words += ["--load-inputs", files.get("--save-inputs", "INPUTS.json"), "--load-outputs", files["--save-outputs"]]
     return shlex.join(map(str, [*words, "--atol", f"{Tolerance().limit(own / largest) * largest:.2g}", "--rtol", 0]))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.limits import token_errors
 from trt_attn.comparison.taps import FP16_MAX
+from trt_attn.comparison.tolerances import token_errors
 from trt_attn.comparison.weights import Difference
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops.accuracy import relative_error
@@ -15,7 +15,7 @@ from trt_attn.ops.contract import Op
 
 _AGAIN = "Export the model again; if this remains, report it with the --json file."
 _ELSEWHERE = "Run trt-attn doctor, and compare on another --backend to see whether the fault follows."
-_EXPLAINED = 1 / 3  # A mistake explains an output if it leaves at most this share of the error.
+_MAX_UNEXPLAINED = 1 / 3  # A mistake explains an output if it leaves at most this share of the error.
 
 DRIFT = (
     "Each layer so far is right on PyTorch's inputs, but their errors add up faster than PyTorch's own. "
@@ -40,7 +40,7 @@ def for_promise(name: str, asked: object, found: object) -> str:
 
 
 def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[Tensor]) -> str | None:
-    """If the trouble is overflow or NaN."""
+    """The remedy for overflow or NaN, or None if there is neither."""
     if overflow:
         path, largest = overflow
         return f"fp16 overflow: {path} reaches {largest:.3g}, past fp16's {FP16_MAX:.0f}. Export with --dtype bf16."
@@ -52,7 +52,7 @@ def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[
 
 
 def for_layer(record: StageRecord, tokens: int) -> str:
-    """Its weights and fused ops have passed."""
+    """For a layer that failed although its weights and fused ops passed."""
     if any(each.op.precision == "fp8" for each in record.ops):
         return (
             f"Its attention is as good as fp8 allows, but precision=fp8 is likely too low for it at {tokens:,} tokens. "
@@ -70,16 +70,16 @@ def for_shipped(backend: str) -> str:
     return f"Each layer is right when run alone, so the fault comes from how the runtime fuses the whole. {built}"
 
 
-def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor], exact: Sequence[Tensor]) -> str:
+def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor], reference: Sequence[Tensor]) -> str:
     """`inputs` are in the contract's order."""
     for mistake, outputs in op.likely_mistakes(inputs, actual):
-        found, right = ([x[:, : outputs[0].shape[1]] for x in each] for each in (actual, exact))
-        if _distance(found, outputs) <= _EXPLAINED * _distance(found, right):
+        found, right = ([x[:, : outputs[0].shape[1]] for x in each] for each in (actual, reference))
+        if _distance(found, outputs) <= _MAX_UNEXPLAINED * _distance(found, right):
             return f"Its output is what you get when {mistake}. {_AGAIN}"
-    if few := _few_wrong_tokens(actual, exact):
+    if few := _few_wrong_tokens(actual, reference):
         return f"Its error lies in {few}, as when a kernel mishandles the last tile of a length. {_ELSEWHERE}"
     if op.ROUNDS_OPERANDS:
-        error, keys = _distance(actual, exact), inputs[1].shape[1]
+        error, keys = _distance(actual, reference), inputs[1].shape[1]
         if op.precision == "fp32" and error <= 4 * torch.finfo(torch.bfloat16).eps:
             return (
                 f"precision=fp32 was asked for, but the error, {error:.1e}, is that of 16-bit or TF32 attention, "
@@ -93,9 +93,9 @@ def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor
     return f"No common mistake explains its output. {_ELSEWHERE} If it does, export the model again."
 
 
-def _few_wrong_tokens(actual: Sequence[Tensor], exact: Sequence[Tensor]) -> str | None:
-    """Too low a precision would show in all of them."""
-    by_output = [token_errors(a, b).view(len(b), -1).amax(0) for a, b in zip(actual, exact, strict=True)]
+def _few_wrong_tokens(actual: Sequence[Tensor], reference: Sequence[Tensor]) -> str | None:
+    """Names the wrong tokens if they are few, which rules out low precision as the cause."""
+    by_output = [token_errors(a, b).view(len(b), -1).amax(0) for a, b in zip(actual, reference, strict=True)]
     errors = torch.stack(by_output).amax(0)
     wrong = (errors > 20 * errors.median()).nonzero().flatten().tolist()
     if not 0 < len(wrong) <= len(errors) / 8:

@@ -38,7 +38,7 @@ class Layer:
 
     @property
     def share(self) -> float:
-        """Of the limit."""
+        """The value as a fraction of the limit."""
         if not math.isfinite(self.value) or (self.value and not self.limit):
             return math.inf
         return self.value and self.value / self.limit
@@ -49,7 +49,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Where a failed output's error lies: RMS errors, relative to the RMS of the whole exact output."""
+    """Where a failed output's error lies: RMS errors, relative to the RMS of the whole reference output."""
 
     path: str
     kind: str
@@ -104,7 +104,7 @@ class Report:
             lines.append(f"Determinism: {right} of {len(ops)} fused ops gave equal bits across {ways}.")
         if repeats := self.whole_graph_repeats:
             same, other = (", ".join(way for way in repeats if repeats[way] == equal) for equal in (True, False))
-            parts = [f"gave equal bits {same}"] * bool(same) + [f"gave other bits {other}"] * bool(other)
+            parts = [f"gave {bits} bits {ways}" for bits, ways in (("equal", same), ("other", other)) if ways]
             lines.append(f"The whole graph, whose other ops are outside that promise, {'; it '.join(parts)}.")
         return lines
 

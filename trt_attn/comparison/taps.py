@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.comparison.reference import widened
+from trt_attn.comparison.pytorch_model import cast_floats
 
 FP16_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass
-class OverflowWatch:
+class OverflowDetector:
     """Finds the first module, in a run that is wider than fp16, whose output fp16 cannot hold."""
 
     wanted: bool
@@ -81,13 +81,14 @@ class AttentionTap(TorchFunctionMode):
         """In our layout, with tokens before heads."""
         return [self.sdpa[name].transpose(1, 2) for name in ("query", "key", "value")]
 
-    def exact_qkv(self, dtype: torch.dtype) -> list[Tensor]:
+    def reference_qkv(self, dtype: torch.dtype) -> list[Tensor]:
         """What diffusers makes of the same projections in a wider dtype. The module is left in that dtype."""
-        wide = AttentionTap(self.module.to(dtype), self.names, True, projections=widened(self.projections, dtype))
-        positional, keywords = widened(self.arguments, dtype)
-        with suppress(_Stop), wide.recording():
+        projections = cast_floats(self.projections, dtype)
+        reference = AttentionTap(self.module.to(dtype), self.names, True, projections=projections)
+        positional, keywords = cast_floats(self.arguments, dtype)
+        with suppress(_Stop), reference.recording():
             self.module(*positional, **keywords)
-        return wide.qkv()
+        return reference.qkv()
 
-    def exact_attention(self) -> Tensor:
-        return nn.functional.scaled_dot_product_attention(**widened(self.sdpa, torch.float64)).transpose(1, 2)
+    def reference_attention(self) -> Tensor:
+        return nn.functional.scaled_dot_product_attention(**cast_floats(self.sdpa, torch.float64)).transpose(1, 2)

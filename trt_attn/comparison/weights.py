@@ -23,10 +23,10 @@ class Difference:
     error: float = 0.0  # relative L2; infinite for NaN
 
 
-def worst_differences(piece: ir.Model, folder: Path, checkpoint: Checkpoint) -> list[Difference]:
-    """One for each of the checkpoint's tensors in `piece`. Both sides are read in small parts."""
+def worst_differences(subgraph: ir.Model, folder: Path, checkpoint: Checkpoint) -> list[Difference]:
+    """One for each of the checkpoint's tensors in `subgraph`. Both sides are read in small parts."""
     found = []
-    for name, value in sorted(piece.graph.initializers.items()):
+    for name, value in sorted(subgraph.graph.initializers.items()):
         keys, tensor = joined_keys(name), value.const_value
         if tensor is None or not all(key in checkpoint.tensors for key in keys):
             continue  # one of the graph's own constants

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops import FlashAttention, dtypes
-from trt_attn.parallel.peers import Facts, Peers, summary
+from trt_attn.parallel.peers import CallInfo, Peers, summary
 from trt_attn.parallel.ring import Ring
 from trt_attn.parallel.schedule import ORDERS, check_head_ranks, schedule_for
 from trt_attn.parallel.split import sequence_lengths
@@ -46,7 +46,7 @@ def ring_attention(
     Every rank of `group`, by default the world, calls it with its own slice of the sequence, of any length. `order`
     says how the slices fit together; `Split` makes them. With `layout="thd"`, `cu_seqlens` bounds this rank's slice
     of each packed sequence. `mask` covers the whole sequence, and is the same on all ranks. Each `head_ranks`
-    neighbouring ranks trade tokens for heads, all to all, and the ring runs between those teams.
+    neighbouring ranks trade tokens for heads, all to all (Ulysses), and the ring runs between those groups.
     """
     peers = Peers(group)
     make_op = partial(
@@ -57,7 +57,7 @@ def ring_attention(
         deterministic=deterministic,
     )
 
-    def describe() -> tuple[Facts, Any]:
+    def describe() -> tuple[CallInfo, Any]:
         one_of("layout", layout, list(_LAYOUTS))
         one_of("order", order, ORDERS)
         check_head_ranks(head_ranks, peers.size)

@@ -12,12 +12,13 @@ from trt_attn.models import FAMILIES, Family
 from trt_attn.models.attention import FusedProcessor
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import RESIDUALS
-from trt_attn.parallel.peers import Facts, Peers, summary
+from trt_attn.parallel.peers import CallInfo, Peers, summary
 
 OPTIONS = "joint_attention_kwargs"
-# These hooks decide from a rank's own tokens whether to skip blocks, so the ranks would part ways.
+# These hooks decide from a rank's own tokens whether to skip blocks, so the ranks would diverge.
 _ADAPTIVE_CACHES = {"fbc_leader_block_hook": "FirstBlockCache", "sea_cache_leader_block": "SeaCache"}
-# A model on another kind of GPU may have made these. A token then differs by a few roundings; another word, by about 1.
+# Each rank may have computed these itself, on another kind of GPU, so they are compared within a relative error.
+# Rounding stays far below it, and another prompt or seed gives about 1.
 _COMPUTED, _MOST_DIFFERENCE = (IMAGE, TEXT, "pooled_projections", *(f"{name}[0]" for name in RESIDUALS)), 0.1
 _MOST_COMPARED = 2**23  # elements of one tensor
 
@@ -61,15 +62,15 @@ def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> 
         raise InputError(f"attention_mask is a {type(mask).__name__}; pass a torch.Tensor.")
 
 
-def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: Facts) -> None:
+def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: CallInfo) -> None:
     """Raise on every rank unless all run the same model in the same way, on the same inputs."""
     call, like = type(model).__name__, given.get(IMAGE)
     peers.agree(call, like, lambda: ({**_describe(peers, model, given), **settings}, None))
     compared = {name: x for name, x in sorted(_tensors(given).items()) if "[" not in name or name in _COMPUTED}
     ours = {name: _some_rows(x).to(given[IMAGE].device) for name, x in compared.items()}
-    firsts = {name: peers.from_first(x) for name, x in ours.items()}
+    firsts = {name: peers.broadcast(x) for name, x in ours.items()}
 
-    def compare() -> tuple[Facts, None]:
+    def compare() -> tuple[CallInfo, None]:
         for name in (name for name in ours if _differs(ours[name], firsts[name], name in _COMPUTED)):
             raise InputError(
                 f"{name} holds other values on rank {peers.rank} than on rank 0, but the ranks share one sample. "
@@ -80,7 +81,7 @@ def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: 
     peers.agree(call, like, compare)
 
 
-def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> Facts:
+def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     check_call(model, (), given)
     for name in (IMAGE, TEXT, "img_ids", "txt_ids", "timestep"):
         if not isinstance(given.get(name), Tensor):
@@ -104,10 +105,10 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> Facts:
             )
 
     arguments = {**given, **(given.get(OPTIONS) or {})}
-    facts: dict[str, Any] = {name: summary(x) for name, x in tensors.items()}
-    facts |= {name: x for name, x in arguments.items() if isinstance(x, int | float | str) and name != "return_dict"}
+    info: dict[str, Any] = {name: summary(x) for name, x in tensors.items()}
+    info |= {name: x for name, x in arguments.items() if isinstance(x, int | float | str) and name != "return_dict"}
     cache = getattr(model, "_cache_config", None)
-    return facts | {
+    return info | {
         "the model's dtype": str(model.dtype),
         "the model's blocks": [len(each) for each in block_lists],
         "the model's width": model.inner_dim,

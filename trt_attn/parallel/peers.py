@@ -18,13 +18,13 @@ from trt_attn.errors import InputError, RequirementError
 from trt_attn.ops import dtypes
 from trt_attn.ops.torch_ops import NO_GRADIENT
 
-_RECORD_BYTES = 2048  # A longer record takes a second round.
+_MESSAGE_BYTES = 2048  # A longer message takes a second round.
 
-Facts = Mapping[str, Any]  # in JSON's types
+CallInfo = Mapping[str, Any]  # in JSON's types
 
 
-class LostContact(RequirementError):
-    """The group is of no further use."""
+class CommunicationError(RequirementError):
+    """A collective or a transfer failed, and the group cannot be used again."""
 
 
 def summary(x: Tensor) -> str:
@@ -53,8 +53,8 @@ class Transfer:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, LostContact):
-            with suppress(LostContact):
+        if isinstance(error, Exception) and not isinstance(error, CommunicationError):
+            with suppress(CommunicationError):
                 self.wait()
 
 
@@ -85,31 +85,31 @@ class Peers:
                 f"{' and '.join(dict.fromkeys(self.backends.values()))}. Move them, or create the group with {wanted}."
             )
 
-    def agree(self, call: str, like: object, describe: Callable[[], tuple[Facts, Any]]) -> list[Any]:
+    def agree(self, call: str, like: object, describe: Callable[[], tuple[CallInfo, Any]]) -> list[Any]:
         """Raise on every rank unless all make the same call, and all pass their own checks.
 
         `describe` makes those checks. It returns what must be equal on all ranks, and a value of this rank's own.
         The result lists those values by rank. `like` is an argument that should be a tensor on this rank's device.
         """
         try:
-            facts, own = describe()
+            info, own = describe()
         except Exception as error:
-            self._share({"error": str(error)}, like)
+            self._all_gather_json({"error": str(error)}, like)
             raise
-        records = self._share({"facts": {"the call": call, **facts}, "own": own}, like)
-        for rank, record in enumerate(records):
-            if "error" in record:
-                raise InputError(f"{call} was refused on rank {rank}: {record['error']}")
-        for name in dict.fromkeys(name for record in records for name in record["facts"]):
+        messages = self._all_gather_json({"facts": {"the call": call, **info}, "own": own}, like)
+        for rank, message in enumerate(messages):
+            if "error" in message:
+                raise InputError(f"{call} was refused on rank {rank}: {message['error']}")
+        for name in dict.fromkeys(name for message in messages for name in message["facts"]):
             holders: dict[str, list[str]] = {}
-            for rank, record in enumerate(records):
-                holders.setdefault(str(record["facts"].get(name)), []).append(str(rank))
+            for rank, message in enumerate(messages):
+                holders.setdefault(str(message["facts"].get(name)), []).append(str(rank))
             if len(holders) > 1:
                 found = "; ".join(f"{value} on rank {', '.join(ranks)}" for value, ranks in holders.items())
                 raise InputError(f"{call}: the ranks disagree on {name} ({found}). Make it the same on every rank.")
-        return [record["own"] for record in records]
+        return [message["own"] for message in messages]
 
-    def gather(self, x: Tensor) -> list[Tensor]:
+    def all_gather(self, x: Tensor) -> list[Tensor]:
         """Every rank's tensor. They have one shape."""
         if self.size == 1 or not x.numel():
             return [x] * self.size
@@ -118,7 +118,7 @@ class Peers:
             dist.all_gather(list(map(_bytes, every)), _bytes(x), self.group)
         return every
 
-    def from_first(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's tensor. All have one shape."""
         first = x.clone(memory_format=torch.contiguous_format)
         if self.size > 1 and x.numel():
@@ -145,14 +145,14 @@ class Peers:
         with _reporting_loss():
             return Transfer(dist.batch_isend_irecv(batch), [each.tensor for each in batch], received)
 
-    def _share(self, record: Facts, like: object) -> list[Any]:
-        """Every rank's record. Through host memory if the group can, since reading a GPU's makes the host wait."""
+    def _all_gather_json(self, message: CallInfo, like: object) -> list[Any]:
+        """Every rank's message. Through host memory if the group can, since reading a GPU's makes the host wait."""
         on_gpu = like.device if isinstance(like, Tensor) and like.is_cuda else next(iter(self.backends))
         device = "cpu" if "cpu" in self.backends else on_gpu
-        text, room = json.dumps(record).encode(), _RECORD_BYTES
+        text, room = json.dumps(message).encode(), _MESSAGE_BYTES
         while True:
             padded = bytearray(len(text).to_bytes(8) + text[:room].ljust(room))
-            rows = torch.stack(self.gather(torch.frombuffer(padded, dtype=torch.uint8).to(device))).cpu().numpy()
+            rows = torch.stack(self.all_gather(torch.frombuffer(padded, dtype=torch.uint8).to(device))).cpu().numpy()
             longest = max(int.from_bytes(row[:8].tobytes()) for row in rows)
             if longest <= room:
                 return [json.loads(row[8:].tobytes()) for row in rows]
@@ -172,7 +172,7 @@ def _reporting_loss() -> Iterator[None]:
         raise
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        raise LostContact(
+        raise CommunicationError(
             f"Rank {dist.get_rank()} lost contact with its group ({cause}). Another rank has died, or did not make "
             "the same call within the group's timeout; see its log, and start the job again."
         ) from error

@@ -30,30 +30,30 @@ class Ring:
         if mask is not None:
             check_mask(mask, len(q), sum(map(sum, plan.q_lengths)), sum(map(sum, plan.k_lengths)), q.shape[2])
             mask = mask[(None,) * (4 - mask.ndim)]
-        return WithoutGradient.apply(self._by_heads if len(plan.team) > 1 else self._by_steps, q, k, v, mask)
+        return WithoutGradient.apply(self._ulysses if len(plan.ulysses_group) > 1 else self._ring, q, k, v, mask)
 
-    def _by_steps(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """Pass K and V round the ring. The next block arrives while the kernels read this one."""
-        plan, sums = self.schedule, _Sums(self.op, self.schedule, q, mask)
+    def _ring(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Ring attention. The next K/V block's transfer overlaps the kernels on this one."""
+        plan, accumulator = self.schedule, _Accumulator(self.op, self.schedule, q, mask)
         k, v = k.contiguous(), v.contiguous()
         for tasks, arriving in zip(plan.tasks, plan.block_tokens[1:], strict=False):
             # Posted first: NCCL's stream waits for all that the current stream holds at this moment.
             shape = (len(k), arriving, *k.shape[2:])
             sends = [(plan.next_rank, k), (plan.next_rank, v)]
             with self.peers.post(sends, [(plan.previous_rank, shape)] * 2) as transfer:
-                sums.add(tasks, k, v)
+                accumulator.add(tasks, k, v)
             k, v = transfer.wait()
-        sums.add(plan.tasks[-1], k, v)
-        return sums.result()
+        accumulator.add(plan.tasks[-1], k, v)
+        return accumulator.result()
 
-    def _by_heads(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """Trade tokens for heads within the team, go round the ring with those heads, and trade back."""
+    def _ulysses(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """All-to-all from a slice of the tokens to a slice of the heads, ring attention on those, and back."""
         plan = self.schedule
-        stages = head_stages(q.shape[2], k.shape[2], len(plan.team))
+        stages = head_stages(q.shape[2], k.shape[2], len(plan.ulysses_group))
         with ExitStack() as posted:
-            arriving = [posted.enter_context(self._scatter(stage, q, k, v)) for stage in stages]
+            arriving = [posted.enter_context(self._all_to_all_heads(stage, q, k, v)) for stage in stages]
             returning = [
-                posted.enter_context(self._return(stage, self._stage(stage, transfer.wait(), mask), q.shape))
+                posted.enter_context(self._all_to_all_tokens(stage, self._stage(stage, transfer.wait(), mask), q.shape))
                 for stage, transfer in zip(stages, arriving, strict=True)
             ]
             out = q.new_empty(q.shape)
@@ -63,12 +63,12 @@ class Ring:
         return out
 
     def _own(self, stage: Sequence[Heads]) -> Heads:
-        return stage[self.schedule.team.index(self.peers.rank)]
+        return stage[self.schedule.ulysses_group.index(self.peers.rank)]
 
-    def _scatter(self, stage: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> Transfer:
+    def _all_to_all_heads(self, stage: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> Transfer:
         plan, own = self.schedule, self._own(stage)
         sends, receives = [], []
-        for member, heads in zip(plan.team, stage, strict=True):
+        for member, heads in zip(plan.ulysses_group, stage, strict=True):
             sends += [(member, _heads(q, heads.q)), (member, _heads(k, heads.kv)), (member, _heads(v, heads.kv))]
             receives += [(member, (len(q), sum(plan.q_lengths[member]), len(own.q), q.shape[3]))]
             receives += [(member, (len(q), sum(plan.k_lengths[member]), len(own.kv), q.shape[3]))] * 2
@@ -78,41 +78,41 @@ class Ring:
         plan = self.schedule
 
         def pool(parts: Sequence[Tensor], runs: Sequence[Run]) -> Tensor:
-            pieces = [parts[plan.team.index(run.rank)].narrow(1, run.row, run.length) for run in runs]
+            pieces = [parts[plan.ulysses_group.index(run.rank)].narrow(1, run.row, run.length) for run in runs]
             return torch.cat(pieces or [parts[0]], 1)
 
         q, k, v = (pool(received[i::3], runs) for i, runs in enumerate((plan.q_runs, plan.k_runs, plan.k_runs)))
         received.clear()
         if mask is not None and mask.shape[1] > 1:
             mask = _heads(mask, self._own(stage).q, 1)
-        return self._by_steps(q, k, v, mask)
+        return self._ring(q, k, v, mask)
 
-    def _return(self, stage: Sequence[Heads], out: Tensor, shape: Sequence[int]) -> Transfer:
+    def _all_to_all_tokens(self, stage: Sequence[Heads], out: Tensor, shape: Sequence[int]) -> Transfer:
         plan = self.schedule
-        pieces = {member: [out[:, :0]] for member in plan.team}
+        pieces = {member: [out[:, :0]] for member in plan.ulysses_group}
         for run, piece in zip(plan.q_runs, out.split([run.length for run in plan.q_runs], 1), strict=True):
             pieces[run.rank].append(piece)
         sends = [(member, torch.cat(each, 1)) for member, each in pieces.items()]
         shapes = [(*shape[:2], len(heads.q), shape[3]) for heads in stage]
-        return self.peers.post(sends, list(zip(plan.team, shapes, strict=True)))
+        return self.peers.post(sends, list(zip(plan.ulysses_group, shapes, strict=True)))
 
 
-class _Sums:
-    """The output so far of each span of queries. It stays in fp32 until the span's last task, which rounds it."""
+class _Accumulator:
+    """The partial output of each span of queries. It stays in fp32 until the span's last task, which rounds it."""
 
     def __init__(self, op: FlashAttention, schedule: Schedule, q: Tensor, mask: Tensor | None) -> None:
         self.op, self.mask, self.like = op, mask, q
         self.queries = {span: _rows(q, span).contiguous() for span in schedule.spans}
         self.remaining = Counter(task.queries for tasks in schedule.tasks for task in tasks)
-        self.so_far: dict[Span, Any] = {}
+        self.partials: dict[Span, Any] = {}
 
     def add(self, tasks: Sequence[Task], k: Tensor, v: Tensor) -> None:
         for task in tasks:
             self.remaining[task.queries] -= 1
-            self.so_far[task.queries] = self._after(task, _rows(k, task.keys), _rows(v, task.keys))
+            self.partials[task.queries] = self._after(task, _rows(k, task.keys), _rows(v, task.keys))
 
     def _after(self, task: Task, k: Tensor, v: Tensor) -> Any:
-        span, earlier = task.queries, self.so_far.get(task.queries)
+        span, earlier = task.queries, self.partials.get(task.queries)
         more = self.remaining[span] > 0
         mask = None if self.mask is None else _positions(_positions(self.mask, 2, span), 3, task.keys)
         op = replace(self.op, causal=task.causal, partial=more or earlier is not None)
@@ -123,7 +123,9 @@ class _Sums:
         return attention_merge([earlier, result], out_dtype=out_dtype, partial=more, deterministic=op.deterministic)
 
     def result(self) -> Tensor:
-        outs = [self.so_far[span] if span in self.so_far else torch.zeros_like(q) for span, q in self.queries.items()]
+        outs = [
+            self.partials[span] if span in self.partials else torch.zeros_like(q) for span, q in self.queries.items()
+        ]
         return _joined(outs or [torch.empty_like(self.like)], 1)
 
 
@@ -133,7 +135,7 @@ def check_mask(mask: Tensor, batch: int, queries: int, keys: int, heads: int | N
     try:
         FlashAttention().checked([q, kv, kv, dtypes.spec_of(mask)])
     except InputError as error:
-        advice = " Give every rank the mask of the whole sequence." * ("has shape" in str(error))
+        advice = " Give every rank the mask of the whole sequence." if "has shape" in str(error) else ""
         raise InputError(f"{error}{advice}") from None
 
 

@@ -43,21 +43,21 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's part. Its team, `head_ranks` neighbours, pool their tokens; the ring goes from team to team."""
+    """One rank's part. A Ulysses group of `head_ranks` neighbours pools its tokens; the ring runs between groups."""
 
-    team: range
+    ulysses_group: range
     next_rank: int
     previous_rank: int
     q_lengths: Lengths
     k_lengths: Lengths
-    q_runs: list[Run]  # of the team's own tensors, in the order in which they are pooled
+    q_runs: list[Run]  # of the Ulysses group's tensors, in the order in which they are pooled
     k_runs: list[Run]
     spans: list[Span]  # the pooled queries, in pieces that each gather their own partials
     block_tokens: list[int]  # by step
     tasks: list[list[Task]]  # by step
 
 
-def even_cuts(total: int, parts: int) -> list[range]:
+def even_shards(total: int, parts: int) -> list[range]:
     """`total` in ranges that differ in length by at most one, the longer first."""
     ends = accumulate((total + parts - 1 - part) // parts for part in range(parts))
     return [range(start, end) for start, end in pairwise([0, *ends])]
@@ -89,16 +89,16 @@ def schedule_for(
     rank: int, head_ranks: int, q_lengths: Lengths, k_lengths: Lengths, order: str, causal: bool
 ) -> Schedule:
     ranks = len(q_lengths)
-    teams = [range(first, first + head_ranks) for first in range(0, ranks, head_ranks)]
-    visits = [teams[(rank // head_ranks - step) % len(teams)] for step in range(len(teams))]
+    ulysses_groups = [range(first, first + head_ranks) for first in range(0, ranks, head_ranks)]
+    visits = [ulysses_groups[(rank // head_ranks - step) % len(ulysses_groups)] for step in range(len(ulysses_groups))]
     q_held, k_held = runs_of(q_lengths, order), runs_of(k_lengths, order)
     q_runs = sorted(run for member in visits[0] for run in q_held[member])
-    blocks = [sorted(run for member in team for run in k_held[member]) for team in visits]
+    blocks = [sorted(run for member in ulysses_group for run in k_held[member]) for ulysses_group in visits]
     # Under a causal mask each run sees other keys. Otherwise all the runs of a sequence share a call.
     pooled = _pooled(q_runs)
     spans: list[Span] = [(run,) for run in pooled] if causal else list(_by_sequence(pooled).values())
     return Schedule(
-        team=visits[0],
+        ulysses_group=visits[0],
         next_rank=(rank + head_ranks) % ranks,
         previous_rank=(rank - head_ranks) % ranks,
         q_lengths=q_lengths,
@@ -142,14 +142,14 @@ def _tasks(spans: Sequence[Span], block: dict[int, Span], causal: bool) -> list[
 
 
 def head_stages(heads: int, kv_heads: int, head_ranks: int) -> list[list[Heads]]:
-    """Each team member's heads, in two stages if all have enough: one can travel while the other is computed."""
+    """Each Ulysses rank's heads, in two stages if all have enough, so that transfers overlap the kernels."""
     if heads < head_ranks:
         raise InputError(f"head_ranks is {head_ranks}, but there are only {heads} heads; use at most {heads}.")
     # A unit is one K/V head and its queries. A group is cut into several only to give every member an equal share.
     group = heads // kv_heads
     cuts = [cut for cut in range(1, group + 1) if group % cut == 0 and kv_heads * cut >= head_ranks]
     cut = next((cut for cut in cuts if kv_heads * cut % head_ranks == 0), cuts[0])
-    shares = even_cuts(kv_heads * cut, head_ranks)
+    shares = even_shards(kv_heads * cut, head_ranks)
 
     def heads_of(share: range, part: range) -> Heads:
         units = share[part.start : part.stop]
@@ -158,4 +158,4 @@ def head_stages(heads: int, kv_heads: int, head_ranks: int) -> list[list[Heads]]
         return Heads(range(units.start * group // cut, units.stop * group // cut), needed)
 
     stages = min(2, len(shares[-1]))
-    return [[heads_of(share, even_cuts(len(share), stages)[stage]) for share in shares] for stage in range(stages)]
+    return [[heads_of(share, even_shards(len(share), stages)[stage]) for share in shares] for stage in range(stages)]

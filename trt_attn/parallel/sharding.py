@@ -19,7 +19,7 @@ from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checks import OPTIONS, agree_on_call
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.ring import Ring, check_mask
-from trt_attn.parallel.schedule import even_cuts, schedule_for
+from trt_attn.parallel.schedule import even_shards, schedule_for
 from trt_attn.parallel.split import Split
 
 # Each argument that has tokens, along its last dimension but one, and the stream that they belong to.
@@ -51,7 +51,7 @@ class Sharding:
                 own[name] = [splits[IMAGE].take(x, -2) for x in given[name]]  # type: ignore[assignment]
 
         # A rank holds some text and then some image, and the ring sees the tokens in that order.
-        texts, images = (even_cuts(tokens, self.peers.size) for tokens in (text_tokens, image_tokens))
+        texts, images = (even_shards(tokens, self.peers.size) for tokens in (text_tokens, image_tokens))
         options, tokens = dict(given.get(OPTIONS) or {}), text_tokens + image_tokens
         if (mask := broadcastable(options.pop("attention_mask", None), batch, tokens)) is not None:
             check_mask(mask, batch, tokens, tokens, None)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops.dtypes import name_of
-from trt_attn.parallel.peers import Facts, Peers, WithoutGradient
-from trt_attn.parallel.schedule import ORDERS, even_cuts, runs_of
+from trt_attn.parallel.peers import CallInfo, Peers, WithoutGradient
+from trt_attn.parallel.schedule import ORDERS, even_shards, runs_of
 
 
 class Split:
@@ -28,7 +28,7 @@ class Split:
             raise InputError(f"tokens is {tokens!r}; pass the length of the whole sequence, as a whole number.")
         self._peers, self._order = Peers(group), order
         self._whole = [int(tokens)] if isinstance(tokens, Integral) else sequence_lengths(tokens)
-        by_sequence = [map(len, even_cuts(length, self._peers.size)) for length in self._whole]
+        by_sequence = [map(len, even_shards(length, self._peers.size)) for length in self._whole]
         self._lengths = tuple(zip(*by_sequence, strict=True))
         self._runs = runs_of(self._lengths, order)
 
@@ -49,7 +49,7 @@ class Split:
     def gather(self, x: Tensor, dim: int) -> Tensor:
         """The whole tensor, from each rank's slice. Every rank calls it, and gets the result."""
 
-        def describe() -> tuple[Facts, None]:
+        def describe() -> tuple[CallInfo, None]:
             _check_length(x, dim, self.cu_seqlens[-1], "this rank's slice")
             self._peers.check_device(x.device)
             shape = list(x.shape)
@@ -65,7 +65,7 @@ class Split:
         shape[dim] = max(map(sum, self._lengths))
         padded = x.new_zeros(shape)
         padded.narrow(dim, 0, x.shape[dim]).copy_(x)
-        parts = self._peers.gather(padded)
+        parts = self._peers.all_gather(padded)
         runs = sorted(run for held in self._runs for run in held)
         return torch.cat([parts[run.rank].narrow(dim, run.row, run.length) for run in runs] or [x], dim)
 

@@ -17,7 +17,7 @@ from trt_attn.ops.contract import Op
 
 # An ONNX graph rounds in more places than PyTorch, such as between a product and its bias.
 TIMES_PYTORCH = 3.0
-_ONE_TOKEN = 10  # times the limit for all tokens together
+_SINGLE_TOKEN_FACTOR = 10  # times the limit for all tokens together
 
 Texts = str | float | Sequence[str | float] | None
 
@@ -29,49 +29,57 @@ class Tolerance:
     times: float | None = None
     fixed: float | None = None
 
-    def limit(self, own_error: float) -> float:
+    def limit(self, baseline_error: float) -> float:
         if self.fixed and not self.times:
             return self.fixed
-        return max((self.times or TIMES_PYTORCH) * own_error, FP32_ERROR, self.fixed or 0)
+        return max((self.times or TIMES_PYTORCH) * baseline_error, FP32_ERROR, self.fixed or 0)
 
-    def layer(self, exact: Tensor, plain: Tensor, trusted: bool = True, given: Tensor | None = None) -> ToleranceCheck:
-        """`plain` is PyTorch's result in the bundle's dtype. With `given`, errors are relative to what is added."""
-        if not (trusted and plain.isfinite().all()):  # PyTorch itself overflowed, so one rounding sets the standard.
-            largest = torch.finfo(plain.dtype).max
-            plain = torch.where(exact.abs() <= largest, exact.to(plain.dtype).to(exact.dtype), exact)
+    def layer(
+        self, reference: Tensor, baseline: Tensor, trusted: bool = True, given: Tensor | None = None
+    ) -> ToleranceCheck:
+        """`baseline` is PyTorch's result in the bundle's dtype. With `given`, errors are relative to what is added."""
+        if not (trusted and baseline.isfinite().all()):  # PyTorch overflowed, so use the reference, rounded once.
+            fits = reference.abs() <= torch.finfo(baseline.dtype).max
+            baseline = torch.where(fits, reference.to(baseline.dtype).to(reference.dtype), reference)
         if given is None:
-            return accuracy.within(self.limit(relative_error(plain, exact)), exact)
-        added = exact.double() - given.double()
-        by_token = partial(row_errors, expected=exact, scale=added if added.norm(dim=-1).median() > 0 else exact)
+            return accuracy.within(self.limit(relative_error(baseline, reference)), reference)
+        added = reference.double() - given.double()
+        scale = added if added.norm(dim=-1).median() > 0 else reference
+        by_token = partial(row_errors, expected=reference, scale=scale)
 
-        def error(actual: Tensor) -> float:  # The RMS over tokens, so that a few huge ones hide no others.
+        def error(actual: Tensor) -> float:  # RMS over tokens, so that outliers cannot dominate.
             return by_token(actual).square().mean().sqrt().item()
 
-        limit, own_worst = self.limit(error(plain)), by_token(plain).max().item()
-        return _for_each_token(lambda actual: Verdict("error", error(actual), limit), by_token, self.limit(own_worst))
+        limit, token_limit = self.limit(error(baseline)), self.limit(by_token(baseline).max().item())
+        return _for_each_token(lambda actual: Verdict("error", error(actual), limit), by_token, token_limit)
 
-    def glue(self, exact: Tensor) -> ToleranceCheck:
-        return accuracy.within(self.fixed, exact) if self.fixed else accuracy.correctly_rounded(exact)
+    def glue(self, reference: Tensor) -> ToleranceCheck:
+        return accuracy.within(self.fixed, reference) if self.fixed else accuracy.correctly_rounded(reference)
 
-    def op(self, op: Op, inputs: Sequence[Tensor], exact: Sequence[Tensor]) -> list[ToleranceCheck]:
-        judges = [accuracy.within(self.fixed, x) for x in exact] if self.fixed else op.tolerance_checks(inputs, exact)
-        if self.times and not self.fixed and op.ROUNDS_OPERANDS and op.precision != "fp32":
-            judges = [accuracy.within(judges[0](exact[0]).limit * self.times / accuracy.TIMES_PYTORCH, exact[0])]
-        return [_for_each_token(judge, partial(token_errors, exact=x)) for judge, x in zip(judges, exact, strict=True)]
+    def op(self, op: Op, inputs: Sequence[Tensor], reference: Sequence[Tensor]) -> list[ToleranceCheck]:
+        if self.fixed:
+            checks = [accuracy.within(self.fixed, x) for x in reference]
+        else:
+            checks = op.tolerance_checks(inputs, reference)
+            if self.times and op.ROUNDS_OPERANDS and op.precision != "fp32":
+                limit = checks[0](reference[0]).limit * self.times / accuracy.TIMES_PYTORCH
+                checks = [accuracy.within(limit, reference[0])]
+        pairs = zip(checks, reference, strict=True)
+        return [_for_each_token(check, partial(token_errors, reference=x)) for check, x in pairs]
 
 
-def token_errors(actual: Tensor, exact: Tensor) -> Tensor:
+def token_errors(actual: Tensor, reference: Tensor) -> Tensor:
     """Of a fused op's output, for each sample's tokens in turn."""
-    return row_errors(actual.flatten(2), exact.flatten(2))
+    return row_errors(actual.flatten(2), reference.flatten(2))
 
 
-def _for_each_token(judge: ToleranceCheck, by_token: Callable[[Tensor], Tensor], least: float = 0) -> ToleranceCheck:
+def _for_each_token(check: ToleranceCheck, by_token: Callable[[Tensor], Tensor], least: float = 0) -> ToleranceCheck:
     """Among the 16,896 tokens of a large image, one that is wholly wrong adds less error than rounding does."""
 
     def strict(actual: Tensor) -> Verdict:
-        if not (verdict := judge(actual)) or verdict.measure != "error":
+        if not (verdict := check(actual)) or verdict.measure != "error":
             return verdict
-        worst = Verdict("token", by_token(actual).max().item(), max(_ONE_TOKEN * verdict.limit, least))
+        worst = Verdict("token", by_token(actual).max().item(), max(_SINGLE_TOKEN_FACTOR * verdict.limit, least))
         return verdict if worst else worst
 
     return strict

@@ -22,7 +22,7 @@ from trt_attn.models import Family
 Visitor = Callable[[str, dict[str, Any]], Any]
 
 
-def widened(values: Any, dtype: torch.dtype) -> Any:
+def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
 
 
@@ -50,11 +50,12 @@ class StreamedModel:
             block.to("meta")
 
     def call(self, block: nn.Module, arguments: Mapping[str, Any]) -> list[Tensor]:
-        """diffusers' own forward, past the visitor."""
+        """Run diffusers' own `forward` of that block, which `run` has replaced with the visitor."""
         with self.arithmetic():
             return tree_leaves(type(block).forward(block, **arguments))
 
     def arithmetic(self) -> Any:
+        """The context in which PyTorch computes as this dtype should."""
         return {2: _ProductsInFp32, 4: nullcontext, 8: _Float64}[self.dtype.itemsize]()
 
     def run(self, arguments: Mapping[str, Any], visit: Visitor) -> tuple[Tensor, Calls]:
@@ -81,8 +82,8 @@ class _Abandoned(Exception):
     pass
 
 
-class PausedRun:
-    """A run that waits at each block for its outputs, so that runs in two dtypes can go through the model abreast.
+class SteppedRun:
+    """A run that waits at each block for its outputs, so that runs in two dtypes can advance in lockstep.
 
     diffusers' `forward` cannot yield, so it waits in a thread. Only one side works at a time.
     """
@@ -93,7 +94,7 @@ class PausedRun:
         self._thread = Thread(target=self._run, args=(model, arguments), daemon=True)
         self.at: Any = None  # the arguments of the next block; after the last, what `StreamedModel.run` returns
 
-    def __enter__(self) -> "PausedRun":
+    def __enter__(self) -> "SteppedRun":
         self._thread.start()
         self._wait()
         return self
@@ -129,7 +130,7 @@ class _ProductsInFp32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__) and args[0].itemsize == 2:
-            return func(*widened(args, torch.float32), **widened(kwargs or {}, torch.float32)).to(args[0].dtype)
+            return func(*cast_floats(args, torch.float32), **cast_floats(kwargs or {}, torch.float32)).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 

@@ -18,40 +18,42 @@ _COLUMNS = 120  # of a breakdown's map
 @dataclass(frozen=True)
 class Output:
     actual: Tensor
-    exact: Tensor
-    judge: ToleranceCheck
+    reference: Tensor
+    tolerance: ToleranceCheck
 
     def verdict(self) -> Verdict:
         """A wrong shape must not broadcast its way to a pass."""
-        if self.actual.shape != self.exact.shape:
-            return Verdict("error", math.inf, self.judge(self.exact).limit)
-        return self.judge(self.actual)
+        if self.actual.shape != self.reference.shape:
+            return Verdict("error", math.inf, self.tolerance(self.reference).limit)
+        return self.tolerance(self.actual)
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckId:
+    """Where a check belongs in the report. The fields are those of `Layer`."""
+
     stage: str
     path: str
     kind: str
     view: str = "isolated"
 
 
-class Ledger:
+class Results:
     def __init__(self, report: Report, head_dim: int) -> None:
         self.report, self.head_dim = report, head_dim
 
-    def add(self, check: Check, output: str, verdict: Verdict, remedy: Callable[[], str]) -> None:
+    def add(self, check: CheckId, output: str, verdict: Verdict, remedy: Callable[[], str]) -> None:
         if not verdict and self.report.passed:
             self.report.remedy = remedy()
         numbers = verdict.measure, verdict.value, verdict.limit, bool(verdict)
         self.report.layers.append(Layer(check.path, check.kind, check.view, check.stage, output, *numbers))
 
-    def judge(self, check: Check, outputs: Mapping[str, Output], remedy: Callable[[], str]) -> None:
-        """Record the output that comes nearest to its limit."""
-        # Polygraphy's statistics go wrong in 16 bits, so it gets wide copies; the judges need the real dtype.
+    def compare(self, check: CheckId, outputs: Mapping[str, Output], remedy: Callable[[], str]) -> None:
+        """Check each output, and add the one that comes nearest to its limit."""
+        # Polygraphy's statistics go wrong in 16 bits, so it gets fp32 copies; the tolerance checks need the real dtype.
         sides = {
             self.report.backend: {name: each.actual.float() for name, each in outputs.items()},
-            "pytorch": {name: each.exact for name, each in outputs.items()},
+            "pytorch": {name: each.reference for name, each in outputs.items()},
         }
         paired = RunResults([(side, [IterationResult(each, runner_name=side)]) for side, each in sides.items()])
         verdicts: dict[str, Verdict] = {}
@@ -64,17 +66,17 @@ class Ledger:
         passed = Comparator.compare_accuracy(paired, compare_func=compare_func)
         name = max(verdicts, key=lambda name: (not verdicts[name], verdicts[name].value / verdicts[name].limit))
         worst = outputs[name]
-        if not passed and not self.report.breakdown and worst.actual.shape == worst.exact.shape:
+        if not passed and not self.report.breakdown and worst.actual.shape == worst.reference.shape:
             self.report.breakdown = self._breakdown(check, name, worst)
         self.add(check, name, verdicts[name], remedy)
 
-    def _breakdown(self, check: Check, name: str, output: Output) -> Breakdown:
-        actual, exact = (self._by_token_and_head(x.double()) for x in (output.actual, output.exact))
-        squares = (actual - exact).square().mean((0, 3)) / exact.square().mean().clamp(min=1e-300)
+    def _breakdown(self, check: CheckId, name: str, output: Output) -> Breakdown:
+        actual, reference = (self._by_token_and_head(x.double()) for x in (output.actual, output.reference))
+        squares = (actual - reference).square().mean((0, 3)) / reference.square().mean().clamp(min=1e-300)
         tokens = len(squares)
         runs = torch.stack([part.mean(0) for part in squares.split(-(-tokens // _COLUMNS))], 1)
         by_token, by_head, cells = (x.sqrt().tolist() for x in (squares.mean(1), squares.mean(0), runs))
-        return Breakdown(check.path, check.kind, name, output.exact.ndim == 4, by_token, by_head, cells)
+        return Breakdown(check.path, check.kind, name, output.reference.ndim == 4, by_token, by_head, cells)
 
     def _by_token_and_head(self, x: Tensor) -> Tensor:
         """As `[batch, tokens, heads, channels]`. Outside attention, a head is that many neighbouring channels."""

@@ -1,0 +1,211 @@
+"""Runs each stage's subgraph on the backend, and compares its outputs with PyTorch's."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from trt_attn import progress
+from trt_attn.comparison import remedies
+from trt_attn.comparison.backends import Backend, Feed
+from trt_attn.comparison.determinism import changed_shares, in_larger_batch
+from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.results import CheckId, Output, Results
+from trt_attn.comparison.tolerances import Tolerances
+from trt_attn.comparison.weights import worst_differences
+from trt_attn.errors import RequirementError, TrtAttnError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import StageRecord
+from trt_attn.ops import dtypes
+from trt_attn.ops.accuracy import Verdict
+from trt_attn.ops.nodes import cut
+
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|failed to allocate|CUDA error: 2\b", re.IGNORECASE)
+
+
+class CannotRun(RequirementError):
+    """The backend could not run a subgraph."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A stage's inputs, and PyTorch's outputs: the baseline in the bundle's dtype, the reference in a wider one."""
+
+    inputs: Feed
+    baseline: Feed
+    reference: Feed
+
+
+@dataclass
+class Expectations:
+    """PyTorch's results for one stage, keyed by the stage's own names."""
+
+    isolated: Case
+    accumulated_reference: Feed = field(default_factory=dict)  # from the reference run's own earlier outputs
+    small_residual: Case | None = None  # with the residual streams scaled down to the size of what is added
+    ops: Sequence[OpCase] = ()
+    overflow: tuple[str, float] | None = None
+
+
+class StageComparator:
+    def __init__(
+        self, bundle: Bundle, checkpoint: Checkpoint, backend: Backend, tolerances: Tolerances, results: Results
+    ) -> None:
+        self.bundle, self.checkpoint, self.backend = bundle, checkpoint, backend
+        self.tolerances, self.results = tolerances, results
+        self.model, self.options = bundle.load_model(check_stages=True), bundle.manifest.options
+        self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
+
+    def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> dict[str, Tensor]:
+        """Check a stage, and return its outputs for `ours`, the backend's own values so far."""
+        path, names = record.path, record.outputs
+        subgraph = self._cut(path, record.inputs, names)
+        self._weights(path, subgraph)
+        for case in expected.ops:
+            self._op(path, case, expected.overflow)
+        cases = [each for each in (expected.isolated, expected.small_residual) if each]
+        feeds = [_renamed(feed, record.inputs) for feed in (ours, *(case.inputs for case in cases))]
+        with self._running(path):
+            outputs = self.backend.run(subgraph, feeds)
+        accumulated, *actual = ({name: each[value] for name, value in names.items()} for each in outputs)
+        self.overflowed |= bool(expected.overflow)
+        self._layer(record, expected, list(zip(cases, actual, strict=True)), accumulated)
+        return accumulated
+
+    def shipped(self, case: Case) -> None:
+        report, reason = self.results.report, self.backend.too_large()
+        try:
+            if not reason:
+                self._shipped(case)
+        except CannotRun as error:
+            if not _OUT_OF_MEMORY.search(reason := f"{type(error.__cause__).__name__}: {error.__cause__}"):
+                raise
+        if reason:
+            what = "The whole graph's repeats were" if report.complete else "The as-shipped view was"
+            report.notes.append(f"{what} not run: {reason.strip().rstrip('.')}.")
+
+    def _shipped(self, case: Case) -> None:
+        """Also runs the inputs in a larger batch, since the other views see only one batch size."""
+        batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[0] == "batch"]
+        reference, baseline, feeds = case.reference["sample"], case.baseline["sample"], [case.inputs]
+        if (batch := len(reference) + 1) <= self.backend.bounds.get("batch", [batch])[-1]:
+            feeds.append(in_larger_batch(case.inputs, batched, 1, 0))
+        with progress.task("Running the whole model as shipped"), self._running("the whole model"):
+            actual, *larger = self.backend.run_whole(self.model, feeds)
+        within = self.tolerances.up_to().layer(reference, baseline, not self.overflowed)
+        outputs = {"sample": Output(actual["sample"], reference, within)}
+        outputs |= {f"sample (in a batch of {batch})": Output(each["sample"][1:], reference, within) for each in larger}
+
+        def remedy() -> str:
+            if outputs["sample"].verdict():
+                return remedies.BATCH.format(batch)
+            return self._range(None, actual) or remedies.for_shipped(self.backend.name)
+
+        self.results.compare(CheckId("", "", "model", "shipped"), outputs, remedy)
+        if self.options.deterministic:
+            with progress.task("Repeating the whole model"), self._running("the whole model"):
+                shares = changed_shares(self.backend, self.model, case.inputs, batched, actual, whole=True)
+                self.results.report.whole_graph_repeats = {way: not share for way, share in shares}
+
+    def _weights(self, path: str, subgraph: ir.Model) -> None:
+        if differences := worst_differences(subgraph, self.bundle.path, self.checkpoint):
+            worst = max(differences, key=lambda each: each.error)
+            limit = self.tolerances[path].limit(torch.finfo(dtypes.TORCH[self.options.dtype]).eps / 2)
+            self.results.add(
+                CheckId(path, path, "weights"),
+                worst.key,
+                Verdict("error", worst.error, limit),
+                lambda: remedies.for_weights(worst, bool(self.checkpoint.loras)),
+            )
+
+    def _op(self, block: str, case: OpCase, overflow: tuple[str, float] | None) -> None:
+        path, names = case.record.path, list(case.record.outputs.values())
+        check, subgraph = CheckId(block, path, case.op.name), self._cut(path, case.record.inputs, case.record.outputs)
+        if broken := case.broken_promise(subgraph):
+            self.results.add(check, broken[0], Verdict("promise", 1, 0), lambda: remedies.for_promise(*broken))
+        with self._running(path):
+            (actual,) = self.backend.run(subgraph, [case.feed])
+        ours = [actual[name] for name in names]
+
+        def remedy() -> str:
+            if not all(x.isfinite().all() for x in ours):
+                return str(self._range(overflow, actual))
+            return remedies.for_op(case.op, block, list(case.inputs.values()), ours, case.reference)
+
+        labels = [f"{path}.{name}" for name in case.record.outputs]
+        self.results.compare(
+            check, dict(zip(labels, map(Output, ours, case.reference, case.checks), strict=True)), remedy
+        )
+        if case.op.deterministic:
+            with self._running(path):
+                shares = dict(changed_shares(self.backend, subgraph, case.feed, case.batched, actual))
+            way = next((way for way, share in shares.items() if share), "")
+            verdict = Verdict("changed", max(shares.values()), 0)
+            self.results.add(
+                replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
+            )
+
+    def _layer(
+        self, record: StageRecord, expected: Expectations, runs: Sequence[tuple[Case, Feed]], accumulated: Feed
+    ) -> None:
+        path, names = record.path, record.outputs
+        kind = record.kind if record.kind in ("block", "glue") else "module"
+        check, tolerance = CheckId(path, path, kind), self.tolerances[path]
+        outputs = {}
+        for (case, actual), suffix in zip(runs, ("", " (small residual)"), strict=False):
+            for name in names:
+                reference, given = case.reference[name], case.inputs[name] if kind == "block" else None
+                within = (
+                    tolerance.glue(reference)
+                    if kind == "glue"
+                    else tolerance.layer(reference, case.baseline[name], not expected.overflow, given)
+                )
+                outputs[names[name] + suffix] = Output(actual[name], reference, within)
+
+        def remedy() -> str:
+            tokens = sum(expected.isolated.baseline[name].shape[1] for name in names)
+            other = remedies.GLUE if kind == "glue" else remedies.for_layer(record, tokens)
+            return self._range(expected.overflow, runs[0][1]) or other
+
+        self.results.compare(check, outputs, remedy)
+        if accumulated_reference := expected.accumulated_reference:
+            baseline, trusted = expected.isolated.baseline, not self.overflowed
+            checks = {
+                name: self.tolerances.up_to(path).layer(accumulated_reference[name], baseline[name], trusted)
+                for name in names
+            }
+            self.results.compare(
+                replace(check, view="accumulated"),
+                {names[name]: Output(accumulated[name], accumulated_reference[name], checks[name]) for name in names},
+                lambda: self._range(expected.overflow, accumulated) or remedies.DRIFT,
+            )
+
+    def _range(self, overflow: tuple[str, float] | None, outputs: Feed) -> str | None:
+        return remedies.for_range(self.options.dtype, overflow, list(outputs.values()))
+
+    def _cut(self, path: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> ir.Model:
+        try:
+            return cut(self.model, list(inputs.values()), list(outputs.values()))
+        except ValueError as error:
+            raise CannotRun(
+                f"{path} in model.onnx no longer matches the manifest ({error}). Export the model again."
+            ) from error
+
+    @contextmanager
+    def _running(self, what: str) -> Iterator[None]:
+        """The runtimes' exceptions share no base class, and do not say which layer was running."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).strip().rstrip(".")
+            advice = "" if isinstance(error, TrtAttnError) else " If model.onnx was edited, export the model again."
+            raise CannotRun(f"{self.backend.name} could not run {what}: {cause}.{advice}") from error
+
+
+def _renamed(values: Feed, names: Mapping[str, str]) -> Feed:
+    return {value: values[name] for name, value in names.items()}

@@ -1,0 +1,213 @@
+"""Steps through the model, and gives the comparator PyTorch's results for each stage.
+
+Three runs advance in lockstep, so nothing is kept from earlier blocks: the baseline (PyTorch in the bundle's dtype),
+the reference (PyTorch in fp32 or fp64), and the backend on its own outputs. Isolated checks use the baseline's inputs.
+"""
+
+import ctypes
+from collections.abc import Collection, Mapping, Set
+from contextlib import ExitStack
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trt_attn import progress
+from trt_attn.comparison.backends import Feed
+from trt_attn.comparison.comparator import Case, Expectations, StageComparator
+from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.pytorch_model import SteppedRun, StreamedModel, cast_floats
+from trt_attn.comparison.taps import AttentionTap, OverflowDetector
+from trt_attn.exporter.families.base import FamilyExporter
+from trt_attn.exporter.options import promises
+from trt_attn.formats.manifest import Manifest, StageRecord
+from trt_attn.models.attention import projections
+from trt_attn.ops import dtypes
+
+_LARGE_RESIDUAL = 4  # times the size of what a block adds
+
+Arguments = Mapping[str, Any]  # of a diffusers model or block
+Values = dict[str, Tensor]
+LayerOutputs = dict[str, list[str]]
+
+
+def layers_of(manifest: Manifest, family: FamilyExporter) -> LayerOutputs:
+    """The path of each layer in running order, with the names of its outputs."""
+    layers: LayerOutputs = {}
+    for name, path in family.stages(manifest.options)[0].producers.items():
+        layers.setdefault(path, []).append(name)
+    return layers | {record.path: list(record.outputs) for record in manifest.stages[1:]}
+
+
+class LayerwiseComparison:
+    def __init__(
+        self, comparator: StageComparator, family: FamilyExporter, layers: LayerOutputs, chosen: Set[str]
+    ) -> None:
+        self.comparator, self.family, self.layers, self.chosen = comparator, family, layers, chosen
+        self.stages = comparator.bundle.manifest.stages
+        self.records = {record.path: record for record in self.stages}
+        dtype = dtypes.TORCH[comparator.options.dtype]
+        with progress.task("Loading the checkpoint"):
+            self.baseline = StreamedModel(comparator.checkpoint, family, dtype)
+            wider = torch.float64 if dtype == torch.float32 else torch.float32
+            self.reference = StreamedModel(comparator.checkpoint, family, wider)
+        self.baseline_values: Values = {}  # the latest of each name
+        self.backend_values: Values = {}
+
+    def run(self, arguments: Arguments, inputs: Feed) -> Case | None:
+        """Check the chosen layers. If that is all of them, returns the whole model's case."""
+        upcast, head = self._upcast(arguments), self.stages[-1]
+        self.baseline_values, self.backend_values = dict(inputs), dict(inputs)
+        self._embeddings(arguments)
+        order = list(self.layers)
+        last = max(map(order.index, self.chosen))
+        blocks = [path for path in self.baseline.blocks if order.index(path) <= last]
+        with SteppedRun(self.baseline, arguments) as baseline, SteppedRun(self.reference, upcast) as reference:
+            with progress.task("Checking each block", len(blocks)) as advance:
+                for path in blocks:
+                    self._check_glue_before(path, self.family.block_inputs(path, baseline.at))
+                    self._block(self.records[path], baseline, reference)
+                    _release_freed_memory()
+                    advance(1)
+            if rest := list(self.baseline.blocks)[len(blocks) :]:
+                self._check_glue_before(rest[0], self.family.block_inputs(rest[0], baseline.at))
+                return None
+            whole, calls = Case(inputs, {"sample": baseline.at[0]}, {"sample": reference.at[0]}), baseline.at[1]
+
+        self._check_glue_before(head.path, self.family.head_inputs(calls))
+        if head.path in self.chosen:
+            given, detector = _pick(self.baseline_values, head.inputs), self._detector()
+            with self.reference.arithmetic(), detector.over(module := self.family.head(self.reference.model)):
+                isolated = Case(given, whole.baseline, {"sample": module(self._upcast(list(given.values())))})
+            self._check(head, Expectations(isolated, whole.reference, overflow=detector.found))
+        return whole if len(self.chosen) == len(order) else None
+
+    def _check(self, record: StageRecord, expected: Expectations) -> None:
+        self.backend_values |= self.comparator.stage(record, expected, self.backend_values)
+
+    def _upcast(self, values: Any) -> Any:
+        return cast_floats(values, self.reference.dtype)
+
+    def _detector(self) -> OverflowDetector:
+        return OverflowDetector(self.baseline.dtype == torch.float16)
+
+    def _embeddings(self, arguments: Arguments) -> None:
+        record, own = self.stages[0], [path for path in self.layers if path not in self.records]
+        baseline = self._embedded(self.baseline, arguments, own)
+        reference = self._embedded(self.reference, self._upcast(arguments), own)
+        case = Case(_pick(self.baseline_values, record.inputs), baseline, reference)
+        self.baseline_values |= _pick(baseline, record.outputs)
+        self.backend_values |= self.baseline_values
+        for path in (path for path in own if path in self.chosen):  # The stage holds several modules.
+            part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, self.layers[path])})
+            (detector := self._detector()).see(path, _pick(reference, self.layers[path]))
+            self.backend_values |= self.comparator.stage(part, Expectations(case, overflow=detector.found), case.inputs)
+
+    def _embedded(self, model: StreamedModel, arguments: Arguments, own: list[str]) -> Values:
+        """The first value of each name, from a run in which the blocks change nothing."""
+        seen: Values = {}
+
+        def skip(path: str, arguments: Arguments) -> list[Tensor]:
+            inputs = self.family.block_inputs(path, arguments)
+            seen.update(inputs | seen)
+            return [inputs[name] for name in self.family.block_outputs(list(self.records[path].outputs))]
+
+        _, calls = model.run(arguments, skip)
+        # A value that no block takes unchanged is read from the module that makes it.
+        outputs = {name: calls[path][1] for path in own for name in self.layers[path]}
+        return outputs | self.family.head_inputs(calls) | seen
+
+    def _check_glue_before(self, path: str, observed: Feed) -> None:
+        """`observed` has a stage's inputs in the baseline. The glue stages just before it must make exactly those."""
+        earlier = reversed(self.stages[: list(self.records).index(path)])
+        for glue in reversed(list(takewhile(lambda stage: stage.kind == "glue", earlier))):
+            given = _pick(self.baseline_values, glue.inputs)
+            outputs = self.family.to_stage({**self.baseline_values, **observed}, glue.outputs)
+            self.baseline_values |= outputs
+            if glue.path in self.chosen:
+                self._check(glue, Expectations(Case(given, outputs, cast_floats(outputs, torch.float32))))
+            else:
+                self.backend_values |= outputs
+        self.baseline_values |= observed
+
+    def _block(self, record: StageRecord, baseline: SteppedRun, reference: SteppedRun) -> None:
+        if record.path not in self.chosen:  # Only the baseline runs it, and the other two continue from its outputs.
+            with self.baseline.loaded(record.path):
+                outputs = self._call(self.baseline, record, baseline.at)
+        if record.path in self.chosen or not _finite(outputs):  # An overflow here must not be blamed on a chosen layer.
+            self._check(record, expected := self._expectations(record, baseline.at, reference.at))
+            outputs, accumulated = dict(expected.isolated.baseline), expected.accumulated_reference
+            if not _finite(outputs):  # Keep the later isolated checks meaningful.
+                dtype, largest = self.baseline.dtype, torch.finfo(self.baseline.dtype).max
+                outputs = {n: x.clamp(-largest, largest).to(dtype) for n, x in expected.isolated.reference.items()}
+        else:
+            self.backend_values, accumulated = self.backend_values | outputs, self._upcast(outputs)
+        returned = self.family.to_block(outputs, baseline.at)
+        self.baseline_values |= outputs | returned
+        baseline.resume(list(returned.values()))
+        reference.resume(list(self.family.to_block(accumulated, reference.at).values()))
+
+    def _call(self, model: StreamedModel, record: StageRecord, arguments: Arguments) -> Values:
+        """The stage's outputs, from diffusers' block, which must be loaded."""
+        names, outputs = list(record.outputs), model.call(model.blocks[record.path], arguments)
+        return self.family.to_stage(dict(zip(self.family.block_outputs(names), outputs, strict=True)), names)
+
+    def _expectations(self, record: StageRecord, arguments: Arguments, reference_arguments: Arguments) -> Expectations:
+        path, given, detector = record.path, _pick(self.baseline_values, record.inputs), self._detector()
+        with self.reference.loaded(path) as block:
+            with detector.over(block, path):
+                reference = self._call(self.reference, record, self._upcast(arguments))
+            detector.see(path, reference)
+            accumulated = self._call(self.reference, record, reference_arguments)
+            if small := _small_residual(_pick(given, record.outputs), reference):
+                swaps = {id(self.baseline_values[n]): x for n, x in self.family.to_block(small, arguments).items()}
+                small_arguments = tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
+                small_reference = self._call(self.reference, record, self._upcast(small_arguments))
+
+        with self.baseline.loaded(path):
+            small_case = None
+            if small:
+                small_case = Case(given | small, self._call(self.baseline, record, small_arguments), small_reference)
+            taps = {op.path: self._tap(op.path) for op in record.ops}
+            with ExitStack() as recordings:
+                for tap in taps.values():
+                    recordings.enter_context(tap.recording())
+                baseline = self._call(self.baseline, record, arguments)
+            tables, tolerance = _pick(given, ("cos", "sin")), self.comparator.tolerances[path]
+            asked = promises(self.comparator.options, path)
+            with self.baseline.arithmetic():
+                ops = [OpCase.observed(op, asked, taps[op.path], tables, tolerance) for op in record.ops]
+        return Expectations(Case(given, baseline, reference), accumulated, small_case, ops, detector.found)
+
+    def _tap(self, path: str) -> AttentionTap:
+        module = self.baseline.model.get_submodule(path)
+        return AttentionTap(module, [name for names in projections(module).values() for name in names])
+
+
+def _small_residual(streams: Feed, reference: Feed) -> Values:
+    """The streams with each token scaled down to the size of what the block adds to it, if they are much larger.
+
+    The rounding error of a large residual stream would hide a fault in the block's update. A block normalises each
+    token first, so it computes nearly the same update for the small stream, where the fault shows.
+    """
+    shares = {name: (reference[name] - x).norm(dim=-1) / x.float().norm(dim=-1) for name, x in streams.items()}
+    if not any(share.nanmedian() < 1 / _LARGE_RESIDUAL for share in shares.values()):
+        return {}
+    scales = {name: share.nan_to_num(1).clamp(2**-14, 1).log2().round().exp2() for name, share in shares.items()}
+    return {name: (x * scales[name][..., None]).to(x.dtype) for name, x in streams.items()}
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps freed memory that lies below anything still in use, and so would grow with each block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _finite(values: Feed) -> bool:
+    return all(x.isfinite().all() for x in values.values())
+
+
+def _pick(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: values[name] for name in names}
