@@ -25,12 +25,13 @@ REPORT ?= gpu-check.md
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check --report "$(REPORT)"
 
-# mypy cannot follow the package-dir mapping, so it checks a copy in the installed layout.
+# mypy and import-linter cannot follow the package-dir mapping, so they check a copy in the installed layout.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed
 	cp -r trt_attn build/typed/ && cp -r exporter plugins build/typed/trt_attn/
+	cd build/typed && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trt_attn
 
 wheel-check: $(INSTALLED)

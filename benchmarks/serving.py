@@ -23,8 +23,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import to_numpy
-from trt_attn.backends.choice import open_runner
-from trt_attn.backends.runner import Runner
+from trt_attn.backends.step import Step, open_step
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import Server
 from trt_attn.tools.demo_models import seeded_flux
@@ -36,7 +35,7 @@ MIXED = ((1, 64, 16), (1, 256, 77), (2, 144, 33), (1, 576, 128), (1, 1024, 512))
 TIMED = ((1, 256, 77), (1, 1024, 512), (1, 2304, 512), (1, 4096, 512))
 
 
-def request(runner: Runner, shape: tuple[int, ...], seed: int) -> Any:
+def request(runner: Step, shape: tuple[int, ...], seed: int) -> Any:
     dimensions = dict(zip(("batch", "image_tokens", "text_tokens"), shape, strict=True))
     return feed_for(runner.signature.inputs, seed, **dimensions)
 
@@ -66,7 +65,7 @@ def resident_mib(server: Server) -> float:
     return sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 2**20
 
 
-def under_load(server: Server, runner: Runner, clients: int, count: int) -> bool:
+def under_load(server: Server, runner: Step, clients: int, count: int) -> bool:
     """Every request has inputs of its own, so an answer that went to another client cannot match."""
     feeds = [request(runner, MIXED[seed % len(MIXED)], seed) for seed in range(count)]
     start = time.perf_counter()
@@ -97,7 +96,7 @@ def under_load(server: Server, runner: Runner, clients: int, count: int) -> bool
     return not errors and not wrong and fifths[-1] <= fifths[0] * (1 + MEMORY_GROWTH)
 
 
-def overhead(server: Server, runner: Runner, rounds: int = 25) -> bool:
+def overhead(server: Server, runner: Step, rounds: int = 25) -> bool:
     """The ways take turns, with a pause in which the last one's threads stop spinning."""
     ways = {"in process": lambda feed: runner(feed).cpu()} | {name: connect(server, name) for name in PROTOCOLS}
     print("| Image + text tokens | In process | gRPC | HTTP |\n|---|---|---|---|")
@@ -129,7 +128,7 @@ def main() -> None:
         if (bundle := options.bundle) is None:
             seeded_flux().save_pretrained(source := Path(scratch, "checkpoint"))
             bundle = trt_attn.export(source, Path(scratch, "bundle"))
-        runner = open_runner(Bundle.open(bundle))
+        runner = open_step(Bundle.open(bundle))
         repository = trt_attn.deploy(bundle, Path(scratch, "repository"), runtime=runner.backend, transformer_only=True)
         with trt_attn.serve(repository, http_port=0, grpc_port=0, metrics_port=0) as server:
             met = [under_load(server, runner, options.clients, options.requests), overhead(server, runner)]

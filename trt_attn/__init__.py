@@ -1,6 +1,6 @@
 """FLUX from PyTorch to TensorRT and ONNX Runtime, with fused attention and layer-by-layer proof.
 
-The names in `__all__` are the public interface, with `plugins.ort.library_path` and `plugins.tensorrt.register`.
+The names in `__all__` are the public interface, with those of `parallel`, `plugins.ort` and `plugins.tensorrt`.
 They load on first use, so the kernels need neither diffusers nor an ONNX runtime.
 """
 

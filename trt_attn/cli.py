@@ -97,8 +97,16 @@ def build(
         str | None, _option("N[..N]", "Batch sizes; by default 1..4, or 1..2 for the largest models.")
     ] = None,
     text_tokens: Annotated[str | None, _option("N[..N]", "Prompt lengths; by default 1..512.")] = None,
-    attention: Annotated[str | None, _option("plugin|native", "Our kernel (default), or TensorRT's own.")] = None,
-    launcher: Annotated[str, _option("aot|cupy", "Embed the kernels, or launch them from Python.")] = "aot",
+    attention: Annotated[
+        str,
+        _option(
+            "auto|plugin|native|stock", "The fastest as timed here; our kernels; TensorRT's attention; no plugins."
+        ),
+    ] = "auto",
+    launcher: Annotated[
+        str,
+        _option("auto|library|aot|cupy", "What launches our kernels: by default the C++ library, if it proves itself."),
+    ] = "auto",
     frames: Annotated[
         str | None, _option("N[..N]", "A video model's frame counts; by default up to its usual.")
     ] = None,

@@ -38,6 +38,11 @@ def current_gpu() -> Gpu:
     return gpus()[int(device) if status == driver.CUresult.CUDA_SUCCESS else 0]
 
 
+def default_archs() -> list[str]:
+    """What to compile for: this machine's GPUs, or without any, every usual one."""
+    return list(dict.fromkeys(gpu.arch for gpu in gpus())) or ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
+
+
 def _describe(index: int) -> Gpu:
     device, attribute = _checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
     major = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))

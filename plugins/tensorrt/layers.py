@@ -1,7 +1,6 @@
-"""What each plugin layer offers and runs, and how a graph's nodes are made ready for them. Needs no TensorRT."""
+"""What each Python plugin layer offers and runs, and how a graph's nodes are made ready for them. Needs no TensorRT."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import islice
@@ -10,13 +9,12 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import DOMAIN, VERSION, Op, Spec
 from trt_attn.ops.nodes import fused_nodes, node_attributes, plugin_namespace, read_node
 from trt_attn.plugins.cuda import attention, compiler, selfcheck
 from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.plan import plan
-from trt_attn.plugins.cuda.variant import Shapes, Target, Variant
+from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Shapes, Target, Variant
 
 log = logging.getLogger(__name__)
 
@@ -134,23 +132,14 @@ def prepare_nodes(graph: ir.Graph, gpu: Gpu, aot: bool) -> None:
             node.replace_input_with(len(specs), records)
             attributes["plugin_namespace"] += QUANTIZED
         node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
-        if isinstance(op, FlashAttention) and (advice := _advice(op, specs, best, gpu)):
-            _advise(advice)
-
-
-def _advice(op: FlashAttention, inputs: Sequence[Spec], best: Variant, gpu: Gpu) -> str | None:
-    unlimited = Target.of(gpu.arch)
-    lowerable = not op.deterministic and op.precision != "fp32"
-    if unlimited.number // 10 in (10, 11) and lowerable:
-        return f"On {gpu.arch}, TensorRT's own attention is expected to be faster than ours. Try --attention native."
-    if unlimited.number == 90 and plan(op, inputs, unlimited)[0].shared_bytes > best.shared_bytes:
-        return (
-            "Embedded kernels get 48 KB of shared memory, too little for our largest Hopper tiles. --launcher cupy has "
-            "no such limit; `trt-attn bench` times both beside TensorRT's own attention."
-        )
-    return None
+        unlimited = Target.of(gpu.arch)
+        if aot and unlimited.number == 90 and plan(op, specs, unlimited)[0].shared_bytes > DEFAULT_SHARED:
+            _warn_of_small_tiles()
 
 
 @cache
-def _advise(advice: str) -> None:
-    log.warning("%s", advice)
+def _warn_of_small_tiles() -> None:
+    log.warning(
+        "With --launcher aot, kernels get 48 KB of shared memory, too little for our largest Hopper tiles. "
+        "--launcher library has no such limit."
+    )

@@ -182,7 +182,7 @@ def test_a_model_too_large_for_memory_is_reported_as_not_run(shared_bundle, monk
     [
         ({"size": "100x96"}, "cannot patch 100x96"),
         ({"backend": "openvino"}, "Unknown backend 'openvino'"),
-        ({"backend": "tensorrt"}, "needs TensorRT and a GPU"),
+        ({"backend": "tensorrt"}, "Cannot use tensorrt: no NVIDIA GPU"),
         ({"backend": "ort-cuda"}, "needs an NVIDIA GPU"),
         ({"layers": "transformer_blocks.2"}, "matches no layer.*single_transformer_blocks.N"),
         ({"layers": ""}, "--layers is empty"),

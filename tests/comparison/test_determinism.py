@@ -3,7 +3,7 @@ import torch
 
 from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, compare, failures
-from trt_attn.comparison import backends
+from trt_attn.backends.base import Backend
 
 WAYS = ["on a rerun", "in a batch of 2", "in a batch of 3", "on 1 thread", "on 3 threads"]
 
@@ -31,7 +31,7 @@ def test_other_bundles_promise_nothing(shared_bundle):
     ],
 )
 def test_one_changed_bit_fails_the_op(variant, monkeypatch, way, strikes):
-    run = backends.Backend.run
+    run = Backend.run
 
     def unsteady(self, piece, feeds, threads=0):
         results = run(self, piece, feeds, threads)
@@ -39,7 +39,7 @@ def test_one_changed_bit_fails_the_op(variant, monkeypatch, way, strikes):
             next(iter(results[-1].values())).view(torch.int16)[:, 5, 0, 0] ^= 1
         return results
 
-    monkeypatch.setattr(backends.Backend, "run", unsteady)
+    monkeypatch.setattr(Backend, "run", unsteady)
     report = compare(variant("promised")[0], layers=BLOCK)
     assert (failures(report), failures(report, "determinism")) == ([], [(ATTN, "FlashAttention")])
     assert (report.first_failure, f"its bits changed {way}" in report.remedy) == (ATTN, True)

@@ -9,7 +9,8 @@ import torch
 from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, change_weight, compare, failures, set_attribute, swap_inputs
 from trt_attn import TrtAttnError
-from trt_attn.comparison import backends, remedies
+from trt_attn.backends.base import Backend
+from trt_attn.comparison import remedies
 from trt_attn.ops import FlashAttention
 
 NORM, ATTENTION = (ATTN, "FusedQKNormRope"), (ATTN, "FlashAttention")
@@ -134,9 +135,9 @@ def test_sums_in_16_bits_are_called_too_low_a_precision():
 
 
 def test_a_fault_only_in_the_whole_graph_is_blamed_on_no_layer(shared_bundle, monkeypatch):
-    run_whole = backends.Backend.run_whole
+    run_whole = Backend.run_whole
     monkeypatch.setattr(
-        backends.Backend, "run_whole", lambda *given: [{"sample": x["sample"] * 1.125} for x in run_whole(*given)]
+        Backend, "run_whole", lambda *given: [{"sample": x["sample"] * 1.125} for x in run_whole(*given)]
     )
     report = compare(shared_bundle)
     assert [(layer.path, layer.view) for layer in report.layers if not layer.passed] == [("", "shipped")]
@@ -155,7 +156,7 @@ def test_a_fault_only_in_a_batch_fails_as_shipped_and_is_then_found(bundle):
     [(MemoryError(), "as-shipped view was not run"), (RuntimeError("illegal address"), "It stopped early")],
 )
 def test_a_late_error_loses_no_finding(bundle, monkeypatch, error, note):
-    monkeypatch.setattr(backends.Backend, "run_whole", Mock(side_effect=error))
+    monkeypatch.setattr(Backend, "run_whole", Mock(side_effect=error))
     swap_inputs((1, 2))(bundle)
     report = compare(bundle)
     assert (report.first_failure, report.complete, note in report.notes[0]) == (ATTN, False, True)

@@ -63,8 +63,8 @@ def test_a_generated_script_runs(shared_bundle, tmp_path):
         ("{bundle} --trt-attn-ort-cpu --onnx-outputs nothing", "has no value 'nothing'"),
         ("{bundle} --trt-attn-ort-cpu --onnx-outputs mark all", "run trt-attn compare"),
         ("{bundle} --trt-attn-ort-cpu --input-shapes img_ids:[5,3]", "compare --save-inputs"),
-        ("{bundle} --trt-attn-ort-cuda", "needs an NVIDIA GPU"),
-        ("{bundle} --trt-attn-tensorrt", "needs TensorRT and a GPU"),
+        ("{bundle} --trt-attn-ort-cuda", "Cannot use ort-cuda: no NVIDIA GPU"),
+        ("{bundle} --trt-attn-tensorrt", "Cannot use tensorrt: no NVIDIA GPU"),
     ],
 )
 def test_bad_input(shared_bundle, capsys, monkeypatch, arguments, message):

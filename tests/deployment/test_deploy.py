@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -21,7 +22,7 @@ from tests.formats.edits import promise
 from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import add_engine
 from trt_attn import TrtAttnError
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.deployment import configs, container, pipeline_files, wheel
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
@@ -78,7 +79,7 @@ def test_onnxruntime_takes_fp32_and_gives_the_bf16_graphs_bits(shared_bundle, tm
     assert list(library.parent.glob("kernels/sm_80/*.cubin"))
 
     onnx.checker.check_model(version / "model.onnx", full_check=True)
-    runner = open_runner(Bundle.open(shared_bundle), "ort-cpu")
+    runner = open_step(Bundle.open(shared_bundle), "ort-cpu")
     feed = feed_for(runner.signature.inputs, batch=2)
     monkeypatch.setattr(session, "library_path", lambda: str(library))
     deployed = session.create_session(ir.load(version / "model.onnx"), version)
@@ -181,6 +182,19 @@ def test_options_hold_until_they_are_given_again(bundle, shared_pipeline, tmp_pa
         trt_attn.deploy(bundle, folder, transformer_only=True, batch=2)
     with pytest.raises(TrtAttnError, match="text_to_image makes one image at a time"):
         trt_attn.deploy(bundle, tmp_path / "new", pipeline=shared_pipeline, batch=2)
+
+
+def test_the_plugin_library_ships_with_an_engine_that_needs_it(bundle, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "trt_attn")
+    add_engine(bundle)
+    folder = trt_attn.deploy(bundle, tmp_path / "repo", transformer_only=True)
+    assert "--backend-config" not in caplog.text
+    add_engine(bundle, launcher="library")
+    trt_attn.deploy(bundle, folder, transformer_only=True)
+    shipped = folder / "libtrt_attn_plugins.so"
+    assert shipped.read_bytes() == Path(trt_attn.plugins.tensorrt.library_path()).read_bytes()
+    assert f"--backend-config=tensorrt,plugins={shipped} " in caplog.text
+    assert "--backend-config=tensorrt,plugins=/models/libtrt_attn_plugins.so" in shlex.split(container.command(folder))
 
 
 def test_an_engine_for_another_server_is_pointed_out(bundle, tmp_path, caplog):

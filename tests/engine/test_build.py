@@ -14,6 +14,7 @@ from tests.formats.edits import forget_digests, promise
 from trt_attn import TrtAttnError, engine
 from trt_attn.backends import memory
 from trt_attn.backends.tensorrt import builder, toolchain
+from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes, single_node_model
 from trt_attn.plugins.cuda import device, selfcheck
 
@@ -51,11 +52,11 @@ def test_builds_a_real_engine_and_says_whose_attention_it_has(bundle, caplog):
 def test_fp32_attention_builds_although_tensorrt_has_no_kernel_for_it(tmp_path):
     case, rtx = attention("fp32"), toolchain.best_toolchain()
     model = single_node_model(case.op, case.specs)
-    builder.prepare(model, rtx, native_attention=True, aot=True)
+    lower(model, "tensorrt")
     profile = {name: [list(spec.shape)] * 3 for name, spec in zip("qkv", case.specs, strict=True)}
     timings = bytearray()
     for _ in range(2):  # The second build reads the timing cache that the first wrote.
-        assert len(memoryview(builder.build_engine(model, tmp_path, rtx, profile, timings=timings))) > 1000
+        assert len(memoryview(builder.build_engine(model, tmp_path, rtx, profile, timing_cache=timings))) > 1000
         assert timings
 
 
@@ -92,7 +93,7 @@ def test_an_engine_is_reused_only_if_everything_matches(bundle, builds, monkeypa
             file.seek(-2, 2)
             file.write(b"\1\2")
 
-    options = {}
+    options = {"attention": "plugin", "launcher": "aot"}
     forget_digests(bundle)
     with_full_tensorrt(monkeypatch)
     changes = [
@@ -115,20 +116,23 @@ def test_an_engine_is_reused_only_if_everything_matches(bundle, builds, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("options", "op_types", "aot"),
+    ("attention", "launcher", "op_types", "plugins"),
     [
-        ({}, ["FusedQKNormRope", "FlashAttention"], 1),
-        ({"launcher": "cupy"}, ["FusedQKNormRope", "FlashAttention"], 0),
-        ({"attention": "native"}, ["FusedQKNormRope"], 1),
+        ("plugin", "aot", ["FusedQKNormRope", "FlashAttention"], {("trt_attn_", 1)}),
+        ("plugin", "cupy", ["FusedQKNormRope", "FlashAttention"], {("trt_attn_", 0)}),
+        ("plugin", "library", ["FusedQKNormRope", "FlashAttention"], {("trt_attn", None)}),
+        ("native", "aot", ["FusedQKNormRope"], {("trt_attn_", 1)}),
+        ("stock", "auto", [], set()),
     ],
 )
-def test_what_full_tensorrt_is_given(bundle, builds, monkeypatch, options, op_types, aot):
+def test_what_full_tensorrt_is_given(bundle, builds, monkeypatch, attention, launcher, op_types, plugins):
     with_full_tensorrt(monkeypatch)
     monkeypatch.setattr(engine, "import_extra", lambda *_: None)
-    trt_attn.build(bundle, **options)
+    monkeypatch.setattr(engine, "proven_launcher", lambda asked, *_: asked)
+    trt_attn.build(bundle, attention=attention, launcher=launcher)
     nodes = fused_nodes(builds[0].graph)
     assert [node.op_type for node in nodes] == op_types * 4
-    assert {node.attributes["aot"].value for node in nodes} == {aot}
+    assert {(x.attributes.get_string("plugin_namespace")[:9], x.attributes.get_int("aot")) for x in nodes} == plugins
 
 
 def test_an_op_that_became_no_plugin_layer_is_named():
@@ -138,9 +142,15 @@ def test_an_op_that_became_no_plugin_layer_is_named():
         )
 
 
-def test_plugins_are_never_dropped_when_asked_for(bundle):
-    with pytest.raises(TrtAttnError, match="--attention plugin needs TensorRT and a GPU, but no NVIDIA GPU"):
-        trt_attn.build(bundle, attention="plugin")
+@pytest.mark.parametrize(("option", "value"), [("attention", "plugin"), ("launcher", "library"), ("launcher", "cupy")])
+def test_plugins_are_never_dropped_when_asked_for(bundle, option, value):
+    with pytest.raises(TrtAttnError, match=f"--{option} {value} needs TensorRT and a GPU, but no NVIDIA GPU"):
+        trt_attn.build(bundle, **{option: value})
+
+
+def test_a_launcher_with_nothing_to_launch_is_refused(bundle):
+    with pytest.raises(TrtAttnError, match="--launcher library is for plugins, and --attention stock has none"):
+        trt_attn.build(bundle, attention="stock", launcher="library")
 
 
 @pytest.mark.parametrize(("name", "value"), [("deterministic", True), ("precision", "fp32")])

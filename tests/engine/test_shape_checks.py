@@ -5,7 +5,7 @@ import pytest
 
 from tests.runtime.pipelines import feed_for
 from trt_attn import TrtAttnError
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.backends.tensorrt import builder, toolchain
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import new_model
@@ -54,6 +54,6 @@ def test_every_backend_refuses_another_length(exported, tmp_path, case, change):
         build_opaque(inputs, feed, tmp_path)
     assert f"{MESSAGE}. Give {' and '.join(JOINT_INPUTS[case])} an entry" in str(refusal.value)
     with pytest.raises(TrtAttnError, match=f"has tokens = {23 + change}, but the text with the image has 23"):
-        open_runner(bundle, "ort-cpu")(feed)
+        open_step(bundle, "ort-cpu")(feed)
     with pytest.raises(Exception, match="(FusedQKNormRope|FlashAttention).*(cos|mask)"):
         session.run(session.create_session(bundle.load_model(), bundle.path), feed)

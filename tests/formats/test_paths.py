@@ -17,7 +17,7 @@ from tests.compatibility.release import assert_released_output, captured_feed
 from tests.formats.edits import edit_json
 from tests.runtime.stand_ins import add_engine
 from trt_attn import TrtAttnError
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import FILES, Bundle, replacing
 from trt_attn.formats.paths import is_plain_name
@@ -122,7 +122,7 @@ def test_a_read_only_bundle_opens_if_it_is_whole(released, bundle, monkeypatch, 
             with pytest.raises(TrtAttnError, match=r"cut short, and cannot be finished \(Read-only file system\)"):
                 Bundle.open(bundle)
             return
-        sample = open_runner(Bundle.open(bundle), "ort-cpu")(feed)
+        sample = open_step(Bundle.open(bundle), "ort-cpu")(feed)
     assert_released_output(released, sample)
 
 

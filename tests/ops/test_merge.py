@@ -115,6 +115,6 @@ def test_tensorrt_builds_the_lowered_form(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpus", tuple)
     case, rtx = merge(), toolchain.best_toolchain()
     model = single_node_model(case.op, case.specs)
-    assert builder.prepare(model, rtx, native_attention=True, aot=True) == 1
+    assert lower(model, "tensorrt") == 1
     profile = {name: [list(spec.shape)] * 3 for name, spec in zip(case.op.INPUTS, case.specs, strict=False)}
     assert len(memoryview(builder.build_engine(model, tmp_path, rtx, profile))) > 1000

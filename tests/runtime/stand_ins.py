@@ -1,22 +1,20 @@
 """Engines, streams and a TensorRT runtime for a machine with no GPU. They show our calls' order, not the GPU's work."""
 
-import ctypes
 import json
-import math
+import sys
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from types import SimpleNamespace
 
 import torch
 
+from tests.backends.stand_in_tensorrt import World
 from tests.plugins.cuda.stand_ins import pretend_gpu
-from trt_attn.backends import choice
+from tests.plugins.tensorrt import bindings
+from trt_attn.backends import devices, timing
 from trt_attn.backends.profile import bounds_for, profile_for
-from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
-from trt_attn.ops import dtypes
-from trt_attn.plugins.ort import session
 
 VERSION, GPU = "11.4.0.1", "Interpreter (sm_80)"
 
@@ -34,9 +32,13 @@ def add_engine(folder, size="64..128", batch="1..2", text_tokens="1..16", frames
 class Cuda:
     """Takes the place of `torch.cuda`, with "device" memory on the host. `log` gets what is queued on each stream."""
 
-    def __init__(self, monkeypatch):
-        import_module("diffusers.models.transformers")  # Its annotations need the real classes.
-        self.log, self.capturing = [], None
+    def __init__(self, monkeypatch, real_driver=False):
+        if not real_driver:
+            import_module("diffusers.models.transformers")  # Its annotations need the real classes.
+            pretend_gpu(monkeypatch)
+        self.log, self.capturing, self._timed = [], None, None
+        self.computes = lambda model: True
+        self.seconds = lambda model: 1e-6 * len(model.graph)  # The fewest nodes win, unless a test says otherwise.
         self.current = self.stream(0)
         self.events = []
         event = SimpleNamespace(
@@ -53,8 +55,26 @@ class Cuda:
         }
         for name, member in members.items():
             monkeypatch.setattr(torch.cuda, name, member)
-        monkeypatch.setattr(choice, "_cuda_device", lambda place: torch.device("cpu", 0))
-        pretend_gpu(monkeypatch)
+        monkeypatch.setattr(devices, "gpu_index", lambda place: 0)
+        monkeypatch.setattr(devices, "cuda", lambda index: torch.device("cpu", 0))
+        monkeypatch.setattr(timing, "cuda_event_timer", lambda device: self._time)
+
+    def queue(self, stream, work, model):
+        if self._timed is not None:
+            self._timed.append(model)
+        elif self.capturing is not None:
+            self.capturing.append(work)
+        else:
+            self.log.append(f"run on {stream}")
+            if self.computes(model):
+                work()
+
+    def _time(self, work):
+        """The test's `seconds` for the graph that the work would run."""
+        self._timed = []
+        work()
+        (model,), self._timed = self._timed, None
+        return self.seconds(model)
 
     def stream(self, handle):
         def wait_stream(other):
@@ -73,51 +93,14 @@ class Cuda:
         graph.replay = lambda: (self.log.append("replay"), work())
 
 
-def pretend_tensorrt(monkeypatch, cuda, folder):
-    """Its context runs the bundle's graph in ONNX Runtime, on the addresses that it was given."""
-    bundle = Bundle.open(folder)
-    graph, specs = session.create_session(bundle.load_model(), bundle.path), bundle.manifest.inputs
+def pretend_tensorrt(monkeypatch, cuda, folder=None, run_fused=None):
+    """Makes `import tensorrt` give the real bindings with a stand-in builder and runtime. Returns their `World`.
 
-    def at(address, shape, dtype):
-        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-        return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-    class Context:
-        def __init__(self, profile):
-            self.profile, self.shapes, self.addresses = profile, {}, {}
-
-        def set_input_shape(self, name, shape):
-            self.shapes[name] = shape
-            return all(low <= size <= high for size, low, _, high in zip(shape, *self.profile[name], strict=True))
-
-        def set_tensor_address(self, name, address):
-            self.addresses[name] = address
-            return True
-
-        def execute_async_v3(self, stream_handle):
-            shapes, addresses = dict(self.shapes), dict(self.addresses)
-
-            def work():
-                feed = {x: at(addresses[x], shapes[x], dtypes.TORCH[spec.dtype]) for x, spec in specs.items()}
-                sample = session.run(graph, feed)["sample"]
-                at(addresses["sample"], sample.shape, sample.dtype).copy_(sample)
-
-            if cuda.capturing is not None:
-                cuda.capturing.append(work)
-            else:
-                cuda.log.append(f"run on {stream_handle}")
-                work()
-            return True
-
-    def deserialize(buffer):
-        context = trt.context = Context(json.loads(bytes(buffer)))
-        trt.engine = SimpleNamespace(
-            create_execution_context=lambda: context, get_weight_streaming_automatic_budget=lambda: 123
-        )
-        return trt.engine
-
-    trt = SimpleNamespace(__name__="stand-in", __version__=VERSION, ILogger=object)
-    trt.Runtime = lambda logger: SimpleNamespace(deserialize_cuda_engine=deserialize)
-    monkeypatch.setattr(choice, "lacking_for_tensorrt", lambda: None)
-    monkeypatch.setattr(choice, "full_tensorrt", lambda wanted_by, alternative, gpu: Toolchain(trt, gpu))
-    return trt
+    Engines from `add_engine` run the graph of the bundle in `folder`.
+    """
+    for name, module in bindings.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    world = World(trt := sys.modules["tensorrt"], cuda.queue, folder, run_fused)
+    for name, member in (world.members() | {"__version__": VERSION}).items():
+        monkeypatch.setattr(trt, name, member)
+    return world

@@ -59,9 +59,9 @@ def test_buffers_are_reused_across_inference_mode(trt, bundle):
     model, inputs = trt_attn.load(bundle), Bundle.open(bundle).manifest.inputs
     with torch.inference_mode():
         model(**feed_for(inputs, image_tokens=64))
-    addresses = dict(trt.context.addresses)
+    addresses = dict(trt.context._addresses)
     model(**feed_for(inputs, image_tokens=32))
-    assert trt.context.addresses == addresses
+    assert trt.context._addresses == addresses
     assert trt.engine.weight_streaming_budget_v2 == 123
 
 
@@ -80,7 +80,7 @@ def test_a_call_that_runs_out_of_memory_does_not_spoil_the_next(trt, bundle, mon
     model, inputs = trt_attn.load(bundle, cuda_graph=True), Bundle.open(bundle).manifest.inputs
     for _ in range(2):
         model(**feed_for(inputs))
-    runner = model._runner
+    runner = model._step.runner
     old, grow = list(runner._buffers.values()), runner._buffer  # Held, so that the new ones lie elsewhere.
 
     def no_room_for_the_output(name, *spec):
@@ -97,7 +97,7 @@ def test_a_call_that_runs_out_of_memory_does_not_spoil_the_next(trt, bundle, mon
 
 
 def test_a_size_outside_the_engine_gives_a_command_that_covers_it(trt, bundle):
-    bundle = bundle.rename(bundle.with_name("Zoë's bundle"))
+    trt.folder = bundle = bundle.rename(bundle.with_name("Zoë's bundle"))
     add_engine(bundle, attention="native")
     feed = feed_for(Bundle.open(bundle).manifest.inputs, image_tokens=12 * 8, batch=2)
     with pytest.raises(TrtAttnError, match="96 tokens, the area of 192x128, but .* covers 64x64..128x128") as caught:
@@ -137,7 +137,7 @@ def test_ort_cuda_binds_its_buffers_between_two_waits(cuda, shared_bundle, monke
     """The binding is the real one, on the CPU provider."""
     expected, create, seen = run_all(shared_bundle, backend="ort-cpu"), session.create_session, {}
 
-    def on_cpu(model, folder, provider, kernels, settings):
+    def on_cpu(model, folder, provider, threads, kernels, settings):
         seen.update(settings, provider=provider)
         return create(model, folder)
 

@@ -17,7 +17,7 @@ import trt_attn
 from tests.formats.edits import forget_digests
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import image, sample, to_numpy
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
@@ -56,7 +56,7 @@ def server(started, tmp_path_factory, shared_bundle, shared_pipeline, shared_fp3
 
 @cache
 def in_process(folder):
-    return open_runner(Bundle.open(folder), "ort-cpu")
+    return open_step(Bundle.open(folder), "ort-cpu")
 
 
 def bundle_of(server, model="transformer", version=None):

@@ -11,11 +11,9 @@ from rich.console import Console
 import trt_attn
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from trt_attn import TrtAttnError
-from trt_attn.backends import choice
-from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
-from trt_attn.plugins.cuda import device
+from trt_attn.plugins.ort import session
 from trt_attn.tools.bench import step, step_row
 from trt_attn.tools.bench.peak_memory import PeakMemory
 from trt_attn.tools.bench.step_row import COMPILED, EAGER, STOCK, Job, Measurement
@@ -134,7 +132,8 @@ def test_peak_memory_on_a_gpu_sees_what_a_step_frees_again(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch, bundle):
     """Runs `bench` on the stand-ins. `builds` gets each build's options, and the engines that it could reuse."""
-    trt, builds = pretend_tensorrt(monkeypatch, Cuda(monkeypatch), bundle), []
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch), bundle)
+    builds = []
 
     def build(folder, *, attention, weight_streaming, **ranges):
         builds.append((ranges, [path.name for path in engines.stored(Bundle.open(folder))]))
@@ -143,9 +142,7 @@ def gpu(monkeypatch, bundle):
 
     monkeypatch.setattr(trt_attn, "build", build)
     monkeypatch.setattr(step, "_current_gpu", lambda: torch.device("cpu", 0))
-    monkeypatch.setattr(step, "lacking_for_tensorrt", choice.lacking_for_tensorrt)
-    monkeypatch.setattr(step, "full_tensorrt", lambda *_: Toolchain(trt, device.current_gpu()))
-    monkeypatch.setattr(choice.session, "lacking_for_cuda", lambda: "it is the CPU build")
+    monkeypatch.setattr(session, "lacking_for_cuda", lambda: "it is the CPU build")
     return SimpleNamespace(builds=builds, bench=lambda size=None: step.run(Bundle.open(bundle), size, "cuda", True))
 
 

@@ -1,1 +1,1 @@
-"""Choosing, sizing and running `tensorrt`, `ort-cuda` and `ort-cpu`."""
+"""Chooses, sizes and runs tensorrt, ort-cuda and ort-cpu, for `load`, `compare`, `bench` and the server."""

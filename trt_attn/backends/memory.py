@@ -1,7 +1,9 @@
-"""Whether the host has the memory for a build."""
+"""Whether this machine has the memory to build or run a model."""
 
 import logging
 from pathlib import Path
+
+import torch
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +16,16 @@ def available_memory() -> int:
     available = int(fields["MemAvailable"].split()[0]) * 1024
     limit = Path("/sys/fs/cgroup/memory.max")
     return min(available, int(text)) if limit.exists() and (text := limit.read_text().strip()).isdigit() else available
+
+
+def short_on(device: torch.device, needed: int) -> str | None:
+    """Why that many bytes do not fit the device, if they do not."""
+    kind, free = (
+        ("GPU memory", torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else ("memory", available_memory())
+    )
+    if needed <= free:
+        return None
+    return f"it needs about {needed / 2**30:.1f} GiB of {kind}, and {free / 2**30:.1f} GiB is free"
 
 
 def warn_if_short(weights_bytes: int, weight_streaming: bool) -> None:

@@ -1,60 +1,128 @@
 """A bundle's graph on ONNX Runtime."""
 
 from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
-from trt_attn.backends import memory
-from trt_attn.backends.runner import DeviceRunner, Runner
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
-from trt_attn.errors import RequirementError
+from trt_attn.backends import devices, memory
+from trt_attn.backends.base import Backend, Unavailable
+from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
 from trt_attn.formats.bundle import KERNELS, Bundle
-from trt_attn.ops import dtypes
-from trt_attn.plugins.cuda import device as gpu
+from trt_attn.formats.schema import TensorSpec
+from trt_attn.ops.nodes import spec_of
+from trt_attn.plugins.cuda import device as driver
 from trt_attn.plugins.ort import cuda_kernels, session
 
 
-class OrtCpu(Runner):
-    def __init__(self, bundle: Bundle, model: ir.Model, signature: Signature) -> None:
-        super().__init__("ort-cpu", signature, torch.device("cpu"))
+class OrtCpu(Backend):
+    name, has_threads = "ort-cpu", True
+
+    def __init__(self, bundle: Bundle, place: torch.device | None) -> None:
+        if place and place.type != "cpu":
+            raise Unavailable(f"the device is {place}")
+        super().__init__(bundle, torch.device("cpu"))
+
+    def open(self, model: ir.Model, threads: int = 0) -> Runner:
+        return HostRunner(session.create_session(model, self.bundle.path, threads=threads))
+
+    def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
+        return self.open(piece, threads)
+
+    def too_large(self) -> str | None:
         # The provider holds the weights in fp32, and again packed for its matmul.
-        needed = bundle.manifest.weights_bytes * (2 if bundle.manifest.options.dtype == "fp32" else 4)
-        if needed > (free := memory.available_memory()):
-            raise RequirementError(
-                f"On the CPU this model needs about {needed / 2**30:.0f} GiB of memory, and {free / 2**30:.0f} GiB "
-                "is free. Use a GPU, or a larger machine."
-            )
-        bundle.verify()
-        self._session = session.create_session(model, bundle.path)
-
-    def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor:
-        return session.run(self._session, {name: tensor.cpu() for name, tensor in feed.items()})[OUTPUT]
+        manifest = self.bundle.manifest
+        return memory.short_on(self.device, manifest.weights_bytes * (2 if manifest.options.dtype == "fp32" else 4))
 
 
-class OrtCuda(DeviceRunner):
+class OrtCuda(Backend):
+    name = "ort-cuda"
+
+    def __init__(self, bundle: Bundle, place: torch.device | None) -> None:
+        index = devices.gpu_index(place)
+        self._gpu = driver.gpus()[index]
+        if reason := session.lacking_for_cuda():
+            raise Unavailable(f"ONNX Runtime lacks its CUDA provider ({reason})")
+        try:
+            device, self._resident = devices.cuda(index), True
+        except Unavailable:  # The provider still runs, and tensors cross on the host.
+            device, self._resident = torch.device("cpu"), False
+        super().__init__(bundle, device)
+
+    @cached_property
+    def _kernels(self) -> cuda_kernels.Available:
+        """Those stored in the bundle are what ships, so they are used where there are any."""
+        return cuda_kernels.Available(
+            lambda: self.bundle.load_model().graph, self.bundle.path / KERNELS, self._gpu.arch
+        )
+
+    def open(self, model: ir.Model, threads: int = 0) -> Runner:
+        if self._resident and CudaRunner.can_size_outputs(model.graph):
+            return CudaRunner(model, self.bundle.path, self._kernels, self.device)
+        return self.open_piece(model, {})
+
+    def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
+        settings = {"device_id": self._gpu.index}
+        created = session.create_session(piece, self.bundle.path, session.CUDA, 0, self._kernels.folder, settings)
+        return HostRunner(created, self._kernels)
+
+    def too_large(self) -> str | None:
+        return memory.short_on(self.device, self.bundle.manifest.weights_bytes) if self._resident else None
+
+
+class HostRunner(Runner):
+    """For tensors on the host, with either provider."""
+
+    def __init__(self, created: ort.InferenceSession, kernels: cuda_kernels.Available | None = None) -> None:
+        self._session, self._kernels = created, kernels  # The library reads the kernels' folder as it runs.
+
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
+        return session.run(self._session, {name: tensor.cpu() for name, tensor in feed.items()})
+
+
+class CudaRunner(DeviceRunner):
     """The provider's stream is fixed when the session is made, so it gets one of its own."""
 
-    def __init__(self, bundle: Bundle, model: ir.Model, signature: Signature, device: torch.device) -> None:
-        super().__init__("ort-cuda", signature, device)
-        bundle.verify()
-        arch = gpu.gpus()[device.index].arch
-        self._kernels = cuda_kernels.Available(lambda: model.graph, bundle.path / KERNELS, arch)
+    def __init__(self, model: ir.Model, folder: Path, kernels: cuda_kernels.Available, device: torch.device) -> None:
+        super().__init__(device)
+        self._inputs = {str(value.name): TensorSpec.of(spec_of(value)) for value in model.graph.inputs}
+        self._outputs = {
+            str(x.name): (to_torch_dtype(x.dtype), TensorSpec.of(spec_of(x))) for x in model.graph.outputs if x.dtype
+        }
         settings = {"device_id": device.index, "user_compute_stream": str(self.stream.cuda_stream)}
-        self._session = session.create_session(
-            model, bundle.path, session.CUDA, kernels=self._kernels.folder, settings=settings
-        )
-        self._binding = self._session.io_binding()
+        with torch.cuda.device(device):
+            self._session = session.create_session(model, folder, session.CUDA, 0, kernels.folder, settings)
+        self._kernels, self._binding = kernels, self._session.io_binding()
         self._options = ort.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-    def _enqueue(self, tensors: Mapping[str, Tensor], current: Any) -> None:
+    @staticmethod
+    def can_size_outputs(graph: ir.Graph) -> bool:
+        """Whether each output's size is fixed, or has the name of an input's."""
+        named = {size for value in graph.inputs for size in value.shape or () if getattr(size, "value", None)}
+        return all(
+            value.shape is not None and all(isinstance(size, int) or size in named for size in value.shape)
+            for value in graph.outputs
+        )
+
+    def _output_layouts(self, inputs: Feed) -> Mapping[str, Layout]:
+        sizes = {
+            str(axis): size
+            for name, spec in self._inputs.items()
+            for axis, size in zip(spec.shape, inputs[name].shape, strict=True)
+        }
+        return {name: (dtype, spec.sized(sizes)) for name, (dtype, spec) in self._outputs.items()}
+
+    def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
         with self._own_stream_after(current):
-            for name, tensor in tensors.items():
-                bind = self._binding.bind_output if name == OUTPUT else self._binding.bind_input
-                element_type = int(dtypes.ONNX[dtypes.name_of(tensor.dtype)])
-                bind(name, self.device.type, self.device.index, element_type, list(tensor.shape), tensor.data_ptr())
+            for bind, tensors in ((self._binding.bind_input, inputs), (self._binding.bind_output, outputs)):
+                for name, x in tensors.items():
+                    element_type = int(from_torch_dtype(x.dtype))
+                    bind(name, self.device.type, self.device.index, element_type, list(x.shape), x.data_ptr())
             self._session.run_with_iobinding(self._binding, self._options)

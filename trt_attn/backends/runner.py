@@ -1,71 +1,72 @@
-"""What every backend has in common, and the buffers and stream order of those on a GPU."""
+"""What every backend's runner does, and the buffers and stream order of those on a GPU."""
 
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_attn.backends.limits import Limits
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
-from trt_attn.ops import dtypes
+Feed = Mapping[str, Tensor]
+Layout = tuple[torch.dtype, Sequence[int]]  # a tensor's dtype and shape
 
 
 class Runner(ABC):
-    """Runs a graph on tensors from any device. The result is on `device`, and is the caller's to keep."""
-
-    def __init__(self, backend: str, signature: Signature, device: torch.device, limits: Limits | None = None) -> None:
-        self.backend, self.signature, self.device, self.limits = backend, signature, device, limits
-
-    def __call__(self, feed: Mapping[str, Tensor]) -> Tensor:
-        dimensions = self.signature.measure(feed)
-        if self.limits:
-            self.limits.check(dimensions)
-        return self._run(feed, dimensions)
+    """One loaded graph."""
 
     @abstractmethod
-    def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor: ...
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
+        """The outputs by name, which are the caller's to keep. `feed` has every input, on any device."""
 
 
 class DeviceRunner(Runner):
     """Work is queued behind the caller's current stream, and the host never waits for it.
 
     The inputs are copied into buffers that only ever grow, so their addresses hold while the shapes do, as a CUDA graph
-    needs. The result is copied out, since a pipeline keeps one prediction while it asks for the next.
+    needs. The outputs are copied out, since a pipeline keeps one prediction while it asks for the next.
     """
 
-    def __init__(self, backend: str, signature: Signature, device: torch.device, limits: Limits | None = None) -> None:
-        super().__init__(backend, signature, device, limits)
-        self.stream = torch.cuda.Stream(device)
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.cuda.Stream(device)
         self._finished = torch.cuda.Event()  # The last call may have been on another stream.
         self._lock = threading.Lock()
         self._buffers: dict[str, Tensor] = {}
+        self._last: tuple[Feed, Feed] = ({}, {})
 
-    def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor:
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
+        with self._in_order() as current:
+            inputs = {name: self._buffer(name, x.dtype, x.shape).copy_(x) for name, x in feed.items()}
+            outputs = {name: self._buffer(name, *layout) for name, layout in self._output_layouts(inputs).items()}
+            self._enqueue(inputs, outputs, current)
+            self._last = inputs, outputs
+            return {name: x.clone() for name, x in outputs.items()}
+
+    def repeat(self) -> None:
+        """Queue the last call again without its copies, for timing."""
+        with self._in_order() as current:
+            self._enqueue(*self._last, current)
+
+    @contextmanager
+    def _in_order(self) -> Iterator[Any]:
+        """Gives the current stream."""
         # Buffers made in inference mode could not be written outside it.
         with self._lock, torch.cuda.device(self.device), torch.inference_mode(False), torch.no_grad():
             current = torch.cuda.current_stream()
             current.wait_event(self._finished)
-            specs = self.signature.inputs | {OUTPUT: self.signature.output}
-            tensors = {name: self._buffer(name, each.dtype, each.sized(dimensions)) for name, each in specs.items()}
             try:
-                for name, tensor in feed.items():
-                    tensors[name].copy_(tensor)
-                self._enqueue(tensors, current)
-                return tensors[OUTPUT].clone()
+                yield current
             finally:
                 self._finished.record(current)
 
-    def _buffer(self, name: str, dtype: str, shape: tuple[int, ...]) -> Tensor:
-        count = math.prod(shape)
-        if name not in self._buffers or len(self._buffers[name]) < count:
+    def _buffer(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if name not in self._buffers or len(self._buffers[name]) < size:
             self._finished.synchronize()  # The old one may be in use on a stream that the allocator does not know of.
-            self._buffers[name] = torch.empty(count, dtype=dtypes.TORCH[dtype], device=self.device)
-        return self._buffers[name][:count].view(shape)
+            self._buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return self._buffers[name][:size].view(dtype).view(shape)
 
     @contextmanager
     def _own_stream_after(self, current: Any) -> Iterator[None]:
@@ -77,5 +78,8 @@ class DeviceRunner(Runner):
             current.wait_stream(self.stream)
 
     @abstractmethod
-    def _enqueue(self, tensors: Mapping[str, Tensor], current: Any) -> None:
-        """Queue one run on `tensors`, which are the inputs and the output."""
+    def _output_layouts(self, inputs: Feed) -> Mapping[str, Layout]: ...
+
+    @abstractmethod
+    def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
+        """Queue one run."""

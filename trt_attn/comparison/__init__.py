@@ -8,8 +8,9 @@ import torch
 from polygraphy.logger import G_LOGGER
 
 from trt_attn import staging
+from trt_attn.backends.choice import open_backend
+from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files
-from trt_attn.comparison.backends import open_backend
 from trt_attn.comparison.comparator import CannotRun, StageComparator
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
@@ -76,7 +77,7 @@ def compare(
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):
         raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
-    runtime = open_backend(backend, opened)
+    runtime = open_backend(opened, backend or ("ort-cpu" if lacking_for_tensorrt() else "tensorrt"))
     if captured:
         given = Inputs.captured(opened, family, runtime.bounds, captured)
     else:

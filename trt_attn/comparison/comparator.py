@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from trt_attn import progress
+from trt_attn.backends.base import Backend
+from trt_attn.backends.runner import Feed
 from trt_attn.comparison import remedies
-from trt_attn.comparison.backends import Backend, Feed
 from trt_attn.comparison.determinism import changed_shares, in_larger_batch
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.results import CheckId, Output, Results

@@ -6,7 +6,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.backends import Backend, Feed
+from trt_attn.backends.base import Backend
+from trt_attn.backends.runner import Feed
 
 _THREADS = (1, 3)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trt_attn import progress
-from trt_attn.comparison.backends import Feed
+from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case, Expectations, StageComparator
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.pytorch_model import SteppedRun, StreamedModel, cast_floats

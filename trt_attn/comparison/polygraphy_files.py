@@ -9,7 +9,7 @@ from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
 
 from trt_attn import staging
-from trt_attn.comparison.backends import Feed
+from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case
 from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.formats.bundle import GRAPH, Bundle

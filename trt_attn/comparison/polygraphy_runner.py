@@ -1,5 +1,6 @@
 """The runner behind `polygraphy run --trt-attn-BACKEND`."""
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from polygraphy.common import TensorMetadata
 from polygraphy.datatype import DataType
 from polygraphy.logger import G_LOGGER
 
-from trt_attn.comparison.backends import open_backend
+from trt_attn.backends.choice import open_backend
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.ops import dtypes
@@ -30,7 +31,7 @@ class BundleRunner(BaseRunner):
         self.bundle = Bundle.open(path.parent if path.is_file() else path, strict=False)
         if outputs and backend == "tensorrt":
             raise InputError("An engine's outputs are fixed. Leave out --onnx-outputs, or run trt-attn compare.")
-        self.model, self.backend = self.bundle.load_model(), open_backend(backend, self.bundle)
+        self.model, self.backend = self.bundle.load_model(), open_backend(self.bundle, backend)
         if outputs:
             values = ir.convenience.create_value_mapping(self.model.graph)
             if unknown := [name for name in outputs if name not in values]:
@@ -41,8 +42,7 @@ class BundleRunner(BaseRunner):
         if reason := self.backend.too_large():
             G_LOGGER.critical(f"The model does not fit: {reason}. trt-attn compare runs it a block at a time.")
         with self.bundle.unchanged():
-            self.inner = self.backend.whole_runner(self.model)
-            self.inner.activate()
+            self.inner = self.backend.open(self.model)
 
     def get_input_metadata_impl(self) -> Any:
         metadata = TensorMetadata()
@@ -54,13 +54,13 @@ class BundleRunner(BaseRunner):
         feed = {name: torch.as_tensor(x) for name, x in feed_dict.items()}
         for name, spec in self.bundle.manifest.inputs.items():
             feed[name] = feed[name].to(dtypes.TORCH.get(spec.dtype)).contiguous()
+        start = time.perf_counter()
         try:
-            outputs = self.inner.infer(feed)
+            outputs = {name: x.cpu() for name, x in self.inner.infer(feed).items()}
         except Exception as error:  # ONNX Runtime's exceptions share no base class.
             G_LOGGER.critical(f"{error}\nFor inputs that fit each other, use trt-attn compare --save-inputs.")
-        self.inference_time = self.inner.last_inference_time()
+        self.inference_time = time.perf_counter() - start
         return {name: (x.float() if x.is_floating_point() else x).numpy().copy() for name, x in outputs.items()}
 
     def deactivate_impl(self) -> None:
-        self.inner.deactivate()
         del self.inner

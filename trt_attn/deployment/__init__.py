@@ -132,6 +132,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             "after: pip install 'tensorrt-cu13==%s.*'",
             *(container.TENSORRT, deployment.tensorrt, container.TENSORRT),
         )
+    if flags := repository.plugin_flags(folder, str(folder.resolve())):
+        log.info("Triton must be started with the plugin library:\n  %s", shlex.join(flags))
     log.info("To start it in NVIDIA's container:\n  %s", container.command(folder))
     if deployment.backend == "python":
         log.info("To start it here:\n  trt-attn serve %s", shlex.quote(str(folder)))

@@ -20,7 +20,7 @@ def command(folder: Path) -> str:
         source = '"{}"'.format(source.replace('"', '""'))
     words = ["docker", "run", "--rm", "--gpus", "all", "--shm-size", "1g", "-p", "127.0.0.1:8000-8002:8000-8002"]
     words += ["--mount", f"type=bind,{source},target={_MOUNT},readonly", "--workdir", _MOUNT, IMAGE]
-    server = ["tritonserver", f"--model-repository={_MOUNT}", *repository.SERVER_FLAGS]
+    server = ["tritonserver", *repository.server_flags(folder, _MOUNT)]
     if not (folder / WHEEL).is_file():
         return shlex.join([*words, *server])
     install = ["pip", "install", "--break-system-packages", "--constraint", PINS, f"./{WHEEL}"]

@@ -10,9 +10,10 @@ from xxhash import xxh128
 from trt_attn import progress, staging
 from trt_attn.deployment.plan import Plan
 from trt_attn.formats import bundle, digests, engines, paths
-from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER
+from trt_attn.formats.repository import BUNDLE, PIPELINE, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
+from trt_attn.plugins import tensorrt
+from trt_attn.plugins.cuda.device import default_archs
 from trt_attn.plugins.ort import cuda_kernels, library_path
-from trt_attn.tools.kernels import default_archs
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def write(plan: Plan, scratch: Path) -> None:
         paths.check_link(source, plan.bundle.path)
     if plan.pipeline:
         files |= {Path(TEXT_TO_IMAGE, PIPELINE, name): plan.pipeline.folder / name for name in plan.pipeline.files}
+    if plan.deployment.backend == "tensorrt" and plan.engine and plan.engine.config.launcher == "library":
+        files[Path(PLUGIN_LIBRARY)] = Path(tensorrt.library_path())
     copied = _copy(files, scratch)
     if weights in copied:
         plan.bundle.verify(bundle.WEIGHTS, copied[weights])

@@ -10,6 +10,7 @@ from trt_attn.backends import choice
 from trt_attn.backends.limits import OPTIONS, Limits
 from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.deployment.pipeline_files import PipelineFiles
 from trt_attn.errors import InputError, check_count, one_of
 from trt_attn.formats import engines, repository
@@ -146,7 +147,7 @@ def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, setting
     limits = Limits.of_deployment(ends, patch)
     if engine is None:
         return limits
-    covered = choice.engine_limits(bundle, signature, *engine)
+    covered = engine_limits(bundle, signature, *engine)
     ends = {name: covered.ranges[name] if ranges[OPTIONS[name]] is None else ends[name] for name in ends}
     for side in (0, 1):
         covered.check({name: each[side] for name, each in ends.items()})

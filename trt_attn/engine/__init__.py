@@ -1,20 +1,28 @@
 """From a bundle to a TensorRT engine."""
 
 import logging
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
 
 import trt_attn
 from trt_attn.backends import memory
 from trt_attn.backends.limits import options_for
 from trt_attn.backends.profile import bounds_for, profile_for
-from trt_attn.backends.tensorrt.builder import build_engine, prepare
-from trt_attn.backends.tensorrt.toolchain import best_toolchain, full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes
+from trt_attn.backends.tensorrt.builder import build_engine
+from trt_attn.backends.tensorrt.toolchain import Toolchain, best_toolchain, full_tensorrt, lacking_for_tensorrt
+from trt_attn.engine import auto_attention
+from trt_attn.engine.block_timing import time_blocks
+from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.lowering import NOTICE, check_promise
-from trt_attn.ops.nodes import fused_nodes
+from trt_attn.ops.nodes import distinct_nodes, fused_nodes
 from trt_attn.plugins.cuda import compiler
 
 log = logging.getLogger(__name__)
@@ -26,66 +34,87 @@ def build(
     size: str | int | None = None,
     batch: str | int | None = None,
     text_tokens: str | int | None = None,
-    attention: str | None = None,
-    launcher: str = "aot",
+    attention: str | None = "auto",
+    launcher: str = "auto",
     frames: str | int | None = None,
     weight_streaming: bool = False,
 ) -> Path:
     """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
 
     A range that is left out is the one that suits the model's family.
-    `attention` is `plugin` or `native` (TensorRT's own); by default `plugin` wherever that is possible.
-    `launcher` is `aot`, for an engine that needs no Python, or `cupy`. `frames` is for video models.
-    `weight_streaming` lets whoever loads the engine keep some of its weights in host memory.
+    `attention` is `plugin` (our kernels), `native` (our norm + RoPE, TensorRT's attention) or `stock` (no plugins).
+    `auto` times those that keep the bundle's promises, and takes the fastest.
+    `launcher` is `library` (the C++ plugin library), `aot` (TensorRT launches our PTX) or `cupy` (Python does).
+    `auto` takes the library once it has proved itself here, and otherwise `aot`, with a warning.
+    `frames` is for video models. `weight_streaming` lets whoever loads the engine keep weights in host memory.
+    Raises TrtAttnError for a bad option, a promise that the engine could not keep, or a failed build.
     """
-    opened = Bundle.open(bundle)
-    manifest, options = opened.manifest, opened.manifest.options
-    one_of("attention", attention or "plugin", ("plugin", "native"))
-    one_of("launcher", launcher, ("aot", "cupy"))
+    opened, attention = Bundle.open(bundle), attention or "auto"
+    manifest = opened.manifest
+    one_of("attention", attention, ("auto", *ATTENTIONS))
+    one_of("launcher", launcher, ("auto", *LAUNCHERS))
     bounds = bounds_for(opened, size, batch, text_tokens, frames)
     profile = profile_for(manifest.inputs, bounds)
-    if attention == "plugin" or launcher == "cupy":
-        flag = "--attention plugin" if attention == "plugin" else "--launcher cupy"
-        if options.portable:
-            raise InputError(f"{flag} needs the fused ops, but {opened.path} is portable. Export without --portable.")
-        toolchain = full_tensorrt(flag, "Leave that option out to build with TensorRT-RTX.")
-    else:
-        toolchain = best_toolchain()
-    if launcher == "cupy":
-        import_extra("cupy", "cupy-cuda13x")
-    if options.portable:
-        for precision in (options.precision, *options.block_precision.values()):
-            check_promise(FlashAttention(precision=precision), options.dtype, "tensorrt", str(opened.path))
-
+    toolchain = _toolchain(opened, attention, launcher)
     model = opened.load_model()
     opened.verify()
-    native = attention == "native" or options.portable or toolchain.gpu is None
-    if lowered := prepare(model, toolchain, native, aot=launcher == "aot"):
+    candidates = _candidates(model.graph, toolchain, attention)
+    if candidates != ["stock"]:
+        launcher = proven_launcher(launcher, distinct_nodes(model.graph), toolchain)
+    arrangements = {each: Arrangement(each, None if each == "stock" else launcher) for each in candidates}
+
+    facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
+    facts |= {"weight_streaming": bool(weight_streaming), "bounds": bounds}
+    timings, timing_cache = None, bytearray()
+    if len(candidates) > 1:
+        measure = partial(time_blocks, opened, model, bounds, toolchain, [*arrangements.values()], timing_cache)
+        timings = auto_attention.timings_for(opened, facts, candidates, launcher, measure)
+    chosen = arrangements[auto_attention.fastest(timings) if timings else candidates[0]]
+    if lowered := chosen.prepare(model, toolchain.gpu):
         log.info(NOTICE, lowered)
-    has_plugins = bool(fused_nodes(model.graph))
-    if toolchain.gpu is None:
-        log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
-    if native:
-        ours = "Only QK-norm + RoPE runs our kernel." if has_plugins else "It contains none of our kernels."
+    if chosen.attention != "plugin":
+        ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning("This engine uses TensorRT's own attention. %s", ours)
 
-    config = engines.BuildConfig(
-        **toolchain.identity(),
-        model=opened.digest(),
-        trt_attn=trt_attn.__version__,
-        attention="native" if native else "plugin",
-        launcher=("cupy" if launcher == "cupy" else "aot") if has_plugins else None,
-        kernels=compiler.fingerprint() if has_plugins else None,
-        weight_streaming=bool(weight_streaming),
-        bounds=bounds,
-    )
+    kernels = compiler.fingerprint() if chosen.launcher else None
+    config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
     if (record := engines.stored(opened).get(path)) and record.config == config:
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
-        engines.prefer(path)
+        engines.prefer(path, record, timings)
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    engines.save(opened, build_engine(model, opened.path, toolchain, profile, weight_streaming), config)
+    serialised = build_engine(model, opened.path, toolchain, profile, chosen.launcher, weight_streaming, timing_cache)
+    engines.save(opened, serialised, config, timings)
     covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
+
+
+def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:
+    """Refuses options that cannot be honoured."""
+    options = bundle.manifest.options
+    if options.portable:
+        for precision in (options.precision, *options.block_precision.values()):
+            check_promise(FlashAttention(precision=precision), options.dtype, "tensorrt", str(bundle.path))
+    if attention != "plugin" and launcher not in ("library", "cupy"):
+        return best_toolchain()
+    flag = "--attention plugin" if attention == "plugin" else f"--launcher {launcher}"
+    if attention == "stock":
+        raise InputError(f"{flag} is for plugins, and --attention stock has none. Leave one of the two out.")
+    if options.portable:
+        raise InputError(f"{flag} needs the fused ops, but {bundle.path} is portable. Export without --portable.")
+    toolchain = full_tensorrt(flag, "Leave that option out to build with TensorRT-RTX.")
+    if launcher == "cupy":
+        import_extra("cupy", "cupy-cuda13x")
+    return toolchain
+
+
+def _candidates(graph: ir.Graph, toolchain: Toolchain, attention: str) -> list[str]:
+    """The arrangements to choose from. One that leaves no plugin is `stock`, whatever was asked."""
+    if toolchain.gpu is None:
+        log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
+        return ["stock"]
+    if attention == "auto":
+        return auto_attention.candidates(graph)
+    return ["stock" if lowered_nodes(graph, attention) == fused_nodes(graph) else attention]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -47,12 +46,30 @@ class BuildConfig(Schema):
         return all(getattr(self, name) == value for name, value in wanted.items())
 
 
+class BlockTiming(Schema):
+    path: str
+    count: PositiveInt  # of the blocks that are like it
+    seconds: dict[str, float]  # for each arrangement
+
+
+class Timings(Schema):
+    """What `--attention auto` measured."""
+
+    launcher: str
+    kernels: str  # their fingerprint
+    blocks: list[BlockTiming] = Field(min_length=1)
+
+    def totals(self) -> dict[str, float]:
+        """The seconds for all blocks, of each arrangement that ran every kind."""
+        complete = [name for name in self.blocks[0].seconds if all(name in each.seconds for each in self.blocks)]
+        return {name: sum(each.count * each.seconds[name] for each in self.blocks) for name in complete}
+
+
 class EngineRecord(Document):
     config: BuildConfig = Field(validation_alias="recipe", serialization_alias="recipe")
     bytes: int  # of the engine
     xxh128: Digest | None = None  # of the engine; release 0.1.0 recorded none
-    timings: dict[str, float] = {}  # seconds, for each attention arrangement that was timed
-    requested: dict[str, str] = {}  # the attention and launcher options as they were asked, such as auto
+    timings: Timings | None = None
 
 
 class Engine(NamedTuple):
@@ -65,10 +82,10 @@ def path_for(bundle: Bundle, config: BuildConfig) -> Path:
     return bundle.path / f"{ENGINE_PREFIX}-{'' if config.gpu else 'rtx-'}{key}.engine"
 
 
-def save(bundle: Bundle, serialised: Any, config: BuildConfig, **notes: Any) -> Path:
-    """Store an engine and its record, and return the engine's path. `notes` are `timings` and `requested`."""
+def save(bundle: Bundle, serialised: Any, config: BuildConfig, timings: Timings | None = None) -> Path:
+    """Store an engine and its record, and return the engine's path."""
     path, content = path_for(bundle, config), memoryview(serialised)
-    record = EngineRecord(config=config, bytes=content.nbytes, xxh128=xxh128(content).hexdigest(), **notes)
+    record = EngineRecord(config=config, bytes=content.nbytes, xxh128=xxh128(content).hexdigest(), timings=timings)
     # If an export replaced the bundle during the build, the engine may hold weights of both, and is dropped.
     with staging.whole_file(path, follow_symlinks=False) as file, bundle.unchanged():
         file.write_bytes(content)
@@ -108,10 +125,11 @@ def verify(engine: Path, digest: str) -> None:
         raise InputError(f"{engine} has changed since the build: its digest is not xxh128 in its record. {remedy}")
 
 
-def prefer(engine: Path) -> None:
-    """Make it the newest."""
-    with suppress(OSError):  # A bundle may be read-only.
-        os.utime(record_of(engine), follow_symlinks=False)
+def prefer(engine: Path, record: EngineRecord, timings: Timings | None) -> None:
+    """Make it the newest, and keep any timings that chose it."""
+    # A bundle may be read-only.
+    with suppress(OSError), staging.whole_file(record_of(engine), follow_symlinks=False) as file:
+        file.write_text((record.model_copy(update={"timings": timings}) if timings else record).to_json())
 
 
 def record_of(engine: Path) -> Path:

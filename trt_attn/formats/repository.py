@@ -16,8 +16,7 @@ from trt_attn.ops.contract import FLOATS
 TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
 CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
 BACKENDS = ("tensorrt", "onnxruntime", "python")
-# A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
-SERVER_FLAGS = ("--model-control-mode=poll", "--repository-poll-secs=2", "--disable-auto-complete-config")
+PLUGIN_LIBRARY = "libtrt_attn_plugins.so"  # At the top, so that its flag holds for every version.
 
 
 class Settings(Schema):
@@ -103,6 +102,19 @@ def versions(model: Path) -> list[int]:
 def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
     found = versions(repository / model)
     return Deployment.read(repository / model / str(found[-1])) if found else None
+
+
+def server_flags(repository: Path, seen_as: str) -> list[str]:
+    """For a tritonserver that sees the repository under that path."""
+    # A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
+    flags = ["--model-control-mode=poll", "--repository-poll-secs=2", "--disable-auto-complete-config"]
+    return [f"--model-repository={seen_as}", *flags, *plugin_flags(repository, seen_as)]
+
+
+def plugin_flags(repository: Path, seen_as: str) -> list[str]:
+    """The second lets an engine hold host code, as one with a copy of the library does."""
+    settings = (f"plugins={seen_as}/{PLUGIN_LIBRARY}", "version-compatible=true")
+    return [f"--backend-config=tensorrt,{each}" for each in settings if (repository / PLUGIN_LIBRARY).is_file()]
 
 
 def check_destination(repository: Path) -> Deployment | None:

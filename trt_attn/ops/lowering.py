@@ -1,6 +1,7 @@
 """The one pass that replaces the fused ops with standard ONNX."""
 
 import logging
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -30,12 +31,12 @@ def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
         )
 
 
-def lower(model: ir.Model, runtime: Runtime = "onnx", only: str | None = None) -> int:
-    """Lower every fused op in place, or those of type `only`, and return how many. A refusal changes nothing.
+def lower(model: ir.Model, runtime: Runtime = "onnx", only: Sequence[ir.Node] | None = None) -> int:
+    """Lower every fused op in place, or `only` those, and return how many. A refusal changes nothing.
 
     Whoever ships the result logs `NOTICE`. For TensorRT, the `Attention` nodes of a portable graph are adapted too.
     """
-    work = [(node, *read_node(node)) for node in fused_nodes(model.graph) if only in (None, node.op_type)]
+    work = [(node, *read_node(node)) for node in (fused_nodes(model.graph) if only is None else only)]
     for node, op, specs in work:
         check_promise(op, specs[0].dtype, runtime, f"Node {node.name}")
     unfused: dict[str | None, str] = {}

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.models import family_for
 
@@ -26,9 +26,9 @@ def load(
     """
     opened = Bundle.open(bundle)
     with opened.unchanged():
-        runner = open_runner(opened, backend, device, cuda_graph)
+        step = open_step(opened, backend, device, cuda_graph)
     # It imports diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
     options = opened.manifest.options
-    return Transformer(family_for(opened.manifest.source.config, options.controlnet), options.dtype, runner)
+    return Transformer(family_for(opened.manifest.source.config, options.controlnet), options.dtype, step)

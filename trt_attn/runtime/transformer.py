@@ -11,7 +11,7 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from trt_attn.backends.runner import Runner
+from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
@@ -40,23 +40,23 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
 
     config_name = "config.json"
 
-    def __init__(self, family: Family, dtype: str, runner: Runner) -> None:
+    def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
-        self._family, self._dtype, self._runner = family, dtype, runner
+        self._family, self._dtype, self._step = family, dtype, step
         original = getattr(diffusers, self._family.class_name)
         self._forward_signature = inspect.signature(original.forward)
         defaults = {name: each.default for name, each in inspect.signature(original).parameters.items()}
         self.register_to_config(**defaults | self._family.config)
         # diffusers and accelerate read a model's device and dtype from its parameters, and offload by moving them.
-        self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.TORCH[self._dtype], device=runner.device), False)
+        self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.TORCH[self._dtype], device=step.device), False)
 
     @property
     def backend(self) -> str:
         """`tensorrt`, `ort-cuda` or `ort-cpu`."""
-        return self._runner.backend
+        return self._step.backend
 
     def extra_repr(self) -> str:
-        return f"{self._family.class_name} in {self._dtype} on {self.backend} ({self._runner.device})"
+        return f"{self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device})"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -70,8 +70,8 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         latents = arguments["hidden_states"]
         if torch.is_grad_enabled() and latents.requires_grad:
             raise InputError("hidden_states requires a gradient, but a bundle has none. Call it in torch.no_grad().")
-        feed = self._runner.signature.fitted(self._family.graph_inputs(arguments))
-        sample = self._runner(feed).to(latents.device)
+        feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
+        sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)
 
     def cache_context(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
@@ -89,9 +89,9 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
                 f"The bundle is {self._dtype}, and cannot become {dtypes.name_of(moved.dtype)}. "
                 f"Pass dtype={self.anchor.dtype}, or export it again with another --dtype."
             )
-        if moved.device.type == "cuda" and moved.device != self._runner.device:
+        if moved.device.type == "cuda" and moved.device != self._step.device:
             advice = f"To move it, call trt_attn.load(DIR, device='{moved.device}')."
-            log.warning("The transformer stays on %s (%s). %s", self.backend, self._runner.device, advice)
+            log.warning("The transformer stays on %s (%s). %s", self.backend, self._step.device, advice)
         return super()._apply(fn, recurse)
 
 

@@ -76,7 +76,7 @@ def serve(
     reachable = ("::1" if bound.version == 6 else "127.0.0.1") if bound.is_unspecified else str(bound)
     addresses = {name: f"{bracketed(reachable)}:{port}" for name, port in ports.items()}
     # The Python backend hands this path and the scratch folder's to a shell, unquoted. So the server starts inside it.
-    flags = ["--model-repository=.", *layout.SERVER_FLAGS]
+    flags = layout.server_flags(folder, ".")
     shell_safe = shlex.quote(temporary := tempfile.gettempdir()) == temporary
     for name, port in ports.items():
         flags += [f"--{name}-address={bracketed(str(bound)) if name == 'grpc' else bound}", f"--{name}-port={port}"]

@@ -4,7 +4,6 @@ It runs the stock diffusers pipeline, and sends each step to the model `transfor
 """
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ import triton_python_backend_utils as triton
 from torch import Tensor
 
 from trt_attn.backends.limits import Limits
-from trt_attn.backends.runner import Runner
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
+from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
@@ -38,8 +38,8 @@ class _RemoteRunner(Runner):
     def __init__(self, deployment: Deployment, folder: Path, device: torch.device) -> None:
         specs = deployment.inputs | {OUTPUT: deployment.output}
         specs |= {name: specs[name].model_copy(update={"dtype": deployment.dtype}) for name in deployment.sent_as_fp32}
-        signature = Signature({name: specs[name] for name in deployment.inputs}, specs[OUTPUT])
-        super().__init__(f"Triton's {deployment.backend} backend", signature, device)
+        self.signature = Signature({name: specs[name] for name in deployment.inputs}, specs[OUTPUT])
+        self.step = Step(f"Triton's {deployment.backend} backend", device, self.signature, self)
         self.wire, self.folder = deployment.inputs, folder
         self.version, self.version_limits = 0, Limits.of_deployment(deployment.ranges, deployment.patch)
         self.request: Any = None  # None during the warm-up
@@ -55,10 +55,10 @@ class _RemoteRunner(Runner):
             self.version_limits = Limits.of_deployment(deployment.ranges, deployment.patch)
         self.request, self.version = request, version
 
-    def _run(self, feed: Mapping[str, Tensor], dimensions: Dimensions) -> Tensor:
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
         dtype = dtypes.TORCH[self.signature.output.dtype]
         if self.request is None:
-            return torch.zeros(self.signature.output.sized(dimensions), dtype=dtype)
+            return {OUTPUT: torch.zeros(self.signature.output.sized(self.signature.measure(feed)), dtype=dtype)}
         if self.request.is_cancelled():
             raise RequirementError("The client cancelled the request.")
         response = triton.InferenceRequest(
@@ -73,7 +73,9 @@ class _RemoteRunner(Runner):
         if response.has_error():
             message = f"{TRANSFORMER} failed: {response.error().message()}"
             raise RequirementError(message) if _ready(self.version) else _VersionUnloaded
-        return python_backend.to_torch(triton.get_output_tensor_by_name(response, OUTPUT)).to(dtype, copy=True)
+        return {
+            OUTPUT: python_backend.to_torch(triton.get_output_tensor_by_name(response, OUTPUT)).to(dtype, copy=True)
+        }
 
 
 def _ready(version: int) -> bool:
@@ -99,7 +101,7 @@ class TritonPythonModel(python_backend.Model):
         self.remote = _RemoteRunner(deployment, self.folder.parent.with_name(TRANSFORMER), device)
         pipe = getattr(diffusers, settings.class_name).from_pretrained(
             self.folder / PIPELINE,
-            transformer=Transformer(family_for(deployment.config), deployment.dtype, self.remote),
+            transformer=Transformer(family_for(deployment.config), deployment.dtype, self.remote.step),
             dtype=dtypes.TORCH[deployment.dtype],
             variant=settings.variant,
             use_safetensors=True,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_attn.backends.choice import open_runner
+from trt_attn.backends.choice import open_step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE
@@ -22,7 +22,7 @@ class TritonPythonModel(python_backend.Model):
         torch.set_num_threads(1)  # It only checks and copies here, and idle threads would spin beside the backend's.
         bundle = Bundle.open(self.folder / BUNDLE)
         device = None if self.deployment.runtime == "ort-cpu" else self.device
-        self.runner = open_runner(bundle, self.deployment.runtime, device, self.deployment.cuda_graph)
+        self.step = open_step(bundle, self.deployment.runtime, device, self.deployment.cuda_graph)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """There are several requests only where Triton batches them. A bad one is left out of the batch."""
@@ -32,7 +32,7 @@ class TritonPythonModel(python_backend.Model):
             try:
                 feed = self._checked(python_backend.inputs_of(request))
                 shapes = tuple(feed[name].shape[1:] for name in self.deployment.inputs)
-                batches[shapes if self.runner.signature.batches else index][index] = feed
+                batches[shapes if self.step.signature.batches else index][index] = feed
             except Exception as error:
                 responses[index] = python_backend.error_response(error)
         for batch in batches.values():
@@ -43,7 +43,7 @@ class TritonPythonModel(python_backend.Model):
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
-        self.limits.check(self.runner.signature.measure(feed))
+        self.limits.check(self.step.signature.measure(feed))
         for name, tensor in feed.items():
             if not _finite(tensor):
                 raise InputError(f"{name} holds NaN or Inf, expected finite values.")
@@ -51,7 +51,7 @@ class TritonPythonModel(python_backend.Model):
 
     def _run(self, feeds: list[Feed]) -> tuple[Tensor, ...]:
         joined = feeds[0] if len(feeds) == 1 else {name: torch.cat([each[name] for each in feeds]) for name in feeds[0]}
-        return self.runner(joined).cpu().split([len(feed["hidden_states"]) for feed in feeds])
+        return self.step(joined).cpu().split([len(feed["hidden_states"]) for feed in feeds])
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -17,8 +17,10 @@ from torch import Tensor
 
 import trt_attn
 from trt_attn import progress
-from trt_attn.backends.tensorrt.execution import engine_for
+from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.engine.library_proof import prove_in_subprocess
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import single_node_model
@@ -98,7 +100,7 @@ def _checks() -> Iterator[tuple[str, str | None, Callable[[], str]]]:
         no_gpu = "the driver does not work"
         yield "GPU", None, describe_gpus
     no_cuda_torch = no_gpu or (None if torch.cuda.is_available() else "install a CUDA build of PyTorch")
-    no_cupy, no_tensorrt = without("cupy", "cupy-cuda13x"), no_gpu or lacking_for_tensorrt()
+    no_cupy, no_tensorrt = without("cupy", "cupy-cuda13x"), no_gpu or lacking_for_tensorrt() or no_cuda_torch
 
     yield "NVRTC", None, lambda: "version {}.{}".format(*compiler.nvrtc_version())
     yield "PyTorch, CPU", None, partial(_one_op, lambda qkv: [trt_attn.flash_attention(*qkv)], "cpu")
@@ -109,12 +111,9 @@ def _checks() -> Iterator[tuple[str, str | None, Callable[[], str]]]:
     )
     yield "ort-cpu", None, partial(_one_op, partial(_in_ort, False), "cpu")
     yield "ort-cuda", no_gpu or _lacking_for_ort_cuda(), partial(_one_op, partial(_in_ort, True), "cpu")
-    yield "tensorrt", no_tensorrt or no_cuda_torch, partial(_one_op, partial(_in_tensorrt, True), "cuda")
-    yield (
-        "tensorrt, CuPy",
-        no_tensorrt or no_cuda_torch or no_cupy,
-        partial(_one_op, partial(_in_tensorrt, False), "cuda"),
-    )
+    yield "tensorrt", no_tensorrt, _plugin_library
+    yield "tensorrt, aot", no_tensorrt, partial(_one_op, partial(_in_tensorrt, "aot"), "cuda")
+    yield "tensorrt, CuPy", no_tensorrt or no_cupy, partial(_one_op, partial(_in_tensorrt, "cupy"), "cuda")
     yield "TensorRT-RTX", without("tensorrt_rtx", "tensorrt-rtx"), lambda: "installed; builds without our kernels"
     for gpu in {} if no_gpu else {gpu.name: gpu for gpu in device.gpus()}.values():
         yield f"Kernels on {gpu.name}", None, partial(_self_checks, gpu)
@@ -145,9 +144,15 @@ def _in_ort(on_cuda: bool, qkv: Sequence[Tensor]) -> list[Tensor]:
         return list(session.run(created, dict(zip(_OP.INPUTS, qkv, strict=False))).values())
 
 
-def _in_tensorrt(aot: bool, qkv: Sequence[Tensor]) -> list[Tensor]:
-    model = single_node_model(_OP, [dtypes.spec_of(tensor) for tensor in qkv])
-    return engine_for(model, dict(zip(_OP.INPUTS, qkv, strict=False)), full_tensorrt("This check", ""), aot)()
+def _plugin_library() -> str:
+    prove_in_subprocess([(_OP.checked(_QKV), tuple(_QKV))], device.current_gpu())
+    return "the plugin library's attention matches float64"
+
+
+def _in_tensorrt(launcher: str, qkv: Sequence[Tensor]) -> list[Tensor]:
+    model, feed = single_node_model(_OP, [dtypes.spec_of(x) for x in qkv]), dict(zip(_OP.INPUTS, qkv, strict=False))
+    runner = build_runner(model, fixed_profile(feed), full_tensorrt("This check", ""), Arrangement("plugin", launcher))
+    return list(runner.infer(feed).values())
 
 
 def _self_checks(gpu: device.Gpu) -> str:

@@ -19,7 +19,6 @@ from trt_attn.plugins.ort import cuda_kernels
 
 log = logging.getLogger(__name__)
 
-_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 _WARPS_PER_SM = {80: 64, 90: 64, 100: 64, 103: 64}  # Other architectures hold 48.
 
 
@@ -67,7 +66,7 @@ def kernels(
     Returns a printable report, whose `kernels` have their registers, shared memory, spills and occupancy.
     Raises `TrtAttnError` for an unknown architecture, a portable bundle or a kernel that NVRTC cannot compile.
     """
-    names = [arch] if isinstance(arch, str) else arch or default_archs()
+    names = [arch] if isinstance(arch, str) else arch or device.default_archs()
     targets = list(dict.fromkeys(map(Target.of, names)))
     if dump is not None:
         staging.check_writable(Path(dump, targets[0].arch, "kernel.ptx"))
@@ -103,10 +102,6 @@ def kernels(
                 cuda_kernels.store(graph, opened.path / KERNELS, target.arch)
         log.info("Stored the kernels for ONNX Runtime in %s.", opened.path / KERNELS)
     return report
-
-
-def default_archs() -> Sequence[str]:
-    return list(dict.fromkeys(gpu.arch for gpu in device.gpus())) or _ARCHS
 
 
 def _describe(variant: Variant, binary: compiler.Binary, target: Target) -> Kernel:

@@ -13,6 +13,17 @@ from pathlib import Path
 from tests.plugins.driver import stand_in
 
 DRIVER = "libcuda.so.1"
+# The plugin library's proof starts a Python of its own, which needs the stand-in TensorRT too.
+_SITE = """
+import sys
+
+if "library_proof" in sys.orig_argv[-1]:
+    import pytest
+    import trt_attn.engine
+    from tests.plugins.driver.tensorrt_on_cuda import pretend
+
+    pretend(pytest.MonkeyPatch())
+"""
 
 
 def provider():
@@ -31,6 +42,7 @@ def build(folder):
         for name, version in re.findall(r" (_*cu\w+)(?:@(\S+))?$", imported, re.MULTILINE):
             functions[version or DRIVER].add(name)  # NVIDIA names a symbol's version after its library.
     folder.mkdir()
+    (folder / "sitecustomize.py").write_text(_SITE)
     for library, names in functions.items():
         lines = [f"{'FORWARD' if hasattr(stand_in, x.removesuffix('_v2')) else 'SUCCEED'}({x})" for x in sorted(names)]
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library}", "-include", Path(__file__).with_name("forward.h")]

@@ -10,6 +10,7 @@ import os
 import struct
 import threading
 import zipfile
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -123,7 +124,7 @@ def cuMemAlloc(out, size):
     owner = np.full(size + 256, 255, np.uint8)
     address = -(-owner.ctypes.data // 256) * 256
     allocations[address] = owner
-    note_buffer(address, size)
+    _extents[address] = size
     _put(out, address, ctypes.c_uint64)
 
 
@@ -141,9 +142,15 @@ def cuMemcpyHtoD(to, of, size):
 cuMemcpyDtoH = cuMemcpyHtoD
 
 
-def note_buffer(address, size):
-    """Kernels may use that host memory as the device's."""
-    _extents[address] = size
+@contextmanager
+def on_device(*tensors):
+    """Kernels may use those tensors' memory as the device's."""
+    _extents.update(extents := {x.data_ptr(): x.nbytes for x in tensors})
+    try:
+        yield
+    finally:
+        for address in extents:
+            del _extents[address]
 
 
 def _bytes_from(address):

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
-from importlib.util import find_spec
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
 _UNUSED = (
@@ -32,6 +33,9 @@ def modules():
             flags = ["-shared", "-fPIC", f"-Wl,-soname,{name},--no-as-needed", lean, "-o", Path(folder, name)]
             subprocess.run(["c++", *flags, "-x", "c++", "-"], input=source, text=True, check=True)
             ctypes.CDLL(Path(folder, name))
-    sys.modules["tensorrt"] = importlib.import_module("tensorrt_bindings")
-    importlib.import_module("tensorrt.plugin")
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "tensorrt"}
+    for name in ("tensorrt", "tensorrt.plugin"):  # Like the real packages, they only re-export the bindings.
+        sys.modules[name] = module = module_from_spec(ModuleSpec(name, None, is_package=True))
+        original = importlib.import_module(name.replace("tensorrt", "tensorrt_bindings"))
+        vars(module).update({key: x for key, x in vars(original).items() if key[0] != "_" or key == "__version__"})
+    sys.modules["tensorrt"].plugin = sys.modules["tensorrt.plugin"]
+    return {name: sys.modules.pop(name) for name in ("tensorrt", "tensorrt.plugin")}

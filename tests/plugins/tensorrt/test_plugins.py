@@ -119,19 +119,13 @@ def test_a_tactic_that_fails_its_self_check_is_not_offered(trt, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "attributes", "advice"),
-    [
-        ("sm_100", {}, "--attention native"),
-        ("sm_100", {"deterministic": 1}, ""),
-        ("sm_90a", {}, "--launcher cupy"),
-        ("sm_89", {}, ""),
-    ],
+    ("arch", "aot", "warned"), [("sm_90a", True, True), ("sm_90a", False, False), ("sm_89", True, False)]
 )
-def test_a_faster_way_is_recommended_where_there_is_one(monkeypatch, caplog, arch, attributes, advice):
-    layers._advise.cache_clear()
-    case = attention(dim=128, **attributes)
-    layers.prepare_nodes(single_node_model(case.op, case.specs).graph, pretend_gpu(monkeypatch, arch), aot=True)
-    assert advice in caplog.text if advice else not caplog.text
+def test_aot_says_when_it_cannot_have_the_largest_tile(monkeypatch, caplog, arch, aot, warned):
+    layers._warn_of_small_tiles.cache_clear()
+    case = attention(dim=128)
+    layers.prepare_nodes(single_node_model(case.op, case.specs).graph, pretend_gpu(monkeypatch, arch), aot)
+    assert ("--launcher library has no such limit" in caplog.text) == warned
 
 
 def test_only_the_graphs_dtypes_are_offered(trt):

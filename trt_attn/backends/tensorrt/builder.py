@@ -16,21 +16,18 @@ from trt_attn.backends.tensorrt.shape_checks import tie_token_axes
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import GRAPH
-from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins import tensorrt as plugins
-from trt_attn.plugins.tensorrt.layers import prepare_nodes
+from trt_attn.plugins.tensorrt import library
 
 log = logging.getLogger(__name__)
 
 
-def prepare(model: ir.Model, toolchain: Toolchain, native_attention: bool, aot: bool) -> int:
-    """Lower what will not be a plugin, and make the rest ready for the parser. Returns how many were lowered."""
-    if toolchain.gpu is None:
-        return lower(model, "tensorrt")
-    lowered = lower(model, "tensorrt", only="FlashAttention") if native_attention else 0
-    prepare_nodes(model.graph, toolchain.gpu, aot)
-    return lowered
+def load_plugins(launcher: str | None) -> None:
+    if launcher == "library":
+        library.load()
+    elif launcher:
+        plugins.register()
 
 
 def build_engine(
@@ -38,16 +35,16 @@ def build_engine(
     folder: Path,
     toolchain: Toolchain,
     profile: Profile,
+    launcher: str | None = None,
     weight_streaming: bool = False,
-    timings: bytearray | None = None,
+    timing_cache: bytearray | None = None,
 ) -> Any:
-    """Build a prepared model, whose weights are in `folder`. Returns a buffer.
+    """Build a model that was prepared for `launcher`, and whose weights are in `folder`. Returns a buffer.
 
-    `timings` is a timing cache for several builds to share. It starts empty, and each adds to it.
+    `timing_cache` is for several builds to share. It starts empty, and each adds to it.
     """
     trt, expected = toolchain.trt, [str(node.name) for node in fused_nodes(model.graph)]
-    if expected:
-        plugins.register()
+    load_plugins(launcher)
     logger = logger_for(trt)
     logger.errors.clear()
     builder = trt.Builder(logger)
@@ -66,12 +63,14 @@ def build_engine(
         raise RequirementError(f"{toolchain.name} cannot turn TF32 off, so fp32 would not be fp32. Use a 16-bit dtype.")
     if weight_streaming:
         config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
+    if launcher == "library":
+        config.plugins_to_serialize = [plugins.library_path()]
     shapes = builder.create_optimization_profile()
     for name, bounds in profile.items():
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
-    if timings is not None:
-        config.set_timing_cache(cache := config.create_timing_cache(bytes(timings)), False)
+    if timing_cache is not None:
+        config.set_timing_cache(cache := config.create_timing_cache(bytes(timing_cache)), False)
     with _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor:
         engine = builder.build_serialized_network(network, config)
     if engine is None:
@@ -79,8 +78,8 @@ def build_engine(
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
         raise RequirementError(f"{toolchain.name} could not build the engine: {cause} {advice}")
-    if timings is not None:
-        timings[:] = memoryview(cache.serialize())
+    if timing_cache is not None:
+        timing_cache[:] = memoryview(cache.serialize())
     return engine
 
 

@@ -1,54 +1,76 @@
-"""A bundle's engine on TensorRT."""
+"""Loads and runs a TensorRT engine. Nothing else deserialises one."""
 
-import mmap
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from trt_attn.backends.limits import Limits
-from trt_attn.backends.runner import DeviceRunner
-from trt_attn.backends.signature import OUTPUT, Signature
-from trt_attn.backends.tensorrt.builder import logger_for
+from trt_attn.backends.runner import DeviceRunner, Feed, Layout
+from trt_attn.backends.tensorrt.builder import load_plugins, logger_for
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.formats.engines import BuildConfig
-from trt_attn.plugins import tensorrt as plugins
+
+_DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
+_DTYPES |= {"INT8": torch.int8, "UINT8": torch.uint8, "INT32": torch.int32, "INT64": torch.int64}
+_ACTIVATIONS = ""  # the buffer's name, which no tensor can have
 
 
-class TensorRT(DeviceRunner):
+class EngineRunner(DeviceRunner):
+    """Its activations take the memory of the largest call so far, not that of the engine's largest shapes."""
+
     def __init__(
         self,
         trt: Any,
-        engine: Path,
-        config: BuildConfig,
-        signature: Signature,
-        limits: Limits,
+        serialised: Any,
         device: torch.device,
-        cuda_graph: bool,
+        launcher: str | None,
+        weight_streaming: bool = False,
+        cuda_graph: bool = False,
+        label: str = "the engine",
     ) -> None:
-        if cuda_graph and config.launcher == "cupy":
-            raise InputError(f"cuda_graph needs embedded kernels, but {engine} has --launcher cupy. Build without it.")
-        super().__init__("tensorrt", signature, device, limits)
-        if config.launcher == "cupy":
-            plugins.register()
+        super().__init__(device)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
-        self._bound: list[tuple[torch.Size, int]] = []
-        self._graph: Any = None
         self._logger.errors.clear()
-        self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
-        with engine.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as serialised:
-            self._engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {engine}")
-        if config.weight_streaming:
-            self._engine.weight_streaming_budget_v2 = self._engine.get_weight_streaming_automatic_budget()
-        self._context = self._checked(self._engine.create_execution_context(), f"make a context for {engine}")
+        if launcher != "aot":  # That one's kernels and launches are all in the engine.
+            load_plugins(launcher)
+        with torch.cuda.device(device):
+            self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
+            self._runtime.engine_host_code_allowed = launcher == "library"  # The engine holds a copy of it.
+            engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {label}")
+            if weight_streaming:
+                engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
+            context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        self._engine, self._context = engine, self._checked(context, f"make a context for {label}")
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self._outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
+        self._shapes: dict[str, torch.Size] | None = None  # those that the context has
+        self._addresses: list[int] | None = None  # likewise, once it has run with them
+        self._graph: Any = None
 
-    def _enqueue(self, tensors: Mapping[str, Tensor], current: Any) -> None:
+    def _output_layouts(self, inputs: Feed) -> Mapping[str, Layout]:
+        for name, tensor in inputs.items():
+            if tensor.dtype != self._dtypes[name]:
+                raise InputError(f"{name} is {tensor.dtype}, but the engine takes {self._dtypes[name]}. Cast it.")
+        if (shapes := {name: tensor.shape for name, tensor in inputs.items()}) != self._shapes:
+            self._shapes = self._addresses = None
+            self._finished.synchronize()  # A context must not change while it runs.
+            self._logger.errors.clear()
+            for name, shape in shapes.items():
+                self._checked(self._context.set_input_shape(name, tuple(shape)), f"take the shape of {name}")
+            self._shapes = shapes
+        return {name: (self._dtypes[name], self._output_shape(name)) for name in self._outputs}
+
+    def _output_shape(self, name: str) -> tuple[int, ...]:
+        shape = self._context.get_tensor_shape(name)
+        # Inputs that disagree give a rank of -1, for which len() raises. A size that depends on the data is -1.
+        self._checked(shape.__len__() >= 0 and all(size >= 0 for size in shape), f"work out the shape of {name}")
+        return tuple(shape)
+
+    def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
         """A graph holds only for the context's present shapes and addresses, and needs a plain run after a change."""
-        wanted = [(tensor.shape, tensor.data_ptr()) for tensor in tensors.values()]
-        if wanted != self._bound:
-            self._bound, self._graph = [], None
+        tensors = {**inputs, **outputs}
+        if (addresses := [tensor.data_ptr() for tensor in tensors.values()]) != self._addresses:
+            self._addresses = self._graph = None
             self._bind(tensors)
         elif self._cuda_graph and self._graph is None:
             graph = torch.cuda.CUDAGraph()
@@ -63,14 +85,14 @@ class TensorRT(DeviceRunner):
         else:  # On the default stream, TensorRT would synchronise the whole device.
             with self._own_stream_after(current):
                 self._execute(self.stream)
-        self._bound = wanted
+        self._addresses = addresses
 
-    def _bind(self, tensors: Mapping[str, Tensor]) -> None:
-        self._finished.synchronize()  # A context must not change while it runs.
+    def _bind(self, tensors: Feed) -> None:
+        self._finished.synchronize()
         for name, tensor in tensors.items():
-            if name != OUTPUT:
-                self._checked(self._context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
             self._checked(self._context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
+        memory = self._buffer(_ACTIVATIONS, torch.uint8, [self._context.update_device_memory_size_for_shapes()])
+        self._context.set_device_memory(memory.data_ptr(), len(memory))
 
     def _execute(self, stream: Any) -> None:
         self._checked(self._context.execute_async_v3(stream.cuda_stream), "run the engine")

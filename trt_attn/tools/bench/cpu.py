@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_attn import progress
+from trt_attn.backends.timing import describe_cpu, median_seconds, wall_clock
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import FLUX_HEAD_DIM as HEAD_DIM
 from trt_attn.ops.contract import FLUX_HEADS as HEADS
@@ -20,7 +21,6 @@ from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.plugins.ort import session
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
-from trt_attn.tools.bench.timing import describe_cpu, median_seconds, wall_clock
 
 TOKENS = (1536, 4608)
 _OURS = "trt-attn"

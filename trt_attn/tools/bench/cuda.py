@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trt_attn import progress
-from trt_attn.backends.tensorrt.execution import engine_for
+from trt_attn.backends.tensorrt.arrangement import LAUNCHERS, Arrangement
+from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.timing import cuda_event_timer, median_seconds
 from trt_attn.errors import RequirementError
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.dtypes import spec_of
-from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import node_attributes, single_node_model
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.ops.torch_ops import call
@@ -26,7 +27,6 @@ from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.pytorch import run_variant
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
-from trt_attn.tools.bench.timing import cuda_event_timer, median_seconds
 
 TOKENS = (1536, 4608, 16896)
 _ROUNDS = 25
@@ -125,9 +125,10 @@ def attention_block(inputs: Sequence[Tensor]) -> ir.Model:
 
 def _engine_runs(inputs: list[Tensor]) -> Runs:
     feed, toolchain = dict(zip(ROPE.INPUTS, inputs, strict=True)), full_tensorrt("Timing engines", "")
-    lower(native := attention_block(inputs), "tensorrt")
-    return {
-        f"{_OURS}, embedded": engine_for(attention_block(inputs), feed, toolchain),
-        f"{_OURS}, CuPy-launched": engine_for(attention_block(inputs), feed, toolchain, aot=False),
-        "no plugins": engine_for(native, feed, toolchain),
-    }
+    arrangements = {f"{_OURS}, {launcher}": Arrangement("plugin", launcher) for launcher in LAUNCHERS}
+    runs: Runs = {}
+    for name, each in (arrangements | {"no plugins": Arrangement("stock", None)}).items():
+        runner = build_runner(attention_block(inputs), fixed_profile(feed), toolchain, each)
+        runner.infer(feed)
+        runs[name] = runner.repeat
+    return runs

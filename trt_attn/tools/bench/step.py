@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from trt_attn import progress, staging
-from trt_attn.backends.choice import engine_limits
 from trt_attn.backends.limits import Limits, options_for
 from trt_attn.backends.signature import Signature
+from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.timing import describe_cpu
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import engines
@@ -29,7 +30,6 @@ from trt_attn.sizes import Size, parse_size
 from trt_attn.tools.bench.inputs import TEXT_TOKENS
 from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
 from trt_attn.tools.bench.step_row import COMPILED, EAGER, STOCK, Job, Outcome, measure, measure_in_subprocess
-from trt_attn.tools.bench.timing import describe_cpu
 
 _ROWS = (EAGER, COMPILED, "ort-cpu", "ort-cuda", STOCK, "tensorrt")
 _CPU_SIZE = Size(256, 256)

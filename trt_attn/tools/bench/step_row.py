@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 import trt_attn
 from trt_attn.backends import memory
+from trt_attn.backends.timing import wall_clock
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter import checked_model
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -28,7 +29,6 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.models import Family, family_for
 from trt_attn.ops import dtypes
 from trt_attn.tools.bench.peak_memory import PeakMemory
-from trt_attn.tools.bench.timing import wall_clock
 
 log = logging.getLogger(__name__)
 

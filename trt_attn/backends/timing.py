@@ -26,10 +26,10 @@ def wall_clock(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def cuda_event_timer() -> Timer:
+def cuda_event_timer(device: torch.device | str = "cuda") -> Timer:
     """For kernels on the current stream, with a cold L2 cache."""
     # Overwriting this empties L2, and keeps the GPU busy while Python queues the work, so launch time is not counted.
-    flush = torch.empty(1 << 31, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(1 << 31, dtype=torch.uint8, device=device)
 
     def timer(work: Work) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

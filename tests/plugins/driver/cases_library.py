@@ -1,0 +1,188 @@
+"""The C++ TensorRT plugin library, from a node's attributes to its kernel in the interpreter."""
+
+import shutil
+import threading
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+
+from tests.cases import CHANGED_CASES, assert_change_arrives, assert_correct, attention, case_id, merge, rope
+from tests.plugins.driver import stand_in, tensorrt_on_cuda
+from tests.plugins.tensorrt.library_host import LibraryLayer, Refused
+from trt_attn import TrtAttnError
+from trt_attn.engine import library_proof
+from trt_attn.ops import OPS
+from trt_attn.ops.contract import Spec
+from trt_attn.ops.nodes import single_node_model
+from trt_attn.plugins.cuda import device, selfcheck
+from trt_attn.plugins.tensorrt import library, library_path
+
+QKV = [Spec("bf16", ("batch", name, 1, 64)) for name in ("queries", "keys", "keys")]
+
+
+@pytest.fixture
+def trt(monkeypatch):
+    trt = tensorrt_on_cuda.pretend(monkeypatch).trt
+    library.load()
+    stand_in.launches.clear()
+    return trt
+
+
+def node_of(case, specs=None):
+    graph = single_node_model(case.op, specs or case.specs).graph
+    library.prepare_nodes(graph, device.current_gpu())
+    return graph[0]
+
+
+def layer_of(trt, case, specs=None):
+    return LibraryLayer(trt, node_of(case, specs), case.inputs())
+
+
+def test_opening_it_registers_each_op_and_tensorrt_can_still_load_it_and_its_copies(trt, tmp_path):
+    registry = trt.get_plugin_registry()
+    creators = [registry.get_creator(name, "1", "trt_attn") for name in OPS]
+    assert [each.name for each in creators] == list(OPS)
+    assert registry.load_library(library_path())
+    for name in ("first engine's.so", "second engine's.so"):
+        assert registry.load_library(shutil.copy(library_path(), tmp_path / name).as_posix())
+
+
+def test_tensorrts_bindings_read_the_plugin(trt):
+    """They call through TensorRT's own declarations of the interfaces."""
+    plugin = layer_of(trt, attention(partial=1)).plugin
+    core, build = (plugin.get_capability_interface(getattr(trt.PluginCapabilityType, x)) for x in ("CORE", "BUILD"))
+    assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == ("FlashAttention", "1", "trt_attn")
+    assert (build.num_outputs, build.format_combination_limit) == (2, 100)
+    assert build.metadata_string.startswith("FlashAttention causal=0 deterministic=0 partial=1 precision=bf16")
+
+
+@pytest.mark.parametrize("case", [rope(text=1), merge(partials=3), attention(mask=("bool", (33, 47)))], ids=case_id)
+def test_each_tactic_is_another_kernel_and_right(trt, case):
+    layer = layer_of(trt, case)
+    for tactic in layer.tactics:
+        assert_correct(case.op, case.inputs(), layer.run(tactic, stream=5))
+    assert len(set(stand_in.launches)) == len(layer.tactics) > 1
+    assert {stream for _, stream in stand_in.launches} == {5}
+    with pytest.raises(Refused, match="setTactic"):
+        layer.run(len(layer.tactics) + 1)
+
+
+@pytest.mark.parametrize(("case", "changed"), CHANGED_CASES, ids=case_id)
+def test_each_attribute_reaches_the_kernel_and_the_timing_cache_id(trt, monkeypatch, case, changed):
+    def first_passes(op, inputs, variants, gpu):  # Only the kernel that runs need be compiled.
+        yield variants[0]
+
+    monkeypatch.setattr(selfcheck, "passing", first_passes)
+    layers = {each: layer_of(trt, each) for each in (case, changed)}
+    assert_change_arrives(lambda each: layers[each].run(), case, changed)
+    builds = [layers[each].plugin.get_capability_interface(trt.PluginCapabilityType.BUILD) for each in (case, changed)]
+    assert builds[0].timing_cache_id != builds[1].timing_cache_id
+
+
+def test_deterministic_and_a_failed_self_check_leave_fewer_tactics(trt, monkeypatch):
+    assert layer_of(trt, rope(deterministic=1)).tactics == [1]
+    monkeypatch.setattr(selfcheck, "failure", lambda op, inputs, x, gpu: "wrong" if "t128" in x.name else None)
+    layer = layer_of(trt, rope())
+    assert layer.tactics == [1, 2]
+    layer.run()
+    assert stand_in.launches[-1][0].endswith("t64")
+
+
+def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_once(trt):
+    cases = [attention(batch=b, queries=q, keys=k, precision="fp8") for b, q, k in ((2, 9, 130), (1, 5, 3), (1, 9, 70))]
+    layers = [layer_of(trt, cases[0], QKV) for _ in range(2)]
+    loaded = len(stand_in.modules)
+    for layer in layers:
+        context = layer.context()
+        for case in cases:
+            inputs = case.inputs()
+            assert_correct(case.op, inputs, layer.run(context=context, inputs=inputs, outputs=inputs[:1]))
+    assert layers[0].workspace_bytes > 0
+    assert len(stand_in.modules) - loaded <= 2  # the quantiser and attention, unless an earlier test has them
+    assert not stand_in.allocations
+
+
+def test_a_thread_without_a_context_takes_the_streams(trt):
+    layer, results = layer_of(trt, case := rope()), []
+
+    def run():
+        stand_in.thread.context = 0
+        results.extend(layer.run())
+        results.append(stand_in.thread.context)
+
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    assert results.pop() == 1
+    assert_correct(case.op, case.inputs(), results)
+
+
+@pytest.mark.parametrize("check_shapes", [True, False], ids=["onShapeChange", "enqueue"])
+@pytest.mark.parametrize(
+    ("case", "index", "change", "message"),
+    [
+        (rope(text=2), 3, lambda cos: cos[:-1], "cos has shape"),
+        (attention(mask=("bool", (33, 47))), 3, lambda mask: mask[:, :-1], "mask"),
+        (attention(), 2, lambda v: v[:, :-1], "v has shape"),
+        (attention(), 0, lambda q: q[:, :-1], "the outputs are"),
+        (attention(), 0, lambda q: q.half(), "cast them to one dtype"),
+    ],
+)
+def test_inputs_that_disagree_never_reach_a_kernel(trt, capfd, case, index, change, message, check_shapes):
+    dynamic = [Spec(spec.dtype, (None, None, *spec.shape[2:])) for spec in case.specs[:3]] + list(case.specs[3:])
+    layer = layer_of(trt, case, None if "cos" in message else dynamic)
+    inputs = list(layer.inputs)
+    inputs[index] = change(inputs[index])
+    with pytest.raises(Refused, match="onShapeChange" if check_shapes else "enqueue"):
+        layer.run(inputs=inputs, check_shapes=check_shapes)
+    assert message in capfd.readouterr().err
+    assert not stand_in.launches
+
+
+def test_only_the_graphs_dtypes_are_offered(trt):
+    layer = layer_of(trt, attention())
+    layer.dynamic[0].desc.type, layer.dynamic[3].desc.format = int(trt.DataType.HALF), int(trt.TensorFormat.CHW2)
+    assert [layer.supports(position) for position in range(4)] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("launch", None, "the node has no launch attribute; build the engine with `trt-attn build`"),
+        ("launch", lambda text: text[:-9], "the launch data is damaged"),
+        ("launch", lambda text: text.replace("launch 1", "launch 2"), "from another version"),
+        ("cubins", lambda tensor: ir.tensor(np.zeros(9, np.int8)), "the cubins have 9 bytes"),
+        ("precision", lambda _: "tf32", "precision"),
+        ("deterministic", lambda _: 1, "but its kernels are for"),
+        ("scale", lambda _: 1, "scale has the wrong attribute type"),
+    ],
+)
+def test_a_damaged_node_is_refused_with_a_reason(trt, capfd, name, change, message):
+    node = node_of(attention())
+    old = node.attributes.pop(name).value
+    if change:
+        node.attributes[name] = ir.convenience.convert_attribute(name, change(old))
+    with pytest.raises(Refused, match="createPlugin"):
+        LibraryLayer(trt, node, attention().inputs())
+    assert message in capfd.readouterr().err
+
+
+def test_a_drivers_error_is_a_status_and_no_exception(trt, monkeypatch, capfd):
+    monkeypatch.setenv("STAND_IN_FAULTS", "crash:rope")
+    with pytest.raises(Refused, match="enqueue"):
+        layer_of(trt, rope()).run()
+    assert "trt-attn: FusedQKNormRope: cuLaunchKernel failed with CUDA error 700" in capfd.readouterr().err
+
+
+def test_an_empty_batch_launches_nothing(trt):
+    layer = layer_of(trt, attention(), QKV)
+    empty = [x[:0] for x in layer.inputs]
+    assert layer.run(inputs=empty, outputs=empty[:1])[0].shape == torch.Size([0, 33, 1, 64])
+    assert not stand_in.launches
+
+
+def test_the_proof_catches_a_wrong_launch(trt, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FAULTS", "wrong:rope")
+    with pytest.raises(TrtAttnError, match="FusedQKNormRope's misrounded of q is nan"):
+        library_proof.prove([(rope().op, tuple(rope().specs))], device.current_gpu())

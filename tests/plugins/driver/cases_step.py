@@ -1,0 +1,79 @@
+"""The demo's whole step against diffusers, with every fused node in a C++ library and the PTX interpreter."""
+
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+import trt_attn
+from tests.plugins.driver import ort_on_cuda, stand_in, tensorrt_on_cuda
+from tests.runtime.pipelines import feed_for
+from trt_attn.formats.bundle import Bundle
+from trt_attn.ops.accuracy import relative_error
+from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.plugins.cuda.plan import plan
+from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Target
+from trt_attn.tools.demo_models import seeded_flux
+
+
+@pytest.fixture(scope="module")
+def feed(shared_bundle):
+    """More than one tile of queries and of keys, and a ragged last one. In bf16, 1000 times each time is exact."""
+    times = {"timestep": torch.tensor([0.5]), "guidance": torch.tensor([2.0])}
+    return feed_for(Bundle.open(shared_bundle).manifest.inputs, image_tokens=144, text_tokens=7) | times
+
+
+@pytest.fixture(scope="module")
+def assert_matches_diffusers(feed):
+    """As `compare` judges: no further from float64 than twice diffusers' own error in bf16."""
+    with torch.no_grad():
+        baseline = seeded_flux()(**feed).sample
+        exact = seeded_flux().double()(**{name: x.double() for name, x in feed.items()}).sample
+
+    def check(sample):
+        assert relative_error(sample, exact) <= 2 * relative_error(baseline, exact) < 0.02
+
+    return check
+
+
+@pytest.fixture
+def best_kernels(shared_bundle):
+    """Each node's first choice on Hopper, in the graph's order."""
+    stand_in.launches.clear()
+    nodes = fused_nodes(ir.load(shared_bundle / "model.onnx").graph)
+    variants = [plan(*read_node(node), Target.of("sm_90a"))[0] for node in nodes]
+    assert len(variants) == 8
+    assert all("128x128" in each.name and each.shared_bytes > 2 * DEFAULT_SHARED for each in variants[1::2])
+    return [each.name for each in variants]
+
+
+def launched_on(stream):
+    return [name for name, each in stand_in.launches if each == stream]
+
+
+def test_through_the_tensorrt_library(monkeypatch, bundle, feed, best_kernels, assert_matches_diffusers, caplog):
+    """From `build`, whose launcher proves itself in another process, to `load`."""
+    tensorrt_on_cuda.pretend(monkeypatch)
+    trt_attn.build(bundle, attention="plugin", size="64..256", batch=1, text_tokens="1..8")
+    assert not caplog.text
+    assert_matches_diffusers(trt_attn.load(bundle, backend="tensorrt")(**feed).sample)
+    assert launched_on(tensorrt_on_cuda.STREAM) == best_kernels
+
+
+def test_through_orts_cuda_provider(shared_bundle, feed, best_kernels, assert_matches_diffusers, tmp_path):
+    model = ir.load(shared_bundle / "model.onnx")
+    ort_on_cuda.store(model.graph, tmp_path)
+    assert_matches_diffusers(ort_on_cuda.run_step(model, shared_bundle, feed, tmp_path)["sample"])
+    assert launched_on(ort_on_cuda.STREAM) == best_kernels
+
+
+def test_orts_cuda_provider_takes_every_fused_node_of_the_whole_graph(shared_bundle, tmp_path, monkeypatch):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
+    model = ir.load(shared_bundle / "model.onnx")
+    created = ort_on_cuda.open_session(model, tmp_path, shared_bundle)
+    placed = {
+        node.name: part.ep_name for part in created.get_provider_graph_assignment_info() for node in part.get_nodes()
+    }
+    assert {placed[node.name] for node in fused_nodes(model.graph)} == {"CUDAExecutionProvider"}

@@ -1,0 +1,56 @@
+"""What every backend does with a bundle."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.signature import Signature
+from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import Bundle
+
+
+class Unavailable(RequirementError):
+    """Something that a backend needs is absent, so the next may be tried. One that is present and fails stops."""
+
+
+class Backend(ABC):
+    """A bundle on one runtime and device. Making one is quick, and raises `Unavailable` if it cannot run here."""
+
+    name: str
+    has_threads = False  # whether a run can be given a thread count
+    bounds: Mapping[str, Sequence[int]] = {}  # the smallest and largest value of each dimension that has limits
+
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        self.bundle, self.device = bundle, device
+
+    @abstractmethod
+    def open(self, model: ir.Model, threads: int = 0) -> Runner:
+        """What ships: the bundle's unmodified graph, or its engine."""
+
+    @abstractmethod
+    def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
+        """A part of the graph, run in the same way, for inputs with the shapes of `feed`."""
+
+    @abstractmethod
+    def too_large(self) -> str | None:
+        """Why the whole model does not fit this machine, if it does not."""
+
+    def limits(self, signature: Signature) -> Limits | None:
+        return None
+
+    def run(self, piece: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:
+        """Open a piece, and give its outputs on the CPU for each feed. The feeds have equal shapes."""
+        feeds = [{str(value.name): feed[str(value.name)] for value in piece.graph.inputs} for feed in feeds]
+        return _each_on_cpu(self.open_piece(piece, feeds[0], threads), feeds)
+
+    def run_whole(self, model: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:
+        return _each_on_cpu(self.open(model, threads), feeds)
+
+
+def _each_on_cpu(runner: Runner, feeds: Sequence[Feed]) -> list[Feed]:
+    # An output that lies in ONNX Runtime's arena would keep all of it alive.
+    return [{name: x.to("cpu", copy=True) for name, x in runner.infer(feed).items()} for feed in feeds]

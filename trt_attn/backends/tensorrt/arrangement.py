@@ -1,0 +1,58 @@
+"""Which of a graph's fused ops become plugins in an engine, and what launches their kernels."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+
+from trt_attn.errors import RequirementError
+from trt_attn.formats.engines import BuildConfig
+from trt_attn.ops import OPS, FlashAttention
+from trt_attn.ops.lowering import check_promise, lower
+from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.plugins.cuda.device import Gpu
+from trt_attn.plugins.tensorrt import layers, library
+
+LAUNCHERS = ("library", "aot", "cupy")
+ATTENTIONS = ("plugin", "native", "stock")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    attention: str
+    launcher: str | None  # None for stock
+
+    @classmethod
+    def of(cls, config: BuildConfig) -> Self:
+        """Release 0.1.0 recorded an engine with no plugins as `native`."""
+        return cls(config.attention if config.launcher else "stock", config.launcher)
+
+    def prepare(self, model: ir.Model, gpu: Gpu | None) -> int:
+        """Lower what will not be a plugin, and make the rest ready for the parser. Returns how many were lowered."""
+        lowered = lower(model, "tensorrt", lowered_nodes(model.graph, self.attention))
+        if self.launcher:
+            assert gpu is not None
+            if self.launcher == "library":
+                library.prepare_nodes(model.graph, gpu)
+            else:
+                layers.prepare_nodes(model.graph, gpu, aot=self.launcher == "aot")
+        return lowered
+
+
+def why_unsuited(graph: ir.Graph, attention: str) -> str | None:
+    """A promise that TensorRT's own kernels would break, or an op for which they would hold a whole score matrix."""
+    for node in lowered_nodes(graph, attention):
+        op, specs = read_node(node)
+        try:
+            check_promise(op, specs[0].dtype, "tensorrt", str(node.name))
+        except RequirementError as error:
+            return str(error).partition(". ")[0]
+        if reason := op.why_unfused(specs, "tensorrt"):
+            return f"TensorRT has no fused kernel for {node.name}: {reason}"
+    return None
+
+
+def lowered_nodes(graph: ir.Graph, attention: str) -> list[ir.Node]:
+    """Those left to TensorRT's own kernels: none for `plugin`, attention for `native`, and all for `stock`."""
+    lowered = {"plugin": (), "native": (FlashAttention.__name__,), "stock": tuple(OPS)}[attention]
+    return [node for node in fused_nodes(graph) if node.op_type in lowered]

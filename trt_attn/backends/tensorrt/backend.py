@@ -1,0 +1,97 @@
+"""A bundle on TensorRT: its newest engine, and small engines that are built in the same way."""
+
+import mmap
+import shlex
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from trt_attn.backends import devices, memory
+from trt_attn.backends.base import Backend, Unavailable
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.profile import Profile
+from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.signature import Signature
+from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.builder import build_engine
+from trt_attn.backends.tensorrt.runner import EngineRunner
+from trt_attn.backends.tensorrt.toolchain import Toolchain, full_tensorrt, lacking_for_tensorrt
+from trt_attn.errors import InputError
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
+from trt_attn.plugins.cuda import device as driver
+
+
+class TensorRT(Backend):
+    name = "tensorrt"
+
+    def __init__(self, bundle: Bundle, place: torch.device | None = None, cuda_graph: bool = False) -> None:
+        index = devices.gpu_index(place)
+        if reason := lacking_for_tensorrt():
+            raise Unavailable(reason)
+        super().__init__(bundle, devices.cuda(index))
+        self._toolchain = full_tensorrt("The tensorrt backend", "", driver.gpus()[index])
+        identity = self._toolchain.identity()
+        if (engine := engines.newest(bundle, lambda config: config.matches(identity))) is None:
+            raise Unavailable(
+                f"the bundle has no engine of this model for TensorRT {identity['version']} and {identity['gpu']} "
+                f"(trt-attn build {shlex.quote(str(bundle.path))})"
+            )
+        if cuda_graph and engine.config.launcher == "cupy":
+            raise InputError(
+                f"cuda_graph needs embedded kernels, but {engine.path} has --launcher cupy. Build without it."
+            )
+        self.engine, self.bounds, self._cuda_graph = engine, engine.config.bounds, cuda_graph
+        self._timing_cache = bytearray()  # Blocks are alike, so only the first of each kind has to time its tactics.
+
+    def open(self, model: ir.Model, threads: int = 0) -> Runner:
+        path, config = self.engine
+        options = config.launcher, config.weight_streaming, self._cuda_graph
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as serialised:
+            return EngineRunner(self._toolchain.trt, serialised, self.device, *options, label=str(path))
+
+    def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
+        arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path
+        return build_runner(piece, fixed_profile(feed), self._toolchain, arrangement, folder, self._timing_cache)
+
+    def too_large(self) -> str | None:
+        path, config = self.engine
+        return memory.short_on(torch.device("cpu") if config.weight_streaming else self.device, path.stat().st_size)
+
+    def limits(self, signature: Signature) -> Limits:
+        return engine_limits(self.bundle, signature, *self.engine)
+
+
+def build_runner(
+    model: ir.Model,
+    profile: Profile,
+    toolchain: Toolchain,
+    arrangement: Arrangement,
+    folder: Path = Path(),
+    timing_cache: bytearray | None = None,
+) -> EngineRunner:
+    """Build and load a small graph, whose weights are in `folder`. The model is left as it is."""
+    assert toolchain.gpu is not None
+    device, model = devices.cuda(toolchain.gpu.index), model.clone()
+    arrangement.prepare(model, toolchain.gpu)
+    with torch.cuda.device(device):
+        serialised = build_engine(model, folder, toolchain, profile, arrangement.launcher, timing_cache=timing_cache)
+    return EngineRunner(toolchain.trt, serialised, device, arrangement.launcher)
+
+
+def fixed_profile(feed: Feed) -> Profile:
+    return {name: [list(tensor.shape)] * 3 for name, tensor in feed.items()}
+
+
+def engine_limits(bundle: Bundle, signature: Signature, engine: Path, config: engines.BuildConfig) -> Limits:
+    """Its remedy builds the same kind of engine again."""
+    command, arrangement = ["trt-attn", "build", str(bundle.path)], Arrangement.of(config)
+    if arrangement.attention != "plugin":
+        command += ["--attention", arrangement.attention]
+    if arrangement.launcher == "cupy":
+        command += ["--launcher", "cupy"]
+    if config.weight_streaming:
+        command += ["--weight-streaming"]
+    ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in signature.dynamic}
+    return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}")

@@ -1,0 +1,60 @@
+"""`--attention auto`: the fastest arrangement among those that keep the bundle's promises."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from trt_attn.backends.base import Unavailable
+from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, lowered_nodes, why_unsuited
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.engines import BlockTiming, Timings
+from trt_attn.plugins.cuda import compiler
+
+log = logging.getLogger(__name__)
+
+
+def candidates(graph: ir.Graph) -> list[str]:
+    """The arrangements that differ for this graph and suit it. Says why any is left out."""
+    distinct = {len(lowered_nodes(graph, each)): each for each in ("native", "plugin", "stock")}.values()
+    reasons = {each: why_unsuited(graph, each) for each in ATTENTIONS if each in distinct}
+    for each, reason in reasons.items():
+        if reason:
+            log.info("--attention %s is left out: %s.", each, reason)
+    return [each for each, reason in reasons.items() if not reason]
+
+
+def timings_for(
+    bundle: Bundle,
+    build: Mapping[str, Any],
+    among: Sequence[str],
+    launcher: str,
+    measure: Callable[[], list[BlockTiming]],
+) -> Timings | None:
+    """Those stored with an engine whose config has the values of `build`, or else new ones. None if it cannot time."""
+    kernels = compiler.fingerprint()
+    for record in engines.stored(bundle).values():
+        stored = record.timings if record.config.matches(build) else None
+        if stored and (stored.launcher, stored.kernels, set(stored.totals())) == (launcher, kernels, set(among)):
+            return stored
+    try:
+        return Timings(launcher=launcher, kernels=kernels, blocks=measure())
+    except Unavailable as reason:
+        log.warning("Using --attention plugin, which may not be the fastest: nothing can be timed, since %s.", reason)
+        return None
+
+
+def fastest(timings: Timings) -> str:
+    """Also prints the timings."""
+    totals = timings.totals()
+    best = min(totals, key=totals.__getitem__)
+    rows = {f"{block.path} (1 of {block.count})": block.seconds for block in timings.blocks} | {"all blocks": totals}
+    width = max(map(len, rows))
+    lines = [" " * width + "".join(f"{each:>10}" for each in totals)]
+    lines += [
+        f"{label:{width}}" + "".join(f"{1e3 * row[each]:10.3f}" for each in totals) for label, row in rows.items()
+    ]
+    log.info("Milliseconds a block:\n%s\nThe fastest is --attention %s.", "\n".join(lines), best)
+    return best

@@ -1,0 +1,95 @@
+"""Times one block of each kind in each arrangement, for `--attention auto`.
+
+A plugin splits TensorRT's fused regions, so a faster kernel can still make a slower block. Only the block can say.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+from torch import Tensor
+
+from trt_attn import progress
+from trt_attn.backends import devices, timing
+from trt_attn.backends.profile import Bounds, profile_for
+from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.backend import build_runner
+from trt_attn.backends.tensorrt.toolchain import Toolchain
+from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.engines import BlockTiming
+from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.schema import TensorSpec
+from trt_attn.ops.nodes import cut, spec_of
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 15
+
+
+def time_blocks(
+    bundle: Bundle,
+    model: ir.Model,
+    bounds: Mapping[str, Bounds],
+    toolchain: Toolchain,
+    arrangements: Sequence[Arrangement],
+    timing_cache: bytearray,
+) -> list[BlockTiming]:
+    """Each block is built for the engine's ranges, and timed at the shapes that the engine is tuned for.
+
+    An arrangement that fails is left out, with a warning. It is an error if all do.
+    """
+    assert toolchain.gpu is not None
+    device, usable, results = devices.cuda(toolchain.gpu.index), list(arrangements), []
+    for path, count, block in _one_of_each_kind(bundle, model):
+        specs = {str(value.name): TensorSpec.of(spec_of(value)) for value in block.graph.inputs}
+        profile = profile_for(specs, _with_video_tokens(bounds))
+        feed = {str(value.name): _random(value, profile[str(value.name)][1]) for value in block.graph.inputs}
+        runs = {}
+        with progress.task(f"Timing {path}", len(usable)) as advance:
+            for each in list(usable):
+                try:
+                    runner = build_runner(block, profile, toolchain, each, bundle.path, timing_cache)
+                    runner.infer(feed)
+                    runs[each.attention] = runner.repeat
+                except (RequirementError, torch.OutOfMemoryError) as error:
+                    usable.remove(each)
+                    if not usable:
+                        raise RequirementError(f"No arrangement of {path} builds and runs. {error}") from error
+                    log.warning("--attention %s is left out, since it failed on %s: %s", each.attention, path, error)
+                advance(1)
+            with torch.cuda.device(device):
+                seconds = timing.median_seconds(runs, timing.cuda_event_timer(device), _ROUNDS)
+        results.append(BlockTiming(path=path, count=count, seconds=seconds))
+    return results
+
+
+def _one_of_each_kind(bundle: Bundle, model: ir.Model) -> list[tuple[str, int, ir.Model]]:
+    """Its path, how many blocks are like it, and its graph. A module that is not made of blocks counts as one."""
+    kinds: dict[object, list[StageRecord]] = {}
+    for stage in bundle.manifest.stages:
+        if stage.kind == "block":
+            kinds.setdefault((stage.path.rpartition(".")[0], *(each.op for each in stage.ops)), []).append(stage)
+    return [
+        (alike[0].path, len(alike), cut(model, list(alike[0].inputs.values()), list(alike[0].outputs.values())))
+        for alike in kinds.values()
+    ] or [("the model", 1, model)]
+
+
+def _with_video_tokens(bounds: Mapping[str, Bounds]) -> Mapping[str, Bounds]:
+    """A video model's blocks see every frame's tokens, each of 2 x 2 latents."""
+    if "latent_frames" not in bounds:
+        return bounds
+    grids = zip(bounds["latent_frames"], bounds["latent_height"], bounds["latent_width"], strict=True)
+    low, usual, high = (frames * height * width // 4 for frames, height, width in grids)
+    return {**bounds, "image_tokens": (low, usual, high)}
+
+
+def _random(value: ir.Value, shape: Sequence[int]) -> Tensor:
+    """Zeros would draw less power and so run faster. A mask hides nothing, and an index is 0."""
+    assert value.dtype is not None
+    if (dtype := to_torch_dtype(value.dtype)).is_floating_point:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+    return torch.full(shape, dtype == torch.bool, dtype=dtype, device="cpu")
