@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests import cases
 from tests.gpu_check.worker import Job
 from tests.plugins.cuda import test_on_gpu
+from trt_attn.backends.timing import Timer, cuda_event_timer, median_seconds
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS
 from trt_attn.ops.torch_ops import call
@@ -23,7 +24,6 @@ from trt_attn.plugins import pytorch
 from trt_attn.plugins.cuda import catalogue, compiler, device, selfcheck
 from trt_attn.plugins.cuda.plan import plan as plan_variants
 from trt_attn.plugins.cuda.variant import Target
-from trt_attn.tools.bench.timing import Timer, cuda_event_timer, median_seconds
 
 _COMPILED_TOGETHER = 2 * len(os.sched_getaffinity(0))
 _TESTS = (
@@ -176,7 +176,7 @@ def _bits(tensor):
 def _chosen_for(case, variant):
     for label, embedded in (("first choice", False), ("first choice of the aot launcher", True)):
         if plan_variants(case.op, case.specs, Target.of(variant.arch, embedded))[0] == variant:
-            yield label
+            yield f"{label} when deterministic" if case.op.deterministic else label
 
 
 def _seconds(setup, work):

@@ -31,7 +31,7 @@ def plan():
     from tests import cases
     from tests.gpu_check import jobs
     from tests.plugins.cuda.stand_ins import InterpretedCuPy, pretend_gpu
-    from trt_attn.tools.bench import timing
+    from trt_attn.backends import timing
 
     pretend_gpu(patch, "sm_90a")
     patch.setattr(jobs.selfcheck, "forget_verdicts", lambda: None)  # Other tests share the cache.

@@ -191,8 +191,9 @@ def test_the_target_is_judged_at_its_size(gpu, bundle, monkeypatch, stock, outco
 def test_tensorrt_builds_from_the_scratch_view(bundle):
     pytest.importorskip("tensorrt_rtx")
     with step._scratch_view(Bundle.open(bundle)) as view:
-        engine = trt_attn.build(view, size=32, batch=1, text_tokens=8, attention="native")
-        assert engine.parent == view
+        options = step._stock_options(None, None, {"batch": 1, "image_tokens": 4, "text_tokens": 8}, 16)
+        engine = trt_attn.build(view, **options)
+        assert engines.stored(Bundle.open(view))[engine].config.attention == "stock"
     assert not list(bundle.rglob("*.engine"))
 
 
