@@ -23,7 +23,7 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving import protocol as requests
 
-LIMITS = {"size": "32..128", "text_tokens": "1..32", "runtime": "ort-cpu"}
+LIMITS = {"size": "32..128", "batch": "1..4", "text_tokens": "1..32", "runtime": "ort-cpu"}
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])
 
 

@@ -17,10 +17,8 @@ _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 
 
 def transformer(plan: Plan, version: int) -> str:
-    deployment, first_axis = (
-        plan.deployment,
-        int(plan.deployment.batches),
-    )  # Where Triton batches, shapes leave that axis out.
+    deployment = plan.deployment
+    first_axis = int(deployment.batches)  # Where Triton batches, shapes leave that axis out.
     config = _model(deployment.backend, plan.instances)
     for name, spec in deployment.inputs.items():
         config.input.add(name=name, **_tensor(spec, first_axis))

@@ -62,6 +62,5 @@ def _finite(tensor: Tensor) -> bool:
 def _response(sample: Tensor) -> Any:
     if _finite(sample):
         return python_backend.response(sample=sample)
-    return python_backend.error_response(
-        RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")
-    )
+    error = RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")
+    return python_backend.error_response(error)
