@@ -95,10 +95,11 @@ def test_a_linked_kernels_folder_is_not_changed(bundle, private, name, target):
 
 def test_an_engines_names_are_replaced_and_not_written_through(bundle, private):
     engine = add_engine(bundle)
+    record = engines.stored(Bundle.open(bundle))[engine]
     for file in (engine, engines.record_of(engine)):
         file.unlink()
         file.symlink_to(private / "notes.txt")
-    engines.prefer(engine)
+    engines.prefer(engine, record, None)
     assert add_engine(bundle) in engines.stored(Bundle.open(bundle))
 
 
