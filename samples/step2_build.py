@@ -9,6 +9,6 @@ import trt_attn
 
 bundle, sizes = sys.argv[1:]
 
-# The engine reserves memory for the largest call, so cover only what you will send.
+# A runtime may reserve memory for the largest call, so cover only what you will send.
 engine = trt_attn.build(bundle, size=sizes, batch=1)
 print(f"Built {engine}")
