@@ -51,7 +51,13 @@ def measure(model: str, asked: dict[str, str]) -> tuple[Ranges, int]:
             file.truncate(assembly.weights_bytes)
         builder.build_engine(assembly.model, Path(folder), toolchain, profile)
     said = " ".join(record.getMessage() for record in log.buffer)
-    return ranges, int(re.findall(r"Total Activation Memory: (\d+)", said)[-1])
+    needed = int(re.findall(r"Total Activation Memory: (\d+)", said)[-1])
+    tokens = bounds["batch"][-1] * bounds["image_tokens"][-1]
+    if "latent_frames" in assembly.inputs["hidden_states"].shape:
+        tokens *= bounds["latent_frames"][-1]
+    if needed < 2 * tokens * family.model().proj_out.in_features:  # seen with 340,000 tokens or more
+        raise SystemExit(f"The builder reports {needed:,} bytes, less than one hidden state. Use smaller ranges.")
+    return ranges, needed
 
 
 def main() -> None:
