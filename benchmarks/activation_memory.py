@@ -16,6 +16,7 @@ import tensorrt_rtx
 
 from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
 from trt_attn.backends.tensorrt import builder
+from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
@@ -43,7 +44,7 @@ def measure(model: str, asked: dict[str, str]) -> tuple[Ranges, int]:
     assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
     bounds = dimension_bounds(family.patch, size, batch, text_tokens) | video_bounds(family.patch, size, frames)
     profile = profile_for({name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()}, bounds)
-    builder.prepare(assembly.model, toolchain, native_attention=True, aot=True)
+    Arrangement("stock", None).prepare(assembly.model, toolchain.gpu)
     builder.log.handlers = [log := BufferingHandler(10**6)]
     builder.log.setLevel(logging.DEBUG)
     with TemporaryDirectory() as folder:
