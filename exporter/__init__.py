@@ -158,6 +158,14 @@ def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) ->
     return model
 
 
+def loaded_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, device: torch.device) -> Any:
+    """The diffusers model with all its weights, and its LoRAs merged as the export merges them."""
+    model = checked_model(checkpoint, family, dtype)
+    weights = {name: checkpoint.tensor(name, x.dtype).to(device) for name, x in model.state_dict().items()}
+    model.load_state_dict(weights, assign=True)
+    return torch.nn.Module.to(model, device)  # for the tables that it computes for itself
+
+
 def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> str:
     """Returns the file's digest. A second thread writes, so that the disk's reading and writing overlap."""
     hasher = xxh128()

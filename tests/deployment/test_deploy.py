@@ -23,7 +23,8 @@ from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import add_engine
 from trt_attn import TrtAttnError
 from trt_attn.backends.choice import open_step
-from trt_attn.deployment import configs, container, pipeline_files, wheel
+from trt_attn.deployment import configs, container, wheel
+from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.plugins.ort import session

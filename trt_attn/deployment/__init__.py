@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trt_attn import staging
-from trt_attn.deployment import configs, container, contents, pipeline_files, wheel
+from trt_attn.deployment import configs, container, contents, wheel
 from trt_attn.deployment.plan import Plan, make_plan
 from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
+from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def deploy(
     if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
         log.info("Keeping the last version's %s.", _as_flags(kept))
     with opened.unchanged():
-        parts = None if transformer_only else pipeline_files.find(opened, pipeline)
+        parts = None if transformer_only else _text_to_image_parts(opened, pipeline)
         plan = make_plan(opened, backend, parts, asked, previous)
     _check_compatible(previous, plan.deployment, folder)
 
@@ -87,6 +89,21 @@ def _as_flags(settings: Mapping[str, Any]) -> str:
         else:
             words += [f"--{option} {each}" for each in (value if isinstance(value, list) else [value])]
     return " ".join(words)
+
+
+def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_files.PipelineFiles | None:
+    """The pipeline that was named, or else the one around the bundle's source, if it can make images."""
+    if bundle.manifest.source.family is None:
+        return None
+    try:
+        if (family := family_for(bundle.manifest.source.config)).makes_video:
+            raise pipeline_files.NoPipeline(f"{family.class_name} makes videos")
+        return pipeline_files.find(bundle, named)
+    except pipeline_files.NoPipeline as reason:
+        if named is not None:
+            raise InputError(f"--pipeline cannot serve text_to_image: {reason}.") from reason
+        log.warning("This version has no text_to_image model: %s.", reason)
+        return None
 
 
 def _check_compatible(previous: Deployment | None, deployment: Deployment, folder: Path) -> None:

@@ -11,8 +11,8 @@ from trt_attn.backends.limits import OPTIONS, Limits
 from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.tensorrt.backend import engine_limits
-from trt_attn.deployment.pipeline_files import PipelineFiles
 from trt_attn.errors import InputError, check_count, one_of
+from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine

@@ -15,7 +15,13 @@ from trt_attn.models.qwen_image import QwenImage
 from trt_attn.models.wan import Wan
 
 FAMILIES: dict[str, type[Family]] = {family.class_name: family for family in (Flux1, Flux2, Chroma, QwenImage, Wan)}
-PIPELINES = {name: pipeline for family in FAMILIES.values() for name, pipeline in family.pipelines.items()}
+# Those that make images, which `deploy` can serve.
+PIPELINES = {
+    name: pipeline
+    for family in FAMILIES.values()
+    if not family.makes_video
+    for name, pipeline in family.pipelines.items()
+}
 
 
 def family_for(config: Mapping[str, Any], controlnet: str | None = None) -> Family:

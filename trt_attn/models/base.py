@@ -18,6 +18,7 @@ from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.sizes import Size
 
 HEAD_DIM = 128  # of every published model
+TEXT_TOKENS = 512  # as the pipelines pad a prompt by default
 MAX_DEPTH = 256  # of each list of layers
 TEXT, IMAGE = "encoder_hidden_states", "hidden_states"  # diffusers' names for the two token streams
 
@@ -50,12 +51,38 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How to call a diffusers text-to-image pipeline."""
+    """How to call a diffusers text-to-image or text-to-video pipeline."""
 
     count_tokens: Callable[[Any, str], int]  # of a prompt, before the pipeline truncates it
     guided: Callable[[Any], bool] = lambda pipe: True  # whether guidance has any effect
     guidance: str = "guidance_scale"  # the keyword for it
     negative_prompt: str | None = None  # if guidance needs one
+
+    def arguments(
+        self, pipe: Any, prompt: str, size: Size, steps: int, text_tokens: int, guidance: float | None = None
+    ) -> dict[str, Any]:
+        """Those of a call of `pipe`. Raises InputError for what it would cut off or ignore."""
+        if (tokens := self.count_tokens(pipe, prompt)) > text_tokens:
+            raise InputError(f"The prompt has {tokens} tokens; shorten it to at most {text_tokens}.")
+        arguments = {"prompt": prompt, "num_inference_steps": steps, "max_sequence_length": text_tokens}
+        if guidance is not None:
+            if guidance > 1 and not self.guided(pipe):
+                raise InputError(f"guidance is {guidance}, but this model is distilled to take none. Leave it out.")
+            arguments[self.guidance] = guidance
+        if self.negative_prompt and (guidance is None or guidance > 1):
+            arguments["negative_prompt"] = self.negative_prompt
+        return arguments | size._asdict()
+
+
+def default_steps(pipe: Any) -> int:
+    return inspect.signature(pipe.__call__).parameters["num_inference_steps"].default
+
+
+def run_seeded(pipe: Any, arguments: Mapping[str, Any], seed: int) -> Any:
+    """The pipeline's first image or video, as an array of floats from 0 to 1. This seeds PyTorch's global generator."""
+    torch.manual_seed(seed)  # A stochastic scheduler draws from it.
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every GPU starts from the same noise
+    return pipe(**arguments, generator=generator, output_type="np", return_dict=False)[0][0]
 
 
 class Family(ABC):
@@ -63,10 +90,11 @@ class Family(ABC):
 
     class_name: ClassVar[str]  # in diffusers
     block_lists: ClassVar[tuple[str, ...]]  # the model's lists of blocks, in running order
-    pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that `deploy` can serve, by class name
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that run from a prompt alone, by class name
     # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
     takes_controlnet: ClassVar[bool] = False
+    makes_video: ClassVar[bool] = False
 
     def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
         self.config, self.controlnet = dict(config), ControlNet.parse(controlnet) if controlnet else None

@@ -1,20 +1,24 @@
 """Wan video models. The norm spans all heads, and cross-attention has no RoPE, so it is FlashAttention alone."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
 from trt_attn.models import examples
-from trt_attn.models.base import TEXT, Family, Ranges
+from trt_attn.models.base import TEXT, Family, Pipeline, Ranges
 from trt_attn.sizes import Size
 
 
 class Wan(Family):
     class_name = "WanTransformer3DModel"
     block_lists = ("blocks",)
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "WanPipeline": Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt).input_ids))
+    }
+    makes_video = True
 
     @property
     def patch(self) -> int:

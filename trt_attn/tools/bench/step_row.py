@@ -23,7 +23,7 @@ import trt_attn
 from trt_attn.backends import memory
 from trt_attn.backends.timing import wall_clock
 from trt_attn.errors import RequirementError, TrtAttnError
-from trt_attn.exporter import checked_model
+from trt_attn.exporter import loaded_model
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import Family, family_for
@@ -133,10 +133,7 @@ def _load(job: Job, bundle: Bundle, family: Family) -> Callable[..., Any]:
         raise RequirementError(f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free")
     loras = [(bundle.path / each.path, each.scale) for each in manifest.source.loras]
     checkpoint = Checkpoint.open(bundle.source, None if bundle.source.is_file() else manifest.source.variant, loras)
-    model = checked_model(checkpoint, family, dtypes.TORCH[manifest.options.dtype])
-    weights = {name: checkpoint.tensor(name, x.dtype).to(job.device) for name, x in model.state_dict().items()}
-    model.load_state_dict(weights, assign=True)
-    torch.nn.Module.to(model, job.device)  # The tables that it computes for itself.
+    model = loaded_model(checkpoint, family, dtypes.TORCH[manifest.options.dtype], job.device)
     return torch.compile(model, dynamic=False) if job.name == COMPILED else model
 
 

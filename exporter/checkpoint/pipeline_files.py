@@ -1,6 +1,5 @@
 """Finds the text encoders, the VAE and the scheduler that go with a bundle."""
 
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name
 from trt_attn.models import family_for
 
-log = logging.getLogger(__name__)
-
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")
 
@@ -28,39 +25,33 @@ class PipelineFiles:
     files: list[Path]  # relative to the folder
 
 
-def find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles | None:
-    """The pipeline that was named, or else the one around the bundle's source, if it can make images."""
-    if bundle.manifest.source.family is None:
-        return None
-    if named is not None:
-        folder = Path(named).expanduser()
-        if reason := _obstacle(bundle, folder):
-            raise InputError(f"--pipeline cannot serve text_to_image: {reason}.")
-        return _files(bundle, folder)
-    folder = bundle.source.parent
-    reason = _obstacle(bundle, folder) if bundle.source.name == "transformer" else _no_pipeline(bundle.source)
-    if reason:
-        log.warning("This version has no text_to_image model: %s.", reason)
-        return None
-    return _files(bundle, folder)
+class NoPipeline(InputError):
+    """There is no pipeline that suits the bundle. The message is a clause, for the caller to put in a sentence."""
 
 
-def _no_pipeline(path: Path) -> str:
-    return f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}"
+def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> PipelineFiles:
+    """The pipeline that was named, or else the one around `source`, which by default is the bundle's.
 
-
-def _obstacle(bundle: Bundle, folder: Path) -> str | None:
-    """Why that pipeline cannot make images with the bundle, if it cannot."""
+    Raises NoPipeline if there is none that can run the bundle, and InputError if its files are damaged.
+    """
+    source = source or bundle.source
+    if named is None and source.name != "transformer":
+        raise _not_whole(source)
+    folder = source.parent if named is None else Path(named).expanduser()
     if not (folder / PIPELINE_INDEX).is_file():
-        return _no_pipeline(folder)
-    name, family = read_json(folder / PIPELINE_INDEX).get("_class_name"), family_for(bundle.manifest.source.config)
-    if not (suitable := family.pipelines):
-        return f"{family.class_name} makes videos"
-    if name not in suitable:
-        return f"{folder} is a {name}, expected {' or '.join(suitable)}"
+        raise _not_whole(folder)
+    index, suitable = read_json(folder / PIPELINE_INDEX), family_for(bundle.manifest.source.config).pipelines
+    if (name := index.get("_class_name")) not in list(suitable):
+        raise NoPipeline(f"{folder} is a {name}, expected {' or '.join(suitable)}")
     if bundle.manifest.options.controlnet:
-        return "the bundle takes a ControlNet's residuals; export it without --controlnet"
-    return None
+        raise NoPipeline("the bundle takes a ControlNet's residuals; export it without --controlnet")
+    if "transformer_2" in _part_names(index, folder / PIPELINE_INDEX):
+        raise NoPipeline(f"{folder} shares its steps between two transformers, and a bundle holds one")
+    return _files(bundle, folder, index)
+
+
+def _not_whole(path: Path) -> NoPipeline:
+    return NoPipeline(f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}")
 
 
 def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
@@ -75,9 +66,8 @@ def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
         yield name
 
 
-def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
+def _files(bundle: Bundle, folder: Path, index: dict[str, Any]) -> PipelineFiles:
     """One set of weights for each part: the default ones if all have them, and otherwise a variant such as fp16."""
-    index = read_json(folder / PIPELINE_INDEX)
     parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
     files = [Path(PIPELINE_INDEX)]
     for name in _part_names(index, folder / PIPELINE_INDEX):
@@ -87,7 +77,9 @@ def _files(bundle: Bundle, folder: Path) -> PipelineFiles:
         }
         if not found or (Path(name, "config.json") in found and "tokenizer" not in name and not weights):
             lack = ".safetensors weights" if found else "files"
-            raise InputError(f"{folder / name} has no {lack}. Download them, or deploy with --transformer-only.")
+            raise InputError(
+                f"{folder / name} has no {lack}. Download them; only deploy --transformer-only needs none."
+            )
         files += [file for file in found if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
         parts |= {name: weights} if weights else {}
 
