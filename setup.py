@@ -44,8 +44,12 @@ def library(name: str, folders: list[str], *link_flags: str) -> Extension:
 setup(
     ext_modules=[
         library("ort.libtrt_attn_ops", ["core", "cpu", "ort"]),
-        # TensorRT's global registry keeps pointers into it; see csrc/tensorrt/library.cc.
-        library("tensorrt.libtrt_attn_plugins", ["core", "tensorrt"], "-Wl,-z,nodelete"),
+        # csrc/tensorrt/library.cc says why it never unloads, and why it looks for TensorRT's wheel.
+        library(
+            "tensorrt.libtrt_attn_plugins",
+            ["core", "tensorrt"],
+            "-Wl,-z,nodelete,-rpath,$ORIGIN/../../../tensorrt_libs",
+        ),
     ],
     cmdclass={"build_ext": BuildPlainLibraries},
 )

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from trt_attn.tools.doctor import doctor
     from trt_attn.tools.kernels import kernels
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TrtAttnError",
     "attention_merge",

@@ -113,6 +113,9 @@ def build(
     weight_streaming: Annotated[
         bool, typer.Option("--weight-streaming", help="Let the engine keep weights in host memory.")
     ] = False,
+    step_cache: Annotated[
+        bool, typer.Option("--step-cache", help="Build it in the three parts that step caching needs.")
+    ] = False,
 ) -> None:
     """Build a TensorRT engine into a bundle."""
     trt_attn.build(
@@ -124,6 +127,7 @@ def build(
         launcher=launcher,
         frames=frames,
         weight_streaming=weight_streaming,
+        step_cache=step_cache,
     )
 
 
@@ -189,6 +193,9 @@ def deploy(
         bool | None, typer.Option(help="For python: replay a CUDA graph.", show_default=False)
     ] = None,
     arch: Annotated[list[str] | None, _option("sm_XY", "For onnxruntime: a GPU to compile for. May repeat.")] = None,
+    cache_threshold: Annotated[
+        float | None, _option("T", "Let text_to_image skip steps whose first block changes less; 0 for none.")
+    ] = None,
 ) -> None:
     """Write a model repository for Triton Inference Server, or add a version that keeps its options."""
     trt_attn.deploy(
@@ -206,6 +213,7 @@ def deploy(
         runtime=runtime,
         cuda_graph=cuda_graph,
         arch=arch,
+        cache_threshold=cache_threshold,
     )
 
 

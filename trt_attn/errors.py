@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from types import ModuleType
 
@@ -27,6 +28,12 @@ def check_count(name: str, value: object, most: int) -> None:
     """None, for an option that was left out, passes."""
     if value is not None and (type(value) is not int or not 1 <= value <= most):
         raise InputError(f"{name} is {value!r}; use a whole number from 1 to {most}.")
+
+
+def check_threshold(name: str, value: object) -> None:
+    """None, for an option that was left out, passes."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0):
+        raise InputError(f"{name} is {value!r}; use a number of 0 or more, like 0.1.")
 
 
 def import_extra(module: str, package: str) -> ModuleType:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trt_attn.errors import RequirementError
 from trt_attn.ops.contract import Node
 from trt_attn.ops.nodes import distinct_nodes, fused_nodes, read_node, without_symbols
 from trt_attn.plugins.cuda import launch_file, selfcheck
@@ -20,7 +21,10 @@ NAMESPACE, VERSION = "trt_attn", "1"  # as in csrc/tensorrt/plugin.h
 
 def load() -> None:
     """Register the library's plugins with the TensorRT that this process has imported."""
-    ctypes.CDLL(library_path())
+    register = ctypes.CDLL(library_path()).trt_attn_register
+    register.restype = ctypes.c_bool
+    if not register():
+        raise RequirementError("The plugin library is for TensorRT 11, which is not loaded. Use --launcher aot.")
 
 
 def plugin_fields(node: Node, gpu: Gpu) -> dict[str, Any]:

@@ -198,6 +198,26 @@ def test_the_plugin_library_ships_with_an_engine_that_needs_it(bundle, tmp_path,
     assert "--backend-config=tensorrt,plugins=/models/libtrt_attn_plugins.so" in shlex.split(container.command(folder))
 
 
+def test_a_step_cache_needs_the_images_the_python_backend_and_a_split_engine(bundle, shared_pipeline, tmp_path):
+    def deploy(**options):
+        return trt_attn.deploy(bundle, tmp_path / "repo", **{"pipeline": shared_pipeline} | options)
+
+    add_engine(bundle)
+    for options, message in [
+        ({"cache_threshold": -1}, "is -1; use a number of 0 or more"),
+        ({"pipeline": None, "transformer_only": True}, "is for text_to_image"),
+        ({"backend": "tensorrt"}, "needs --backend python, not tensorrt"),
+        ({}, "needs an engine in three parts. Run trt-attn build .* --step-cache"),
+    ]:
+        with pytest.raises(TrtAttnError, match=f"--cache-threshold {message}"):
+            deploy(**{"cache_threshold": 0.1} | options)
+    config = deploy(cache_threshold=0.1, runtime="ort-cpu") / "transformer/config.pbtxt"
+    assert repository.latest(deploy()).settings.cache_threshold == 0.1
+    assert "model_warmup" not in config.read_text()
+    deploy(cache_threshold=0)
+    assert "model_warmup" in config.read_text()
+
+
 def test_an_engine_for_another_server_is_pointed_out(bundle, tmp_path, caplog):
     add_engine(bundle)
     folder = trt_attn.deploy(bundle, tmp_path / "repo", transformer_only=True)

@@ -12,6 +12,7 @@ import pytest
 
 import trt_attn
 from tests.cases import attention
+from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
 from trt_attn.backends import devices
@@ -20,7 +21,7 @@ from trt_attn.engine import auto_attention, library_proof
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
-from trt_attn.plugins.cuda import compiler
+from trt_attn.plugins.cuda import compiler, device, selfcheck
 
 RANGES = {"size": "32..64", "batch": "1..2", "text_tokens": "1..4"}
 
@@ -108,18 +109,31 @@ def test_timings_are_reused_until_something_that_they_depend_on_changes(world, b
         ("FusedQKNormRope", "deterministic", 1, ["plugin", "native"]),
     ],
 )
-def test_what_would_break_one_nodes_promise_is_no_candidate(shared_bundle, caplog, op_type, name, value, left):
+def test_what_would_break_one_nodes_promise_is_no_candidate(cuda, shared_bundle, caplog, op_type, name, value, left):
     caplog.set_level(logging.INFO, "trt_attn")
     graph = ir.load(shared_bundle / "model.onnx").graph
     node = [each for each in fused_nodes(graph) if each.op_type == op_type][-1]
     node.attributes[name] = ir.convenience.convert_attribute(name, value)
-    assert auto_attention.candidates(graph) == left
-    assert [f"{node.name} asks for {name}={value}" in each for each in caplog.messages] == [True] * (3 - len(left))
+    assert auto_attention.candidates(graph, device.current_gpu(), "auto") == left
+    assert caplog.text.count(f"is left out: {node.name} asks for {name}={value}") == 3 - len(left)
 
 
 @pytest.mark.parametrize(("case", "left"), [(attention(), ["plugin", "stock"]), (attention("fp32"), ["plugin"])])
-def test_a_score_matrix_is_no_candidate_and_nor_is_a_repeat(case, left):
-    assert auto_attention.candidates(single_node_model(case.op, case.specs).graph) == left
+def test_a_score_matrix_is_no_candidate_and_nor_is_a_repeat(cuda, case, left):
+    assert auto_attention.candidates(single_node_model(case.op, case.specs).graph, device.current_gpu(), "auto") == left
+
+
+def test_a_kernel_that_cannot_run_here_costs_only_the_arrangements_that_need_it(
+    world, python, bundle, monkeypatch, caplog
+):
+    python("exit 0")
+    monkeypatch.setattr(selfcheck, "failure", lambda op, *_: "wrong" if op.name == "FlashAttention" else None)
+    record = record_of(bundle, trt_attn.build(bundle, **RANGES))
+    assert (list(record.timings.totals()), record.config.launcher) == (["native", "stock"], "library")
+    assert "--attention plugin is left out: No FlashAttention kernel" in caplog.text
+    assert trt_attn.build(bundle, attention="native", **RANGES)
+    pretend_gpu(monkeypatch, "sm_75")
+    assert record_of(bundle, trt_attn.build(bundle, **RANGES)).config.attention == "stock"
 
 
 def test_an_arrangement_that_fails_is_left_out_and_tried_again_next_time(world, cuda, bundle, caplog):
@@ -143,13 +157,13 @@ def test_each_familys_blocks_can_be_timed(world, cuda, exported, tmp_path, case,
     assert sum(each.count for each in timings.blocks) == sum(x.kind == "block" for x in exported(case).manifest.stages)
 
 
-def test_without_cuda_in_pytorch_it_builds_as_before_and_says_so(world, bundle, monkeypatch, caplog):
+def test_without_cuda_in_pytorch_it_builds_without_plugins_and_says_so(world, bundle, monkeypatch, caplog):
     def no_cuda(index):
         raise Unavailable("this PyTorch has no CUDA")
 
     monkeypatch.setattr(devices, "cuda", no_cuda)
     config = record_of(bundle, trt_attn.build(bundle, **RANGES)).config
-    assert (config.attention, config.launcher) == ("plugin", "aot")
+    assert (config.attention, config.launcher) == ("stock", None)
     assert [each.levelname for each in caplog.records if "has no CUDA" in each.message] == ["WARNING"] * 2
 
 

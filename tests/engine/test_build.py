@@ -54,10 +54,7 @@ def test_fp32_attention_builds_although_tensorrt_has_no_kernel_for_it(tmp_path):
     model = single_node_model(case.op, case.specs)
     lower(model, "tensorrt")
     profile = {name: [list(spec.shape)] * 3 for name, spec in zip("qkv", case.specs, strict=True)}
-    timings = bytearray()
-    for _ in range(2):  # The second build reads the timing cache that the first wrote.
-        assert len(memoryview(builder.build_engine(model, tmp_path, rtx, profile, timing_cache=timings))) > 1000
-        assert timings
+    assert len(memoryview(builder.build_engine(model, tmp_path, rtx, profile))) > 1000
 
 
 def test_an_interrupt_cancels_the_build(bundle, monkeypatch, request):

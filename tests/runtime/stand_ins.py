@@ -26,7 +26,7 @@ def add_engine(folder, size="64..128", batch="1..2", text_tokens="1..16", frames
     config = {"builder": "TensorRT", "version": VERSION, "gpu": GPU, "model": bundle.digest(), "trt_attn": "0.1.0"}
     config |= {"attention": "plugin", "launcher": "aot", "kernels": None, "weight_streaming": False, "bounds": bounds}
     profile = json.dumps(profile_for(bundle.manifest.inputs, bounds)).encode()
-    return engines.save(bundle, profile, engines.BuildConfig(**config | changes))
+    return engines.save(bundle, [profile], engines.BuildConfig(**config | changes))
 
 
 class Cuda:

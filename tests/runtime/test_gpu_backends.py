@@ -103,9 +103,9 @@ def test_a_size_outside_the_engine_gives_a_command_that_covers_it(trt, bundle):
     with pytest.raises(TrtAttnError, match="96 tokens, the area of 192x128, but .* covers 64x64..128x128") as caught:
         trt_attn.load(bundle)(**feed)
     words = shlex.split(str(caught.value).partition("Run: ")[2])
-    assert words[:5] == ["trt-attn", "build", str(bundle), "--attention", "native"]
-    assert words[5:] == ["--size", "64x64..192x128", "--batch", "1..2", "--text-tokens", "1..16"]
-    add_engine(bundle, *words[6::2])
+    assert words[:7] == ["trt-attn", "build", str(bundle), "--attention", "native", "--launcher", "aot"]
+    assert words[7:] == ["--size", "64x64..192x128", "--batch", "1..2", "--text-tokens", "1..16"]
+    add_engine(bundle, *words[8::2])
     assert trt_attn.load(bundle)(**feed).sample.shape == (2, 96, 64)
 
 

@@ -57,11 +57,13 @@ def test_on_the_cpu_each_row_runs_the_same_model(shared_bundle, tmp_path, monkey
     report = trt_attn.bench(shared_bundle, size="64x32", device="cpu", json=tmp_path / "step.json")
 
     saved = json.loads((tmp_path / "step.json").read_text())
-    assert [row["name"] for row in saved["rows"]] == [EAGER, COMPILED, "ort-cpu"], saved["skipped"]
+    assert [row["name"] for row in saved["rows"]] == [EAGER, "ort-cpu", "ort-cpu, skipped step", COMPILED], saved[
+        "skipped"
+    ]
     assert graphs
     assert all(row["seconds"] > 0 and row["difference"] < 0.02 for row in saved["rows"])
-    assert saved["rows"][2]["difference"] > 0
-    assert saved["rows"][2]["peak_bytes"] > Bundle.open(shared_bundle).manifest.weights_bytes
+    assert saved["rows"][1]["difference"] > 0
+    assert saved["rows"][1]["peak_bytes"] > Bundle.open(shared_bundle).manifest.weights_bytes
     assert saved["inputs"]["hidden_states"] == [1, 8, 64]
     assert saved["target"] is None
     assert f"Skipped ort-cuda, {STOCK}, tensorrt: " in printed(report)

@@ -8,7 +8,7 @@ import torch
 
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
-from trt_attn.backends.signature import Signature
+from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
 
@@ -31,6 +31,13 @@ class Backend(ABC):
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
         """What ships: the bundle's unmodified graph, or its engine."""
 
+    def open_split(self, split: Split) -> SplitRunner:
+        """The same model in three parts."""
+        return SplitRunner(split, [self.open(graph) for graph in split.graphs.values()])
+
+    def why_unsplittable(self) -> str | None:
+        return None
+
     @abstractmethod
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         """A part of the graph, run in the same way, for inputs with the shapes of `feed`."""
@@ -39,7 +46,7 @@ class Backend(ABC):
     def too_large(self) -> str | None:
         """Why the whole model does not fit this machine, if it does not."""
 
-    def limits(self, signature: Signature) -> Limits | None:
+    def limits(self) -> Limits | None:
         return None
 
     def run(self, piece: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:

@@ -34,7 +34,7 @@ def open_step(
         raise RequirementError(f"The model does not fit on {chosen.name}: {reason}. Use a larger machine or GPU.")
     if not isinstance(chosen, TensorRT):  # An engine has weights of its own.
         bundle.verify()
-    step = Step(chosen.name, chosen.device, signature, chosen.open(model), chosen.limits(signature))
+    step = Step(chosen.name, chosen.device, signature, chosen.open(model), chosen.limits(), chosen)
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.
     level = logging.WARNING if passed_over and not (place and place.type == "cpu") else logging.INFO
     log.log(level, "Running %s on %s (%s).%s", bundle.path, chosen.name, chosen.device, passed_over)

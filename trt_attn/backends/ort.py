@@ -14,6 +14,7 @@ from torch import Tensor
 from trt_attn.backends import devices, memory
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
+from trt_attn.backends.signature import with_derived
 from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.nodes import spec_of
@@ -104,10 +105,10 @@ class CudaRunner(DeviceRunner):
 
     @staticmethod
     def can_size_outputs(graph: ir.Graph) -> bool:
-        """Whether each output's size is fixed, or has the name of an input's."""
-        named = {size for value in graph.inputs for size in value.shape or () if getattr(size, "value", None)}
+        """Whether each output's size is fixed, or follows by its name from the inputs'."""
+        named = with_derived({str(size): 2 for value in graph.inputs for size in value.shape or ()}).keys() - {"None"}
         return all(
-            value.shape is not None and all(isinstance(size, int) or size in named for size in value.shape)
+            value.shape is not None and all(isinstance(size, int) or str(size) in named for size in value.shape)
             for value in graph.outputs
         )
 
@@ -117,7 +118,7 @@ class CudaRunner(DeviceRunner):
             for name, spec in self._inputs.items()
             for axis, size in zip(spec.shape, inputs[name].shape, strict=True)
         }
-        return {name: (dtype, spec.sized(sizes)) for name, (dtype, spec) in self._outputs.items()}
+        return {name: (dtype, spec.sized(with_derived(sizes))) for name, (dtype, spec) in self._outputs.items()}
 
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
         with self._own_stream_after(current):

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 
+import onnx_ir as ir
+
+from trt_attn.backends.signature import with_derived
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.models import family_for
 from trt_attn.models.base import Ranges
+from trt_attn.ops.nodes import spec_of
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
 Bounds = tuple[int, int, int]  # smallest, the one to tune for, largest
@@ -67,15 +71,16 @@ def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bo
 
 
 def profile_for(inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds]) -> Profile:
-    low, usual, high = map(sum, zip(bounds["text_tokens"], bounds["image_tokens"], strict=True))
-    bounds = {**bounds, "tokens": (low, usual, high)}
+    points = [with_derived({name: each[which] for name, each in bounds.items()}) for which in range(3)]
     for name, spec in inputs.items():
-        if unknown := [size for size in spec.dynamic if size not in bounds]:
+        if unknown := [size for size in spec.dynamic if size not in points[0]]:
             raise InputError(
                 f"{name} has the dynamic dimension {unknown[0]!r}, for which build has no range. "
-                f"Export with that size fixed, or named as one of: {', '.join(bounds)}."
+                f"Export with that size fixed, or named as one of: {', '.join(points[0])}."
             )
-    return {
-        name: [[bounds[size][which] if isinstance(size, str) else size for size in spec.shape] for which in range(3)]
-        for name, spec in inputs.items()
-    }
+    return {name: [list(spec.sized(point)) for point in points] for name, spec in inputs.items()}
+
+
+def profile_of(graph: ir.Graph, bounds: Mapping[str, Bounds]) -> Profile:
+    """For a piece of a bundle's graph."""
+    return profile_for({str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}, bounds)

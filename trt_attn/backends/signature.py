@@ -16,6 +16,16 @@ OUTPUT = "sample"
 Dimensions = dict[str, int]  # the value of each dynamic dimension in one call
 
 
+def with_derived(sizes: Mapping[str, int]) -> Dimensions:
+    """Adds the dimensions inside a graph that follow from its inputs'. A video's token is 2 x 2 latents of a frame."""
+    known = dict(sizes)
+    if known.keys() >= {"latent_frames", "latent_height", "latent_width"}:
+        known["image_tokens"] = known["latent_frames"] * known["latent_height"] * known["latent_width"] // 4
+    if known.keys() >= {"text_tokens", "image_tokens"}:
+        known["tokens"] = known["text_tokens"] + known["image_tokens"]
+    return known
+
+
 @dataclass(frozen=True)
 class Signature:
     inputs: dict[str, TensorSpec]

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from trt_attn.backends.base import Backend
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
-from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
+from trt_attn.backends.split import Split, SplitRunner
+from trt_attn.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """Takes tensors from any device. The result is on `device`, and is the caller's to keep."""
 
@@ -19,9 +22,32 @@ class Step:
     signature: Signature
     runner: Runner
     limits: Limits | None = None
+    source: Backend | None = None  # what opened the runner, if that is in this process
 
     def __call__(self, feed: Feed) -> Tensor:
+        self.check(feed)
+        return self.runner.infer(feed)[OUTPUT]
+
+    def check(self, feed: Feed) -> Dimensions:
         dimensions = self.signature.measure(feed)
         if self.limits:
             self.limits.check(dimensions)
-        return self.runner.infer(feed)[OUTPUT]
+        return dimensions
+
+    def split(self) -> SplitRunner:
+        """From now on run the model in its three parts. The whole is freed first, so the weights are held once."""
+        if isinstance(self.runner, SplitRunner):
+            return self.runner
+        assert self.source is not None
+        if reason := self.source.why_unsplittable():
+            raise InputError(f"Cannot cache steps: {reason}.")
+        bundle = self.source.bundle
+        split = Split.of(bundle, model := bundle.load_model())
+        del self.runner
+        try:
+            with bundle.unchanged():
+                self.runner = parts = self.source.open_split(split)
+        except BaseException:
+            self.runner = self.source.open(model)
+            raise
+        return parts

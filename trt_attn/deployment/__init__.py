@@ -36,6 +36,7 @@ def deploy(
     runtime: str | None = None,
     cuda_graph: bool | None = None,
     arch: str | Sequence[str] | None = None,
+    cache_threshold: float | None = None,
 ) -> Path:
     """Write the repository `output`, or add a version to it. Returns its folder.
 
@@ -54,7 +55,9 @@ def deploy(
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
-    asked = Settings.model_construct(**given, arch=archs or None)  # The plan checks them, and names the option.
+    asked = Settings.model_construct(
+        **given, arch=archs or None, cache_threshold=cache_threshold
+    )  # The plan checks them, and names the option.
     if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
         log.info("Keeping the last version's %s.", _as_flags(kept))
     with opened.unchanged():
@@ -136,6 +139,12 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             {"steps": f"1..{deployment.pipeline.max_steps}"} if deployment.pipeline else {}
         )
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
+    if threshold := deployment.settings.cache_threshold:
+        log.info(
+            "%s skips steps at a threshold of %g, which changes its images. It holds the weights itself, and %s loads "
+            "a second copy only if a client calls it.",
+            *(TEXT_TO_IMAGE, threshold, TRANSFORMER),
+        )
     if not plan.pipeline and (kept := repository.versions(folder / TEXT_TO_IMAGE)):
         log.warning("%s stays at version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept[-1])
     if deployment.tensorrt:

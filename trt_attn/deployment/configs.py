@@ -27,11 +27,12 @@ def transformer(plan: Plan, version: int) -> str:
         config.max_batch_size = deployment.ranges["batch"][1]
         config.dynamic_batching.SetInParent()
 
-    warm_up = config.model_warmup.add(name="zeros", batch_size=1)
-    for name, spec in deployment.inputs.items():
-        zeros = warm_up.inputs[name]
-        zeros.data_type, zeros.zero_data = _tensor(spec)["data_type"], True
-        zeros.dims.extend(spec.sized(deployment.warm_up)[first_axis:] or [1])
+    if not deployment.settings.cache_threshold:  # With one, it loads its weights only if it is called.
+        warm_up = config.model_warmup.add(name="zeros", batch_size=1)
+        for name, spec in deployment.inputs.items():
+            zeros = warm_up.inputs[name]
+            zeros.data_type, zeros.zero_data = _tensor(spec)["data_type"], True
+            zeros.dims.extend(spec.sized(deployment.warm_up)[first_axis:] or [1])
 
     if deployment.backend == "onnxruntime":
         cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")

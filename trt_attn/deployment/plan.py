@@ -10,8 +10,9 @@ from trt_attn.backends import choice
 from trt_attn.backends.limits import OPTIONS, Limits
 from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.backend import engine_limits
-from trt_attn.errors import InputError, check_count, one_of
+from trt_attn.errors import InputError, check_count, check_threshold, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
@@ -48,15 +49,18 @@ def make_plan(
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     check_count("--instances", settings.instances, _MAX_INSTANCES)
     check_count("--max-steps", settings.max_steps, 10_000)
+    check_threshold("--cache-threshold", settings.cache_threshold)
     instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(each).arch for each in settings.arch or ()))
     model, options = bundle.load_model(), bundle.manifest.options
     signature = Signature.of(bundle, model.graph)
 
-    backend = backend or ("python" if settings.runtime or cuda_graph else None)
+    backend = backend or ("python" if settings.runtime or cuda_graph or settings.cache_threshold else None)
     if cuda_graph and runtime not in (None, "tensorrt"):
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
+    if settings.cache_threshold:
+        _check_can_cache(bundle, model, backend, engine, pipeline is not None)
     _refuse_unused(asked, backend, pipeline is not None, options.portable)
 
     limits = _limits(bundle, signature, engine, settings)
@@ -112,6 +116,20 @@ def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) 
             raise InputError(f"{option} is for {purpose}, which this deployment does not have. Leave it out.")
 
 
+def _check_can_cache(bundle: Bundle, model: ir.Model, backend: str, engine: Engine | None, images: bool) -> None:
+    """It may have been kept from the last version, so each remedy includes turning it off."""
+    problem = None
+    if not images:
+        problem = "is for text_to_image, which this version does not have. Deploy it too"
+    elif backend != "python":
+        problem = f"needs --backend python, not {backend}. Deploy to a new folder with that"
+    elif engine and not engine.config.step_cache:
+        problem = f"needs an engine in three parts. Run trt-attn build {shlex.quote(str(bundle.path))} --step-cache"
+    if problem:
+        raise InputError(f"--cache-threshold {problem}, or give --cache-threshold 0.")
+    Split.of(bundle, model)
+
+
 def _choose_backend(
     bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph: bool
 ) -> tuple[str, Engine | None]:
@@ -127,6 +145,8 @@ def _choose_backend(
         obstacle = f"{bundle.path} has {found}", f"On a GPU machine with TensorRT, run: {build}"
     elif engine.config.launcher == "cupy" and (backend != "python" or cuda_graph):
         obstacle = f"{engine.path} launches its kernels from Python", f"Build it without --launcher cupy: {build}"
+    elif engine.config.step_cache and backend != "python":
+        obstacle = f"{engine.path} is in three parts, for step caching", "Use --backend python."
     elif engine.config.weight_streaming and backend != "python":
         obstacle = f"{engine.path} streams weights, for which that backend sets no budget", "Use --backend python."
 
@@ -147,7 +167,7 @@ def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, setting
     limits = Limits.of_deployment(ends, patch)
     if engine is None:
         return limits
-    covered = engine_limits(bundle, signature, *engine)
+    covered = engine_limits(bundle, *engine)
     ends = {name: covered.ranges[name] if ranges[OPTIONS[name]] is None else ends[name] for name in ends}
     for side in (0, 1):
         covered.check({name: each[side] for name, each in ends.items()})

@@ -10,8 +10,9 @@ import onnx_ir as ir
 import trt_attn
 from trt_attn.backends import memory
 from trt_attn.backends.limits import options_for
-from trt_attn.backends.profile import bounds_for, profile_for
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes
+from trt_attn.backends.profile import bounds_for, profile_for, profile_of
+from trt_attn.backends.split import Split
+from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.toolchain import Toolchain, best_toolchain, full_tensorrt, lacking_for_tensorrt
 from trt_attn.engine import auto_attention
@@ -22,10 +23,12 @@ from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.lowering import NOTICE, check_promise
-from trt_attn.ops.nodes import distinct_nodes, fused_nodes
+from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins.cuda import compiler
 
 log = logging.getLogger(__name__)
+
+OWN_ATTENTION = "This engine uses TensorRT's own attention. %s"
 
 
 def build(
@@ -38,6 +41,7 @@ def build(
     launcher: str = "auto",
     frames: str | int | None = None,
     weight_streaming: bool = False,
+    step_cache: bool = False,
 ) -> Path:
     """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
 
@@ -47,20 +51,24 @@ def build(
     `launcher` is `library` (the C++ plugin library), `aot` (TensorRT launches our PTX) or `cupy` (Python does).
     `auto` takes the library once it has proved itself here, and otherwise `aot`, with a warning.
     `frames` is for video models. `weight_streaming` lets whoever loads the engine keep weights in host memory.
+    `step_cache` builds the model in the three parts that `enable_cache` needs.
     Raises TrtAttnError for a bad option, a promise that the engine could not keep, or a failed build.
     """
-    opened, attention = Bundle.open(bundle), attention or "auto"
+    opened, attention = Bundle.open(bundle), "auto" if attention is None else attention
     manifest = opened.manifest
     one_of("attention", attention, ("auto", *ATTENTIONS))
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
     bounds = bounds_for(opened, size, batch, text_tokens, frames)
-    profile = profile_for(manifest.inputs, bounds)
+    profile_for(manifest.inputs, bounds)  # It refuses a dimension that has no range.
     toolchain = _toolchain(opened, attention, launcher)
     model = opened.load_model()
     opened.verify()
-    candidates = _candidates(model.graph, toolchain, attention)
+    graphs = list(Split.of(opened, model).graphs.values()) if step_cache else [model]
+    candidates = _candidates(model.graph, toolchain, attention, launcher)
+    # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
+    untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
     if candidates != ["stock"]:
-        launcher = proven_launcher(launcher, distinct_nodes(model.graph), toolchain)
+        launcher = proven_launcher(launcher, plugin_nodes(model.graph, candidates[0]), toolchain)
     arrangements = {each: Arrangement(each, None if each == "stock" else launcher) for each in candidates}
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
@@ -69,14 +77,15 @@ def build(
     if len(candidates) > 1:
         measure = partial(time_blocks, opened, model, bounds, toolchain, [*arrangements.values()], timing_cache)
         timings = auto_attention.timings_for(opened, facts, candidates, launcher, measure)
-    chosen = arrangements[auto_attention.fastest(timings) if timings else candidates[0]]
-    if lowered := chosen.prepare(model, toolchain.gpu):
+    chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
+    if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
         log.info(NOTICE, lowered)
     if chosen.attention != "plugin":
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
-        log.warning("This engine uses TensorRT's own attention. %s", ours)
+        log.warning(OWN_ATTENTION, ours)
 
     kernels = compiler.fingerprint() if chosen.launcher else None
+    facts |= {"step_cache": True} if step_cache else {}  # Left out, it changes no other engine's name.
     config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
     if (record := engines.stored(opened).get(path)) and record.config == config:
@@ -84,8 +93,9 @@ def build(
         engines.prefer(path, record, timings)
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    serialised = build_engine(model, opened.path, toolchain, profile, chosen.launcher, weight_streaming, timing_cache)
-    engines.save(opened, serialised, config, timings)
+    options = chosen.launcher, weight_streaming, timing_cache
+    plans = [build_engine(each, opened.path, toolchain, profile_of(each.graph, bounds), *options) for each in graphs]
+    engines.save(opened, plans, config, timings)
     covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
@@ -97,11 +107,13 @@ def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:
     if options.portable:
         for precision in (options.precision, *options.block_precision.values()):
             check_promise(FlashAttention(precision=precision), options.dtype, "tensorrt", str(bundle.path))
+    if attention == "stock" and launcher != "auto":
+        raise InputError(
+            f"--launcher {launcher} is for plugins, and --attention stock has none. Leave one of them out."
+        )
     if attention != "plugin" and launcher not in ("library", "cupy"):
         return best_toolchain()
     flag = "--attention plugin" if attention == "plugin" else f"--launcher {launcher}"
-    if attention == "stock":
-        raise InputError(f"{flag} is for plugins, and --attention stock has none. Leave one of the two out.")
     if options.portable:
         raise InputError(f"{flag} needs the fused ops, but {bundle.path} is portable. Export without --portable.")
     toolchain = full_tensorrt(flag, "Leave that option out to build with TensorRT-RTX.")
@@ -110,11 +122,11 @@ def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:
     return toolchain
 
 
-def _candidates(graph: ir.Graph, toolchain: Toolchain, attention: str) -> list[str]:
+def _candidates(graph: ir.Graph, toolchain: Toolchain, attention: str, launcher: str) -> list[str]:
     """The arrangements to choose from. One that leaves no plugin is `stock`, whatever was asked."""
     if toolchain.gpu is None:
         log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
         return ["stock"]
     if attention == "auto":
-        return auto_attention.candidates(graph)
+        return auto_attention.candidates(graph, toolchain.gpu, launcher)
     return ["stock" if lowered_nodes(graph, attention) == fused_nodes(graph) else attention]

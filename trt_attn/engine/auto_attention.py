@@ -7,23 +7,37 @@ from typing import Any
 import onnx_ir as ir
 
 from trt_attn.backends.base import Unavailable
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, lowered_nodes, why_unsuited
+from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, lowered_nodes, plugin_nodes, why_unsuited
+from trt_attn.errors import RequirementError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import BlockTiming, Timings
-from trt_attn.plugins.cuda import compiler
+from trt_attn.plugins.cuda import compiler, selfcheck
+from trt_attn.plugins.cuda.device import Gpu
+from trt_attn.plugins.cuda.plan import plan
+from trt_attn.plugins.cuda.variant import Target
 
 log = logging.getLogger(__name__)
 
 
-def candidates(graph: ir.Graph) -> list[str]:
-    """The arrangements that differ for this graph and suit it. Says why any is left out."""
+def candidates(graph: ir.Graph, gpu: Gpu, launcher: str) -> list[str]:
+    """The arrangements that differ for this graph, suit it, and have kernels here. Says why any is left out."""
     distinct = {len(lowered_nodes(graph, each)): each for each in ("native", "plugin", "stock")}.values()
-    reasons = {each: why_unsuited(graph, each) for each in ATTENTIONS if each in distinct}
-    for each, reason in reasons.items():
-        if reason:
+    usable, errors = [], []
+    for each in (each for each in ATTENTIONS if each in distinct):
+        if reason := why_unsuited(graph, each):
             log.info("--attention %s is left out: %s.", each, reason)
-    return [each for each, reason in reasons.items() if not reason]
+            continue
+        try:
+            for op, inputs in plugin_nodes(graph, each):
+                next(selfcheck.passing(op, inputs, plan(op, inputs, Target.of(gpu.arch, launcher == "aot")), gpu))
+            usable.append(each)
+        except RequirementError as error:
+            errors.append(error)
+            log.warning("--attention %s is left out: %s", each, error)
+    if not usable:
+        raise errors[0]
+    return usable
 
 
 def timings_for(
@@ -42,7 +56,7 @@ def timings_for(
     try:
         return Timings(launcher=launcher, kernels=kernels, blocks=measure())
     except Unavailable as reason:
-        log.warning("Using --attention plugin, which may not be the fastest: nothing can be timed, since %s.", reason)
+        log.warning("This engine may not be the fastest: nothing can be timed, since %s.", reason)
         return None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trt_attn import progress
 from trt_attn.backends import devices, timing
-from trt_attn.backends.profile import Bounds, profile_for
+from trt_attn.backends.profile import Bounds, profile_of
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.backend import build_runner
 from trt_attn.backends.tensorrt.toolchain import Toolchain
@@ -21,8 +21,7 @@ from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import BlockTiming
 from trt_attn.formats.manifest import StageRecord
-from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops.nodes import cut, spec_of
+from trt_attn.ops.nodes import cut
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +41,11 @@ def time_blocks(
     An arrangement that fails is left out, with a warning. It is an error if all do.
     """
     assert toolchain.gpu is not None
-    device, usable, results = devices.cuda(toolchain.gpu.index), list(arrangements), []
-    for path, count, block in _one_of_each_kind(bundle, model):
-        specs = {str(value.name): TensorSpec.of(spec_of(value)) for value in block.graph.inputs}
-        profile = profile_for(specs, _with_video_tokens(bounds))
+    device, usable = devices.cuda(toolchain.gpu.index), list(arrangements)
+
+    def time_block(path: str, block: ir.Model) -> dict[str, float]:
+        profile, runs = profile_of(block.graph, bounds), {}
         feed = {str(value.name): _random(value, profile[str(value.name)][1]) for value in block.graph.inputs}
-        runs = {}
         with progress.task(f"Timing {path}", len(usable)) as advance:
             for each in list(usable):
                 try:
@@ -61,8 +59,12 @@ def time_blocks(
                     log.warning("--attention %s is left out, since it failed on %s: %s", each.attention, path, error)
                 advance(1)
             with torch.cuda.device(device):
-                seconds = timing.median_seconds(runs, timing.cuda_event_timer(device), _ROUNDS)
-        results.append(BlockTiming(path=path, count=count, seconds=seconds))
+                return timing.median_seconds(runs, timing.cuda_event_timer(device), _ROUNDS)
+
+    results = []
+    for path, count, block in _one_of_each_kind(bundle, model):
+        results.append(BlockTiming(path=path, count=count, seconds=time_block(path, block)))
+        torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
     return results
 
 
@@ -76,15 +78,6 @@ def _one_of_each_kind(bundle: Bundle, model: ir.Model) -> list[tuple[str, int, i
         (alike[0].path, len(alike), cut(model, list(alike[0].inputs.values()), list(alike[0].outputs.values())))
         for alike in kinds.values()
     ] or [("the model", 1, model)]
-
-
-def _with_video_tokens(bounds: Mapping[str, Bounds]) -> Mapping[str, Bounds]:
-    """A video model's blocks see every frame's tokens, each of 2 x 2 latents."""
-    if "latent_frames" not in bounds:
-        return bounds
-    grids = zip(bounds["latent_frames"], bounds["latent_height"], bounds["latent_width"], strict=True)
-    low, usual, high = (frames * height * width // 4 for frames, height, width in grids)
-    return {**bounds, "image_tokens": (low, usual, high)}
 
 
 def _random(value: ir.Value, shape: Sequence[int]) -> Tensor:

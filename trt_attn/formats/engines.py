@@ -3,12 +3,13 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import mmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from xxhash import xxh128
 
 from trt_attn import staging
@@ -18,6 +19,9 @@ from trt_attn.formats.digests import Digest
 from trt_attn.formats.schema import Document, Schema, require
 
 log = logging.getLogger(__name__)
+
+_REMEDY = "Remove it, and build it again."
+_ALIGNMENT = 4096  # of each plan in a file
 
 
 class BuildConfig(Schema):
@@ -32,6 +36,7 @@ class BuildConfig(Schema):
     launcher: Literal["library", "aot", "cupy"] | None  # None without plugins
     kernels: str | None  # their fingerprint
     weight_streaming: bool
+    step_cache: bool = False  # Its file then has three TensorRT plans: the model's head, body and tail.
     bounds: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt]]  # min, opt and max of each dynamic dimension
 
     @model_validator(mode="after")
@@ -70,6 +75,15 @@ class EngineRecord(Document):
     bytes: int  # of the engine
     xxh128: Digest | None = None  # of the engine; release 0.1.0 recorded none
     timings: Timings | None = None
+    plans: list[tuple[NonNegativeInt, PositiveInt]] | None = None  # the offset and bytes of each, if there are several
+
+    @model_validator(mode="after")
+    def _plans_fit(self) -> Self:
+        if len(self.plans or ()) != (3 if self.config.step_cache else 0):
+            raise ValueError("plans must have 3 entries if recipe.step_cache is true, and otherwise none")
+        if any(at + size > self.bytes for at, size in self.plans or ()):
+            raise ValueError(f"plans go past the engine's {self.bytes} bytes")
+        return self
 
 
 class Engine(NamedTuple):
@@ -79,19 +93,39 @@ class Engine(NamedTuple):
 
 def path_for(bundle: Bundle, config: BuildConfig) -> Path:
     key = hashlib.sha256(json.dumps(config.model_dump(exclude_unset=True), sort_keys=True).encode()).hexdigest()[:16]
-    return bundle.path / f"{ENGINE_PREFIX}-{'' if config.gpu else 'rtx-'}{key}.engine"
+    return (
+        bundle.path
+        / f"{ENGINE_PREFIX}-{'' if config.gpu else 'rtx-'}{'split-' if config.step_cache else ''}{key}.engine"
+    )
 
 
-def save(bundle: Bundle, serialised: Any, config: BuildConfig, timings: Timings | None = None) -> Path:
-    """Store an engine and its record, and return the engine's path."""
-    path, content = path_for(bundle, config), memoryview(serialised)
-    record = EngineRecord(config=config, bytes=content.nbytes, xxh128=xxh128(content).hexdigest(), timings=timings)
+def save(bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Timings | None = None) -> Path:
+    """Store an engine, which is one buffer or with `step_cache` three, and its record. Returns the engine's path."""
+    path, hasher, places = path_for(bundle, config), xxh128(), []
     # If an export replaced the bundle during the build, the engine may hold weights of both, and is dropped.
-    with staging.whole_file(path, follow_symlinks=False) as file, bundle.unchanged():
-        file.write_bytes(content)
+    with staging.whole_file(path, follow_symlinks=False) as name, bundle.unchanged(), name.open("wb") as file:
+        for plan in (memoryview(each) for each in plans):
+            for content in (bytes(-file.tell() % _ALIGNMENT), plan):
+                file.write(content)
+                hasher.update(content)
+            places.append((file.tell() - plan.nbytes, plan.nbytes))
+        size = file.tell()
+    several = places if config.step_cache else None
+    record = EngineRecord(config=config, bytes=size, xxh128=hasher.hexdigest(), timings=timings, plans=several)
     with staging.whole_file(record_of(path), follow_symlinks=False) as file:
         file.write_text(record.to_json())
     return path
+
+
+@contextmanager
+def mapped(engine: Path) -> Iterator[list[memoryview]]:
+    """Each TensorRT plan in an engine's file."""
+    described = read_record(engine)
+    with ExitStack() as stack:
+        file = stack.enter_context(engine.open("rb"))
+        whole = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        view = stack.enter_context(memoryview(whole))
+        yield [stack.enter_context(view[at : at + size]) for at, size in described.plans or [(0, described.bytes)]]
 
 
 def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
@@ -120,9 +154,8 @@ def newest(bundle: Bundle, suits: Callable[[BuildConfig], bool]) -> Engine | Non
 
 def verify(engine: Path, digest: str) -> None:
     """Raises InputError if `digest` is not the one that the engine had when it was built."""
-    remedy = "Remove it, and build it again."
-    if EngineRecord.from_file(record_of(engine), remedy).xxh128 not in (None, digest):
-        raise InputError(f"{engine} has changed since the build: its digest is not xxh128 in its record. {remedy}")
+    if read_record(engine).xxh128 not in (None, digest):
+        raise InputError(f"{engine} has changed since the build: its digest is not xxh128 in its record. {_REMEDY}")
 
 
 def prefer(engine: Path, record: EngineRecord, timings: Timings | None) -> None:
@@ -130,6 +163,10 @@ def prefer(engine: Path, record: EngineRecord, timings: Timings | None) -> None:
     # A bundle may be read-only.
     with suppress(OSError), staging.whole_file(record_of(engine), follow_symlinks=False) as file:
         file.write_text((record.model_copy(update={"timings": timings}) if timings else record).to_json())
+
+
+def read_record(engine: Path) -> EngineRecord:
+    return EngineRecord.from_file(record_of(engine), _REMEDY)
 
 
 def record_of(engine: Path) -> Path:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trt_attn import staging
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
@@ -31,6 +31,7 @@ class Settings(Schema):
     runtime: str | None = None
     cuda_graph: bool | None = None
     arch: list[str] | None = None
+    cache_threshold: NonNegativeFloat | None = None  # With one above 0, `text_to_image` runs the transformer itself.
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}

@@ -2,8 +2,12 @@
 
 import inspect
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import diffusers
@@ -12,24 +16,29 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from trt_attn.backends.step import Step
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
+from trt_attn.runtime.step_cache import StepCache
 
 log = logging.getLogger(__name__)
 
 _MERGE_LORA = "Merge LoRAs as you export: trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
 _USE_PYTORCH = "Use the PyTorch transformer for that."
+_HARMLESS_HOOKS = ("apply_group_offloading",)  # It moves weights, and there are none to move.
 # What pipelines and their users call to change a transformer.
 _REFUSED = {
     **dict.fromkeys(("load_lora_adapter", "set_adapters", "fuse_lora", "add_adapter", "disable_lora"), _MERGE_LORA),
-    **dict.fromkeys(("_load_ip_adapter_weights", "enable_cache", "fuse_qkv_projections"), _USE_PYTORCH),
+    **dict.fromkeys(("_load_ip_adapter_weights", "fuse_qkv_projections"), _USE_PYTORCH),
     **dict.fromkeys(("set_attn_processor", "set_attention_backend", "enable_layerwise_casting"), _USE_PYTORCH),
     **dict.fromkeys(
         ("enable_parallelism", "load_state_dict", "enable_xformers_memory_efficient_attention"), _USE_PYTORCH
     ),
     "save_pretrained": "Copy the bundle instead.",
 }
+_ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
+
+_cache_contexts: ContextVar[Mapping[int, str]] = ContextVar("cache_contexts", default=MappingProxyType({}))  # by model
 
 
 class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
@@ -43,6 +52,7 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
         self._family, self._dtype, self._step = family, dtype, step
+        self.step_cache: StepCache | None = None
         original = getattr(diffusers, self._family.class_name)
         self._forward_signature = inspect.signature(original.forward)
         defaults = {name: each.default for name, each in inspect.signature(original).parameters.items()}
@@ -71,12 +81,60 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         if torch.is_grad_enabled() and latents.requires_grad:
             raise InputError("hidden_states requires a gradient, but a bundle has none. Call it in torch.no_grad().")
         feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
-        sample = self._step(feed).to(latents.device)
+        if self.step_cache:
+            image_tokens = self._step.check(feed).get("image_tokens")
+            sample = self.step_cache.run(feed, _cache_contexts.get().get(id(self)), image_tokens).to(latents.device)
+        else:
+            sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)
 
-    def cache_context(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
-        """Pipelines name each call for diffusers' caches, which cannot be enabled here."""
-        return nullcontext()
+    @property
+    def is_cache_enabled(self) -> bool:
+        return self.step_cache is not None
+
+    def enable_cache(self, config: Any) -> None:
+        """Skip steps as diffusers does for `config`, a `FirstBlockCacheConfig`. This changes the image.
+
+        Raises TrtAttnError for another kind, if a cache is on already, or for an engine built without `--step-cache`.
+        """
+        if not isinstance(config, diffusers.FirstBlockCacheConfig):
+            raise InputError(f"A bundle cannot honour a {type(config).__name__}. {_ENABLE_CACHE}")
+        if self.is_cache_enabled:
+            raise InputError("Caching has already been enabled. Call disable_cache() first.")
+        check_threshold("The cache's threshold", "None" if config.threshold is None else config.threshold)
+        self.step_cache = StepCache(self._step.split(), config.threshold)
+
+    def disable_cache(self) -> None:
+        self.step_cache = None
+
+    @contextmanager
+    def cache_context(self, name: str, **_: Any) -> Iterator[None]:
+        """Pipelines name each branch of guidance, and each name has a cache of its own."""
+        token = _cache_contexts.set({**_cache_contexts.get(), id(self): name})
+        try:
+            yield
+        finally:
+            _cache_contexts.reset(token)
+
+    def _reset_stateful_cache(self, recurse: bool = True) -> None:
+        """A pipeline calls this as it ends."""
+        if self.step_cache:
+            self.step_cache.reset()
+
+    def named_children(self) -> Any:
+        _refuse_hook_functions()
+        return super().named_children()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_hook_functions()
+        return super().named_modules(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            _refuse_hook_functions()
+            raise
 
     def unload_lora(self) -> None:
         """None can have been loaded. Those that the export merged stay."""
@@ -93,6 +151,19 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
             advice = f"To move it, call trt_attn.load(DIR, device='{moved.device}')."
             log.warning("The transformer stays on %s (%s). %s", self.backend, self._step.device, advice)
         return super()._apply(fn, recurse)
+
+
+def _refuse_hook_functions() -> None:
+    """diffusers' `apply_*` functions put hooks on a model's blocks, and most do nothing if they find none.
+
+    They call no method that is theirs alone, so only the stack can tell their search from any other.
+    """
+    for frame, _ in islice(traceback.walk_stack(inspect.currentframe()), 6):
+        name = frame.f_code.co_name
+        is_hook = name.startswith("apply_") and frame.f_globals.get("__name__", "").startswith("diffusers.hooks.")
+        if is_hook and name not in _HARMLESS_HOOKS:
+            advice = _ENABLE_CACHE if "cache" in name or "broadcast" in name else _USE_PYTORCH
+            raise InputError(f"A bundle has no PyTorch blocks for {name} to change. {advice}")
 
 
 def _refusing(name: str, advice: str) -> Callable[..., NoReturn]:

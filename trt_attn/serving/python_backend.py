@@ -15,8 +15,10 @@ import triton_python_backend_utils as triton
 from torch import Tensor
 
 from trt_attn.backends.limits import Limits
+from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.formats.repository import Deployment
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.repository import BUNDLE, Deployment
 from trt_attn.serving.process import LOG_PREFIX
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,13 @@ class Model:
         self.device = torch.device("cuda", int(arguments["model_instance_device_id"])) if on_gpu else None
         if self.device:
             torch.cuda.set_device(self.device)
+
+    def open_step(self, version: Path) -> Step:
+        """The bundle in that version of `transformer`."""
+        from trt_attn.backends.choice import open_step  # It loads ONNX Runtime, which text_to_image seldom needs.
+
+        device = None if self.deployment.runtime == "ort-cpu" else self.device
+        return open_step(Bundle.open(version / BUNDLE), self.deployment.runtime, device, self.deployment.cuda_graph)
 
 
 def to_torch(tensor: Any) -> Tensor:

@@ -1,6 +1,8 @@
 """The model `text_to_image` on Triton's Python backend. Every repository's model.py imports it from here.
 
 It runs the stock diffusers pipeline, and sends each step to the model `transformer`, whose weights so load only once.
+With a step cache it runs the transformer itself. The cache is tens of megabytes a step, and Triton sends a request to
+any instance, so `transformer` could neither be sent it nor keep it.
 """
 
 import logging
@@ -42,9 +44,8 @@ class _RemoteRunner(Runner):
         self.step = Step(f"Triton's {deployment.backend} backend", device, self.signature, self)
         self.wire, self.folder = deployment.inputs, folder
         self.version, self.version_limits = 0, Limits.of_deployment(deployment.ranges, deployment.patch)
-        self.request: Any = None  # None during the warm-up
 
-    def begin(self, request: Any) -> None:
+    def begin(self) -> None:
         """Choose the newest ready version for all steps of an image. The last one used counts even if it is deleted."""
         known = sorted({*repository.versions(self.folder), self.version} - {0}, reverse=True)
         # Ask twice: Triton may swap versions after the new one answers "not ready" and before the old one is asked.
@@ -53,14 +54,12 @@ class _RemoteRunner(Runner):
         if version != self.version:  # Its limits may be narrower than those that this model was deployed with.
             deployment = Deployment.read(self.folder / str(version))
             self.version_limits = Limits.of_deployment(deployment.ranges, deployment.patch)
-        self.request, self.version = request, version
+        self.version = version
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         dtype = dtypes.TORCH[self.signature.output.dtype]
-        if self.request is None:
+        if not self.version:  # the warm-up
             return {OUTPUT: torch.zeros(self.signature.output.sized(self.signature.measure(feed)), dtype=dtype)}
-        if self.request.is_cancelled():
-            raise RequirementError("The client cancelled the request.")
         response = triton.InferenceRequest(
             model_name=TRANSFORMER,
             model_version=self.version,
@@ -98,10 +97,17 @@ class TritonPythonModel(python_backend.Model):
         torch.backends.cudnn.allow_tf32 = False  # It is on by default, and TF32 is not fp32.
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
-        self.remote = _RemoteRunner(deployment, self.folder.parent.with_name(TRANSFORMER), device)
+        versions, threshold = self.folder.parent.with_name(TRANSFORMER), deployment.settings.cache_threshold
+        self.request: Any = None
+        self.remote = None if threshold else _RemoteRunner(deployment, versions, device)
+        step = self.remote.step if self.remote else self.open_step(versions / self.folder.name)
+        transformer = Transformer(family_for(deployment.config), deployment.dtype, step)
+        transformer.register_forward_pre_hook(self._stop_if_cancelled)
+        if threshold:
+            transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
         pipe = getattr(diffusers, settings.class_name).from_pretrained(
             self.folder / PIPELINE,
-            transformer=Transformer(family_for(deployment.config), deployment.dtype, self.remote.step),
+            transformer=transformer,
             dtype=dtypes.TORCH[deployment.dtype],
             variant=settings.variant,
             use_safetensors=True,
@@ -116,14 +122,26 @@ class TritonPythonModel(python_backend.Model):
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._respond(request) for request in requests]
 
+    def _begin(self, request: Any) -> Limits:
+        """Returns the limits of the version that will make its image."""
+        self.request = request
+        self.pipe.transformer._reset_stateful_cache()  # The last request may have been cut short.
+        if self.remote is None:
+            return self.limits
+        self.remote.begin()
+        return self.remote.version_limits
+
+    def _stop_if_cancelled(self, *_: Any) -> None:
+        if self.request is not None and self.request.is_cancelled():
+            raise RequirementError("The client cancelled the request.")
+
     def _respond(self, request: Any) -> Any:
         try:
             inputs = python_backend.inputs_of(request)
             prompt = inputs.pop("prompt").numpy().tobytes()
             numbers: dict[str, Any] = {name: x.item() for name, x in inputs.items()}
             while True:
-                self.remote.begin(request)
-                generator = ImageGenerator(self.pipe, self.remote.version_limits, self.max_steps)
+                generator = ImageGenerator(self.pipe, self._begin(request), self.max_steps)
                 arguments, seed = generator.arguments_for(prompt, **numbers)
                 try:
                     png = bytearray(generator.generate(arguments, seed))

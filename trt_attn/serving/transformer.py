@@ -1,15 +1,14 @@
 """The model `transformer` on Triton's Python backend. Every repository's model.py imports it from here."""
 
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_attn.backends.choice import open_step
+from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.repository import BUNDLE
 from trt_attn.serving import python_backend
 
 Feed = dict[str, Tensor]
@@ -20,9 +19,12 @@ class TritonPythonModel(python_backend.Model):
         """This is `load` without the diffusers interface, since requests already hold the graph's inputs."""
         super().initialize(arguments)
         torch.set_num_threads(1)  # It only checks and copies here, and idle threads would spin beside the backend's.
-        bundle = Bundle.open(self.folder / BUNDLE)
-        device = None if self.deployment.runtime == "ort-cpu" else self.device
-        self.step = open_step(bundle, self.deployment.runtime, device, self.deployment.cuda_graph)
+        if not self.deployment.settings.cache_threshold:  # With one, text_to_image holds the weights.
+            _ = self.step
+
+    @cached_property
+    def step(self) -> Step:
+        return self.open_step(self.folder)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """There are several requests only where Triton batches them. A bad one is left out of the batch."""

@@ -107,11 +107,23 @@ IPluginRegistry* RegistryOf(void* code) {
   return dladdr(code, &library) ? CallIn<IPluginRegistry>(library.dli_fname, "getPluginRegistry") : nullptr;
 }
 
-__attribute__((constructor)) void OnOpen() { AsStatus("registering the plugins", RegisterGlobally); }
+// Polygraphy opens plugins before TensorRT, and counts on their linking it. The run path has the folder of its wheel.
+__attribute__((constructor)) void OnOpen() {
+  AsStatus("registering the plugins", [] {
+    if (RegisterGlobally().empty() && dlopen("libnvinfer.so.11", RTLD_LAZY)) RegisterGlobally();
+  });
+}
 
 }  // namespace
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
+
+// For a process that opened the library when no TensorRT could be found. False if there is still none.
+EXPORTED bool trt_attn_register() noexcept {
+  bool registered = false;
+  AsStatus("registering the plugins", [&] { registered = !RegisterGlobally().empty(); });
+  return registered;
+}
 
 // loadLibrary requires it. Errors go to the global logger, which a plain dlopen can reach too.
 EXPORTED void setLoggerFinder(void*) noexcept {}

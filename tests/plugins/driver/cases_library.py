@@ -1,7 +1,11 @@
 """The C++ TensorRT plugin library, from a node's attributes to its kernel in the interpreter."""
 
 import shutil
+import subprocess
+import sys
 import threading
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -47,6 +51,26 @@ def test_opening_it_registers_each_op_and_tensorrt_can_still_load_it_and_its_cop
     assert registry.load_library(library_path())
     for name in ("first engine's.so", "second engine's.so"):
         assert registry.load_library(shutil.copy(library_path(), tmp_path / name).as_posix())
+
+
+@pytest.mark.parametrize("findable", [True, False])
+def test_it_can_be_opened_before_tensorrt(tmp_path, findable):
+    """Polygraphy does that. The lean runtime has the same registry."""
+    lean = Path(find_spec("tensorrt_lean_libs").origin).with_name("libnvinfer_lean.so.11")
+    if findable:
+        (tmp_path / "libnvinfer.so.11").symlink_to(lean)
+    script = f"""if True:
+        import ctypes, sys
+        ours, tensorrt = map(ctypes.CDLL, sys.argv[1:])
+        assert {findable} or ours.trt_attn_register() & 1
+        tensorrt.getPluginRegistry.restype = ctypes.c_void_p
+        registry = tensorrt.getPluginRegistry()
+        table = ctypes.cast(registry, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p)))[0]
+        get_creator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_char_p] * 3)(table[10])
+        assert get_creator(registry, b"FlashAttention", b"1", b"trt_attn")
+    """
+    command = [sys.executable, "-S", "-c", script, library_path(), lean]
+    assert subprocess.run(command, env={"LD_LIBRARY_PATH": str(tmp_path)}).returncode == 0
 
 
 def test_tensorrts_bindings_read_the_plugin(trt):

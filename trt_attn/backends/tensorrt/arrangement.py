@@ -8,8 +8,9 @@ import onnx_ir as ir
 from trt_attn.errors import RequirementError
 from trt_attn.formats.engines import BuildConfig
 from trt_attn.ops import OPS, FlashAttention
+from trt_attn.ops.contract import Node
 from trt_attn.ops.lowering import check_promise, lower
-from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.ops.nodes import distinct_nodes, fused_nodes, read_node
 from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.tensorrt import layers, library
 
@@ -56,3 +57,9 @@ def lowered_nodes(graph: ir.Graph, attention: str) -> list[ir.Node]:
     """Those left to TensorRT's own kernels: none for `plugin`, attention for `native`, and all for `stock`."""
     lowered = {"plugin": (), "native": (FlashAttention.__name__,), "stock": tuple(OPS)}[attention]
     return [node for node in fused_nodes(graph) if node.op_type in lowered]
+
+
+def plugin_nodes(graph: ir.Graph, attention: str) -> list[Node]:
+    """Each different op that stays ours, with its inputs."""
+    lowered = {node.op_type for node in lowered_nodes(graph, attention)}
+    return [(op, inputs) for op, inputs in distinct_nodes(graph) if op.name not in lowered]

@@ -1,6 +1,5 @@
 """A bundle on TensorRT: its newest engine, and small engines that are built in the same way."""
 
-import mmap
 import shlex
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import Profile
 from trt_attn.backends.runner import Feed, Runner
-from trt_attn.backends.signature import Signature
+from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.runner import EngineRunner
@@ -46,10 +45,27 @@ class TensorRT(Backend):
         self._timing_cache = bytearray()  # Blocks are alike, so only the first of each kind has to time its tactics.
 
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
+        if self.engine.config.step_cache:
+            return self.open_split(Split.of(self.bundle, model))
+        return self._load()[0]
+
+    def open_split(self, split: Split) -> SplitRunner:
+        return SplitRunner(split, self._load())
+
+    def why_unsplittable(self) -> str | None:
+        if self.engine.config.step_cache:
+            return None
+        path, config = self.engine
+        limits = engine_limits(self.bundle, path, config.model_copy(update={"step_cache": True}))
+        options = " ".join(f"--{name} {text}" for name, text in limits.options().items())
+        return f"{path} was built without --step-cache. {limits.remedy} {options}, and load the bundle again"
+
+    def _load(self) -> list[EngineRunner]:
+        """A runner for each TensorRT plan in the engine's file."""
         path, config = self.engine
         options = config.launcher, config.weight_streaming, self._cuda_graph
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as serialised:
-            return EngineRunner(self._toolchain.trt, serialised, self.device, *options, label=str(path))
+        with engines.mapped(path) as plans:
+            return [EngineRunner(self._toolchain.trt, each, self.device, *options, label=str(path)) for each in plans]
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path
@@ -59,8 +75,8 @@ class TensorRT(Backend):
         path, config = self.engine
         return memory.short_on(torch.device("cpu") if config.weight_streaming else self.device, path.stat().st_size)
 
-    def limits(self, signature: Signature) -> Limits:
-        return engine_limits(self.bundle, signature, *self.engine)
+    def limits(self) -> Limits:
+        return engine_limits(self.bundle, *self.engine)
 
 
 def build_runner(
@@ -84,14 +100,17 @@ def fixed_profile(feed: Feed) -> Profile:
     return {name: [list(tensor.shape)] * 3 for name, tensor in feed.items()}
 
 
-def engine_limits(bundle: Bundle, signature: Signature, engine: Path, config: engines.BuildConfig) -> Limits:
-    """Its remedy builds the same kind of engine again."""
+def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> Limits:
+    """Its remedy builds the same kind of engine again. What `--attention auto` chose is timed anew."""
     command, arrangement = ["trt-attn", "build", str(bundle.path)], Arrangement.of(config)
-    if arrangement.attention != "plugin":
+    if engines.read_record(engine).timings is None:
         command += ["--attention", arrangement.attention]
-    if arrangement.launcher == "cupy":
-        command += ["--launcher", "cupy"]
+    if arrangement.launcher in ("aot", "cupy"):
+        command += ["--launcher", arrangement.launcher]
     if config.weight_streaming:
         command += ["--weight-streaming"]
-    ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in signature.dynamic}
+    if config.step_cache:
+        command += ["--step-cache"]
+    dynamic = {name for spec in bundle.manifest.inputs.values() for name in spec.dynamic}
+    ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in dynamic}
     return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}")

@@ -69,6 +69,8 @@ def build_engine(
     for name, bounds in profile.items():
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
+    if toolchain.gpu is None:  # TensorRT-RTX times nothing.
+        timing_cache = None
     if timing_cache is not None:
         config.set_timing_cache(cache := config.create_timing_cache(bytes(timing_cache)), False)
     with _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor:

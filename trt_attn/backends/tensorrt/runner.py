@@ -95,11 +95,13 @@ class EngineRunner(DeviceRunner):
         self._context.set_device_memory(memory.data_ptr(), len(memory))
 
     def _execute(self, stream: Any) -> None:
+        self._logger.errors.clear()
         self._checked(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
 
     def _checked(self, result: Any, action: str) -> Any:
         if result is None or result is False:
-            cause = self._logger.errors[-1] if self._logger.errors else "it gave no reason."
+            # A plugin logs its reason, and TensorRT then only that the plugin failed.
+            cause = self._logger.errors[0] if self._logger.errors else "it gave no reason."
             advice = " Free some GPU memory, or build with smaller ranges." if "memory" in cause.lower() else ""
             raise RequirementError(f"TensorRT could not {action}: {cause}{advice}")
         return result

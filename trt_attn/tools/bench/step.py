@@ -1,5 +1,6 @@
 """One step of a bundle on each backend, beside diffusers and a plugin-free engine."""
 
+import logging
 import math
 import os
 import shlex
@@ -29,22 +30,36 @@ from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
 from trt_attn.tools.bench.inputs import TEXT_TOKENS
 from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
-from trt_attn.tools.bench.step_row import COMPILED, EAGER, STOCK, Job, Outcome, measure, measure_in_subprocess
+from trt_attn.tools.bench.step_row import (
+    COMPILED,
+    EAGER,
+    SKIPPED,
+    STOCK,
+    Job,
+    Measurement,
+    Outcome,
+    measure,
+    measure_in_subprocess,
+)
 
-_ROWS = (EAGER, COMPILED, "ort-cpu", "ort-cuda", STOCK, "tensorrt")
+log = logging.getLogger(__name__)
+
+_BACKENDS = ("ort-cpu", "ort-cuda", "tensorrt")
+# torch.compile takes the longest, so it comes last.
+_ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *(each + SKIPPED for each in _BACKENDS), COMPILED)
 _CPU_SIZE = Size(256, 256)
 _LATENT_FRAMES = 2  # where no engine says
 
 
 def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False) -> StepReport:
-    """`quick` is for a small model: it leaves out torch.compile, and starts no processes."""
+    """`quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes."""
     manifest, signature = bundle.manifest, Signature.of(bundle, bundle.load_model().graph)
     pixels = None if size is None else parse_size(str(size))
     if pixels:
         pixels.grid(manifest.patch)
     gpu = _current_gpu() if device == "cuda" else None
     engine = _engine_to_load(bundle) if gpu else None
-    limits = engine_limits(bundle, signature, *engine) if engine else None
+    limits = engine_limits(bundle, *engine) if engine else None
     pixels = pixels or _default_size(engine, limits, on_gpu=gpu is not None)
     counts = {"batch": 1, "text_tokens": TEXT_TOKENS, "latent_frames": _LATENT_FRAMES}
     if engine:
@@ -66,6 +81,8 @@ def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False
     measure_row = measure if quick else measure_in_subprocess
     for name in _ROWS:
         job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), inputs.arguments)
+        if name.endswith(SKIPPED) and (quick or isinstance(outcomes[name.removesuffix(SKIPPED)], str)):
+            continue
         if name in reasons:
             outcomes[name] = reasons[name]
         elif name == STOCK:
@@ -75,6 +92,8 @@ def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False
         else:
             with progress.task(f"Timing a step with {name}"):
                 outcomes[name] = measure_row(job)
+        if not quick and isinstance(outcome := outcomes[name], Measurement):  # An interrupt then loses only one row.
+            log.info("%s: %.1f ms a step.", name, 1e3 * outcome.seconds)
 
     machine = driver.current_gpu().name if gpu else describe_cpu()
     shapes = {name: list(tensor.shape) for name, tensor in inputs.feed.items()}

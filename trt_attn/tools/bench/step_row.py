@@ -1,6 +1,7 @@
 """Measures one way of running a step."""
 
 import logging
+import math
 import pickle
 import signal
 import statistics
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 import trt_attn
 from trt_attn.backends import memory
 from trt_attn.backends.timing import wall_clock
+from trt_attn.engine import OWN_ATTENTION
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter import loaded_model
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -34,12 +36,13 @@ log = logging.getLogger(__name__)
 
 EAGER, COMPILED, STOCK = "diffusers eager", "diffusers torch.compile", "plugin-free engine"
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-_SECONDS_TO_SPEND = 2
+SKIPPED = ", skipped step"  # after a backend's name
+_SECONDS_TO_SPEND, _TIMEOUT = 2, 3600
 
 
 @dataclass(frozen=True)
 class Job:
-    name: str  # a backend, or EAGER, COMPILED or STOCK
+    name: str  # a backend, with or without SKIPPED, or EAGER, COMPILED or STOCK
     bundle: Path
     device: torch.device
     threads: int
@@ -64,7 +67,11 @@ def measure_in_subprocess(job: Job) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result")
         command = [sys.executable, "-P", "-m", __name__, str(result)]
-        child = subprocess.run(command, input=pickle.dumps(job), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        try:
+            streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            child = subprocess.run(command, input=pickle.dumps(job), timeout=_TIMEOUT, **streams)
+        except subprocess.TimeoutExpired:
+            return f"it gave no result within {_TIMEOUT // 60} minutes"
         if printed := child.stdout.decode(errors="replace").strip():
             log.debug("%s printed:\n%s", job.name, printed)
         with suppress(OSError, EOFError, pickle.UnpicklingError):  # A crash on the way out spoils nothing.
@@ -90,8 +97,6 @@ def measure(job: Job) -> Outcome:
 
 def _measure(job: Job) -> Measurement:
     """A first step warms up and gives the output, a second gives the memory, and more give the time."""
-    if job.build is not None:
-        trt_attn.build(job.bundle, **job.build)
     bundle = Bundle.open(job.bundle)
     family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     # Imported now, the libraries' code is not counted as the model's memory.
@@ -105,6 +110,8 @@ def _measure(job: Job) -> Measurement:
         stack.callback(logging.getLogger("trt_attn").removeHandler, warnings)
         if on_gpu:
             stack.enter_context(torch.cuda.device(job.device))
+        if job.build is not None:
+            trt_attn.build(job.bundle, **job.build)
         peak = PeakMemory(job.device)
         arguments = tree_map_only(Tensor, lambda x: x.to(job.device), job.arguments)
         model = _load(job, bundle, family)
@@ -120,14 +127,18 @@ def _measure(job: Job) -> Measurement:
         samples: list[float] = []
         while len(samples) < _MIN_ROUNDS or (len(samples) < _MAX_ROUNDS and sum(samples) < _SECONDS_TO_SPEND):
             samples.append(wall_clock(step))
-    messages = [record.getMessage() for record in warnings.buffer]
+    messages = [record.getMessage() for record in warnings.buffer if record.msg != OWN_ATTENTION]
     return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages)
 
 
 def _load(job: Job, bundle: Bundle, family: Family) -> Callable[..., Any]:
     """What a pipeline would call, so our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
-        return trt_attn.load(job.bundle, backend="tensorrt" if job.name == STOCK else job.name, device=job.device)
+        backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED)
+        loaded = trt_attn.load(job.bundle, backend=backend, device=job.device)
+        if job.name.endswith(SKIPPED):  # Only the first step is then computed.
+            loaded.enable_cache(import_module("diffusers").FirstBlockCacheConfig(math.inf))
+        return loaded
     manifest = bundle.manifest
     if job.device.type == "cpu" and (needed := manifest.weights_bytes) > (free := memory.available_memory()):
         raise RequirementError(f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free")

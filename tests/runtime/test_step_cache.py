@@ -1,0 +1,291 @@
+"""Step caching, against diffusers' own FirstBlockCache."""
+
+import shutil
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+
+import diffusers.hooks
+import pytest
+import torch
+from diffusers import FirstBlockCacheConfig
+from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
+from diffusers.models.transformers import transformer_chroma
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trt_attn
+from tests.exporter.models import CASES, seeded
+from tests.runtime.pipelines import feed_for, pipeline
+from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
+from tests.runtime.test_load import paint
+from trt_attn import TrtAttnError
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
+from trt_attn.models import family_for
+from trt_attn.ops import dtypes
+from trt_attn.ops.accuracy import relative_error
+from trt_attn.plugins.ort import session
+from trt_attn.runtime import step_cache
+from trt_attn.sizes import Size
+from trt_attn.tools.demo_models import seeded_flux
+
+# How far each step's latents lie from the first's. Small moves add up, since a skipped step is not remembered.
+PATH = [0, 0.002, 0.004, 0.6, 0.602, 1.5, 1.5]
+
+
+def cached(bundle, threshold=0.1, **options):
+    model = trt_attn.load(bundle, **{"backend": "ort-cpu"} | options)
+    model.enable_cache(FirstBlockCacheConfig(threshold))
+    return model
+
+
+def trajectory(arguments, path=PATH, seed=0):
+    latents = arguments["hidden_states"]
+    direction = torch.randn(latents.shape, generator=torch.Generator().manual_seed(seed)) * latents.float().std()
+    return [arguments | {"hidden_states": (latents + far * direction).to(latents.dtype)} for far in path]
+
+
+def run(model, calls, context="cond"):
+    """Each call's output, and whether it was skipped."""
+    results = []
+    for arguments in calls:
+        before = model.step_cache.skipped
+        with torch.no_grad(), model.cache_context(context) if context else nullcontext():
+            results.append((model(**arguments).sample, model.step_cache.skipped > before))
+    return results
+
+
+def run_in_diffusers(model, calls, threshold):
+    """A step was computed if the last block's attention ran."""
+    ran, results = [], []
+    [each for name, each in model.named_modules() if name.endswith((".attn", ".attn1"))][-1].register_forward_hook(
+        lambda *_: ran.append(1)
+    )
+    model.enable_cache(FirstBlockCacheConfig(threshold))
+    for arguments in calls:
+        ran.clear()
+        with torch.no_grad(), model.cache_context("cond"):
+            results.append((model(**arguments).sample, not ran))
+    return results
+
+
+@pytest.fixture(scope="module")
+def model(shared_bundle):
+    return cached(shared_bundle)
+
+
+@pytest.fixture
+def calls(shared_bundle, model):
+    model._reset_stateful_cache()
+    return trajectory(feed_for(Bundle.open(shared_bundle).manifest.inputs, batch=2))
+
+
+def assert_equal(first, second):
+    assert [skipped for _, skipped in first] == [skipped for _, skipped in second]
+    assert all(torch.equal(a, b) for (a, _), (b, _) in zip(first, second, strict=True))
+
+
+@settings(max_examples=5)
+@given(st.lists(st.sampled_from([0.01, 0.03, 0.1, 0.5]), min_size=6, max_size=6), st.floats(0.02, 0.5))
+def test_in_fp32_it_skips_diffusers_steps_and_gives_its_outputs(shared_fp32_bundle, moves, threshold):
+    calls = trajectory(feed_for(Bundle.open(shared_fp32_bundle).manifest.inputs), torch.tensor(moves).cumsum(0))
+    ours = run(cached(shared_fp32_bundle, threshold), calls)
+    theirs = run_in_diffusers(seeded_flux().float(), calls, threshold)
+    assert [skipped for _, skipped in ours] == [skipped for _, skipped in theirs]
+    assert all(relative_error(a, b) < 1e-4 for (a, _), (b, _) in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_family(exported, monkeypatch, case):
+    """A skipped step must be far nearer to diffusers' cached output than that is to the uncached one."""
+    (name, changes, options), bundle = CASES[case], exported(case)
+    dtype, family = (
+        dtypes.TORCH[options.get("dtype", "bf16")],
+        family_for(bundle.manifest.source.config, options.get("controlnet")),
+    )
+    arguments = family.example_inputs(Size(64, 48), 2, 7, torch.Generator().manual_seed(0))
+    arguments = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, arguments
+    )
+    calls = trajectory(arguments, [0, 0, 0.75, 8])
+    model, original = cached(bundle.path), seeded(name, **changes).type(dtype)
+    model.step_cache.threshold = threshold = between_the_last_two(model, calls, monkeypatch)
+    ours = run(model, calls)
+    with torch.no_grad():
+        uncached = original(**calls[2]).sample
+    theirs = run_in_diffusers(with_cache_support(original, monkeypatch), calls, threshold)
+    assert [skipped for _, skipped in ours] == [skipped for _, skipped in theirs] == [False, True, True, False]
+    assert relative_error(ours[2][0], theirs[2][0]) < relative_error(uncached, theirs[2][0]) / 3
+
+
+def between_the_last_two(model, calls, monkeypatch):
+    """A threshold between their changes of the first block's residual."""
+    change, seen = step_cache._change, []
+    with monkeypatch.context() as patch:
+        patch.setattr(step_cache, "_change", lambda *pair: seen.append(change(*pair)) or 0)
+        run(model, calls, "probe")
+    return (seen[-2] * seen[-1]) ** 0.5
+
+
+def with_cache_support(model, monkeypatch):
+    """diffusers' cache does not know Chroma's blocks, and fails on FLUX.2's last, which returns one joined stream."""
+    TransformerBlockRegistry.get(diffusers.models.attention.BasicTransformerBlock)  # It fills the registry.
+    for kind, indices in (("ChromaTransformerBlock", (1, 0)), ("ChromaSingleTransformerBlock", (0, None))):
+        metadata = TransformerBlockMetadata(*indices, _cls=getattr(transformer_chroma, kind))
+        monkeypatch.setitem(TransformerBlockRegistry._registry, metadata._cls, metadata)
+    if type(model).__name__.startswith(("Chroma", "Flux2")):
+        hook = diffusers.hooks.first_block_cache.FBCBlockHook
+        forward = hook.new_forward
+
+        def joined(self, module, *args, **kwargs):
+            state = self.state_manager.get_state()
+            if not (self.is_tail and state.should_compute):
+                return forward(self, module, *args, **kwargs)
+            (image, text), output = state.head_block_output, self.fn_ref.original_forward(*args, **kwargs)
+            state.tail_block_residuals = output[:, text.shape[1] :] - image, output[:, : text.shape[1]] - text
+            return output
+
+        monkeypatch.setattr(hook, "new_forward", joined)
+    return model
+
+
+def test_computed_steps_are_the_whole_graphs_and_disabling_restores_them(shared_bundle, calls):
+    whole, model = trt_attn.load(shared_bundle, backend="ort-cpu"), cached(shared_bundle)
+    results = run(model, calls)
+    assert [skipped for _, skipped in results] == [False, True, True, False, True, False, True]
+    assert [torch.equal(x, whole(**call).sample) for (x, _), call in zip(results, calls, strict=True)][:4] == [
+        1,
+        0,
+        0,
+        1,
+    ]
+    model.disable_cache()
+    assert not model.is_cache_enabled
+    assert torch.equal(model(**calls[1]).sample, whole(**calls[1]).sample)
+
+
+def test_a_bundle_of_the_first_release_needs_no_new_export(released):
+    calls = trajectory(feed_for(Bundle.open(released / "bundle").manifest.inputs))[:2]
+    (full, _), (estimate, skipped) = run(cached(released / "bundle"), calls)
+    whole = trt_attn.load(released / "bundle", backend="ort-cpu")
+    assert torch.equal(full, whole(**calls[0]).sample)
+    assert skipped
+    assert relative_error(estimate, whole(**calls[1]).sample) < 0.02
+
+
+@pytest.mark.parametrize("contexts", [("cond", "uncond"), (None, None)])
+def test_branches_of_guidance_keep_apart(model, calls, contexts):
+    others = [each | {"encoder_hidden_states": -each["encoder_hidden_states"]} for each in calls]
+    alone = [run(model, calls, "first"), run(model, others, "second")]
+    together = [
+        [run(model, [call], name)[0] for call, name in zip(pair, contexts, strict=True)]
+        for pair in zip(calls, others, strict=True)
+    ]
+    for branch, expected in zip(zip(*together, strict=True), alone, strict=True):
+        assert_equal(branch, expected)
+
+
+def test_threads_keep_apart(model, calls):
+    expected = run(model, calls)
+    with ThreadPoolExecutor(1) as pool:
+        assert_equal(pool.submit(run, model, calls[::-1][:1]).result(), [(run(model, calls[-1:], "new")[0][0], False)])
+        pool.submit(model._reset_stateful_cache).result()
+        assert_equal(pool.submit(run, model, calls).result(), expected)
+
+
+@pytest.mark.parametrize("stop_at", [None, 0, 1])
+def test_nothing_leaks_into_the_next_image_even_from_one_that_was_stopped(shared_bundle, stop_at):
+    def stop(pipe, step, *_):
+        if step == stop_at:
+            raise KeyboardInterrupt
+        return {}
+
+    pipe = pipeline("flux1")
+    pipe.transformer = cached(shared_bundle, float("inf"))
+    expected = paint(pipe)
+    assert (pipe.transformer.step_cache.calls, pipe.transformer.step_cache.skipped) == (3, 2)
+    with suppress(KeyboardInterrupt):
+        paint(
+            pipe, latents=torch.randn(1, 12, 64, generator=torch.Generator().manual_seed(9)), callback_on_step_end=stop
+        )
+    assert torch.equal(paint(pipe), expected)
+
+
+def test_another_size_or_an_error_starts_afresh(model, calls, shared_bundle, monkeypatch):
+    smaller = feed_for(Bundle.open(shared_bundle).manifest.inputs, image_tokens=4)
+    assert [skipped for _, skipped in run(model, [calls[0], smaller, smaller])] == [False, False, True]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(session, "run", lambda *_: 1 / 0)
+        run(model, [smaller])
+    assert not run(model, [smaller])[0][1]
+
+
+def test_the_whole_graph_is_freed_before_the_parts_load(shared_bundle, monkeypatch):
+    model, create, alive = trt_attn.load(shared_bundle, backend="ort-cpu"), session.create_session, []
+    whole = weakref.ref(model._step.runner)
+    monkeypatch.setattr(session, "create_session", lambda *a, **k: alive.append(whole()) or create(*a, **k))
+    model.enable_cache(FirstBlockCacheConfig())
+    assert alive == [None] * 3
+    names = [name for part in model.step_cache.runner.split.graphs.values() for name in part.graph.initializers]
+    assert len(names) == len(set(names))
+
+
+def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
+    pretend_tensorrt(monkeypatch, cuda := Cuda(monkeypatch), bundle)
+    cuda.current = cuda.stream(7)
+    add_engine(bundle, size="64", batch="2")
+    with pytest.raises(TrtAttnError, match="without --step-cache. Run: trt-attn build .* --step-cache --size 64x64 "):
+        cached(bundle, backend="tensorrt")
+    path = trt_attn.build(bundle, size=64, batch=2, attention="plugin", launcher="aot", step_cache=True)
+    assert len(engines.stored(Bundle.open(bundle))[path].plans) == 3
+    assert_equal(run(cached(bundle, backend="tensorrt", cuda_graph=True), calls), run(model, calls))
+    assert (cuda.log.count("run on 7"), cuda.log.count("replay")) == (3, 6 + 2 + 6)
+    assert torch.equal(trt_attn.load(bundle, backend="tensorrt")(**calls[0]).sample, run(model, calls, "new")[0][0])
+
+
+def test_the_real_builder_takes_the_parts_of_a_video_model(exported, tmp_path, monkeypatch):
+    """Its blocks have a token count that none of the graph's inputs has."""
+    monkeypatch.setattr("trt_attn.plugins.cuda.device.gpus", tuple)
+    folder = shutil.copytree(exported("wan").path, tmp_path / "bundle")
+    path = trt_attn.build(folder, size="32..64", batch="1..2", frames="1..5", step_cache=True)
+    with engines.mapped(path) as plans:
+        assert [bytes(plan[:4]) for plan in plans] == [path.read_bytes()[:4]] * 3
+        assert sum(map(len, plans)) > 0.9 * exported("wan").manifest.weights_bytes
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (diffusers.TaylorSeerCacheConfig(), "cannot honour a TaylorSeerCacheConfig"),
+        *((FirstBlockCacheConfig(each), "use a number of 0 or more") for each in (-1, float("nan"), "0.1", None)),
+    ],
+)
+def test_a_bad_config_is_refused(model, monkeypatch, config, message):
+    with pytest.raises(TrtAttnError, match="already been enabled"):
+        model.enable_cache(FirstBlockCacheConfig())
+    monkeypatch.setattr(model, "step_cache", None)
+    with pytest.raises(TrtAttnError, match=message):
+        model.enable_cache(config)
+
+
+@pytest.mark.parametrize(
+    ("function", "config"),
+    [
+        ("apply_first_block_cache", FirstBlockCacheConfig()),
+        ("apply_faster_cache", diffusers.FasterCacheConfig(current_timestep_callback=int)),
+        ("apply_mag_cache", diffusers.MagCacheConfig(calibrate=True)),
+        (
+            "apply_pyramid_attention_broadcast",
+            diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=int),
+        ),
+        ("apply_sea_cache", diffusers.hooks.SeaCacheConfig()),
+        ("apply_taylorseer_cache", diffusers.TaylorSeerCacheConfig()),
+        ("apply_text_kv_cache", diffusers.hooks.TextKVCacheConfig()),
+        ("apply_layer_skip", diffusers.LayerSkipConfig([0])),
+    ],
+)
+def test_diffusers_free_functions_are_refused_and_change_nothing(model, function, config):
+    with pytest.raises(TrtAttnError, match=f"no PyTorch blocks for {function}"):
+        getattr(diffusers.hooks, function)(model, config)
+    assert not {"forward", "_diffusers_hook"} & vars(model).keys()

@@ -1,0 +1,83 @@
+"""The model in three parts, so that the host can skip the middle one.
+
+The head is the embedders and the first block, the body is every other block, and the tail is what follows them. An ONNX
+`If` would copy its condition to the host too, and cannot be part of a CUDA graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+from torch import Tensor
+
+from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.signature import OUTPUT
+from trt_attn.errors import InputError
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import StageRecord
+from trt_attn.models.base import TEXT
+from trt_attn.ops.nodes import cut
+
+PARTS = HEAD, BODY, TAIL = "head", "body", "tail"
+
+
+@dataclass(frozen=True)
+class Split:
+    """The parts' graphs, and the names of the values that hold the image's tokens, after any of the text's."""
+
+    graphs: dict[str, ir.Model]
+    first_input: str  # of the first block
+    first_output: str
+    last_output: str  # of the last block
+    controlnet: list[str]  # the inputs that the body adds to the image between its blocks, in order
+
+    @classmethod
+    def of(cls, bundle: Bundle, model: ir.Model) -> Self:
+        """It follows the manifest's stages, so any bundle of a family can be split."""
+        stages = bundle.manifest.stages
+        blocks = [index for index, stage in enumerate(stages) if stage.kind == "block"]
+        if len(blocks) < 2:
+            raise InputError(f"Step caching needs 2 or more transformer blocks, and {bundle.path} has {len(blocks)}.")
+        first, last = stages[blocks[0]], stages[blocks[-1]]
+        head, body, tail = stages[: blocks[0] + 1], stages[blocks[0] + 1 : blocks[-1] + 1], stages[blocks[-1] + 1 :]
+        first_input, first_output = first.inputs[_image_stream(first)], first.outputs[_image_stream(first)]
+        graphs = {
+            HEAD: _part(model, head, [first_input, *_read_by([*body, *tail])]),
+            BODY: _part(model, body, _read_by(tail)),
+            TAIL: _part(model, tail, [OUTPUT]),
+        }
+        glue = [stage for stage in body if stage.kind == "glue"]
+        controlnet = [name for name in _read_by(glue) if name in bundle.manifest.inputs]
+        return cls(graphs, first_input, first_output, last.outputs[_image_stream(last)], controlnet)
+
+
+def _image_stream(block: StageRecord) -> str:
+    return next(name for name in block.outputs if name != TEXT)
+
+
+def _read_by(stages: Sequence[StageRecord]) -> list[str]:
+    return [value for stage in stages for value in stage.inputs.values()]
+
+
+def _part(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str]) -> ir.Model:
+    """The graph of those stages, with as outputs what they make of `wanted`."""
+    made = {value for stage in stages for value in stage.outputs.values()}
+    inputs = [value for value in dict.fromkeys(_read_by(stages)) if value not in made]
+    return cut(model, inputs, [value for value in dict.fromkeys(wanted) if value in made])
+
+
+class SplitRunner(Runner):
+    def __init__(self, split: Split, runners: Sequence[Runner]) -> None:
+        self.split, self._runners = split, dict(zip(PARTS, runners, strict=True))
+
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
+        values = dict(feed)
+        for part in (HEAD, BODY):
+            values |= self.infer_part(part, values)
+        return self.infer_part(TAIL, values)
+
+    def infer_part(self, part: str, values: Feed) -> dict[str, Tensor]:
+        """`values` has the graph's inputs, and the outputs of the parts before."""
+        names = [str(value.name) for value in self.split.graphs[part].graph.inputs]
+        return self._runners[part].infer({name: values[name] for name in names})
