@@ -145,15 +145,20 @@ def compare(
         _option("[LAYERS=]T", "A multiple of PyTorch's own error, like 5x, or a relative error. May be repeated."),
     ] = None,
     inputs: Annotated[Path | None, _option("FILE", "Replay what trt_attn.capture saved from a pipeline.")] = None,
-    seed: Annotated[int, _option("N", "Seeds the inputs.")] = 0,
+    seed: Annotated[int, _option("N", "Seeds the inputs and the images.")] = 0,
     source: Annotated[str | None, _option("SOURCE", "The checkpoint, if it has moved.", "--source")] = None,
     lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "The bundle's LoRAs, if they have moved.")] = None,
     json: Annotated[Path | None, _option("FILE", "Write the report as JSON.")] = None,
     html: Annotated[Path | None, _option("FILE", "Write the report as one page, with plots.")] = None,
     save_inputs: Annotated[Path | None, _option("FILE", "Write the inputs for polygraphy run.")] = None,
     save_outputs: Annotated[Path | None, _option("FILE", "Write PyTorch's output for polygraphy run.")] = None,
+    prompt: Annotated[list[str] | None, _option("TEXT", "Also compare the pipeline's images. May be repeated.")] = None,
+    steps: Annotated[int | None, _option("N", "For --prompt; by default the pipeline's.")] = None,
+    cache_threshold: Annotated[float | None, _option("T", "For --prompt: cache steps on the bundle's side.")] = None,
+    min_psnr: Annotated[float | None, _option("DB", "For --prompt: fail if an image's PSNR is lower.")] = None,
+    pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
 ) -> None:
-    """Check every fused op and every block against unmodified diffusers. Exits with 1 on a mismatch."""
+    """Check every fused op and every block, and any prompt's image, against diffusers. Exits with 1 on a mismatch."""
     report = trt_attn.compare(
         bundle,
         backend=backend,
@@ -169,6 +174,11 @@ def compare(
         html=html,
         save_inputs=save_inputs,
         save_outputs=save_outputs,
+        prompt=prompt,
+        steps=steps,
+        cache_threshold=cache_threshold,
+        min_psnr=min_psnr,
+        pipeline=pipeline,
     )
     _conclude(report)
 

@@ -183,7 +183,7 @@ def test_a_model_too_large_for_memory_is_reported_as_not_run(shared_bundle, monk
         ({"size": "100x96"}, "cannot patch 100x96"),
         ({"backend": "openvino"}, "Unknown backend 'openvino'"),
         ({"backend": "tensorrt"}, "Cannot use tensorrt: no NVIDIA GPU"),
-        ({"backend": "ort-cuda"}, "needs an NVIDIA GPU"),
+        ({"backend": "ort-cuda"}, "Cannot use ort-cuda: no NVIDIA GPU"),
         ({"layers": "transformer_blocks.2"}, "matches no layer.*single_transformer_blocks.N"),
         ({"layers": ""}, "--layers is empty"),
         ({"tolerance": "-1"}, "Cannot read --tolerance '-1'"),

@@ -27,14 +27,14 @@ def open_step(
     if cuda_graph and backend not in (None, "tensorrt"):
         raise InputError(f"cuda_graph is for the tensorrt backend, not {backend}. Leave one of the two out.")
     place, model = devices.parse(device), bundle.load_model()
-    signature = Signature.of(bundle, model.graph)
+    Signature.of(bundle, model.graph)  # It refuses a bundle that is no transformer.
     names = ["tensorrt"] if cuda_graph else [backend] if backend else BACKENDS
     chosen, passed_over = _first_available(bundle, names, place, cuda_graph)
     if reason := chosen.too_large():
         raise RequirementError(f"The model does not fit on {chosen.name}: {reason}. Use a larger machine or GPU.")
     if not isinstance(chosen, TensorRT):  # An engine has weights of its own.
         bundle.verify()
-    step = Step(chosen.name, chosen.device, signature, chosen.open(model), chosen.limits(), chosen)
+    step = Step.open(chosen, model)
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.
     level = logging.WARNING if passed_over and not (place and place.type == "cpu") else logging.INFO
     log.log(level, "Running %s on %s (%s).%s", bundle.path, chosen.name, chosen.device, passed_over)

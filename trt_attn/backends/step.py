@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -23,6 +24,12 @@ class Step:
     runner: Runner
     limits: Limits | None = None
     source: Backend | None = None  # what opened the runner, if that is in this process
+
+    @classmethod
+    def open(cls, backend: Backend, model: ir.Model) -> "Step":
+        """`model` is the graph of the backend's bundle."""
+        signature = Signature.of(backend.bundle, model.graph)
+        return cls(backend.name, backend.device, signature, backend.open(model), backend.limits(), backend)
 
     def __call__(self, feed: Feed) -> Tensor:
         self.check(feed)

@@ -1,8 +1,9 @@
-"""Checks every fused op and every block of a bundle against unmodified diffusers, with Polygraphy."""
+"""Checks every fused op and every block of a bundle against unmodified diffusers, with Polygraphy, and its images."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from polygraphy.logger import G_LOGGER
@@ -10,11 +11,13 @@ from polygraphy.logger import G_LOGGER
 from trt_attn import staging
 from trt_attn.backends.choice import open_backend
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
-from trt_attn.comparison import page, polygraphy_files
+from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import CannotRun, StageComparator
+from trt_attn.comparison.device import pytorch_device, release_memory, running_pytorch
+from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
-from trt_attn.comparison.report import Report
+from trt_attn.comparison.report import ImageResult, Report
 from trt_attn.comparison.results import Results
 from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
 from trt_attn.errors import InputError, check_count
@@ -46,12 +49,23 @@ def compare(
     html: AnyPath | None = None,
     save_inputs: AnyPath | None = None,
     save_outputs: AnyPath | None = None,
+    prompt: str | Sequence[str] | None = None,
+    steps: int | None = None,
+    cache_threshold: float | None = None,
+    min_psnr: float | None = None,
+    pipeline: AnyPath | None = None,
 ) -> Report:
     """Compare the bundle with the checkpoint that it came from, on seeded inputs or those captured in `inputs`.
 
-    A mismatch is not an exception: see the report's `passed`, `first_failure`, `remedy` and `layers`.
-    docs/compare.md describes the checks and the options.
+    For each `prompt` it also compares the whole pipeline's images, after `steps` steps from `seed`. The bundle's side
+    caches steps if there is a `cache_threshold`, and an image below `min_psnr` dB fails. `pipeline` is a diffusers
+    folder with the text encoders and the VAE, if they are not beside the checkpoint.
+
+    A mismatch is not an exception: see the report's `passed`, `first_failure`, `remedy`, `layers` and `images`.
+    Raises TrtAttnError for a bad option, or a backend that cannot run. docs/compare.md describes the checks.
     """
+    prompts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    image_options = ImageOptions(prompts, steps, cache_threshold, min_psnr, pipeline)
     opened = Bundle.open(bundle, strict=False)
     manifest, pixels = opened.manifest, None if size is None else parse_size(str(size))
     if manifest.source.family is None:
@@ -62,12 +76,14 @@ def compare(
         pixels.grid(manifest.patch)
     check_count("--batch", batch, _MAX_BATCH)
     for option, value in {"--size": pixels, "--batch": batch, "--seed": seed}.items():
-        if value and inputs is not None:
+        if value and inputs is not None and (option == "--batch" or not prompts):
             raise InputError(f"{option} is for seeded inputs, and --inputs has its own. Leave it out.")
     captured = None if inputs is None else Path(inputs).expanduser()
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     checkpoint = _checkpoint(opened, source, lora_list(lora))
     read = {"the bundle": opened.files(), "the checkpoint": checkpoint.files() + opened.source_files()}
+    if parts := image_options.find_pipeline(opened, checkpoint) if prompts else None:
+        read["the pipeline"] = [parts.folder / file for file in parts.files]
     files = staging.check_outputs(wanted, read | {"--inputs": [captured] if captured else []})
     for option, file in files.items():
         if option.startswith("--save") and not file.suffix and (file.is_file() or not file.exists()):
@@ -84,9 +100,17 @@ def compare(
         given = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
 
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
+    report.pytorch_device = str(pytorch_device())
     results = Results(report, checkpoint.config.get("attention_head_dim", 128))
     comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)
-    with opened.unchanged(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
+    images: list[ImageResult] = []
+    if parts:  # First, since only the pipeline can show that a prompt is too long.
+        with opened.unchanged(), running_pytorch():
+            comparison = ImageComparison(runtime, checkpoint, family, image_options)
+            report.image_settings, images = comparison.run(parts, pixels, seed)
+        report.notes += comparison.notes
+        release_memory()
+    with opened.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
         whole = None
         try:
             if whole := LayerwiseComparison(comparator, family, paths, chosen).run(given.arguments, given.feed):
@@ -103,6 +127,8 @@ def compare(
         if whole and (path := files.get("--save-outputs")):
             polygraphy_files.save_outputs(whole.reference, path)
             log.info("To check it with Polygraphy: %s", polygraphy_files.command(opened, runtime.name, files, whole))
+    report.images = images
+    report.remedy = report.remedy or remedies.for_images(images, min_psnr)
     if path := files.get("--json"):
         report.write_json(path)
     if path := files.get("--html"):

@@ -37,7 +37,7 @@ class Inputs:
     def seeded(
         cls, manifest: Manifest, family: Family, bounds: Bounds, size: Size | None, batch: int | None, seed: int
     ) -> "Inputs":
-        size, batch, text_tokens, frames = _shape(size, batch, manifest.patch, bounds)
+        size, batch, text_tokens, frames = shape_within(size, batch, manifest.patch, bounds)
         given = family.example_inputs(size, batch, text_tokens, torch.Generator().manual_seed(seed % 2**63), frames)
         return cls(str(size), *_typed(manifest, family, given))
 
@@ -77,7 +77,9 @@ def _typed(manifest: Manifest, family: Family, given: Mapping[str, Any]) -> tupl
     return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
 
 
-def _shape(size: Size | None, batch: int | None, patch: int, bounds: Bounds) -> tuple[Size, int, int, int]:
+def shape_within(
+    size: Size | None, batch: int | None, patch: int, bounds: Bounds, text_tokens: int = _TEXT_TOKENS
+) -> tuple[Size, int, int, int]:
     """The size, batch, text length and latent frames to run, within an engine's limits."""
 
     def nearest(name: str, wanted: int) -> int:
@@ -98,7 +100,7 @@ def _shape(size: Size | None, batch: int | None, patch: int, bounds: Bounds) -> 
         raise InputError(f"The engine does not cover a batch of {batch}. Build one that does: --batch 1..{batch}")
     counts = (
         nearest("batch", batch or _BATCH),
-        nearest("text_tokens", _TEXT_TOKENS),
+        nearest("text_tokens", text_tokens),
         nearest("latent_frames", _LATENT_FRAMES),
     )
     return size or allowed, *counts

@@ -4,7 +4,6 @@ Three runs advance in lockstep, so nothing is kept from earlier blocks: the base
 the reference (PyTorch in fp32 or fp64), and the backend on its own outputs. Isolated checks use the baseline's inputs.
 """
 
-import ctypes
 from collections.abc import Collection, Mapping, Set
 from contextlib import ExitStack
 from itertools import takewhile
@@ -17,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from trt_attn import progress
 from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case, Expectations, StageComparator
+from trt_attn.comparison.device import moved, release_memory
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
@@ -69,7 +69,7 @@ class LayerwiseComparison:
                 for path in blocks:
                     self._check_glue_before(path, self.family.block_inputs(path, baseline.at))
                     self._block(self.records[path], baseline, reference)
-                    _release_freed_memory()
+                    release_memory(cycles=False)
                     advance(1)
             if rest := list(self.baseline.blocks)[len(blocks) :]:
                 self._check_glue_before(rest[0], self.family.block_inputs(rest[0], baseline.at))
@@ -80,7 +80,8 @@ class LayerwiseComparison:
         if head.path in self.chosen:
             given, detector = _pick(self.baseline_values, head.inputs), self._detector()
             with self.reference.arithmetic(), detector.over(module := self.family.head(self.reference.model)):
-                isolated = Case(given, whole.baseline, {"sample": module(self._upcast(list(given.values())))})
+                sample = module(moved(self._upcast(list(given.values())), self.reference.device))
+            isolated = Case(given, whole.baseline, {"sample": sample.cpu()})
             self._check(head, Expectations(isolated, whole.reference, overflow=detector.found))
         return whole if len(self.chosen) == len(order) else None
 
@@ -197,12 +198,6 @@ def _small_residual(streams: Feed, reference: Feed) -> Values:
         return {}
     scales = {name: share.nan_to_num(1).clamp(2**-14, 1).log2().round().exp2() for name, share in shares.items()}
     return {name: (x * scales[name][..., None]).to(x.dtype) for name, x in streams.items()}
-
-
-def _release_freed_memory() -> None:
-    """glibc keeps freed memory that lies below anything still in use, and so would grow with each block."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _finite(values: Feed) -> bool:

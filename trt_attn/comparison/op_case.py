@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from trt_attn.comparison.device import moved
 from trt_attn.comparison.taps import AttentionTap
 from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.formats.manifest import OpRecord
@@ -64,6 +65,7 @@ class OpCase:
         """`asked` has the export's own promises. Those in `record` come from the node, which may have lost them."""
         op = replace(record.op, **asked)
         op, found, reference = _OBSERVERS[type(op)](op, tap, tables)
+        found, reference = moved((found, reference), "cpu")
         inputs = {name: x for name in op.INPUTS if (x := found.get(name)) is not None}
         return cls(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference))
 

@@ -1,19 +1,33 @@
 """The report as one HTML page, with no scripts and nothing to fetch. This lays out the plots; page.html draws them."""
 
+import base64
+import io
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 from jinja2 import Environment, StrictUndefined
+from PIL import Image
 
 from trt_attn import staging
-from trt_attn.comparison.report import Breakdown, Layer, Report
-from trt_attn.comparison.table import COLUMNS, row_state, show_share, show_value
+from trt_attn.comparison.report import Breakdown, ImageResult, Layer, Report
+from trt_attn.comparison.table import (
+    COLUMNS,
+    IMAGE_LEGEND,
+    row_state,
+    show_number,
+    show_psnr,
+    show_share,
+    show_ssim,
+    show_value,
+)
 
 _WIDTH, _HEIGHT = 440, 170  # of a plot's area
 _FLOOR = 1e-9  # An error of zero is drawn here.
+_MAX_GAIN = 32  # of a difference image; more would make the last bit look like a fault
 _TITLES = {
     "layer": ("Isolated", "Each layer on PyTorch's inputs"),
     "accumulated": ("Accumulated", "The backend's outputs feed forward; the last point is as shipped"),
@@ -48,17 +62,33 @@ class Bars:
     worst: int
 
 
+@dataclass(frozen=True)
+class Panel:
+    """One prompt's part of the page."""
+
+    image: ImageResult
+    frame: int  # the one that differs most
+    pictures: list[str]  # PyTorch's, the bundle's and their difference, as data URLs
+    largest: int  # difference, in levels of 255
+    gain: int
+    lines: dict[str, list[tuple[float, float]]]  # the drift's points, for each score
+    top: float
+
+
 def write(report: Report, name: str, path: Path) -> None:
     rows = report.rows()
     plots = [_plot(column, [row.get(column) for row in rows.values()], list(rows)) for column in _TITLES]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": _number}
+    environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": show_number}
+    environment.filters |= {"psnr": show_psnr, "ssim": show_ssim}
     text = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         name=name,
         report=report,
         rows=rows,
         columns=COLUMNS,
         plots=[plot for plot in plots if plot],
+        panels=[_panel(image) for image in report.images],
+        image_legend=IMAGE_LEGEND.format(report.dtype),
         width=_WIDTH,
         height=_HEIGHT,
         **_breakdown(report.breakdown),
@@ -121,5 +151,23 @@ def _top(values: Iterable[float]) -> float:
     return max((x for x in values if math.isfinite(x)), default=0) or 1
 
 
-def _number(value: float) -> str:
-    return f"{value:.1e}" if math.isfinite(value) else "NaN/Inf"
+def _panel(image: ImageResult) -> Panel:
+    difference = np.abs(image.bundle_pixels.astype(np.int16) - image.pytorch_pixels)
+    frame = int(np.square(difference, dtype=np.float32).mean((1, 2, 3)).argmax())
+    largest = int(difference[frame].max())
+    gain = min(255 // max(largest, 1), _MAX_GAIN)
+    pictures = [_png(pixels[frame]) for pixels in (image.pytorch_pixels, image.bundle_pixels, difference * gain)]
+    drifts = {label: score.drift for label, score in image.scores().items()}
+    top, step = _top(x for drift in drifts.values() for x in drift), _WIDTH / len(image.drift)
+    lines = {
+        label: [
+            (round(at * step, 1), round(_HEIGHT * (1 - x / top), 1)) for at, x in enumerate([0, *drift]) if x <= top
+        ]
+        for label, drift in drifts.items()
+    }
+    return Panel(image, frame, pictures, largest, gain, lines, top)
+
+
+def _png(pixels: np.ndarray) -> str:
+    Image.fromarray(pixels.astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,4 +1,7 @@
-"""Runs the unmodified diffusers model with one block's weights in memory at a time."""
+"""Runs the unmodified diffusers model with one block's weights in memory at a time.
+
+It computes on the GPU if there is one. What `call` and `run` take and give is on the CPU, as the backends' outputs are.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from trt_attn.comparison.device import moved, pytorch_device
 from trt_attn.exporter import checked_model
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families.base import Calls
@@ -28,15 +32,18 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
 
 class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> None:
-        self.checkpoint, self.dtype = checkpoint, dtype
+        self.checkpoint, self.dtype, self.device = checkpoint, dtype, pytorch_device()
         self.model = checked_model(checkpoint, family, dtype)
         self.blocks = family.blocks(self.model)
         self.dtypes = {name: tensor.dtype for name, tensor in self.model.state_dict().items()}
         outside = [name for name in self.dtypes if name.partition(".")[0] not in family.block_lists]
         self.model.load_state_dict({name: self._weight(name) for name in outside}, False, assign=True)
+        for name, table in list(self.model.named_buffers()):  # those that the model computes for itself
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, table.to(self.device))
 
     def _weight(self, name: str) -> Tensor:
-        return self.checkpoint.tensor(name, self.dtypes[name])
+        return self.checkpoint.tensor(name, self.dtypes[name]).to(self.device)
 
     @contextmanager
     def loaded(self, path: str) -> Iterator[nn.Module]:
@@ -49,25 +56,39 @@ class StreamedModel:
         finally:
             block.to("meta")
 
+    def self_loading(self) -> nn.Module:
+        """The model, for a pipeline to call. Each block reads its weights whenever it runs."""
+
+        def forward(path: str, *positional: Any, **keywords: Any) -> Any:
+            with self.loaded(path) as block:
+                return type(block).forward(block, *positional, **keywords)
+
+        for path, block in self.blocks.items():
+            block.forward = partial(forward, path)
+        return self.model
+
     def call(self, block: nn.Module, arguments: Mapping[str, Any]) -> list[Tensor]:
         """Run diffusers' own `forward` of that block, which `run` has replaced with the visitor."""
         with self.arithmetic():
-            return tree_leaves(type(block).forward(block, **arguments))
+            return moved(tree_leaves(type(block).forward(block, **moved(arguments, self.device))), "cpu")
 
     def arithmetic(self) -> Any:
         """The context in which PyTorch computes as this dtype should."""
-        return {2: _ProductsInFp32, 4: nullcontext, 8: _Float64}[self.dtype.itemsize]()
+        if self.dtype == torch.float64:
+            return _Float64()
+        return _ProductsInFp32() if self.dtype.itemsize == 2 and self.device.type == "cpu" else nullcontext()
 
     def run(self, arguments: Mapping[str, Any], visit: Visitor) -> tuple[Tensor, Calls]:
         """The model's output, and what passed through each of its own modules."""
         calls: dict[str, tuple[Any, Any]] = {}
 
         def keep(name: str, _: nn.Module, arguments: Any, output: Any) -> None:
-            calls[name] = arguments, output
+            calls[name] = moved((arguments, output), "cpu")
 
         def forward(path: str, *positional: Any, **keywords: Any) -> Any:
             names = list(inspect.signature(type(self.blocks[path]).forward).parameters)[1:]
-            outputs = visit(path, dict(zip(names, positional, strict=False)) | keywords)
+            given = moved(dict(zip(names, positional, strict=False)) | keywords, "cpu")
+            outputs = moved(visit(path, given), self.device)
             return outputs if len(outputs) > 1 else outputs[0]
 
         for path, block in self.blocks.items():
@@ -75,7 +96,7 @@ class StreamedModel:
         with ExitStack() as hooks, self.arithmetic(), torch.inference_mode():
             for name, module in self.model.named_children():
                 hooks.enter_context(module.register_forward_hook(partial(keep, name)))
-            return self.model(**arguments, return_dict=False)[0], calls
+            return self.model(**moved(arguments, self.device), return_dict=False)[0].cpu(), calls
 
 
 class _Abandoned(Exception):
@@ -139,4 +160,19 @@ class _Float64(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.dtype, lambda x: torch.float64 if x == torch.float32 else x, (args, kwargs))
-        return (Tensor.double if func is Tensor.float else func)(*args, **(kwargs or {}))
+        func = {Tensor.float: Tensor.double, nn.functional.scaled_dot_product_attention: attention_by_head}.get(
+            func, func
+        )
+        return func(*args, **(kwargs or {}))
+
+
+def attention_by_head(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **rest: Any
+) -> Tensor:
+    """PyTorch's SDPA. A GPU has no fused kernel for fp64, and all heads' scores take 55 GB for FLUX.1 at 2048x2048."""
+    heads = [x.split(1, 1) for x in (query, key, value)]
+    if attn_mask is not None:
+        heads.append(attn_mask.expand(*query.shape[:3], key.shape[2]).split(1, 1))
+    return torch.cat(
+        [nn.functional.scaled_dot_product_attention(*each, **rest) for each in zip(*heads, strict=True)], 1
+    )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trt_attn.comparison.report import ImageResult
+from trt_attn.comparison.table import show_psnr
 from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.tolerances import token_errors
 from trt_attn.comparison.weights import Difference
@@ -105,3 +107,17 @@ def _few_wrong_tokens(actual: Sequence[Tensor], reference: Sequence[Tensor]) -> 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     return max(relative_error(a, b) for a, b in zip(first, second, strict=True))
+
+
+def for_images(images: Sequence[ImageResult], min_psnr: float | None) -> str | None:
+    """For the first that fell below `min_psnr`, when no layer failed."""
+    if min_psnr is None or not (image := next((each for each in images if each.psnr < min_psnr), None)):
+        return None
+    if image.uncached and image.uncached.psnr >= min_psnr:
+        return f"Without caching that image has {show_psnr(image.uncached.psnr)}. Lower --cache-threshold."
+    if image.noise_floor and image.noise_floor.psnr < min_psnr:
+        return (
+            f"PyTorch's own rounding gives that image {show_psnr(image.noise_floor.psnr)} against fp32. "
+            "Lower --min-psnr, or export with a wider --dtype."
+        )
+    return "The drift shows where the runs part. Save that step with trt_attn.capture, and check it with --inputs."

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console, ConsoleOptions, RenderResult
 from torch.utils._pytree import tree_map_only
 
@@ -60,6 +61,51 @@ class Breakdown:
     cells: list[list[float]]  # for each head, by runs of tokens
 
 
+@dataclass(frozen=True)
+class ImageSettings:
+    size: str
+    frames: int | None  # of a video
+    steps: int
+    text_tokens: int
+    seed: int
+    cache_threshold: float | None
+    min_psnr: float | None
+
+    def __str__(self) -> str:
+        frames = f"{self.frames} frame{'s' * (self.frames > 1)} of " if self.frames else ""
+        cache = "" if self.cache_threshold is None else f", cache threshold {self.cache_threshold:g}"
+        return f"{frames}{self.size}, {self.steps} step{'s' * (self.steps > 1)}, seed {self.seed}{cache}"
+
+
+@dataclass(frozen=True)
+class Score:
+    """How near one image is to another, in 8-bit pixels. NaN if either was not finite."""
+
+    psnr: float  # in dB
+    ssim: float
+    identical: bool  # Then the PSNR is infinite, which is null in JSON.
+    drift: list[float]  # the relative L2 error of the latents after each step
+
+
+@dataclass(frozen=True)
+class ImageResult(Score):
+    """The bundle's image for one prompt, against that of PyTorch in the same dtype, which never caches."""
+
+    prompt: str
+    passed: bool
+    noise_floor: Score | None  # PyTorch's image against the one with its transformer in fp32
+    uncached: Score | None  # with step caching, the bundle's score without it
+    skipped: int | None  # with step caching, how many of the transformer's calls ran only the first block
+    calls: int | None  # one for each step, or two with classifier-free guidance
+    pytorch_pixels: np.ndarray = field(repr=False, compare=False)  # uint8 [frames, height, width, 3]; not in JSON
+    bundle_pixels: np.ndarray = field(repr=False, compare=False)
+
+    def scores(self) -> dict[str, Score]:
+        """Those that were measured, by label."""
+        ours = {"cached": self, "uncached": self.uncached} if self.uncached else {"bundle": self}
+        return ours | ({"noise floor": self.noise_floor} if self.noise_floor else {})
+
+
 @dataclass
 class Report:
     backend: str
@@ -70,10 +116,13 @@ class Report:
     remedy: str | None = None  # for the first failure
     breakdown: Breakdown | None = None  # of the first output that failed
     whole_graph_repeats: dict[str, bool] | None = None  # for each other way to run it; no part of the verdict
+    pytorch_device: str = "cpu"
+    images: list[ImageResult] = field(default_factory=list)  # one for each prompt
+    image_settings: ImageSettings | None = None
 
     @property
     def passed(self) -> bool:
-        return all(layer.passed for layer in self.layers)
+        return all(layer.passed for layer in self.layers) and all(image.passed for image in self.images)
 
     @property
     def complete(self) -> bool:
@@ -82,6 +131,7 @@ class Report:
 
     @property
     def first_failure(self) -> str | None:
+        """The path of the first layer that failed. None if none did, even if an image did."""
         return next((layer.path for layer in self.layers if not layer.passed), None)
 
     def rows(self) -> dict[str, dict[str | None, Layer]]:
@@ -109,6 +159,20 @@ class Report:
         return lines
 
     def summary(self) -> str:
+        """The layers' verdict and the images', with a failure first."""
+        if not (settings := self.image_settings):
+            return self._layers_summary()
+        count, failed = len(self.images), sum(not image.passed for image in self.images)
+        if any(math.isnan(image.psnr) for image in self.images):
+            return f"{failed} of {count} images failed, with NaN or Inf in a run. {self._layers_summary()}"
+        lowest = f"The lowest PSNR is {table.show_psnr(min(image.psnr for image in self.images))}"
+        if failed:
+            below = f"{failed} of {count} images fell below --min-psnr {settings.min_psnr:g}"
+            return f"{below}. {lowest}. {self._layers_summary()}"
+        gate = "" if settings.min_psnr is None else f", which meets --min-psnr {settings.min_psnr:g}"
+        return f"{self._layers_summary()} {lowest}{gate}."
+
+    def _layers_summary(self) -> str:
         failed, where = [layer for layer in self.layers if not layer.passed], f"on {self.backend} at {self.size}"
         if failed:
             return f"{len(failed)} of {len(self.layers)} checks failed {where}. The first is {failed[0]}."
@@ -117,7 +181,8 @@ class Report:
 
     def write_json(self, path: Path) -> None:
         content: dict[str, Any] = {name: getattr(self, name) for name in ("passed", "complete", "first_failure")}
-        content |= tree_map_only(float, lambda x: x if math.isfinite(x) else None, asdict(self))  # JSON has no NaN.
+        fields = asdict(self, dict_factory=lambda items: {key: x for key, x in items if not isinstance(x, np.ndarray)})
+        content |= tree_map_only(float, lambda x: x if math.isfinite(x) else None, fields)  # JSON has no NaN or Inf.
         with staging.whole_file(path) as file:
             file.write_text(json.dumps(content, indent=1) + "\n")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.comparison.pytorch_model import cast_floats
+from trt_attn.comparison.pytorch_model import attention_by_head, cast_floats
 
 FP16_MAX = torch.finfo(torch.float16).max
 
@@ -91,4 +91,4 @@ class AttentionTap(TorchFunctionMode):
         return reference.qkv()
 
     def reference_attention(self) -> Tensor:
-        return nn.functional.scaled_dot_product_attention(**cast_floats(self.sdpa, torch.float64)).transpose(1, 2)
+        return attention_by_head(**cast_floats(self.sdpa, torch.float64)).transpose(1, 2)

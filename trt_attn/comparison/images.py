@@ -1,0 +1,193 @@
+"""Compares the images that a pipeline makes with the bundle and with PyTorch's transformer, one in memory at a time."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+
+from trt_attn import progress
+from trt_attn.backends import memory
+from trt_attn.backends.base import Backend
+from trt_attn.backends.step import Step
+from trt_attn.comparison import similarity
+from trt_attn.comparison.device import pytorch_device, release_memory
+from trt_attn.comparison.inputs import shape_within
+from trt_attn.comparison.pipeline import Generation, PromptRunner, load_pipeline
+from trt_attn.comparison.pytorch_model import StreamedModel, cast_floats
+from trt_attn.comparison.report import ImageResult, ImageSettings, Score
+from trt_attn.errors import InputError, RequirementError, check_count, check_threshold
+from trt_attn.exporter import checked_model, loaded_model
+from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
+from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.models import Family
+from trt_attn.models.base import TEXT_TOKENS, default_steps
+from trt_attn.ops import dtypes
+from trt_attn.ops.accuracy import relative_error
+from trt_attn.sizes import Size
+
+log = logging.getLogger(__name__)
+
+_MAX_STEPS = 1000
+_ROOM = 1.1  # times the weights, for the activations and the VAE
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """What was asked for. Making one raises InputError for a bad value."""
+
+    prompts: Sequence[str]
+    steps: int | None
+    cache_threshold: float | None
+    min_psnr: float | None
+    pipeline: AnyPath | None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "cache_threshold", "min_psnr", "pipeline"):
+            if not self.prompts and getattr(self, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} is for comparing images. Add --prompt TEXT.")
+        for prompt in self.prompts:
+            if not isinstance(prompt, str) or prompt != prompt.encode(errors="replace").decode():
+                raise InputError(f"--prompt is {prompt!r}; use text in UTF-8.")
+        check_count("--steps", self.steps, _MAX_STEPS)
+        check_threshold("--cache-threshold", self.cache_threshold)
+        least = self.min_psnr
+        if least is not None and (isinstance(least, bool) or not isinstance(least, Real) or not 0 <= least < math.inf):
+            raise InputError(f"--min-psnr is {least!r}; use a finite number of decibels, 0 or more, like 30.")
+
+    def find_pipeline(self, bundle: Bundle, checkpoint: Checkpoint) -> pipeline_files.PipelineFiles:
+        try:
+            return pipeline_files.find(bundle, self.pipeline, checkpoint.path)
+        except pipeline_files.NoPipeline as reason:
+            raise InputError(f"--prompt needs the model's text encoders and VAE, but {reason}.") from reason
+
+
+class ImageComparison:
+    def __init__(self, backend: Backend, checkpoint: Checkpoint, family: Family, options: ImageOptions) -> None:
+        self.backend, self.checkpoint, self.family, self.options = backend, checkpoint, family, options
+        self.manifest, self.device = backend.bundle.manifest, pytorch_device()
+        self.dtype = dtypes.TORCH[self.manifest.options.dtype]
+        self.notes: list[str] = []
+
+    def run(
+        self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int
+    ) -> tuple[ImageSettings, list[ImageResult]]:
+        """The bundle goes first, since it is the one that may refuse the pipeline's calls."""
+        runner = self._prepared(files, size, seed)
+        release_memory()
+        ours, uncached = self._with_bundle(runner)
+        release_memory()
+        baseline = self._with_pytorch(runner)
+        release_memory()
+        reference = self._with_fp32(runner)
+        results = [
+            ImageResult(
+                prompt=prompt,
+                **vars(score := _score(ours[index], baseline[index])),
+                passed=score.psnr >= (self.options.min_psnr or 0),  # NaN fails.
+                noise_floor=_score(baseline[index], reference[index]) if reference else None,
+                uncached=_score(uncached[index], baseline[index]) if uncached else None,
+                skipped=ours[index].skipped,
+                calls=ours[index].calls,
+                pytorch_pixels=baseline[index].pixels.numpy(),
+                bundle_pixels=ours[index].pixels.numpy(),
+            )
+            for index, prompt in enumerate(self.options.prompts)
+        ]
+        for owner, generations in (("The bundle's", ours), ("PyTorch's", baseline), ("PyTorch's fp32", reference)):
+            if not all(each.finite for each in generations):
+                advice = " Export with --dtype bf16, which has more range." if self.dtype == torch.float16 else ""
+                self.notes.append(f"{owner} output has NaN or Inf, so it has no score.{advice}")
+        return runner.settings, results
+
+    def _prepared(self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int) -> PromptRunner:
+        options, backend = self.options, self.backend
+        size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, TEXT_TOKENS)
+        if options.cache_threshold is not None and (reason := backend.why_unsplittable()):
+            raise InputError(f"Cannot use --cache-threshold: {reason}.")
+        if reason := backend.too_large():
+            raise RequirementError(
+                f"--prompt runs the whole model, which does not fit on {backend.name}: {reason}. "
+                "Leave it out to check a block at a time."
+            )
+        empty = checked_model(self.checkpoint, self.family, self.dtype)
+        with progress.task("Loading the text encoders and the VAE"):
+            pipe = load_pipeline(files, self.dtype)
+        settings = ImageSettings(
+            size=str(size),
+            frames=4 * frames - 3 if self.family.makes_video else None,
+            steps=options.steps or default_steps(pipe),
+            text_tokens=text_tokens,
+            seed=seed % 2**63,
+            cache_threshold=None if options.cache_threshold is None else float(options.cache_threshold),
+            min_psnr=None if options.min_psnr is None else float(options.min_psnr),
+        )
+        runner = PromptRunner(pipe, self.family, options.prompts, settings)
+        with progress.task("Encoding the prompts"):
+            pipe.to(self.device, silence_dtype_warnings=True)
+            runner.encode_prompts(empty)
+        return runner
+
+    def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:
+        """As asked for, and, if that is with caching, without it too. Unlike `load`, this takes an edited bundle."""
+        from diffusers import FirstBlockCacheConfig
+
+        from trt_attn.runtime.transformer import Transformer
+
+        with progress.task("Loading the bundle"):
+            step = Step.open(self.backend, self.backend.bundle.load_model())
+        model = Transformer(self.family, self.manifest.options.dtype, step)
+        uncached = runner.generate(model, "the bundle")
+        if (threshold := runner.settings.cache_threshold) is None:
+            return uncached, []
+        model.enable_cache(FirstBlockCacheConfig(threshold=threshold))
+        return runner.generate(model, "the bundle and step caching"), uncached
+
+    def _with_pytorch(self, runner: PromptRunner) -> list[Generation]:
+        label = f"PyTorch in {self.manifest.options.dtype}"
+        if not (reason := self._too_large(self.dtype)):
+            try:
+                return runner.generate(self._loaded(self.dtype), label)
+            except torch.OutOfMemoryError:
+                reason = "the GPU ran out of memory"
+        log.warning("PyTorch will read each block's weights again at every step, which is slow: %s.", reason)
+        release_memory()
+        return runner.generate(StreamedModel(self.checkpoint, self.family, self.dtype).self_loading(), label)
+
+    def _with_fp32(self, runner: PromptRunner) -> list[Generation]:
+        """Only the transformer is widened. A pipeline in fp32 would draw other noise from the same seed."""
+        if self.dtype == torch.float32:
+            self.notes.append("The bundle is fp32, so PyTorch's own image is the reference and has no noise floor.")
+            return []
+        if not (reason := self._too_large(torch.float32)):
+            try:
+                return runner.generate(self._widened(), "PyTorch in fp32")
+            except torch.OutOfMemoryError:
+                reason = "the GPU ran out of memory"
+        self.notes.append(f"The noise floor was not measured, since PyTorch's model does not fit in fp32: {reason}.")
+        return []
+
+    def _widened(self) -> Any:
+        model = self._loaded(torch.float32)
+        model.register_forward_pre_hook(lambda _, *given: cast_floats(given, torch.float32), with_kwargs=True)
+        model.register_forward_hook(lambda _, __, output: cast_floats(output, self.dtype))
+        return model
+
+    def _loaded(self, dtype: torch.dtype) -> Any:
+        with progress.task(f"Loading the checkpoint in {dtypes.name_of(dtype)}"):
+            return loaded_model(self.checkpoint, self.family, dtype, self.device)
+
+    def _too_large(self, dtype: torch.dtype) -> str | None:
+        elements = sum(math.prod(weight.shape) for weight in self.checkpoint.tensors.values())
+        return memory.short_on(self.device, int(_ROOM * elements * dtype.itemsize))
+
+
+def _score(actual: Generation, expected: Generation) -> Score:
+    drift = list(map(relative_error, actual.latents, expected.latents))
+    if not (actual.finite and expected.finite):
+        return Score(math.nan, math.nan, False, drift)
+    psnr = similarity.psnr(actual.pixels, expected.pixels)
+    return Score(psnr, similarity.ssim(actual.pixels, expected.pixels), psnr == math.inf, drift)

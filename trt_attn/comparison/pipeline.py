@@ -1,0 +1,133 @@
+"""A stock diffusers pipeline that makes the same images with one transformer after another."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from trt_attn import progress
+from trt_attn.comparison.report import ImageSettings
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.models import Family
+from trt_attn.models.base import run_seeded
+from trt_attn.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Generation:
+    pixels: Tensor  # uint8 [frames, height, width, channels]; an image is one frame
+    latents: list[Tensor]  # after each step
+    finite: bool
+    skipped: int | None  # of the transformer's calls, with step caching
+    calls: int | None
+
+
+class _Encoded(Exception):
+    """The pipeline has reached its transformer."""
+
+
+def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
+    """On the CPU, with no transformer."""
+    kind = _pipeline_class(files.class_name)
+    try:
+        with _no_progress_bars():
+            pipe = kind.from_pretrained(
+                files.folder, transformer=None, dtype=dtype, variant=files.variant, use_safetensors=True
+            )
+    except Exception as error:  # Those of diffusers, transformers and safetensors share no base class.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"diffusers cannot load {files.folder} ({cause}). Download it again.") from error
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+class PromptRunner:
+    """Every run has the same embeddings, noise, scheduler and VAE, so only the transformer makes a difference."""
+
+    def __init__(self, pipe: Any, family: Family, prompts: Sequence[str], settings: ImageSettings) -> None:
+        """Raises InputError for a prompt that the pipeline would cut off."""
+        self.pipe, self.settings = pipe, settings
+        traits, size = family.pipelines[type(pipe).__name__], parse_size(settings.size)
+        video = {"num_frames": settings.frames} if settings.frames else {}
+        self.calls = [
+            traits.arguments(pipe, each, size, settings.steps, settings.text_tokens) | video for each in prompts
+        ]
+
+    def encode_prompts(self, empty_transformer: nn.Module) -> None:
+        """Then free the text encoders, which may be as large as the transformer.
+
+        Each pipeline encodes in its own way, so it runs as far as its first step, and its embeddings are kept.
+        """
+
+        def stop(*_: Any) -> NoReturn:
+            raise _Encoded
+
+        self.pipe.encode_prompt = cache(self.pipe.encode_prompt)
+        with self._using(empty_transformer), empty_transformer.register_forward_pre_hook(stop):
+            for arguments in self.calls:
+                with suppress(_Encoded):
+                    run_seeded(self.pipe, arguments, self.settings.seed)
+        for name in self.pipe.components:
+            if name.startswith("text_encoder"):
+                setattr(self.pipe, name, None)
+
+    def generate(self, transformer: nn.Module, label: str) -> list[Generation]:
+        """One for each prompt."""
+        total = len(self.calls) * self.settings.steps
+        with self._using(transformer), progress.task(f"Running the pipeline with {label}", total) as advance:
+            return [self._generate(arguments, advance) for arguments in self.calls]
+
+    def _generate(self, arguments: dict[str, Any], advance: progress.Advance) -> Generation:
+        latents = []
+
+        def keep(pipe: Any, step: int, time: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            latents.append(tensors["latents"].to("cpu", copy=True))
+            advance(1)
+            return {}
+
+        counts = getattr(self.pipe.transformer, "step_cache", None)
+        before = (counts.skipped, counts.calls) if counts else (0, 0)
+        image = torch.from_numpy(run_seeded(self.pipe, arguments | {"callback_on_step_end": keep}, self.settings.seed))
+        skipped, calls = (counts.skipped - before[0], counts.calls - before[1]) if counts else (None, None)
+        finite = bool(image.isfinite().all() and latents[-1].isfinite().all())
+        pixels = (255 * image.nan_to_num(0)).round().to(torch.uint8).reshape(-1, *image.shape[-3:])
+        return Generation(pixels, latents, finite, skipped, calls)
+
+    @contextmanager
+    def _using(self, transformer: nn.Module) -> Iterator[None]:
+        self.pipe.transformer = transformer
+        try:
+            yield
+        finally:
+            self.pipe.transformer = None
+
+
+def _pipeline_class(name: str) -> Any:
+    """Its import warns of image processors, which a prompt alone never needs."""
+    import diffusers
+    from transformers.utils import logging as output
+
+    level = output.get_verbosity()
+    output.set_verbosity_error()
+    try:
+        return getattr(diffusers, name)
+    finally:
+        output.set_verbosity(level)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    import diffusers
+    import transformers
+
+    with ExitStack() as restore:
+        for output in (diffusers.utils.logging, transformers.utils.logging):
+            if output.is_progress_bar_enabled():
+                output.disable_progress_bar()
+                restore.callback(output.enable_progress_bar)
+        yield

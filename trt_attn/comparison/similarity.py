@@ -1,0 +1,31 @@
+"""PSNR and SSIM of 8-bit images or videos, as scikit-image computes them by default."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_PEAK = 255
+_WINDOW = 7  # pixels along each side
+_C1, _C2 = (0.01 * _PEAK) ** 2, (0.03 * _PEAK) ** 2
+
+
+def psnr(first: Tensor, second: Tensor) -> float:
+    """In dB, over all elements. Infinite for equal pixels."""
+    error = (first.double() - second.double()).square().mean().item()  # In 8 bits, the difference would wrap.
+    return 10 * math.log10(_PEAK**2 / error) if error else math.inf
+
+
+def ssim(first: Tensor, second: Tensor) -> float:
+    """For `[frames, height, width, channels]`: the mean over every whole window of each frame and channel."""
+    return sum(map(_frame_ssim, first, second)) / len(first)
+
+
+def _frame_ssim(first: Tensor, second: Tensor) -> float:
+    x, y = (frame.double().permute(2, 0, 1) for frame in (first, second))
+    mean_x, mean_y, xx, yy, xy = torch.nn.functional.avg_pool2d(torch.stack([x, y, x * x, y * y, x * y]), _WINDOW, 1)
+    unbiased = _WINDOW**2 / (_WINDOW**2 - 1)
+    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    luminance = (2 * product + _C1) / (squares + _C1)
+    structure = (2 * unbiased * (xy - product) + _C2) / (unbiased * (xx + yy - squares) + _C2)
+    return (luminance * structure).mean().item()
