@@ -22,6 +22,7 @@ import trt_attn
 from tests.comparison import faults
 from tests.comparison.stand_in_gpu import StandInGpu
 from tests.comparison.test_reports import Elements, printed
+from tests.exporter.models import original_tensors
 from tests.runtime.pipelines import pipeline
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from tests.test_cli import run_here
@@ -31,6 +32,7 @@ from trt_attn.backends.ort import OrtCpu
 from trt_attn.comparison import images, similarity
 from trt_attn.comparison.pipeline import PromptRunner
 from trt_attn.ops.accuracy import relative_error
+from trt_attn.tools.demo_models import seeded_flux
 
 PROMPT, MARKUP = "a red boat", "<script>alert('é')</script> [bold] & {{ 1 }}"
 
@@ -40,6 +42,13 @@ def quick(monkeypatch):
     """Padding to 512 tokens, and collecting among all that the tests have imported, would be most of the work."""
     monkeypatch.setattr(images, "TEXT_TOKENS", 48)
     monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch, request):
+    """As the stock pipelines here are, whose pixels must be equal."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 def compare(bundle, **options):
@@ -146,6 +155,12 @@ def test_flux1_on_a_gpu_that_holds_only_a_block(shared_bundle, shared_pipeline, 
     assert "noise floor was not measured" in report.notes[0] and "GiB of GPU memory" in report.notes[0]
 
 
+def test_the_fp64_reference_runs_on_a_gpu(shared_fp32_bundle, monkeypatch):
+    with StandInGpu(monkeypatch) as gpu:
+        assert faults.compare(shared_fp32_bundle, size=32, layers="transformer_blocks.0").passed
+    assert list(gpu.products) == [(True, "ieee")]
+
+
 @pytest.mark.gpu
 def test_on_a_real_gpu(shared_bundle, shared_fp32_bundle, shared_pipeline):
     for bundle, least in ((shared_bundle, 30), (shared_fp32_bundle, 60)):
@@ -195,14 +210,17 @@ def test_an_image_that_is_not_finite_fails_without_a_gate(bundle, shared_pipelin
     assert "The bundle's output has NaN or Inf" in printed(report, 120)
 
 
-def test_a_merged_lora_is_in_both_images(shared_pipeline, tmp_path):
+def test_a_single_file_has_its_merged_lora_in_both_images(shared_pipeline, tmp_path):
     generator, layer = torch.Generator().manual_seed(0), "transformer.transformer_blocks.0.attn.to_v"
     shapes = {f"{layer}.lora_A.weight": (4, 256), f"{layer}.lora_B.weight": (256, 4)}
     save_file(
         {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}, lora := tmp_path / "a"
     )
-    bundle = trt_attn.export(shared_pipeline, tmp_path / "bundle", dtype="fp32", lora=f"{lora}:0.5")
-    report = compare(bundle, min_psnr=70)
+    save_file(original_tensors(seeded_flux()), single := tmp_path / "flux.safetensors")
+    bundle = trt_attn.export(single, tmp_path / "bundle", dtype="fp32", lora=f"{lora}:0.5")
+    with pytest.raises(TrtAttnError, match="flux.safetensors is not a whole pipeline; give --pipeline a diffusers"):
+        compare(bundle)
+    report = compare(bundle, pipeline=shared_pipeline, min_psnr=70)
     assert report.passed and "no noise floor" in report.notes[0]
 
     pipe, pixels = pipeline("flux1").to(torch.float32), report.images[0].pytorch_pixels
@@ -273,9 +291,6 @@ def test_bad_options_are_refused_before_the_work(shared_fp32_bundle, monkeypatch
 def test_what_is_missing_is_named_before_the_work(shared_bundle, shared_pipeline, tmp_path, monkeypatch):
     monkeypatch.setattr("trt_attn.comparison.LayerwiseComparison", None)
     folder = shutil.copytree(shared_pipeline, tmp_path / "pipeline")
-    single = next(folder.glob("transformer/*.safetensors"))
-    with pytest.raises(TrtAttnError, match=r"safetensors is not a whole pipeline; give --pipeline a diffusers folder"):
-        compare(shared_bundle, source=single)
     with pytest.raises(TrtAttnError, match="is part of the pipeline"):
         compare(shared_bundle, pipeline=folder, json=folder / "vae/config.json")
     next(folder.glob("vae/*.safetensors")).write_bytes(b"cut short")
