@@ -19,6 +19,7 @@ from trt_attn.exporter.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops import dtypes
+from trt_attn.quantization import QuantizedWeight
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,15 @@ class Checkpoint:
 
     def tensor(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         return torch.cat(list(self.chunks(name, dtype)))
+
+    def stored_quantized(self, name: str) -> QuantizedWeight | None:
+        """The file's own codes and scales for that weight, without its LoRAs, if a bundle can hold them as they are."""
+        return None
+
+    def stored_format(self, name: str) -> str | None:
+        """The format of what `stored_quantized` gives."""
+        stored = self.stored_quantized(name)
+        return stored.format if stored else None
 
 
 def _finite(values: torch.Tensor) -> bool:
