@@ -11,7 +11,6 @@ from trt_attn.exporter.checkpoint.sources import shard_names
 from trt_attn.exporter.checkpoint.tensor_files import read_json
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name
-from trt_attn.models import family_for
 
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")
@@ -40,7 +39,7 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> P
     folder = source.parent if named is None else Path(named).expanduser()
     if not (folder / PIPELINE_INDEX).is_file():
         raise _not_whole(folder)
-    index, suitable = read_json(folder / PIPELINE_INDEX), family_for(bundle.manifest.source.config).pipelines
+    index, suitable = read_json(folder / PIPELINE_INDEX), bundle.manifest.family().pipelines
     if (name := index.get("_class_name")) not in list(suitable):
         raise NoPipeline(f"{folder} is a {name}, expected {' or '.join(suitable)}")
     if bundle.manifest.options.controlnet:

@@ -214,6 +214,8 @@ def test_a_step_cache_needs_the_images_the_python_backend_and_a_split_engine(bun
     config = deploy(cache_threshold=0.1, runtime="ort-cpu") / "transformer/config.pbtxt"
     assert repository.latest(deploy()).settings.cache_threshold == 0.1
     assert "model_warmup" not in config.read_text()
+    with pytest.raises(TrtAttnError, match="caches steps, so it runs its own version's weights"):
+        deploy(cache_threshold=0, pipeline=None, transformer_only=True)
     deploy(cache_threshold=0)
     assert "model_warmup" in config.read_text()
 

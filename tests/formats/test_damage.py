@@ -69,7 +69,7 @@ def stored(request, tmp_path_factory):
     folder = unpack(tmp_path_factory.mktemp("released"))
     if request.param == "manifest":
         file = folder / "bundle/manifest.json"
-        return JsonFile(file, lambda _: Bundle.open(file.parent).load_model(check_stages=True), {"config", "fusion"})
+        return JsonFile(file, lambda _: Bundle.open(file.parent).load_model(), {"config", "fusion"})
     if request.param == "engine record":
         return JsonFile(next(folder.glob("bundle/*.engine.json")), lambda x: engines.EngineRecord.from_file(x, ""), {})
     if request.param == "deployment":
@@ -116,7 +116,7 @@ def test_any_bytes_anywhere_are_read_or_refused_by_the_files_name(released, name
     def check(position, damage, cut):
         file.write_bytes(original[:position] + damage + (b"" if cut else original[position + len(damage) :]))
         try:
-            Bundle.open(released / "bundle").load_model(check_stages=True)
+            Bundle.open(released / "bundle").load_model()
             read_capture(released / "capture.safetensors")
         except TrtAttnError as error:
             assert file.name in str(error)

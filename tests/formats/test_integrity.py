@@ -68,6 +68,28 @@ def test_a_damaged_engine_does_not_deploy(bundle, tmp_path, backend):
         trt_attn.deploy(bundle, tmp_path / "repo", backend=backend)
 
 
+def test_a_damaged_engine_does_not_load_and_is_built_again(bundle, monkeypatch):
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch), bundle)
+    options = {"size": 64, "attention": "plugin", "launcher": "aot"}
+    built = (engine := trt_attn.build(bundle, **options)).read_bytes()
+    flip_a_bit(engine, 5)
+    with pytest.raises(TrtAttnError, match="engine has changed since the build"):
+        trt_attn.load(bundle, backend="tensorrt")
+    assert trt_attn.build(bundle, **options).read_bytes() == built
+
+
+def test_weights_that_have_a_digest_may_lie_in_any_store(bundle, tmp_path):
+    (weights := bundle / "model.onnx.data").symlink_to(stored := weights.rename(tmp_path / "3f2a"))
+    deployed = trt_attn.deploy(bundle, tmp_path / "repo", backend="python", transformer_only=True)
+    assert (deployed / "transformer/1/bundle/model.onnx.data").read_bytes() == stored.read_bytes()
+
+
+def test_a_patch_that_is_not_the_familys_is_refused(bundle):
+    edit_json(bundle / "manifest.json", lambda content: content.update(patch=8))
+    with pytest.raises(TrtAttnError, match="patch is 8, but FluxTransformer2DModel has 16"):
+        trt_attn.load(bundle, backend="ort-cpu")
+
+
 def test_tensorrt_finds_its_engine_without_reading_the_weights(bundle, monkeypatch):
     add_engine(bundle)
     pretend_tensorrt(monkeypatch, Cuda(monkeypatch), bundle)

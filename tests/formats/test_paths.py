@@ -84,6 +84,16 @@ def test_a_link_with_the_pending_folders_name_is_not_followed(bundle, private):
     assert not os.path.lexists(bundle / PENDING)
 
 
+def test_a_stray_folder_with_that_name_replaces_nothing(bundle):
+    for folder in (bundle / "notes", bundle / PENDING / "notes"):
+        folder.mkdir(parents=True)
+    (bundle / "notes/mine.txt").touch()
+    assert engines.stored(Bundle.open(bundle))
+    with pytest.raises(TrtAttnError, match="holds files that no export left there"):
+        export_again(bundle)
+    assert (bundle / "notes/mine.txt").exists()
+
+
 @pytest.mark.parametrize(("name", "target"), [("kernels", ""), ("kernels/sm_80", "sm_80")])
 def test_a_linked_kernels_folder_is_not_changed(bundle, private, name, target):
     shutil.rmtree(bundle / name, ignore_errors=True)
@@ -198,8 +208,10 @@ def test_deploy_publishes_no_other_file_through_a_link(bundle, private, name):
 
 def test_parts_and_weights_may_be_shared_by_links(released, bundle):
     other = shutil.copytree(bundle / "pipeline", released / "other")
-    shutil.rmtree(bundle / "pipeline/vae")
-    (bundle / "pipeline/vae").symlink_to(other / "vae")
+    (other / "model_index.json").unlink()
+    for part in ("vae", "tokenizer", "scheduler"):
+        shutil.rmtree(bundle / "pipeline" / part)
+        (bundle / "pipeline" / part).symlink_to(other / part)
     (weights := bundle / "pipeline/text_encoder/model.safetensors").symlink_to(
         weights.rename(released / "a.safetensors")
     )

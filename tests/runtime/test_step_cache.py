@@ -20,6 +20,7 @@ from tests.runtime.pipelines import feed_for, pipeline
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from tests.runtime.test_load import paint
 from trt_attn import TrtAttnError
+from trt_attn.backends.ort import CudaRunner
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import family_for
@@ -111,6 +112,7 @@ def test_each_family(exported, monkeypatch, case):
     calls = trajectory(arguments, [0, 0, 0.75, 8])
     model, original = cached(bundle.path), seeded(name, **changes).type(dtype)
     model.step_cache.threshold = threshold = between_the_last_two(model, calls, monkeypatch)
+    assert all(map(CudaRunner.can_size_outputs, (part.graph for part in model.step_cache.runner.split.graphs.values())))
     ours = run(model, calls)
     with torch.no_grad():
         uncached = original(**calls[2]).sample
@@ -123,6 +125,7 @@ def between_the_last_two(model, calls, monkeypatch):
     """A threshold between their changes of the first block's residual."""
     change, seen = step_cache._change, []
     with monkeypatch.context() as patch:
+        patch.setattr(step_cache._Trajectory, "continues_with", lambda *_: True)
         patch.setattr(step_cache, "_change", lambda *pair: seen.append(change(*pair)) or 0)
         run(model, calls, "probe")
     return (seen[-2] * seen[-1]) ** 0.5
@@ -154,12 +157,8 @@ def test_computed_steps_are_the_whole_graphs_and_disabling_restores_them(shared_
     whole, model = trt_attn.load(shared_bundle, backend="ort-cpu"), cached(shared_bundle)
     results = run(model, calls)
     assert [skipped for _, skipped in results] == [False, True, True, False, True, False, True]
-    assert [torch.equal(x, whole(**call).sample) for (x, _), call in zip(results, calls, strict=True)][:4] == [
-        1,
-        0,
-        0,
-        1,
-    ]
+    exact = [torch.equal(x, whole(**call).sample) for (x, _), call in zip(results, calls, strict=True)]
+    assert exact[:4] == [True, False, False, True]
     model.disable_cache()
     assert not model.is_cache_enabled
     assert torch.equal(model(**calls[1]).sample, whole(**calls[1]).sample)
@@ -212,6 +211,21 @@ def test_nothing_leaks_into_the_next_image_even_from_one_that_was_stopped(shared
     assert torch.equal(paint(pipe), expected)
 
 
+@pytest.mark.parametrize("changed", [None, "encoder_hidden_states", "pooled_projections", "guidance", "hidden_states"])
+def test_an_image_that_starts_late_takes_nothing_from_a_stopped_one(model, calls, monkeypatch, changed):
+    monkeypatch.setattr(model.step_cache, "threshold", float("inf"))
+    later = calls[2] | {"timestep": calls[2]["timestep"] / 2} | ({changed: -calls[2][changed]} if changed else {})
+    assert [skipped for _, skipped in run(model, [*calls[:2], later])] == [False, True, changed is None]
+
+
+def test_the_cache_can_be_enabled_from_another_directory(shared_bundle, monkeypatch, tmp_path):
+    monkeypatch.chdir(shared_bundle.parent)
+    model = trt_attn.load(shared_bundle.name, backend="ort-cpu")
+    monkeypatch.chdir(tmp_path)
+    model.enable_cache(FirstBlockCacheConfig())
+    assert model.is_cache_enabled
+
+
 def test_another_size_or_an_error_starts_afresh(model, calls, shared_bundle, monkeypatch):
     smaller = feed_for(Bundle.open(shared_bundle).manifest.inputs, image_tokens=4)
     assert [skipped for _, skipped in run(model, [calls[0], smaller, smaller])] == [False, False, True]
@@ -239,8 +253,10 @@ def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
         cached(bundle, backend="tensorrt")
     path = trt_attn.build(bundle, size=64, batch=2, attention="plugin", launcher="aot", step_cache=True)
     assert len(engines.stored(Bundle.open(bundle))[path].plans) == 3
-    assert_equal(run(cached(bundle, backend="tensorrt", cuda_graph=True), calls), run(model, calls))
-    assert (cuda.log.count("run on 7"), cuda.log.count("replay")) == (3, 6 + 2 + 6)
+    assert_equal(run(on_gpu := cached(bundle, backend="tensorrt", cuda_graph=True), calls), run(model, calls))
+    assert len({id(part._workspace) for part in on_gpu.step_cache.runner._runners.values()}) == 1
+    # The tail's first run enlarges the shared workspace, so the head and the body each need one more plain run.
+    assert (cuda.log.count("run on 7"), cuda.log.count("replay")) == (2 + 2 + 1, 5 + 1 + 6)
     assert torch.equal(trt_attn.load(bundle, backend="tensorrt")(**calls[0]).sample, run(model, calls, "new")[0][0])
 
 

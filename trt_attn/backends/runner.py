@@ -22,6 +22,15 @@ class Runner(ABC):
         """The outputs by name, which are the caller's to keep. `feed` has every input, on any device."""
 
 
+class Workspace:
+    """Memory that is used only during a call. Runners that share one take turns."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.finished = torch.cuda.Event()  # The last call may have been on another stream.
+        self.memory = torch.empty(0, dtype=torch.uint8)
+
+
 class DeviceRunner(Runner):
     """Work is queued behind the caller's current stream, and the host never waits for it.
 
@@ -29,10 +38,10 @@ class DeviceRunner(Runner):
     needs. The outputs are copied out, since a pipeline keeps one prediction while it asks for the next.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, workspace: Workspace | None = None) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
-        self._finished = torch.cuda.Event()  # The last call may have been on another stream.
-        self._lock = threading.Lock()
+        self._workspace = workspace or Workspace()
+        self._finished, self._lock = self._workspace.finished, self._workspace.lock
         self._buffers: dict[str, Tensor] = {}
         self._last: tuple[Feed, Feed] = ({}, {})
 

@@ -23,6 +23,8 @@ def with_derived(sizes: Mapping[str, int]) -> Dimensions:
         known["image_tokens"] = known["latent_frames"] * known["latent_height"] * known["latent_width"] // 4
     if known.keys() >= {"text_tokens", "image_tokens"}:
         known["tokens"] = known["text_tokens"] + known["image_tokens"]
+    elif known.keys() >= {"text_tokens", "tokens"}:
+        known["image_tokens"] = known["tokens"] - known["text_tokens"]
     return known
 
 

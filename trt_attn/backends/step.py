@@ -55,6 +55,7 @@ class Step:
             with bundle.unchanged():
                 self.runner = parts = self.source.open_split(split)
         except BaseException:
-            self.runner = self.source.open(model)
+            with bundle.unchanged():
+                self.runner = self.source.open(model)
             raise
         return parts

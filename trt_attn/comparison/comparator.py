@@ -59,7 +59,7 @@ class StageComparator:
     ) -> None:
         self.bundle, self.checkpoint, self.backend = bundle, checkpoint, backend
         self.tolerances, self.results = tolerances, results
-        self.model, self.options = bundle.load_model(check_stages=True), bundle.manifest.options
+        self.model, self.options = bundle.load_model(), bundle.manifest.options
         self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
 
     def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> dict[str, Tensor]:

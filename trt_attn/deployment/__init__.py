@@ -15,7 +15,6 @@ from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
-from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +54,8 @@ def deploy(
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
-    asked = Settings.model_construct(
-        **given, arch=archs or None, cache_threshold=cache_threshold
-    )  # The plan checks them, and names the option.
+    # The plan checks them, and names the option.
+    asked = Settings.model_construct(**given, arch=archs or None, cache_threshold=cache_threshold)
     if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
         log.info("Keeping the last version's %s.", _as_flags(kept))
     with opened.unchanged():
@@ -71,9 +69,8 @@ def deploy(
         if plan.deployment.backend == "python" or plan.pipeline:
             wheel.write(scratch)
         with staging.locked(folder) if folder.is_dir() else nullcontext():
-            _check_compatible(
-                repository.check_destination(folder), plan.deployment, folder
-            )  # Another deploy may have finished.
+            # Another deploy may have finished.
+            _check_compatible(repository.check_destination(folder), plan.deployment, folder)
             version = repository.next_version(folder)
             (scratch / TRANSFORMER / CONFIG).write_text(configs.transformer(plan, version))
             if plan.pipeline:
@@ -99,7 +96,7 @@ def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_file
     if bundle.manifest.source.family is None:
         return None
     try:
-        if (family := family_for(bundle.manifest.source.config)).makes_video:
+        if (family := bundle.manifest.family()).makes_video:
             raise pipeline_files.NoPipeline(f"{family.class_name} makes videos")
         return pipeline_files.find(bundle, named)
     except pipeline_files.NoPipeline as reason:
@@ -115,6 +112,12 @@ def _check_compatible(previous: Deployment | None, deployment: Deployment, folde
         deployment.pipeline or repository.versions(folder / TEXT_TO_IMAGE)
     ):
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
+    kept = None if deployment.pipeline else repository.latest(folder, TEXT_TO_IMAGE)
+    if kept and kept.settings.cache_threshold:
+        raise InputError(
+            f"{TEXT_TO_IMAGE} in {folder} caches steps, so it runs its own version's weights and would not use these. "
+            "Deploy this version with its pipeline."
+        )
     if previous is None:
         return
     old, new = (

@@ -26,7 +26,9 @@ def write(plan: Plan, scratch: Path) -> None:
     """Fill a folder for each model, except for its configuration."""
     files = {Path(TRANSFORMER, name): source for name, source in _transformer_files(plan).items()}
     weights, engine = plan.bundle.path / bundle.WEIGHTS, plan.engine.path if plan.engine else None
-    for source in {*files.values()} & {weights, engine, *plan.bundle.kernel_files()}:  # The rest have been parsed.
+    unverified = plan.bundle.kernel_files() + ([] if plan.bundle.manifest.xxh128 else [weights])
+    unverified += [engine] if engine and engines.read_record(engine).xxh128 is None else []
+    for source in {*files.values()} & {*unverified}:  # The rest are parsed, or must match a digest.
         paths.check_link(source, plan.bundle.path)
     if plan.pipeline:
         files |= {Path(TEXT_TO_IMAGE, PIPELINE, name): plan.pipeline.folder / name for name in plan.pipeline.files}

@@ -88,7 +88,7 @@ def build(
     facts |= {"step_cache": True} if step_cache else {}  # Left out, it changes no other engine's name.
     config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
-    if (record := engines.stored(opened).get(path)) and record.config == config:
+    if (record := engines.stored(opened).get(path)) and record.config == config and engines.is_intact(path, record):
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
         engines.prefer(path, record, timings)
         return path

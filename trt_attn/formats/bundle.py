@@ -85,11 +85,8 @@ class Bundle:
         with _unchanged(self.path, self._state):
             yield
 
-    def load_model(self, check_stages: bool = False) -> ir.Model:
-        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue.
-
-        `check_stages` is for a caller that will cut the graph at the manifest's stages.
-        """
+    def load_model(self) -> ir.Model:
+        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue."""
         with self.unchanged():
             try:
                 model = ir.load(self.path / GRAPH)
@@ -102,8 +99,7 @@ class Bundle:
                 if not self.manifest.options.portable:
                     count_fusions(model.graph, self.manifest.expected_ops())
                 graph_checks.check_inputs(self.manifest, model.graph)
-                if check_stages:
-                    graph_checks.check_stages(self.manifest, model.graph)
+                graph_checks.check_stages(self.manifest, model.graph)
                 if self.strict:
                     graph_checks.check_promises(self.manifest, model.graph)
             except ValueError as error:
@@ -148,6 +144,8 @@ def check_destination(folder: Path) -> None:
     """Only a new folder, an empty one or a bundle may be written to."""
     _finish_replacement(folder)
     staging.check_folder(folder, "a bundle", is_bundle(folder))
+    if (pending := folder / _PENDING).is_dir() and not pending.is_symlink() and not _has_pending(folder):
+        raise InputError(f"{pending} holds files that no export left there, and an export needs that name. Move it.")
 
 
 @contextmanager
@@ -171,11 +169,15 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _has_pending(folder: Path) -> bool:
-    return (folder / _PENDING).is_dir() and not (folder / _PENDING).is_symlink()
+    """The manifest is the last file to move in, so a folder that holds only other files is not an export's."""
+    pending = folder / _PENDING
+    try:
+        return not pending.is_symlink() and (is_bundle(pending) or not any(pending.iterdir()))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _is_replacing(folder: Path) -> bool:
-    """The manifest is the last file to move in."""
     return _has_pending(folder) and (folder / _PENDING / MANIFEST).exists()
 
 

@@ -14,6 +14,7 @@ from xxhash import xxh128
 
 from trt_attn import staging
 from trt_attn.errors import InputError
+from trt_attn.formats import digests
 from trt_attn.formats.bundle import ENGINE_PREFIX, Bundle
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.schema import Document, Schema, require
@@ -119,12 +120,13 @@ def save(bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Tim
 
 @contextmanager
 def mapped(engine: Path) -> Iterator[list[memoryview]]:
-    """Each TensorRT plan in an engine's file."""
+    """Each TensorRT plan in an engine's file. Raises InputError if it is damaged, which TensorRT may not notice."""
     described = read_record(engine)
     with ExitStack() as stack:
         file = stack.enter_context(engine.open("rb"))
         whole = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         view = stack.enter_context(memoryview(whole))
+        verify(engine, xxh128(view).hexdigest())
         yield [stack.enter_context(view[at : at + size]) for at, size in described.plans or [(0, described.bytes)]]
 
 
@@ -156,6 +158,10 @@ def verify(engine: Path, digest: str) -> None:
     """Raises InputError if `digest` is not the one that the engine had when it was built."""
     if read_record(engine).xxh128 not in (None, digest):
         raise InputError(f"{engine} has changed since the build: its digest is not xxh128 in its record. {_REMEDY}")
+
+
+def is_intact(engine: Path, record: EngineRecord) -> bool:
+    return record.xxh128 is None or record.xxh128 == digests.of_file(engine)
 
 
 def prefer(engine: Path, record: EngineRecord, timings: Timings | None) -> None:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveIn
 
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
+from trt_attn.models import Family, family_for
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 
@@ -132,6 +133,10 @@ class Manifest(Document):
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
         return self
+
+    def family(self) -> Family:
+        """For the bundle of a checkpoint."""
+        return family_for(self.source.config, self.options.controlnet)
 
     def expected_ops(self) -> dict[str, list[str]]:
         """The op types of each attention module."""

@@ -8,6 +8,7 @@ from trt_attn.errors import InputError
 
 PIPELINE_INDEX = "model_index.json"
 _MODEL_SUFFIXES = (".safetensors", ".onnx.data", ".engine", ".cubin", ".launch")
+_OTHER_PARTS = ("tokenizer", "scheduler", "preprocessor")
 _MODEL_PATTERNS = ("*config.json", "*.index*.json", "*.safetensors")
 
 
@@ -19,7 +20,7 @@ def is_plain_name(name: object) -> bool:
 def check_link(file: Path, folder: Path) -> None:
     """For a file under `folder` that is about to be published. Raises InputError if symlinks make it any other file.
 
-    They may lead to the blobs of a Hugging Face cache, to a part of another pipeline, or to a model's weights.
+    They may lead to the blobs of a Hugging Face cache, to a model's or a tokenizer's folder, or to a model's weights.
     """
     target = Path(os.path.realpath(file))
     if target.is_relative_to(folder.resolve()) or target.name.endswith(_MODEL_SUFFIXES):
@@ -27,8 +28,14 @@ def check_link(file: Path, folder: Path) -> None:
     # CACHE/models--NAME/blobs/HASH, which may itself link to CACHE/blobs/XX/HASH
     in_repository = target.parent.name == "blobs" and (target.parents[1] / "snapshots").is_dir()
     shared = target.parent.parent.name == "blobs" and any(target.parents[2].glob("models--*"))
-    if not (in_repository or shared or (target.parent.parent / PIPELINE_INDEX).is_file()):
+    if not (in_repository or shared or _is_part(target.parent)):
         raise InputError(f"{file} links to {target}, outside {folder}. If it belongs to the model, copy it in.")
+
+
+def _is_part(folder: Path) -> bool:
+    """Many programs keep secrets in a config.json, so that alone does not show a model."""
+    has_model = (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
+    return has_model or any((folder / f"{kind}_config.json").is_file() for kind in _OTHER_PARTS)
 
 
 def checkpoint_files(source: Path, loras: Iterable[Path] = ()) -> list[Path]:

@@ -15,39 +15,48 @@ from trt_attn.backends.split import BODY, HEAD, TAIL, SplitRunner
 from trt_attn.models.base import IMAGE, TEXT
 
 _MAX_UNNAMED = 8  # trajectories. An image needs two at most; a pipeline that was stopped leaves its own behind.
+_SETTINGS = (TEXT, "pooled_projections", "guidance")  # inputs that stay the same throughout an image
 
 
 @dataclass
 class _Trajectory:
     """The calls of one branch of guidance, for one image."""
 
-    first: Feed  # the first call's inputs
-    time: float  # of the last call
+    settings: Feed
+    latents: Tensor  # of the last call
+    time: float  # likewise
     steps: int = 0
     first_residual: Tensor | None = None  # what the first block added at the last computed step
     body_residual: Tensor | None = None  # and what the others added
     body_outputs: dict[str, Tensor] = field(default_factory=dict)
 
-    def continues_with(self, feed: Feed) -> bool:
+    def has_settings_of(self, feed: Feed) -> bool:
+        return all(_same(x, feed[name]) for name, x in self.settings.items())
+
+    def continues_with(self, feed: Feed, time: float) -> bool:
         """A pipeline resets the cache when it ends, but not when it is stopped. Within an image, time never rises."""
-        if any(feed[name].shape != x.shape for name, x in self.first.items()):
+        if time > self.time or feed[IMAGE].shape != self.latents.shape or not self.has_settings_of(feed):
             return False
-        if (time := _time(feed)) == self.time and self.steps == 1:  # Two images' noise is about 1.4 apart.
-            return _change(feed[IMAGE], self.first[IMAGE]) < 0.5
-        return time <= self.time
+        is_first_again = time == self.time and self.steps == 1
+        return _change(feed[IMAGE], self.latents) < (0.5 if is_first_again else 1)  # Two noises are about 1.4 apart.
 
 
-class StepCache(threading.local):
-    """Each thread has its own trajectories and counts. `skipped` of its `calls` ran only the first block."""
+class _Trajectories(threading.local):
+    def __init__(self) -> None:
+        self.named: dict[str, _Trajectory] = {}
+        self.unnamed: list[_Trajectory] = []
+
+
+class StepCache:
+    """`skipped` of its `calls` ran only the first block. Each thread has its own trajectories."""
 
     def __init__(self, runner: SplitRunner, threshold: float) -> None:
         self.runner, self.threshold = runner, threshold
         self.calls = self.skipped = 0
-        self._named: dict[str, _Trajectory] = {}
-        self._unnamed: list[_Trajectory] = []
+        self._kept = _Trajectories()
 
     def reset(self) -> None:
-        self._named, self._unnamed = {}, []
+        self._kept.named, self._kept.unnamed = {}, []
 
     def run(self, feed: Feed, context: str | None, image_tokens: int | None) -> Tensor:
         """`image_tokens` is None where no block's stream has the text too."""
@@ -78,32 +87,30 @@ class StepCache(threading.local):
             trajectory.body_outputs[split.last_output] = torch.cat([text, estimate], 1)
             self.skipped += 1
         self.calls += 1
-        trajectory.time, trajectory.steps = _time(feed), trajectory.steps + 1
+        trajectory.steps += 1
         return self.runner.infer_part(TAIL, values | trajectory.body_outputs)[OUTPUT]
 
     def _trajectory(self, feed: Feed, context: str | None) -> _Trajectory:
         """Many pipelines, such as Chroma's, name no context. Their prompts tell their branches of guidance apart."""
+        kept, time, latents = self._kept, feed["timestep"].max().item(), feed[IMAGE].clone()
         if context is None:
-            found = next((each for each in self._unnamed if _same(each.first[TEXT], feed[TEXT])), None)
+            found = next((each for each in kept.unnamed if each.has_settings_of(feed)), None)
         else:
-            found = self._named.get(context)
-        if found and found.continues_with(feed):
+            found = kept.named.get(context)
+        if found and found.continues_with(feed, time):
+            found.latents, found.time = latents, time
             return found
-        new = _Trajectory({name: feed[name].clone() for name in (IMAGE, TEXT)}, _time(feed))
+        new = _Trajectory({name: feed[name].clone() for name in _SETTINGS if name in feed}, latents, time)
         if context is None:
-            self._unnamed = [new, *(each for each in self._unnamed if each is not found)][:_MAX_UNNAMED]
+            kept.unnamed = [new, *(each for each in kept.unnamed if each is not found)][:_MAX_UNNAMED]
         else:
-            self._named[context] = new
+            kept.named[context] = new
         return new
 
 
 def _change(new: Tensor, old: Tensor) -> float:
     """Over the whole batch, and in the tensors' own dtype, as in diffusers."""
     return ((new - old.to(new.device)).abs().mean() / old.abs().mean()).item()
-
-
-def _time(feed: Feed) -> float:
-    return feed["timestep"].max().item()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

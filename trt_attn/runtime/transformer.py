@@ -2,12 +2,11 @@
 
 import inspect
 import logging
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import islice
-from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import diffusers
@@ -38,7 +37,9 @@ _REFUSED = {
 }
 _ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
 
-_cache_contexts: ContextVar[Mapping[int, str]] = ContextVar("cache_contexts", default=MappingProxyType({}))  # by model
+
+class _CacheContext(threading.local):
+    name: str | None = None
 
 
 class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
@@ -53,6 +54,7 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         super().__init__()
         self._family, self._dtype, self._step = family, dtype, step
         self.step_cache: StepCache | None = None
+        self._cache_context = _CacheContext()
         original = getattr(diffusers, self._family.class_name)
         self._forward_signature = inspect.signature(original.forward)
         defaults = {name: each.default for name, each in inspect.signature(original).parameters.items()}
@@ -83,7 +85,7 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
         if self.step_cache:
             image_tokens = self._step.check(feed).get("image_tokens")
-            sample = self.step_cache.run(feed, _cache_contexts.get().get(id(self)), image_tokens).to(latents.device)
+            sample = self.step_cache.run(feed, self._cache_context.name, image_tokens).to(latents.device)
         else:
             sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)
@@ -110,11 +112,11 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
     @contextmanager
     def cache_context(self, name: str, **_: Any) -> Iterator[None]:
         """Pipelines name each branch of guidance, and each name has a cache of its own."""
-        token = _cache_contexts.set({**_cache_contexts.get(), id(self): name})
+        outer, self._cache_context.name = self._cache_context.name, name
         try:
             yield
         finally:
-            _cache_contexts.reset(token)
+            self._cache_context.name = outer
 
     def _reset_stateful_cache(self, recurse: bool = True) -> None:
         """A pipeline calls this as it ends."""

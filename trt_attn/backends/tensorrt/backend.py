@@ -10,7 +10,7 @@ from trt_attn.backends import devices, memory
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import Profile
-from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.runner import Feed, Runner, Workspace
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.builder import build_engine
@@ -61,11 +61,11 @@ class TensorRT(Backend):
         return f"{path} was built without --step-cache. {limits.remedy} {options}, and load the bundle again"
 
     def _load(self) -> list[EngineRunner]:
-        """A runner for each TensorRT plan in the engine's file."""
+        """A runner for each TensorRT plan in the engine's file. They run in turn, so their activations share memory."""
         path, config = self.engine
-        options = config.launcher, config.weight_streaming, self._cuda_graph
+        options = config.launcher, config.weight_streaming, self._cuda_graph, str(path), Workspace()
         with engines.mapped(path) as plans:
-            return [EngineRunner(self._toolchain.trt, each, self.device, *options, label=str(path)) for each in plans]
+            return [EngineRunner(self._toolchain.trt, each, self.device, *options) for each in plans]
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from trt_attn.backends.runner import DeviceRunner, Feed, Layout
+from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Workspace
 from trt_attn.backends.tensorrt.builder import load_plugins, logger_for
 from trt_attn.errors import InputError, RequirementError
 
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 _DTYPES |= {"INT8": torch.int8, "UINT8": torch.uint8, "INT32": torch.int32, "INT64": torch.int64}
-_ACTIVATIONS = ""  # the buffer's name, which no tensor can have
 
 
 class EngineRunner(DeviceRunner):
@@ -26,8 +25,9 @@ class EngineRunner(DeviceRunner):
         weight_streaming: bool = False,
         cuda_graph: bool = False,
         label: str = "the engine",
+        workspace: Workspace | None = None,
     ) -> None:
-        super().__init__(device)
+        super().__init__(device, workspace)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
         self._logger.errors.clear()
         if launcher != "aot":  # That one's kernels and launches are all in the engine.
@@ -69,7 +69,7 @@ class EngineRunner(DeviceRunner):
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
         """A graph holds only for the context's present shapes and addresses, and needs a plain run after a change."""
         tensors = {**inputs, **outputs}
-        if (addresses := [tensor.data_ptr() for tensor in tensors.values()]) != self._addresses:
+        if self._addresses_of(tensors) != self._addresses:
             self._addresses = self._graph = None
             self._bind(tensors)
         elif self._cuda_graph and self._graph is None:
@@ -85,14 +85,18 @@ class EngineRunner(DeviceRunner):
         else:  # On the default stream, TensorRT would synchronise the whole device.
             with self._own_stream_after(current):
                 self._execute(self.stream)
-        self._addresses = addresses
+        self._addresses = self._addresses_of(tensors)
+
+    def _addresses_of(self, tensors: Feed) -> list[int]:
+        return [tensor.data_ptr() for tensor in (*tensors.values(), self._workspace.memory)]
 
     def _bind(self, tensors: Feed) -> None:
         self._finished.synchronize()
         for name, tensor in tensors.items():
             self._checked(self._context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
-        memory = self._buffer(_ACTIVATIONS, torch.uint8, [self._context.update_device_memory_size_for_shapes()])
-        self._context.set_device_memory(memory.data_ptr(), len(memory))
+        if len(self._workspace.memory) < (size := self._context.update_device_memory_size_for_shapes()):
+            self._workspace.memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._context.set_device_memory(self._workspace.memory.data_ptr(), size)
 
     def _execute(self, stream: Any) -> None:
         self._logger.errors.clear()

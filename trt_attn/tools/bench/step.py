@@ -24,7 +24,6 @@ from trt_attn.comparison.inputs import Inputs
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
-from trt_attn.models import family_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
@@ -64,7 +63,7 @@ def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False
     counts = {"batch": 1, "text_tokens": TEXT_TOKENS, "latent_frames": _LATENT_FRAMES}
     if engine:
         counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
-    family = family_for(manifest.source.config, manifest.options.controlnet)
+    family = manifest.family()
     inputs = Inputs.seeded(manifest, family, {name: [count] * 2 for name, count in counts.items()}, pixels, None, 0)
     dimensions = signature.measure(signature.fitted(inputs.feed))
 

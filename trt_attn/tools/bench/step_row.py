@@ -28,7 +28,7 @@ from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter import loaded_model
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats.bundle import Bundle
-from trt_attn.models import Family, family_for
+from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.tools.bench.peak_memory import PeakMemory
 
@@ -98,7 +98,7 @@ def measure(job: Job) -> Outcome:
 def _measure(job: Job) -> Measurement:
     """A first step warms up and gives the output, a second gives the memory, and more give the time."""
     bundle = Bundle.open(job.bundle)
-    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    family = bundle.manifest.family()
     # Imported now, the libraries' code is not counted as the model's memory.
     getattr(import_module("diffusers"), family.class_name)
     for module in ("runtime", "runtime.transformer"):
