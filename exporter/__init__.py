@@ -21,6 +21,7 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import Precision, checked_options
+from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.manifest import Digests, Manifest, MergedLora, Source
@@ -139,31 +140,6 @@ def write_bundle(
         xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights_digest),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
-
-
-def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> Any:
-    """The diffusers model without its weights, once the checkpoint is known to fit it."""
-    try:
-        model = family.model(dtype)
-    except (TypeError, ValueError, RuntimeError, ZeroDivisionError, AssertionError, IndexError) as error:
-        cause = str(error).partition("\n")[0]
-        origin = f"the shapes in {checkpoint.path}" if checkpoint.path.is_file() else checkpoint.path / "config.json"
-        raise InputError(f"diffusers rejects {origin} ({cause}). Download it again.") from error
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    checkpoint.check_against(shapes, model._keys_to_ignore_on_load_unexpected or ())
-    if not family.blocks(model):
-        raise InputError(
-            f"{checkpoint.path} has no transformer blocks, so there is nothing to fuse. Pass a real model."
-        )
-    return model
-
-
-def loaded_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, device: torch.device) -> Any:
-    """The diffusers model with all its weights, and its LoRAs merged as the export merges them."""
-    model = checked_model(checkpoint, family, dtype)
-    weights = {name: checkpoint.tensor(name, x.dtype).to(device) for name, x in model.state_dict().items()}
-    model.load_state_dict(weights, assign=True)
-    return torch.nn.Module.to(model, device)  # for the tables that it computes for itself
 
 
 def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.comparison import pytorch_model
+from trt_attn.exporter import pytorch_model
 
 GPU = torch.device("cuda", 0)
 _MAY_MIX = {"__getitem__", "copy_", "__set__", "_has_compatible_shallow_copy_type"}
@@ -28,8 +28,8 @@ class StandInGpu(TorchFunctionMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.products = Counter()  # linear layers, by whether they ran on it, and by the setting for TF32
-        for module in ("", ".images", ".pytorch_model"):
-            monkeypatch.setattr(f"trt_attn.comparison{module}.pytorch_device", lambda: GPU)
+        for module in ("comparison", "comparison.images", "exporter.pytorch_model"):
+            monkeypatch.setattr(f"trt_attn.{module}.pytorch_device", lambda: GPU)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**36, 2**36))
         run = pytorch_model.SteppedRun._run
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, compare, failures
 from trt_attn import TrtAttnError
-from trt_attn.comparison import pytorch_model
 from trt_attn.comparison.tolerances import Tolerance, Tolerances, chosen_layers
+from trt_attn.exporter import pytorch_model
 from trt_attn.ops import FlashAttention
 from trt_attn.plugins.cuda import device
 

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 
 from tests.exporter.models import CONFIGS, original_tensors, seeded
 from trt_attn import TrtAttnError
-from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
+from trt_attn.exporter.pytorch_model import checked_model
 
 model_of = cache(seeded)
 QKV = "double_blocks.1.img_attn.qkv"

@@ -13,7 +13,6 @@ from trt_attn.backends.choice import open_backend
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import CannotRun, StageComparator
-from trt_attn.comparison.device import pytorch_device, release_memory, running_pytorch
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
@@ -24,6 +23,7 @@ from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
+from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
 from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
 from trt_attn.sizes import parse_size

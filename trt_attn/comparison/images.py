@@ -14,14 +14,13 @@ from trt_attn.backends import memory
 from trt_attn.backends.base import Backend
 from trt_attn.backends.step import Step
 from trt_attn.comparison import similarity
-from trt_attn.comparison.device import pytorch_device, release_memory
 from trt_attn.comparison.inputs import shape_within
 from trt_attn.comparison.pipeline import Generation, PromptRunner, load_pipeline
-from trt_attn.comparison.pytorch_model import StreamedModel, cast_floats
 from trt_attn.comparison.report import ImageResult, ImageSettings, Score
 from trt_attn.errors import InputError, RequirementError, check_count, check_threshold
-from trt_attn.exporter import checked_model, loaded_model
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
+from trt_attn.exporter.device import pytorch_device, release_memory
+from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.models import Family
 from trt_attn.models.base import TEXT_TOKENS, default_steps

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
-from trt_attn.comparison.pytorch_model import cast_floats
 from trt_attn.errors import InputError
+from trt_attn.exporter.pytorch_model import cast_floats
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest

@@ -16,12 +16,12 @@ from torch.utils._pytree import tree_map_only
 from trt_attn import progress
 from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case, Expectations, StageComparator
-from trt_attn.comparison.device import moved, release_memory
 from trt_attn.comparison.op_case import OpCase
-from trt_attn.comparison.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
+from trt_attn.exporter.device import moved, release_memory
 from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import promises
+from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.formats.manifest import Manifest, StageRecord
 from trt_attn.models.attention import projections
 from trt_attn.ops import dtypes

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.device import moved
 from trt_attn.comparison.taps import AttentionTap
 from trt_attn.comparison.tolerances import Tolerance
+from trt_attn.exporter.device import moved
 from trt_attn.formats.manifest import OpRecord
 from trt_attn.models.attention import projections
 from trt_attn.ops import FlashAttention, FusedQKNormRope

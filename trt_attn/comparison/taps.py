@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.comparison.pytorch_model import attention_by_head, cast_floats
+from trt_attn.exporter.pytorch_model import attention_by_head, cast_floats
 
 FP16_MAX = torch.finfo(torch.float16).max
 

@@ -25,8 +25,8 @@ from trt_attn.backends import memory
 from trt_attn.backends.timing import wall_clock
 from trt_attn.engine import OWN_ATTENTION
 from trt_attn.errors import RequirementError, TrtAttnError
-from trt_attn.exporter import loaded_model
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.pytorch_model import loaded_model
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import Family
 from trt_attn.ops import dtypes

@@ -1,4 +1,4 @@
-"""Where PyTorch's side of a comparison runs."""
+"""Where PyTorch's model runs, to calibrate or to compare."""
 
 import ctypes
 import gc

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trt_attn.comparison.device import moved, pytorch_device
-from trt_attn.exporter import checked_model
+from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.device import moved, pytorch_device
 from trt_attn.exporter.families.base import Calls
 from trt_attn.models import Family
 
@@ -28,6 +28,31 @@ Visitor = Callable[[str, dict[str, Any]], Any]
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+
+def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> Any:
+    """The diffusers model without its weights, once the checkpoint is known to fit it."""
+    try:
+        model = family.model(dtype)
+    except (TypeError, ValueError, RuntimeError, ZeroDivisionError, AssertionError, IndexError) as error:
+        cause = str(error).partition("\n")[0]
+        origin = f"the shapes in {checkpoint.path}" if checkpoint.path.is_file() else checkpoint.path / "config.json"
+        raise InputError(f"diffusers rejects {origin} ({cause}). Download it again.") from error
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    checkpoint.check_against(shapes, model._keys_to_ignore_on_load_unexpected or ())
+    if not family.blocks(model):
+        raise InputError(
+            f"{checkpoint.path} has no transformer blocks, so there is nothing to fuse. Pass a real model."
+        )
+    return model
+
+
+def loaded_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, device: torch.device) -> Any:
+    """The diffusers model with all its weights, and its LoRAs merged as the export merges them."""
+    model = checked_model(checkpoint, family, dtype)
+    weights = {name: checkpoint.tensor(name, x.dtype).to(device) for name, x in model.state_dict().items()}
+    model.load_state_dict(weights, assign=True)
+    return torch.nn.Module.to(model, device)  # for the tables that it computes for itself
 
 
 class StreamedModel:
