@@ -20,13 +20,12 @@ from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import Precision, checked_options
+from trt_attn.exporter.options import Rules, checked_options
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.manifest import Digests, Manifest, MergedLora, Source
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models import Family
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.nodes import count_fusions
 
@@ -41,7 +40,7 @@ def export(
     output: AnyPath | None = None,
     *,
     dtype: str | None = None,
-    precision: Precision = None,
+    precision: Rules = None,
     deterministic: bool = False,
     portable: bool = False,
     lora: AnyPath | Sequence[LoraSpec] | None = None,
@@ -94,7 +93,7 @@ def write_bundle(
     folder: Path,
     final: Path,
     dtype: str | None = None,
-    precision: Precision = None,
+    precision: Rules = None,
     deterministic: bool = False,
     portable: bool = False,
     controlnet: str | None = None,
