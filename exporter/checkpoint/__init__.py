@@ -1,19 +1,19 @@
 """A checkpoint as diffusers would see it, whatever its files look like, read one piece at a time."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint import single_file, sources
+from trt_attn.exporter.checkpoint import gguf_file, quantized, single_file, sources
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec, Update, read_updates
-from trt_attn.exporter.checkpoint.tensor_files import DTYPES, Stored, Weight, read_header
+from trt_attn.exporter.checkpoint.quantized import Quantized
+from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, read_header
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath
@@ -21,12 +21,7 @@ from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
 
-log = logging.getLogger(__name__)
-
 _CHUNK = 1 << 20  # elements; few enough to stay in the cache between reading, checking and writing
-_SCALES = ("scale_weight", "weight_scale")
-# These describe how ComfyUI runs fp8 products, and mean nothing once the weights are widened.
-_FP8_SETTINGS = ("scale_input", "input_scale", "scaled_fp8", "comfy_quant")
 
 
 @dataclass(frozen=True)
@@ -43,13 +38,15 @@ class Checkpoint:
         """`source` is a model's or a pipeline's folder, a single file or a Hub id."""
         adapters = [Lora.parse(each) for each in loras]
         found = sources.locate(source, variant)
-        stored = {name: each for file in found.files for name, each in read_header(file)[0].items()}
+        stored, metadata = _read_headers(found.files)
         if (config := found.config) is None:
             family, stored = single_file.transformer_in(found.path, stored)
-            tensors = single_file.renamed(family, _with_scales(stored))
+            tensors = single_file.renamed(family, quantized.with_scales(stored, metadata))
             config = single_file.inferred_config(found.path, family, tensors)
         else:
-            tensors = {name: each.select(ALL_ROWS) for name, each in _with_scales(stored).items()}
+            quantized.refuse_other_layouts(stored)
+            tensors = {name: each.select(ALL_ROWS) for name, each in quantized.with_scales(stored, metadata).items()}
+            config.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
         names, updates = exporter_for(config).original_names, defaultdict(list)
         for adapter in adapters:
             for name, update in read_updates(adapter, names, tensors):
@@ -77,13 +74,13 @@ class Checkpoint:
             raise InputError(f"{self.path} has {len(extra)} tensors that the model lacks, such as {extra[0]}. {advice}")
 
     def dtype(self, names: Collection[str]) -> str:
-        """The dtype of those tensors. fp8 counts as bf16, unless all the rest are fp16."""
-        examples = {DTYPES[self.tensors[name].parts[0].dtype]: name for name in names}
-        wide = [dtype for dtype in examples if dtype.itemsize > 1]
+        """The dtype of those tensors. Quantised ones count as bf16, unless all the rest are fp16."""
+        examples = {self.tensors[name].parts[0].computes_in: name for name in names}
+        wide = [dtype for dtype in examples if dtype]
         if len(wide) < len(examples):
             return "fp16" if wide == [torch.float16] else "bf16"
         if len(wide) > 1:
-            mix = " and ".join(f"{name} is {dtypes.name_of(dtype)}" for dtype, name in examples.items())
+            mix = " and ".join(f"{examples[dtype]} is {dtypes.name_of(dtype)}" for dtype in wide)
             raise InputError(f"{self.path} mixes dtypes: {mix}. Choose one for all with --dtype.")
         return dtypes.name_of(wide[0])
 
@@ -110,12 +107,12 @@ class Checkpoint:
 
     def stored_quantized(self, name: str) -> QuantizedWeight | None:
         """The file's own codes and scales for that weight, without its LoRAs, if a bundle can hold them as they are."""
-        return None
+        parts = [part.weight() for part in self.tensors[name].parts if isinstance(part, Quantized)]
+        return QuantizedWeight.cat(parts) if parts else None
 
     def stored_format(self, name: str) -> str | None:
         """The format of what `stored_quantized` gives."""
-        stored = self.stored_quantized(name)
-        return stored.format if stored else None
+        return part.format if isinstance(part := self.tensors[name].parts[0], Quantized) else None
 
 
 def _finite(values: torch.Tensor) -> bool:
@@ -127,24 +124,10 @@ def _finite(values: torch.Tensor) -> bool:
     return bool(bits.view(f"i{size}").max() < int(positive) and bits.view(f"u{size}").max() < negative)
 
 
-def _with_scales(stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Attach each fp8 scale to its weight."""
-    tensors = {name: each for name, each in stored.items() if name.rpartition(".")[2] not in _SCALES + _FP8_SETTINGS}
-    for name, scale in stored.items():
-        layer, _, last = name.rpartition(".")
-        if last in _SCALES:
-            if (weight := tensors.get(f"{layer}.weight")) is None:
-                raise InputError(f"{scale} has no weight beside it. Download the checkpoint again.")
-            weight.check_dtype()
-            if math.prod(scale.shape) != 1 and scale.shape not in (weight.shape[:1], (weight.shape[0], 1)):
-                raise InputError(
-                    f"{scale} has shape {list(scale.shape)}, expected one number or one for each row. "
-                    "Use a checkpoint that is not scaled by blocks."
-                )
-            tensors[f"{layer}.weight"] = replace(weight, scale=scale)
-    narrow = [each for each in tensors.values() if len(each.shape) == 2 and each.dtype.startswith("F8")]
-    if any(each.scale for each in narrow) and (bare := [each for each in narrow if not each.scale]):
-        log.warning(
-            "%d fp8 weights, such as %s, have no scale while others do. They are taken as they are.", len(bare), bare[0]
-        )
-    return tensors
+def _read_headers(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[Path, dict[str, str]]]:
+    """All their tensors, and each file's metadata."""
+    tensors, metadata = {}, {}
+    for file in files:
+        own, metadata[file] = (gguf_file.read_tensors(file), {}) if gguf_file.is_gguf(file) else read_header(file)
+        tensors |= own
+    return tensors, metadata

@@ -7,6 +7,7 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter import naming
+from trt_attn.exporter.checkpoint.quantized import refuse_other_layouts
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
 from trt_attn.exporter.families import EXPORTERS
 from trt_attn.exporter.families.base import FamilyExporter
@@ -19,6 +20,7 @@ _PARAMETERS = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 
 def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[FamilyExporter], dict[str, Stored]]:
     """The file's family, and the transformer's tensors without their prefix."""
+    refuse_other_layouts({name: each for name, each in tensors.items() if not name.startswith(_BUNDLED)})
     for family in EXPORTERS.values():
         for signature in family.signatures:
             prefixes = [key.removesuffix(signature) for key in tensors if f".{key}".endswith(f".{signature}")]

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
@@ -23,9 +24,10 @@ DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
 }
 _NUMBERS = DTYPES | {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32}  # A LoRA's alpha can be any.
+_RAW = _NUMBERS | {"I8": torch.int8, "U8": torch.uint8}
 _PICKLE = "is a pickle file, which can run code when it is read. Use the model's .safetensors weights"
 _OTHER_FORMATS = {
-    b"GGUF": "is a GGUF file, whose quantised weights cannot be exported. Use the model's .safetensors weights",
+    b"GGUF": "is a GGUF file, which can only be a whole model. Pass the file itself as the source",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run: git lfs pull",
     b"PK\x03\x04": _PICKLE,
     **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
@@ -43,8 +45,13 @@ class Stored:
     shape: tuple[int, ...]
     scale: "Stored | None" = None  # The values are multiplied by it: one number, or one for each row.
 
+    @property
+    def computes_in(self) -> torch.dtype | None:
+        """The dtype that it shows the model to have. A quantised tensor shows none."""
+        return DTYPES[self.dtype] if DTYPES[self.dtype].itemsize > 1 else None
+
     def rows(self, start: int, stop: int) -> "Stored":
-        offset = self.offset + start * math.prod(self.shape[1:]) * _NUMBERS[self.dtype].itemsize
+        offset = self.offset + start * math.prod(self.shape[1:]) * _RAW[self.dtype].itemsize
         scale = self.scale.rows(start, stop) if self.scale and math.prod(self.scale.shape) > 1 else self.scale
         return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]), scale=scale)
 
@@ -59,6 +66,9 @@ class Stored:
     def check_dtype(self) -> None:
         if self.dtype not in DTYPES:
             raise InputError(f"{self} is {self.dtype}; use weights in one of {', '.join(DTYPES)}.")
+        self._check_shape()
+
+    def _check_shape(self) -> None:
         if not self.shape or 0 in self.shape:
             raise InputError(f"{self} has shape {list(self.shape)}, which no layer has. Download it again.")
 
@@ -73,17 +83,23 @@ class Stored:
             for start in range(0, self.shape[0], rows):
                 yield self.rows(start, min(start + rows, self.shape[0]))._read(file)
 
+    def raw(self, file: BufferedReader | None = None) -> torch.Tensor:
+        """As they are stored."""
+        values = torch.empty(math.prod(self.shape), dtype=_RAW[self.dtype])
+        with nullcontext(file) if file else self.file.open("rb") as opened:
+            opened.seek(self.offset)
+            if opened.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+                raise InputError(f"{self.file} ends inside {self.name}. Download it again.")
+        return values.view(self.shape)
+
     def _read(self, file: BufferedReader) -> torch.Tensor:
         if self.dtype not in _NUMBERS:
             raise InputError(f"{self} is {self.dtype}; use weights in one of {', '.join(DTYPES)}.")
-        values = torch.empty(math.prod(self.shape), dtype=_NUMBERS[self.dtype])
-        file.seek(self.offset)
-        if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
-            raise InputError(f"{self.file} ends inside {self.name}. Download it again.")
+        values = self.raw(file)
         values = values.float() if self.scale or values.itemsize == 1 else values
         if self.scale:
             values.view(self.shape[0], -1).mul_(self.scale.read().float().view(-1, 1))
-        return values.view(self.shape)
+        return values
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
@@ -137,7 +153,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(data, path)
 
 
-def parse_json(data: bytes | str, path: Path) -> dict[str, Any]:
+def parse_json(data: bytes | str, path: object) -> dict[str, Any]:
     try:
         content = json.loads(data)  # Given bytes, it detects UTF-16 and skips a byte order mark.
     except (ValueError, RecursionError) as error:

@@ -154,7 +154,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2380
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (content(b"GGUF\3\0\0\0" + bytes(64)), "model.safetensors is a GGUF file"),
+        (content(b"GGUF\3\0\0\0\1" + bytes(16)), "model.safetensors is a truncated or damaged GGUF file"),
         (content(POINTER), "model.safetensors is a Git LFS pointer.*git lfs pull"),
         (lambda path: torch.save({}, path), "model.safetensors is a pickle file"),
         (lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "is a pickle file"),

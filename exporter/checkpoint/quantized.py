@@ -1,0 +1,219 @@
+"""Quantised layers as ModelOpt, ComfyUI and Black Forest Labs store them: a weight's codes, and scales beside it."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.tensor_files import Stored, parse_json
+from trt_attn.quantization import QuantizedWeight
+from trt_attn.quantization.numbers import BLOCK
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {"F8_E4M3": "fp8", "I8": "int8", "U8": "nvfp4"}  # by the codes' dtype
+_COMFY_FORMATS = ("float8_", "int8_tensorwise", "nvfp4")
+_OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
+_BESIDE = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", "comfy_quant", *_OLD_NAMES)
+_OTHER_LAYOUTS = {  # by a word in a tensor's name
+    "quant_state": "bitsandbytes' 4-bit weights",
+    "SCB": "bitsandbytes' 8-bit weights",
+    "qweight": "Nunchaku's, AWQ's or GPTQ's packed weights",
+    "svdquant_lora_a": "ModelOpt's SVDQuant weights",
+    "weight_packed": "compressed-tensors' packed weights",
+    "weight_scale_inv": "FP8 weights that are scaled by blocks",
+    "_data": "Quanto's weights",
+    "_weight_qdata": "TorchAO's weights",
+}
+_ADVICE = "Use the model's 16-bit, FP8, INT8, NVFP4 or GGUF weights."
+_TILE_ROWS, _TILE_COLUMNS = 128, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized(Stored):
+    """Rows of a quantised layer. `shape` counts values, of which NVFP4 has two in a byte."""
+
+    codes: Stored  # of the whole layer
+    beside: Mapping[str, Stored]  # its scales, by the last word of their names
+    first: int = 0  # row
+    tiled: bool = False  # ComfyUI's NVFP4: the even element in the high nibble, and the scales in cuBLAS's tiles
+    rotation: int = 0
+    wide_input: bool = False  # ComfyUI leaves its activations in 16 bits
+
+    @property
+    def format(self) -> str:
+        return _FORMATS[self.dtype]
+
+    @property
+    def computes_in(self) -> torch.dtype | None:
+        return None
+
+    def check_dtype(self) -> None:
+        """That was done when it was found."""
+
+    def rows(self, start: int, stop: int) -> Self:
+        return replace(self, first=self.first + start, shape=(stop - start, self.shape[1]))
+
+    def weight(self, with_input_scale: bool = True) -> QuantizedWeight:
+        """The file's own bits, in our order."""
+        codes = self.codes.rows(self.first, self.first + self.shape[0]).raw()
+        return self._with_scales(codes, self._number("input_scale") if with_input_scale else None)
+
+    def _read(self, file: BufferedReader) -> Tensor:
+        codes = self.codes.rows(self.first, self.first + self.shape[0]).raw(file)
+        return self._with_scales(codes, None).dequantize()
+
+    def _with_scales(self, codes: Tensor, input_scale: float | None) -> QuantizedWeight:
+        smoothing = self.beside.get("pre_quant_scale")
+        try:
+            return QuantizedWeight(
+                self.format,
+                codes << 4 | codes >> 4 if self.tiled else codes,
+                self._block_scales() if self.format == "nvfp4" else self._row_scales(),
+                self._number("weight_scale_2"),
+                None if input_scale == 1 else input_scale,  # ComfyUI's converters write 1 where they measured none.
+                smoothing.read().float().flatten() if smoothing else None,
+                self.rotation,
+            )
+        except ValueError as error:
+            raise InputError(f"{self} is not a valid {self.format} layer: its {error}. Download it again.") from error
+
+    def _row_scales(self) -> Tensor:
+        if (stored := self.beside.get("weight_scale")) is None:
+            return torch.tensor(1.0)
+        scales = stored.read().float().flatten()
+        return scales[0] if len(scales) == 1 else scales[self.first : self.first + self.shape[0]]
+
+    def _block_scales(self) -> Tensor:
+        stored, start, stop = self.beside["weight_scale"], self.first, self.first + self.shape[0]
+        if not self.tiled:
+            return stored.rows(start, stop).raw().view(torch.float8_e4m3fn)
+        # A tile holds 4 scales of each of 128 rows. Rows 32 apart lie side by side.
+        top, width = start - start % _TILE_ROWS, stored.shape[1]
+        tiles = stored.rows(top, _rounded_up(stop, _TILE_ROWS)).raw().view(-1, width // _TILE_COLUMNS, 32, 4, 4)
+        scales = tiles.permute(0, 3, 2, 1, 4).reshape(-1, width)
+        return scales[start - top : stop - top, : self.shape[1] // BLOCK].contiguous().view(torch.float8_e4m3fn)
+
+    def _number(self, word: str) -> float | None:
+        if (stored := self.beside.get(word)) and math.prod(stored.shape) != 1:
+            raise InputError(f"{stored} has shape {list(stored.shape)}, expected one number. {_ADVICE}")
+        return stored.read().item() if stored else None
+
+
+def refuse_other_layouts(tensors: Mapping[str, Stored]) -> None:
+    for name, tensor in tensors.items():
+        for word in _OTHER_LAYOUTS.keys() & name.split("."):
+            raise InputError(f"{tensor} belongs to {_OTHER_LAYOUTS[word]}, which cannot be read. {_ADVICE}")
+
+
+def with_scales(stored: Mapping[str, Stored], metadata: Mapping[Path, Mapping[str, str]]) -> dict[str, Stored]:
+    """Join each quantised weight with the tensors that describe it. `metadata` has each file's."""
+    tensors, layers = {}, dict[str, dict[str, Stored]]()
+    for name, tensor in stored.items():
+        layer, _, word = name.rpartition(".")
+        if word in _BESIDE:
+            layers.setdefault(layer, {})[_OLD_NAMES.get(word, word)] = tensor
+        elif word != "scaled_fp8":
+            tensors[name] = tensor
+    settings = _comfy_settings(layers, metadata)
+    for layer, beside in layers.items():
+        if "weight_scale" in beside and f"{layer}.weight" not in tensors:
+            raise InputError(f"{beside['weight_scale']} has no weight beside it. Download the checkpoint again.")
+    for name, weight in tensors.items():
+        if (layer := name.removesuffix(".weight")) != name:
+            own = settings.get(layer, settings.get(weight.name.removesuffix(".weight")))
+            if weight.dtype in ("I8", "U8") and settings and own is None:
+                raise InputError(f"{weight} is quantised, but the file's list of such layers lacks it. {_ADVICE}")
+            tensors[name] = _layer(weight, layers.get(layer, {}), own, metadata[weight.file])
+    narrow = {name: x for name, x in tensors.items() if len(x.shape) == 2 and x.dtype.startswith("F8")}
+    bare = [x for name, x in narrow.items() if "weight_scale" not in layers.get(name.removesuffix(".weight"), {})]
+    if 0 < len(bare) < len(narrow):
+        log.warning(
+            "%d fp8 weights, such as %s, have no scale while others do. They are taken as they are.", len(bare), bare[0]
+        )
+    return tensors
+
+
+def _comfy_settings(
+    layers: Mapping[str, Mapping[str, Stored]], metadata: Mapping[Path, Mapping[str, str]]
+) -> dict[str, dict[str, Any]]:
+    """Each layer's, from a tensor of JSON or from the header, which overrides that as it does in ComfyUI."""
+    settings = {
+        layer: parse_json(tensor.raw().numpy().tobytes().rstrip(b"\0"), tensor)
+        for layer, beside in layers.items()
+        if (tensor := beside.get("comfy_quant")) and tensor.dtype == "U8"
+    }
+    for file, header in metadata.items():
+        where = f"_quantization_metadata in {file}"
+        if not isinstance(
+            listed := parse_json(header.get("_quantization_metadata", "{}"), where).get("layers", {}), dict
+        ):
+            raise InputError(f"{where} has no table of layers. Download it again.")
+        for layer, own in listed.items():
+            settings[layer.removeprefix("model.diffusion_model.")] = own if isinstance(own, dict) else {"format": own}
+    return settings
+
+
+def _layer(
+    weight: Stored, beside: dict[str, Stored], comfy: dict[str, Any] | None, header: Mapping[str, str]
+) -> Stored:
+    options = {**comfy["params"], **comfy} if comfy and isinstance(comfy.get("params"), dict) else comfy or {}
+    by_modelopt = "quantization_config" in header  # It writes its own names for the formats.
+    if "format" in options and not by_modelopt and not str(options["format"]).startswith(_COMFY_FORMATS):
+        raise InputError(f"{weight} is in ComfyUI's format {options['format']!r}, which cannot be read. {_ADVICE}")
+    scale, is_coded = beside.get("weight_scale"), weight.dtype in _FORMATS and len(weight.shape) == 2
+    if weight.dtype == "U8" and is_coded:
+        if scale is None or "weight_scale_2" not in beside:
+            raise InputError(f"{weight} is U8, but lacks NVFP4's weight_scale or weight_scale_2. {_ADVICE}")
+        if by_modelopt:
+            raise InputError(
+                f"{weight.file} was rearranged by ModelOpt, which does not record if it swizzled the NVFP4 scales. "
+                "Call export_hf_checkpoint without its swizzling, padding, merging and metadata options."
+            )
+        _check_block_scales(weight, scale, tiled=comfy is not None)
+    elif scale:
+        if math.prod(scale.shape) != 1 and scale.shape not in (weight.shape[:1], (*weight.shape[:1], 1)):
+            raise InputError(
+                f"{scale} has shape {list(scale.shape)}, expected one number or one for each row. "
+                "Use a checkpoint that is not scaled by blocks."
+            )
+    elif weight.dtype == "I8":
+        raise InputError(f"{weight} is I8, but has no weight_scale beside it. {_ADVICE}")
+    rotation = options.get("convrot_groupsize", 256) if options.get("convrot") else 0
+    if type(rotation) is not int or (options.get("convrot") and not rotation):
+        raise InputError(
+            f"The convrot_groupsize of {weight} is {rotation!r}, expected a power of 4. Download it again."
+        )
+    if not is_coded or 0 in weight.shape:
+        if rotation or beside.keys() & {"pre_quant_scale", "weight_scale_2"}:
+            raise InputError(f"{weight} is {weight.dtype}, but is described as rotated, smoothed or NVFP4. {_ADVICE}")
+        return replace(weight, scale=scale)
+    is_packed = weight.dtype == "U8"
+    return Quantized(
+        *(weight.name, weight.file, weight.offset, weight.dtype, (weight.shape[0], weight.shape[1] * (1 + is_packed))),
+        codes=weight,
+        beside=beside,
+        tiled=is_packed and comfy is not None,
+        rotation=rotation,
+        wide_input=bool(options.get("full_precision_matrix_mult")),
+    )
+
+
+def _check_block_scales(weight: Stored, scales: Stored, tiled: bool) -> None:
+    shape = weight.shape[0], 2 * weight.shape[1] // BLOCK
+    expected = (_rounded_up(shape[0], _TILE_ROWS), _rounded_up(shape[1], _TILE_COLUMNS)) if tiled else shape
+    if scales.dtype not in ("F8_E4M3", "U8") or scales.shape != expected:
+        raise InputError(
+            f"{scales} is {scales.dtype} {list(scales.shape)}, but NVFP4 has F8_E4M3 {list(expected)}. {_ADVICE}"
+        )
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
