@@ -58,7 +58,7 @@ def _once(tmp_path_factory, name, make):
 
 @pytest.fixture(scope="session")
 def shared_checkpoint(tmp_path_factory):
-    """The demo's model, in shards. Not to be changed."""
+    """A small FLUX with seeded random weights, in shards. Not to be changed."""
 
     def save(folder):
         from trt_attn.tools.demo_models import seeded_flux
@@ -82,7 +82,7 @@ def shared_fp32_bundle(tmp_path_factory, shared_pipeline):
 
 @pytest.fixture(scope="session")
 def shared_pipeline(tmp_path_factory):
-    """The demo's pipeline, whose transformer is that model. Not to be changed."""
+    """A pipeline whose transformer is that model. Not to be changed."""
 
     def save(folder):
         from trt_attn.tools.demo_models import seeded_pipeline
@@ -90,6 +90,20 @@ def shared_pipeline(tmp_path_factory):
         seeded_pipeline().save_pretrained(folder)
 
     return _once(tmp_path_factory, "pipeline", save)
+
+
+@pytest.fixture(scope="session")
+def trained_pipeline(tmp_path_factory):
+    """The folder of the demo's bf16 pipeline, which draws "a red circle" and the like at 64x64. Not to be changed."""
+    from trt_attn.tools.demo import PIPELINE
+
+    return _once(tmp_path_factory, "trained pipeline", lambda folder: shutil.copytree(PIPELINE, folder))
+
+
+@pytest.fixture(scope="session")
+def trained_bundle(tmp_path_factory, trained_pipeline):
+    """Its bundle. Not to be changed."""
+    return _once(tmp_path_factory, "trained bundle", lambda folder: trt_attn.export(trained_pipeline, folder))
 
 
 @pytest.fixture(scope="session")

@@ -48,15 +48,15 @@ def _options(
 
 @app.command()
 def demo(output: Output = Path("demo-bundle")) -> None:
-    """Run every step on a small FLUX with random weights. Needs no GPU and no download."""
-    from trt_attn.tools.demo import serve_command, time_step
+    """Run every step on a tiny trained FLUX, and draw with it. Needs no GPU and no download."""
+    from trt_attn.tools.demo import draw_pictures, serve_command, time_step
 
     out.print(report := trt_attn.demo(output))
     if not report.passed:
         raise typer.Exit(1)
-    out.print(
-        Text(f"\nTo make images with it on Triton Inference Server:\n  {serve_command(output)}\n"), soft_wrap=True
-    )
+    serving = "To make images with it on Triton Inference Server (ask for 64x64, the only size that it has learned):"
+    out.print(Text(f"\n{serving}\n  {serve_command(output)}\n"), soft_wrap=True)
+    out.print(draw_pictures(output))
     out.print(time_step(output))
 
 

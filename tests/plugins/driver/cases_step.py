@@ -1,34 +1,40 @@
 """The demo's whole step against diffusers, with every fused node in a C++ library and the PTX interpreter."""
 
+import shutil
+
 import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
+from diffusers import FluxPipeline, FluxTransformer2DModel
 
 import trt_attn
 from tests.plugins.driver import ort_on_cuda, stand_in, tensorrt_on_cuda
-from tests.runtime.pipelines import feed_for
-from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Target
-from trt_attn.tools.demo_models import seeded_flux
 
 
 @pytest.fixture(scope="module")
-def feed(shared_bundle):
-    """More than one tile of queries and of keys, and a ragged last one. In bf16, 1000 times each time is exact."""
-    times = {"timestep": torch.tensor([0.5]), "guidance": torch.tensor([2.0])}
-    return feed_for(Bundle.open(shared_bundle).manifest.inputs, image_tokens=144, text_tokens=7) | times
+def feed(trained_pipeline):
+    """The pipeline's call halfway to an image. More than one tile of queries and of keys, and a ragged last one."""
+    pipe, calls = FluxPipeline.from_pretrained(trained_pipeline, dtype=torch.bfloat16), []
+    pipe.transformer.register_forward_pre_hook(lambda _, __, arguments: calls.append(arguments), with_kwargs=True)
+    options = {"num_inference_steps": 3, "guidance_scale": 2.0, "max_sequence_length": 7, "output_type": "latent"}
+    pipe("a red circle", height=192, width=192, generator=torch.Generator().manual_seed(0), **options)
+    tensors = {name: x for name, x in calls[-1].items() if isinstance(x, torch.Tensor)}
+    assert tensors["timestep"] == 0.5  # In bf16, 1000 times this and the guidance is exact.
+    return tensors | {name: tensors[name].float() for name in ("timestep", "img_ids", "txt_ids")}
 
 
 @pytest.fixture(scope="module")
-def assert_matches_diffusers(feed):
+def assert_matches_diffusers(trained_pipeline, feed):
     """As `compare` judges: no further from float64 than twice diffusers' own error in bf16."""
+    model = FluxTransformer2DModel.from_pretrained(trained_pipeline / "transformer", dtype=torch.bfloat16)
     with torch.no_grad():
-        baseline = seeded_flux()(**feed).sample
-        exact = seeded_flux().double()(**{name: x.double() for name, x in feed.items()}).sample
+        baseline = model(**feed).sample
+        exact = model.double()(**{name: x.double() for name, x in feed.items()}).sample
 
     def check(sample):
         assert relative_error(sample, exact) <= 2 * relative_error(baseline, exact) < 0.02
@@ -37,14 +43,19 @@ def assert_matches_diffusers(feed):
 
 
 @pytest.fixture
-def best_kernels(shared_bundle):
+def best_kernels(trained_bundle):
     """Each node's first choice on Hopper, in the graph's order."""
     stand_in.launches.clear()
-    nodes = fused_nodes(ir.load(shared_bundle / "model.onnx").graph)
+    nodes = fused_nodes(ir.load(trained_bundle / "model.onnx").graph)
     variants = [plan(*read_node(node), Target.of("sm_90a"))[0] for node in nodes]
     assert len(variants) == 8
     assert all("128x128" in each.name and each.shared_bytes > 2 * DEFAULT_SHARED for each in variants[1::2])
     return [each.name for each in variants]
+
+
+@pytest.fixture
+def bundle(trained_bundle, tmp_path):
+    return shutil.copytree(trained_bundle, tmp_path / "bundle")
 
 
 def launched_on(stream):
@@ -60,19 +71,19 @@ def test_through_the_tensorrt_library(monkeypatch, bundle, feed, best_kernels, a
     assert launched_on(tensorrt_on_cuda.STREAM) == best_kernels
 
 
-def test_through_orts_cuda_provider(shared_bundle, feed, best_kernels, assert_matches_diffusers, tmp_path):
-    model = ir.load(shared_bundle / "model.onnx")
+def test_through_orts_cuda_provider(trained_bundle, feed, best_kernels, assert_matches_diffusers, tmp_path):
+    model = ir.load(trained_bundle / "model.onnx")
     ort_on_cuda.store(model.graph, tmp_path)
-    assert_matches_diffusers(ort_on_cuda.run_step(model, shared_bundle, feed, tmp_path)["sample"])
+    assert_matches_diffusers(ort_on_cuda.run_step(model, trained_bundle, feed, tmp_path)["sample"])
     assert launched_on(ort_on_cuda.STREAM) == best_kernels
 
 
-def test_orts_cuda_provider_takes_every_fused_node_of_the_whole_graph(shared_bundle, tmp_path, monkeypatch):
+def test_orts_cuda_provider_takes_every_fused_node_of_the_whole_graph(trained_bundle, tmp_path, monkeypatch):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     monkeypatch.setattr(onnxruntime, "SessionOptions", lambda: options)
-    model = ir.load(shared_bundle / "model.onnx")
-    created = ort_on_cuda.open_session(model, tmp_path, shared_bundle)
+    model = ir.load(trained_bundle / "model.onnx")
+    created = ort_on_cuda.open_session(model, tmp_path, trained_bundle)
     placed = {
         node.name: part.ep_name for part in created.get_provider_graph_assignment_info() for node in part.get_nodes()
     }

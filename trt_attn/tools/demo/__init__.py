@@ -1,4 +1,4 @@
-"""Every step, on a small FLUX with seeded random weights."""
+"""Every step, on a tiny FLUX.1 that `train.py` has taught to draw coloured shapes."""
 
 import logging
 import shlex
@@ -18,33 +18,40 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats import bundle
 from trt_attn.tools.bench import step
 from trt_attn.tools.bench.step_report import StepReport
-from trt_attn.tools.demo_models import seeded_pipeline
+from trt_attn.tools.demo import pictures
 
 log = logging.getLogger(__name__)
 
-REPOSITORY = "demo-repository"
+PIPELINE = Path(__file__).with_name("pipeline")
+CHECKPOINT, REPOSITORY, PICTURES = "demo-checkpoint", "demo-repository", "demo.png"
 
 
 def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
-    """Save a small pipeline inside the bundle `output`, and take it through export, build, compare and deploy.
+    """Copy the trained pipeline into the bundle `output`, and take it through export, build, compare and deploy.
 
     Returns the comparison's report. Raises `TrtAttnError` if `output` holds other files, or TensorRT is missing.
     """
     folder = Path(output).expanduser()
     best_toolchain()  # Fail before the work if nothing can build an engine.
     with bundle.replacing(folder) as content:
-        log.info("1/5 Saving a small FLUX pipeline. Its weights are random, so its images are noise.")
-        _save_quietly(content / "demo-checkpoint")
+        log.info("1/5 Copying a tiny FLUX.1 pipeline, which was trained to draw coloured shapes.")
+        _copy_pipeline(content / CHECKPOINT)
         log.info("2/5 Exporting to %s.", folder)
-        write_bundle(Checkpoint.open(content / "demo-checkpoint"), content, final=content)
+        write_bundle(Checkpoint.open(content / CHECKPOINT), content, final=content)
     log.info("3/5 Building an engine.")
-    build(folder, size="256x256..1024x1024", batch="1..2")
+    build(folder, size="64x64..1024x1024", batch="1..2")
     log.info("4/5 Comparing with diffusers.")
     report = compare(folder)
     if report.passed:
         log.info("5/5 Writing a model repository for Triton Inference Server.")
-        deploy(folder, folder / REPOSITORY, backend="python", size="256x256..512x512")
+        deploy(folder, folder / REPOSITORY, backend="python", size="64x64..512x512")
     return report
+
+
+def draw_pictures(output: Path) -> pictures.Pictures:
+    """Draw with PyTorch and with the demo's bundle, and save the pictures in the bundle's folder."""
+    folder = output.expanduser()
+    return pictures.draw(folder / CHECKPOINT, folder, folder / PICTURES)
 
 
 def time_step(output: Path) -> StepReport:
@@ -53,18 +60,11 @@ def time_step(output: Path) -> StepReport:
     return step.run(bundle.Bundle.open(output), "256x256", device, quick=True)
 
 
-def _save_quietly(folder: Path) -> None:
-    from transformers.utils import logging as output
-
-    shown, level = output.is_progress_bar_enabled(), output.get_verbosity()
-    output.set_verbosity_error()  # It warns of image processors, which this pipeline does not have.
-    output.disable_progress_bar()
-    try:
-        seeded_pipeline().save_pretrained(folder)
-    finally:
-        output.set_verbosity(level)
-        if shown:
-            output.enable_progress_bar()
+def _copy_pipeline(folder: Path) -> None:
+    """Without permissions: an installation may be read-only, and the next run must replace the copy."""
+    for file in filter(Path.is_file, PIPELINE.rglob("*")):
+        (copy := folder / file.relative_to(PIPELINE)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def serve_command(output: Path) -> str:
