@@ -11,14 +11,14 @@ from trt_attn.ops.contract import FLOATS, resolve_precision
 from trt_attn.ops.lowering import check_promise
 
 # `P` for every block and `PATTERN=P` for some, as one string with commas or as several; or {PATTERN: P}.
-Precision = str | Sequence[str] | Mapping[str, str] | None
+Rules = str | Sequence[str] | Mapping[str, str] | None
 
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
 
 
 def checked_options(
     dtype: object,
-    precision: Precision,
+    precision: Rules,
     deterministic: bool,
     portable: bool,
     blocks: Collection[str] = (),
@@ -47,7 +47,7 @@ def promises(options: ExportOptions, block: str = "") -> dict[str, Any]:
     return {"precision": options.block_precision.get(block, options.precision), "deterministic": options.deterministic}
 
 
-def precision_rules(precision: Precision, paths: Collection[str]) -> tuple[str | None, dict[str, str]]:
+def precision_rules(precision: Rules, paths: Collection[str]) -> tuple[str | None, dict[str, str]]:
     """The general precision, and that of each path that a pattern names. A later rule overrides an earlier one."""
     if isinstance(precision, Mapping):
         precision = [f"{pattern}={value}" for pattern, value in precision.items()]

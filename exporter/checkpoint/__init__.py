@@ -126,7 +126,7 @@ def _finite(values: torch.Tensor) -> bool:
 
 def _read_headers(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[Path, dict[str, str]]]:
     """All their tensors, and each file's metadata."""
-    tensors, metadata = {}, {}
+    tensors, metadata = dict[str, Stored](), {}
     for file in files:
         own, metadata[file] = (gguf_file.read_tensors(file), {}) if gguf_file.is_gguf(file) else read_header(file)
         tensors |= own

@@ -51,7 +51,7 @@ def bfl_layer(weight, format):
 
 
 def write_single_file(path, family, layer_of, format, in_header=False, prefix="", change=None):
-    """The blocks' matrices and the last modulation, whose halves diffusers swaps, are quantised. Returns them widened."""
+    """Quantises the blocks and the last modulation, whose halves diffusers swaps. Returns them widened."""
     tensors = original_tensors(model_of(family))
     meant, listed = dict(tensors), {}
     for key, x in meant.items():
