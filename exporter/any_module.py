@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter.assembly import describe
-from trt_attn.exporter.options import Precision, precision_rules
+from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.tracing import quiet
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, Source, StageRecord
@@ -38,7 +38,7 @@ def write_bundle(
     module: nn.Module,
     example_inputs: Any,
     dynamic_shapes: Any,
-    precision: Precision,
+    precision: Rules,
     deterministic: bool,
     portable: bool,
     folder: Path,
