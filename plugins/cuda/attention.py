@@ -1,21 +1,53 @@
 """The variants of FlashAttention, in order of preference."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from trt_attn.errors import RequirementError
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import Spec
-from trt_attn.plugins.cuda.variant import Launch, Prepass, Shapes, Target, Variant, ceil_div, define, round_up, static
+from trt_attn.plugins.cuda.variant import (
+    Launch,
+    Prepass,
+    Shapes,
+    Target,
+    TensorMap,
+    Variant,
+    ceil_div,
+    define,
+    round_up,
+    static,
+)
 
 _QUANT_BLOCK_N = 128  # See fp8_format.cuh.
+# These kernels differ from another only in how their operands arrive.
+_ARITHMETIC = {"tma": "wgmma", "wgmma_sliced": "wgmma", "tma_fp8": "wgmma_fp8"}
 
 
 def variants(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     problem = _problem(op, inputs, target)
-    return _fp8(problem) if op.precision == "fp8" else [*_wgmma(problem), *_mma(problem)]
+    others = _fp8(problem) if op.precision == "fp8" else [*_wgmma(problem), *_sliced(problem), *_mma(problem)]
+    return [*_tma(problem, default_tuning(op, problem.head_dim)), *others]
+
+
+class Tuning(NamedTuple):
+    """The parameters of the persistent Hopper kernels."""
+
+    block_m: int  # queries a block: 128 or 192
+    block_n: int  # keys a tile: 64, 96, 128 or 160; in fp8 only 128
+    stages: int  # of K, and of V
+    cluster: int  # blocks that share each tile of K and V
+
+
+def default_tuning(op: FlashAttention, head_dim: int) -> Tuning:
+    return Tuning(128, 128, 2 if head_dim > 64 and op.precision != "fp8" else 4, 2)
+
+
+def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tuning) -> Variant | None:
+    """The persistent variant with those parameters, if there is one and it fits."""
+    return next(iter(_tma(_problem(op.checked(inputs), inputs, target), tuning)), None)
 
 
 def why_not_fp8(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> str | None:
@@ -39,7 +71,8 @@ def _problem(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "_Pr
         )
     heads, kv_heads = (static(op, "head count", spec.shape[2]) for spec in inputs[:2])
     mask = inputs[3].dtype if len(inputs) == 4 else None
-    return _Problem(op, inputs[0].dtype, mask, heads, kv_heads, head_dim, target)
+    key_mask = bool(mask) and not op.causal and (1, 1, *inputs[3].shape)[-2] == 1
+    return _Problem(op, inputs[0].dtype, mask, key_mask, heads, kv_heads, head_dim, target)
 
 
 class _Tile(NamedTuple):
@@ -53,6 +86,7 @@ class _Problem:
     op: FlashAttention
     dtype: str
     mask: str | None
+    key_mask: bool  # whether it is known to be the same for every query
     heads: int
     kv_heads: int
     head_dim: int
@@ -62,16 +96,21 @@ class _Problem:
     def fp32_precision(self) -> bool:
         return "fp32" in (self.op.precision, self.dtype)
 
+    @property
+    def suits_wgmma(self) -> bool:
+        return self.target.number == 90 and self.head_dim in (64, 128) and not self.fp32_precision
+
     def block_d(self, most: int) -> int:
         """Registers bound the output channels of a block, so wide heads are spread evenly over several."""
         return round_up(ceil_div(self.head_dim, ceil_div(self.head_dim, most)), 16)
 
     def variant(self, kernel: str, tile: _Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
         """The variant, if its shared memory fits."""
-        op, mask = self.op, self.mask
+        op, mask, cluster = self.op, self.mask, constants.get("kCluster", 1)
         definitions = define(
             {"T": self.dtype, "Mask": mask or "void"},
-            {"HAS_MASK": bool(mask), "MASK_IS_BOOL": mask == "bool", "HAS_LSE": bool(op.partial)},
+            {"HAS_MASK": bool(mask), "MASK_IS_BOOL": mask == "bool", "HAS_LSE": bool(op.partial)}
+            | {"HAS_CLUSTER": cluster > 1, "HAS_WORKSPACE": kernel.endswith("fp8")},
             kHeads=self.heads,
             kKvHeads=self.kv_heads,
             kHeadDim=self.head_dim,
@@ -79,6 +118,7 @@ class _Problem:
             kCausal=bool(op.causal),
             kPartial=bool(op.partial),
             kFp32Precision=self.fp32_precision,
+            kKeyMask=self.key_mask,
             kBlockM=tile.block_m,
             kBlockN=tile.block_n,
             kBlockD=tile.block_d,
@@ -86,13 +126,15 @@ class _Problem:
             **constants,
         )
         stages = f"x{constants['kStages']}" if "kStages" in constants else ""
+        stages += f"c{cluster}" if "kCluster" in constants else ""
         sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.block_m}x{tile.block_n}{stages}"
-        features = {"exact": self.fp32_precision, "causal": op.causal, f"{mask}mask": mask, "partial": op.partial}
+        masked = f"{mask}keymask" if self.key_mask else f"{mask}mask"
+        features = {"exact": self.fp32_precision, "causal": op.causal, masked: mask, "partial": op.partial}
         features["qglobal"] = not constants.get("kQInShared", True)
         name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
         launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
         prepass = quantizer(self.dtype, self.kv_heads, self.head_dim, self.target) if kernel.endswith("fp8") else None
-        file, arithmetic = f"attention_{kernel}.cu", f"{kernel}, block_n={tile.block_n}"
+        file, arithmetic = f"attention_{kernel}.cu", f"{_ARITHMETIC.get(kernel, kernel)}, block_n={tile.block_n}"
         variant = Variant(
             f"attention_{name}", file, self.target.arch, definitions, threads, shared, launch, arithmetic, prepass
         )
@@ -105,13 +147,64 @@ def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
     return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape))
 
 
+def _tma(problem: _Problem, tuning: Tuning) -> list[Variant]:
+    """Causal rows differ in length, which a fixed schedule cannot balance."""
+    op, target, head_dim, fp8 = problem.op, problem.target, problem.head_dim, problem.op.precision == "fp8"
+    if not problem.suits_wgmma or target.embedded or op.causal or (fp8 and tuning.block_n != _QUANT_BLOCK_N):
+        return []
+    block_m, block_n, stages, cluster = tuning
+    stage_bytes = block_n * (128 + head_dim if fp8 else 4 * head_dim) + 32  # with its four barriers
+    shared = stages * stage_bytes + (1 if op.partial else 2) * block_m * head_dim * 2 + 16
+    # The consumers get what the producer leaves, in multiples of 8.
+    constants = {"kStages": stages, "kCluster": cluster, "kProducerRegisters": 24 if block_m == 128 else 32}
+    tile, threads = _Tile(block_m, block_n, head_dim), 128 + 2 * block_m
+    return [
+        replace(variant, launch=partial(_tma_launch, problem, tuning), cluster=cluster, persistent=True)
+        for variant in problem.variant("tma_fp8" if fp8 else "tma", tile, threads, shared, **constants)
+    ]
+
+
+def _tma_launch(problem: _Problem, tuning: Tuning, shapes: Shapes) -> Launch:
+    (batch, queries, *_), keys, head_dim = shapes[0], shapes[1][1], problem.head_dim
+    block_m, block_n, _, cluster = tuning
+    width, pointers = problem.heads * head_dim, len(shapes)
+    if problem.op.precision == "fp8":
+        k_and_v = _quantized_maps(pointers, problem, batch, keys, cluster)
+        pointers += 1
+    else:
+        k_and_v = [_rows_map(index, problem.kv_heads * head_dim, keys, batch, block_n // cluster) for index in (1, 2)]
+    out = [] if problem.op.partial else [_rows_map(pointers, width, queries, batch, 16)]
+    # Enough blocks for every item to be split. The launcher caps them at one an SM.
+    blocks, scalars, _ = _launch(block_m * cluster, problem.heads * cluster * (block_m // 64), shapes)
+    return Launch(blocks, (*scalars, batch), (_rows_map(0, width, queries, batch, block_m), *k_and_v, *out))
+
+
+def _rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) -> TensorMap:
+    """Of a 16-bit `[batch, tokens, width]`, in boxes one swizzled panel wide."""
+    return TensorMap(tensor, 2, (width, tokens, batch), (2 * width, tokens * (2 * width)), (64, box_rows, 1), 128)
+
+
+def _quantized_maps(tensor: int, problem: _Problem, batch: Any, keys: Any, cluster: int) -> list[TensorMap]:
+    """Of K, and of the transposed V, in each QuantizedKv."""
+    _, count, words = records_shape(problem.kv_heads, problem.head_dim, [(batch, keys)])
+    dim, size = problem.head_dim, _QUANT_BLOCK_N
+    return [
+        TensorMap(tensor, 1, (width, rows, count * batch), (width, 4 * words), (128, rows // cluster, 1), 128, offset)
+        for width, rows, offset in ((dim, size, 0), (size, dim, size * dim))
+    ]
+
+
 def _mma(problem: _Problem) -> Iterator[Variant]:
     block_d = problem.block_d(128 if problem.fp32_precision else 256)  # The fp32 path keeps two copies of the output.
     if problem.dtype == "fp32":
         shapes = [(64, 16)]  # Splitting the operands takes the registers that more keys would need.
-    elif problem.fp32_precision or problem.mask or block_d > 128:
+    elif problem.fp32_precision or (problem.mask and not problem.key_mask) or block_d > 128:
         shapes = [(64, 32), (64, 16)]
-    elif block_d > 96 and (problem.op.causal or problem.target.number not in (80, 90)):
+    elif problem.key_mask and problem.op.deterministic:
+        shapes = [(128, 32), (64, 32)]  # The same bits as where the mask's shape is not known.
+    elif block_d > 96 and (
+        problem.op.causal or problem.mask not in (None, "bool") or problem.target.number not in (80, 90)
+    ):
         shapes = [(128, 32), (64, 64)]  # 128 x 64 would spill, or leave room for only one block on an SM.
     else:
         shapes = [(128, 64), (128, 32), (64, 64)]  # Two row tiles a warp halve the reads of K and V.
@@ -123,19 +216,27 @@ def _mma(problem: _Problem) -> Iterator[Variant]:
 
 
 def _wgmma(problem: _Problem) -> list[Variant]:
-    if problem.target.number != 90 or problem.head_dim not in (64, 128) or problem.fp32_precision:
+    if not problem.suits_wgmma:
         return []
     # A mask's loads need registers. The short tiles are for launchers that have only 48 KB.
     lengths = (128, 64, 32)[bool(problem.mask) : 2 + (problem.head_dim == 128)]
     tiles = {_Tile(128, keys, problem.head_dim): 4 * keys * problem.head_dim for keys in lengths}
-    return _staged(problem, "wgmma", tiles)
+    return _staged(replace(problem, key_mask=False), "wgmma", tiles)
+
+
+def _sliced(problem: _Problem) -> list[Variant]:
+    if not (problem.suits_wgmma and problem.op.deterministic):
+        return []
+    return problem.variant("wgmma_sliced", _Tile(128, 128, problem.head_dim), 256, 48 * 1024)
 
 
 def _fp8(problem: _Problem) -> list[Variant]:
     block_d = round_up(problem.block_d(128), 64 if problem.target.number == 90 else 16)
     tiles_bytes = _QUANT_BLOCK_N * (round_up(problem.head_dim, 128) + block_d)
     if problem.target.number == 90:
-        return _staged(problem, "wgmma_fp8", {_Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes})
+        return _staged(
+            replace(problem, key_mask=False), "wgmma_fp8", {_Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes}
+        )
     return problem.variant("mma_fp8", _Tile(64, _QUANT_BLOCK_N, block_d), 128, tiles_bytes)
 
 
@@ -144,7 +245,9 @@ def _staged(problem: _Problem, kernel: str, tiles: dict[_Tile, int]) -> list[Var
     found: dict[_Tile, list[Variant]] = {}
     for stages in (2, 1):
         for tile, size in tiles.items():  # A stage also has four 8-byte barriers.
-            if fitting := problem.variant(kernel, tile, 384, stages * (size + 32), kStages=stages):
+            if fitting := problem.variant(
+                kernel, tile, 384, stages * (size + 32), kStages=stages, kProducerRegisters=40
+            ):
                 found.setdefault(tile, fitting)
     return [variant for (variant,) in found.values()]
 

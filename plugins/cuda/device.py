@@ -43,6 +43,28 @@ def default_archs() -> list[str]:
     return list(dict.fromkeys(gpu.arch for gpu in gpus())) or ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
 
+def resident_blocks(index: int, function: int, threads: int, shared_bytes: int, cluster: int) -> int:
+    """The size of a persistent grid: one block an SM. A cluster cannot span two GPCs, so some SMs may be left over."""
+    count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+    sms = _checked(driver.cuDeviceGetAttribute(count, _checked(driver.cuDeviceGet(index))))
+    if cluster == 1:
+        return sms
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    clusters = min(_checked(driver.cuOccupancyMaxActiveClusters(driver.CUfunction(function), config)), sms // cluster)
+    if not clusters:
+        raise RequirementError(
+            f"GPU {index} has no room for a cluster of {cluster} blocks. Give this process more SMs."
+        )
+    return clusters * cluster
+
+
+def has_context() -> bool:
+    """Whether this thread has a current CUDA context."""
+    return bool(int(_checked(driver.cuCtxGetCurrent())))
+
+
 def _describe(index: int) -> Gpu:
     device, attribute = _checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
     major = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))

@@ -1,14 +1,17 @@
 """Launches a variant through CuPy, on the caller's stream."""
 
+import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trt_attn.errors import InputError, import_extra
+from trt_attn.plugins.cuda import trial
 from trt_attn.plugins.cuda.compiler import compile_variant
-from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Launch, Variant
+from trt_attn.plugins.cuda.device import has_context, resident_blocks
+from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Launch, TensorMap, Variant
 
 ALIGNMENT = 16
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -35,17 +38,35 @@ def _function(variant: Variant, device: int) -> Any:
     return function
 
 
+@cache
+def _resident_blocks(variant: Variant, device: int) -> int:
+    function = _function(variant, device).ptr
+    return resident_blocks(device, function, variant.threads, variant.shared_bytes, variant.cluster)
+
+
+@lru_cache(maxsize=4096)
+def _encoded(layout: TensorMap, address: int, device: int) -> np.ndarray:
+    """CuPy passes an array of one element by value."""
+    if not has_context():  # CuPy would make one current only at the launch.
+        _cupy().cuda.runtime.setDevice(device)
+    encoded = trial.encode_tensor_map(address, *layout[1:])
+    return np.frombuffer(ctypes.string_at(encoded.getPtr(), 128), "V128")
+
+
 def launch(
     variant: Variant, size: Launch, inputs: Sequence[int], outputs: Sequence[int], device: int, stream: int
 ) -> None:
     """Launch one kernel. `inputs` and `outputs` are the addresses of contiguous tensors on `device`."""
-    blocks, scalars, _ = size
+    blocks, scalars, tensor_maps = size
     if not blocks:
         return
     if max(blocks, *scalars) >= 2**31 - 1024:
         raise InputError(f"{variant.name} would need {blocks} blocks for sizes {scalars}; split the batch.")
     if any(address % ALIGNMENT for address in (*inputs, *outputs)):
         raise InputError(f"{variant.name} got a tensor that is not aligned to {ALIGNMENT} bytes; pass a copy of it.")
-    arguments = (*map(np.uint64, inputs), *map(np.int32, scalars), *map(np.uint64, outputs))
+    arguments: tuple[Any, ...] = (*map(np.uint64, inputs), *map(np.int32, scalars), *map(np.uint64, outputs))
     with _cupy().cuda.Device(device):
+        if variant.persistent:
+            blocks = min(blocks, _resident_blocks(variant, device))
+        arguments += tuple(_encoded(each, (*inputs, *outputs)[each.tensor], device) for each in tensor_maps)
         _function(variant, device)((blocks,), (variant.threads,), arguments, variant.shared_bytes, _Stream(stream))

@@ -85,10 +85,12 @@ def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | N
     launches = steps(
         variant, [x.shape for x in inputs], range(len(inputs)), wanted, lambda words: add_buffer(4 * words)
     )
-    work = [
-        (compiler.compile_variant(k).cubin, k.name, blocks, k.threads, k.shared_bytes, list(reads), scalars, writes)
-        for k, (blocks, scalars, _), reads, writes in launches
-    ]
+    work: list[trial.Step] = []
+    for kernel, (blocks, scalars, maps), reads, writes in launches:
+        if kernel.persistent:  # Too few blocks, so that some take a second tile. csrc/core/cuda_launcher.cc agrees.
+            blocks = max(1, blocks // kernel.cluster * 3 // 8) * kernel.cluster
+        function = compiler.compile_variant(kernel).cubin, kernel.name, blocks, kernel.threads, kernel.shared_bytes
+        work.append((*function, list(reads), scalars, writes, list(map(tuple, maps))))
     try:
         results = _run_apart(gpu.index, buffers, work, wanted)
     except trial.NoContext as error:

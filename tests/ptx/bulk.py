@@ -4,6 +4,7 @@ A load is counted at its mbarrier as soon as it is issued, but lands only when t
 expects too few bytes ends without some of its data, and one that expects too many never ends.
 """
 
+import struct
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,8 @@ from tests.ptx.decode import PARAMETERS, address, opcode, source
 from tests.ptx.memory import SharedMemory, Trap, swizzled
 from tests.ptx.sync import mbarrier
 from tests.ptx.transfers import complete
+
+_LAYOUT = struct.Struct("<Q3I10Q5I8x")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,20 @@ class TiledMap:
             raise Trap(f"a tensor map needs {broken[0]}: {self}")
         if self.swizzle > line or self.sizes[0] * self.element_bytes % 16:
             raise Trap("not modelled: lines shorter than the swizzle's span, or a tensor that ends within 16 bytes")
+
+    def __bytes__(self):
+        """The real layout is secret. This one serves the stand-ins for the driver."""
+        axes = [value for part in (self.sizes, self.strides, self.box) for value in (*part, 0, 0, 0, 0, 0)[:5]]
+        return _LAYOUT.pack(self.address, self.element_bytes, self.swizzle, len(self.sizes), *axes)
+
+    @classmethod
+    def from_bytes(cls, data, relocate):
+        """`relocate` turns the address that was encoded into the interpreter's."""
+        address, element_bytes, swizzle, rank, *axes = _LAYOUT.unpack(data)
+        sizes, strides, box = (
+            tuple(axes[start : start + count]) for start, count in ((0, rank), (5, rank - 1), (10, rank))
+        )
+        return cls(relocate(address), element_bytes, sizes, strides, box, swizzle) if rank else cls()
 
     def chunks(self, corner):
         """The address of each 16 bytes of the box at `corner`, in order, and whether they lie within the tensor."""

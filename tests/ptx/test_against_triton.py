@@ -13,6 +13,7 @@ from tests.cases import attention as attention_case
 from tests.ptx import GlobalMemory, Program, tensor
 from tests.ptx.parser import parse
 from tests.ptx.tensors import arguments
+from tests.ptx.test_tma import FIXTURES as TMA_FIXTURES
 from trt_attn.plugins.cuda.compiler import compile_variant
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
@@ -78,14 +79,16 @@ def test_the_fixtures_cover_our_kernels_layouts_and_asynchronous_instructions(ar
         for each in parse(ptx).instructions:
             if each.opcode.startswith("wgmma.mma"):
                 yield re.sub(r"n\d+k", "k", each.opcode), isinstance(each.operands[1], list), *each.operands[4:]
-            elif re.match(r"w?g?mma|ldmatrix|cp\.async|mbarrier|fence|setmaxnreg", each.opcode):
-                yield each.opcode.replace("::cta", "")
+            elif re.match(
+                r"w?g?mma|(ld|st)matrix|elect|mapa|barrier.cluster|cp\.async|mbarrier|fence|setmaxnreg", each.opcode
+            ):
+                yield re.sub(r"::cta|\.\dd|\.tile|\.L2::cache_hint", "", each.opcode)
 
     cases = [attention_case(dtype, precision=each) for dtype in ("bf16", "fp16", "fp32") for each in (None, "fp8")]
-    kernels = [plan(case.op, case.specs, Target.of(arch))[0] for case in cases]
+    kernels = [plan(case.op, case.specs, Target.of(arch, aot))[0] for aot in (False, True) for case in cases]
     ours = {form for kernel in kernels for form in forms(compile_variant(kernel).ptx)}
     assert len(ours) > 5
-    assert not ours - {form for fixture in FIXTURES.values() for form in forms(fixture["ptx"])}
+    assert not ours - {form for fixture in (FIXTURES | TMA_FIXTURES).values() for form in forms(fixture["ptx"])}
 
 
 @pytest.mark.parametrize("layout", ["left_matrix", "right_matrix"])

@@ -85,7 +85,7 @@ LoadedVariant::LoadedVariant(const StoredVariant& stored, const CubinSource& cub
 }
 
 void LoadedVariant::Launch(const Tensors& inputs, const Tensors& outputs, cuda::Address workspace,
-                           cuda::Handle stream) const {
+                           cuda::Handle stream, bool crowded) const {
   std::vector<cuda::Address> pointers;
   for (const Tensors* side : {&inputs, &outputs})
     for (const Tensor& tensor : *side) pointers.push_back(reinterpret_cast<cuda::Address>(tensor.data));
@@ -95,8 +95,10 @@ void LoadedVariant::Launch(const Tensors& inputs, const Tensors& outputs, cuda::
 
   for (size_t index = 0; index < kernels_.size(); ++index) {
     const StoredKernel& kernel = stored_.kernels[index];
-    const int32_t blocks = std::min(Int32(kernel.blocks(inputs)), kernels_[index].max_blocks);
+    int32_t blocks = Int32(kernel.blocks(inputs));
     if (!blocks) continue;
+    if (crowded && kernel.persistent) blocks = std::max(1u, blocks / kernel.cluster * 3 / 8) * kernel.cluster;
+    blocks = std::min(blocks, kernels_[index].max_blocks);
     std::vector<int32_t> scalars(kernel.arguments.size());
     std::vector<cuda::TensorMap> maps;
     std::vector<void*> arguments;

@@ -21,7 +21,9 @@ class LoadedVariant {
   const StoredVariant& stored() const { return stored_; }
 
   // `workspace` has stored().WorkspaceBytes(inputs). Nothing is allocated or awaited, so a stream may be capturing.
-  void Launch(const Tensors& inputs, const Tensors& outputs, cuda::Address workspace, cuda::Handle stream) const;
+  // For a self-check, a `crowded` persistent grid has so few blocks that some take a second tile.
+  void Launch(const Tensors& inputs, const Tensors& outputs, cuda::Address workspace, cuda::Handle stream,
+              bool crowded = false) const;
 
  private:
   struct Kernel {

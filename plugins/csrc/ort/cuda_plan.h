@@ -15,9 +15,9 @@ struct CudaPlan {
   LaunchFile file;
   LoadedVariant variant;
 
-  void Launch(const Tensors& inputs, const Tensors& outputs, cuda::Handle stream) const {
+  void Launch(const Tensors& inputs, const Tensors& outputs, cuda::Handle stream, bool crowded = false) const {
     const cuda::Buffer workspace(variant.stored().WorkspaceBytes(inputs), stream);
-    variant.Launch(inputs, outputs, workspace.address(), stream);
+    variant.Launch(inputs, outputs, workspace.address(), stream, crowded);
   }
 };
 

@@ -31,13 +31,17 @@ struct Pair {
   void Upload() const { cuda::driver().Upload(buffer.address(), bytes.data(), bytes.size()); }
   void Download() { cuda::driver().Download(bytes.data(), buffer.address(), bytes.size()); }
 
-  void Randomise(std::mt19937& generator, int gain) {
+  void Randomise(std::mt19937& generator, int gain, bool is_mask) {
     std::vector<float> values(Count(host));
     std::normal_distribution<float> normal;
     for (float& value : values) value = normal(generator);
     for (size_t i = 0; gain != 1 && i < values.size(); ++i) {
       const int64_t key = i / (host.shape.at(2) * host.shape.at(3)) % host.shape[1];
       if (key >= 300 && (key - 300) % 40 == 0) values[i] *= gain;
+    }
+    for (size_t i = 0; is_mask && !host.shape.empty() && i < values.size(); ++i) {  // as FlashAttention.sample_inputs
+      const int64_t key = i % host.shape.back();
+      if (key < 256) values[i] = key < 128 ? 0 : -INFINITY;
     }
     if (host.dtype != DType::kBool) WriteRow(host, 0, values.size(), values.data());
     else std::transform(values.begin(), values.end(), bytes.begin(), [](float value) { return value > -1; });
@@ -69,14 +73,15 @@ Tensors Side(const std::deque<Pair>& pairs, Tensor Pair::*side) {
 
 void SelfCheck(const CudaPlan& plan, const Reference& reference) {
   const LaunchFile& file = plan.file;
+  const bool is_attention = file.node.rfind("FlashAttention ", 0) == 0;
   std::mt19937 generator;
   std::deque<Pair> inputs, outputs;
   for (const Tensor& like : reference.outputs(file.sample)) outputs.emplace_back(like).Upload();
   for (size_t index = 0; index < file.sample.size(); ++index) {
-    inputs.emplace_back(file.sample[index]).Randomise(generator, file.gains[index]);
+    inputs.emplace_back(file.sample[index]).Randomise(generator, file.gains[index], is_attention && index == 3);
     inputs.back().Upload();
   }
-  plan.Launch(Side(inputs, &Pair::device), Side(outputs, &Pair::device), nullptr);
+  plan.Launch(Side(inputs, &Pair::device), Side(outputs, &Pair::device), nullptr, true);
   reference.run(Side(inputs, &Pair::host), Side(outputs, &Pair::host));
 
   for (size_t index = 0; index < outputs.size(); ++index) {

@@ -1,7 +1,7 @@
 // What the attention kernels share: their arguments, a block's share of the work, masking, online softmax and output.
 //
 // The variant defines T, Mask (void if none), kHeads, kKvHeads, kHeadDim, kScale, kCausal, kPartial, kFp32Precision
-// (precision=fp32), kBlockM (queries a block), kBlockN (keys a tile) and kBlockD (output channels a block).
+// (precision=fp32), kKeyMask (see MaskView), kBlockM (queries a block), kBlockN (keys a tile) and kBlockD (output channels a block).
 #pragma once
 
 #include "tiles.cuh"
@@ -10,11 +10,11 @@
 #if HAS_MASK
 #define MASK_INPUT const Mask *__restrict__ mask,
 #define MASK_SHAPE int mask_batch, int mask_heads, int mask_rows, int mask_keys,
-#define MASK_VIEW MaskView(mask, mask_batch, mask_heads, mask_rows, mask_keys, block)
+#define MASK_VIEW(block) MaskView(mask, mask_batch, mask_heads, mask_rows, mask_keys, block)
 #else
 #define MASK_INPUT
 #define MASK_SHAPE
-#define MASK_VIEW MaskView()
+#define MASK_VIEW(block) MaskView()
 #endif
 #if HAS_LSE
 using Out = fp32;
@@ -33,6 +33,10 @@ constexpr int kHeadDimSplits = ceil_div(kHeadDim, kBlockD);
 struct Block {
   int queries, keys, batch, head, first_row, first_column;
 
+  DEVICE Block(int queries, int keys, int batch, int head, int first_row)
+      : queries(queries), keys(keys), batch(batch), head(head), first_row(first_row), first_column(0) {}
+
+  // That of blockIdx.x.
   DEVICE Block(int queries, int keys) : queries(queries), keys(keys) {
     const u32 number = read_block_index(), tiles = ceil_div(queries, kBlockM);
     const u32 index = number / kHeadDimSplits, tile = index % tiles;
@@ -72,6 +76,13 @@ struct BoolConstant {
 constexpr bool kAdditive = !kSame<Mask, void> && !kSame<Mask, bool>;
 constexpr bool kScaleFirst = kFp32Precision || kAdditive || kScale < 0;
 
+// Kernels that must give the same bits may not leave it to the compiler whether this fuses with what follows.
+DEVICE float scaled(float score, float scale) {
+  return !kScaleFirst ? score : kFp32Precision && !HAS_MASK ? score * scale : __fmul_rn(score, scale);
+}
+
+// With kKeyMask every row has the same mask. Its keys are then taken in runs: those that it leaves alone go through the
+// loop that has no mask, and tiles that it hides are never loaded.
 struct MaskView {
 #if HAS_MASK
   const Mask* origin;
@@ -79,20 +90,63 @@ struct MaskView {
 
   DEVICE MaskView(const Mask* mask, int batch, int heads, int rows, int keys, const Block& block)
       : origin(mask + (i64(min(block.batch, batch - 1)) * heads + min(block.head, heads - 1)) * rows * keys),
-        rows(rows), keys(keys) {}
+        rows(kKeyMask ? 1 : rows), keys(keys) {}
 
   // Clamping serves both broadcasting and ragged edges.
-  DEVICE float apply(float score, u32 row, u32 key) const {
-    const auto value = origin[u64(min(row, rows - 1)) * keys + min(key, keys - 1)];
+  DEVICE Mask at(u32 row, u32 key) const { return origin[u64(min(row, rows - 1)) * keys + min(key, keys - 1)]; }
+
+  DEVICE float apply(float score, float scale, u32 row, u32 key) const {
 #if MASK_IS_BOOL
-    return value ? score : -infinity();
+    return at(row, key) ? scaled(score, scale) : -infinity();
 #else
-    return score + to_float(value);
+    return fmaf(score, scale, to_float(at(row, key)));
 #endif
   }
+
+  // The first key from `key` on that is not left alone (or with kHidden, not hidden), or else `end`. By a whole warp.
+  template <bool kHidden>
+  DEVICE int end_of_run(int key, int end) const {
+    constexpr int kAtOnce = 16 / sizeof(Mask);
+    constexpr u32 kMinusInfinity = kSame<Mask, fp32> ? 0xff800000 : kSame<Mask, bf16> ? 0xff80ff80 : 0xfc00fc00;
+    constexpr u32 kWord = kAdditive ? kHidden * kMinusInfinity : !kHidden * 0x01010101;
+    const auto first_lane = [](u32 votes) { return __popc(~votes & votes - 1); };
+    const int lane = read_thread_index() % 32;
+    while (key < end) {
+#if MASK_IS_BOOL
+      const bool inside = at(0, key + lane) != kHidden;
 #else
-  DEVICE float apply(float score, u32, u32) const { return score; }
+      const bool inside = to_float(at(0, key + lane)) == (kHidden ? -infinity() : 0);
 #endif
+      if (const u32 stops = __ballot_sync(~0u, !inside)) return min(key + first_lane(stops), end);
+      // Then 16 aligned bytes a lane, up to the first that are not all alike.
+      key += 32 - u32(u64(origin + key) % 16 / sizeof(Mask));
+      for (u32 stops = 0; !stops; key += first_lane(stops) * kAtOnce) {
+        uint4 words = {~kWord};
+        if (key + (lane + 1) * kAtOnce <= keys) words = *reinterpret_cast<const uint4*>(origin + key + lane * kAtOnce);
+        stops = __ballot_sync(~0u, (words.x ^ kWord) | (words.y ^ kWord) | (words.z ^ kWord) | (words.w ^ kWord));
+      }
+    }
+    return end;
+  }
+#else
+  DEVICE float apply(float score, float scale, u32, u32) const { return scaled(score, scale); }
+  template <bool kHidden>
+  DEVICE int end_of_run(int key, int end) const { return kHidden ? key : end; }
+#endif
+
+  // The first tile, from the one at `key` on, that has a visible key. At or past the end if none has.
+  DEVICE int next_tile(int key, const Block& block) const {
+    if constexpr (kKeyMask) {
+      const int visible = end_of_run<true>(key, block.keys);
+      key = visible < block.keys ? visible - u32(visible) % kBlockN : block.keys;
+    }
+    return key;
+  }
+
+  // The keys from `key` up to this need only apply_masks<false>.
+  DEVICE int unmasked_until(int key, const Block& block) const {
+    return kKeyMask ? end_of_run<false>(key, block.keys) : block.unmasked_keys();
+  }
 };
 
 // What turns a raw product into a score, for a lane's two rows. In 8 bits it includes the operands' own scales.
@@ -101,16 +155,39 @@ struct RowScale {
 };
 
 // Applies the masks to the raw scores of rows [first_row, +16) and keys [first_key, +kBlockN). Only with kCheckBounds
-// may some of those keys lie past the end, or past the causal diagonal.
+// may some of those keys lie past the end or the causal diagonal, or be touched by a key mask.
 template <bool kCheckBounds>
 DEVICE void apply_masks(Accumulator<kBlockN>& scores, const Block& block, const MaskView& mask, int first_row,
                         int first_key, RowScale scale = {}) {
   const int row = first_row + lane_index() / 4, key = first_key + lane_index() % 4 * 2;
-  scores.each([&](float& score, int half, int column) {
-    score = mask.apply(kScaleFirst ? score * scale.of[half] : score, row + 8 * half, key + column);
-    const int end = kCausal ? min(block.keys, row + 8 * half + 1) : block.keys;
-    if (kCheckBounds && column >= end - key) score = -infinity();
-  });
+  if constexpr (kKeyMask && !kCheckBounds) {
+    scores.each([&](float& score, int half, int) { score = scaled(score, scale.of[half]); });
+#if MASK_IS_BOOL
+  } else if constexpr (kKeyMask) {  // A bit for each key takes fewer registers than a load for each column.
+    u32 visible[ceil_div(kBlockN, 32)];
+    UNROLL for (int i = 0; i < ceil_div(kBlockN, 32); ++i) {
+      const int own = first_key + 32 * i + lane_index();
+      visible[i] = __ballot_sync(~0u, mask.at(0, own) & own < block.keys) >> lane_index() % 4 * 2;
+    }
+    scores.each([&](float& score, int half, int column) {
+      score = visible[column / 32] >> column % 32 & 1 ? scaled(score, scale.of[half]) : -infinity();
+    });
+#endif
+  } else {
+    const auto apply = [&](float& score, int half, int column) {
+      score = mask.apply(score, scale.of[half], row + 8 * half, key + column);
+      const int end = kCausal ? min(block.keys, row + 8 * half + 1) : block.keys;
+      if (kCheckBounds && column >= end - key) score = -infinity();
+    };
+    if constexpr (HAS_MASK && kCheckBounds && kBlockN > 64) {  // The branches stop ptxas from hoisting loads until it spills.
+      UNROLL for (int group = 0; group < scores.kGroups; group += 4) {
+        if (first_key + 8 * group < block.keys) scores.each(apply, group, group + 4);
+        else scores.each([](float& score, int, int) { score = -infinity(); }, group, group + 4);
+      }
+    } else {
+      scores.each(apply);
+    }
+  }
 }
 
 // The running maximum and sum of a lane's two rows.
@@ -136,28 +213,34 @@ struct OnlineSoftmax {
     UNROLL for (int half = 0; half < 2; ++half)
       if (!kScaleFirst) tile_max[half] = __fmul_rn(tile_max[half], scale.of[half] * kLog2e);
     const auto exceeds = [&](int half) { return tile_max[half] - row_max[half] > kRescaleThreshold / kToLog2; };
-    if (kRescaleThreshold && !__any_sync(~0u, exceeds(0) | exceeds(1))) return false;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      tile_max[half] = warp_reduce_max<4>(tile_max[half]);
-      const float next = exceeds(half) ? tile_max[half] : row_max[half];
-      correction[half] = exp2_fast((row_max[half] - next) * kToLog2);
-      row_max[half] = next, row_sum[half] *= correction[half];
-      if constexpr (kPerTileMax) {
-        tile_max[half] = fmaxf(tile_max[half], kLowest);
-        tile_scale[half] = exp2_fast((tile_max[half] - next) * kToLog2);
+    const bool rising = !kRescaleThreshold || __any_sync(~0u, exceeds(0) | exceeds(1));
+    if (!kPerTileMax && !rising) return false;
+    UNROLL for (int half = 0; half < 2; ++half) tile_max[half] = warp_reduce_max<4>(tile_max[half]);
+    if (rising) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const float next = exceeds(half) ? tile_max[half] : row_max[half];
+        correction[half] = exp2_fast((row_max[half] - next) * kToLog2);
+        row_max[half] = next, row_sum[half] *= correction[half];
       }
     }
-    return true;
+    if constexpr (kPerTileMax) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        tile_max[half] = fmaxf(tile_max[half], kLowest);
+        tile_scale[half] = exp2_fast((tile_max[half] - row_max[half]) * kToLog2);
+      }
+    }
+    return rising;
   }
 
   DEVICE void rescale(Accumulator<kBlockD>& output) const {
     output.map_pairs([&](float2 pair, int half, int) { return times(pair, correction[half]); });
   }
 
-  // PingPongBarrier those scores into P.
-  DEVICE void exponentiate(Accumulator<kBlockN>& scores, RowScale scale = {}) {
+  // Turns those scores into P, and calls `midway` when half of them are done.
+  template <class Midway>
+  DEVICE void exponentiate(Accumulator<kBlockN>& scores, RowScale scale, Midway midway) {
     float2 sum[2] = {};
-    scores.map_pairs([&](float2 pair, int half, int group) {
+    const auto to_p = [&](float2 pair, int half, int group) {
       const float shift = kPerTileMax ? tile_max[half] : row_max[half];
       const float offset = kMaxOffset ? kMaxOffset - shift : -shift;
       const float2 exponent = kScaleFirst ? times(add(pair, {-shift, -shift}), kLog2e)
@@ -166,20 +249,29 @@ struct OnlineSoftmax {
       if constexpr (kScaleFirst && kMaxOffset) pair = times(pair, kOffsetGain);
       sum[half] = group ? add(sum[half], pair) : pair;
       return pair;
-    });
+    };
+    scores.map_pairs(to_p, 0, scores.kGroups / 2);
+    midway();
+    scores.map_pairs(to_p, scores.kGroups / 2);
     UNROLL for (int half = 0; half < 2; ++half)
       row_sum[half] = fmaf(sum[half].x + sum[half].y, tile_scale[half], row_sum[half]);
   }
+  DEVICE void exponentiate(Accumulator<kBlockN>& scores, RowScale scale = {}) { exponentiate(scores, scale, [] {}); }
 
-  // Normalises the block's rows [own_row, +16) and writes them, in whole 32-byte sectors.
-  DEVICE void store(Accumulator<kBlockD>& output, int queries, int local_row, Out* out, float* lse) const {
-    const Block block(queries, 0);  // recomputed, so that it holds no registers through the main loop
+  // What normalises a row whose probabilities add up to `sum`.
+  DEVICE float normaliser(int half, float sum) const {
+    // Past 2^24 the folded scale's rounding moves P out of its type's range. That must not pass for a result.
+    const bool too_large = !kScaleFirst && fabsf(row_max[half]) > 0x1p24f && row_max[half] != kLowest;
+    return too_large ? 0 * infinity() : sum == 0 ? 0 : 1 / sum;
+  }
+
+  // Normalises the block's rows [local_row, +16) and writes them, in whole 32-byte sectors. Callers work `block` out
+  // afresh, so that it holds no registers through the main loop.
+  DEVICE void store(Accumulator<kBlockD>& output, const Block& block, int local_row, Out* out, float* lse) const {
     const int first_row = block.first_row + local_row, lane = read_thread_index() % 32, quad_lane = lane % 4;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
-      // Past 2^24 the folded scale's rounding moves P out of its type's range. That must not pass for a result.
-      const bool too_large = !kScaleFirst && fabsf(row_max[half]) > 0x1p24f && row_max[half] != kLowest;
-      const float sum = warp_reduce_sum<4>(row_sum[half]), factor = too_large ? 0 * infinity() : sum == 0 ? 0 : 1 / sum;
+      const float sum = warp_reduce_sum<4>(row_sum[half]), factor = normaliser(half, sum);
       Out* target = out + block.q_offset(row) + block.first_column;
       const int columns = row < block.queries ? kHeadDim - block.first_column : 0;
       UNROLL for (int g = 0; g < output.kGroups; g += 2) {

@@ -44,28 +44,32 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v, MASK_INPUT int queries, int keys,
        MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
-  const MaskView masks = MASK_VIEW;
+  // A key mask is seldom read, so its address is worked out afresh and holds no registers through the main loop.
+  const auto masks = [&](bool afresh = true) { return MASK_VIEW(kKeyMask && afresh ? Block(queries, keys) : block); };
   const KTile k_tile{shared_memory()};
   const VTile v_tile{k_tile.base + KTile::kBytes};
   const QTile q_tile{v_tile.base + VTile::kBytes};
   const int warp_row = threadIdx.x / 32 * kMmaTilesM * 16, first_row = block.first_row + warp_row;
   const int end = block.visible_keys(), v_chunks = kHeadChunks - block.first_column / kPerChunk;
+  int first_key = masks().next_tile(0, block);
   k += block.kv_offset();
   v += block.kv_offset() + block.first_column;
+  // The pointers step from tile to tile, unless a key mask makes them jump. The other way round, both spill.
+  constexpr i64 kKeyStride = kKvHeads * kHeadDim;
+  const auto at = [](const T* rows, int key) { return kKeyMask ? rows + key * kKeyStride : rows; };
 
   if constexpr (kQInShared)
     q_tile.copy_async<kThreads, kQPitch>(q + block.q_offset(block.first_row), queries - block.first_row, kHeadChunks);
-  k_tile.copy_async<kThreads, kKvPitch>(k, end, kHeadChunks);
+  k_tile.copy_async<kThreads, kKvPitch>(at(k, first_key), end - first_key, kHeadChunks);
   cp_async_commit();
 
   Softmax softmax[kMmaTilesM];
   Accumulator<kBlockD> output[kMmaTilesM] = {};
-  int first_key = 0;
   const auto step = [&](auto check_bounds) {  // Away from the edge, this tile and the next are whole.
     constexpr bool kCheckBounds = decltype(check_bounds)::value;
     cp_async_wait_all();  // K
     __syncthreads();    // K is visible, and V is free
-    v_tile.copy_async<kThreads, kKvPitch>(v, kCheckBounds ? end - first_key : kBlockN, v_chunks);
+    v_tile.copy_async<kThreads, kKvPitch>(at(v, first_key), kCheckBounds ? end - first_key : kBlockN, v_chunks);
     cp_async_commit();
 
     Accumulator<kBlockN> scores[kMmaTilesM] = {};
@@ -84,14 +88,16 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
       }
     }
 
+    const int next = kCheckBounds ? masks().next_tile(first_key + kBlockN, block) : first_key + kBlockN;
     cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
-    k += i64(kBlockN) * kKvHeads * kHeadDim, v += i64(kBlockN) * kKvHeads * kHeadDim;
-    k_tile.copy_async<kThreads, kKvPitch>(k, kCheckBounds ? end - first_key - kBlockN : kBlockN, kHeadChunks);
+    if constexpr (!kKeyMask) k += kBlockN * kKeyStride, v += kBlockN * kKeyStride;
+    k_tile.copy_async<kThreads, kKvPitch>(at(k, next), kCheckBounds ? end - next : kBlockN, kHeadChunks);
     cp_async_commit();
 
+    const MaskView mask = masks(kCheckBounds);
     UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
-      apply_masks<kCheckBounds>(scores[t], block, masks, first_row + 16 * t, first_key);
+      apply_masks<kCheckBounds>(scores[t], block, mask, first_row + 16 * t, first_key);
       if (softmax[t].update_max(scores[t]) && kTerms == 1) softmax[t].rescale(output[t]);
     }
     UNROLL for (int t = 0; t < kMmaTilesM; ++t) softmax[t].exponentiate(scores[t]);
@@ -103,12 +109,20 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
     } else {
       gemm_pv(output, scores, v_tile);
     }
-    first_key += kBlockN;
+    first_key = next;
   };
-  _Pragma("unroll 1") while (first_key + 2 * kBlockN <= block.unmasked_keys()) step(BoolConstant<false>());
-  _Pragma("unroll 1") while (first_key < end) step(BoolConstant<true>());
+  if constexpr (kKeyMask) {
+    _Pragma("unroll 1") while (first_key < end) {
+      const int unmasked = masks().unmasked_until(first_key, block);
+      _Pragma("unroll 1") while (first_key + 2 * kBlockN <= unmasked) step(BoolConstant<false>());
+      step(BoolConstant<true>());
+    }
+  } else {
+    _Pragma("unroll 1") while (first_key + 2 * kBlockN <= block.unmasked_keys()) step(BoolConstant<false>());
+    _Pragma("unroll 1") while (first_key < end) step(BoolConstant<true>());
+  }
   cp_async_wait_all();  // the last one only writes zeros, but must not outlive the block
 
   UNROLL for (int t = 0; t < kMmaTilesM; ++t)
-    softmax[t].store(output[t], queries, (read_thread_index() / 32 * kMmaTilesM + t) * 16, out, LSE);
+    softmax[t].store(output[t], Block(queries, 0), (read_thread_index() / 32 * kMmaTilesM + t) * 16, out, LSE);
 }

@@ -23,18 +23,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const QuantizedKv* __restrict__ kv_tiles,
        int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
-  const MaskView masks = MASK_VIEW;
+  const MaskView masks = MASK_VIEW(block);
   const KTile k_tile{shared_memory()};
   const VTile v_tile{k_tile.base + KTile::kBytes};
   const int first_row = block.first_row + threadIdx.x / 32 * 16, end = block.visible_keys();
-  const QuantizedKv* kv_tile = first_kv_tile(kv_tiles, block);
+  int first_key = masks.next_tile(0, block), unmasked = masks.unmasked_until(first_key, block);
+  const QuantizedKv* kv_tile = first_kv_tile(kv_tiles, block) + u32(first_key) / kBlockN;
 
-  if (end > 0) copy_keys<kThreads>(k_tile, *kv_tile);
+  if (first_key < end) copy_keys<kThreads>(k_tile, *kv_tile);
   cp_async_commit();
   const QuantizedQ rows(q, block, first_row);
   Softmax softmax;
   Accumulator<kBlockD> output = {};
-  _Pragma("unroll 1") for (int first_key = 0; first_key < end; first_key += kBlockN, ++kv_tile) {
+  _Pragma("unroll 1") while (first_key < end) {
+    const bool run_ends = kKeyMask && first_key + kBlockN >= unmasked;
+    const int next = run_ends ? masks.next_tile(first_key + kBlockN, block) : first_key + kBlockN;
     cp_async_wait_all();  // K
     __syncthreads();    // K is visible, and V is free
     copy_values<kThreads>(v_tile, *kv_tile, block);
@@ -44,18 +47,21 @@ KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Quantiz
 
     cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
-    if (first_key + kBlockN < end) copy_keys<kThreads>(k_tile, kv_tile[1]);
+    kv_tile += u32(next - first_key) / kBlockN;
+    if (next < end) copy_keys<kThreads>(k_tile, *kv_tile);
     cp_async_commit();
 
     Fragment p[kBlockN / 32];
     const RowScale scale = rows.scale_with(scales);
-    if (first_key + kBlockN <= block.unmasked_keys())
+    if (first_key + kBlockN <= unmasked)
       apply_masks<false>(scores, block, masks, first_row, first_key, scale);
     else
       apply_masks<true>(scores, block, masks, first_row, first_key, scale);
     softmax_to_a(scores, softmax, scale, scales, p);
     output.scale_and_add(softmax.correction, product<kBlockD>(p, v_tile), softmax.tile_scale);
+    first_key = next;
+    if (run_ends) unmasked = masks.unmasked_until(next, block);
   }
 
-  softmax.store(output, queries, read_thread_index() / 32 * 16, out, LSE);
+  softmax.store(output, Block(queries, 0), read_thread_index() / 32 * 16, out, LSE);
 }

@@ -1,4 +1,4 @@
-// FlashAttention in bf16 and fp16 on Hopper (sm_90a), at head sizes 64 and 128.
+// FlashAttention in bf16 and fp16 on Hopper (sm_90a), at head sizes 64 and 128, with no tensor maps.
 //
 // A block takes 128 queries of one head through all keys, kBlockN at a time. Each consumer warp keeps 16 rows of Q, of
 // the scores and of the output in registers; shared memory holds only the pipeline stages of K and V. A consumer starts
@@ -6,7 +6,7 @@
 #include "attention.cuh"
 #include "hopper.cuh"
 
-static_assert(kBlockM == 64 * kConsumers && kBlockD == kHeadDim);
+static_assert(kBlockD == kHeadDim);
 using Tile = SharedTile<kBlockN, kHeadDim / 8>;
 
 DEVICE void produce(const KvPipelines<Tile, Tile>& pipeline, const Block& block, const T* k, const T* v) {
@@ -69,12 +69,13 @@ DEVICE void consume(const KvPipelines<Tile, Tile>& pipeline, const Block& block,
     _Pragma("unroll 1") while ((n + 1) * kBlockN <= block.unmasked_keys())
       step(BoolConstant<false>(), BoolConstant<false>());
     _Pragma("unroll 1") while (n < tiles) step(BoolConstant<true>(), BoolConstant<false>());
+    keep_through_loop(queries, block.keys);
     const Tile values = pipeline.v.consumer_wait(n - 1);
     fence_proxy_async();
     wgmma_async<T, true, true>(output, p, values);
     wgmma_wait<0>(output);
   }
-  softmax.store(output, block.queries, consumer_row(), out, lse);
+  softmax.store(output, Block(block.queries, 0), consumer_row(), out, lse);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -88,6 +89,6 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
     cp_async_commit(), cp_async_wait_all();
   } else {
     warpgroup_reg_alloc();
-    consume(pipeline, block, MASK_VIEW, warpgroup, q, out, LSE);
+    consume(pipeline, block, MASK_VIEW(block), warpgroup, q, out, LSE);
   }
 }

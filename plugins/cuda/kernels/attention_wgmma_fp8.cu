@@ -6,8 +6,6 @@
 #include "attention_fp8.cuh"
 #include "hopper.cuh"
 
-static_assert(kBlockM == 64 * kConsumers);
-
 DEVICE void consume(const KvPipelines<KTile, VTile>& pipeline, const Block& block, const MaskView& masks, int warpgroup,
                     const T* q, const QuantizedKv* kv_tiles, Out* out, float* lse) {
   const int first_row = block.first_row + consumer_row();
@@ -30,7 +28,7 @@ DEVICE void consume(const KvPipelines<KTile, VTile>& pipeline, const Block& bloc
     Fragment p[kBlockN / 32];
     const RowScale scale = queries.scale_with(scales);
     apply_masks<decltype(check_bounds)::value>(scores, block, masks, first_row, n * kBlockN, scale);
-    softmax_to_a(scores, softmax, scale, scales, p);
+    const bool max_changed = softmax_to_a(scores, softmax, scale, scales, p);
     ping_pong.arrive(softmax.row_sum[0] + softmax.row_sum[1]);
 
     if ((n + 1) * kBlockN < block.visible_keys()) pipeline.k.consumer_wait(n + 1);
@@ -39,13 +37,14 @@ DEVICE void consume(const KvPipelines<KTile, VTile>& pipeline, const Block& bloc
     wgmma_async<e4m3, false, false>(product, p, values);
     wgmma_wait<0>(product);
     pipeline.v.consumer_release(n);
-    output.scale_and_add(softmax.correction, product, softmax.tile_scale);
+    accumulate(output, product, softmax, max_changed);
     ++n;
   };
   if (block.visible_keys() > 0) pipeline.k.consumer_wait(0), fence_proxy_async();
   _Pragma("unroll 1") while ((n + 1) * kBlockN <= block.unmasked_keys()) step(BoolConstant<false>());
   _Pragma("unroll 1") while (n * kBlockN < block.visible_keys()) step(BoolConstant<true>());
-  softmax.store(output, block.queries, consumer_row(), out, lse);
+  keep_through_loop(queries.a, block.keys);
+  softmax.store(output, Block(block.queries, 0), consumer_row(), out, lse);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -63,6 +62,6 @@ KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Quantiz
     cp_async_commit(), cp_async_wait_all();
   } else {
     warpgroup_reg_alloc();
-    consume(pipeline, block, MASK_VIEW, warpgroup, q, first_kv_tile(kv_tiles, block), out, LSE);
+    consume(pipeline, block, MASK_VIEW(block), warpgroup, q, first_kv_tile(kv_tiles, block), out, LSE);
   }
 }

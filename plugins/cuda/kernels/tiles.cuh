@@ -25,7 +25,9 @@ DEVICE u32 shared_memory() {
 }
 
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+template <int kLater>
+DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory"); }
+DEVICE void cp_async_wait_all() { cp_async_wait<0>(); }
 
 // kRows rows of kChunks chunks, stored as panels 8 chunks wide. Within a panel, chunk c of row r sits at position
 // c ^ (r % 8), so 8 rows of one chunk cover all 32 banks. This is also the 128-byte swizzle that wgmma reads.
@@ -82,6 +84,14 @@ DEVICE Fragment load_a(const Tile& tile, int first_row, int row, int chunk) {
   return ldmatrix(tile.at(lane_index() % 16, lane_index() / 16, row, chunk) + first_row * 128);
 }
 
+// The reverse of load_a, on sm_90 and later.
+template <class Tile>
+DEVICE void store_a(const Tile& tile, int first_row, int chunk, const Fragment& f) {
+  const u32 address = tile.at(lane_index() % 16, lane_index() / 16, 0, chunk) + first_row * 128;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(f.r[0]),
+               "r"(f.r[1]), "r"(f.r[2]), "r"(f.r[3]) : "memory");
+}
+
 // Rows [row, +16) and chunks [chunk, +2) as two B operands of 8 rows each, for a product with the transpose.
 template <class Tile>
 DEVICE Fragment load_b(const Tile& tile, int row, int chunk) {
@@ -112,18 +122,18 @@ struct Accumulator {
   static constexpr int kGroups = kN / 8;
   float x[kGroups][4];
 
-  // Calls f(value, row_half, column), where the column leaves out the lane's own 2 (l % 4).
+  // Calls f(value, row_half, column), where the column leaves out the lane's own 2 (l % 4), in groups [first, end).
   template <class F>
-  DEVICE void each(F f) {
-    UNROLL for (int g = 0; g < kGroups; ++g) {
+  DEVICE void each(F f, int first = 0, int end = kGroups) {
+    UNROLL for (int g = first; g < end; ++g) {
       UNROLL for (int i = 0; i < 4; ++i) f(x[g][i], i / 2, g * 8 + i % 2);
     }
   }
 
-  // Replaces each pair of neighbouring columns with f(pair, row_half, group).
+  // Replaces each pair of neighbouring columns with f(pair, row_half, group), in groups [first, end).
   template <class F>
-  DEVICE void map_pairs(F f) {
-    UNROLL for (int i = 0; i < 2 * kGroups; ++i) {
+  DEVICE void map_pairs(F f, int first = 0, int end = kGroups) {
+    UNROLL for (int i = 2 * first; i < 2 * end; ++i) {
       float* pair = x[i / 2] + i % 2 * 2;
       const float2 result = f(float2{pair[0], pair[1]}, i % 2, i / 2);
       pair[0] = result.x, pair[1] = result.y;

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from tests.cases import nan_outputs
-from tests.ptx import GlobalMemory, Program
+from tests.ptx import GlobalMemory, Program, TiledMap
 from tests.ptx.memory import untouched
 from tests.ptx.tensors import arguments
 from trt_attn.ops.dtypes import spec_of
@@ -20,8 +20,18 @@ def variants(op, inputs, arch="sm_80", embedded=False):
     return plan(op, [spec_of(tensor) for tensor in inputs], Target.of(arch, embedded))
 
 
-def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, last_of=1, **options):
-    """With `last_of` = n, only the last n-th of each grid runs."""
+def first_of(file, op, inputs, arch="sm_90a"):
+    """The preferred variant of that kernel."""
+    return next(variant for variant in variants(op, inputs, arch) if variant.file == file)
+
+
+def tiled(each, pointers):
+    address = int(pointers[each.tensor]) + each.offset
+    return TiledMap(address, each.element_bytes, each.sizes, each.strides, each.box, each.swizzle)
+
+
+def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, last_of=1, clusters=1, **options):
+    """A persistent grid has at most that many `clusters`. With `last_of` = n, only the last sample of n runs."""
     variant = variant or variants(op, inputs, arch)[0]
     memory, outputs = GlobalMemory(), outputs or nan_outputs(op, inputs)
     sources, _, results = np.split(arguments(memory, inputs, [], outputs), [len(inputs)] * 2)
@@ -29,18 +39,13 @@ def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, la
     def allocate(words):
         return np.uint64(memory.output(untouched(4 * words)))
 
-    for kernel, (blocks, scalars, _), reads, writes in steps(
+    for kernel, (blocks, scalars, maps), reads, writes in steps(
         variant, [x.shape for x in inputs], sources, results, allocate
     ):
         program = load(ptx if ptx and kernel is variant else compile_variant(kernel).ptx)
-        values = [*reads, *map(np.int32, scalars), *writes]
-        program.launch(
-            memory,
-            values,
-            blocks,
-            kernel.threads,
-            kernel.shared_bytes,
-            only=range(blocks - blocks // last_of, blocks),
-            **options,
-        )
+        values = [*reads, *map(np.int32, scalars), *writes, *(tiled(each, [*reads, *writes]) for each in maps)]
+        if kernel.persistent and last_of == 1:
+            blocks = min(blocks, clusters * kernel.cluster)
+        only = range(blocks - blocks // last_of, blocks)
+        program.launch(memory, values, blocks, kernel.threads, kernel.shared_bytes, only=only, **options)
     return outputs

@@ -1,15 +1,15 @@
 """A GPU and a CuPy that forward to the interpreter, for the thin code between the launch plan and the driver."""
 
+import ctypes
 from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
-import numpy as np
-
 from tests.plugins.cuda.interpreted import load
-from tests.ptx import GlobalMemory, Trap
+from tests.ptx import GlobalMemory, TiledMap, Trap
+from tests.ptx.launches import host_arguments
 from tests.ptx.tensors import as_bytes
-from trt_attn.plugins.cuda import compiler, device, launcher, selfcheck
+from trt_attn.plugins.cuda import compiler, device, launcher, selfcheck, trial
 
 
 def pretend_gpu(monkeypatch, arch="sm_80", name="Interpreter", driver_version=(13, 9)):
@@ -21,9 +21,12 @@ def pretend_gpu(monkeypatch, arch="sm_80", name="Interpreter", driver_version=(1
 
 
 class InterpretedCuPy:
-    """Has the members of `cupy.cuda` that the launcher uses, with the signatures that they have in CuPy 14."""
+    """Has the members of `cupy.cuda` that the launcher uses, with the signatures that they have in CuPy 14.
 
-    def __init__(self, monkeypatch):
+    Unless there is a `driver`, it also answers what the launcher asks of that, for a GPU with room for one cluster.
+    """
+
+    def __init__(self, monkeypatch, driver=False):
         self.tensors, self.launches, self._ptx, self._shared_limit = [], [], {}, {}
         self.driver = SimpleNamespace(funcSetAttribute=self._set_attribute)
         self.Device = lambda index: nullcontext()
@@ -35,7 +38,12 @@ class InterpretedCuPy:
 
         monkeypatch.setattr(launcher, "_cupy", lambda: SimpleNamespace(cuda=self))
         monkeypatch.setattr(launcher, "compile_variant", compile_and_remember)
-        monkeypatch.setattr(launcher, "_function", cache(launcher._function.__wrapped__))
+        for name in ("_function", "_resident_blocks", "_encoded"):
+            monkeypatch.setattr(launcher, name, cache(getattr(launcher, name).__wrapped__))
+        if not driver:
+            monkeypatch.setattr(launcher, "has_context", lambda: True)
+            monkeypatch.setattr(launcher, "resident_blocks", lambda *facts: facts[-1])
+            monkeypatch.setattr(trial, "encode_tensor_map", _encode)
 
     def Module(self):
         module = SimpleNamespace()
@@ -48,6 +56,11 @@ class InterpretedCuPy:
         self._shared_limit[function] = value
 
 
+def _encode(address, element_bytes, sizes, strides, box, swizzle, offset):
+    data = ctypes.create_string_buffer(bytes(TiledMap(address + offset, element_bytes, sizes, strides, box, swizzle)))
+    return SimpleNamespace(getPtr=lambda: ctypes.addressof(data))
+
+
 class _Function:
     def __init__(self, cupy, program, name):
         assert program.kernel.name == name
@@ -57,12 +70,7 @@ class _Function:
         if shared_mem > self.cupy._shared_limit.get(self.ptr, 48 * 1024):
             raise Trap("more shared memory than the function opted in to")
         memory, known = GlobalMemory(), {tensor.data_ptr(): tensor for tensor in self.cupy.tensors}
-        first_scalar = next(index for index, value in enumerate(args) if value.dtype == np.int32)
-        values = [
-            np.uint64((memory.input if index < first_scalar else memory.output)(as_bytes(known[int(value)])))
-            if value.dtype == np.uint64
-            else value
-            for index, value in enumerate(args)
-        ]
+        assert all(value.size == 1 for value in args)
+        values = host_arguments(memory, [value.reshape(())[()] for value in args], lambda at: as_bytes(known[at]))
         self.cupy.launches.append((self.program.kernel.name, stream.ptr))
         self.program.launch(memory, values, *grid, *block, shared_mem)

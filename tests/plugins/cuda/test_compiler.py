@@ -6,6 +6,7 @@ from importlib.metadata import files
 import pytest
 
 from tests.cases import attention, rope
+from tests.plugins.cuda import sass
 from trt_attn import TrtAttnError
 from trt_attn.plugins.cuda import catalogue, compiler
 from trt_attn.plugins.cuda.plan import plan
@@ -39,35 +40,71 @@ def test_no_spills_notes_or_warnings_at_the_usual_head_sizes(arch):
             assert "warning" not in binary.log
 
 
+def compiled_with(file, right, wrong, case=None):
+    assert right in compiler.sources()[file]
+    edited = compiler.sources() | {file: compiler.sources()[file].replace(right, wrong)}
+    return compiler.run_nvrtc(first_variant(case or attention(dim=128), "sm_90a"), edited)
+
+
+def hopper_variants(cases):
+    found = (variant for case in cases for variant in catalogue.every_variant((case.op, case.specs), "sm_90a"))
+    return [variant for variant in dict.fromkeys(found) if re.search("tma|wgmma", variant.file)]
+
+
+USUAL = [attention(heads=24, dim=dim, precision=each) for dim in (64, 128) for each in ("bf16", "fp8")]
+KEY_MASK = ("bool", (1, 1, 1, 47))
+MASKED = [attention(heads=24, dim=128, mask=KEY_MASK, precision=each, deterministic=1) for each in ("bf16", "fp8")]
+OTHERS = [
+    attention(heads=24, dim=128, deterministic=1, **more)
+    for more in ({}, {"partial": 1}, {"mask": ("bf16", (1, 1, 33, 47))})
+]
+
+
 def test_a_spill_and_a_serialised_wgmma_would_be_seen():
-    def compiled(file, right, wrong):
-        edited = compiler.sources() | {file: compiler.sources()[file].replace(right, wrong)}
-        return compiler.run_nvrtc(first_variant(attention(dim=128), "sm_90a"), edited)
-
-    assert compiled("hopper.cuh", "u32 232", "u32 168").spilled_bytes > 0
-    assert compiled("hopper.cuh", '"wgmma.fence.sync.aligned;"', '""').notes
+    assert compiled_with("hopper.cuh", '"n"(kConsumerRegisters)', '"n"(168)').spilled_bytes > 0
+    assert compiled_with("wgmma.cuh", '"wgmma.fence.sync.aligned;"', '""').notes
 
 
-def test_the_hopper_roles_share_exactly_the_registers_that_the_block_starts_with():
-    """Asking for more would hang, which the interpreter cannot show."""
-    for precision in ("bf16", "fp8"):
-        for dim in (64, 128):
-            binary = compiler.compile_variant(first_variant(attention(dim=dim, precision=precision), "sm_90a"))
-            asked = dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx))
-            assert int(asked["dec"]) + 2 * int(asked["inc"]) == 3 * binary.registers
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120"])
+def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
+    plain, masked = (first_variant(attention(heads=24, dim=128, mask=mask), arch) for mask in (None, KEY_MASK))
+    assert (masked.name, compiler.compile_variant(masked).spilled_bytes) == (f"{plain.name}_boolkeymask", 0)
+
+
+@pytest.mark.parametrize("variant", hopper_variants(USUAL + MASKED + OTHERS), ids=lambda variant: variant.name)
+def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
+    binary = compiler.compile_variant(variant)
+    listing = sass.disassemble(binary.cubin)
+    assert "GMMA" in listing
+    assert (sass.touched_in_flight(listing), sass.overwritten_operands(listing), binary.notes) == ([], [], [])
+    assert binary.spilled_bytes == 0 or (variant.file, "mask" in variant.name) == ("attention_wgmma_fp8.cu", True)
+    if asked := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):  # Asking for more would hang.
+        assert int(asked["dec"]) + 2 * int(asked["inc"]) == 3 * binary.registers
+
+
+def test_the_scans_see_a_missing_wait_and_ptxas_giving_q_away():
+    listing = sass.disassemble(compiler.compile_variant(first_variant(USUAL[2], "sm_90a")).cubin)
+    assert any("F2FP" in each for each in sass.touched_in_flight(listing.replace("gsb0, 0x0", "gsb0, 0x1")))
+    unguarded = compiled_with("attention_tma_fp8.cu", "keep_through_loop(queries.a, block.keys);", "", USUAL[3])
+    assert sass.overwritten_operands(sass.disassemble(unguarded.cubin)), "this NVRTC may no longer need the guard"
 
 
 @pytest.mark.parametrize(
-    ("precision", "start", "end"),
-    [("bf16", "DEPBAR.LE gsb0, 0x1", "DEPBAR.LE gsb0, 0x0"), ("fp8", "BAR.SYNC", "BAR.ARV")],
+    ("file", "start", "end", "expected"),
+    [
+        ("attention_tma.cu", "DEPBAR.LE gsb0, 0x1", "DEPBAR.LE gsb0, 0x0", [range(32, 48)]),  # V goes halfway.
+        ("attention_tma_fp8.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)]),
+        ("attention_wgmma.cu", "DEPBAR.LE gsb0, 0x1", "DEPBAR.LE gsb0, 0x0", [range(64, 72)] * 2),  # Both loops.
+        ("attention_wgmma_fp8.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)] * 2),
+    ],
 )
-def test_ptxas_leaves_the_hopper_softmax_where_it_overlaps_a_product(tmp_path, precision, start, end):
-    binary = compiler.compile_variant(first_variant(attention(dim=128, precision=precision), "sm_90a"))
-    (tmp_path / "kernel.cubin").write_bytes(binary.cubin)
-    nvdisasm = next(path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
-    listing = subprocess.run([nvdisasm, "-c", tmp_path / "kernel.cubin"], capture_output=True, text=True).stdout
-    spans = re.findall(f"(?s){start}((?:(?!{start}).)*?){end}", listing)
-    assert [span.count("MUFU.EX2") >= 64 for span in spans if "MUFU.EX2" in span] == [True, True]  # Both loops.
+def test_ptxas_leaves_the_hopper_softmax_where_it_overlaps_a_product(file, start, end, expected):
+    variant = next(each for each in hopper_variants(USUAL[2:]) if each.file == file)
+    spans = re.findall(
+        f"(?s){start}((?:(?!{start}).)*?){end}", sass.disassemble(compiler.compile_variant(variant).cubin)
+    )
+    counts = [span.count("MUFU.EX2") for span in spans if "MUFU.EX2" in span]
+    assert all(count in allowed for count, allowed in zip(counts, expected, strict=True)), counts
 
 
 def test_the_16_bit_rope_kernel_moves_16_bytes_at_a_time():

@@ -24,7 +24,7 @@ from tests.cases import (
     rope,
     verdicts,
 )
-from tests.plugins.cuda.interpreted import interpret, variants
+from tests.plugins.cuda.interpreted import first_of, interpret, variants
 from tests.ptx import Profile
 from tests.ptx.memory import untouched
 from trt_attn.ops.contract import Spec
@@ -35,8 +35,14 @@ from trt_attn.plugins.cuda.variant import Target
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
 
-def runs(case, file, arch="sm_90a"):
-    return plan.plan(case.op, case.specs, Target.of(arch))[0].file == file
+def on_kernels(cases, *files):
+    """Each case with each of those kernels that covers it."""
+    return [
+        pytest.param(case, arch, file, id=f"{file}-{case.id}")
+        for arch, file in files
+        for case in cases
+        if any(each.file == file for each in plan.plan(case.op, case.specs, Target.of(arch)))
+    ]
 
 
 @pytest.mark.parametrize("case", ATTENTION_CASES + ROPE_CASES + MERGE_CASES + LONG_CASES, ids=case_id)
@@ -44,16 +50,14 @@ def test_case(case):
     check(interpret, case)
 
 
-@pytest.mark.parametrize("case", [each for each in ATTENTION_CASES if runs(each, "attention_wgmma.cu")], ids=case_id)
-def test_case_on_hopper(case):
-    check(partial(interpret, arch="sm_90a"), case)
-
-
-@pytest.mark.parametrize(("arch", "file"), [("sm_89", "attention_mma_fp8.cu"), ("sm_90a", "attention_wgmma_fp8.cu")])
-@pytest.mark.parametrize("case", FP8_CASES, ids=case_id)
-def test_case_in_8_bits(case, arch, file):
-    assert runs(case, file, arch)
-    check(partial(interpret, arch=arch), case)
+@pytest.mark.parametrize(
+    ("case", "arch", "file"),
+    on_kernels(ATTENTION_CASES, ("sm_90a", "attention_tma.cu"), ("sm_90a", "attention_wgmma.cu"))
+    + on_kernels(FP8_CASES, ("sm_90a", "attention_tma_fp8.cu"), ("sm_90a", "attention_wgmma_fp8.cu"))
+    + on_kernels(FP8_CASES, ("sm_89", "attention_mma_fp8.cu")),
+)
+def test_case_on_hopper_or_in_8_bits(case, arch, file):
+    check(lambda op, inputs: interpret(op, inputs, first_of(file, op, inputs, arch)), case)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -10,13 +10,13 @@ from trt_attn.plugins.cuda import launcher
 
 
 def launch(case, inputs, outputs, stream=0):
-    variant = variants(case.op, inputs)[0]
+    variant = variants(case.op, inputs, "sm_90a")[0]
     addresses = [[tensor.data_ptr() for tensor in side] for side in (inputs, outputs)]
     launcher.launch(variant, variant.launch([tensor.shape for tensor in inputs]), *addresses, 0, stream)
     return variant
 
 
-@pytest.mark.parametrize("case", [attention(dim=128), rope(text=2), merge()], ids=case_id)
+@pytest.mark.parametrize("case", [attention(dim=128), attention(dim=40), rope(text=2), merge()], ids=case_id)
 def test_launches_on_the_callers_stream(case, monkeypatch):
     cupy, inputs = InterpretedCuPy(monkeypatch), case.inputs()
     outputs = nan_outputs(case.op, inputs)

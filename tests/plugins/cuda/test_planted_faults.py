@@ -3,20 +3,20 @@
 import pytest
 
 from tests.cases import attention, merge, rope, verdicts
-from tests.plugins.cuda.interpreted import interpret, variants
+from tests.plugins.cuda.interpreted import first_of, interpret, variants
 from tests.ptx import Trap
 from trt_attn.plugins.cuda import compiler
 
 ATTENTION, MMA = attention(queries=100, keys=150), "attention_mma.cu"
-WGMMA = "attention_wgmma.cu"
+WGMMA, TMA = "attention_wgmma.cu", "attention_tma.cu"
 
 
-def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, **options):
+def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, kernel=None, **options):
     files = dict(compiler.sources())
     assert files[file].count(right) == 1
     files[file] = files[file].replace(right, wrong)
     inputs = inputs or case.inputs()
-    variant = variants(case.op, inputs, arch)[0]
+    variant = first_of(kernel, case.op, inputs) if kernel else variants(case.op, inputs, arch)[0]
     outputs = interpret(case.op, inputs, variant, ptx=compiler.run_nvrtc(variant, files).ptx, **options)
     return verdicts(case.op, inputs, outputs)
 
@@ -73,14 +73,14 @@ def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, rev
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "trap"),
     [
-        ("hopper.cuh", '"fence.proxy.async.shared::cta;"', '""', "missing fence.proxy.async"),
-        ("hopper.cuh", '"wgmma.fence.sync.aligned;"', '""', "missing wgmma.fence"),
-        ("hopper.cuh", "wait(full(n), n / kStages % 2);", "", "missing (wait|barrier)"),
+        ("wgmma.cuh", '"fence.proxy.async.shared::cta;"', '""', "missing fence.proxy.async"),
+        ("wgmma.cuh", '"wgmma.fence.sync.aligned;"', '""', "missing wgmma.fence"),
+        ("hopper.cuh", "mbarrier_wait(full(n), n / kStages % 2);", "", "missing (wait|barrier)"),
         ("hopper.cuh", "wait(full(n), n / kStages % 2);", "wait(full(n), 0);", "missing (wait|barrier)|deadlock"),
-        ("hopper.cuh", "wait(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
-        ("hopper.cuh", '"n"(4 * kConsumers)', '"n"(4)', "missing (wait|barrier)|deadlock"),
+        ("hopper.cuh", "mbarrier_wait(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
+        ("hopper.cuh", "empty(n), 4 * kConsumers", "empty(n), 4", "missing (wait|barrier)|deadlock"),
         ("hopper.cuh", "    __syncthreads();", "", "missing barrier"),
-        ("hopper.cuh", "if (id == 2) arrive();", "", "deadlock"),
+        ("hopper.cuh", "if (id == kConsumers) arrive();", "", "deadlock"),
         (WGMMA, "wgmma_wait<!kFirst>(scores);", "wgmma_wait<1>(scores);", "wgmma is still writing"),
         (WGMMA, "      wgmma_wait<0>(output);", "", "missing (wait|barrier)"),
         (
@@ -93,15 +93,61 @@ def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, rev
 )
 def test_faults_in_the_hopper_pipeline_trap(file, right, wrong, trap):
     with pytest.raises(Trap, match=trap):
-        run_with_fault(attention(keys=600), file, right, wrong, arch="sm_90a")
+        run_with_fault(attention(keys=600), file, right, wrong, kernel=WGMMA)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "trap"),
+    [
+        ("tma.cuh", '"n"(Tile::kBytes)', '"n"(Tile::kBytes + 16)', "deadlock, with transaction counts"),
+        ("tma.cuh", '"n"(Tile::kBytes)', '"n"(Tile::kBytes / kBlocks)', "missing (wait|barrier)|transaction counts"),
+        ("tma.cuh", "u16((1 << kBlocks) - 1)", "u16(1 << cluster_rank())", "deadlock, with transaction counts"),
+        ("tma.cuh", '"fence.mbarrier_init.release.cluster;"', '""', "missing barrier|unwritten shared"),
+        (
+            "tma.cuh",
+            "if constexpr (kCluster == 1) __sync",
+            "if constexpr (true) __sync",
+            "missing barrier|unwritten shared",
+        ),
+        ("persistent.cuh", "fence_proxy_async();  // the rows", "//", "missing fence.proxy.async"),
+        ("persistent.cuh", "tma_store_wait();  // for the last", "//", "a bulk copy is still reading"),
+        ("persistent.cuh", "tma_store_wait();  // Shared", "//", "asynchronous work in flight"),
+        ("tma.cuh", "    wait_until_empty(n);\n", "", "missing (wait|barrier)|arrivals"),
+        ("tma.cuh", "4 * kConsumers * kBlocks", "4 * kConsumers", "missing (wait|barrier)|deadlock"),
+        (
+            TMA,
+            "wgmma_wait<0>(output);\n        shared.v.consumer_release(n - 1);",
+            "shared.v.consumer_release(n - 1); wgmma_wait<0>(output);",
+            "missing (wait|barrier)",
+        ),
+        ("persistent.cuh", "shared.k.producer_tail(n), shared.v.producer_tail(n);", "", "exited while its peer"),
+    ],
+    ids=[
+        "too many bytes",
+        "only its own share of the bytes",
+        "no multicast",
+        "no fence after mbarrier.init",
+        "no cluster barrier after mbarrier.init",
+        "no fence before the store",
+        "the output's stage reused early",
+        "exit under a store",
+        "a stage reused early",
+        "a stage reused before the peer is done",
+        "V released early",
+        "exit before the peer",
+    ],
+)
+def test_faults_in_the_tma_pipeline_trap(file, right, wrong, trap):
+    with pytest.raises(Trap, match=trap):
+        run_with_fault(attention(heads=2, queries=140, keys=600), file, right, wrong, kernel=TMA)
 
 
 @pytest.mark.parametrize(
     ("case", "file", "right", "wrong"),
     [
-        (attention(dim=128, keys=130), "hopper.cuh", "Tile::kPanelBytes / 16 << 16", "1024 / 16 << 16"),
-        (attention(dim=128, keys=130), "hopper.cuh", "step % 4 * 32", "step % 2 * 32"),
-        (attention(keys=700, scale=1.0), WGMMA, "if (max_changed) softmax.rescale(output);", ""),
+        (attention(dim=128, keys=130), "wgmma.cuh", "Tile::kPanelBytes / 16 << 16", "1024 / 16 << 16"),
+        (attention(dim=128, keys=130), "wgmma.cuh", "step % 4 * 32", "step % 2 * 32"),
+        (attention(keys=700, scale=1.0), TMA, "if (!kFirst && max_changed) softmax.rescale(output);", ""),
         (
             attention(keys=300, precision="fp8"),
             "attention_fp8.cuh",
@@ -129,4 +175,20 @@ def test_wrong_arithmetic_or_layout_on_hopper_fails_the_tolerance(case, file, ri
 )
 def test_the_self_checks_sample_reaches_the_rescale_and_the_main_loop(arch, file, right, wrong, causal):
     case = attention(causal=causal)
-    assert not all(run_with_fault(case, file, right, wrong, arch, case.op.sample_inputs(case.specs)))
+    kernel = file if arch == "sm_90a" else None
+    assert not all(run_with_fault(case, file, right, wrong, arch, case.op.sample_inputs(case.specs), kernel))
+
+
+@pytest.mark.parametrize(
+    ("mask", "file", "right", "wrong"),
+    [
+        (None, TMA, "if (!kFirst && max_changed) softmax.rescale(output);", ""),
+        (("bool", (47,)), "attention.cuh", "visible - u32(visible) % kBlockN", "visible + (visible > key) * kBlockN"),
+        (("bool", (47,)), "attention.cuh", "{ score = scaled(score, scale.of[half]); }", "{ score = 0; }"),
+    ],
+    ids=["the rescale", "a hidden tile", "a tile that the mask leaves alone"],
+)
+def test_the_self_checks_sample_reaches_the_persistent_kernels_paths(mask, file, right, wrong):
+    case = attention(mask=mask)
+    sample = [tensor[:1] if tensor.ndim == 4 else tensor for tensor in case.op.sample_inputs(case.specs)]
+    assert not all(run_with_fault(case, file, right, wrong, inputs=sample, kernel=TMA))

@@ -23,7 +23,9 @@ def test_each_attribute_reaches_the_kernel(run_node, case, changed):
     assert_change_arrives(run_node, case, changed)
 
 
-@pytest.mark.parametrize(("flag", "tile"), [(0, "128x128"), (1, "128x64")])
-def test_deterministic_reaches_the_kernel(run_node, flag, tile):
+@pytest.mark.parametrize(("flag", "fallback"), [(0, "128x64x2"), (1, "sliced")])
+def test_deterministic_reaches_the_kernel(run_node, monkeypatch, flag, fallback):
+    """The first two choices are the same either way."""
+    monkeypatch.setenv("STAND_IN_FAULTS", "crash:128x128x")
     run_node(attention(dim=128, deterministic=flag))
-    assert tile in stand_in.launches[-1][0]
+    assert fallback in stand_in.launches[-1][0]

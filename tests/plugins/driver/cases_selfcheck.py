@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from tests.cases import attention, case_id, merge, rope
+from tests.cases import assert_correct, attention, case_id, merge, nan_outputs, rope
+from tests.plugins.cuda.stand_ins import InterpretedCuPy
 from tests.plugins.driver import stand_in
 from trt_attn import TrtAttnError
-from trt_attn.plugins.cuda import catalogue, device, selfcheck
+from trt_attn.plugins.cuda import catalogue, device, launcher, selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.tools import doctor
@@ -17,6 +18,7 @@ from trt_attn.tools import doctor
 @pytest.fixture(autouse=True)
 def _no_verdicts():
     selfcheck.forget_verdicts()
+    stand_in.launches.clear()
 
 
 def first(case, gpu=None):
@@ -48,6 +50,23 @@ def test_a_failure_gives_the_next_variant_and_a_warning_each_time(monkeypatch, c
     selfcheck._verdicts.clear()
     assert first(rope()).endswith("t64")
     assert [reason in message for message in caplog.messages] == [True, True]
+
+
+def test_a_failure_of_the_persistent_kernel_gives_the_one_without_tensor_maps(monkeypatch, caplog):
+    monkeypatch.setenv("STAND_IN_FAULTS", "wrong:tma")
+    assert first(attention(deterministic=1)).startswith("attention_wgmma_bf16")
+    assert "attention_tma_bf16" in caplog.text
+
+
+@pytest.mark.parametrize("keys", [0, 130])
+def test_cupy_gets_tensor_maps_and_a_grid_from_the_driver(monkeypatch, keys):
+    case, cupy = attention(heads=5, keys=keys), InterpretedCuPy(monkeypatch, driver=True)
+    inputs, variant = case.inputs(), plan(case.op, case.specs, Target.of("sm_90a"))[0]
+    cupy.tensors = inputs + (outputs := nan_outputs(case.op, inputs))
+    addresses = [[tensor.data_ptr() for tensor in side] for side in (inputs, outputs)]
+    launcher.launch(variant, variant.launch([tensor.shape for tensor in inputs]), *addresses, 0, 0)
+    assert_correct(case.op, inputs, outputs)
+    assert launcher._resident_blocks(variant, 0) == stand_in.SM_COUNT
 
 
 def test_another_gpu_model_or_driver_is_checked_afresh(monkeypatch):

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.ptx import GlobalMemory, Program, Trap
+from tests.ptx import GlobalMemory, Program, TiledMap, Trap
+from tests.ptx.launches import host_arguments
 
 INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, ILLEGAL_ADDRESS = 1, 2, 46, 700
 
@@ -160,26 +161,34 @@ def _bytes_from(address):
     return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
+def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps, interleave, swizzle, _l2, fill):
+    def array(at, kind, count=None):
+        return tuple((kind * (count or _int(rank))).from_address(at))
+
+    assert (_int(interleave), _int(fill), set(array(steps, ctypes.c_uint32))) == (0, 0, {1})
+    axes = array(sizes, ctypes.c_uint64), array(strides, ctypes.c_uint64, _int(rank) - 1), array(box, ctypes.c_uint32)
+    if 0 in axes[0]:
+        return INVALID_VALUE
+    encoded = TiledMap(address, (1, 2, 4)[_int(dtype)], *axes, (0, 32, 64, 128)[_int(swizzle)])
+    ctypes.memmove(out, bytes(encoded), encoded.itemsize)
+
+
 def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, parameters):
     program, memory = _load(_functions[function]["ptx"]), GlobalMemory()
     name, sizes = program.kernel.name, list(program.kernel.parameters.values())
     if _int(shared) > _functions[function]["shared"] or {*map(_int, (_y, _z, _ty, _tz))} != {1}:
         return INVALID_VALUE
-    arguments = []
-    for index, (size, at) in enumerate(
-        zip(sizes, (ctypes.c_uint64 * len(sizes)).from_address(parameters), strict=True)
-    ):
-        if size == 4:
-            arguments.append(np.int32(ctypes.c_int.from_address(at).value))
-            continue
-        data = _bytes_from(ctypes.c_uint64.from_address(at).value)
-        arguments.append(np.uint64(memory.input(data) if index < sizes.index(4) else memory.output(data)))
+    values = [
+        np.frombuffer(ctypes.string_at(at, size), {4: np.int32, 8: np.uint64, 128: "V128"}[size])[0]
+        for size, at in zip(sizes, (ctypes.c_uint64 * len(sizes)).from_address(parameters), strict=True)
+    ]
+    arguments = host_arguments(memory, values, _bytes_from)
     launches.append((name, stream))
     if any(text in name for text in _faults("crash")):
         return ILLEGAL_ADDRESS
-    try:  # A "wrong" kernel leaves its last block undone.
-        count = _int(blocks) - any(text in name for text in _faults("wrong"))
-        program.launch(memory, arguments, count, _int(threads), _int(shared))
+    try:  # A "wrong" kernel leaves its last cluster undone.
+        count = _int(blocks) - program.cluster * any(text in name for text in _faults("wrong"))
+        program.launch(memory, arguments, _int(blocks), _int(threads), _int(shared), only=range(count))
     except Trap as trap:
         print(trap)
         return ILLEGAL_ADDRESS

@@ -88,7 +88,7 @@ def test_deterministic_reaches_the_kernel(trt, monkeypatch):
     pretend_gpu(monkeypatch, "sm_90a")
     case = attention(dim=128)
     free, pinned = (Layer(trt, node_of(case, deterministic=flag), case.inputs()) for flag in (0, 1))
-    assert ("128x32" in free.embedded(1)[0], "128x64" in pinned.embedded(1)[0]) == (True, True)
+    assert ("128x32" in free.embedded(1)[0], "sliced" in pinned.embedded(1)[0]) == (True, True)
 
 
 @pytest.mark.parametrize(
