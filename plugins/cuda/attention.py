@@ -172,14 +172,14 @@ def _tma_launch(problem: _Problem, tuning: Tuning, shapes: Shapes) -> Launch:
         k_and_v = _quantized_maps(pointers, problem, batch, keys, cluster)
         pointers += 1
     else:
-        k_and_v = [_rows_map(index, problem.kv_heads * head_dim, keys, batch, block_n // cluster) for index in (1, 2)]
-    out = [] if problem.op.partial else [_rows_map(pointers, width, queries, batch, 16)]
+        k_and_v = [rows_map(index, problem.kv_heads * head_dim, keys, batch, block_n // cluster) for index in (1, 2)]
+    out = [] if problem.op.partial else [rows_map(pointers, width, queries, batch, 16)]
     # Enough blocks for every item to be split. The launcher caps them at one an SM.
     blocks, scalars, _ = _launch(block_m * cluster, problem.heads * cluster * (block_m // 64), shapes)
-    return Launch(blocks, (*scalars, batch), (_rows_map(0, width, queries, batch, block_m), *k_and_v, *out))
+    return Launch(blocks, (*scalars, batch), (*k_and_v, rows_map(0, width, queries, batch, block_m), *out))
 
 
-def _rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) -> TensorMap:
+def rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) -> TensorMap:
     """Of a 16-bit `[batch, tokens, width]`, in boxes one swizzled panel wide."""
     return TensorMap(tensor, 2, (width, tokens, batch), (2 * width, tokens * (2 * width)), (64, box_rows, 1), 128)
 

@@ -7,7 +7,8 @@ from functools import cache
 
 from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
 from trt_attn.ops.contract import Op, Spec
-from trt_attn.plugins.cuda import attention, merge, qk_norm_rope
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.plugins.cuda import attention, merge, pair, qk_norm_rope
 from trt_attn.plugins.cuda.variant import Target, Variant
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
     FusedQKNormRope: qk_norm_rope.variants,
     FlashAttention: _attention,
     AttentionMerge: merge.variants,
+    NormRopeAttention: pair.variants,
 }
 
 

@@ -17,27 +17,27 @@ def variants(op: FusedQKNormRope, inputs: Sequence[Spec], target: Target) -> Ite
             f"FusedQKNormRope on CUDA has no kernel for head size {op.head_dim}; use a multiple of 8 up to 256."
         )
     dtype, dual, across = inputs[0].dtype, len(inputs) == 8, op.norm == "across_heads"
-    widths = [static(op, "row width", spec.shape[2]) for spec in inputs[::5]]
-    weights = {name: inputs[index].dtype for index, name in _WEIGHT_TYPES.items() if index < len(inputs)}
     for threads in (128,) if op.deterministic else (128, 64, 256):
-        definitions = define(
-            {"T": dtype, **weights},
-            {"HAS_TEXT": dual},
-            kHeads=op.num_heads,
-            kKvHeads=op.num_kv_heads,
-            kHeadDim=op.head_dim,
-            kWidth=widths[0],
-            kTextWidth=widths[-1],
-            kEps=op.eps,
-            kAcrossHeads=across,
-            kHalf=op.rope == "half",
-            kThreads=threads,
-            kAlignment=math.gcd(16, *(width * (4 if dtype == "fp32" else 2) for width in widths)),
-        )
+        sizes = {"kHeads": op.num_heads, "kKvHeads": op.num_kv_heads, "kHeadDim": op.head_dim, "kThreads": threads}
+        definitions = define({"T": dtype}, {}, kAcrossHeads=across, **sizes) + "\n" + projection_definitions(op, inputs)
         heads, streams = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}", "dual" if dual else "single"
         name = f"qk_norm_rope_{dtype}_{heads}_{streams}_{op.norm}_{op.rope}_t{threads}"
         shared = 4 * threads // 32 if across else 0
         yield Variant(name, "qk_norm_rope.cu", target.arch, definitions, threads, shared, _launch, name)
+
+
+def projection_definitions(op: FusedQKNormRope, inputs: Sequence[Spec]) -> str:
+    """What norm_rope.cuh needs, besides the dtype and the heads."""
+    widths = [static(op, "row width", spec.shape[2]) for spec in inputs[::5]]
+    return define(
+        {name: inputs[index].dtype for index, name in _WEIGHT_TYPES.items() if index < len(inputs)},
+        {"HAS_TEXT": len(inputs) == 8},
+        kWidth=widths[0],
+        kTextWidth=widths[-1],
+        kEps=op.eps,
+        kHalf=op.rope == "half",
+        kAlignment=math.gcd(16, *(width * (4 if inputs[0].dtype == "fp32" else 2) for width in widths)),
+    )
 
 
 def _launch(shapes: Shapes) -> Launch:

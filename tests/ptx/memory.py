@@ -68,6 +68,10 @@ class GlobalMemory:
 
     def read(self, addresses, size):
         """`size` bytes from each address."""
+        if not (same := addresses + 2**39 >> 40 == int(addresses[0]) + 2**39 >> 40).all():  # lanes in several buffers
+            values = np.empty((len(addresses), size), np.uint8)
+            values[same], values[~same] = self.read(addresses[same], size), self.read(addresses[~same], size)
+            return values
         data, written, at = self._locate(addresses, size, False)
         if written is not None and not written[at].all():
             raise Trap("read of unwritten global memory")

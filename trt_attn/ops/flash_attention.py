@@ -157,17 +157,24 @@ class FlashAttention(Op):
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
         queries, keys = _SAMPLE_KEYS if self.causal else _SAMPLE_QUERIES, _SAMPLE_KEYS
         shapes = [(2, tokens, *spec.shape[2:]) for spec, tokens in zip(inputs, (queries, keys, keys), strict=False)]
-        for mask in inputs[3:]:  # One that is the same for every query has kernels of its own.
-            rows = 1 if (1, 1, *mask.shape)[-2] == 1 else queries
-            shapes.append((2, inputs[0].shape[2], rows, keys)[4 - len(mask.shape) :])
-        return shapes
+        return shapes + [self.sample_mask_shape(mask, inputs[0].shape[2], queries, keys) for mask in inputs[3:]]
+
+    @staticmethod
+    def sample_mask_shape(mask: Spec, heads: int, queries: int, keys: int) -> tuple[int, ...]:
+        """One that is the same for every query has kernels of its own, so it stays that way."""
+        return (2, heads, 1 if (1, 1, *mask.shape)[-2] == 1 else queries, keys)[4 - len(mask.shape) :]
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
-        """A mask leaves the first 128 keys alone and hides the next 128, since kernels have a path for each."""
         tensors = super().sample_inputs(inputs)
-        for mask in (each for each in tensors[3:] if each.ndim):
-            mask[..., :128], mask[..., 128:256] = (True, False) if mask.dtype == torch.bool else (0, -math.inf)
+        for mask in tensors[3:]:
+            self.give_runs(mask)
         return tensors
+
+    @staticmethod
+    def give_runs(mask: Tensor) -> None:
+        """Make a sample mask leave the first 128 keys alone and hide the next 128: kernels have a path for each."""
+        if mask.ndim:
+            mask[..., :128], mask[..., 128:256] = (True, False) if mask.dtype == torch.bool else (0, -math.inf)
 
     def late_key_gain(self, index: int) -> int:
         """Large late keys make the 16-bit kernels rescale their output, which those for fp32 do on any input."""

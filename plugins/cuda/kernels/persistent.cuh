@@ -29,6 +29,8 @@ struct Shared {
   RowTile out{q.tiles + q.kBytes};  // An fp32 output goes straight from the accumulators.
 };
 
+#include "sources.cuh"
+
 // Clusters take items in turn, and neighbouring items share a head, so L2 holds the K and V of only a few heads at once.
 // If the last wave would leave enough clusters idle, its items are split, into one for each consumer. A row's
 // arithmetic is the same either way.
@@ -95,14 +97,6 @@ DEVICE void stand_by(Consumer& self, const Block& block, const MaskView& masks) 
   }
 }
 
-DEVICE void load_queries(const Shared& shared, u32 round, Queries& queries) {
-  const RowTile tile = shared.q.consumer_wait(round);
-  UNROLL for (int i = 0; i < kHeadDim / 16; ++i) queries[i] = load_a(tile, consumer_row(), 0, 2 * i);
-  fence_proxy_async();  // the reads are over before the next load may start
-  __syncwarp();
-  shared.q.consumer_release(round);
-}
-
 // Each warp stages and stores its own rows, so it waits for no other.
 DEVICE void store_lines(const Shared& shared, const Block& block, const Softmax& softmax, Accumulator<kBlockD>& output,
                         const TensorMap& map) {
@@ -126,53 +120,43 @@ DEVICE void store_lines(const Shared& shared, const Block& block, const Softmax&
   __syncwarp();
 }
 
-// Where a tile of K or V lies in its tensor map. In 8 bits that is a QuantizedKv of its own.
-DEVICE Corner kv_corner(const Block& block, int key) {
-  if constexpr (kFp8)
-    return {0, 0, (block.batch * kKvHeads + block.kv_head()) * ceil_div(block.keys, kBlockN) + key / kBlockN};
-  else
-    return {block.kv_head() * kHeadDim, key, block.batch};
-}
-
 // K runs one tile ahead of V, as the consumers need them. Returns the count of tiles so far.
-DEVICE u32 produce_keys(const Shared& shared, u32 n, const Block& block, const MaskView& masks, const TensorMap& k_map,
-                        const TensorMap& v_map) {
+DEVICE u32 produce_keys(const Shared& shared, u32 n, const Block& block, const MaskView& masks, const Sources& sources) {
   int key = masks.next_tile(0, block);
-  if (key < block.keys) shared.k.produce<Operand>(n, k_map, kv_corner(block, key));
+  if (key < block.keys) shared.k.produce<Operand>(n, sources.k_map, kv_corner(block, key));
   _Pragma("unroll 1") for (int next; key < block.keys; key = next, ++n) {
     next = masks.next_tile(key + kBlockN, block);
-    if (next < block.keys) shared.k.produce<Operand>(n + 1, k_map, kv_corner(block, next));
-    shared.v.produce<Operand>(n, v_map, kv_corner(block, key));
+    if (next < block.keys) shared.k.produce<Operand>(n + 1, sources.k_map, kv_corner(block, next));
+    sources.produce_values(shared, n, block, key);
   }
   return n;
 }
-
-#define TENSOR_MAP const __grid_constant__ TensorMap
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if HAS_CLUSTER
 __cluster_dims__(kCluster, 1, 1)
 #endif
-KERNEL(const T*, const T*, const T*, MASK_INPUT
-#if HAS_WORKSPACE
+KERNEL(SOURCE_INPUTS, MASK_INPUT
+#if HAS_WORKSPACE || IS_PAIR
        const Operand* __restrict__ workspace,
 #endif
-       int queries, int keys, MASK_SHAPE int batch, OUTPUTS, TENSOR_MAP q_map, TENSOR_MAP k_map, TENSOR_MAP v_map
+       SOURCE_LENGTHS, MASK_SHAPE int batch, OUTPUTS, SOURCE_MAPS
 #if !HAS_LSE
        , TENSOR_MAP out_map
 #endif
 ) {
-#if !HAS_WORKSPACE
+#if !HAS_WORKSPACE && !IS_PAIR
   const Operand* workspace = nullptr;
 #endif
   const Shared shared;
+  const Sources sources = SOURCES;
   if (threadIdx.x == 0) {
-    prefetch(q_map), prefetch(k_map), prefetch(v_map);
+    prefetch(sources.k_map), prefetch(sources.v_map);
     shared.q.initialise(), shared.k.initialise(), shared.v.initialise();
   }
   __syncwarp();
   publish_mbarriers();
-  const Schedule schedule(queries, keys, batch);
+  const Schedule schedule(sources.queries, sources.keys, batch);
 
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     warpgroup_reg_dealloc();
@@ -180,8 +164,8 @@ KERNEL(const T*, const T*, const T*, MASK_INPUT
     u32 n = 0, round = 0;
     _Pragma("unroll 1") for (u32 item = schedule.first(); item < schedule.count; item += schedule.stride(), ++round) {
       const Block block = schedule.block(item);
-      shared.q.produce<T>(round, q_map, {block.head * kHeadDim, block.first_row, block.batch});
-      n = produce_keys(shared, n, block, MASK_VIEW(block), k_map, v_map);
+      sources.produce_queries(shared, round, block);
+      n = produce_keys(shared, n, block, MASK_VIEW(block), sources);
     }
     shared.k.producer_tail(n), shared.v.producer_tail(n);
   } else {
@@ -190,15 +174,16 @@ KERNEL(const T*, const T*, const T*, MASK_INPUT
     u32 round = 0;
     _Pragma("unroll 1") for (u32 item = schedule.first(); item < schedule.count; item += schedule.stride(), ++round) {
       const Block block = schedule.block(item);
-      Queries rows;
-      load_queries(shared, round, rows);
-      if (64 * (warpgroup - 1) >= min(schedule.rows(item), queries - block.first_row)) {
+      if (64 * (warpgroup - 1) >= min(schedule.rows(item), block.queries - block.first_row)) {
+        sources.skip_queries(shared, round);
         stand_by(self, block, MASK_VIEW(block));
         continue;
       }
+      Queries queries;
+      sources.load_queries(shared, round, block, queries);
       Softmax softmax;
       Accumulator<kBlockD> output = {};
-      attend(self, block, MASK_VIEW(block), rows, workspace, softmax, output);
+      attend(self, block, MASK_VIEW(block), queries, workspace, softmax, output);
 #if HAS_LSE
       softmax.store(output, schedule.block(item), consumer_row(), out, lse);
 #else

@@ -8,6 +8,8 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
+#define TENSOR_MAP const __grid_constant__ TensorMap  // as a kernel's parameter
+
 // Where a box starts. What lies outside the tensor loads as zero and is not stored.
 struct Corner {
   int column, row, sample;

@@ -5,9 +5,10 @@ from importlib.metadata import files
 
 import pytest
 
-from tests.cases import attention, rope
+from tests.cases import Case, attention, rope
 from tests.plugins.cuda import sass
 from trt_attn import TrtAttnError
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import catalogue, compiler
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
@@ -71,7 +72,10 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
     assert (masked.name, compiler.compile_variant(masked).spilled_bytes) == (f"{plain.name}_boolkeymask", 0)
 
 
-@pytest.mark.parametrize("variant", hopper_variants(USUAL + MASKED + OTHERS), ids=lambda variant: variant.name)
+PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
+
+
+@pytest.mark.parametrize("variant", hopper_variants(USUAL + MASKED + OTHERS + PAIRS), ids=lambda variant: variant.name)
 def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
     binary = compiler.compile_variant(variant)
     listing = sass.disassemble(binary.cubin)

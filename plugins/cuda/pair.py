@@ -1,0 +1,71 @@
+"""The variants of NormRopeAttention: a kernel that prepares K, then a persistent Hopper attention kernel."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trt_attn.ops.contract import Spec
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.plugins.cuda import attention, qk_norm_rope
+from trt_attn.plugins.cuda.variant import Launch, Prepass, Shapes, Target, Variant, define, static
+
+
+def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
+    """Empty where the two ops must run apart. Otherwise the bits are those of running them apart."""
+    count, tuning = op.projection_count(inputs), attention.default_tuning(op.attention, op.head_dim)
+    projections = inputs[:count]
+    widths = [static(op, "row width", spec.shape[2]) for spec in projections[::5]]
+    if op.norm != "per_head" or any(width % 8 for width in widths):
+        return []
+    if not (plain := attention.tuned(op.attention, op.attention_inputs(inputs), target, tuning)):
+        return []
+
+    suffix = f"_{'dual' if count == 8 else 'single'}_{op.rope}"
+    extra = "\n#define IS_PAIR 1\n" + qk_norm_rope.projection_definitions(op.norm_rope, projections)
+    box_rows, row_words = tuning.block_n // tuning.cluster, _workspace_width(op, count) // 2
+    if quantizer := plain.prepass:
+        first = replace(
+            quantizer.variant,
+            name=f"norm_rope_{quantizer.variant.name}{suffix}",
+            definitions=quantizer.variant.definitions + extra + "\n" + define({}, {}, kHeads=op.num_heads),
+            launch=lambda shapes: Launch(quantizer.variant.launch([_joint(shapes)]).blocks, _lengths(shapes)),
+        )
+        prepass = Prepass(first, slice(count), lambda shapes: quantizer.output_shape([_joint(shapes)]))
+    else:
+        whole = next(qk_norm_rope.variants(op.norm_rope, projections, target))
+        definitions = whole.definitions + "\n" + define({}, {"KEYS_ONLY": True}, kSeamRows=box_rows)
+        first = replace(whole, name=whole.name.removeprefix("q"), definitions=definitions)
+        prepass = Prepass(first, slice(count), lambda shapes: (*_joint(shapes), row_words))
+    launch = partial(_launch, op, plain, widths, box_rows)
+    name = f"norm_rope_{plain.name}{suffix}"
+    return [replace(plain, name=name, definitions=plain.definitions + extra, launch=launch, prepass=prepass)]
+
+
+def _lengths(shapes: Shapes) -> tuple[Any, Any]:
+    """Of the image, and of the text."""
+    return shapes[0][1], shapes[5][1] if len(shapes) >= 8 else 0
+
+
+def _joint(shapes: Shapes) -> tuple[Any, Any]:
+    image, text = _lengths(shapes)
+    return shapes[0][0], image + text
+
+
+def _workspace_width(op: NormRopeAttention, count: int) -> int:
+    """A 16-bit row holds K and, with two streams, room for V. Only the box of V where they meet is ever written."""
+    return op.num_kv_heads * op.head_dim * (2 if count == 8 else 1)
+
+
+def _launch(op: NormRopeAttention, plain: Variant, widths: list[int], box_rows: int, shapes: Shapes) -> Launch:
+    count, workspace, (batch, tokens) = op.projection_count(shapes), len(shapes), _joint(shapes)
+    apart = [(batch, tokens)] * 3 + list(shapes[count:])
+    blocks, (_, _, *scalars), (k, v, _, out) = plain.launch(apart)
+    if plain.prepass:
+        maps = [each._replace(tensor=workspace) for each in (k, v)]
+    else:
+        maps = [attention.rows_map(workspace, _workspace_width(op, count), tokens, batch, box_rows)]
+        for index, width in zip((0, 5), widths, strict=False):
+            maps.append(attention.rows_map(index, width, shapes[index][1], batch, box_rows))
+    # The kernel always takes a map of the text, though it may not use it.
+    return Launch(blocks, (*_lengths(shapes), *scalars), (*maps[:2], maps[-1], out._replace(tensor=workspace + 1)))

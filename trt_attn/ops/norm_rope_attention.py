@@ -1,0 +1,129 @@
+"""NormRopeAttention: FusedQKNormRope, then FlashAttention of its outputs.
+
+`build` makes it from the two, inside an engine. No bundle holds it and PyTorch has no such op, so it is not registered.
+"""
+
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+from torch import Tensor
+
+from trt_attn.ops import dtypes
+from trt_attn.ops.accuracy import ToleranceCheck
+from trt_attn.ops.contract import Node, Op, Runtime, Spec
+from trt_attn.ops.flash_attention import FlashAttention
+from trt_attn.ops.node_writer import NodeWriter
+from trt_attn.ops.qk_norm_rope import FusedQKNormRope
+
+# Whole tiles of text and of image, one where they meet, and a ragged end.
+_SAMPLE_IMAGE, _SAMPLE_TEXT = 270, 150
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRopeAttention(Op):
+    """Its inputs are those of FusedQKNormRope, with or without text, and then any mask."""
+
+    INPUTS = (*FusedQKNormRope.INPUTS, "mask")
+    INPUT_COUNTS = (5, 6, 8, 9)
+    OUTPUT_COUNTS = (1,)
+    ROUNDS_OPERANDS = True
+
+    num_heads: int
+    head_dim: int
+    num_kv_heads: int
+    eps: float
+    norm: str
+    rope: str
+    scale: float
+
+    @classmethod
+    def of(cls, norm_rope: FusedQKNormRope, attention: FlashAttention) -> Self | None:
+        """None if attention is causal or partial. The norm is always in fp32, so the precision is attention's."""
+        if attention.causal or attention.partial:
+            return None
+        promises = {
+            "precision": attention.precision,
+            "deterministic": norm_rope.deterministic | attention.deterministic,
+        }
+        return cls.from_attributes(norm_rope.attributes() | promises | {"scale": attention.scale})
+
+    @property
+    def norm_rope(self) -> FusedQKNormRope:
+        return FusedQKNormRope(**{name: value for name, value in self.attributes().items() if name != "scale"})
+
+    @property
+    def attention(self) -> FlashAttention:
+        return FlashAttention(scale=self.scale, precision=self.precision, deterministic=self.deterministic)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return ("out",)
+
+    @staticmethod
+    def projection_count(inputs: Sized) -> int:
+        """How many of the inputs are FusedQKNormRope's."""
+        return 8 if len(inputs) >= 8 else 5
+
+    def attention_inputs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        """Of inputs whose lengths are numbers or None."""
+        count = self.projection_count(inputs)
+        lengths = [spec.shape[1] for spec in inputs[:count:5]]
+        tokens = sum(lengths) if all(isinstance(length, int) for length in lengths) else None
+        dtype, (batch, *_) = inputs[0]
+        qkv = [Spec(dtype, (batch, tokens, heads, self.head_dim)) for heads in self.norm_rope.head_counts]
+        return [*qkv, *inputs[count:]]
+
+    def outputs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        return self.norm_rope.outputs(inputs[: self.projection_count(inputs)])[:1]
+
+    def lower(self, g: NodeWriter, inputs: list[ir.Value], specs: Sequence[Spec], runtime: Runtime) -> list[ir.Value]:
+        count = self.projection_count(inputs)
+        qkv = self.norm_rope.lower(g, inputs[:count], specs[:count], runtime)
+        return self.attention.lower(g, qkv + inputs[count:], self.attention_inputs(specs), runtime)
+
+    def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
+        tensors = super().sample_inputs(inputs)
+        for table in tensors[3:5]:  # The norm undoes any gain before it. This one makes attention rescale its output.
+            table /= 2
+            table[300::40] *= 8
+        for mask in tensors[self.projection_count(inputs) :]:
+            FlashAttention.give_runs(mask)
+        return tensors
+
+    @classmethod
+    def flux_nodes(cls) -> list[Node]:
+        pairs = [(op, specs) for op, specs in FusedQKNormRope.flux_nodes() if isinstance(op, FusedQKNormRope)]
+        attentions = [FlashAttention(precision=each) for each in ("bf16", "fp8")]
+        return [(joined, specs) for op, specs in pairs for each in attentions if (joined := cls.of(op, each))]
+
+    def _check(self, inputs: Sequence[Spec]) -> None:
+        self.norm_rope.checked(inputs[: self.projection_count(inputs)])
+        self.attention.checked(self.attention_inputs(inputs))
+
+    def _compute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        count = self.projection_count(inputs)
+        return self.attention._compute([*self.norm_rope._compute(inputs[:count]), *inputs[count:]])
+
+    def tolerance_checks(
+        self, inputs: Sequence[Tensor], expected: Sequence[Tensor] | None = None
+    ) -> list[ToleranceCheck]:
+        """Attention's, of Q, K and V rounded as they are between the two ops."""
+        count = self.projection_count(inputs)
+        qkv = [x.to(inputs[0].dtype) for x in self.norm_rope.reference(inputs[:count])]
+        return self.attention.checked(list(map(dtypes.spec_of, qkv))).tolerance_checks(
+            [*qkv, *inputs[count:]], expected
+        )
+
+    def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
+        return self.tolerance_checks(inputs, expected)
+
+    def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
+        count, tokens = self.projection_count(inputs), _SAMPLE_IMAGE + _SAMPLE_TEXT
+        lengths = {0: _SAMPLE_IMAGE, 5: _SAMPLE_TEXT} if count == 8 else {0: tokens}
+        leading = {index: (2, length) for index, length in lengths.items()} | {3: (tokens,), 4: (tokens,)}
+        shapes = [(*leading.get(index, ()), spec.shape[-1]) for index, spec in enumerate(inputs[:count])]
+        return shapes + [
+            self.attention.sample_mask_shape(mask, self.num_heads, tokens, tokens) for mask in inputs[count:]
+        ]
