@@ -6,7 +6,10 @@ A count is of warp instructions for each million floating-point operations, at h
 are the shortest ones that hold a matrix product or, in a producer warpgroup, a copy. The Triton kernel assumes whole
 tiles, so it has no masking either, and its lowest count over 4 and 8 warps and 2 and 3 stages is shown.
 Triton rescales its output at every tile. We branch around that unless a row's maximum has grown 256-fold, so our loop
-is counted both ways.
+is counted both ways. What only a ragged or masked tile runs is left out.
+
+A second table has a key mask beside none on sm_80 and sm_90a, and there the persistent kernels beside those that copy
+with cp.async.
 """
 
 import itertools
@@ -24,7 +27,7 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import Spec
 from trt_attn.plugins.cuda.compiler import compile_variant
 from trt_attn.plugins.cuda.plan import plan
-from trt_attn.plugins.cuda.variant import Target
+from trt_attn.plugins.cuda.variant import Target, Variant
 
 HEADS, DIM = 24, 128
 NVDISASM = next(path.locate() for path in files("nvidia-cuda-nvdisasm") or [] if path.name == "nvdisasm")
@@ -67,20 +70,39 @@ def loops(cubin: bytes) -> list[list[str]]:
 
 
 def length(loop: list[str], rescaling: bool) -> int:
-    """Without `rescaling`, leave out what a forward branch skips, if that multiplies floats but no matrices."""
+    """Leave out what a branch skips, unless it holds the softmax, a product, a copy, a wait or a rescale that counts."""
     skipped: set[int] = set()
     for start, instruction in enumerate(loop):
-        if not rescaling and (branch := re.search(r"BRA.*\((\.L\w+)\)", instruction)) and branch[1] in loop[start:]:
+        if (branch := re.search(r"BRA.*\((\.L\w+)\)", instruction)) and branch[1] in loop[start:]:
             between = " ".join(loop[start + 1 : (end := loop.index(branch[1]))])
-            skipped.update(range(start + 1, end) if "FMUL" in between and "MMA" not in between else ())
+            usual = between.count("EX2") > 8 or re.search("MMA|UTMALDG|LDGSTS|SYNCS", between)
+            if not (usual or (rescaling and "FMUL" in between)):
+                skipped.update(range(start + 1, end))
     return sum(index not in skipped and not each.startswith(".L") for index, each in enumerate(loop))
 
 
 def count(cubin: bytes, warps: int, producers: int = 0, rescaling: bool = True) -> int:
+    """`warps` multiply, and `producers` only copy."""
+
     def shortest(pattern: str) -> int:
         return next(length(loop, rescaling) for loop in loops(cubin) if re.search(pattern, " ".join(loop)))
 
-    return (warps - producers) * shortest("MMA") + (producers and producers * shortest("LDGSTS"))
+    return warps * shortest("MMA") + (producers and producers * shortest("LDGSTS|UTMALDG"))
+
+
+def tile_of(variant: Variant) -> tuple[int, int]:
+    rows, keys = map(int, re.findall(r"_(\d+)x(\d+)", variant.name)[0])
+    return rows, keys
+
+
+def rate(instructions: int, rows: int, keys: int) -> str:
+    return f"{instructions / (4e-6 * rows * keys * DIM):.0f}"
+
+
+def our_rate(variant: Variant, rescaling: bool = False) -> str:
+    producers = 1 if variant.persistent else 4 if "wgmma" in variant.file else 0
+    warps = variant.threads // 32 - (4 if producers else 0)
+    return rate(count(compile_variant(variant).cubin, warps, producers, rescaling), *tile_of(variant))
 
 
 def triton_count(target: Target, rows: int, keys: int, warps: int, stages: int) -> int:
@@ -95,15 +117,22 @@ def triton_count(target: Target, rows: int, keys: int, warps: int, stages: int) 
 
 
 def main(archs: list[str]) -> None:
+    targets, qkv = list(map(Target.of, archs)), [Spec("bf16", (1, 1, HEADS, DIM))] * 3
     print("| GPU | Kernel | Tile | Ours | Triton | Ours, when it rescales |\n|---|---|---|---|---|---|")
-    for target in map(Target.of, archs):
-        variant = plan(FlashAttention(), [Spec("bf16", (1, 1, HEADS, DIM))] * 3, target)[0]
-        rows, keys = map(int, re.findall(r"_(\d+)x(\d+)", variant.name)[0])
-        cubin, producers = compile_variant(variant).cubin, 4 * ("wgmma" in variant.name)
-        usual, longest = (count(cubin, variant.threads // 32, producers, rescaling) for rescaling in (False, True))
+    for target in targets:
+        variant = plan(FlashAttention(), qkv, target)[0]
+        rows, keys = tile_of(variant)
         theirs = min(triton_count(target, rows, keys, *each) for each in itertools.product((4, 8), (2, 3)))
-        rates = " | ".join(f"{each / (4e-6 * rows * keys * DIM):.0f}" for each in (usual, theirs, longest))
+        rates = " | ".join([our_rate(variant), rate(theirs, rows, keys), our_rate(variant, rescaling=True)])
         print(f"| {target.arch} | `{variant.file}` | {rows} x {keys} | {rates} |", flush=True)
+
+    print("\n| GPU | Variant | Ours |\n|---|---|---|")
+    for target in (each for each in targets if each.number in (80, 90)):
+        for precision in ("bf16", "fp8") if target.number == 90 else ("bf16",):
+            for masks in ([], [Spec("bool", (1, 1, 1, 1))]):
+                variants = plan(FlashAttention(precision=precision), qkv + masks, target)
+                for variant in variants[: 2 if target.number == 90 else 1]:
+                    print(f"| {target.arch} | `{variant.name}` | {our_rate(variant)} |", flush=True)
 
 
 if __name__ == "__main__":

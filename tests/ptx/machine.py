@@ -213,9 +213,12 @@ class Program:
         if blocks % (size := self.cluster):
             raise Trap(f"{blocks} blocks do not make whole clusters of {size}")
         launch = _Launch(self, memory, dict(zip(self.kernel.parameters, arguments, strict=True)), threads)
+        sectors = set()
         with np.errstate(all="ignore"):
             for first in (index for index in (range(blocks) if only is None else only) if index % size == 0):
                 memory.sectors = None if profile is None else set()
                 Cluster(launch, range(first, first + size), blocks, shared_bytes, profile).run(reverse)
                 if profile is not None:
                     profile.global_bytes += 32 * len(memory.sectors)
+                    profile.distinct_bytes += 32 * len(memory.sectors - sectors)
+                    sectors |= memory.sectors

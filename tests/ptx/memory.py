@@ -18,6 +18,7 @@ class Profile:
     shared_accesses: int = 0
     bank_conflicts: Counter = field(default_factory=Counter)  # extra passes, by instruction
     global_bytes: int = 0  # each 32-byte sector that a cluster reads or writes counts once for that cluster
+    distinct_bytes: int = 0  # likewise, but once for the whole launch
 
 
 def untouched(size):
