@@ -70,7 +70,7 @@ def loops(cubin: bytes) -> list[list[str]]:
 
 
 def length(loop: list[str], rescaling: bool) -> int:
-    """Leave out what a branch skips, unless it holds the softmax, a product, a copy, a wait or a rescale that counts."""
+    """Leave out what a branch skips, unless it holds the softmax, a product, a copy, a wait or a counted rescale."""
     skipped: set[int] = set()
     for start, instruction in enumerate(loop):
         if (branch := re.search(r"BRA.*\((\.L\w+)\)", instruction)) and branch[1] in loop[start:]:

@@ -18,6 +18,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from trt_attn.backends.timing import cuda_event_timer, median_seconds
 from trt_attn.errors import InputError, RequirementError, TrtAttnError
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.contract import FLUX_HEAD_DIM
@@ -28,7 +29,6 @@ from trt_attn.plugins.pytorch import run_variant
 from trt_attn.tools.bench.cuda import TOKENS
 from trt_attn.tools.bench.inputs import attention_inputs
 from trt_attn.tools.bench.results import attention_flops
-from trt_attn.tools.bench.timing import cuda_event_timer, median_seconds
 
 TUNINGS = tuple(itertools.starmap(Tuning, itertools.product((128, 192), (64, 96, 128, 160), (2, 3, 4), (1, 2, 4))))
 _ROUNDS = 9

@@ -122,11 +122,12 @@ DEVICE void store_lines(const Shared& shared, const Block& block, const Softmax&
 
 // K runs one tile ahead of V, as the consumers need them. Returns the count of tiles so far.
 DEVICE u32 produce_keys(const Shared& shared, u32 n, const Block& block, const MaskView& masks, const Sources& sources) {
-  int key = masks.next_tile(0, block);
-  if (key < block.keys) shared.k.produce<Operand>(n, sources.k_map, kv_corner(block, key));
-  _Pragma("unroll 1") for (int next; key < block.keys; key = next, ++n) {
-    next = masks.next_tile(key + kBlockN, block);
-    if (next < block.keys) shared.k.produce<Operand>(n + 1, sources.k_map, kv_corner(block, next));
+  KeyCursor next(masks, block);
+  if (next.key < block.keys) shared.k.produce<Operand>(n, sources.k_map, kv_corner(block, next.key));
+  _Pragma("unroll 1") for (; next.key < block.keys; ++n) {
+    const int key = next.key;
+    next.advance(masks, block);
+    if (next.key < block.keys) shared.k.produce<Operand>(n + 1, sources.k_map, kv_corner(block, next.key));
     sources.produce_values(shared, n, block, key);
   }
   return n;

@@ -199,7 +199,11 @@ def sparse(spec):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(("dtype", "precision"), [("bf16", None), ("bf16", "fp8"), ("bf16", "fp32"), ("fp32", None)])
 def test_no_bank_conflicts(arch, dtype, precision):
-    case, profile = attention(dtype, dim=128, keys=130 if precision else 66, precision=precision), Profile()
+    queries = 70 if arch == "sm_90a" else 33  # for both consumers
+    case, profile = (
+        attention(dtype, dim=128, queries=queries, keys=130 if precision else 66, precision=precision),
+        Profile(),
+    )
     interpret(case.op, case.inputs(), arch=arch, profile=profile)
     assert profile.shared_accesses > 100
     assert not profile.bank_conflicts
