@@ -30,18 +30,25 @@ _verdicts: dict[Path, str | None] = {}  # This process's, with the timeouts and 
 
 def passing(op: Op, inputs: Sequence[Spec], variants: Sequence[Variant], gpu: Gpu) -> Iterator[Variant]:
     """Those of `variants` that pass, checked as they are asked for. It is an error if none does."""
-    failures = []
+    failures = 0
     for variant in variants:
-        if (reason := failure(op, inputs, variant, gpu)) is None:
+        if passes(op, inputs, variant, gpu):
             yield variant
         else:
-            failures.append(f"{variant.name}: {reason}")
-            log.warning("%s failed its self-check on %s (%s), and will not be used.", variant.name, gpu.name, reason)
-    if len(failures) == len(variants):
+            failures += 1
+    if failures == len(variants):
         raise RequirementError(
             f"No {op.name} kernel that keeps the requested promises passes its self-check on {gpu.name} "
-            f"({failures[0]}). Run `trt-attn doctor`, and try a newer driver."
+            f"({variants[0].name}: {failure(op, inputs, variants[0], gpu)}). "
+            "Run `trt-attn doctor`, and try a newer driver."
         )
+
+
+def passes(op: Op, inputs: Sequence[Spec], variant: Variant, gpu: Gpu) -> bool:
+    """Warns of a variant that does not."""
+    if reason := failure(op, inputs, variant, gpu):
+        log.warning("%s failed its self-check on %s (%s), and will not be used.", variant.name, gpu.name, reason)
+    return reason is None
 
 
 def failure(op: Op, inputs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | None:

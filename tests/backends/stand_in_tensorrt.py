@@ -21,7 +21,8 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 
 from tests.plugins.node_by_node import run_graph
 from tests.plugins.tensorrt.builder import TYPES
-from trt_attn.ops import dtypes
+from trt_attn.ops import OPS, dtypes
+from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins.ort import session
 
@@ -174,7 +175,9 @@ class ICudaEngine:
 
     @cached_property
     def _session(self):
-        return session.create_session(self._model, self._folder)
+        model = self._model.clone()  # ONNX Runtime lacks the op that exists only in engines.
+        lower(model, "onnx", [node for node in fused_nodes(model.graph) if node.op_type not in OPS])
+        return session.create_session(model, self._folder)
 
     def _infer(self, feed, stream):
         if (run_fused := self._world.run_fused) is None:

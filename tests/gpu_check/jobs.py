@@ -32,6 +32,8 @@ _TESTS = (
     (test_on_gpu.test_tensors_past_2_to_the_31_elements, "bf16"),
     (test_on_gpu.test_tensors_past_2_to_the_31_elements, "fp8"),
     (test_on_gpu.test_norm_and_rope_past_2_to_the_31_elements,),
+    (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "bf16"),
+    (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "fp8"),
 )
 
 

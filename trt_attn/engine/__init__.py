@@ -14,6 +14,7 @@ from trt_attn.backends.profile import bounds_for, profile_for, profile_of
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
 from trt_attn.backends.tensorrt.builder import build_engine
+from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.backends.tensorrt.toolchain import Toolchain, best_toolchain, full_tensorrt, lacking_for_tensorrt
 from trt_attn.engine import auto_attention
 from trt_attn.engine.block_timing import time_blocks
@@ -68,7 +69,10 @@ def build(
     # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
     if candidates != ["stock"]:
-        launcher = proven_launcher(launcher, plugin_nodes(model.graph, candidates[0]), toolchain)
+        nodes = plugin_nodes(model.graph, candidates[0])
+        if toolchain.gpu and "plugin" in candidates and launcher in ("auto", "library"):
+            nodes += joined_nodes(model.graph, toolchain.gpu)
+        launcher = proven_launcher(launcher, nodes, toolchain)
     arrangements = {each: Arrangement(each, None if each == "stock" else launcher) for each in candidates}
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}

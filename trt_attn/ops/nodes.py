@@ -10,6 +10,7 @@ import onnx_ir as ir
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import DOMAIN, MODULE_OPS, VERSION, Node, Op, Spec
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.registry import OPS
 
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
@@ -43,9 +44,8 @@ def spec_of(value: ir.Value) -> Spec:
 
 def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
     """A node's checked op, with defaults for the attributes that it leaves out, and its inputs."""
-    if node.op_type not in OPS:
+    if not (kind := (OPS | {NormRopeAttention.__name__: NormRopeAttention}).get(node.op_type)):
         raise InputError(f"Node {node.name!r} is {DOMAIN}::{node.op_type}, expected one of: {', '.join(OPS)}.")
-    kind = OPS[node.op_type]
     found = {field.name: node.attributes[field.name].value for field in fields(kind) if field.name in node.attributes}
     specs = [spec_of(value) for value in node_inputs(node)]
     try:

@@ -89,6 +89,24 @@ struct AttentionMerge : Promises {
   Tensors Outputs(const Tensors& inputs) const;
 };
 
+// FusedQKNormRope, then FlashAttention of its outputs and any mask. Only `build` makes it, so only TensorRT has it.
+struct NormRopeAttention : FusedQKNormRope {
+  static constexpr const char* kName = "NormRopeAttention";
+
+  float scale = 0;
+
+  template <class F>
+  void Fields(F&& field) {
+    FusedQKNormRope::Fields(field), field("scale", scale);
+  }
+  Tensors Outputs(const Tensors& inputs) const {
+    const auto mask = inputs.end() - (inputs.size() == kRequiredInputs + 1 || inputs.size() == kInputs + 1);
+    Tensors qkv = FusedQKNormRope::Outputs({inputs.begin(), mask});
+    qkv.insert(qkv.end(), mask, inputs.end());
+    return FlashAttention{*this, scale}.Outputs(qkv);
+  }
+};
+
 // Every host finds its ops here.
 template <class F>
 void ForEachOp(F&& visit) {

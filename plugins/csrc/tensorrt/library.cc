@@ -64,6 +64,7 @@ const Creators& OpCreators() {
   static const Creators* const creators = [] {
     auto* all = new Creators;
     ForEachOp([&](auto op) { all->push_back(new OpCreator<decltype(op)>); });
+    all->push_back(new OpCreator<NormRopeAttention>);
     return all;
   }();
   return *creators;

@@ -6,7 +6,10 @@ import torch
 import trt_attn
 from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, nan_outputs, rope
 from trt_attn import flash_attention
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.nodes import single_node_model
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins.cuda import catalogue, device
 from trt_attn.plugins.pytorch import run_variant
@@ -48,6 +51,20 @@ def test_deterministic_bits_across_reruns_and_batches(dim):
     q, k, v = (x.cuda() for x in attention(batch=3, heads=8, dim=dim, queries=1100, keys=1100).inputs())
     alone = flash_attention(q[2:], k[2:], v[2:], deterministic=True)
     assert all(torch.equal(flash_attention(q, k, v, deterministic=True)[2:], alone) for _ in range(50))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves(precision):
+    case, op = rope(heads=24, text=300, tokens=1300), FlashAttention(precision=precision, deterministic=1)
+    inputs, mask = [x.cuda() for x in case.inputs()], torch.ones(2, 1, 1, 1600, dtype=torch.bool, device="cuda")
+    mask[0, ..., 77:300] = False
+    apart = [*call(case.op, inputs), mask]
+    (expected,) = call(op, apart)
+    assert_correct(op, [x[:1, :, :1].cpu() for x in apart], [expected[:1, :, :1].cpu()])
+    for each, tensors in ((op, apart), (NormRopeAttention.of(case.op, op), [*inputs, mask])):
+        for variant in catalogue.every_variant((each, tuple(map(spec_of, tensors))), device.gpus()[0].arch):
+            run_variant(variant, tensors, [out := torch.full_like(expected, torch.nan)])
+            assert torch.equal(out, expected), variant.name
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp32"])

@@ -68,7 +68,9 @@ def test_through_the_tensorrt_library(monkeypatch, bundle, feed, best_kernels, a
     trt_attn.build(bundle, attention="plugin", size="64..256", batch=1, text_tokens="1..8")
     assert not caplog.text
     assert_matches_diffusers(trt_attn.load(bundle, backend="tensorrt")(**feed).sample)
-    assert launched_on(tensorrt_on_cuda.STREAM) == best_kernels
+    launched = launched_on(tensorrt_on_cuda.STREAM)  # Each pair runs as one: K's norm, then the rest.
+    assert [f"q{name}" for name in launched[::2]] == best_kernels[::2]
+    assert all(x.startswith(f"norm_rope_{y}") for x, y in zip(launched[1::2], best_kernels[1::2], strict=True))
 
 
 def test_through_orts_cuda_provider(trained_bundle, feed, best_kernels, assert_matches_diffusers, tmp_path):

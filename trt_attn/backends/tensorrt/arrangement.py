@@ -5,6 +5,7 @@ from typing import Self
 
 import onnx_ir as ir
 
+from trt_attn.backends.tensorrt.pairs import join_pairs
 from trt_attn.errors import RequirementError
 from trt_attn.formats.engines import BuildConfig
 from trt_attn.ops import OPS, FlashAttention
@@ -34,6 +35,7 @@ class Arrangement:
         if self.launcher:
             assert gpu is not None
             if self.launcher == "library":
+                join_pairs(model.graph, gpu)
                 library.prepare_nodes(model.graph, gpu)
             else:
                 layers.prepare_nodes(model.graph, gpu, aot=self.launcher == "aot")

@@ -19,6 +19,7 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.nodes import node_attributes, single_node_model
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins.cuda import attention, device, selfcheck
@@ -33,6 +34,7 @@ _ROUNDS = 25
 _OURS, _MMA, _FP8, _FP32, _DETERMINISTIC = (
     f"trt-attn{x}" for x in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic")
 )
+_KEY_MASK, _COMPILED = f"{_OURS}, key mask", "torch.compile, then cuDNN"
 _CUDNN, _FLASH = "PyTorch cuDNN", "PyTorch flash"
 
 Runs = dict[str, Callable[[], Any]]
@@ -44,7 +46,7 @@ def run(token_counts: Sequence[int]) -> Results:
     results = Results(f"{gpu.name}, bf16", "CUDA events, cold cache, median of interleaved rounds.")
     claims = [(_MMA, _FLASH, 1), (_DETERMINISTIC, _OURS, 1 / 1.03), (_FP32, _MMA, 0.5)]
     if gpu.arch == "sm_90a":
-        claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.3)]
+        claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.35), (_KEY_MASK, _OURS, 0.97)]
     if no_tensorrt := lacking_for_tensorrt():
         results.notes.append(f"No engines were timed: {no_tensorrt}.")
     with torch.cuda.stream(torch.cuda.Stream()):  # On the default stream TensorRT synchronises.
@@ -53,6 +55,8 @@ def run(token_counts: Sequence[int]) -> Results:
             measure("attention", _attention_runs(tokens, gpu), attention_flops(tokens), claims)
             inputs = rope_inputs(tokens, torch.bfloat16, "cuda")
             measure("norm + RoPE", _rope_runs(inputs), rope_bytes(inputs), [(_OURS, "copy", 0.85)])
+            if runs := _pair_runs(inputs, gpu):
+                measure("both, as one", runs, attention_flops(tokens), [(_OURS, _COMPILED, 1.1)])
             if not no_tensorrt:
                 try:
                     measure("both, in an engine", _engine_runs(inputs), attention_flops(tokens), [])
@@ -83,6 +87,7 @@ def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
     runs: Runs = {
         _OURS: partial(call, FlashAttention(), inputs),
         _DETERMINISTIC: partial(call, FlashAttention(deterministic=1), inputs),
+        _KEY_MASK: partial(call, op, [*inputs, inputs[0].new_ones(1, 1, 1, tokens, dtype=torch.bool)]),
         _MMA: partial(run_variant, mma, inputs, [torch.empty_like(inputs[0])]),
         _FP32: partial(call, FlashAttention(precision="fp32"), inputs),
         _FP8: partial(call, FlashAttention(precision="fp8"), inputs),  # with its quantising
@@ -100,15 +105,29 @@ def _sdpa(backend: SDPBackend, inputs: Sequence[Tensor]) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v)
 
 
+def _unfused(*tensors: Tensor) -> list[Tensor]:
+    return [x.to(tensors[0].dtype) for x in ROPE.reference(tensors, torch.float32)]
+
+
+def _pair_runs(inputs: list[Tensor], gpu: device.Gpu) -> Runs:
+    """Empty where no kernel runs the two ops as one."""
+    op, specs = NormRopeAttention.of(ROPE, FlashAttention()), [spec_of(tensor) for tensor in inputs]
+    assert op is not None
+    if not (sound := [x for x in plan(op, specs, Target.of(gpu.arch)) if selfcheck.passes(op, specs, x, gpu)]):
+        return {}
+    compiled = torch.compile(_unfused, dynamic=False)
+    return {
+        _OURS: partial(run_variant, sound[0], inputs, [inputs[0].new_empty(op.outputs(specs)[0].shape)]),
+        f"{_OURS}, apart": lambda: call(FlashAttention(), call(ROPE, inputs)),
+        _COMPILED: lambda: _sdpa(SDPBackend.CUDNN_ATTENTION, compiled(*inputs)),
+    }
+
+
 def _rope_runs(inputs: list[Tensor]) -> Runs:
     source = torch.empty(rope_bytes(inputs) // 2, dtype=torch.uint8, device="cuda")
-
-    def unfused(*tensors: Tensor) -> list[Tensor]:
-        return [x.to(tensors[0].dtype) for x in ROPE.reference(tensors, torch.float32)]
-
     return {
         _OURS: partial(call, ROPE, inputs),
-        "torch.compile": partial(torch.compile(unfused, dynamic=False), *inputs),
+        "torch.compile": partial(torch.compile(_unfused, dynamic=False), *inputs),
         "copy": partial(torch.empty_like(source).copy_, source),
     }
 

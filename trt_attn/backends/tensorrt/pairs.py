@@ -1,0 +1,60 @@
+"""Joins each FusedQKNormRope that feeds only a FlashAttention with it, where the GPU has one kernel for the two."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from trt_attn.ops import FlashAttention, FusedQKNormRope
+from trt_attn.ops.contract import DOMAIN, Node
+from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node, without_symbols
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.plugins.cuda import selfcheck
+from trt_attn.plugins.cuda.device import Gpu
+from trt_attn.plugins.cuda.plan import plan
+from trt_attn.plugins.cuda.variant import Target
+
+
+def join_pairs(graph: ir.Graph, gpu: Gpu) -> int:
+    """Replace each such pair by a NormRopeAttention with the attention's name, and return how many there were."""
+    pairs = list(_pairs(graph, gpu))
+    for first, second, (op, _) in pairs:
+        inputs = node_inputs(first) + node_inputs(second)[3:]
+        joined = ir.node(op.name, inputs, op.attributes(), domain=DOMAIN, name=second.name)
+        ir.convenience.replace_nodes_and_values(
+            graph, second, [second, first], [joined], second.outputs, joined.outputs
+        )
+    return len(pairs)
+
+
+def joined_nodes(graph: ir.Graph, gpu: Gpu) -> list[Node]:
+    """Each different node that `join_pairs` would make."""
+    return list(dict.fromkeys(node for _, _, node in _pairs(graph, gpu)))
+
+
+def _pairs(graph: ir.Graph, gpu: Gpu) -> Iterator[tuple[ir.Node, ir.Node, Node]]:
+    usable: dict[Node, bool] = {}
+    for second in fused_nodes(graph):
+        first = node_inputs(second)[0].producer()
+        if first is None or first.domain != DOMAIN or not _feeds_only(first, second, graph):
+            continue
+        (norm_rope, projections), (attention, specs) = read_node(first), read_node(second)
+        if not (isinstance(norm_rope, FusedQKNormRope) and isinstance(attention, FlashAttention)):
+            continue
+        if op := NormRopeAttention.of(norm_rope, attention):
+            node = op, tuple(map(without_symbols, projections + specs[3:]))
+            if node not in usable:
+                usable[node] = _has_sound_kernel(node, gpu)
+            if usable[node]:
+                yield first, second, node
+
+
+def _feeds_only(first: ir.Node, second: ir.Node, graph: ir.Graph) -> bool:
+    return first.graph is second.graph is graph and all(
+        list(value.uses()) == [(second, index)] and not value.is_graph_output()
+        for index, value in enumerate(first.outputs)
+    )
+
+
+def _has_sound_kernel(node: Node, gpu: Gpu) -> bool:
+    """One that fails its self-check is named in a warning, and the two ops stay apart."""
+    return any(selfcheck.passes(*node, variant, gpu) for variant in plan(*node, Target.of(gpu.arch)))
