@@ -12,14 +12,16 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from tests.cases import CHANGED_CASES, assert_change_arrives, assert_correct, attention, case_id, merge, rope
+from tests.cases import CHANGED_CASES, Case, assert_change_arrives, assert_correct, attention, case_id, merge, rope
+from tests.plugins.cuda.interpreted import interpret, variants
 from tests.plugins.driver import stand_in, tensorrt_on_cuda
 from tests.plugins.tensorrt.library_host import LibraryLayer, Refused
 from trt_attn import TrtAttnError
 from trt_attn.engine import library_proof
-from trt_attn.ops import OPS
+from trt_attn.ops import OPS, FlashAttention
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import single_node_model
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import device, selfcheck
 from trt_attn.plugins.tensorrt import library, library_path
 
@@ -126,6 +128,25 @@ def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_
     assert layers[0].workspace_bytes > 0
     assert len(stand_in.modules) - loaded <= 2  # the quantiser and attention, unless an earlier test has them
     assert not stand_in.allocations
+
+
+def test_deterministic_bits_are_the_embedded_kernels_with_more_tiles_than_blocks(trt):
+    case = attention(batch=5, keys=150, deterministic=1)
+    (embedded, *_), inputs = variants(case.op, case.inputs(), "sm_90a", embedded=True), case.inputs()
+    assert torch.equal(layer_of(trt, case).run()[0], interpret(case.op, inputs, embedded)[0])
+    assert "tma" in stand_in.launches[-1][0]
+
+
+@pytest.mark.parametrize(("text", "precision"), [(3, "bf16"), (None, "fp8")])
+def test_the_pair_as_one_takes_a_mask_and_refuses_a_short_one(trt, capfd, text, precision):
+    apart = rope(heads=1, dim=64, text=text)
+    op = NormRopeAttention.of(apart.op, FlashAttention(precision=precision))
+    inputs = [*apart.inputs(), torch.arange(len(apart.inputs()[3])) != 1]
+    layer = LibraryLayer(trt, node_of(Case(op, (*apart.specs, Spec("bool", (len(inputs[-1]),))))), inputs)
+    assert_correct(op, inputs, layer.run())
+    with pytest.raises(Refused, match="onShapeChange"):
+        layer.run(inputs=[*inputs[:-1], inputs[-1][:-1]])
+    assert "mask has shape" in capfd.readouterr().err
 
 
 def test_a_thread_without_a_context_takes_the_streams(trt):

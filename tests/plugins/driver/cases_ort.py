@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cases import assert_correct, attention, rope
+from tests.plugins.cuda.interpreted import interpret, variants
 from tests.plugins.driver import stand_in
 from tests.plugins.driver.ort_on_cuda import STREAM, open_session, run, stored_model
 from trt_attn.ops.contract import Spec
@@ -28,6 +29,14 @@ def test_one_stored_plan_serves_every_size_on_orts_stream_after_one_self_check(t
         (name, stream) for stream in (0, STREAM, STREAM) for name in ("quantize", "attention")
     ]
     assert not stand_in.allocations
+
+
+def test_deterministic_bits_are_the_embedded_kernels_with_a_key_mask_and_more_tiles_than_blocks(tmp_path):
+    case = attention(batch=5, keys=150, deterministic=1, mask=("bool", (5, 1, 1, 150)))
+    (out,) = run(open_session(stored_model(case, tmp_path), tmp_path), case)
+    assert "tma" in stand_in.launches[-1][0]
+    embedded = variants(case.op, case.inputs(), "sm_90a", embedded=True)[0]
+    assert out.equal(interpret(case.op, case.inputs(), embedded)[0])
 
 
 def test_a_node_that_leaves_out_defaults_finds_its_kernel(tmp_path):
