@@ -11,12 +11,20 @@ from tests.ptx.memory import Trap
 INTEGER = "([su](?:16|32|64))"
 BITS = "(b16|b32|b64)"
 WORD = "([sub](?:16|32|64)|f32)"
+_SMALLEST_NORMAL = np.full(32, 2.0**-126, np.float32)
 
 
 def compute(kernel, operands, types, function):
     """The first operand becomes `function` of the others, which are read as `types`."""
     write = target(kernel, operands[0])
     reads = [source(kernel, operand, name) for operand, name in zip(operands[1:], types, strict=True)]
+    match reads:  # The tests spend much of their time here, so the usual counts have no loop.
+        case [a]:
+            return lambda warp: write(warp, function(a(warp)))
+        case [a, b]:
+            return lambda warp: write(warp, function(a(warp), b(warp)))
+        case [a, b, c]:
+            return lambda warp: write(warp, function(a(warp), b(warp), c(warp)))
     return lambda warp: write(warp, function(*[read(warp) for read in reads]))
 
 
@@ -25,11 +33,16 @@ def doubled(name):
 
 
 def flushed(x):
-    return np.where(np.abs(x) < np.float32(2.0**-126), x * np.float32(0), x)
+    return x * (np.abs(x) >= _SMALLEST_NORMAL)
 
 
 def fma(a, b, c):
-    return (a.astype(np.float64) * b + c).astype(np.float32)
+    return (a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(np.float32)
+
+
+def side_by_side(*parts):
+    """Each lane's parts, in one row. It is quicker than np.stack."""
+    return np.array(parts).T.copy()
 
 
 def quotient(a, b):
@@ -126,7 +139,7 @@ def count_bits(kernel, operands):
 def permute_bytes(kernel, operands):
     def permute(a, b, selector):
         choices = selector[:, None] >> np.arange(0, 16, 4, dtype=np.uint32) & 15
-        picked = np.take_along_axis(np.stack([a, b], 1).view(np.uint8), choices & 7, 1)
+        picked = np.take_along_axis(side_by_side(a, b).view(np.uint8), choices & 7, 1)
         return np.where(choices & 8, (picked >> 7) * 255, picked).view(np.uint32)[:, 0]
 
     return compute(kernel, operands, ["b32"] * 3, permute)
@@ -152,7 +165,7 @@ def move(kernel, operands, word, predicate):
     dtype, (to, of) = word or predicate, operands
     if isinstance(of, list):
         part = f"b{int(dtype[1:]) // len(of)}"
-        return compute(kernel, [to, *of], [part] * len(of), lambda *xs: np.stack(xs, 1).view(TYPES[dtype])[:, 0])
+        return compute(kernel, [to, *of], [part] * len(of), lambda *xs: side_by_side(*xs).view(TYPES[dtype])[:, 0])
     if isinstance(to, list):
         read, writes = source(kernel, of, dtype), [target(kernel, part) for part in to]
 
@@ -165,7 +178,7 @@ def move(kernel, operands, word, predicate):
     if of in kernel.register_bits and kernel.register_bits[of] == kernel.register_bits[to]:
         # A plain copy only renames, which ptxas undoes; so it may also pass on a result that is still in flight.
         return lambda warp: warp.set(to, warp.registers[of])
-    return compute(kernel, operands, [dtype], lambda x: x)
+    return compute(kernel, operands, [dtype], np.copy)  # A new array marks a write; see wgmma_fence.
 
 
 @opcode(r"cvt\.([su](?:8|16|32|64))\.([su](?:8|16|32|64))")
@@ -180,9 +193,9 @@ def convert(kernel, operands, to, of):
 @opcode(r"cvt\.rn\.satfinite\.(e4m3)x2\.f32")
 def convert_pair(kernel, operands, to):
     def pack(high, low):
-        pair = np.stack([low, high], 1)
+        pair = side_by_side(low, high)
         if to == "e4m3":
-            return pair.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint16)[:, 0]
+            return np.minimum(np.maximum(pair, -448), 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint16)[:, 0]
         return pair.astype(TYPES[to]).view(np.uint32)[:, 0]
 
     return compute(kernel, operands, ["f32"] * 2, pack)

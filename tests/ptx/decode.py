@@ -5,6 +5,7 @@ must match the whole opcode, so a mode that nobody modelled matches nothing.
 """
 
 import re
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -32,14 +33,22 @@ def opcode(pattern, whole_warp=False):
     return register
 
 
-def decode(kernel, instruction):
+@cache
+def _look_up(name):
     for pattern, decoder, whole_warp in _decoders:
-        if match := pattern.fullmatch(instruction.opcode):
-            try:
-                return decoder(kernel, instruction.operands, *match.groups()), whole_warp
-            except (KeyError, ValueError, TypeError) as error:
-                raise Trap(f"not modelled: the operands of `{instruction.text}` ({error!r})") from error
-    raise Trap(f"not modelled: `{instruction.text}`")
+        if match := pattern.fullmatch(name):
+            return decoder, match.groups(), whole_warp
+    return None
+
+
+def decode(kernel, instruction):
+    if (found := _look_up(instruction.opcode)) is None:
+        raise Trap(f"not modelled: `{instruction.text}`")
+    decoder, groups, whole_warp = found
+    try:
+        return decoder(kernel, instruction.operands, *groups), whole_warp
+    except (KeyError, ValueError, TypeError) as error:
+        raise Trap(f"not modelled: the operands of `{instruction.text}` ({error!r})") from error
 
 
 def is_register(kernel, operand):
@@ -54,8 +63,9 @@ def source(kernel, operand, type_name):
         return lambda warp: ~plain(warp)
     if is_register(kernel, operand):
         if kernel.register_bits.get(operand, 32) > 8 * dtype.itemsize:  # The low bits of a wider register.
-            return lambda warp: warp.registers[operand].astype(f"u{dtype.itemsize}").view(dtype)
-        return lambda warp: warp.registers[operand].view(dtype)
+            whole = source(kernel, operand, f"b{kernel.register_bits.get(operand, 32)}")
+            return lambda warp: whole(warp).astype(f"u{dtype.itemsize}").view(dtype)
+        return lambda warp: value if (value := warp.registers[operand]).dtype is dtype else value.view(dtype)
     if operand in kernel.shared_symbols:
         return lambda warp: np.full(32, warp.block.shared.base, dtype)
     if kernel.parameters.get(operand) == 128:
@@ -76,9 +86,17 @@ def target(kernel, operand):
     if operand == "_":
         return lambda warp, value: None
     raw = np.dtype(RAW[kernel.register_bits[operand]])
-    return lambda warp, value: warp.set(
-        operand, value.view(raw) if value.itemsize == raw.itemsize else value.astype(raw)
-    )
+    size = raw.itemsize
+
+    def write(warp, value):
+        if value.itemsize != size:
+            value = value.astype(raw)
+        if warp.mask is None and operand not in warp.pinned:
+            warp.registers[operand] = value
+        else:
+            warp.set(operand, value)
+
+    return write
 
 
 def address(kernel, operand):

@@ -17,7 +17,10 @@ class _Step(NamedTuple):
 
 
 class _Registers(dict):
-    """A register that was never written holds all ones: NaN as a float, and wild as an address."""
+    """Each holds its bits in whatever dtype they were computed in.
+
+    A register that was never written holds all ones: NaN as a float, and wild as an address.
+    """
 
     def __init__(self, bits):
         self._bits = bits
@@ -66,7 +69,10 @@ class Warp:
     def set(self, name, value):
         if name in self.pinned:
             raise Trap("missing wait: write to a register that wgmma is still reading")
-        self.registers[name] = value if self.mask is None else np.where(self.mask, value, self.registers[name])
+        if self.mask is not None:
+            raw = RAW[self.block.program.kernel.register_bits[name]]
+            value = np.where(self.mask, value.view(raw), self.registers[name].view(raw))
+        self.registers[name] = value
 
     def active_values(self, values):
         return values if self.mask is None else values[self.mask]

@@ -115,9 +115,13 @@ class SharedMemory:
             raise Trap("not modelled: a shared store narrower than a word")
         _check_alignment(addresses, size)
         offsets = addresses - self.base
-        if offsets.min() < 0 or offsets.max() + size > 4 * len(self._data):
-            raise Trap(f"out-of-bounds shared access at byte {offsets.max()} of {4 * len(self._data)}")
+        self.check_bounds(offsets.min(), offsets.max(), size)
         return (offsets >> 2)[:, None] + np.arange(size // 4)
+
+    def check_bounds(self, lowest, highest, size):
+        """Of accesses of `size` bytes, at offsets from the base."""
+        if lowest < 0 or highest + size > 4 * len(self._data):
+            raise Trap(f"out-of-bounds shared access at byte {highest} of {4 * len(self._data)}")
 
     def count_banks(self, warp, words, lanes=None):
         """The hardware serves 128 bytes' worth of lanes at a time, and different words of one bank in turn."""
@@ -131,15 +135,15 @@ class SharedMemory:
 
     def read(self, warp, words, needs_proxy_fence=False):
         writers, times = self._writer[words], self._written_at[words]
-        if writers.min() == self._IN_FLIGHT:
+        if (lowest := writers.min()) == self._IN_FLIGHT:
             raise Trap("missing wait: read of shared memory that a copy is still filling")
-        if writers.min() == self._UNWRITTEN:
+        if lowest == self._UNWRITTEN:
             raise Trap("read of unwritten shared memory: a missing write, or a missing barrier after another warp's")
         if (warp.clock[0][writers] < times).any():
             raise Trap("missing barrier: read of shared memory races with another warp's write")
         if needs_proxy_fence and ((warp.clock[1][writers] < times) & ~self._by_bulk_copy[words]).any():
             raise Trap("missing fence.proxy.async between a write to shared memory and wgmma or a bulk copy")
-        self._read_at[warp.index, words] = warp.now
+        self._read_at[warp.index][words] = warp.now
         return self._data[words]
 
     def begin_write(self, warp, words, changing=True):
@@ -150,7 +154,7 @@ class SharedMemory:
             raise Trap("missing wait: write to shared memory that a bulk copy is still reading")
         if (changing & (warp.clock[0][writers] < self._written_at[words])).any():
             raise Trap("missing barrier: write to shared memory races with another warp's write")
-        if (self._read_at[:, words.ravel()] > warp.clock[0][:, None]).any():
+        if (self._read_at.take(words.ravel(), 1) > warp.clock[0][:, None]).any():
             raise Trap("missing barrier: write to shared memory races with another warp's read")
         self._writer[words] = self._IN_FLIGHT
 

@@ -4,13 +4,13 @@ Products are exact. Their sum is then truncated, not rounded, as published measu
 or for 8-bit operands to 13 bits of fraction. So a kernel that lets that bias pile up fails here too.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 
 import ml_dtypes
 import numpy as np
 
 from tests.ptx.decode import opcode, source, target
-from tests.ptx.memory import Trap, swizzled
+from tests.ptx.memory import SharedMemory, Trap, swizzled
 from tests.ptx.transfers import complete
 
 _NARROW = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "e4m3": ml_dtypes.float8_e4m3fn}
@@ -74,19 +74,16 @@ def mma(kernel, operands, depth, dtype):
 class InFlight:
     """Stands in a register for a wgmma result. Only mov and the next wgmma may touch it before its wait."""
 
+    __slots__ = ("landed", "values")
+    dtype = None  # so that every read goes through `view`
+
     def __init__(self, values, landed):
         self.values, self.landed = values, landed
 
     def view(self, dtype):
         if not self.landed:
             raise Trap("missing wait: read of a register that wgmma is still writing")
-        return self.values.view(dtype)
-
-    def __array__(self, dtype=None, copy=None):
-        return self.view(np.uint32)
-
-    def astype(self, dtype):
-        return self.view(np.uint32).astype(dtype)
+        return self.values if self.values.dtype is dtype else self.values.view(dtype)
 
 
 def operand_words(warp, descriptors, first, count, transposed):
@@ -96,7 +93,13 @@ def operand_words(warp, descriptors, first, count, transposed):
     """
     if (descriptors != descriptors[0]).any():
         raise Trap("lanes disagree on a matrix descriptor")
-    descriptor = int(descriptors[0])
+    words, lowest, highest = _operand_words(int(descriptors[0]), first, count, transposed)
+    warp.block.shared.check_bounds(4 * lowest, 4 * highest, 4)
+    return words
+
+
+@lru_cache(maxsize=512)
+def _operand_words(descriptor, first, count, transposed):
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     if descriptor >> 62 != 1 or descriptor >> 49 & 7:
         raise Trap("not modelled: a descriptor with a base offset, or without the 128-byte swizzle")
@@ -106,7 +109,8 @@ def operand_words(warp, descriptors, first, count, transposed):
     else:
         row = np.arange(first, first + count)[:, None]
         at = start + row // 8 * stride + row % 8 * 128 + np.array([0, 16])
-    return warp.block.shared.words(warp.block.shared.window + swizzled(at, 128).ravel(), 16).reshape(len(at), -1)
+    words = (swizzled(at, 128).ravel() - SharedMemory.BASE >> 2)[:, None] + np.arange(4)
+    return words.reshape(len(at), -1), words.min(), words.max()
 
 
 @opcode(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.f32\.(bf16|f16|e4m3)\.\3", whole_warp=True)
@@ -133,10 +137,10 @@ def wgmma(kernel, operands, width, depth, dtype):
         data = [shared.read(warp, words, warp.block.program.require_proxy_fences) for words in sources]
         a_matrix = left_matrix(left(warp), dtype) if in_registers else elements(data[1], dtype)
         b_matrix = elements(data[0], dtype) if transpose_b else elements(data[0], dtype).T
-        before = [getattr(value, "values", value) for value in map(warp.registers.__getitem__, d)]
-        sums = np.array(before).view(np.float32) if adding else 0
+        before = (x.values if type(x) is InFlight else x.view(np.float32) for x in map(warp.registers.__getitem__, d))
+        sums = np.array(list(before)) if adding else 0
         result, landed = add_product(sums, a_matrix, b_matrix, dtype), []
-        for name, values in zip(d, result.view(np.uint32), strict=True):
+        for name, values in zip(d, result, strict=True):
             warp.registers[name] = InFlight(values, landed)
         warp.pinned.update(held)
 
@@ -157,7 +161,7 @@ def wgmma_fence(kernel, operands):
     """Remembers the values that exist now. Arrays are never changed in place, so any other one is a later write."""
 
     def run(warp):
-        warp.fenced = {id(value): value for value in warp.registers.values()}
+        warp.fenced = dict(zip(map(id, warp.registers.values()), warp.registers.values(), strict=True))
 
     return run
 

@@ -13,7 +13,7 @@ from trt_attn.plugins.cuda.compiler import compile_variant
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target, steps
 
-load = lru_cache(maxsize=4)(Program)
+load = lru_cache(maxsize=16)(Program)
 
 
 def variants(op, inputs, arch="sm_80", embedded=False):

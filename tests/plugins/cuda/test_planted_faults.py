@@ -1,5 +1,8 @@
 """Faults planted in the real kernel source are caught, so a pass in the interpreter means something."""
 
+from dataclasses import replace
+from functools import cache
+
 import pytest
 
 from tests.cases import attention, merge, rope, verdicts
@@ -11,13 +14,18 @@ ATTENTION, MMA = attention(queries=100, keys=150), "attention_mma.cu"
 WGMMA, TMA = "attention_wgmma.cu", "attention_tma.cu"
 
 
-def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, kernel=None, **options):
+@cache
+def faulty_ptx(variant, file, right, wrong):
     files = dict(compiler.sources())
     assert files[file].count(right) == 1
     files[file] = files[file].replace(right, wrong)
+    return compiler.run_nvrtc(replace(variant, arch=variant.arch.replace("sm", "compute")), files).ptx  # No ptxas.
+
+
+def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, kernel=None, **options):
     inputs = inputs or case.inputs()
     variant = first_of(kernel, case.op, inputs) if kernel else variants(case.op, inputs, arch)[0]
-    outputs = interpret(case.op, inputs, variant, ptx=compiler.run_nvrtc(variant, files).ptx, **options)
+    outputs = interpret(case.op, inputs, variant, ptx=faulty_ptx(variant, file, right, wrong), **options)
     return verdicts(case.op, inputs, outputs)
 
 
@@ -29,7 +37,7 @@ def run_with_fault(case, file, right, wrong, arch="sm_80", inputs=None, kernel=N
         (attention(keys=20), "attention.cuh", "column >= end - key", "column > end - key"),
         (attention(precision="fp32"), MMA, "kSame<T, bf16> ? 3 : 2", "1"),
         (attention("fp32"), "tiles.cuh", "mma<T>(step, a_low, b_high, half), ", ""),
-        (rope(), "qk_norm_rope.cu", "-b * sin.get(pair)", "b * sin.get(pair)"),
+        (rope(), "norm_rope.cuh", "-b * sin.get(pair)", "b * sin.get(pair)"),
         (merge(skewed=True), "attention_merge.cu", "lses[p] == -infinity() ? 0 : ", ""),
     ],
     ids=[
