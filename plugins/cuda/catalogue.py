@@ -1,18 +1,24 @@
 """The ops at FLUX's shape, which `kernels`, `doctor` and `bench` report on."""
 
-from typing import Any
-
-from trt_attn.ops import OPS
+from trt_attn.ops import OPS, FlashAttention
 from trt_attn.ops.contract import Node
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import attention
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target, Variant
 
 
 def flux_nodes(target: Target) -> list[Node]:
-    """The usual forms of every op, less those in fp8 if that has no kernels of its own there."""
-    nodes: list[Any] = [node for kind in OPS.values() for node in kind.flux_nodes()]
-    return [(op, specs) for op, specs in nodes if op.precision != "fp8" or not attention.why_not_fp8(op, specs, target)]
+    """The usual forms of every op, less those that have no kernels of their own there."""
+    nodes = [node for kind in (*OPS.values(), NormRopeAttention) for node in kind.flux_nodes()]
+    return [node for node in nodes if _has_own_kernels(node, target)]
+
+
+def _has_own_kernels(node: Node, target: Target) -> bool:
+    op, specs = node
+    if isinstance(op, FlashAttention) and op.precision == "fp8":
+        return not attention.why_not_fp8(op, specs, target)
+    return bool(plan(op, specs, target))
 
 
 def every_variant(node: Node, arch: str) -> list[Variant]:

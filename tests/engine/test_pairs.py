@@ -11,6 +11,8 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.nodes import distinct_nodes, node_attributes, read_node, single_node_model
 from trt_attn.plugins.cuda import selfcheck
+from trt_attn.plugins.cuda.plan import plan
+from trt_attn.plugins.cuda.variant import Target
 
 CASE = rope(batch=1, text=2, eps=1e-2)
 
@@ -71,3 +73,21 @@ def test_a_failed_self_check_leaves_the_two_apart_with_a_warning(monkeypatch, ca
     monkeypatch.setattr(selfcheck, "failure", lambda *_: "it is wrong")
     assert join_pairs(block(), gpu) == 0
     assert "norm_rope_attention_tma_bf16" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("case", "joined", "apart", "ending"),
+    [
+        ("fill with controlnet", 3, 2, "c2"),  # Two blocks have precision=fp32.
+        ("klein in fp16", 4, 0, "c2"),
+        ("chroma", 4, 0, "_bf16mask"),
+        ("qwen", 2, 0, "_boolkeymask"),
+        ("wan", 0, 2, ""),  # It norms across heads.
+    ],
+)
+def test_each_familys_pairs(monkeypatch, exported, case, joined, apart, ending):
+    graph = exported(case).load_model().graph
+    nodes = joined_nodes(graph, gpu := pretend_gpu(monkeypatch, "sm_90a"))
+    assert join_pairs(graph, gpu) == joined
+    assert sum(node.op_type == "FusedQKNormRope" for node in graph) == apart
+    assert all(f"{ending}_" in plan(*node, Target.of("sm_90a"))[0].name for node in nodes)

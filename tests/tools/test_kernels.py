@@ -15,6 +15,7 @@ def test_lists_and_dumps_every_variant(tmp_path):
     }
     assert all(kernel["blocks_per_sm"] >= 1 and kernel["shared_bytes"] <= kernel["shared_limit"] for kernel in kernels)
     by_name = {kernel["name"]: kernel for kernel in kernels}
+    assert all(any(part in name for name in by_name) for part in ("norm_rope_attention_tma_fp8", "wgmma_sliced"))
     hopper, ampere = (
         by_name[f"attention_{x}_bf16_h24kv24d128_128x{y}"] for x, y in (("wgmma", "128x2"), ("mma", "64"))
     )

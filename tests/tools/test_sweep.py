@@ -1,6 +1,8 @@
+import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.cases import attention
 from tests.plugins.cuda.stand_ins import pretend_gpu
@@ -23,6 +25,8 @@ def test_it_ranks_what_fits_and_times_nothing_that_spills_or_fails(monkeypatch, 
         binary = real(variant)
         return replace(binary, log="8 bytes stack frame") if variant.name.endswith("64x2c1") else binary
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sweep, "import_extra", lambda *_: None)
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)
     monkeypatch.setattr(selfcheck, "failure", lambda op, specs, x, gpu: "is wrong" if "x64x" in x.name else None)
     monkeypatch.setattr(sweep, "TUNINGS", [spilling, wrong, *good, Tuning(128, 160, 4, 1)])
@@ -39,9 +43,22 @@ def test_it_ranks_what_fits_and_times_nothing_that_spills_or_fails(monkeypatch, 
     assert all("128x128" in variant.name for variant in ran)
 
 
-@pytest.mark.parametrize(("arguments", "message"), [([], "needs a Hopper GPU"), (["--tokens", "0"], "positive")])
-def test_it_refuses_another_gpu_and_bad_sizes(monkeypatch, capsys, arguments, message):
-    pretend_gpu(monkeypatch, "sm_80")
+@pytest.mark.parametrize(
+    ("arch", "cuda_torch", "arguments", "message"),
+    [
+        ("sm_80", True, [], "needs a Hopper GPU"),
+        ("sm_90a", True, ["--tokens", "0"], "positive"),
+        ("sm_90a", False, [], "PyTorch has no CUDA"),
+        ("sm_90a", True, [], "cupy-cuda13x"),
+    ],
+)
+def test_what_is_missing_or_wrong_is_named_before_any_compile(
+    monkeypatch, capsys, arch, cuda_torch, arguments, message
+):
+    pretend_gpu(monkeypatch, arch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda_torch)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(compiler, "compile_variant", None)
     with pytest.raises(SystemExit, match="2"):
         sweep.main(arguments)
     assert message in capsys.readouterr().err

@@ -42,6 +42,10 @@ class Backend(ABC):
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         """A part of the graph, run in the same way, for inputs with the shapes of `feed`."""
 
+    def joins_pairs(self, piece: ir.Model) -> bool:
+        """Whether that piece runs a FusedQKNormRope and its FlashAttention as one kernel, which neither uses alone."""
+        return False
+
     @abstractmethod
     def too_large(self) -> str | None:
         """Why the whole model does not fit this machine, if it does not."""

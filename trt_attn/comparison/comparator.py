@@ -75,7 +75,7 @@ class StageComparator:
             outputs = self.backend.run(subgraph, feeds)
         accumulated, *actual = ({name: each[value] for name, value in names.items()} for each in outputs)
         self.overflowed |= bool(expected.overflow)
-        self._layer(record, expected, list(zip(cases, actual, strict=True)), accumulated)
+        self._layer(record, subgraph, expected, list(zip(cases, actual, strict=True)), accumulated)
         return accumulated
 
     def shipped(self, case: Case) -> None:
@@ -152,7 +152,12 @@ class StageComparator:
             )
 
     def _layer(
-        self, record: StageRecord, expected: Expectations, runs: Sequence[tuple[Case, Feed]], accumulated: Feed
+        self,
+        record: StageRecord,
+        subgraph: ir.Model,
+        expected: Expectations,
+        runs: Sequence[tuple[Case, Feed]],
+        accumulated: Feed,
     ) -> None:
         path, names = record.path, record.outputs
         kind = record.kind if record.kind in ("block", "glue") else "module"
@@ -170,7 +175,11 @@ class StageComparator:
 
         def remedy() -> str:
             tokens = sum(expected.isolated.baseline[name].shape[1] for name in names)
-            other = remedies.GLUE if kind == "glue" else remedies.for_layer(record, tokens)
+            other = (
+                remedies.GLUE
+                if kind == "glue"
+                else remedies.for_layer(record, tokens, self.backend.joins_pairs(subgraph))
+            )
             return self._range(expected.overflow, runs[0][1]) or other
 
         self.results.compare(check, outputs, remedy)

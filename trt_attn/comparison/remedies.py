@@ -53,12 +53,17 @@ def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[
     return None
 
 
-def for_layer(record: StageRecord, tokens: int) -> str:
-    """For a layer that failed although its weights and fused ops passed."""
+def for_layer(record: StageRecord, tokens: int, joined: bool) -> str:
+    """For a layer that failed although its weights and fused ops passed. `joined` is `Backend.joins_pairs`."""
     if any(each.op.precision == "fp8" for each in record.ops):
         return (
             f"Its attention is as good as fp8 allows, but precision=fp8 is likely too low for it at {tokens:,} tokens. "
             f"Export with --precision {record.path}=fp32, or accept the error with --tolerance."
+        )
+    if joined:
+        return (
+            "Its weights, and each fused op alone, are right. The fault is in the kernel that runs QK-norm + RoPE and "
+            "attention as one, or in its standard ONNX ops. Build with --launcher aot, which keeps the two apart."
         )
     passed = "weights and fused ops are" if record.ops else "weights are"
     return (

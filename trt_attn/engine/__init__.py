@@ -1,6 +1,8 @@
 """From a bundle to a TensorRT engine."""
 
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +24,10 @@ from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.ops import FlashAttention
+from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import compiler
 
 log = logging.getLogger(__name__)
@@ -84,6 +87,7 @@ def build(
     chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
     if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
         log.info(NOTICE, lowered)
+    _report_pairs(graphs)
     if chosen.attention != "plugin":
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
@@ -103,6 +107,13 @@ def build(
     covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
+
+
+def _report_pairs(graphs: Sequence[ir.Model]) -> None:
+    counts = Counter(node.op_type for each in graphs for node in fused_nodes(each.graph))
+    if joined := counts[NormRopeAttention.__name__]:
+        total = joined + counts[FusedQKNormRope.__name__]
+        log.info("%d of %d QK-norm + RoPE ops run as one layer with their attention.", joined, total)
 
 
 def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:

@@ -183,7 +183,7 @@ class FlashAttention(Op):
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         qkv = (Spec("bf16", (None, None, FLUX_HEADS, FLUX_HEAD_DIM)),) * 3
-        return [(cls(precision=each), qkv) for each in ("bf16", "fp32", "fp8")]
+        return [(cls(precision=each), qkv) for each in ("bf16", "fp32", "fp8")] + [(cls(deterministic=1), qkv)]
 
     def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:
         all_q, k, v, *masks = inputs

@@ -10,6 +10,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 
 from trt_attn import progress, staging
+from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import KERNELS, AnyPath, Bundle
 from trt_attn.ops.nodes import distinct_nodes
@@ -82,7 +83,7 @@ def kernels(
     variants = {
         kernel: target
         for target in targets
-        for node in (catalogue.flux_nodes(target) if graph is None else distinct_nodes(graph))
+        for node in (catalogue.flux_nodes(target) if graph is None else distinct_nodes(graph) + joined_nodes(graph))
         for variant in catalogue.every_variant(node, target.arch)
         for kernel in variant.kernels
     }

@@ -18,8 +18,9 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from trt_attn.backends import devices
 from trt_attn.backends.timing import cuda_event_timer, median_seconds
-from trt_attn.errors import InputError, RequirementError, TrtAttnError
+from trt_attn.errors import InputError, RequirementError, TrtAttnError, import_extra
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.contract import FLUX_HEAD_DIM
 from trt_attn.plugins.cuda import attention, compiler, device, selfcheck
@@ -50,6 +51,8 @@ def sweep(precision: str, token_counts: Sequence[int], tunings: Sequence[Tuning]
         raise InputError(f"--tokens is {min(token_counts)}; use a positive number.")
     if (gpu := device.current_gpu()).arch != "sm_90a":
         raise RequirementError(f"{gpu.name} is {gpu.arch}; the kernel to tune needs a Hopper GPU, such as an H100.")
+    place = devices.cuda(gpu.index)
+    import_extra("cupy", "cupy-cuda13x")  # before minutes of compiling
     op, dtype = FlashAttention(precision=precision), torch.float16 if precision == "fp16" else torch.bfloat16
     specs = [dtypes.spec_of(tensor) for tensor in attention_inputs(1, dtype, "cpu")]
     fitting = {each: x for each in tunings if (x := attention.tuned(op, specs, Target.of(gpu.arch), each))}
@@ -64,7 +67,7 @@ def sweep(precision: str, token_counts: Sequence[int], tunings: Sequence[Tuning]
 
     timer, sound = cuda_event_timer(), {str(row.tuning): row for row in rows if not row.fault}
     for tokens in token_counts:
-        inputs = attention_inputs(tokens, dtype, "cuda")
+        inputs = attention_inputs(tokens, dtype, place.type)
         outputs = [torch.empty_like(inputs[0])]
         runs = {name: partial(run_variant, fitting[row.tuning], inputs, outputs) for name, row in sound.items()}
         for name, seconds in median_seconds(runs, timer, _ROUNDS).items():

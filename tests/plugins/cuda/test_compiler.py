@@ -8,6 +8,7 @@ import pytest
 from tests.cases import Case, attention, rope
 from tests.plugins.cuda import sass
 from trt_attn import TrtAttnError
+from trt_attn.ops.contract import Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import catalogue, compiler
 from trt_attn.plugins.cuda.plan import plan
@@ -73,9 +74,19 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
 
 
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
+PAIRS += [  # with Qwen-Image's mask, and with Chroma's
+    Case(case.op, (*case.specs, Spec(*mask)))
+    for case in PAIRS
+    for mask in (("bool", (None, 1, 1, None)), ("bf16", (None, 1, None, None)))
+    if len(case.specs) == 8 or mask[0] == "bf16"
+]
 
 
-@pytest.mark.parametrize("variant", hopper_variants(USUAL + MASKED + OTHERS + PAIRS), ids=lambda variant: variant.name)
+@pytest.mark.parametrize(
+    "variant",
+    hopper_variants([*USUAL, attention("fp16", heads=24, dim=128), *MASKED, *OTHERS, *PAIRS]),
+    ids=lambda variant: variant.name,
+)
 def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
     binary = compiler.compile_variant(variant)
     listing = sass.disassemble(binary.cubin)

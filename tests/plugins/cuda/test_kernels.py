@@ -142,7 +142,7 @@ def test_any_lengths(queries, keys, causal):
         *((arch, attention(batch=2, keys=200, deterministic=1, precision="fp8")) for arch in ("sm_89", "sm_90a")),
         ("sm_90a", attention(batch=2, keys=300, deterministic=1)),
         ("sm_80", attention("fp16", batch=2, dim=256, deterministic=1)),
-        ("sm_80", attention("fp32", batch=2, queries=9, dim=512, deterministic=1)),
+        ("sm_80", attention("fp32", batch=2, queries=9, keys=20, dim=512, deterministic=1)),
         ("sm_80", rope(batch=2, text=2, norm="across_heads", deterministic=1)),
         ("sm_80", merge("fp32", partials=3, partial=1, deterministic=1)),
     ],

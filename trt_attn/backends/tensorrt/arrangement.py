@@ -29,13 +29,18 @@ class Arrangement:
         """Release 0.1.0 recorded an engine with no plugins as `native`."""
         return cls(config.attention if config.launcher else "stock", config.launcher)
 
+    @property
+    def joins_pairs(self) -> bool:
+        return (self.attention, self.launcher) == ("plugin", "library")
+
     def prepare(self, model: ir.Model, gpu: Gpu | None) -> int:
         """Lower what will not be a plugin, and make the rest ready for the parser. Returns how many were lowered."""
         lowered = lower(model, "tensorrt", lowered_nodes(model.graph, self.attention))
         if self.launcher:
             assert gpu is not None
-            if self.launcher == "library":
+            if self.joins_pairs:
                 join_pairs(model.graph, gpu)
+            if self.launcher == "library":
                 library.prepare_nodes(model.graph, gpu)
             else:
                 layers.prepare_nodes(model.graph, gpu, aot=self.launcher == "aot")

@@ -14,6 +14,7 @@ from trt_attn.backends.runner import Feed, Runner, Workspace
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.builder import build_engine
+from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.backends.tensorrt.runner import EngineRunner
 from trt_attn.backends.tensorrt.toolchain import Toolchain, full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError
@@ -70,6 +71,10 @@ class TensorRT(Backend):
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path
         return build_runner(piece, fixed_profile(feed), self._toolchain, arrangement, folder, self._timing_cache)
+
+    def joins_pairs(self, piece: ir.Model) -> bool:
+        assert self._toolchain.gpu is not None
+        return Arrangement.of(self.engine.config).joins_pairs and bool(joined_nodes(piece.graph, self._toolchain.gpu))
 
     def too_large(self) -> str | None:
         path, config = self.engine

@@ -13,10 +13,12 @@ from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
+_Pair = tuple[ir.Node, ir.Node, Node]  # the two, and what would replace them
+
 
 def join_pairs(graph: ir.Graph, gpu: Gpu) -> int:
     """Replace each such pair by a NormRopeAttention with the attention's name, and return how many there were."""
-    pairs = list(_pairs(graph, gpu))
+    pairs = _sound_pairs(graph, gpu)
     for first, second, (op, _) in pairs:
         inputs = node_inputs(first) + node_inputs(second)[3:]
         joined = ir.node(op.name, inputs, op.attributes(), domain=DOMAIN, name=second.name)
@@ -26,13 +28,17 @@ def join_pairs(graph: ir.Graph, gpu: Gpu) -> int:
     return len(pairs)
 
 
-def joined_nodes(graph: ir.Graph, gpu: Gpu) -> list[Node]:
-    """Each different node that `join_pairs` would make."""
-    return list(dict.fromkeys(node for _, _, node in _pairs(graph, gpu)))
+def joined_nodes(graph: ir.Graph, gpu: Gpu | None = None) -> list[Node]:
+    """Each different node that `join_pairs` would make. Without a GPU, also those that may have no kernel."""
+    return list(dict.fromkeys(node for _, _, node in (_sound_pairs(graph, gpu) if gpu else _pairs(graph))))
 
 
-def _pairs(graph: ir.Graph, gpu: Gpu) -> Iterator[tuple[ir.Node, ir.Node, Node]]:
-    usable: dict[Node, bool] = {}
+def _sound_pairs(graph: ir.Graph, gpu: Gpu) -> list[_Pair]:
+    sound = {node for node in joined_nodes(graph) if _has_sound_kernel(node, gpu)}
+    return [pair for pair in _pairs(graph) if pair[2] in sound]
+
+
+def _pairs(graph: ir.Graph) -> Iterator[_Pair]:
     for second in fused_nodes(graph):
         first = node_inputs(second)[0].producer()
         if first is None or first.domain != DOMAIN or not _feeds_only(first, second, graph):
@@ -41,11 +47,7 @@ def _pairs(graph: ir.Graph, gpu: Gpu) -> Iterator[tuple[ir.Node, ir.Node, Node]]
         if not (isinstance(norm_rope, FusedQKNormRope) and isinstance(attention, FlashAttention)):
             continue
         if op := NormRopeAttention.of(norm_rope, attention):
-            node = op, tuple(map(without_symbols, projections + specs[3:]))
-            if node not in usable:
-                usable[node] = _has_sound_kernel(node, gpu)
-            if usable[node]:
-                yield first, second, node
+            yield first, second, (op, tuple(map(without_symbols, projections + specs[3:])))
 
 
 def _feeds_only(first: ir.Node, second: ir.Node, graph: ir.Graph) -> bool:
