@@ -3,6 +3,7 @@ import os
 import shutil
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +28,8 @@ def pytest_runtest_setup(item):
 
 
 def _shared_root(tmp_path_factory):
+    if inherited := os.environ.get("TESTS_SHARED_ROOT"):  # This run is one test of another.
+        return Path(inherited)
     base = tmp_path_factory.getbasetemp()
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 

@@ -3,6 +3,8 @@ import pytest
 from tests.cases import CHANGED_CASES, assert_change_arrives, attention, case_id
 from tests.plugins.driver import stand_in
 from tests.plugins.driver.ort_on_cuda import open_session, run, stored_model
+from trt_attn.plugins.cuda.plan import plan
+from trt_attn.plugins.ort import cuda_kernels
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +21,8 @@ def run_node(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("case", "changed"), CHANGED_CASES, ids=case_id)
-def test_each_attribute_reaches_the_kernel(run_node, case, changed):
+def test_each_attribute_reaches_the_kernel(run_node, monkeypatch, case, changed):
+    monkeypatch.setattr(cuda_kernels, "plan", lambda *given: plan(*given)[:1])  # Only that one need be compiled.
     assert_change_arrives(run_node, case, changed)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import _shared_root
 from tests.plugins.driver import libraries
 from trt_attn.plugins.cuda.compiler import cache_folder
 
@@ -14,26 +15,17 @@ ROOT = HERE.parents[2]
 
 
 def share_kernels(source, target):
-    """Each file of cases has a cache of its own, for its verdicts. What is compiled can serve all."""
+    """Each group has a cache of its own, for its verdicts. What is compiled can serve all."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.glob("*-sm_90a-*.zip"):
         with suppress(OSError):  # It is there already, or on another file system.
             (target / path.name).hardlink_to(path)
 
 
-@pytest.mark.parametrize(
-    "cases",
-    [
-        "cases_selfcheck.py",
-        "cases_ort.py",
-        "cases_ort_attributes.py",
-        "cases_released.py",
-        "cases_library.py",
-        "cases_step.py",
-    ],
-)
-def test_on_the_stand_in_driver(tmp_path, cases):
-    if cases.startswith(("cases_ort", "cases_released", "cases_step")) and not libraries.provider():
+@pytest.mark.parametrize("group", ["selfcheck library", "ort released ort_attributes", "step"])
+def test_on_the_stand_in_driver(tmp_path, tmp_path_factory, group):
+    """The files of a group share a process, since its imports take seconds."""
+    if "library" not in group and not libraries.provider():
         pytest.skip("this build of ONNX Runtime has no CUDA provider")
     libraries.build(folder := tmp_path / "libraries")
     share_kernels(cache_folder(), cache := tmp_path / "cache")
@@ -41,8 +33,10 @@ def test_on_the_stand_in_driver(tmp_path, cases):
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])),
         "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]),
         "TRT_ATTN_CACHE": str(cache),
+        "TESTS_SHARED_ROOT": str(_shared_root(tmp_path_factory)),
     }
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / cases]
+    files = [HERE / f"cases_{name}.py" for name in group.split()]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
     result = subprocess.run([*command, f"--basetemp={tmp_path}/runs"], env=environment, capture_output=True, text=True)
     share_kernels(cache, cache_folder())
     assert result.returncode == 0, result.stdout + result.stderr
