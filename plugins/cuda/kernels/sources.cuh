@@ -52,9 +52,10 @@ struct Sources {
 #include "norm_rope.cuh"
 
 #define SOURCE_INPUTS PROJECTION_INPUTS
-#define SOURCE_LENGTHS int image_tokens, int text_tokens
+// As a parameter, the sum takes no register. With a mask for each query the main loop has none to spare.
+#define SOURCE_LENGTHS int image_tokens, int text_tokens, int token_count
 #define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP text_map
-#define SOURCES Sources{PROJECTIONS.tokens(), PROJECTIONS.tokens(), k_map, v_map, text_map, PROJECTIONS}
+#define SOURCES Sources{token_count, token_count, k_map, v_map, text_map, PROJECTIONS}
 
 struct Sources {
   int queries, keys;
