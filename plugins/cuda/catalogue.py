@@ -10,7 +10,7 @@ from trt_attn.plugins.cuda.variant import Target, Variant
 
 def flux_nodes(target: Target) -> list[Node]:
     """The usual forms of every op, less those that have no kernels of their own there."""
-    nodes = [node for kind in (*OPS.values(), NormRopeAttention) for node in kind.flux_nodes()]
+    nodes = [node for kind in OPS.values() for node in kind.flux_nodes()] + NormRopeAttention.flux_nodes()
     return [node for node in nodes if _has_own_kernels(node, target)]
 
 

@@ -68,4 +68,6 @@ def _launch(op: NormRopeAttention, plain: Variant, widths: list[int], box_rows: 
         for index, width in zip((0, 5), widths, strict=False):
             maps.append(attention.rows_map(index, width, shapes[index][1], batch, box_rows))
     # The kernel always takes a map of the text, though it may not use it.
-    return Launch(blocks, (*_lengths(shapes), tokens, *scalars), (*maps[:2], maps[-1], out._replace(tensor=workspace + 1)))
+    return Launch(
+        blocks, (*_lengths(shapes), tokens, *scalars), (*maps[:2], maps[-1], out._replace(tensor=workspace + 1))
+    )
