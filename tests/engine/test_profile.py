@@ -34,7 +34,7 @@ def test_joined_streams_and_video_grids_get_ranges():
     bounds = dimension_bounds(16, "64x32..832x480", 1, "1..512") | video_bounds(16, "64x32..832x480", "1..81")
     inputs = {"mask": spec(["tokens"]), "video": spec(["latent_frames", "latent_height", "latent_width"])}
     assert profile_for(inputs, bounds) == {
-        "mask": [[9], [2072], [2072]],
+        "mask": [[9], *[[21 * 30 * 52 + 512]] * 2],  # A video has the tokens of all its frames.
         "video": [[1, 4, 8], [21, 60, 104], [21, 60, 104]],
     }
     with pytest.raises(TrtAttnError, match="cannot make 80 frames"):
