@@ -126,7 +126,10 @@ def write_bundle(
         source=Source(
             path=recorded(checkpoint.path),
             variant=checkpoint.variant,
-            loras=[MergedLora(path=recorded(path), scale=scale) for path, scale in checkpoint.loras],
+            loras=[
+                MergedLora(path=recorded(each.lora.path), scale=each.lora.scale, left_out=each.left_out)
+                for each in checkpoint.adapters
+            ],
             family=family.class_name,
             config=checkpoint.config,
         ),

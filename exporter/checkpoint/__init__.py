@@ -1,9 +1,10 @@
 """A checkpoint as diffusers would see it, whatever its files look like, read one piece at a time."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import gguf_file, quantized, single_file, sources
-from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec, Update, read_updates
+from trt_attn.exporter.checkpoint.lora import Adapter, Lora, LoraSpec
+from trt_attn.exporter.checkpoint.lora.updates import Update
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, read_header
 from trt_attn.exporter.families import exporter_for
@@ -20,6 +22,8 @@ from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
+
+log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 20  # elements; few enough to stay in the cache between reading, checking and writing
 
@@ -32,26 +36,37 @@ class Checkpoint:
     variant: str | None
     loras: list[Lora]
     updates: Mapping[str, list[Update]]
+    adapters: list[Adapter]  # what was read from each of the LoRAs
+    original_tensors: dict[str, Stored]  # a single file's, before they were renamed
 
     @classmethod
     def open(cls, source: AnyPath, variant: str | None = None, loras: Sequence[LoraSpec] = ()) -> "Checkpoint":
         """`source` is a model's or a pipeline's folder, a single file or a Hub id."""
-        adapters = [Lora.parse(each) for each in loras]
+        parsed = [Lora.parse(each) for each in loras]
         found = sources.locate(source, variant)
         stored, metadata = _read_headers(found.files)
         if (config := found.config) is None:
             family, stored = single_file.transformer_in(found.path, stored)
-            tensors = single_file.renamed(family, quantized.with_scales(stored, metadata))
+            tensors = single_file.renamed(family, original := quantized.with_scales(stored, metadata))
             config = single_file.inferred_config(found.path, family, tensors)
         else:
+            original = {}
             quantized.refuse_other_layouts(stored)
             tensors = {name: each.select(ALL_ROWS) for name, each in quantized.with_scales(stored, metadata).items()}
             config.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
-        names, updates = exporter_for(config).original_names, defaultdict(list)
+        exporter, shapes = exporter_for(config), {name: weight.shape for name, weight in tensors.items()}
+        adapters, updates = [Adapter(each, exporter, shapes) for each in parsed], defaultdict[str, list[Update]](list)
         for adapter in adapters:
-            for name, update in read_updates(adapter, names, tensors):
-                updates[name].append(update)
-        return cls(found.path, config, tensors, found.variant, adapters, dict(updates))
+            for name, own in adapter.updates.items():
+                updates[name] += own
+        if (name := exporter.resizable_input) in updates:
+            width = max(each.columns for each in updates[name])
+            updates[name] = [replace(each, columns=width) for each in updates[name]]
+            if width > shapes[name][1]:
+                log.info("A LoRA widens the model's input from %d channels to %d.", shapes[name][1], width)
+                tensors[name] = replace(tensors[name], padding=width - shapes[name][1])
+                config = config | {"in_channels": width, "out_channels": config.get("out_channels") or shapes[name][1]}
+        return cls(found.path, config, tensors, found.variant, parsed, dict(updates), adapters, original)
 
     def files(self) -> list[Path]:
         """Those that it reads, and the rest of its pipeline."""
@@ -86,21 +101,28 @@ class Checkpoint:
 
     def chunks(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """The tensor's rows in order, with its LoRAs merged in fp32, in `dtype`. Each value must be finite."""
-        factors, done = [update.factors() for update in self.updates.get(name, ())], 0
-        for part in self.tensors[name].parts:
-            for stored in part.runs(max(1, _CHUNK // math.prod(part.shape[1:]))):
-                chunk = stored
-                for up, down in factors:
-                    chunk = torch.addmm(chunk.float(), up[done : done + len(chunk)], down)
-                converted, done = chunk.to(dtype), done + len(chunk)
-                if not _finite(converted):
-                    raise InputError(
-                        f"{name} reaches {chunk.abs().max().item():.3g}{' with its LoRAs' * bool(factors)}, "
-                        f"which overflows {dtypes.name_of(dtype)}. Choose a wider --dtype."
-                        if _finite(stored)
-                        else f"{part} holds NaN or Inf. Download the checkpoint again."
-                    )
-                yield converted
+        merges, done = [update.start(self.base_runs) for update in self.updates.get(name, ())], 0
+        for stored in self.base_runs(name):
+            chunk, place = stored, slice(done, done := done + len(stored))
+            if merges and _finite(stored):
+                chunk = base = stored.float().view(len(stored), -1)
+                for merge in merges:
+                    chunk = merge(chunk, base, place)
+            if not _finite(converted := chunk.to(dtype).view(stored.shape)):
+                raise InputError(
+                    f"{name} reaches {chunk.abs().max().item():.3g}{' with its LoRAs' * bool(merges)}, "
+                    f"which overflows {dtypes.name_of(dtype)}. Choose a wider --dtype."
+                    if _finite(stored)
+                    else f"{self.tensors[name].parts[0]} holds NaN or Inf. Download the checkpoint again."
+                )
+            yield converted
+
+    def base_runs(self, name: str) -> Iterator[torch.Tensor]:
+        """The same without its LoRAs, and unchecked."""
+        weight = self.tensors[name]
+        for part in weight.parts:
+            for run in part.runs(max(1, _CHUNK // math.prod(part.shape[1:]))):
+                yield torch.nn.functional.pad(run, (0, weight.padding)) if weight.padding else run
 
     def tensor(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         return torch.cat(list(self.chunks(name, dtype)))

@@ -110,13 +110,12 @@ class Weight:
     """A tensor as diffusers has it: runs of stored rows, one after another."""
 
     parts: tuple[Stored, ...]
+    padding: int = 0  # columns of zeros after those
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
-
-    def read(self) -> torch.Tensor:
-        return torch.cat([part.read() for part in self.parts])
+        shape = [sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]]
+        return (*shape[:-1], shape[-1] + self.padding)
 
 
 def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

@@ -57,6 +57,7 @@ class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
     refused_kinds: ClassVar[Mapping[str, str]] = {}  # a word of a tensor name in a single file, and what it shows
     original_names: ClassVar[Names] = {}
+    resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
 
     @classmethod
     @abstractmethod

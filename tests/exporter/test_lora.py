@@ -14,8 +14,7 @@ from tests.exporter.models import original_tensors, seeded
 from trt_attn import TrtAttnError
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.checkpoint.lora import Lora, read_updates
-from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
+from trt_attn.exporter.checkpoint.lora import Adapter, Lora
 from trt_attn.exporter.families.flux1 import Exporter as Flux1
 
 PIPELINES = {"flux1": "Flux", "chroma": "Chroma", "flux2": "Flux2", "qwen": "QwenImage", "wan": "Wan"}
@@ -38,30 +37,35 @@ def linear_layers(tensors, *words):
     return {key: x.shape for key, x in tensors.items() if x.ndim == 2 and any(word in key for word in words)}
 
 
-def fused_by_diffusers(family, loras):
+def pipeline_around(transformer, name):
     import inspect
 
     import diffusers
 
-    kind = getattr(diffusers, f"{PIPELINES[family]}Pipeline")
+    kind = getattr(diffusers, f"{name}Pipeline")
     required = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
-    pipeline = kind(**dict.fromkeys(required) | {"transformer": seeded(family, torch.float32)})
+    return kind(**dict.fromkeys(required) | {"transformer": transformer})
+
+
+def fused_by_diffusers(family, loras, **changes):
+    pipeline = pipeline_around(seeded(family, torch.float32, **changes), PIPELINES[family])
     names = [f"adapter{index}" for index in range(len(loras))]
     for name, (path, _) in zip(names, loras, strict=True):
         pipeline.load_lora_weights(path.parent, weight_name=path.name, adapter_name=name)
     pipeline.transformer.set_adapters(names, [scale for _, scale in loras])
     pipeline.fuse_lora(components=["transformer"], adapter_names=names)
-    pipeline.unload_lora_weights()
+    pipeline.transformer.unload_lora()
     return pipeline.transformer.state_dict()
 
 
 def assert_merges_to(expected, model, loras, folder):
     model.save_pretrained(folder / "base")
     checkpoint = Checkpoint.open(folder / "base", loras=[f"{path}:{scale}" for path, scale in loras])
-    changed = {name for name, x in model.state_dict().items() if not torch.equal(x, expected[name])}
+    changed = {name for name, x in model.state_dict().items() if not x.equal(expected[name])}
     assert changed and changed == checkpoint.updates.keys()
     merged = {name: checkpoint.tensor(name, torch.float32) for name in expected}
     torch.testing.assert_close(merged, dict(expected), rtol=0, atol=1e-6)
+    return checkpoint
 
 
 @pytest.mark.parametrize(
@@ -97,11 +101,11 @@ def test_kohyas_packed_layers_at_full_width(tmp_path):
     save_file(tensors := lora_for(layers, "lora_unet_", kohya=True, alpha=4.0), tmp_path / "lora.safetensors")
     theirs = {key.removeprefix("transformer."): x for key, x in _convert_kohya_flux_lora_to_diffusers(tensors).items()}
     shapes = {name: tuple(x.shape) for name, x in Flux1({}).model().state_dict().items()}
-    weights = {name: Weight((Stored(name, tmp_path, 0, "F32", shape),)) for name, shape in shapes.items()}
-    ours = {}
-    for name, update in read_updates(Lora(tmp_path / "lora.safetensors", 1), Flux1.original_names, weights):
-        ours |= zip((name.replace("weight", f"lora_{part}.weight") for part in "BA"), update.factors(), strict=True)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    ours = Adapter(Lora(tmp_path / "lora.safetensors", 1), Flux1({}), shapes).updates
+    assert {name.replace("weight", f"lora_{part}.weight") for name in ours for part in "AB"} == theirs.keys()
+    for name, (update,) in ours.items():
+        up, down = (theirs[name.replace("weight", f"lora_{part}.weight")] for part in "BA")
+        torch.testing.assert_close(update.changes()(slice(None, None, 7)), up[::7] @ down, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("saved_by", ["diffusers", "peft"])
@@ -142,7 +146,9 @@ def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_p
     save_file(tensors, file := tmp_path / "style.safetensors")
     out = trt_attn.export(shared_checkpoint, tmp_path / "out", lora=f"{file}:0.75")
     assert "2 tensors of style.safetensors are for a text encoder" in caplog.text
-    assert json.loads((out / "manifest.json").read_text())["source"]["loras"] == [{"path": str(file), "scale": 0.75}]
+    assert json.loads((out / "manifest.json").read_text())["source"]["loras"] == [
+        {"path": str(file), "scale": 0.75, "left_out": []}
+    ]
 
     options = {"backend": "ort-cpu", "size": 64}
     assert trt_attn.compare(out, **options).passed
@@ -160,9 +166,15 @@ def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_p
             "blocks.7.* matches no linear layer",
         ),
         (lora_for({"double_blocks.7.img_attn.proj": (256, 256)}, "lora_unet_", True), "matches no linear layer"),
-        ({f"{TO_Q}.lora_magnitude_vector": torch.ones(256)}, "lora_magnitude_vector .* DoRA"),
+        ({f"{TO_Q}.lora_magnitude_vector": torch.ones(25)}, "expected a length for each row or column"),
+        ({f"{TO_Q}.oft_blocks": torch.ones(4, 4)}, "oft_blocks in .* is no part of a LoRA"),
+        ({f"{TO_Q}.lora_mid.weight": torch.ones(4, 4)}, "lora_mid.weight in .* is no part of a LoRA"),
+        ({f"{TO_Q}.lora_A.other.weight": torch.ones(4, 256)}, "are both one layer's down"),
+        ({f"{TO_Q}.lokr_w1": torch.ones(4, 4)}, "lokr_w1 in .* does not go with its layer's other tensors"),
+        ({f"{TO_Q}.lora_A.weight": torch.ones(5, 256)}, "has rank 4, but .* has 5"),
+        (lora_for({"transformer_blocks.0.attn.to_q": (256, 256)}, "lora_unet_", True, seed=1), "two namings of one"),
         ({f"{TO_Q}.lora_B.weight": None}, "has no up tensor"),
-        ({f"{TO_Q}.lora_B.weight": torch.ones(3072, 4)}, r"gives \[3072, 4\] by \[4, 256\] for .*\[256, 256\]"),
+        ({f"{TO_Q}.lora_B.weight": torch.ones(3072, 4)}, r"change of \[3072, 256\], .*to_q.weight of \[256, 256\]"),
         ({f"{TO_Q}.lora_B.weight": torch.full((256, 4), torch.nan)}, "lora_B.weight in .* holds NaN or Inf"),
         ({f"{TO_Q}.alpha": torch.tensor(torch.inf)}, "alpha of .*to_q .* is inf"),
         ({f"{TO_Q}.alpha": torch.tensor(1e9)}, "to_q.weight reaches .* with its LoRAs, which overflows fp16"),

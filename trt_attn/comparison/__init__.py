@@ -16,6 +16,7 @@ from trt_attn.comparison.comparator import CannotRun, StageComparator
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
+from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.comparison.report import ImageResult, Report
 from trt_attn.comparison.results import Results
 from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
@@ -100,6 +101,8 @@ def compare(
         given = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
 
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
+    checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
+    report.notes += unchecked
     report.pytorch_device = str(pytorch_device())
     results = Results(report, checkpoint.config.get("attention_head_dim", 128))
     comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)

@@ -33,7 +33,7 @@ def for_weights(difference: Difference, has_loras: bool) -> str:
     sources = "--source and --lora are" if has_loras else "--source is"
     return (
         f"A weight differs from the checkpoint: {difference.key}, most in row {difference.row}, {how}. "
-        f"Check that {sources} what was exported; if so the bundle is damaged, so export it again."
+        f"Check that {sources} what was exported; if so, export it again, and report a difference that stays."
     )
 
 

@@ -26,6 +26,7 @@ SourcePath = Annotated[str, AfterValidator(_absolute_or_inside)]
 class MergedLora(Schema):
     path: SourcePath
     scale: float
+    left_out: list[str] = []  # tensors that the model has no place for, one for each change
 
 
 class Source(Schema):

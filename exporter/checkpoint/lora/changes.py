@@ -1,0 +1,43 @@
+"""What a layer's tensors ask for, before it is known which of the model's tensors that layer is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.lora.deltas import Delta, Whole, factorised
+from trt_attn.exporter.checkpoint.lora.keys import Parts
+from trt_attn.exporter.checkpoint.lora.updates import KohyaDora, PeftDora, Replacement, Update
+from trt_attn.exporter.checkpoint.tensor_files import Stored
+
+_DORAS: dict[str, type[Update]] = {"lora_magnitude_vector": PeftDora, "dora_scale": KohyaDora}
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: type[Update]
+    origin: Stored  # one of its tensors, for messages
+    delta: Delta
+    to_bias: bool = False
+    factors: Delta | None = None  # Their alpha and rank scale it. Whole differences have neither.
+    alpha: Stored | None = None
+    magnitudes: Stored | None = None
+
+
+def changes_of(layer: Parts) -> Iterator[Change]:
+    parts = dict(layer)
+    for kind, roles in ((Replacement, ("weight", "bias")), (Update, ("diff", "diff_b"))):
+        for role, to_bias in zip(roles, (False, True), strict=True):
+            if stored := parts.pop(role, None):
+                yield Change(kind, stored, Whole(stored), to_bias)
+    alpha = parts.pop("alpha", None)
+    parts.pop("reshape_weight", None)  # The factors' shapes say the same.
+    origin = parts.get("up") or next(iter(parts.values()), None)
+    if origin and (delta := factorised(parts)):
+        role = next((each for each in _DORAS if each in parts), "")
+        if bias := parts.pop("up_bias", None):
+            if role:
+                raise InputError(f"{bias} is a bias of a DoRA, which PEFT does not define. Download the LoRA again.")
+            yield Change(Update, bias, Whole(bias), True, delta, alpha)
+        yield Change(_DORAS.get(role, Update), origin, delta, False, delta, alpha, parts.pop(role, None))
+    for stored in parts.values():
+        raise InputError(f"{stored} does not go with its layer's other tensors. Download the LoRA again.")

@@ -1,0 +1,63 @@
+"""What each tensor of an adapter's file is, in the namings of PEFT, diffusers, kohya, LyCORIS, ComfyUI and XLabs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.tensor_files import Stored
+
+Parts = dict[str, Stored]  # a layer's tensors, by their role
+
+_TEXT_ENCODER = re.compile(r"(base_model\.model\.)?(lora_te\d*_|text_encoder|te\d*\.)")
+_PREFIX = re.compile(
+    r"(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|unet\.|lora_unet__?|lora_transformer_|lycoris_)?"
+)
+_ADAPTER = r"(\.\w+)??"  # PEFT may leave the adapter's name in a key.
+_ROLES = {
+    "down": rf"[._]lora(_linear_layer)?[._](A|down){_ADAPTER}(\.weight)?",
+    "up_bias": rf"\.lora[._](B|up){_ADAPTER}\.bias",
+    "up": rf"[._]lora(_linear_layer)?[._](B|up){_ADAPTER}(\.weight)?",
+    "lora_magnitude_vector": rf"\.lora_magnitude_vector{_ADAPTER}(\.weight)?",
+    **{f"lokr_w{n}{half}": rf"\.lokr_w{n}{half}{_ADAPTER}" for n in "12" for half in ("", "_a", "_b")},
+    **{f"hada_w{n}_{half}": rf"\.hada_w{n}_{half}{_ADAPTER}" for n in "12" for half in "ab"},
+    **{role: rf"\.{role}" for role in ("alpha", "dora_scale", "reshape_weight")},
+    "diff": r"(\.scale)?\.(diff|w_norm)",
+    "diff_b": r"\.(diff_b|b_norm)",
+    # Whole parameters: norms of Black Forest Labs' control LoRAs, and PEFT's `bias` and `modules_to_save`.
+    "weight": r"(\.scale)?\.set_weight|(\.base_layer)?\.(weight|scale)",
+    "bias": r"(\.base_layer)?\.bias",
+}
+_KEYS = {role: re.compile(rf"(?P<layer>.+?)({suffix})") for role, suffix in _ROLES.items()}
+_OTHER_KINDS = re.compile(r"lora_|lokr_|hada_|oft_|ia3_|\.[ab][12]\.weight")
+_RENAMES = {
+    r"\.processor\.(qkv|proj)_lora1\.": r".img_attn.\1.lora_",
+    r"\.processor\.(qkv|proj)_lora2\.": r".txt_attn.\1.lora_",
+    r"\.processor\.qkv_lora\.": ".linear1_qkv.lora_",
+    r"\.processor\.proj_lora\.": ".linear2.lora_",
+    r"\.diff_m$": ".modulation.diff",
+}
+
+
+def is_for_text_encoder(key: str) -> bool:
+    return bool(_TEXT_ENCODER.match(key))
+
+
+def by_layer(tensors: Mapping[str, Stored]) -> dict[tuple[str, str], Parts]:
+    """The transformer's tensors, by the prefix and the layer that their keys name."""
+    layers: dict[tuple[str, str], Parts] = defaultdict(dict)
+    for key in sorted(key for key in tensors if not is_for_text_encoder(key)):
+        name = key[len(prefix := _PREFIX.match(key)[0]) :]  # type: ignore[index]
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        found = next(((role, match["layer"]) for role, form in _KEYS.items() if (match := form.fullmatch(name))), None)
+        if found is None or (found[0] in ("weight", "bias") and _OTHER_KINDS.search(name)):
+            raise InputError(
+                f"{tensors[key]} is no part of a LoRA, DoRA, LoKr, LoHa or whole difference. "
+                "Merge this adapter with the tool that trained it, and export the result."
+            )
+        role, layer = found
+        if earlier := layers[prefix, layer].get(role):
+            raise InputError(f"{tensors[key]} and {earlier.name} are both one layer's {role}. Save one adapter a file.")
+        layers[prefix, layer][role] = tensors[key]
+    return layers

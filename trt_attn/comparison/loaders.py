@@ -1,0 +1,203 @@
+"""Gives PyTorch's side the weights that diffusers' and PEFT's own loaders would, so that it can show a wrong export.
+
+Their loaders hold a whole model in memory. So here they get stand-ins for the weights, and merge a layer at a time.
+"""
+
+import inspect
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint.lora import Adapter
+from trt_attn.exporter.checkpoint.lora.deltas import Delta, RowReader, Whole
+from trt_attn.exporter.checkpoint.lora.updates import KohyaDora, PeftDora, Replacement, Update
+from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
+from trt_attn.models import Family
+
+_ADAPTER = "default"
+_ROW_BITS = 32
+
+
+def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Checkpoint, list[str]]:
+    """The same checkpoint, and a note on whatever is still read as the exporter reads it."""
+    notes: list[str] = []
+    if checkpoint.original_tensors:
+        try:
+            theirs = _renamed(checkpoint.original_tensors, family)
+        except Exception as error:  # Its converters raise whatever a missing key leads to.
+            theirs, reason = {}, f"cannot convert {checkpoint.path.name} ({_brief(error)})"
+        else:
+            theirs = {name: weight for name, weight in theirs.items() if name in checkpoint.tensors}
+            reason = f"converts only {len(theirs)} of the {len(checkpoint.tensors)} tensors of {checkpoint.path.name}"
+        if len(theirs) < len(checkpoint.tensors):
+            notes.append(f"diffusers {reason}, so a fault in the exporter's renaming would not show.")
+        padded = {name: replace(weight, padding=checkpoint.tensors[name].padding) for name, weight in theirs.items()}
+        checkpoint = replace(checkpoint, tensors=checkpoint.tensors | padded)
+
+    updates: dict[str, list[Update]] = {}
+    for adapter in checkpoint.adapters:
+        try:
+            merged, reason = _merged_by_peft(adapter, checkpoint, family), "merge less of it than ComfyUI does"
+        except Exception as error:
+            merged, reason = {}, f"cannot read it ({_brief(error)})"
+        if shared := adapter.updates.keys() - merged.keys():
+            notes.append(
+                f"For {len(shared)} of the {len(adapter.updates)} tensors that {adapter.lora.path.name} changes, "
+                f"a fault in the exporter's merge would not show: diffusers and PEFT {reason}."
+            )
+        for name in adapter.updates | merged:
+            own = adapter.updates.get(name, [])
+            rescales_earlier = name in updates and any(isinstance(each, PeftDora) for each in own)
+            updates[name] = updates.get(name, []) + ([merged[name]] if name in merged and not rescales_earlier else own)
+    return replace(checkpoint, updates=updates), notes
+
+
+def _renamed(stored: dict[str, Stored], family: Family) -> dict[str, Weight]:
+    """The converter splits, joins and renames a label for each row, which shows where each row goes."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    tensors = list(stored.values())
+    labels = {key: (index << _ROW_BITS) + torch.arange(x.shape[0]) for index, (key, x) in enumerate(stored.items())}
+    if not labels.keys() >= family.model().state_dict().keys():
+        with _AnyWidth():
+            labels = SINGLE_FILE_LOADABLE_CLASSES[family.class_name]["checkpoint_mapping_fn"](labels)
+
+    def rows(run: Tensor) -> Stored:
+        index, start = divmod(int(run[0]), 1 << _ROW_BITS)
+        return tensors[index].rows(start, start + len(run))
+
+    return {
+        name: Weight(tuple(map(rows, each.tensor_split((each.diff() != 1).nonzero().flatten() + 1))))
+        for name, each in labels.items()
+    }
+
+
+class _AnyWidth(TorchFunctionMode):
+    """diffusers' converters split a single block's packed layer at FLUX.1-dev's sizes. This keeps their proportions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.split and not isinstance(sizes := args[1], int):
+            args = args[0], [size * len(args[0]) // sum(sizes) for size in sizes], *args[2:]
+        return func(*args, **(kwargs or {}))
+
+
+def _merged_by_peft(adapter: Adapter, checkpoint: Checkpoint, family: Family) -> dict[str, Update]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    with _quiet():
+        model = _with_adapter(adapter, family)
+    found = {}
+    for path, layer in model.named_modules():
+        for part in ("weight", "bias") if isinstance(layer, BaseTunerLayer) else ():
+            own = adapter.updates.get(name := f"{path}.{part}", [])
+            if (part == "weight" or _has_bias(layer)) and not _is_misread(name, own, adapter, family):
+                delta = _MergedLayer(checkpoint, path, layer, part)
+                origin, (rows, columns) = checkpoint.tensors[name].parts[0], delta.shape
+                found[name] = Update(origin, delta, [(0, rows)], columns, 1, 1)
+    return found
+
+
+def _with_adapter(adapter: Adapter, family: Family) -> Any:
+    """The diffusers model with that adapter loaded, and no memory behind its own matrices."""
+    import diffusers
+    import peft
+
+    (path, scale), origin, model = adapter.lora, adapter.settings.origin, family.model(torch.float32)
+    if origin == "header":
+        raise ValueError("they do not look for settings in plain entries of the header")
+    stand_ins = {name: torch.zeros(x.shape[-1:]).expand(x.shape) for name, x in model.state_dict().items()}
+    model.load_state_dict(stand_ins, assign=True)
+    if origin == "peft":
+        peft.PeftModel.from_pretrained(model, path.parent, _ADAPTER, torch_device="cpu")
+    else:
+        kind = getattr(diffusers, next(iter(family.pipelines)))
+        required = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
+        load = partial(
+            kind(**dict.fromkeys(required) | {"transformer": model}).load_lora_weights, adapter_name=_ADAPTER
+        )
+        if origin == "diffusers":
+            load(path.parent, weight_name=path.name)
+        else:  # Its converters fold alpha into the factors, which would round them in 16 bits.
+            load({key: x.float() for key, x in load_file(path).items() if key not in adapter.text_encoder_keys})
+    diffusers.utils.peft_utils.set_weights_and_activate_adapters(model, [_ADAPTER], [scale])
+    return model
+
+
+def _has_bias(layer: Any) -> bool:
+    """diffusers gives every layer one if any has it, and leaves it zero where its converter dropped the file's."""
+    up = layer.lora_B[_ADAPTER] if hasattr(layer, "lora_B") else None
+    return up is not None and up.bias is not None and bool(up.bias.any())
+
+
+def _is_misread(name: str, updates: list[Update], adapter: Adapter, family: Family) -> bool:
+    """Where diffusers 0.43 is known to load a file, and to apply something else than its trainer did."""
+    for update in updates:
+        key = update.origin.name
+        drops_part = isinstance(update, KohyaDora | Replacement) or (
+            isinstance(update.delta, Whole) and "weight" in name
+        )
+        drops_alpha = "alpha" in adapter.roles and key.startswith("transformer.") and ".lora_up." in key
+        keeps_halves = family.class_name == "Flux2Transformer2DModel" and "adaLN_modulation" in key
+        if drops_part or drops_alpha or keeps_halves:
+            return True
+    return False
+
+
+@dataclass
+class _MergedLayer(Delta):
+    """What PEFT's `merge` adds to one parameter of a layer."""
+
+    checkpoint: Checkpoint
+    path: str
+    layer: Any
+    part: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, *rest = self.checkpoint.tensors[f"{self.path}.{self.part}"].shape
+        return rows, math.prod(rest)
+
+    def load(self) -> RowReader:
+        base = self.layer.get_base_layer()
+        stand_ins = dict(base.named_parameters())
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                for part in stand_ins:
+                    values = torch.cat(list(self.checkpoint.base_runs(f"{self.path}.{part}"))).float()
+                    setattr(base, part, nn.Parameter(values, requires_grad=False))
+                before = getattr(base, self.part).clone()
+                self.layer.merge()
+                change = before.neg_().add_(getattr(base, self.part)).view(self.shape)
+        finally:
+            self.layer.merged_adapters.clear()
+            for part, stand_in in stand_ins.items():
+                setattr(base, part, stand_in)
+        return lambda rows: change[rows]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """They report on the text encoders that this pipeline lacks, and on what the notes say too."""
+    logger = logging.getLogger("diffusers")
+    level = logger.level
+    try:
+        logger.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
