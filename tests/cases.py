@@ -6,6 +6,7 @@ import torch
 
 from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope, dtypes
 from trt_attn.ops.contract import Spec
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Case:
         generator = torch.Generator().manual_seed(seed)
         tensors = [torch.randn(shape, generator=generator) for _, shape in self.specs]
         prepare = {FlashAttention: _attention_inputs, FusedQKNormRope: _rope_inputs, AttentionMerge: _merge_inputs}
-        tensors = prepare[type(self.op)](self, *tensors)
+        tensors = (prepare | {NormRopeAttention: _rope_inputs})[type(self.op)](self, *tensors)
         return [tensor.to(dtypes.TORCH[dtype]) for tensor, (dtype, _) in zip(tensors, self.specs, strict=True)]
 
 
@@ -101,6 +102,11 @@ def rope(
     table = Spec("fp32", (tokens + (text or 0), dim // 2))
     second = [] if text is None else [Spec(dtype, (batch, text, op.width)), *norms]
     return Case(op, (Spec(dtype, (batch, tokens, op.width + extra)), *norms, table, table, *second), skewed)
+
+
+def pair(case, **attributes):
+    """A case of `rope` and the attention of its outputs, as one op."""
+    return replace(case, op=NormRopeAttention.of(case.op, FlashAttention(**attributes)))
 
 
 ATTENTION_CASES = [

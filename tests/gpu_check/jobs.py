@@ -19,6 +19,7 @@ from tests.plugins.cuda import test_on_gpu
 from trt_attn.backends.timing import Timer, cuda_event_timer, median_seconds
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS
+from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins import pytorch
 from trt_attn.plugins.cuda import catalogue, compiler, device, selfcheck
@@ -104,13 +105,15 @@ def _variants(case):
 
 def _timed_jobs(setup, tokens):
     found = []
-    for title, forms in _flux_cases(setup.heads, tokens).items():
+    groups = _flux_cases(setup.heads, tokens)
+    pairs = [cases.pair(groups["QK-norm + RoPE"][0], precision=each) for each in ("bf16", "fp8")]
+    for title, forms in (groups | ({"Both as one": pairs} if _variants(pairs[0]) else {})).items():
         group, first_case = f"{title}, {tokens:,} tokens", {}
         for case in forms:
             for variant in _variants(case):
                 first_case.setdefault(variant, case)
         found += _variant_jobs(setup, group, [(case, variant) for variant, case in first_case.items()], timed=True)
-        peers = _ATTENTION_PEERS if isinstance(forms[0].op, FlashAttention) else {"a copy of as many bytes": _copy}
+        peers = _PEERS.get(type(forms[0].op), {"a copy of as many bytes": _copy})
         for name, peer in peers.items():
             found.append(Job(group, name, partial(_peer, setup, forms[0], peer), 6 * setup.kernel_seconds))
     return found
@@ -177,7 +180,7 @@ def _bits(tensor):
 
 def _chosen_for(case, variant):
     for label, embedded in (("first choice", False), ("first choice of the aot launcher", True)):
-        if plan_variants(case.op, case.specs, Target.of(variant.arch, embedded))[0] == variant:
+        if plan_variants(case.op, case.specs, Target.of(variant.arch, embedded))[:1] == [variant]:
             yield f"{label} when deterministic" if case.op.deterministic else label
 
 
@@ -191,8 +194,9 @@ def _bytes_moved(case):
 
 
 def _rate(case, seconds):
-    if isinstance(case.op, FlashAttention):
-        flops = 4 * math.prod(case.specs[0].shape) * case.specs[1].shape[1]
+    if isinstance(case.op, FlashAttention | NormRopeAttention):
+        shape = case.op.outputs(case.specs)[0].shape  # Each timed case has as many keys as queries.
+        flops = 4 * math.prod(shape) * shape[1]
         return f"{flops / seconds / 1e12:.1f} TFLOP/s"
     return f"{_bytes_moved(case) / seconds / 1e9:.0f} GB/s"
 
@@ -212,9 +216,17 @@ def _copy(setup, case):
     return partial(torch.empty_like(source).copy_, source)
 
 
-_ATTENTION_PEERS = {
-    "PyTorch cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
-    "PyTorch flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+def _apart(setup, case):
+    inputs = [x.to(setup.device) for x in case.inputs()]
+    return lambda: call(case.op.attention, call(case.op.norm_rope, inputs))
+
+
+_PEERS = {
+    FlashAttention: {
+        "PyTorch cuDNN": partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+        "PyTorch flash": partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+    },
+    NormRopeAttention: {"the two ops apart, in bf16": _apart},
 }
 
 

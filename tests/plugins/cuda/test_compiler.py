@@ -6,7 +6,7 @@ from importlib.metadata import files
 import pytest
 
 from tests.cases import Case, attention, rope
-from tests.plugins.cuda import sass
+from tests.plugins.cuda import main_loop, sass
 from trt_attn import TrtAttnError
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
@@ -95,6 +95,15 @@ def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
     assert binary.spilled_bytes == 0 or (variant.file, "mask" in variant.name) == ("attention_wgmma_fp8.cu", True)
     if asked := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):  # Asking for more would hang.
         assert int(asked["dec"]) + 2 * int(asked["inc"]) == 3 * binary.registers
+
+
+@pytest.mark.parametrize(("plain", "masked"), list(zip(USUAL[2:], MASKED, strict=True)), ids=["bf16", "fp8"])
+def test_the_persistent_main_loop_is_shorter_with_a_key_mask_or_as_a_pair_too(plain, masked):
+    newer, older = plan(plain.op, plain.specs, Target.of("sm_90a"))[:2]
+    pairs = [case for case in PAIRS[:4] if case.op.precision == plain.op.precision]
+    variants = [newer, *(first_variant(case, "sm_90a") for case in (masked, *pairs))]
+    assert (len(variants), older.persistent) == (4, False)
+    assert 0 < max(map(main_loop.our_rate, variants)) < main_loop.our_rate(older)
 
 
 def test_the_scans_see_a_missing_wait_and_ptxas_giving_q_away():

@@ -67,6 +67,14 @@ def test_a_cluster_loads_each_tile_of_k_and_v_once():
     assert [profile.global_bytes // (256 * 64 * 2) for profile in profiles.values()] == [6, 4]
 
 
+@pytest.mark.parametrize("embedded", [False, True], ids=["persistent", "sliced"])
+def test_no_bank_conflicts_with_a_key_mask(embedded):
+    case, profile = attention(dim=128, queries=70, keys=130, deterministic=1, mask=("bool", (1, 1, 1, 130))), Profile()
+    inputs = case.inputs()
+    interpret(case.op, inputs, variants(case.op, inputs, "sm_90a", embedded)[0], profile=profile)
+    assert (profile.shared_accesses > 100, profile.bank_conflicts) == (True, {})
+
+
 @pytest.mark.parametrize(("arch", "precision"), KEY_KERNELS)
 @pytest.mark.parametrize("dtype", ["bool", "bf16"])
 def test_key_masks_skip_hidden_tiles(arch, precision, dtype):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cases import assert_correct, attention, case_id, merge, nan_outputs, rope
+from tests.cases import assert_correct, attention, case_id, merge, nan_outputs, pair, rope
 from tests.plugins.cuda.stand_ins import InterpretedCuPy
 from tests.plugins.driver import stand_in
 from trt_attn import TrtAttnError
@@ -32,7 +32,12 @@ def test_the_gpu_is_described():
 
 @pytest.mark.parametrize(
     "case",
-    [attention(precision="fp8", mask=("bool", (47,))), rope(text=1, weights="fp32"), merge("fp32", heads=1, partial=1)],
+    [
+        attention(precision="fp8", mask=("bool", (47,))),
+        pair(rope(heads=1, dim=64, text=1)),
+        rope(text=1, weights="fp32"),
+        merge("fp32", heads=1, partial=1),
+    ],
     ids=case_id,
 )
 def test_a_right_kernel_passes_in_another_process(case, caplog):
