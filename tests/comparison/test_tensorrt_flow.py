@@ -58,6 +58,7 @@ def test_a_joined_pair_is_checked_op_by_op_and_suspected_if_only_its_block_fails
     monkeypatch.setattr(library, "plugin_fields", lambda node, gpu: node[0].attributes())  # Nothing is compiled.
     with caplog.at_level(logging.INFO, "trt_attn"):
         trt_attn.build(folder, size=32, batch=1, text_tokens=4, attention="plugin")
+    assert "All 4 fused ops became plugin layers" in caplog.text
     assert "2 of 2 QK-norm + RoPE ops run as one layer" in caplog.text
     assert trt_attn.compare(folder, backend="tensorrt").passed
     built = {tuple(node.op_type for node in fused_nodes(model.graph)) for model in world.built}

@@ -87,7 +87,6 @@ def build(
     chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
     if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
         log.info(NOTICE, lowered)
-    _report_pairs(graphs)
     if chosen.attention != "plugin":
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
@@ -104,14 +103,19 @@ def build(
     options = chosen.launcher, weight_streaming, timing_cache
     plans = [build_engine(each, opened.path, toolchain, profile_of(each.graph, bounds), *options) for each in graphs]
     engines.save(opened, plans, config, timings)
+    _report_plugins(graphs)
     covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
 
 
-def _report_pairs(graphs: Sequence[ir.Model]) -> None:
+def _report_plugins(graphs: Sequence[ir.Model]) -> None:
+    """The builder has checked that each fused node of these prepared graphs became a plugin layer."""
     counts = Counter(node.op_type for each in graphs for node in fused_nodes(each.graph))
-    if joined := counts[NormRopeAttention.__name__]:
+    joined = counts[NormRopeAttention.__name__]  # Each stands for two of the bundle's ops.
+    if counts:
+        log.info("All %d fused ops became plugin layers.", counts.total() + joined)
+    if joined:
         total = joined + counts[FusedQKNormRope.__name__]
         log.info("%d of %d QK-norm + RoPE ops run as one layer with their attention.", joined, total)
 

@@ -93,8 +93,6 @@ def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None
             f"Only {len(nodes) - len(missing)} of {len(nodes)} fused ops became plugin layers; {missing[0]} did not. "
             "Use TensorRT 11.3 or later."
         )
-    if nodes:
-        log.info("All %d fused ops became plugin layers.", len(nodes))
 
 
 _loggers: dict[str, Any] = {}
