@@ -33,8 +33,19 @@ def store(graph: ir.Graph, folder: Path, arch: str) -> None:
         *node, limits = _self_check_lines(op, inputs)
         key = hashlib.sha256(repr(node).encode()).hexdigest()[:16]
         launches = [line for variant in variants for line in launch_file.variant_lines(variant, op, inputs)]
-        with staging.whole_file(folder / target.arch / f"{op.name}-{key}.launch", follow_symlinks=False) as file:
+        path = folder / target.arch / f"{op.name}-{key}.launch"
+        with staging.whole_file(path, follow_symlinks=False) as file:
             file.write_text(launch_file.text([*node, limits, *launches]))
+        # Another release's sample may differ, and so its file's name. The library would take whichever it found first.
+        for other in set(path.parent.glob(f"{op.name}-*.launch")) - {path}:
+            if _node_of(other) == _node_of(path):
+                other.unlink()
+
+
+def _node_of(path: Path) -> list[list[bytes]]:
+    """What the library matches a launch file by: the attributes, and each input's dtype and shape."""
+    lines = [line.split() for line in path.read_bytes().splitlines()]
+    return [line if line[0] == b"node" else line[:3] for line in lines if line[:1] in ([b"node"], [b"input"])]
 
 
 def _self_check_lines(op: Op, inputs: Sequence[Spec]) -> list[launch_file.Line]:

@@ -3,8 +3,12 @@ import json
 import pytest
 
 import trt_attn
+from tests.cases import attention
 from trt_attn import TrtAttnError
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
+from trt_attn.plugins.ort import cuda_kernels
 from trt_attn.tools import doctor
 
 
@@ -28,6 +32,23 @@ def test_a_bundle_keeps_the_kernels_of_its_distinct_nodes(bundle):
     assert [path.name.split("-")[0] for path in files] == ["FlashAttention", "FusedQKNormRope", "FusedQKNormRope"]
     cubins = [line.split()[1] for path in files for line in path.read_text().splitlines() if line.startswith("kernel ")]
     assert all((bundle / "kernels" / "sm_80" / name).read_bytes()[:4] == b"\x7fELF" for name in cubins)
+
+
+def test_storing_again_replaces_a_file_whose_sample_differed_and_no_other(tmp_path, monkeypatch):
+    """Release 0.1.0's sample of a key mask had a row for each query."""
+
+    def store(mask):
+        case = attention(mask=mask)
+        cuda_kernels.store(single_node_model(case.op, case.specs).graph, tmp_path, "sm_80")
+        return set(tmp_path.glob("sm_80/*.launch"))
+
+    monkeypatch.setattr(cuda_kernels, "plan", lambda *_: [])  # Nothing is compiled.
+    unmasked = store(None)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(FlashAttention, "sample_mask_shape", staticmethod(lambda mask, *sizes: (2, *sizes)))
+        before = store(("bool", (1, 1, 1, 47)))
+    after = store(("bool", (1, 1, 1, 47)))
+    assert (len(after), before & after) == (2, unmasked)
 
 
 @pytest.mark.parametrize(("arch", "message"), [("hopper", "Unknown architecture"), ("sm_99", "sm_99")])
