@@ -29,8 +29,9 @@ from tests.test_cli import run_here
 from trt_attn import TrtAttnError
 from trt_attn.backends import memory
 from trt_attn.backends.ort import OrtCpu
-from trt_attn.comparison import images, similarity
+from trt_attn.comparison import images, remedies, similarity
 from trt_attn.comparison.pipeline import PromptRunner
+from trt_attn.comparison.report import ImageResult, Score
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.tools.demo_models import seeded_flux
 
@@ -251,6 +252,36 @@ def test_caching_costs_what_it_costs_in_diffusers(shared_fp32_bundle):
     assert (image.calls, report.passed) == (5, False)
     assert "Lower --cache-threshold" in report.remedy
     assert f"skipped {image.skipped} of 5 calls" in printed(report, 80)
+
+
+def scored(psnr, floor=None, uncached=None):
+    floor, uncached = (each and Score(each, 1, False, []) for each in (floor, uncached))
+    return ImageResult(psnr, 1, False, [], PROMPT, False, floor, uncached, None, None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("results", "advice"),
+    [
+        ([scored(33, 58, uncached=55), scored(32, 57, uncached=50)], "has 50.0 dB. Lower --cache-threshold"),
+        ([scored(38, floor=41)], "near the noise floor of 41.0 dB"),
+        ([scored(20, floor=39, uncached=37)], "has 37.0 dB, which is near the noise floor"),
+        ([scored(12, floor=39)], "The drift shows"),  # Rounding alone would miss the gate too, but not by so much.
+        ([scored(12)], "The drift shows"),
+    ],
+)
+def test_the_advice_is_for_the_worst_image_and_blames_rounding_only_near_the_floor(results, advice):
+    assert advice in remedies.for_images(results, min_psnr=40)
+
+
+def test_a_pipeline_that_does_not_suit_is_named_before_the_work(shared_bundle, trained_pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr(PromptRunner, "generate", None)
+    folder = shutil.copytree(trained_pipeline, tmp_path / "other")
+    with pytest.raises(TrtAttnError, match="in .*other make encoder_hidden_states of width 32, .* takes 96. Give --p"):
+        compare(shared_bundle, pipeline=folder)
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"scheduler": ["diffusers", "DDIMScheduler"]}))
+    with pytest.raises(TrtAttnError, match="diffusers cannot run .*other .*DDIMScheduler.* Give --pipeline"):
+        compare(shared_bundle, pipeline=folder)
 
 
 def test_an_engine_sets_the_size_and_must_be_built_for_caching(bundle, shared_pipeline, monkeypatch):

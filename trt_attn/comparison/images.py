@@ -127,7 +127,7 @@ class ImageComparison:
         runner = PromptRunner(pipe, self.family, options.prompts, settings)
         with progress.task("Encoding the prompts"):
             pipe.to(self.device, silence_dtype_warnings=True)
-            runner.encode_prompts(empty)
+            runner.encode_prompts(empty, self.manifest.inputs)
         return runner
 
     def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:

@@ -1,6 +1,6 @@
 """A stock diffusers pipeline that makes the same images with one transformer after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,9 +13,13 @@ from trt_attn import progress
 from trt_attn.comparison.report import ImageSettings
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.models import Family
-from trt_attn.models.base import run_seeded
+from trt_attn.models.base import TEXT, run_seeded
 from trt_attn.sizes import parse_size
+
+_EMBEDDINGS = (TEXT, "pooled_projections")
+_USE_ITS_OWN = "Give --pipeline the model's own diffusers folder."
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,7 @@ def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
                 files.folder, transformer=None, dtype=dtype, variant=files.variant, use_safetensors=True
             )
     except Exception as error:  # Those of diffusers, transformers and safetensors share no base class.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"diffusers cannot load {files.folder} ({cause}). Download it again.") from error
+        raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -58,20 +61,34 @@ class PromptRunner:
             traits.arguments(pipe, each, size, settings.steps, settings.text_tokens) | video for each in prompts
         ]
 
-    def encode_prompts(self, empty_transformer: nn.Module) -> None:
+    def encode_prompts(self, empty_transformer: nn.Module, inputs: Mapping[str, TensorSpec]) -> None:
         """Then free the text encoders, which may be as large as the transformer.
 
         Each pipeline encodes in its own way, so it runs as far as its first step, and its embeddings are kept.
+        Raises InputError if it cannot get there, or they are not as wide as the bundle's `inputs`.
         """
 
-        def stop(*_: Any) -> NoReturn:
+        def stop(_: nn.Module, __: Any, given: dict[str, Any]) -> NoReturn:
+            for name in _EMBEDDINGS:
+                if name in inputs and (width := given[name].shape[-1]) != (wanted := inputs[name].shape[-1]):
+                    raise InputError(
+                        f"The text encoders in {self.pipe.name_or_path} make {name} of width {width}, "
+                        f"but the bundle takes {wanted}. {_USE_ITS_OWN}"
+                    )
             raise _Encoded
 
         self.pipe.encode_prompt = cache(self.pipe.encode_prompt)
-        with self._using(empty_transformer), empty_transformer.register_forward_pre_hook(stop):
+        with self._using(empty_transformer), empty_transformer.register_forward_pre_hook(stop, with_kwargs=True):
             for arguments in self.calls:
-                with suppress(_Encoded):
-                    run_seeded(self.pipe, arguments, self.settings.seed)
+                try:
+                    with suppress(_Encoded):
+                        run_seeded(self.pipe, arguments, self.settings.seed)
+                except InputError:
+                    raise
+                except ValueError as error:  # Such as for a scheduler that the pipeline cannot use.
+                    raise InputError(
+                        f"diffusers cannot run {self.pipe.name_or_path} ({_cause(error)}). {_USE_ITS_OWN}"
+                    ) from error
         for name in self.pipe.components:
             if name.startswith("text_encoder"):
                 setattr(self.pipe, name, None)
@@ -105,6 +122,10 @@ class PromptRunner:
             yield
         finally:
             self.pipe.transformer = None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _pipeline_class(name: str) -> Any:

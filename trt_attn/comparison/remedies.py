@@ -9,7 +9,7 @@ from torch import Tensor
 from trt_attn.comparison.report import ImageResult
 from trt_attn.comparison.table import show_psnr
 from trt_attn.comparison.taps import FP16_MAX
-from trt_attn.comparison.tolerances import token_errors
+from trt_attn.comparison.tolerances import TIMES_PYTORCH, token_errors
 from trt_attn.comparison.weights import Difference
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.ops.accuracy import relative_error
@@ -18,6 +18,7 @@ from trt_attn.ops.contract import Op
 _AGAIN = "Export the model again; if this remains, report it with the --json file."
 _ELSEWHERE = "Run trt-attn doctor, and compare on another --backend to see whether the fault follows."
 _MAX_UNEXPLAINED = 1 / 3  # A mistake explains an output if it leaves at most this share of the error.
+_ROUNDING_DB = 20 * math.log10(TIMES_PYTORCH)  # An image may have as many times PyTorch's error as a layer.
 
 DRIFT = (
     "Each layer so far is right on PyTorch's inputs, but their errors add up faster than PyTorch's own. "
@@ -115,14 +116,17 @@ def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
 
 
 def for_images(images: Sequence[ImageResult], min_psnr: float | None) -> str | None:
-    """For the first that fell below `min_psnr`, when no layer failed."""
-    if min_psnr is None or not (image := next((each for each in images if each.psnr < min_psnr), None)):
+    """For the one that fell furthest below `min_psnr`, as the summary has it, when no layer failed."""
+    if min_psnr is None or not (failed := [each for each in images if each.psnr < min_psnr]):
         return None
-    if image.uncached and image.uncached.psnr >= min_psnr:
-        return f"Without caching that image has {show_psnr(image.uncached.psnr)}. Lower --cache-threshold."
-    if image.noise_floor and image.noise_floor.psnr < min_psnr:
+    image = min(failed, key=lambda each: each.psnr)
+    uncached, floor = (image.uncached or image).psnr, image.noise_floor
+    if uncached >= min_psnr:
+        return f"Without caching that image has {show_psnr(uncached)}. Lower --cache-threshold."
+    if floor and uncached >= floor.psnr - _ROUNDING_DB:
+        own = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
         return (
-            f"PyTorch's own rounding gives that image {show_psnr(image.noise_floor.psnr)} against fp32. "
+            f"{own} is near the noise floor of {show_psnr(floor.psnr)}, so rounding explains it. "
             "Lower --min-psnr, or export with a wider --dtype."
         )
     return "The drift shows where the runs part. Save that step with trt_attn.capture, and check it with --inputs."
