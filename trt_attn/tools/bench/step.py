@@ -177,6 +177,11 @@ def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
     if not report.rows:
         raise RequirementError(f"Nothing could be timed. {' '.join(report.why_skipped())}")
     seconds = {row.name: row.seconds for row in report.rows}
+    if {EAGER, "ort-cpu"} <= seconds.keys() and report.dtype != "fp32":
+        report.notes.append(
+            f"ort-cpu computes in fp32 and diffusers in {report.dtype}, which many CPUs emulate slowly, "
+            "so this ratio says little about a GPU."
+        )
     if STOCK in seconds and "tensorrt" in seconds:
         speedup = seconds[STOCK] / seconds["tensorrt"]
         met = speedup >= TARGET_SPEEDUP if report.size == str(TARGET_SIZE) else None
