@@ -49,15 +49,15 @@ def _options(
 @app.command()
 def demo(output: Output = Path("demo-bundle")) -> None:
     """Run every step on a tiny trained FLUX, and draw with it. Needs no GPU and no download."""
-    from trt_attn.tools.demo import draw_pictures, serve_command, time_step
+    from trt_attn.tools.demo import draw_pictures, next_commands, time_step
 
     out.print(report := trt_attn.demo(output))
     if not report.passed:
         raise typer.Exit(1)
-    serving = "To make images with it on Triton Inference Server (ask for 64x64, the only size that it has learned):"
-    out.print(Text(f"\n{serving}\n  {serve_command(output)}\n"), soft_wrap=True)
-    out.print(draw_pictures(output))
+    out.print()
     out.print(time_step(output))
+    out.print(Text(f"\n{next_commands(output)}\n"), soft_wrap=True)
+    out.print(draw_pictures(output))
 
 
 @app.command()

@@ -1,6 +1,8 @@
+import base64
 import io
 import itertools
 import re
+import shlex
 import sys
 import tomllib
 import zipfile
@@ -17,6 +19,7 @@ import trt_attn
 from tests.tools.shape_reader import read
 from trt_attn import cli
 from trt_attn.deployment.wheel import WHEEL
+from trt_attn.tools import demo
 from trt_attn.tools.demo import PIPELINE, pictures, shapes
 
 PROMPTS = [f"a {colour} {shape}" for colour, shape in shapes.SUBJECTS]
@@ -134,17 +137,34 @@ def test_the_terminal_shows_both_pictures_within_its_width(width, colours):
         assert (inks[0], inks[-1]) == ((255, 0, 0), shapes.BACKGROUND)
 
 
-def test_the_command_ends_with_pictures_and_timings(tmp_path, monkeypatch, capsys):
+def test_the_command_ends_with_pictures_after_commands_that_work(tmp_path, monkeypatch, capsys, caplog, request):
     """Building an engine is left to `make wheel-check`, which runs the whole command."""
-    from trt_attn.tools import demo
-
+    caplog.set_level("INFO", "trt_attn")
     monkeypatch.setattr(demo, "best_toolchain", lambda: None)
     monkeypatch.setattr(demo, "build", lambda *_, **__: None)
-    monkeypatch.setattr(sys, "argv", ["trt-attn", "demo", "-o", str(folder := tmp_path / "demo")])
+    monkeypatch.setattr(sys, "argv", ["trt-attn", "demo", "-o", str(folder := tmp_path / "my demo")])
+    threads, drawn_on, grid = torch.get_num_threads(), [], pictures._grid
+    monkeypatch.setattr(pictures, "_grid", lambda pipe: drawn_on.append(torch.get_num_threads()) or grid(pipe))
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(2)
     with pytest.raises(SystemExit) as stopped:
         cli.app()
     assert stopped.value.code == 0
-    assert re.search(r"trt-attn serve.*PyTorch +trt-attn on .*Saved as.*ort-c", capsys.readouterr().out, re.DOTALL)
+    assert (drawn_on, torch.get_num_threads()) == ([1, 1], 2)
+    printed = capsys.readouterr().out
+    order = r"ms a step.*trt-attn serve.*PyTorch +trt-attn on .*Saved as"
+    assert re.search(order, printed, re.DOTALL) and "".join(printed.split()).endswith("demo.png")
+    assert ("says little about a GPU" in " ".join(printed.split())) != torch.cuda.is_available()
+    assert "Requests may have size 64x64," in caplog.text + printed  # So a request with no size gets the model's.
+
+    (command,) = re.findall(r"^  (\S*trt-attn compare .*)", printed, re.MULTILINE)
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(sys, "argv", [*shlex.split(command), "--layers", "x_embedder"])
+    with pytest.raises(SystemExit) as stopped:
+        cli.app()
+    assert stopped.value.code == 0
+    pngs = re.findall(r'base64,([^"]+)', (folder / "report.html").read_text())
+    assert [read(Image.open(io.BytesIO(base64.b64decode(png)))) for png in pngs[:2]] == ["a red circle"] * 2
 
     sheet = Image.open(folder / "demo.png")
     for left in (32, 448):
@@ -154,3 +174,14 @@ def test_the_command_ends_with_pictures_and_timings(tmp_path, monkeypatch, capsy
     with zipfile.ZipFile(folder / "demo-repository" / WHEEL) as wheel:
         for name, content in files_of(PIPELINE).items():
             assert wheel.read(f"trt_attn/tools/demo/pipeline/{name}") == content
+
+
+@pytest.mark.parametrize(("on_path", "program"), [("ours", "trt-attn"), ("other", None), ("nowhere", None)])
+def test_the_printed_commands_run_this_installation(tmp_path, monkeypatch, on_path, program):
+    for name in ("ours", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "trt-attn").touch(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "ours/python"))
+    monkeypatch.setenv("PATH", str(tmp_path / on_path))
+    last = demo.next_commands(Path("my demo")).splitlines()[-1]
+    assert shlex.split(last) == [program or str(tmp_path / "ours/trt-attn"), "serve", "my demo/demo-repository"]

@@ -19,6 +19,7 @@ from trt_attn.formats import bundle
 from trt_attn.tools.bench import step
 from trt_attn.tools.bench.step_report import StepReport
 from trt_attn.tools.demo import pictures
+from trt_attn.tools.demo.shapes import SIZE
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
     report = compare(folder)
     if report.passed:
         log.info("5/5 Writing a model repository for Triton Inference Server.")
-        deploy(folder, folder / REPOSITORY, backend="python", size="64x64..512x512")
+        deploy(folder, folder / REPOSITORY, backend="python", size=SIZE)
     return report
 
 
@@ -57,7 +58,7 @@ def draw_pictures(output: Path) -> pictures.Pictures:
 def time_step(output: Path) -> StepReport:
     """What `bench` measures of the demo's bundle, less the slow parts."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return step.run(bundle.Bundle.open(output), "256x256", device, quick=True)
+    return step.run(bundle.Bundle.open(output), SIZE, device, quick=True)
 
 
 def _copy_pipeline(folder: Path) -> None:
@@ -67,7 +68,19 @@ def _copy_pipeline(folder: Path) -> None:
         shutil.copyfile(file, copy)
 
 
-def serve_command(output: Path) -> str:
-    """`make demo` does not put the command on PATH."""
-    program = "trt-attn" if shutil.which("trt-attn") else str(Path(sys.executable).with_name("trt-attn"))
-    return shlex.join([program, "serve", str(output / REPOSITORY)])
+def next_commands(output: Path) -> str:
+    """What to try next, as commands that can be pasted."""
+    program, prompt = _program(), pictures.PROMPTS[0]
+    images = ["--prompt", prompt, "--size", str(SIZE), "--steps", "8", "--html", str(output / "report.html")]
+    return (
+        f"The model has learned only prompts like {prompt!r}, at {SIZE}x{SIZE}. To score its image against PyTorch's:\n"
+        f"  {shlex.join([program, 'compare', str(output), *images])}\n"
+        "To make images with it on Triton Inference Server:\n"
+        f"  {shlex.join([program, 'serve', str(output / REPOSITORY)])}"
+    )
+
+
+def _program() -> str:
+    """`make demo` does not put the command on PATH, where there may be another installation's."""
+    ours, on_path = Path(sys.executable).with_name("trt-attn"), shutil.which("trt-attn")
+    return str(ours) if ours.exists() and not (on_path and ours.samefile(on_path)) else "trt-attn"

@@ -52,7 +52,7 @@ class Pictures:
         difference = np.abs(reference - ours)
         yield Text(f"{', '.join(PROMPTS).capitalize()}: {STEPS} steps from the same seed.")
         yield Text(f"Pixels differ by {difference.mean():.2f} of 255 on average, and by {difference.max()} at most.")
-        yield Text(f"Saved as {self.file}\n", overflow="fold")
+        yield Text(f"Saved as {self.file}", overflow="fold")
 
 
 def _half_blocks(image: Image.Image, side: int) -> Text:
@@ -93,6 +93,17 @@ def _quiet_loading() -> Iterator[None]:
             each.enable_progress_bar()
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The ops are so small that threads mostly wait for each other, and on a busy machine take 20 times as long."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _grid(pipe: Any) -> Image.Image:
     from diffusers.utils import make_image_grid
 
@@ -101,6 +112,7 @@ def _grid(pipe: Any) -> Image.Image:
     return make_image_grid([pipe(prompt, **options, generator=generator).images[0] for prompt in PROMPTS], 2, 2)
 
 
+@_one_thread()
 def draw(checkpoint: Path, bundle: Path, file: Path) -> Pictures:
     """Run the pipeline in `checkpoint` as it is and with `bundle` as its transformer, and save both as `file`."""
     with _quiet_loading():
