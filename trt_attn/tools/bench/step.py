@@ -50,7 +50,9 @@ _CPU_SIZE = Size(256, 256)
 _LATENT_FRAMES = 2  # where no engine says
 
 
-def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False) -> StepReport:
+def run(
+    bundle: Bundle, size: str | int | None, device: str, quick: bool = False, text_tokens: int = TEXT_TOKENS
+) -> StepReport:
     """`quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes."""
     manifest, signature = bundle.manifest, Signature.of(bundle, bundle.load_model().graph)
     pixels = None if size is None else parse_size(str(size))
@@ -60,7 +62,7 @@ def run(bundle: Bundle, size: str | int | None, device: str, quick: bool = False
     engine = _engine_to_load(bundle) if gpu else None
     limits = engine_limits(bundle, *engine) if engine else None
     pixels = pixels or _default_size(engine, limits, on_gpu=gpu is not None)
-    counts = {"batch": 1, "text_tokens": TEXT_TOKENS, "latent_frames": _LATENT_FRAMES}
+    counts = {"batch": 1, "text_tokens": text_tokens, "latent_frames": _LATENT_FRAMES}
     if engine:
         counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
     family = manifest.family()

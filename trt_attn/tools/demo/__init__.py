@@ -56,9 +56,9 @@ def draw_pictures(output: Path) -> pictures.Pictures:
 
 
 def time_step(output: Path) -> StepReport:
-    """What `bench` measures of the demo's bundle, less the slow parts."""
+    """What `bench` measures of a step of the demo's pictures, less the slow parts."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return step.run(bundle.Bundle.open(output), SIZE, device, quick=True)
+    return step.run(bundle.Bundle.open(output), SIZE, device, quick=True, text_tokens=pictures.TEXT_TOKENS)
 
 
 def _copy_pipeline(folder: Path) -> None:
@@ -75,7 +75,7 @@ def next_commands(output: Path) -> str:
     return (
         f"The model has learned only prompts like {prompt!r}, at {SIZE}x{SIZE}. To score its image against PyTorch's:\n"
         f"  {shlex.join([program, 'compare', str(output), *images])}\n"
-        "To make images with it on Triton Inference Server:\n"
+        "To serve it on Triton Inference Server (put such a prompt in the request that this prints):\n"
         f"  {shlex.join([program, 'serve', str(output / REPOSITORY)])}"
     )
 
