@@ -2,36 +2,37 @@
 
 import logging
 import os
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import nn
-from xxhash import xxh128
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
+from trt_attn.exporter.calibration import Calibration
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
+from trt_attn.exporter.layer_formats import layer_formats, summary
 from trt_attn.exporter.options import Rules, checked_options
+from trt_attn.exporter.passes.quantize_linears import LinearQuantizer
 from trt_attn.exporter.pytorch_model import checked_model
+from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.manifest import Digests, Manifest, MergedLora, Source
+from trt_attn.formats.manifest import UNQUANTIZED, Digests, Manifest, MergedLora, Source
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes, lowering
-from trt_attn.ops.nodes import count_fusions
+from trt_attn.ops.nodes import count_fusions, new_model
 
 log = logging.getLogger(__name__)
 
-_QUEUED_CHUNKS = 16
+_BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.6}  # of a weight's element, with its scales and any branch
 
 
 def export(
@@ -47,14 +48,19 @@ def export(
     variant: str | None = None,
     controlnet: str | None = None,
     dynamic_shapes: Any = None,
+    quantize: Rules = None,
+    calibration: AnyPath | Sequence[AnyPath] | None = None,
 ) -> Path:
     """Write a bundle, and return its folder: `export(checkpoint, DIR)` or `export(module, example_inputs, DIR)`.
 
     A checkpoint is a diffusers folder, a .safetensors file or a Hub id. `dtype` defaults to the checkpoint's, and
-    `precision` to `dtype`. `portable` lowers the fused ops to standard ONNX. docs/export.md describes the rest.
+    `precision` to `dtype`. `portable` lowers the fused ops to standard ONNX. `quantize` is fp8, int8 or nvfp4 for
+    the linear layers, with `PATTERN=FORMAT` or `PATTERN=none` for some. `calibration` names files from `capture`, which
+    give their activations constant scales. docs/export.md and docs/quantization.md describe the rest.
     """
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
+        _refuse("a checkpoint; save the model with save_pretrained", quantize=quantize, calibration=calibration)
         if output is None or example_inputs is None:
             raise InputError("A module needs inputs and a folder: trt_attn.export(module, example_inputs, DIR).")
         folder = Path(output).expanduser()
@@ -68,12 +74,15 @@ def export(
             raise InputError("A checkpoint needs a folder to go to: trt_attn.export(source, DIR).")
         folder = Path(output).expanduser()
         bundle.check_destination(folder)  # before any download
+        named = [calibration] if isinstance(calibration, str | os.PathLike) else calibration or ()
+        captures = Calibration([Path(each).expanduser() for each in named]) if named else None
         checkpoint = Checkpoint.open(source, variant, lora_list(lora))
         for name in bundle.FILES:
             if (folder / name).exists() and any(map((folder / name).samefile, checkpoint.files())):
                 raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
         with bundle.replacing(folder) as content:
-            write_bundle(checkpoint, content, folder, dtype, precision, deterministic, portable, controlnet)
+            choices = dtype, precision, deterministic, portable, controlnet, quantize
+            write_bundle(checkpoint, content, folder, *choices, captures)
     log.info("Wrote the bundle %s.", folder)
     return Bundle.open(folder).path
 
@@ -97,6 +106,8 @@ def write_bundle(
     deterministic: bool = False,
     portable: bool = False,
     controlnet: str | None = None,
+    quantize: Rules = None,
+    calibration: Calibration | None = None,
 ) -> None:
     """Fill `folder`. A file inside `final`, where the bundle will be, is recorded by its relative path."""
     family = exporter_for(checkpoint.config, controlnet)
@@ -104,8 +115,11 @@ def write_bundle(
     if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
         dtype = checkpoint.dtype([name for name, each in model.named_parameters() if each.dtype == torch.bfloat16])
     options = checked_options(dtype, precision, deterministic, portable, family.blocks(model), controlnet)
-    needed = sum(each.nbytes for each in family.model(dtypes.TORCH[options.dtype]).parameters())
-    staging.check_space(folder, needed, "The bundle")
+    if formats := layer_formats(quantize, checkpoint, family, options):
+        options = options.model_copy(update={"quantize": formats, "calibration_calls": len(calibration or ())})
+    elif calibration:
+        raise InputError("--calibration is for quantised layers. Add --quantize fp8, or leave it out.")
+    staging.check_space(folder, _bundle_bytes(family.model(dtypes.TORCH[options.dtype]), formats), "The bundle")
 
     assembly = assemble(family.stages(options), options.block_precision)
     modules = {path: family.fused_ops(each) for path, each in model.named_modules() if hasattr(each, "set_processor")}
@@ -115,7 +129,11 @@ def write_bundle(
     if options.portable:
         log.warning(lowering.NOTICE, lowering.lower(assembly.model))
 
-    weights_digest = _write_weights(checkpoint, assembly, folder / bundle.WEIGHTS)
+    quantized = [path for path, format in formats.items() if format != UNQUANTIZED]
+    amax = calibration.measure(checkpoint, family, options.dtype, assembly.inputs, quantized) if calibration else {}
+    with WeightsFile.create(folder / bundle.WEIGHTS) as weights:
+        quantizer = LinearQuantizer(assembly.model.graph, checkpoint, weights, formats, amax)
+        _write_weights(checkpoint, assembly, weights, quantizer)
     ir.save(assembly.model, folder / bundle.GRAPH)
 
     def recorded(path: Path) -> str:
@@ -138,34 +156,48 @@ def write_bundle(
         patch=family.patch,
         fusion={"attention_modules": len(modules), **counts},
         stages=assembly.stages,
-        weights_bytes=assembly.weights_bytes,
-        xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights_digest),
+        weights_bytes=weights.size,
+        xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights.hasher.hexdigest()),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
+    if formats:
+        _report_linears(manifest)
 
 
-def _write_weights(checkpoint: Checkpoint, assembly: Assembly, path: Path) -> str:
-    """Returns the file's digest. A second thread writes, so that the disk's reading and writing overlap."""
-    hasher = xxh128()
+def _bundle_bytes(model: nn.Module, formats: Mapping[str, str]) -> int:
+    """Roughly."""
+    formats = {f"{path}.weight": format for path, format in formats.items()}
+    sizes = (x.numel() * _BYTES.get(formats.get(name, ""), x.itemsize) for name, x in model.named_parameters())
+    return int(sum(sizes))
 
-    def write_at(position: int, chunk: torch.Tensor) -> int:
-        padding, data = bytes(position - file.tell()), chunk.view(torch.uint8).numpy().data
-        hasher.update(padding)
-        hasher.update(data)
-        return file.write(padding) + file.write(data)
 
-    task, queued = progress.task("Writing weights", assembly.weights_bytes), deque[Future[int]]()
-    with task as advance, path.open("wb") as file, ThreadPoolExecutor(1) as writer:
-        for offset, (dtype, keys) in assembly.layout.items():
-            position = offset
-            for key in keys:
-                for chunk in checkpoint.chunks(key, dtypes.TORCH[dtype]):
-                    queued.append(writer.submit(write_at, position, chunk))
-                    position += chunk.nbytes
-                    while len(queued) > _QUEUED_CHUNKS:
-                        advance(queued.popleft().result())
-        while queued:
-            advance(queued.popleft().result())
-        file.flush()
-        os.fsync(file.fileno())
-    return hasher.hexdigest()
+def _write_weights(checkpoint: Checkpoint, assembly: Assembly, file: WeightsFile, quantizer: LinearQuantizer) -> None:
+    """Stream each weight into the file. Those that are quantised change the graph, and their stage's record."""
+    with progress.task("Writing weights", assembly.weights_bytes) as advance:
+        for index, stage in enumerate(assembly.stages):
+            linears = []
+            for value, keys in assembly.weights[stage.path].items():
+                planned = value.const_value
+                assert planned is not None
+                if quantizer.wants(keys):
+                    linears += quantizer.replace(value, keys)
+                else:
+                    dtype = dtypes.TORCH[dtypes.name_of(planned.dtype)]
+                    chunks = (chunk for key in keys for chunk in checkpoint.chunks(key, dtype))
+                    value.const_value = file.add(str(value.name), planned.dtype, planned.shape, chunks)
+                advance(planned.nbytes)
+            if linears:
+                assembly.stages[index] = stage.model_copy(update={"linears": linears})
+    assembly.model = new_model(assembly.model.graph)
+
+
+def _report_linears(manifest: Manifest) -> None:
+    linears, options = manifest.linears(), manifest.options
+    log.info("%s", summary(options.quantize, options.dtype))
+    if kept := sum(len(each.layers) for each in linears if each.from_checkpoint):
+        log.info("%d keep the checkpoint's own codes and scales.", kept)
+    by_token = [layer for each in linears if each.input_scale is None for layer in each.layers]
+    constant = sum(len(each.layers) for each in linears) - len(by_token)
+    log.info("The activations of %d are scaled per token, and of %d by a constant.", len(by_token), constant)
+    if by_token and options.calibration_calls:
+        log.warning("Calibration does not apply where the input is rotated or all zero, as in %s.", by_token[0])

@@ -10,14 +10,13 @@ from torch import nn
 from trt_attn import progress
 from trt_attn.exporter.families.base import Stage
 from trt_attn.exporter.passes.join_weights import joined_name
+from trt_attn.exporter.passes.lift_weights import Weights
 from trt_attn.exporter.tracing import Template, trace
-from trt_attn.formats.bundle import WEIGHTS
+from trt_attn.exporter.weights_file import placed_after
 from trt_attn.formats.manifest import OpRecord, StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import DOMAIN, Spec
 from trt_attn.ops.nodes import new_model, node_inputs, read_node
-
-_ALIGNMENT = 4096  # Runtimes map aligned weights instead of copying them.
 
 
 @dataclass
@@ -25,9 +24,9 @@ class Assembly:
     model: ir.Model
     inputs: dict[str, Spec]
     stages: list[StageRecord] = field(default_factory=list)
-    # At each offset, a dtype and the checkpoint's tensors that lie there back to back.
-    layout: dict[int, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
-    weights_bytes: int = 0
+    # For each stage's path, its weights, with the checkpoint's tensors that lie back to back in each.
+    weights: dict[str, Weights] = field(default_factory=dict)
+    weights_bytes: int = 0  # before any quantising
 
 
 def assemble(stages: Sequence[Stage], precisions: Mapping[str, str]) -> Assembly:
@@ -59,8 +58,10 @@ def _append(
 ) -> dict[str, ir.Value]:
     graph, inputs = assembly.model.graph, {name: latest[name] for name in stage.inputs}
     values: dict[ir.Value | None, Any] = {None: None, **dict(zip(template.graph.inputs, inputs.values(), strict=False))}
+    weights = assembly.weights[stage.path] = {}
     for value, names in template.weights.items():
-        values[value] = _add_weight(assembly, value, tuple(stage.prefix + name for name in names))
+        values[value] = _add_weight(assembly, value, keys := tuple(stage.prefix + name for name in names))
+        weights[values[value]] = keys
     for name, value in template.graph.initializers.items():
         values[value] = ir.val(f"{stage.path}/{name}", const_value=value.const_value)
         graph.register_initializer(values[value])
@@ -93,11 +94,9 @@ def _append(
 def _add_weight(assembly: Assembly, like: ir.Value, keys: tuple[str, ...]) -> ir.Value:
     name = joined_name(keys)
     assert like.dtype is not None and like.shape is not None
-    offset = -(-assembly.weights_bytes // _ALIGNMENT) * _ALIGNMENT
-    size = ir.ExternalTensor(WEIGHTS, None, None, like.dtype, shape=like.shape, name=name).nbytes
-    value = ir.val(name, const_value=ir.ExternalTensor(WEIGHTS, offset, size, like.dtype, shape=like.shape, name=name))
-    assembly.model.graph.register_initializer(value)
-    assembly.layout[offset], assembly.weights_bytes = (dtypes.name_of(like.dtype), keys), offset + size
+    tensor = placed_after(assembly.weights_bytes, name, like.dtype, like.shape)
+    assembly.model.graph.register_initializer(value := ir.val(name, const_value=tensor))
+    assembly.weights_bytes = (tensor.offset or 0) + tensor.nbytes
     return value
 
 

@@ -10,7 +10,7 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import FLOATS, resolve_precision
 from trt_attn.ops.lowering import check_promise
 
-# `P` for every block and `PATTERN=P` for some, as one string with commas or as several; or {PATTERN: P}.
+# `VALUE` in general and `PATTERN=VALUE` for some layers, as one string with commas or as several; or {PATTERN: VALUE}.
 Rules = str | Sequence[str] | Mapping[str, str] | None
 
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
@@ -49,22 +49,33 @@ def promises(options: ExportOptions, block: str = "") -> dict[str, Any]:
 
 def precision_rules(precision: Rules, paths: Collection[str]) -> tuple[str | None, dict[str, str]]:
     """The general precision, and that of each path that a pattern names. A later rule overrides an earlier one."""
-    if isinstance(precision, Mapping):
-        precision = [f"{pattern}={value}" for pattern, value in precision.items()]
-    texts = precision if isinstance(precision, list | tuple) else [] if precision is None else [precision]
     general = None
     special: dict[str, str] = {}
-    for rule in (rule for text in texts for rule in str(text).split(",")):
-        pattern, is_special, value = (part.strip() for part in rule.rpartition("="))
-        if not is_special:
-            general = _short_name(value)
-            continue
-        matches = [path for path in paths if fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")]
-        if not matches:
+    for pattern, value in parsed_rules(precision):
+        if pattern is None:
+            general = value
+        elif found := matches(pattern, paths):
+            special |= dict.fromkeys(found, value)
+        else:
             known = list(paths) or ["none"]
-            raise InputError(f"--precision {rule} matches no block. The blocks are {known[0]} to {known[-1]}.")
-        special |= dict.fromkeys(matches, _short_name(value))
+            raise InputError(
+                f"--precision {pattern}={value} matches no block. The blocks are {known[0]} to {known[-1]}."
+            )
     return general, special
+
+
+def parsed_rules(rules: Rules) -> list[tuple[str | None, str]]:
+    """The pattern of each, if it has one, and its value."""
+    if isinstance(rules, Mapping):
+        rules = [f"{pattern}={value}" for pattern, value in rules.items()]
+    texts = rules if isinstance(rules, list | tuple) else [] if rules is None else [rules]
+    parts = (rule.rpartition("=") for text in texts for rule in str(text).split(","))
+    return [(pattern.strip() if sign else None, _short_name(value)) for pattern, sign, value in parts]
+
+
+def matches(pattern: str, paths: Collection[str]) -> list[str]:
+    """Those that it names, or that are inside what it names."""
+    return [path for path in paths if fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")]
 
 
 def _short_name(dtype: object) -> str:

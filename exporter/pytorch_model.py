@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
-from threading import Thread
+from threading import Thread, local
 from typing import Any
 
 import torch
@@ -28,6 +28,13 @@ Visitor = Callable[[str, dict[str, Any]], Any]
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+
+def arithmetic(dtype: torch.dtype, device: torch.device) -> Any:
+    """The context in which PyTorch computes as that dtype should."""
+    if dtype == torch.float64:
+        return _Float64()
+    return _ProductsInFp32() if dtype.itemsize == 2 and device.type == "cpu" else nullcontext()
 
 
 def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> Any:
@@ -60,6 +67,7 @@ class StreamedModel:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, pytorch_device()
         self.model = checked_model(checkpoint, family, dtype)
         self.blocks = family.blocks(self.model)
+        self._thread = local()  # Several runs may wait at once, each in its own thread with its own visitor.
         self.dtypes = {name: tensor.dtype for name, tensor in self.model.state_dict().items()}
         outside = [name for name in self.dtypes if name.partition(".")[0] not in family.block_lists]
         self.model.load_state_dict({name: self._weight(name) for name in outside}, False, assign=True)
@@ -98,10 +106,7 @@ class StreamedModel:
             return moved(tree_leaves(type(block).forward(block, **moved(arguments, self.device))), "cpu")
 
     def arithmetic(self) -> Any:
-        """The context in which PyTorch computes as this dtype should."""
-        if self.dtype == torch.float64:
-            return _Float64()
-        return _ProductsInFp32() if self.dtype.itemsize == 2 and self.device.type == "cpu" else nullcontext()
+        return arithmetic(self.dtype, self.device)
 
     def run(self, arguments: Mapping[str, Any], visit: Visitor) -> tuple[Tensor, Calls]:
         """The model's output, and what passed through each of its own modules."""
@@ -113,9 +118,10 @@ class StreamedModel:
         def forward(path: str, *positional: Any, **keywords: Any) -> Any:
             names = list(inspect.signature(type(self.blocks[path]).forward).parameters)[1:]
             given = moved(dict(zip(names, positional, strict=False)) | keywords, "cpu")
-            outputs = moved(visit(path, given), self.device)
+            outputs = moved(self._thread.visit(path, given), self.device)
             return outputs if len(outputs) > 1 else outputs[0]
 
+        self._thread.visit = visit
         for path, block in self.blocks.items():
             block.forward = partial(forward, path)
         with ExitStack() as hooks, self.arithmetic(), torch.inference_mode():

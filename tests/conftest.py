@@ -127,6 +127,19 @@ def exported(tmp_path_factory):
     return get
 
 
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """Gives the opened bundle of one of `tests.quantization.bundles.CASES`. Not to be changed."""
+
+    def get(case):
+        from tests.quantization.bundles import export
+        from trt_attn.formats.bundle import Bundle
+
+        return Bundle.open(_once(tmp_path_factory, f"quantized {case}", lambda folder: export(case, folder)))
+
+    return get
+
+
 @pytest.fixture
 def checkpoint(shared_checkpoint, tmp_path):
     return shutil.copytree(shared_checkpoint, tmp_path / "checkpoint")

@@ -74,6 +74,12 @@ def export(
     lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
     variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
     controlnet: Annotated[str | None, _option("N,M[,repeat]", "Add inputs for a ControlNet's residuals.")] = None,
+    quantize: Annotated[
+        list[str] | None, _option("[LAYERS=]F", "For linear layers: fp8, int8, nvfp4 or none. May be repeated.")
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None, _option("CAPTURE", "Measure constant activation scales on this. May be repeated.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a bundle: an ONNX graph with fused attention, its weights and a manifest."""
     trt_attn.export(
@@ -86,6 +92,8 @@ def export(
         lora=lora,
         variant=variant,
         controlnet=controlnet,
+        quantize=quantize,
+        calibration=calibration,
     )
 
 
@@ -116,6 +124,9 @@ def build(
     step_cache: Annotated[
         bool, typer.Option("--step-cache", help="Build it in the three parts that step caching needs.")
     ] = False,
+    arch: Annotated[
+        list[str] | None, _option("sm_XY", "Build with TensorRT-RTX for this GPU. May be repeated.")
+    ] = None,
 ) -> None:
     """Build a TensorRT engine into a bundle."""
     trt_attn.build(
@@ -128,6 +139,7 @@ def build(
         frames=frames,
         weight_streaming=weight_streaming,
         step_cache=step_cache,
+        arch=arch,
     )
 
 

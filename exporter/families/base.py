@@ -58,6 +58,9 @@ class FamilyExporter(Family):
     refused_kinds: ClassVar[Mapping[str, str]] = {}  # a word of a tensor name in a single file, and what it shows
     original_names: ClassVar[Names] = {}
     resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
+    # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
+    sensitive_blocks: ClassVar[int] = 0
+    modulation_layers: ClassVar[tuple[str, ...]] = ()  # patterns for those inside the blocks
 
     @classmethod
     @abstractmethod

@@ -91,6 +91,7 @@ def _add_to_image_tokens(_: Any, text: Tensor, joint: Tensor, residual: Tensor) 
 class Exporter(Flux1, FamilyExporter):
     signatures = ("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight")
     resizable_input = "x_embedder.weight"
+    modulation_layers = ("*.norm*.linear",)
     original_names = (
         BFL_NAMES
         | mlp_names("time_in", "time_text_embed.timestep_embedder")

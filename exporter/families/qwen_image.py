@@ -43,6 +43,8 @@ def _block(m: Any, text: Tensor, image: Tensor, mask: Tensor, temb: Tensor, cos:
 class Exporter(QwenImage, FamilyExporter):
     signatures = ("transformer_blocks.0.img_mod.1.weight",)
     refused_kinds: ClassVar[Mapping[str, str]] = {"__index_timestep_zero__": "a model with zero_cond_t"}
+    sensitive_blocks = 2
+    modulation_layers = ("*_mod.1",)
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

@@ -66,6 +66,7 @@ class Exporter(Wan, FamilyExporter):
     refused_kinds: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("img_emb", "image_embedder"), "an image-to-video model that reads CLIP embeddings"
     )
+    sensitive_blocks = 2
     original_names = (
         names({"head.head": "proj_out", "head.modulation": "scale_shift_table"})
         | names(_CONDITIONS, "", "condition_embedder.")

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from trt_attn.errors import RequirementError
 from trt_attn.plugins.ort import library_path
 from trt_attn.plugins.ort.widening import widen
+from trt_attn.quantization.fp4_lowering import lower_fp4
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -44,8 +45,11 @@ def create_session(
     options.log_severity_level = 4  # Errors arrive as exceptions.
     # Idle workers would otherwise spin, and slow PyTorch's threads in the same process.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Its Q/DQ fusions round differently. Without them, each weight is widened once, when the session starts.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    model = model.clone()
+    lower_fp4(model.graph)
     if provider == CPU:
-        model = model.clone()
         if any(value.dtype is None for node in model.graph for value in node.outputs):
             ShapeInferencePass(check_type=False, strict_mode=False)(model)
         widen(model.graph)

@@ -34,6 +34,7 @@ class World:
         self.trt, self.queue, self.folder, self.run_fused = trt, queue, folder, run_fused
         self.built, self.engine, self.context = [], None, None  # the graphs, and the last of each of those
         self.builds = lambda model: True
+        self.described = None  # gives the inspector's entry for a MatMul
 
     def members(self):
         """To set on the `tensorrt` module."""
@@ -80,7 +81,7 @@ class IOptimizationProfile(dict):
 
 
 class IBuilderConfig:
-    __slots__ = ("_flags", "_profile", "plugins_to_serialize", "progress_monitor")
+    __slots__ = ("_flags", "_profile", "plugins_to_serialize", "profiling_verbosity", "progress_monitor")
 
     def __init__(self):
         self._flags, self.plugins_to_serialize = set(), []
@@ -168,6 +169,10 @@ class ICudaEngine:
 
     def get_weight_streaming_automatic_budget(self):
         return 123
+
+    def create_engine_inspector(self):
+        layers = [self._world.described(node) for node in self._model.graph if node.op_type == "MatMul"]
+        return SimpleNamespace(get_engine_information=lambda format: json.dumps({"Layers": layers}))
 
     def create_execution_context(self, strategy):
         self._world.context = IExecutionContext(self)

@@ -17,6 +17,7 @@ from trt_attn.formats.bundle import Bundle
 log = logging.getLogger(__name__)
 
 BACKENDS = ("tensorrt", "ort-cuda", "ort-cpu")  # best first
+SIMULATED = "%s rounds as %s does, but multiplies wider, so it is slower than with no --quantize. TensorRT gains."
 
 
 def open_step(
@@ -38,6 +39,8 @@ def open_step(
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.
     level = logging.WARNING if passed_over and not (place and place.type == "cpu") else logging.INFO
     log.log(level, "Running %s on %s (%s).%s", bundle.path, chosen.name, chosen.device, passed_over)
+    if (formats := bundle.manifest.formats()) and not isinstance(chosen, TensorRT):
+        log.warning(SIMULATED, chosen.name, " and ".join(formats))
     return step
 
 

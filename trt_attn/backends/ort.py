@@ -39,7 +39,9 @@ class OrtCpu(Backend):
     def too_large(self) -> str | None:
         # The provider holds the weights in fp32, and again packed for its matmul.
         manifest = self.bundle.manifest
-        return memory.short_on(self.device, manifest.weights_bytes * (2 if manifest.options.dtype == "fp32" else 4))
+        return memory.short_on(
+            self.device, _widened_bytes(self.bundle) * (2 if manifest.options.dtype == "fp32" else 4)
+        )
 
 
 class OrtCuda(Backend):
@@ -74,7 +76,15 @@ class OrtCuda(Backend):
         return HostRunner(created, self._kernels)
 
     def too_large(self) -> str | None:
-        return memory.short_on(self.device, self.bundle.manifest.weights_bytes) if self._resident else None
+        return memory.short_on(self.device, _widened_bytes(self.bundle)) if self._resident else None
+
+
+def _widened_bytes(bundle: Bundle) -> int:
+    """Of the weights, once ONNX Runtime has widened the quantised ones to 16 bits."""
+    if not bundle.manifest.formats():
+        return bundle.manifest.weights_bytes
+    tensors = (value.const_value for value in bundle.load_model().graph.initializers.values())
+    return sum(max(each.nbytes, 2 * each.size) for each in tensors if each is not None)
 
 
 class HostRunner(Runner):

@@ -13,6 +13,7 @@ from trt_attn.backends.choice import open_backend
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import CannotRun, StageComparator
+from trt_attn.comparison.cost import measure_cost
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
@@ -103,7 +104,7 @@ def compare(
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
     checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
     report.notes += unchecked
-    report.pytorch_device = str(pytorch_device())
+    report.pytorch_device, report.formats = str(pytorch_device()), manifest.formats()
     results = Results(report, checkpoint.config.get("attention_head_dim", 128))
     comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)
     images: list[ImageResult] = []
@@ -124,6 +125,12 @@ def compare(
             if report.passed:
                 raise
             report.notes.append(f"It stopped early, after that failure: {error}")
+        if manifest.formats() and whole and report.passed:
+            report.cost = measure_cost(comparator.quantized, family, given.arguments, whole.reference["sample"])
+        elif manifest.formats():
+            report.notes.append(
+                "What quantising cost by layer is measured only once every layer is checked and passes."
+            )
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
         if path := files.get("--save-inputs"):
             polygraphy_files.save_inputs(given.feed, path)
@@ -131,7 +138,7 @@ def compare(
             polygraphy_files.save_outputs(whole.reference, path)
             log.info("To check it with Polygraphy: %s", polygraphy_files.command(opened, runtime.name, files, whole))
     report.images = images
-    report.remedy = report.remedy or remedies.for_images(images, min_psnr)
+    report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost)
     if path := files.get("--json"):
         report.write_json(path)
     if path := files.get("--html"):

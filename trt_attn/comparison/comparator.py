@@ -15,13 +15,16 @@ from trt_attn.backends.runner import Feed
 from trt_attn.comparison import remedies
 from trt_attn.comparison.determinism import changed_shares, in_larger_batch
 from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.quantized import QuantizedLayers
 from trt_attn.comparison.results import CheckId, Output, Results
 from trt_attn.comparison.tolerances import Tolerances
 from trt_attn.comparison.weights import worst_differences
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.device import pytorch_device
+from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.manifest import LinearRecord, StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
 from trt_attn.ops.nodes import cut
@@ -51,6 +54,7 @@ class Expectations:
     small_residual: Case | None = None  # with the residual streams scaled down to the size of what is added
     ops: Sequence[OpCase] = ()
     overflow: tuple[str, float] | None = None
+    linear_inputs: Feed = field(default_factory=dict)  # the baseline's, by the path of each quantised GEMM
 
 
 class StageComparator:
@@ -60,13 +64,17 @@ class StageComparator:
         self.bundle, self.checkpoint, self.backend = bundle, checkpoint, backend
         self.tolerances, self.results = tolerances, results
         self.model, self.options = bundle.load_model(), bundle.manifest.options
+        self.quantized = QuantizedLayers(bundle, self.model.graph, checkpoint)
         self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
 
     def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> dict[str, Tensor]:
         """Check a stage, and return its outputs for `ours`, the backend's own values so far."""
         path, names = record.path, record.outputs
         subgraph = self._cut(path, record.inputs, names)
-        self._weights(path, subgraph)
+        linears = [each for each in record.linears if f"{each.path}.codes" in subgraph.graph.initializers]
+        self._weights(path, subgraph, linears)
+        for linear in linears:
+            self._linear(path, linear, expected.linear_inputs[linear.path], expected.overflow)
         for case in expected.ops:
             self._op(path, case, expected.overflow)
         cases = [each for each in (expected.isolated, expected.small_residual) if each]
@@ -113,8 +121,9 @@ class StageComparator:
                 shares = changed_shares(self.backend, self.model, case.inputs, batched, actual, whole=True)
                 self.results.report.whole_graph_repeats = {way: not share for way, share in shares}
 
-    def _weights(self, path: str, subgraph: ir.Model) -> None:
-        if differences := worst_differences(subgraph, self.bundle.path, self.checkpoint):
+    def _weights(self, path: str, subgraph: ir.Model, linears: Sequence[LinearRecord]) -> None:
+        differences = worst_differences(subgraph, self.bundle.path, self.checkpoint)
+        if differences := differences + [each for linear in linears for each in self.quantized.differences(linear)]:
             worst = max(differences, key=lambda each: each.error)
             limit = self.tolerances[path].limit(torch.finfo(dtypes.TORCH[self.options.dtype]).eps / 2)
             self.results.add(
@@ -123,6 +132,27 @@ class StageComparator:
                 Verdict("error", worst.error, limit),
                 lambda: remedies.for_weights(worst, bool(self.checkpoint.loras)),
             )
+
+    def _linear(self, stage: str, record: LinearRecord, x: Tensor, overflow: tuple[str, float] | None) -> None:
+        """On the same input both sides have the same codes, so only 16-bit rounding may part them."""
+        if not x.isfinite().all():  # The stage's own check names the overflow.
+            return
+        with self._running(record.path):
+            (actual,) = self.backend.run(
+                self._cut(record.path, {"x": record.input}, {"y": record.output}), [{record.input: x}]
+            )
+        linear, given = self.quantized.expected(record), x.to(pytorch_device())
+        with arithmetic(x.dtype, given.device):
+            baseline, reference = linear(given).cpu(), linear(given.float()).cpu()
+        self.results.compare(
+            CheckId(stage, record.path, "linear"),
+            {
+                record.output: Output(
+                    actual[record.output], reference, self.tolerances[stage].layer(reference, baseline)
+                )
+            },
+            lambda: self._range(overflow, actual) or remedies.for_linear(record),
+        )
 
     def _op(self, block: str, case: OpCase, overflow: tuple[str, float] | None) -> None:
         path, names = case.record.path, list(case.record.outputs.values())

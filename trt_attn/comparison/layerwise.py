@@ -2,6 +2,7 @@
 
 Three runs advance in lockstep, so nothing is kept from earlier blocks: the baseline (PyTorch in the bundle's dtype),
 the reference (PyTorch in fp32 or fp64), and the backend on its own outputs. Isolated checks use the baseline's inputs.
+Both of PyTorch's runs quantise the layers that the bundle does.
 """
 
 from collections.abc import Collection, Mapping, Set
@@ -17,6 +18,7 @@ from trt_attn import progress
 from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case, Expectations, StageComparator
 from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.quantized import SimulatedModel
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
 from trt_attn.exporter.device import moved, release_memory
 from trt_attn.exporter.families.base import FamilyExporter
@@ -50,9 +52,9 @@ class LayerwiseComparison:
         self.records = {record.path: record for record in self.stages}
         dtype = dtypes.TORCH[comparator.options.dtype]
         with progress.task("Loading the checkpoint"):
-            self.baseline = StreamedModel(comparator.checkpoint, family, dtype)
+            self.baseline = SimulatedModel(comparator.quantized, family, dtype)
             wider = torch.float64 if dtype == torch.float32 else torch.float32
-            self.reference = StreamedModel(comparator.checkpoint, family, wider)
+            self.reference = SimulatedModel(comparator.quantized, family, wider)
         self.baseline_values: Values = {}  # the latest of each name
         self.backend_values: Values = {}
 
@@ -86,6 +88,7 @@ class LayerwiseComparison:
         return whole if len(self.chosen) == len(order) else None
 
     def _check(self, record: StageRecord, expected: Expectations) -> None:
+        expected.linear_inputs = self.baseline.inputs
         self.backend_values |= self.comparator.stage(record, expected, self.backend_values)
 
     def _upcast(self, values: Any) -> Any:
@@ -104,7 +107,8 @@ class LayerwiseComparison:
         for path in (path for path in own if path in self.chosen):  # The stage holds several modules.
             part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, self.layers[path])})
             (detector := self._detector()).see(path, _pick(reference, self.layers[path]))
-            self.backend_values |= self.comparator.stage(part, Expectations(case, overflow=detector.found), case.inputs)
+            expected = Expectations(case, overflow=detector.found, linear_inputs=self.baseline.inputs)
+            self.backend_values |= self.comparator.stage(part, expected, case.inputs)
 
     def _embedded(self, model: StreamedModel, arguments: Arguments, own: list[str]) -> Values:
         """The first value of each name, from a run in which the blocks change nothing."""

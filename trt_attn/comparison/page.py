@@ -16,12 +16,17 @@ from trt_attn import staging
 from trt_attn.comparison.report import Breakdown, ImageResult, Layer, Report
 from trt_attn.comparison.table import (
     COLUMNS,
+    COST_COLUMNS,
+    COST_LEGEND,
     IMAGE_LEGEND,
+    cost_rows,
     row_state,
+    show_cost,
     show_number,
     show_psnr,
     show_share,
     show_ssim,
+    show_suggestions,
     show_value,
 )
 
@@ -81,6 +86,7 @@ def write(report: Report, name: str, path: Path) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": show_number}
     environment.filters |= {"psnr": show_psnr, "ssim": show_ssim}
+    environment.filters |= {"cost": show_cost, "cost_rows": cost_rows, "suggestions": show_suggestions}
     text = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         name=name,
         report=report,
@@ -89,6 +95,8 @@ def write(report: Report, name: str, path: Path) -> None:
         plots=[plot for plot in plots if plot],
         panels=[_panel(image) for image in report.images],
         image_legend=IMAGE_LEGEND.format(report.dtype),
+        cost_legend=COST_LEGEND,
+        cost_columns=COST_COLUMNS,
         width=_WIDTH,
         height=_HEIGHT,
         **_breakdown(report.breakdown),

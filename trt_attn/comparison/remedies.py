@@ -1,17 +1,18 @@
 """The likely cause of a failed check, and what to do. A wrong op is named by the mistake that reproduces its output."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.report import ImageResult
+from trt_attn.comparison.report import Cost, ImageResult
 from trt_attn.comparison.table import show_psnr
 from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.tolerances import TIMES_PYTORCH, token_errors
 from trt_attn.comparison.weights import Difference
-from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.manifest import LinearRecord, StageRecord
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.contract import Op
 
@@ -73,6 +74,15 @@ def for_layer(record: StageRecord, tokens: int, joined: bool) -> str:
     )
 
 
+def for_linear(record: LinearRecord) -> str:
+    """For a quantised GEMM that failed although its codes and scales passed."""
+    how = "for each token" if record.input_scale is None else f"by {record.input_scale:.6g}"
+    return (
+        f"Its {record.format} weights are right, so the fault is in its product or its activations, which the "
+        f"manifest scales {how}. If another --backend passes, it is in this runtime; if not, export the model again."
+    )
+
+
 def for_shipped(backend: str) -> str:
     built = "Build the engine again, or try --attention native." if backend == "tensorrt" else _ELSEWHERE
     return f"Each layer is right when run alone, so the fault comes from how the runtime fuses the whole. {built}"
@@ -115,7 +125,9 @@ def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     return max(relative_error(a, b) for a, b in zip(first, second, strict=True))
 
 
-def for_images(images: Sequence[ImageResult], min_psnr: float | None) -> str | None:
+def for_images(
+    images: Sequence[ImageResult], min_psnr: float | None, quantized: bool = False, cost: Cost | None = None
+) -> str | None:
     """For the one that fell furthest below `min_psnr`, as the summary has it, when no layer failed."""
     if min_psnr is None or not (failed := [each for each in images if each.psnr < min_psnr]):
         return None
@@ -129,4 +141,11 @@ def for_images(images: Sequence[ImageResult], min_psnr: float | None) -> str | N
             f"{own} is near the noise floor of {show_psnr(floor.psnr)}, so rounding explains it. "
             "Lower --min-psnr, or export with a wider --dtype."
         )
+    if quantized:
+        option = (
+            f"--quantize {shlex.quote(cost.suggestions[0].rule)}"
+            if cost and cost.suggestions
+            else "--quantize LAYERS=none"
+        )
+        return f"That is likely what quantising cost. Export with {option} added, or lower --min-psnr."
     return "The drift shows where the runs part. Save that step with trt_attn.capture, and check it with --inputs."

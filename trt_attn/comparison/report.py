@@ -21,7 +21,7 @@ class Layer:
     """One check, shown by the output that came nearest to its limit."""
 
     path: str  # of the PyTorch module; empty for the whole model
-    kind: str  # "weights", "module", "block", "glue", "model" or an op type
+    kind: str  # "weights", "linear" (a quantised GEMM), "module", "block", "glue", "model" or an op type
     view: str  # "isolated", "accumulated", "shipped" or "determinism"
     stage: str  # the path of the block that it is part of, else its own
     output: str  # the value's name in the graph, the op's for it, or the weight's in the checkpoint
@@ -32,8 +32,8 @@ class Layer:
 
     @property
     def column(self) -> str | None:
-        """Weights and determinism have none, and show only when they fail."""
-        if self.kind == "weights" or self.view == "determinism":
+        """Weights, quantised GEMMs and determinism have none, and show only when they fail."""
+        if self.kind in ("weights", "linear") or self.view == "determinism":
             return None
         return _OPS.get(self.kind, "layer" if self.view == "isolated" else "accumulated")
 
@@ -106,6 +106,42 @@ class ImageResult(Score):
         return ours | ({"noise floor": self.noise_floor} if self.noise_floor else {})
 
 
+@dataclass(frozen=True)
+class LayerCost:
+    """What quantising one GEMM alone does."""
+
+    path: str
+    layers: list[str]  # those that it joins
+    stage: str  # the path of its block, else its own
+    format: str
+    error: float  # relative, in the output of `stage`
+    saved_bytes: int
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    rule: str  # for --quantize
+    share: float  # of the sum of all GEMMs' squared errors
+    added_bytes: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of quantising, against the unquantised model. It is no part of the verdict."""
+
+    output: float  # the relative error of the model's output
+    blocks: dict[str, float]  # the same for each block alone
+    layers: list[LayerCost]
+    suggestions: list[Suggestion]  # the largest share first
+
+    def worst_in(self, stage: str) -> LayerCost:
+        return max((each for each in self.layers if each.stage == stage), key=lambda each: each.error)
+
+    def by_stage(self) -> dict[str, float]:
+        """The blocks, and the layers outside them, in running order."""
+        return {each.stage: self.blocks.get(each.stage, each.error) for each in self.layers}
+
+
 @dataclass
 class Report:
     backend: str
@@ -119,6 +155,8 @@ class Report:
     pytorch_device: str = "cpu"
     images: list[ImageResult] = field(default_factory=list)  # one for each prompt
     image_settings: ImageSettings | None = None
+    formats: list[str] = field(default_factory=list)  # of the quantised layers, which `layers` judges as quantised
+    cost: Cost | None = None
 
     @property
     def passed(self) -> bool:
@@ -148,6 +186,12 @@ class Report:
         if weights := [layer for layer in self.layers if layer.kind == "weights"]:
             right = sum(layer.passed for layer in weights)
             lines.append(f"Weights: {right} of {len(weights)} layers match the checkpoint.")
+        if gemms := [layer for layer in self.layers if layer.kind == "linear"]:
+            right, worst = sum(layer.passed for layer in gemms), max(layer.share for layer in gemms)
+            lines.append(
+                f"Quantised GEMMs: {right} of {len(gemms)} match PyTorch's, at up to {worst:.0%} of the limit. "
+                f"In these checks PyTorch has the same {' and '.join(self.formats)} layers."
+            )
         if ops := [layer for layer in self.layers if layer.view == "determinism"]:
             ways = "reruns, batch sizes and thread counts" if self.backend == "ort-cpu" else "reruns and batch sizes"
             right = sum(layer.passed for layer in ops)

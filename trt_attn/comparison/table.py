@@ -1,6 +1,7 @@
 """The report as a table in the terminal. The page has the same cells."""
 
 import math
+import shlex
 from typing import TYPE_CHECKING
 
 from rich.console import RenderResult
@@ -8,10 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from trt_attn.comparison.report import ImageResult, Layer, Report
+    from trt_attn.comparison.report import Cost, ImageResult, Layer, Report
 
 COLUMNS = {"norm": "Norm+RoPE", "attention": "Attention", "layer": "Isolated", "accumulated": "Accumulated"}
 IMAGE_LEGEND = "Drift: the latents' relative error. Noise floor: PyTorch in {} against fp32."
+COST_COLUMNS = "Layer", "Error", "Costliest GEMM", "Alone"
+COST_LEGEND = "Relative errors against the unquantised model, of each layer's output on that model's own values."
 _DRIFT_COLUMNS = 4
 
 
@@ -28,8 +31,15 @@ def render(report: "Report", width: int) -> RenderResult:
     yield table
     yield Text("% and x are shares of the limit. 'drift': right alone, wrong on earlier outputs.", "dim")
     yield from map(Text, report.findings())
+    if cost := report.cost:
+        yield Text(f"\nWhat quantising cost: {show_cost(cost.output)} of the model's output", "bold")
+        yield _cost_table(cost)
+        yield Text(COST_LEGEND, "dim")
+        yield from map(Text, show_suggestions(cost))
     if report.images:
-        yield Text(f"\nImages against PyTorch's ({report.image_settings})", "bold")
+        yield Text(
+            f"\nImages against PyTorch's{', unquantised' if report.formats else ''} ({report.image_settings})", "bold"
+        )
         for image in report.images:
             skipped = f": skipped {image.skipped} of {image.calls} calls" if image.calls else ""
             yield Text(f"{image.prompt!r}{skipped}{'' if image.passed else '  FAIL'}")
@@ -39,6 +49,35 @@ def render(report: "Report", width: int) -> RenderResult:
     yield Text(report.summary(), ("bold green" if report.complete else "yellow") if report.passed else "bold red")
     if report.remedy:
         yield Text(report.remedy, "bold")
+
+
+def _cost_table(cost: "Cost") -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
+    for name, justify in zip(COST_COLUMNS, ("left", "right") * 2, strict=True):
+        table.add_column(name, justify=justify, overflow="fold")  # type: ignore[arg-type]
+    for row in cost_rows(cost):
+        table.add_row(*map(Text, row))
+    return table
+
+
+def cost_rows(cost: "Cost") -> list[tuple[str, ...]]:
+    worst = {stage: cost.worst_in(stage) for stage in cost.by_stage()}
+    return [
+        (stage, show_cost(error), worst[stage].path.removeprefix(f"{stage}."), show_cost(worst[stage].error))
+        for stage, error in cost.by_stage().items()
+    ]
+
+
+def show_cost(error: float) -> str:
+    return f"{error:.2%}"
+
+
+def show_suggestions(cost: "Cost") -> list[str]:
+    return [
+        f"--quantize {shlex.quote(each.rule)} covers {each.share:.0%} of the GEMMs' squared errors, "
+        f"for {each.added_bytes / 1e6:,.1f} MB more."
+        for each in cost.suggestions
+    ]
 
 
 def _image_table(image: "ImageResult") -> Table:

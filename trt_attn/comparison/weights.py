@@ -33,12 +33,12 @@ def worst_differences(subgraph: ir.Model, folder: Path, checkpoint: Checkpoint) 
         if sum(math.prod(checkpoint.tensors[key].shape) for key in keys) != tensor.size:
             found.append(Difference(keys[0], error=math.inf))
             continue
-        with _opened(tensor, folder) as file:
+        with opened(tensor, folder) as file:
             found += [_compare(file, checkpoint, key, dtypes.TORCH[dtypes.name_of(tensor.dtype)]) for key in keys]
     return found
 
 
-def _opened(tensor: ir.TensorProtocol, folder: Path) -> BinaryIO:
+def opened(tensor: ir.TensorProtocol, folder: Path) -> BinaryIO:
     if not isinstance(tensor, ir.ExternalTensor):
         return io.BytesIO(tensor.tobytes())
     file = (folder / tensor.location).open("rb")
@@ -51,13 +51,18 @@ def _compare(file: BinaryIO, checkpoint: Checkpoint, key: str, dtype: torch.dtyp
     for expected in checkpoint.chunks(key, dtype):
         stored = file.read(expected.nbytes)
         if stored != expected.contiguous().view(torch.uint8).numpy().tobytes():
-            theirs = expected.double().reshape(len(expected), -1)
             padded = bytearray(stored.ljust(expected.nbytes, b"\xff"))  # What a short file lacks reads as NaN.
-            gaps = (torch.frombuffer(padded, dtype=dtype).double().view_as(theirs) - theirs).norm(dim=1)
-            # A merged LoRA may round differently on another machine, which shows most in a row of nearly zero.
-            sizes = theirs.norm(dim=1)
-            errors = torch.where(gaps == 0, 0, gaps / sizes.clamp(min=sizes.median())).nan_to_num(math.inf, math.inf)
+            errors = row_distances(torch.frombuffer(padded, dtype=dtype), expected)
             if (error := errors.max().item()) > worst.error:
                 worst = Difference(key, rows + int(errors.argmax()), error)
         rows += len(expected)
     return worst
+
+
+def row_distances(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Relative L2, and infinite for NaN."""
+    theirs = expected.double().reshape(len(expected), -1)
+    gaps = (actual.double().view_as(theirs) - theirs).norm(dim=1)
+    # A merged LoRA may round differently on another machine, which shows most in a row of nearly zero.
+    sizes = theirs.norm(dim=1)
+    return torch.where(gaps == 0, 0, gaps / sizes.clamp(min=sizes.median())).nan_to_num(math.inf, math.inf)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from trt_attn.backends import choice
+from trt_attn.backends.choice import SIMULATED
 from trt_attn.backends.limits import OPTIONS, Limits
 from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
@@ -134,6 +135,12 @@ def _choose_backend(
     bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph: bool
 ) -> tuple[str, Engine | None]:
     """Triton's backend, and the engine that goes into the repository."""
+    if backend == "onnxruntime" and (formats := bundle.manifest.formats()):
+        if "nvfp4" in formats:
+            raise InputError(
+                "Triton's ONNX Runtime backend cannot load nvfp4 layers. Use --backend tensorrt or python."
+            )
+        log.warning(SIMULATED, "Triton's ONNX Runtime backend", " and ".join(formats))
     if backend == "onnxruntime" or (backend == "python" and runtime not in (None, "tensorrt")):
         return backend, None
     build = f"trt-attn build {shlex.quote(str(bundle.path))}"

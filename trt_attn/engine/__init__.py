@@ -17,8 +17,15 @@ from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.pairs import joined_nodes
-from trt_attn.backends.tensorrt.toolchain import Toolchain, best_toolchain, full_tensorrt, lacking_for_tensorrt
+from trt_attn.backends.tensorrt.toolchain import (
+    Toolchain,
+    best_toolchain,
+    full_tensorrt,
+    lacking_for_tensorrt,
+    rtx_toolchain,
+)
 from trt_attn.engine import auto_attention
+from trt_attn.engine.architectures import checked_archs
 from trt_attn.engine.block_timing import time_blocks
 from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
@@ -46,6 +53,7 @@ def build(
     frames: str | int | None = None,
     weight_streaming: bool = False,
     step_cache: bool = False,
+    arch: str | Sequence[str] | None = None,
 ) -> Path:
     """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
 
@@ -56,6 +64,7 @@ def build(
     `auto` takes the library once it has proved itself here, and otherwise `aot`, with a warning.
     `frames` is for video models. `weight_streaming` lets whoever loads the engine keep weights in host memory.
     `step_cache` builds the model in the three parts that `enable_cache` needs.
+    `arch`, like `sm_89`, builds with TensorRT-RTX for those GPUs. A quantised layer that would run wider is an error.
     Raises TrtAttnError for a bad option, a promise that the engine could not keep, or a failed build.
     """
     opened, attention = Bundle.open(bundle), "auto" if attention is None else attention
@@ -64,11 +73,13 @@ def build(
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
     bounds = bounds_for(opened, size, batch, text_tokens, frames)
     profile_for(manifest.inputs, bounds)  # It refuses a dimension that has no range.
-    toolchain = _toolchain(opened, attention, launcher)
+    named = [arch] if isinstance(arch, str) else list(arch or ())
+    toolchain = _toolchain(opened, attention, launcher, bool(named))
+    archs = checked_archs(opened, toolchain, named)
     model = opened.load_model()
     opened.verify()
     graphs = list(Split.of(opened, model).graphs.values()) if step_cache else [model]
-    candidates = _candidates(model.graph, toolchain, attention, launcher)
+    candidates = ["stock"] if archs else _candidates(model.graph, toolchain, attention, launcher)
     # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
     if candidates != ["stock"]:
@@ -93,6 +104,7 @@ def build(
 
     kernels = compiler.fingerprint() if chosen.launcher else None
     facts |= {"step_cache": True} if step_cache else {}  # Left out, it changes no other engine's name.
+    facts |= {"archs": archs} if archs else {}
     config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
     if (record := engines.stored(opened).get(path)) and record.config == config and engines.is_intact(path, record):
@@ -100,7 +112,7 @@ def build(
         engines.prefer(path, record, timings)
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    options = chosen.launcher, weight_streaming, timing_cache
+    options = chosen.launcher, weight_streaming, timing_cache, archs, manifest.linears()
     plans = [build_engine(each, opened.path, toolchain, profile_of(each.graph, bounds), *options) for each in graphs]
     engines.save(opened, plans, config, timings)
     _report_plugins(graphs)
@@ -120,7 +132,7 @@ def _report_plugins(graphs: Sequence[ir.Model]) -> None:
         log.info("%d of %d QK-norm + RoPE ops run as one layer with their attention.", joined, total)
 
 
-def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:
+def _toolchain(bundle: Bundle, attention: str, launcher: str, for_archs: bool) -> Toolchain:
     """Refuses options that cannot be honoured."""
     options = bundle.manifest.options
     if options.portable:
@@ -130,8 +142,10 @@ def _toolchain(bundle: Bundle, attention: str, launcher: str) -> Toolchain:
         raise InputError(
             f"--launcher {launcher} is for plugins, and --attention stock has none. Leave one of them out."
         )
+    if for_archs and (attention in ("plugin", "native") or launcher != "auto"):
+        raise InputError("--arch builds with TensorRT-RTX, which has no plugins. Leave out --attention and --launcher.")
     if attention != "plugin" and launcher not in ("library", "cupy"):
-        return best_toolchain()
+        return rtx_toolchain() if for_archs else best_toolchain()
     flag = "--attention plugin" if attention == "plugin" else f"--launcher {launcher}"
     if options.portable:
         raise InputError(f"{flag} needs the fused ops, but {bundle.path} is portable. Export without --portable.")

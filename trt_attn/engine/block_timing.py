@@ -73,7 +73,8 @@ def _one_of_each_kind(bundle: Bundle, model: ir.Model) -> list[tuple[str, int, i
     kinds: dict[object, list[StageRecord]] = {}
     for stage in bundle.manifest.stages:
         if stage.kind == "block":
-            kinds.setdefault((stage.path.rpartition(".")[0], *(each.op for each in stage.ops)), []).append(stage)
+            parts = *(each.op for each in stage.ops), *(each.format for each in stage.linears)
+            kinds.setdefault((stage.path.rpartition(".")[0], *parts), []).append(stage)
     return [
         (alike[0].path, len(alike), cut(model, list(alike[0].inputs.values()), list(alike[0].outputs.values())))
         for alike in kinds.values()

@@ -1,6 +1,7 @@
-"""The arguments with which a pipeline called its transformer at one step, saved for `compare --inputs`.
+"""The arguments with which a pipeline called its transformer at one step or at all of them.
 
-The file is safetensors. Its metadata holds the arguments as JSON, with `{"tensor": NAME}` in place of each tensor.
+They are for `compare --inputs` and `export --calibration`. The file is safetensors. Its metadata holds the
+arguments as JSON, with `{"tensor": NAME}` in place of each tensor.
 """
 
 import inspect
@@ -10,13 +11,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from xxhash import xxh128
 
 from trt_attn import staging
 from trt_attn.errors import InputError
@@ -50,30 +52,35 @@ _Argument = _Nested | bool | int | float | str | None
 class CaptureMetadata(Document):
     HEADER: ClassVar = {"format": "trt-attn-capture", "format_version": "1"}
 
-    arguments: dict[str, _Argument]
+    arguments: dict[str, _Argument]  # of the first call
+    later_calls: list[dict[str, _Argument]] = []
 
 
 @contextmanager
-def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
+def capture(pipeline: Any, file: AnyPath, *, step: int | Literal["all"] = 0) -> Iterator[None]:
     """Run a pipeline inside this block, and its transformer's inputs at `step`, counted from 0, are saved to `file`.
 
     `pipeline` may also be the transformer. Of the two calls that guidance makes in a step, the first is saved.
+    With `step="all"`, every call in the block is saved when it ends, however many prompts it runs.
     Raises InputError if `file` belongs to a model, or if the block ends before that step.
     """
     module, path = getattr(pipeline, "transformer", pipeline), Path(file).expanduser()
     if not isinstance(module, nn.Module):
         raise InputError(f"capture got a {type(pipeline).__name__}; pass a diffusers pipeline, or its transformer.")
-    if not isinstance(step, Integral) or step < 0:
-        raise InputError(f"step is {step!r}; use a whole number from 0.")
+    if step != "all" and (not isinstance(step, Integral) or step < 0):
+        raise InputError(f'step is {step!r}; use a whole number from 0, or "all".')
     staging.check_outputs({"capture": path}, {"a model": _model_files(pipeline, path)})
+    second = getattr(pipeline, "transformer_2", None)  # Wan 2.2 runs the later steps on it.
+    with _all_steps(module, second, path) if step == "all" else _one_step(module, second, path, step):
+        yield
+
+
+@contextmanager
+def _one_step(module: nn.Module, second: object, path: Path, step: int) -> Iterator[None]:
     timesteps: list[Tensor] = []
 
-    second = getattr(pipeline, "transformer_2", None)  # Wan 2.2 runs the later steps on it.
-
-    def watch(called: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        arguments = dict(zip(inspect.signature(called.forward).parameters, positional, strict=False)) | keywords
-        if not isinstance(arguments.get("timestep"), Tensor):
-            raise InputError(f"{type(module).__name__} got no timestep; pass a diffusers pipeline, or its transformer.")
+    def watch(called: nn.Module, *given: Any) -> None:
+        arguments = _by_name(called, *given)
         if len(timesteps) <= step and not (timesteps and torch.equal(timesteps[-1], arguments["timestep"].cpu())):
             timesteps.append(arguments["timestep"].cpu().clone())
             if len(timesteps) > step:
@@ -93,6 +100,25 @@ def capture(pipeline: Any, file: AnyPath, *, step: int = 0) -> Iterator[None]:
         )
 
 
+@contextmanager
+def _all_steps(module: nn.Module, second: object, path: Path) -> Iterator[None]:
+    calls = _Calls()
+    with module.register_forward_pre_hook(lambda *given: calls.add(_by_name(*given)), with_kwargs=True):
+        yield
+    if not calls.layouts:
+        raise InputError("Nothing was captured, since the transformer did not run. Run the pipeline inside the block.")
+    calls.save(path)
+    if isinstance(second, nn.Module):
+        log.warning("%s has only the calls of transformer. For the other model, capture pipe.transformer_2.", path)
+
+
+def _by_name(called: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    arguments = dict(zip(inspect.signature(called.forward).parameters, positional, strict=False)) | keywords
+    if not isinstance(arguments.get("timestep"), Tensor):
+        raise InputError(f"{type(called).__name__} got no timestep; pass a diffusers pipeline, or its transformer.")
+    return arguments
+
+
 def _model_files(pipeline: Any, path: Path) -> Iterator[Path]:
     """What the pipeline may have been loaded from. It keeps no list, so any weights or bundle at `path` count."""
     if folder := getattr(getattr(pipeline, "config", None), "_name_or_path", None):
@@ -107,18 +133,34 @@ def _model_files(pipeline: Any, path: Path) -> Iterator[Path]:
             yield path
 
 
-def _save(arguments: Mapping[str, Any], path: Path) -> None:
-    tensors: dict[str, Tensor] = {}
+class _Calls:
+    """A tensor that an argument has in several calls, such as a prompt's embeddings, is kept once."""
 
-    def encoded(name: str, value: Any) -> Any:
+    def __init__(self) -> None:
+        self.layouts: list[dict[str, Any]] = []
+        self._tensors: dict[str, Tensor] = {}
+        self._keys: dict[tuple[Any, ...], str] = {}
+
+    def add(self, arguments: Mapping[str, Any]) -> None:
+        self.layouts.append({name: self._encoded(name, x) for name, x in arguments.items() if name != "return_dict"})
+
+    def save(self, path: Path) -> None:
+        first, *later = self.layouts
+        layouts = {"arguments": json.dumps(first)} | ({"later_calls": json.dumps(later)} if later else {})
+        with staging.whole_file(path) as file:
+            save_file(self._tensors, file, CaptureMetadata.HEADER | layouts)
+
+    def _encoded(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
-            key = f"{name}#{len(tensors)}" if name in tensors else name
-            tensors[key] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            copy = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            identity = name, copy.dtype, copy.shape, xxh128(copy.reshape(-1).view(torch.uint8).numpy().data).digest()
+            key = self._keys.setdefault(identity, f"{name}#{len(self._tensors)}" if name in self._tensors else name)
+            self._tensors[key] = copy
             return {"tensor": key}
         if isinstance(value, Mapping):
-            return {"dict": {key: encoded(f"{name}.{key}", each) for key, each in value.items()}}
+            return {"dict": {key: self._encoded(f"{name}.{key}", each) for key, each in value.items()}}
         if isinstance(value, list | tuple):
-            items = [encoded(f"{name}.{index}", each) for index, each in enumerate(value)]
+            items = [self._encoded(f"{name}.{index}", each) for index, each in enumerate(value)]
             return {"list" if isinstance(value, list) else "tuple": items}
         if value is None or isinstance(value, bool | int | float | str):
             return value
@@ -126,13 +168,19 @@ def _save(arguments: Mapping[str, Any], path: Path) -> None:
             f"Cannot save {name}, a {type(value).__name__}; the graph cannot take it either. Leave it out."
         )
 
-    layout = {name: encoded(name, value) for name, value in arguments.items() if name != "return_dict"}
-    with staging.whole_file(path) as file:
-        save_file(tensors, file, CaptureMetadata.HEADER | {"arguments": json.dumps(layout)})
+
+def _save(arguments: Mapping[str, Any], path: Path) -> None:
+    (calls := _Calls()).add(arguments)
+    calls.save(path)
 
 
 def read_capture(path: Path) -> dict[str, Any]:
-    """The arguments, by name. Raises InputError if the file is not a whole capture."""
+    """The first call's arguments, by name. Raises InputError if the file is not a whole capture."""
+    return next(read_calls(path))
+
+
+def read_calls(path: Path) -> Iterator[dict[str, Any]]:
+    """The same for each call, read when it is reached."""
     if not path.is_file():
         raise InputError(f"{path} is not a file of captured inputs. {_ADVICE}")
 
@@ -158,9 +206,11 @@ def read_capture(path: Path) -> dict[str, Any]:
             content: dict[str, Any] = file.metadata() or {}
             if content.get("format") != CaptureMetadata.HEADER["format"] and "arguments" not in content:
                 raise InputError(f"{path} holds other tensors, not captured inputs. {_ADVICE}")
-            with suppress(KeyError, ValueError):  # The check below names what is wrong.
-                content["arguments"] = json.loads(content["arguments"])
+            for key in ("arguments", "later_calls"):
+                with suppress(KeyError, ValueError):  # The check below names what is wrong.
+                    content[key] = json.loads(content[key])
             metadata = CaptureMetadata.from_content(content, path, _ADVICE)
-            return {name: decoded(value) for name, value in metadata.arguments.items()}
+            for arguments in (metadata.arguments, *metadata.later_calls):
+                yield {name: decoded(value) for name, value in arguments.items()}
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, or is not a file of captured inputs ({error}). {_ADVICE}") from error

@@ -38,6 +38,7 @@ class BuildConfig(Schema):
     kernels: str | None  # their fingerprint
     weight_streaming: bool
     step_cache: bool = False  # Its file then has three TensorRT plans: the model's head, body and tail.
+    archs: list[str] = []  # the GPUs that TensorRT-RTX was told to build for
     bounds: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt]]  # min, opt and max of each dynamic dimension
 
     @model_validator(mode="after")

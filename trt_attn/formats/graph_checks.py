@@ -7,6 +7,7 @@ import onnx_ir as ir
 from trt_attn.formats.manifest import Manifest, OpRecord, StageRecord
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
+from trt_attn.quantization.nodes import CODES
 
 
 def check_external_data(model: ir.Model, file: str, size: int) -> None:
@@ -51,6 +52,20 @@ def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
                 _expect(f"options.{key}", precision, name, op.precision)
     if nodes:
         raise ValueError(f"stages has no record of {next(iter(nodes))}")
+
+
+def check_linears(manifest: Manifest, graph: ir.Graph) -> None:
+    """The quantised weights must be those that the manifest records, since `build` proves only those."""
+    found = {name: value.dtype for name, value in graph.initializers.items() if name.endswith(".codes")}
+    values, nodes = ir.convenience.create_value_mapping(graph), {node.name for node in graph}
+    for record in manifest.linears():
+        name = f"{record.path}.codes"
+        _expect(f"the format of {record.path}", CODES[record.format], name, found.pop(name, "no such tensor"))
+        for key, known in {"node": nodes, "input": values, "output": values}.items():
+            if (stated := getattr(record, key)) not in known:
+                raise ValueError(f"the {key} of {record.path} is {stated!r}, which the graph does not have")
+    if found:
+        raise ValueError(f"stages has no record of {next(iter(found))}")
 
 
 def check_stages(manifest: Manifest, graph: ir.Graph) -> None:

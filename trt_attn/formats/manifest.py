@@ -5,13 +5,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.models import Family, family_for
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
+from trt_attn.quantization import FORMATS
+
+UNQUANTIZED = "none"
 
 
 def _absolute_or_inside(path: str) -> str:
@@ -64,6 +67,8 @@ class ExportOptions(Schema):
     portable: bool
     block_precision: dict[str, str]  # by path, where it differs from `precision`
     controlnet: Annotated[str, BeforeValidator(_controlnet_text)] | None = None
+    quantize: dict[str, str] = {}  # the format of every linear layer by its path, if any is quantised
+    calibration_calls: NonNegativeInt = 0  # of the transformer, that the constant scales were measured on
 
 
 class OpRecord(Schema):
@@ -92,6 +97,27 @@ class OpRecord(Schema):
         return self
 
 
+class LinearRecord(Schema):
+    """A quantised GEMM. Its initializers are named `<path>.codes`, `<path>.scales` and so on."""
+
+    path: str  # like `attn.to_q+to_k+to_v`, if it joins several layers
+    layers: list[str] = Field(min_length=1)
+    format: str
+    from_checkpoint: bool  # whether its codes and scales are the checkpoint's own
+    input_scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None  # None for a scale for each token
+    smoothed: bool
+    rotation: NonNegativeInt
+    rank: NonNegativeInt  # of its 16-bit branch
+    node: str  # the MatMul
+    input: str
+    output: str  # before any bias
+
+    @model_validator(mode="after")
+    def _known_format(self) -> Self:
+        expect("format", self.format, FORMATS)
+        return self
+
+
 class StageRecord(Schema):
     """A piece of the graph that can run alone. `inputs` and `outputs` map its own names to the graph's values."""
 
@@ -100,6 +126,7 @@ class StageRecord(Schema):
     inputs: dict[str, str] = {}
     outputs: dict[str, str] = {}
     ops: list[OpRecord]
+    linears: list[LinearRecord] = []
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -133,7 +160,17 @@ class Manifest(Document):
             expect("source.config._class_name", self.source.config["_class_name"], [self.source.family])
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
+        recorded = {layer: each.format for each in self.linears() for layer in each.layers}
+        for layer in self.options.quantize | recorded:
+            expect(f"options.quantize.{layer}", self.options.quantize.get(layer), [recorded.get(layer, UNQUANTIZED)])
         return self
+
+    def linears(self) -> list[LinearRecord]:
+        return [each for stage in self.stages for each in stage.linears]
+
+    def formats(self) -> list[str]:
+        """Those that any linear layer is quantised to."""
+        return [format for format in FORMATS if format in self.options.quantize.values()]
 
     def family(self) -> Family:
         """For the bundle of a checkpoint."""

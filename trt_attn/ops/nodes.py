@@ -15,6 +15,7 @@ from trt_attn.ops.registry import OPS
 
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
 IR_VERSION = 11
+TENSORRT_DOMAIN = "trt"  # of the op that quantises activations to NVFP4
 
 
 def plugin_namespace(num_inputs: int, num_outputs: int) -> str:
@@ -88,10 +89,12 @@ def count_fusions(graph: ir.Graph, expected: Mapping[str, Iterable[str]]) -> dic
 
 def new_model(graph: ir.Graph) -> ir.Model:
     graph.opset_imports[""] = OPSET
-    if fused_nodes(graph):
-        graph.opset_imports[DOMAIN] = VERSION
-    else:
-        graph.opset_imports.pop(DOMAIN, None)
+    used = {node.domain for node in graph.all_nodes()}
+    for domain, version in {DOMAIN: VERSION, TENSORRT_DOMAIN: 1}.items():
+        if domain in used:
+            graph.opset_imports[domain] = version
+        else:
+            graph.opset_imports.pop(domain, None)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="trt-attn")
 
 

@@ -71,12 +71,13 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1] * (2 if self.format == "nvfp4" else 1)
 
-    def scaled_codes(self) -> Tensor:
+    def scaled_codes(self, device: torch.device | None = None) -> Tensor:
         """The GEMM's operand, in fp32."""
+        codes, scales = self.codes.to(device), self.scales.to(device)
         if self.global_scale is None:
-            return self.codes.float() * self.scales.reshape(-1, 1)
-        blocks = numbers.from_e2m1(self.codes).unflatten(1, (-1, BLOCK))
-        return (blocks * (self.scales.float() * self.global_scale)[..., None]).flatten(1)
+            return codes.float() * scales.reshape(-1, 1)
+        blocks = numbers.from_e2m1(codes).unflatten(1, (-1, BLOCK))
+        return (blocks * (scales.float() * self.global_scale)[..., None]).flatten(1)
 
     def dequantize(self) -> Tensor:
         """The plain layer's weight, in fp32, with any rotation and `pre_quant_scale` undone."""
@@ -105,8 +106,9 @@ class QuantizedWeight:
             raise ValueError("its parts differ in format, global scale or the treatment of their input")
         if len(parts) == 1:
             return parts[0]
-        codes, scales = torch.cat([each.codes for each in parts]), torch.cat([each.row_scales() for each in parts])
-        return replace(parts[0], codes=codes, scales=scales)
+        shared = not parts[0].scales.ndim and all(each.scales.equal(parts[0].scales) for each in parts)
+        scales = parts[0].scales if shared else torch.cat([each.row_scales() for each in parts])
+        return replace(parts[0], codes=torch.cat([each.codes for each in parts]), scales=scales)
 
 
 def _described(tensor: Tensor) -> str:

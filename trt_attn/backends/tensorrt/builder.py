@@ -3,7 +3,8 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ import onnx_ir as ir
 
 from trt_attn import progress
 from trt_attn.backends.profile import Profile
+from trt_attn.backends.tensorrt import gemm_types
 from trt_attn.backends.tensorrt.shape_checks import tie_token_axes
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import GRAPH
+from trt_attn.formats.manifest import LinearRecord
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins import tensorrt as plugins
 from trt_attn.plugins.tensorrt import library
@@ -38,15 +41,19 @@ def build_engine(
     launcher: str | None = None,
     weight_streaming: bool = False,
     timing_cache: bytearray | None = None,
+    archs: Sequence[str] = (),
+    linears: Sequence[LinearRecord] = (),
 ) -> Any:
     """Build a model that was prepared for `launcher`, and whose weights are in `folder`. Returns a buffer.
 
-    `timing_cache` is for several builds to share. It starts empty, and each adds to it.
+    `timing_cache` is for several builds to share. It starts empty, and each adds to it. `archs` are TensorRT-RTX's
+    GPUs. Those of `linears` that are in this graph must become GEMMs in their formats.
     """
     trt, expected = toolchain.trt, [str(node.name) for node in fused_nodes(model.graph)]
     load_plugins(launcher)
     logger = logger_for(trt)
     logger.errors.clear()
+    logger.layers.clear()
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -65,6 +72,12 @@ def build_engine(
         config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
     if launcher == "library":
         config.plugins_to_serialize = [plugins.library_path()]
+    if archs:
+        config.num_compute_capabilities = len(archs)
+        for index, arch in enumerate(archs):
+            config.set_compute_capability(getattr(trt.ComputeCapability, arch.replace("sm_", "SM")), index)
+    if linears := gemm_types.live_linears(linears, model.graph):
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     shapes = builder.create_optimization_profile()
     for name, bounds in profile.items():
         shapes.set_shape(name, *bounds)
@@ -80,6 +93,14 @@ def build_engine(
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
         raise RequirementError(f"{toolchain.name} could not build the engine: {cause} {advice}")
+    if linears:
+        if toolchain.gpu:
+            kernels = gemm_types.inspected_kernels(trt, logger, engine, launcher == "library")
+        else:
+            kernels = gemm_types.logged_kernels(logger.layers)
+        gemm_types.prove(linears, kernels, toolchain.name)
+        counts = Counter(each.format for each in linears)
+        log.info("Its quantised GEMMs run as exported: %s.", " and ".join(f"{n} in {f}" for f, n in counts.items()))
     if timing_cache is not None:
         timing_cache[:] = memoryview(cache.serialize())
     return engine
@@ -105,10 +126,13 @@ def logger_for(trt: Any) -> Any:
         def __init__(self) -> None:
             super().__init__()
             self.errors: list[str] = []
+            self.layers: list[str] = []  # the messages that list an engine's kernels
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(message)
+            elif "LayerType: " in message:
+                self.layers.append(message)
             log.log(logging.WARNING if severity == trt.ILogger.WARNING else logging.DEBUG, "TensorRT: %s", message)
 
     return _loggers.setdefault(trt.__name__, Logger())

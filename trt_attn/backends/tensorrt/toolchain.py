@@ -21,6 +21,11 @@ class Toolchain:
     def name(self) -> str:
         return "TensorRT" if self.gpu else "TensorRT-RTX"
 
+    def rtx_archs(self) -> list[str]:
+        """Those that TensorRT-RTX can be told to build for."""
+        names = (name for name in dir(self.trt.ComputeCapability) if name.startswith("SM"))
+        return [f"sm_{number}" for number in sorted(int(name.removeprefix("SM")) for name in names)]
+
     def identity(self) -> dict[str, Any]:
         gpu = self.gpu and f"{self.gpu.name} ({self.gpu.arch})"
         return {"builder": self.name, "version": self.trt.__version__, "gpu": gpu}
@@ -45,4 +50,8 @@ def best_toolchain() -> Toolchain:
         return full_tensorrt("Building", "")
     if find_spec("tensorrt_rtx") is None:
         raise RequirementError(f"Cannot build an engine: {reason}. To build without a GPU: pip install tensorrt-rtx")
+    return rtx_toolchain()
+
+
+def rtx_toolchain() -> Toolchain:
     return Toolchain(import_extra("tensorrt_rtx", "tensorrt-rtx"), None)

@@ -99,6 +99,10 @@ def run(
     machine = driver.current_gpu().name if gpu else describe_cpu()
     shapes = {name: list(tensor.shape) for name, tensor in inputs.feed.items()}
     report = StepReport(machine, manifest.options.dtype, str(pixels), shapes)
+    if formats := " and ".join(manifest.formats()):
+        report.notes.append(
+            f"The bundle has {formats} layers, which ONNX Runtime only simulates and diffusers' rows lack."
+        )
     _fill(report, outcomes)
     return report
 

@@ -1,0 +1,119 @@
+"""Measures the range of each linear layer's input on captured calls, with one block's weights in memory at a time."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_attn import progress
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.device import release_memory, running_pytorch
+from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
+from trt_attn.formats.captures import read_calls
+from trt_attn.models import Family
+from trt_attn.ops import dtypes
+from trt_attn.ops.contract import Spec
+
+log = logging.getLogger(__name__)
+
+_WAITING_BYTES = 192 << 20  # of the calls that share one reading of the weights
+_WAITING_CALLS = 32
+_FEW_TIMESTEPS = 4
+
+Call = dict[str, Any]
+
+
+class Calibration:
+    def __init__(self, files: Sequence[Path]) -> None:
+        """Raises InputError if a file is not a capture."""
+        self.counts = {file: sum(1 for _ in read_calls(file)) for file in files}
+
+    def __len__(self) -> int:
+        return sum(self.counts.values())
+
+    def measure(
+        self, checkpoint: Checkpoint, family: Family, dtype: str, inputs: Mapping[str, Spec], paths: Collection[str]
+    ) -> dict[str, Tensor]:
+        """For each of those layers, the largest magnitude in each channel of its input. `inputs` are the graph's."""
+
+        def calls(file: Path) -> Iterator[Call]:
+            return (_fitted(file, call, dtype, inputs) for call in read_calls(file))
+
+        timesteps = {time for file in self.counts for call in calls(file) for time in call["timestep"].tolist()}
+        if len(timesteps) < _FEW_TIMESTEPS:
+            log.warning(
+                "The calibration has only %d different timesteps, and any larger activation at another will be "
+                'clipped. Capture them all: trt_attn.capture(pipe, FILE, step="all")',
+                len(timesteps),
+            )
+        amax: dict[str, Tensor] = {}
+
+        def watch(path: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            low, high = arguments[0].flatten(0, -2).aminmax(dim=0)
+            seen = torch.maximum(-low, high).float().cpu()
+            amax[path] = torch.maximum(amax.get(path, seen), seen)
+
+        with running_pytorch(), torch.inference_mode():
+            model = StreamedModel(checkpoint, family, dtypes.TORCH[dtype])
+            for path in paths:
+                model.model.get_submodule(path).register_forward_pre_hook(partial(watch, path))
+            with progress.task(f"Calibrating on {len(self)} calls", len(self) * len(model.blocks)) as advance:
+                for file in self.counts:
+                    waiting = calls(file)
+                    while _run_some(model, file, waiting, advance):
+                        _check_finite(amax, file, dtype)
+        del model
+        release_memory()
+        return amax
+
+
+def _fitted(file: Path, call: Call, dtype: str, inputs: Mapping[str, Spec]) -> Call:
+    """In the graph's dtypes. Only sizes that belong to the model are checked."""
+    call = {
+        name: cast_floats(x, dtypes.TORCH[inputs[name].dtype if name in inputs else dtype]) for name, x in call.items()
+    }
+    for name in ("hidden_states", "encoder_hidden_states", "timestep"):
+        shape, expected = getattr(call.get(name), "shape", None), inputs[name].shape
+        sizes = zip(shape or (), expected, strict=False)
+        if shape is None or len(shape) != len(expected) or any(isinstance(b, int) and a != b for a, b in sizes):
+            found = "missing" if shape is None else list(shape)
+            raise _misfit(file, f"{name} is {found}, expected [{', '.join(map(str, expected))}]")
+    return call
+
+
+def _run_some(model: StreamedModel, file: Path, calls: Iterator[Call], advance: progress.Advance) -> bool:
+    """Run as many of the next calls as may wait in memory together. False if there were none."""
+    with ExitStack() as stack:
+        runs: list[SteppedRun] = []
+        for call in calls:
+            try:
+                runs.append(run := stack.enter_context(SteppedRun(model, call)))
+            except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
+                raise _misfit(file, str(error).partition("\n")[0].rstrip(".")) from error
+            # The model's own forward keeps its embeddings, beside the streams of the latest block.
+            size = 3 * sum(x.nbytes for x in run.at.values() if isinstance(x, Tensor))
+            if (len(runs) + 1) * size > _WAITING_BYTES or len(runs) == _WAITING_CALLS:
+                break
+        for path in model.blocks if runs else ():
+            with model.loaded(path) as block:
+                for run in runs:
+                    run.resume(model.call(block, run.at))
+                    advance(1)
+            release_memory(cycles=False)
+    return bool(runs)
+
+
+def _check_finite(amax: Mapping[str, Tensor], file: Path, dtype: str) -> None:
+    for path in (path for path, each in amax.items() if not each.isfinite().all()):
+        advice = "Export with --dtype bf16, which has more range" if dtype == "fp16" else "Capture it again"
+        raise InputError(f"On {file}, the input of {path} holds NaN or Inf in {dtype}. {advice}.")
+
+
+def _misfit(file: Path, cause: str) -> InputError:
+    return InputError(f"{file} does not fit this model: {cause}. Capture a pipeline of the model that you export.")

@@ -1,0 +1,117 @@
+"""Quantises the weight of one GEMM as it streams past, a few rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.quantization import QuantizedWeight, numbers
+from trt_attn.quantization.linear import LowRank, QuantizedLinear
+
+RANK = 32  # of nvfp4's branch; an eighth of the weight's shorter side, in whole 16s, if that is less
+SMOOTHED = ("int8", "nvfp4")  # FP8's error is relative to each value, so it gains nothing.
+_MIGRATION = 0.5  # the share of the activations' range that smoothing moves into the weight
+_CHANNEL_RANGE = 2.0**-10  # A channel that was quieter than this in calibration must not be amplified further.
+_OVERSAMPLING, _ITERATIONS = 16, 2
+_DOWN_SCALE = 2.0**-4  # Its product sums all of a token's channels, which must not overflow fp16.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The weights of some layers, one below another, as the 16-bit bundle would have them: with their LoRAs merged."""
+
+    checkpoint: Checkpoint
+    layers: Sequence[str]
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        shapes = [self.checkpoint.tensors[f"{layer}.weight"].shape for layer in self.layers]
+        return sum(shape[0] for shape in shapes), shapes[0][1]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """In fp32. Each iteration reads them anew."""
+        for layer in self.layers:
+            yield from (chunk.float() for chunk in self.checkpoint.chunks(f"{layer}.weight", self.dtype))
+
+
+def quantize_weight(rows: Rows, format: str, input_amax: Tensor | None = None) -> QuantizedLinear:
+    """`input_amax` has the calibrated range of each input channel, for smoothing and a constant scale."""
+    smoothing = _smoothing(rows, input_amax) if input_amax is not None and format in SMOOTHED else None
+    rank = min(RANK, min(rows.shape) // 128 * 16) if format == "nvfp4" else 0
+    linear = quantize_rest(rows, format, smoothing, _low_rank(rows, smoothing, rank) if rank else None)
+    return replace(linear, weight=calibrated(linear.weight, input_amax))
+
+
+def quantize_rest(rows: Rows, format: str, smoothing: Tensor | None, low_rank: LowRank | None) -> QuantizedLinear:
+    """Quantise what the branch leaves of the weight. The result is the same on every machine."""
+
+    def rest() -> Iterator[Tensor]:
+        done = 0
+        for chunk in rows:
+            if low_rank:  # In fp32 the order of the sum would show.
+                up, down = low_rank.up[done : done + len(chunk)].double(), low_rank.down.double()
+                chunk = torch.addmm(chunk.double(), up, down, alpha=-1).float()
+            done += len(chunk)
+            yield chunk if smoothing is None else chunk / smoothing
+
+    amax = torch.stack([chunk.abs().max() for chunk in rest()]).max() if format == "nvfp4" else None
+    weight = QuantizedWeight.cat([QuantizedWeight.quantize(chunk, format, amax) for chunk in rest()])
+    return QuantizedLinear(replace(weight, pre_quant_scale=smoothing), rows.dtype, low_rank)
+
+
+def stored_weight(checkpoint: Checkpoint, layer: str, format: str) -> QuantizedWeight | None:
+    """The checkpoint's own codes, if they are in that format. Raises InputError if they are damaged."""
+    name = f"{layer}.weight"
+    if checkpoint.stored_format(name) != format or (weight := checkpoint.stored_quantized(name)) is None:
+        return None
+    scales, smoothing = weight.scales.float(), weight.pre_quant_scale
+    has_nan = format == "fp8" and (weight.codes.view(torch.uint8) & 0x7F).max() == 0x7F
+    if has_nan or not all(x is None or x.isfinite().all() for x in (scales, smoothing)) or (scales < 0).any():
+        raise InputError(f"{name} in {checkpoint.path} holds NaN, Inf or a negative scale. Download it again.")
+    if format != "nvfp4" and not scales.all():  # TensorRT refuses a scale of zero, so the row's codes say zero instead.
+        live = weight.row_scales() > 0
+        codes = (weight.codes.view(torch.uint8) * live[:, None]).view(weight.codes.dtype)
+        return replace(weight, codes=codes, scales=weight.row_scales().where(live, 1))
+    return weight
+
+
+def calibrated(weight: QuantizedWeight, input_amax: Tensor | None) -> QuantizedWeight:
+    """With the constant scale for that input. The range of its channels says nothing of a rotated one."""
+    if input_amax is None or weight.rotation:
+        return weight
+    amax = input_amax if weight.pre_quant_scale is None else input_amax * weight.pre_quant_scale.abs()
+    if not amax.any():  # A constant scale would clip everything.
+        return weight
+    return replace(weight, input_scale=numbers.scale_for(amax.max(), weight.format).item())
+
+
+def _smoothing(rows: Rows, input_amax: Tensor) -> Tensor:
+    """SmoothQuant's factor for each input channel, scaled so that the input's amax stays as it was."""
+    weight_amax = torch.zeros_like(input_amax)
+    for chunk in rows:
+        weight_amax = torch.maximum(weight_amax, chunk.abs().amax(0))
+    inputs, weights = (
+        x.clamp(min=max(x.max().item() * _CHANNEL_RANGE, numbers.SMALLEST_AMAX)) for x in (input_amax, weight_amax)
+    )
+    factors = weights ** (1 - _MIGRATION) / inputs**_MIGRATION
+    return factors * (inputs.max() / (factors * inputs).max())
+
+
+def _low_rank(rows: Rows, smoothing: Tensor | None, rank: int) -> LowRank:
+    """The smoothed weight's leading singular directions, as in SVDQuant, by seeded subspace iteration."""
+    columns = rows.shape[1]
+    factors = torch.ones(columns) if smoothing is None else smoothing
+    basis = torch.randn(columns, rank + _OVERSAMPLING, generator=torch.Generator().manual_seed(0))
+    for _ in range(_ITERATIONS):
+        given, total = basis / factors[:, None], torch.zeros_like(basis)
+        for chunk in rows:
+            total.addmm_(chunk.T, chunk @ given)
+        basis = torch.linalg.qr(total / factors[:, None]).Q
+    projected = torch.cat([chunk @ (basis / factors[:, None]) for chunk in rows])
+    directions = torch.linalg.svd(projected, full_matrices=False).Vh[:rank]
+    up, down = projected @ directions.T / _DOWN_SCALE, directions @ basis.T * factors * _DOWN_SCALE
+    return LowRank(up.to(rows.dtype).contiguous(), down.to(rows.dtype).contiguous())

@@ -1,0 +1,114 @@
+"""`build` on quantised bundles, with the real TensorRT-RTX unless a test says otherwise."""
+
+import logging
+import shutil
+from types import SimpleNamespace
+
+import onnx_ir as ir
+import pytest
+import torch
+
+import trt_attn
+from tests.formats.edits import forget_digests
+from tests.plugins.cuda.stand_ins import pretend_gpu
+from tests.quantization.test_linear import forms, model_of
+from tests.runtime.stand_ins import Cuda, pretend_tensorrt
+from trt_attn import TrtAttnError, engine
+from trt_attn.backends.tensorrt import builder, gemm_types, toolchain
+from trt_attn.formats import engines
+from trt_attn.plugins.cuda import device
+
+RANGES = {"size": "256..1024", "batch": "1..2"}
+
+
+@pytest.fixture
+def copy(quantized, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "trt_attn")
+    monkeypatch.setattr(device, "gpus", tuple)
+    return lambda case: shutil.copytree(quantized(case).path, tmp_path / case)
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "proof"),
+    [
+        ("fp8", {"arch": "sm_89"}, "16 in fp8"),
+        ("int8", {"arch": "sm_80"}, "5 in int8"),  # Its one block's text output is unused.
+        ("nvfp4", {"arch": "sm_120", "step_cache": True}, "4 in fp8 and 14 in nvfp4 and 2 in int8"),
+    ],
+)
+def test_each_format_is_proved_on_its_gpu(copy, caplog, case, options, proof):
+    path = trt_attn.build(copy(case), **options, **RANGES)
+    assert f"Its quantised GEMMs run as exported: {proof}." in caplog.text
+    assert engines.read_record(path).config.archs == [options["arch"]]
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, tmp_path):
+    """Rotated, smoothed, and with one scale for the tensor."""
+    for linear in forms(format, torch.bfloat16):
+        model = model_of(linear, torch.ones(1, 1, 64, dtype=torch.bfloat16))
+        gemm = next(x for x in model.graph if x.op_type == "Transpose").outputs[0].consumers()[0]
+        record = SimpleNamespace(node=gemm.name, format=format, path="layer", layers=["layer"])
+        profile = {"x": [[1, 1, 64], [1, 1024, 64], [2, 4096, 64]]}
+        assert gemm_types.live_linears([record], model.graph)
+        builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=["sm_89"], linears=[record])
+
+
+def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):
+    """With its activations left in 16 bits, the weight is widened in the kernel."""
+    model = ir.load((folder := copy("int8")) / "model.onnx")
+    layer = "transformer_blocks.0.ff.linear_out"
+    (quantize,) = (x for x in model.graph if x.op_type == "QuantizeLinear" and x.name.startswith(layer))
+    quantize.outputs[0].consumers()[0].outputs[0].replace_all_uses_with(quantize.inputs[0])
+    ir.save(model, folder / "model.onnx")
+    forget_digests(folder)
+    with pytest.raises(TrtAttnError, match=f"{layer} was exported as int8, but .* runs in Half; 1 of 5 .*{layer}=none"):
+        trt_attn.build(folder, **RANGES)
+    assert not list(folder.glob("*.engine"))
+
+
+def test_a_log_that_lists_no_kernels_proves_nothing(quantized):
+    with pytest.raises(TrtAttnError, match="has no GEMM; 8 of 8"):
+        gemm_types.prove(quantized("int8").manifest.linears(), gemm_types.logged_kernels(["Layers:"]), "TensorRT")
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "message"),
+    [
+        ("fp8", {"arch": ["sm_120", "sm_86"]}, "fp8 layers, which need sm_89 or later, not sm_86.*--quantize int8 for"),
+        ("nvfp4", {"arch": "sm_89"}, "nvfp4 layers, which need sm_100 or later, not sm_89"),
+        ("int8", {"arch": "sm_75"}, "Export without --quantize"),
+        ("fp8", {"arch": "sm_90"}, "cannot build for --arch sm_90; use one of: .*sm_89, sm_120"),
+        ("fp8", {"arch": "sm_89", "attention": "plugin"}, "which has no plugins"),
+    ],
+)
+def test_a_gpu_that_lacks_the_format_is_refused_before_building(copy, monkeypatch, case, options, message):
+    monkeypatch.delattr(engine, "build_engine")
+    with pytest.raises(TrtAttnError, match=message):
+        trt_attn.build(copy(case), **options)
+
+
+def test_full_tensorrt_is_asked_through_its_inspector(copy, monkeypatch, caplog):
+    """On the stand-in, whose inspector says what the test does."""
+    folder, world = copy("int8"), pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+
+    def described_as(datatype):
+        inputs = [{"Format/Datatype": f"Row major linear {datatype} format"}]
+        return lambda node: {"LayerType": "gemm", "Inputs": inputs, "Metadata": f"[ONNX Layer: {node.name}]"}
+
+    world.described = described_as("FP16")
+    with pytest.raises(TrtAttnError, match="in TensorRT's engine it runs in Row major linear FP16 format; 5 of 5"):
+        trt_attn.build(folder, attention="stock", **RANGES)
+    world.described = described_as("Int8")
+    trt_attn.build(folder, attention="stock", **RANGES)
+    assert "5 in int8" in caplog.text
+    pretend_gpu(monkeypatch, "sm_86")
+    with pytest.raises(TrtAttnError, match="not sm_86"):
+        trt_attn.build(copy("fp8"))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_engine_has_int8_gemms_and_computes_what_pytorch_does(quantized, tmp_path):
+    pytest.importorskip("tensorrt")
+    trt_attn.build(folder := shutil.copytree(quantized("int8").path, tmp_path / "bundle"), **RANGES)
+    assert trt_attn.compare(folder, backend="tensorrt").passed

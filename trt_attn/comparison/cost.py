@@ -1,0 +1,95 @@
+"""What quantising cost: PyTorch in fp32 with the bundle's quantised layers, against the same without them."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_attn import progress
+from trt_attn.comparison.quantized import QuantizedLayers, simulated
+from trt_attn.comparison.report import Cost, LayerCost, Suggestion
+from trt_attn.exporter.device import release_memory
+from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats
+from trt_attn.formats.manifest import LinearRecord
+from trt_attn.models import Family
+from trt_attn.ops.accuracy import relative_error, row_errors
+from trt_attn.quantization.linear import QuantizedLinear
+from trt_attn.quantization.nodes import tensors_of
+
+_SUGGESTIONS = 3
+
+
+def measure_cost(
+    layers: QuantizedLayers, family: Family, arguments: Mapping[str, Any], quantized_output: Tensor
+) -> Cost:
+    """Each block runs on the unquantised model's values: plain, all quantised, and with each GEMM alone quantised."""
+    model, costs, blocks = StreamedModel(layers.checkpoint, family, torch.float32), list[LayerCost](), {}
+
+    def stored(record: LinearRecord) -> QuantizedLinear:
+        linear = layers.stored(record)
+        assert linear is not None  # Its weights have passed.
+        return linear
+
+    def add(record: LinearRecord, stage: str, linear: QuantizedLinear, error: float) -> None:
+        saved = layers.dtype.itemsize * math.prod(linear.weight.shape) - sum(
+            x.nbytes for x in tensors_of(linear).values()
+        )
+        costs.append(LayerCost(record.path, record.layers, stage, record.format, error, saved))
+
+    def visit(path: str, given: dict[str, Any]) -> list[Tensor]:
+        with model.loaded(path) as block:
+            plain, everything = model.call(block, given), dict[str, QuantizedLinear]()
+
+            def error_with(linears: Mapping[str, QuantizedLinear]) -> float:
+                with simulated(model.model, linears):
+                    return _token_error(model.call(block, given), plain)
+
+            for record in layers.in_blocks[path]:
+                parts = layers.by_layer(record, linear := stored(record))
+                add(record, path, linear, error_with(parts))
+                everything |= parts
+            if everything:
+                blocks[path] = error_with(everything)
+        release_memory(cycles=False)
+        advance(1)
+        return plain
+
+    def watch(record: LinearRecord, module: Any, given: tuple[Tensor, ...], output: Tensor) -> None:
+        linear = stored(record)  # Outside the blocks, no GEMM joins layers.
+        quantized = linear(given[0]) if module.bias is None else linear(given[0]) + module.bias
+        add(record, record.path, linear, _token_error([quantized], [output]))
+
+    with ExitStack() as hooks, progress.task("Measuring what quantising cost", len(model.blocks)) as advance:
+        for record in layers.outside:
+            hooks.enter_context(model.model.get_submodule(record.path).register_forward_hook(partial(watch, record)))
+        output, _ = model.run(cast_floats(arguments, torch.float32), visit)
+    best = sorted(_suggestions(costs), key=lambda each: -each.share)
+    return Cost(relative_error(quantized_output, output), blocks, costs, best[:_SUGGESTIONS])
+
+
+def _token_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The RMS over the tokens of all streams, so that a few large ones cannot hide the rest."""
+    return torch.cat(list(map(row_errors, actual, expected))).square().mean().sqrt().item()
+
+
+def _suggestions(costs: Sequence[LayerCost]) -> Iterator[Suggestion]:
+    """One for each kind of layer: all of them, or a single one if that has most of the kind's squared error."""
+    kinds: dict[str, list[LayerCost]] = {}
+    for cost in costs:
+        kinds.setdefault(_in_any_block(cost.path), []).append(cost)
+    total = sum(each.error**2 for each in costs)
+    for alike in kinds.values() if total else ():
+        worst, patterns = max(alike, key=lambda each: each.error), list(map(_in_any_block, alike[0].layers))
+        if worst.error**2 > 2 / 3 * sum(each.error**2 for each in alike):
+            alike, patterns = [worst], worst.layers
+        share, size = sum(each.error**2 for each in alike) / total, sum(each.saved_bytes for each in alike)
+        yield Suggestion(",".join(f"{pattern}=none" for pattern in patterns), share, size)
+
+
+def _in_any_block(path: str) -> str:
+    return re.sub(r"(?<=blocks\.)\d+", "*", path)

@@ -1,0 +1,162 @@
+"""PyTorch with a bundle's quantisation, and the check of the bundle's codes and scales."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+from torch import Tensor, nn
+
+from trt_attn.comparison.weights import Difference, opened, row_distances
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.passes.quantize_weight import Rows, quantize_rest, stored_weight
+from trt_attn.exporter.pytorch_model import StreamedModel
+from trt_attn.formats.bundle import GRAPH, Bundle
+from trt_attn.formats.manifest import LinearRecord
+from trt_attn.models import Family
+from trt_attn.ops import dtypes
+from trt_attn.quantization import QuantizedWeight
+from trt_attn.quantization.linear import QuantizedLinear
+from trt_attn.quantization.nodes import E2M1, TENSORS, linear_of
+
+_TIE = 1.25  # times the nearest rounding's error
+
+
+class QuantizedLayers:
+    """Each quantised GEMM in two ways: as the bundle stores it, and as it follows from the checkpoint."""
+
+    def __init__(self, bundle: Bundle, graph: ir.Graph, checkpoint: Checkpoint) -> None:
+        self.bundle, self.graph, self.checkpoint = bundle, graph, checkpoint
+        self.dtype = dtypes.TORCH[bundle.manifest.options.dtype]
+        self.in_blocks = {stage.path: stage.linears for stage in bundle.manifest.stages if stage.kind == "block"}
+        self.outside = [each for stage in bundle.manifest.stages if stage.kind != "block" for each in stage.linears]
+        self._expected: dict[str, QuantizedLinear] = {}
+
+    def stored(self, record: LinearRecord) -> QuantizedLinear | None:
+        """None if its tensors do not make a layer."""
+        try:
+            return linear_of(self._tensors(record), record.format, self.dtype, record.input_scale, record.rotation)
+        except (KeyError, ValueError):
+            return None
+
+    def expected(self, record: LinearRecord) -> QuantizedLinear:
+        """Only the export's free choices are the bundle's: the constant scale, the smoothing and the branch."""
+        if record.path not in self._expected:
+            linear = self._from_checkpoint(record) if record.from_checkpoint else self._quantized_again(record)
+            self._expected[record.path] = replace(linear, weight=replace(linear.weight, input_scale=record.input_scale))
+        return self._expected[record.path]
+
+    def keep_only(self, block: str) -> None:
+        """Free what `expected` has made for any other block."""
+        wanted = {each.path for each in (*self.outside, *self.in_blocks[block])}
+        self._expected = {path: each for path, each in self._expected.items() if path in wanted}
+
+    def by_layer(self, record: LinearRecord, linear: QuantizedLinear) -> dict[str, QuantizedLinear]:
+        parts, start = {}, 0
+        for layer in record.layers:
+            parts[layer] = linear.rows(start, start := start + self.checkpoint.tensors[f"{layer}.weight"].shape[0])
+        return parts
+
+    def differences(self, record: LinearRecord) -> Iterator[Difference]:
+        """For each of its layers, the row of the bundle's weight that is farthest from the expected one."""
+        stored, expected = self.stored(record), self.expected(record)
+        if stored is None or stored.weight.shape != expected.weight.shape:
+            yield Difference(f"{record.layers[0]}.weight", error=math.inf)
+            return
+        theirs = self.by_layer(record, expected)
+        for layer, ours in self.by_layer(record, stored).items():
+            errors, done = [], 0
+            for plain in Rows(self.checkpoint, [layer], self.dtype):
+                found, wanted = (each.rows(done, done + len(plain)).dequantize() for each in (ours, theirs[layer]))
+                distances, done = row_distances(found, wanted), done + len(plain)
+                if f"{layer}.weight" in self.checkpoint.updates:
+                    # A LoRA may merge differently on another machine, and a value near a tie then gets the other code.
+                    distances[(found - plain).norm(dim=1) <= _TIE * (wanted - plain).norm(dim=1)] = 0
+                errors.append(distances)
+            worst = torch.cat(errors).max(0)
+            yield Difference(f"{layer}.weight", int(worst.indices), worst.values.item())
+
+    def _from_checkpoint(self, record: LinearRecord) -> QuantizedLinear:
+        parts = [own for layer in record.layers if (own := stored_weight(self.checkpoint, layer, record.format))]
+        parts = [replace(each, input_scale=None) for each in parts]
+        if len(parts) < len(record.layers) or not all(map(parts[0].joins, parts)):
+            raise InputError(
+                f"The bundle has a checkpoint's own {record.format} codes for {record.path}, which "
+                f"{self.checkpoint.path} lacks. Pass the bundle's own checkpoint as --source."
+            )
+        return QuantizedLinear(QuantizedWeight.cat(parts), self.dtype)
+
+    def _quantized_again(self, record: LinearRecord) -> QuantizedLinear:
+        rows, choices = Rows(self.checkpoint, record.layers, self.dtype), self.stored(record)
+        if choices is None or choices.weight.shape != rows.shape:
+            raise InputError(f"The tensors of {record.path} in {GRAPH} do not make a layer. Export the model again.")
+        return quantize_rest(rows, record.format, choices.weight.pre_quant_scale, choices.low_rank)
+
+    def _tensors(self, record: LinearRecord) -> dict[str, Tensor]:
+        found = {}
+        for key in TENSORS:
+            if (value := self.graph.initializers.get(f"{record.path}.{key}")) is None:
+                continue
+            tensor = value.const_value
+            assert tensor is not None
+            with opened(tensor, self.bundle.path) as file:
+                data, shape = (
+                    torch.frombuffer(bytearray(file.read(tensor.nbytes)), dtype=torch.uint8),
+                    tensor.shape.numpy(),
+                )
+            is_packed = tensor.dtype == E2M1
+            found[key] = data.view(shape[0], -1) if is_packed else data.view(to_torch_dtype(tensor.dtype)).view(shape)
+        return found
+
+
+@contextmanager
+def simulated(model: nn.Module, linears: Mapping[str, QuantizedLinear]) -> Iterator[None]:
+    """Inside, the layers at those paths compute as their quantised forms do."""
+    _simulate(model, linears)
+    try:
+        yield
+    finally:
+        for path in linears:
+            del model.get_submodule(path).forward
+
+
+def _simulate(model: nn.Module, linears: Mapping[str, QuantizedLinear]) -> None:
+    def forward(module: Any, linear: QuantizedLinear, x: Tensor) -> Tensor:
+        return linear(x) if module.bias is None else linear(x) + module.bias
+
+    for path, linear in linears.items():
+        module = model.get_submodule(path)
+        module.forward = partial(forward, module, linear)
+
+
+class SimulatedModel(StreamedModel):
+    """The diffusers model, with the bundle's quantised layers as `expected` has them."""
+
+    def __init__(self, layers: QuantizedLayers, family: Family, dtype: torch.dtype) -> None:
+        super().__init__(layers.checkpoint, family, dtype)
+        self.layers = layers
+        self.inputs: dict[str, Tensor] = {}  # the latest of each GEMM that is loaded, by its path
+        _simulate(self.model, self._expected(layers.outside))
+        for record in layers.bundle.manifest.linears():
+            self.model.get_submodule(record.layers[0]).register_forward_pre_hook(partial(self._keep, record.path))
+
+    @contextmanager
+    def loaded(self, path: str) -> Iterator[nn.Module]:
+        self.layers.keep_only(path)
+        self.inputs = {each.path: self.inputs[each.path] for each in self.layers.outside if each.path in self.inputs}
+        with super().loaded(path) as block, simulated(self.model, self._expected(self.layers.in_blocks[path])):
+            yield block
+
+    def _expected(self, records: Iterable[LinearRecord]) -> dict[str, QuantizedLinear]:
+        layers = self.layers
+        return {path: x for each in records for path, x in layers.by_layer(each, layers.expected(each)).items()}
+
+    def _keep(self, path: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if arguments[0].dtype == self.layers.dtype:  # Only the baseline's are checked.
+            self.inputs[path] = arguments[0].cpu()
