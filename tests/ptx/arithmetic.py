@@ -203,8 +203,11 @@ def convert_pair(kernel, operands, to):
 
 @opcode(r"cvt\.rna\.tf32\.f32")
 def round_to_tf32(kernel, operands):
+    half, kept = np.full(32, 0x1000, np.uint32), np.full(32, 0xFFFFE000, np.uint32)
+
     def nearest_away(x):
-        return np.where(np.isfinite(x), x.view(np.uint32) + 0x1000 & 0xFFFFE000, x.view(np.uint32))
+        bits = x.view(np.uint32)
+        return np.where(np.isfinite(x), bits + half & kept, bits)
 
     return compute(kernel, operands, ["f32"], nearest_away)
 

@@ -102,9 +102,9 @@ class Warp:
             self.mask = self.path
             if guard is not None:
                 passing = guard(self) if self.path is None else guard(self) & self.path
-                if not passing.any():
+                if not (count := np.count_nonzero(passing)):
                     continue
-                self.mask = None if passing.all() else passing
+                self.mask = None if count == 32 else passing
             if whole_warp and self.mask is not None:
                 raise Trap("only part of the warp reached a warp-wide instruction")
             run(self)

@@ -33,7 +33,7 @@ def swizzled(addresses, span):
 
 
 def _check_alignment(addresses, size):
-    if (addresses & (size - 1)).any():
+    if np.count_nonzero(addresses & (size - 1)):
         raise Trap(f"misaligned {size}-byte access")
 
 
@@ -134,17 +134,17 @@ class SharedMemory:
                 self._profile.bank_conflicts[warp.instruction.text] += int(extra)
 
     def read(self, warp, words, needs_proxy_fence=False):
-        writers, times = self._writer[words], self._written_at[words]
+        writers, times = self._writer.take(words), self._written_at.take(words)
         if (lowest := writers.min()) == self._IN_FLIGHT:
             raise Trap("missing wait: read of shared memory that a copy is still filling")
         if lowest == self._UNWRITTEN:
             raise Trap("read of unwritten shared memory: a missing write, or a missing barrier after another warp's")
-        if (warp.clock[0][writers] < times).any():
+        if np.count_nonzero(warp.clock[0].take(writers) < times):
             raise Trap("missing barrier: read of shared memory races with another warp's write")
         if needs_proxy_fence and ((warp.clock[1][writers] < times) & ~self._by_bulk_copy[words]).any():
             raise Trap("missing fence.proxy.async between a write to shared memory and wgmma or a bulk copy")
         self._read_at[warp.index][words] = warp.now
-        return self._data[words]
+        return self._data.take(words)
 
     def begin_write(self, warp, words, changing=True):
         writers = self._writer[words]

@@ -15,6 +15,7 @@ from tests.ptx.transfers import complete
 
 _NARROW = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "e4m3": ml_dtypes.float8_e4m3fn}
 _DEPTH = {"bf16": 16, "f16": 16, "e4m3": 32, "tf32": 8}
+_KEPT_BITS = {name: np.array(2**64 - 2 ** (52 - (13 if name == "e4m3" else 23)), np.uint64) for name in _DEPTH}
 
 
 @cache
@@ -44,8 +45,8 @@ def right_matrix(words, dtype):
 def add_product(sums, a, b, dtype):
     """Register 4g + 2h + e of `sums` holds, in lane l, row 8h + l / 4 and column 8g + 2 (l % 4) + e."""
     product = (a @ b).reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
-    dropped = np.uint64(52 - (13 if dtype == "e4m3" else 23))
-    return ((product + sums).view(np.uint64) >> dropped << dropped).view(np.float64).astype(np.float32)
+    total = product + sums.astype(np.float64)
+    return (total.view(np.uint64) & _KEPT_BITS[dtype]).view(np.float64).astype(np.float32)
 
 
 def registers(kernel, operand, count, dtype):
@@ -91,7 +92,7 @@ def operand_words(warp, descriptors, first, count, transposed):
 
     Returns one line for each of them, or if `transposed` one for each of the 16 steps in depth.
     """
-    if (descriptors != descriptors[0]).any():
+    if np.count_nonzero(descriptors != descriptors[0]):
         raise Trap("lanes disagree on a matrix descriptor")
     words, lowest, highest = _operand_words(int(descriptors[0]), first, count, transposed)
     warp.block.shared.check_bounds(4 * lowest, 4 * highest, 4)
@@ -138,7 +139,7 @@ def wgmma(kernel, operands, width, depth, dtype):
         a_matrix = left_matrix(left(warp), dtype) if in_registers else elements(data[1], dtype)
         b_matrix = elements(data[0], dtype) if transpose_b else elements(data[0], dtype).T
         before = (x.values if type(x) is InFlight else x.view(np.float32) for x in map(warp.registers.__getitem__, d))
-        sums = np.array(list(before)) if adding else 0
+        sums = np.array(list(before)) if adding else np.zeros(1)
         result, landed = add_product(sums, a_matrix, b_matrix, dtype), []
         for name, values in zip(d, result, strict=True):
             warp.registers[name] = InFlight(values, landed)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import lru_cache
 from importlib.metadata import files
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ def _width(opcode):
     return 4 if ".128" in opcode else 2 if re.search(r"\.64|\.WIDE|^CS2R$", opcode) else 1
 
 
+@lru_cache(maxsize=1)
 def parse(listing):
     texts, labels = [], {}
     for label, text in re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing, re.M):
