@@ -44,8 +44,7 @@ _ROWS: list[tuple[str, str, bool, dict[str, Any]]] = [
     ("nvfp4", "nvfp4", False, {}),
     ("nvfp4, no branch", "nvfp4", False, _NO_BRANCH),
     ("nvfp4, calibrated", "nvfp4", True, {}),
-    ("nvfp4, calibrated, no smoothing", "nvfp4", True, _NO_SMOOTHING),
-    ("nvfp4, calibrated, neither", "nvfp4", True, _NO_BRANCH | _NO_SMOOTHING),
+    ("nvfp4, calibrated, no branch", "nvfp4", True, _NO_BRANCH),
 ]
 
 

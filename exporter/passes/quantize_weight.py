@@ -12,7 +12,7 @@ from trt_attn.quantization import QuantizedWeight, numbers
 from trt_attn.quantization.linear import LowRank, QuantizedLinear
 
 RANK = 32  # of nvfp4's branch; an eighth of the weight's shorter side, in whole 16s, if that is less
-SMOOTHED = ("int8", "nvfp4")  # FP8's error is relative to each value, so it gains nothing.
+SMOOTHED = ("int8",)  # The others scale each value or each block, and their images gained nothing from it.
 _MIGRATION = 0.5  # the share of the activations' range that smoothing moves into the weight
 _CHANNEL_RANGE = 2.0**-10  # A channel that was quieter than this in calibration must not be amplified further.
 _OVERSAMPLING, _ITERATIONS = 16, 2
@@ -42,7 +42,7 @@ def quantize_weight(rows: Rows, format: str, input_amax: Tensor | None = None) -
     """`input_amax` has the calibrated range of each input channel, for smoothing and a constant scale."""
     smoothing = _smoothing(rows, input_amax) if input_amax is not None and format in SMOOTHED else None
     rank = min(RANK, min(rows.shape) // 128 * 16) if format == "nvfp4" else 0
-    linear = quantize_rest(rows, format, smoothing, _low_rank(rows, smoothing, rank) if rank else None)
+    linear = quantize_rest(rows, format, smoothing, _low_rank(rows, rank) if rank else None)
     return replace(linear, weight=calibrated(linear.weight, input_amax))
 
 
@@ -101,17 +101,15 @@ def _smoothing(rows: Rows, input_amax: Tensor) -> Tensor:
     return factors * (inputs.max() / (factors * inputs).max())
 
 
-def _low_rank(rows: Rows, smoothing: Tensor | None, rank: int) -> LowRank:
-    """The smoothed weight's leading singular directions, as in SVDQuant, by seeded subspace iteration."""
-    columns = rows.shape[1]
-    factors = torch.ones(columns) if smoothing is None else smoothing
-    basis = torch.randn(columns, rank + _OVERSAMPLING, generator=torch.Generator().manual_seed(0))
+def _low_rank(rows: Rows, rank: int) -> LowRank:
+    """The weight's leading singular directions, as in SVDQuant, by seeded subspace iteration."""
+    basis = torch.randn(rows.shape[1], rank + _OVERSAMPLING, generator=torch.Generator().manual_seed(0))
     for _ in range(_ITERATIONS):
-        given, total = basis / factors[:, None], torch.zeros_like(basis)
+        total = torch.zeros_like(basis)
         for chunk in rows:
-            total.addmm_(chunk.T, chunk @ given)
-        basis = torch.linalg.qr(total / factors[:, None]).Q
-    projected = torch.cat([chunk @ (basis / factors[:, None]) for chunk in rows])
+            total.addmm_(chunk.T, chunk @ basis)
+        basis = torch.linalg.qr(total).Q
+    projected = torch.cat([chunk @ basis for chunk in rows])
     directions = torch.linalg.svd(projected, full_matrices=False).Vh[:rank]
-    up, down = projected @ directions.T / _DOWN_SCALE, directions @ basis.T * factors * _DOWN_SCALE
+    up, down = projected @ directions.T / _DOWN_SCALE, directions @ basis.T * _DOWN_SCALE
     return LowRank(up.to(rows.dtype).contiguous(), down.to(rows.dtype).contiguous())

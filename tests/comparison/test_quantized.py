@@ -17,7 +17,7 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter.pytorch_model import cast_floats
 from trt_attn.ops.accuracy import relative_error
 
-FP4_LAYER = "transformer_blocks.2.img_mlp.net.2"
+FP4_LAYER, INT8_LAYER = "transformer_blocks.2.img_mlp.net.2", "transformer_blocks.3.txt_mlp.net.2"
 
 
 def compare(folder, **options):
@@ -52,13 +52,14 @@ def test_each_format_passes_with_every_gemm_checked_and_costed(quantized, case, 
 )
 def test_a_wrong_code_or_scale_fails_and_names_its_layer(quantized, tmp_path, tensor, change):
     folder = shutil.copytree(quantized("nvfp4").path, tmp_path / "bundle")
-    place = ir.load(folder / "model.onnx").graph.initializers[f"{FP4_LAYER}.{tensor}"].const_value
+    layer = INT8_LAYER if tensor == "pre_quant_scale" else FP4_LAYER
+    place = ir.load(folder / "model.onnx").graph.initializers[f"{layer}.{tensor}"].const_value
     data = np.memmap(folder / "model.onnx.data", offset=place.offset, shape=place.length)
     data[:] = change(np.array(data))
     data.flush()
-    report = compare(folder, layers="transformer_blocks.2")
+    report = compare(folder, layers=layer)
     failure = next(each for each in report.layers if not each.passed)
-    assert (failure.kind, failure.output) == ("weights", f"{FP4_LAYER}.weight") and FP4_LAYER in report.remedy
+    assert (failure.kind, failure.output) == ("weights", f"{layer}.weight") and layer in report.remedy
 
 
 def test_activations_that_are_scaled_wrongly_fail_and_name_their_layer(quantized, tmp_path):
@@ -90,10 +91,10 @@ def test_the_cost_is_the_real_one_and_its_suggestion_finds_a_planted_outlier(tmp
 
 def test_images_are_judged_against_the_unquantised_model(trained_pipeline, tmp_path):
     folder = trt_attn.export(trained_pipeline, tmp_path, quantize="nvfp4")
-    options = {"prompt": "a red circle", "steps": 4, "cache_threshold": 0.01, "min_psnr": 60, "layers": "x_embedder"}
+    options = {"prompt": "a red circle", "steps": 2, "min_psnr": 60, "layers": "x_embedder"}
     report = trt_attn.compare(folder, backend="ort-cpu", size=64, **options)
     (image,) = report.images
-    assert 20 < image.psnr < image.noise_floor.psnr - 3 and image.calls == 4
+    assert 20 < image.psnr < image.noise_floor.psnr - 3 and "what quantising cost" in report.remedy
 
 
 def test_step_caching_splits_nvfp4_and_onnx_runtime_says_that_it_only_simulates(quantized, caplog, tmp_path):

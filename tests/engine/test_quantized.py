@@ -42,8 +42,8 @@ def test_each_format_is_proved_on_its_gpu(copy, caplog, case, options, proof):
     assert engines.read_record(path).config.archs == [options["arch"]]
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8"])
-def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, tmp_path):
+@pytest.mark.parametrize(("format", "arch"), [("fp8", "sm_89"), ("int8", "sm_80"), ("nvfp4", "sm_120")])
+def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, arch, tmp_path):
     """Rotated, smoothed, and with one scale for the tensor."""
     for linear in forms(format, torch.bfloat16):
         model = model_of(linear, torch.ones(1, 1, 64, dtype=torch.bfloat16))
@@ -51,7 +51,7 @@ def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, tmp_
         record = SimpleNamespace(node=gemm.name, format=format, path="layer", layers=["layer"])
         profile = {"x": [[1, 1, 64], [1, 1024, 64], [2, 4096, 64]]}
         assert gemm_types.live_linears([record], model.graph)
-        builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=["sm_89"], linears=[record])
+        builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=[arch], linears=[record])
 
 
 def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):

@@ -197,15 +197,14 @@ def test_the_branch_takes_what_an_exact_svd_would():
     assert (rows.weight - up.float() @ down.float()).norm() < 1.02 * torch.linalg.svdvals(rows.weight)[32:].norm()
 
 
-@pytest.mark.parametrize("format", passes.SMOOTHED)
-def test_smoothing_tames_loud_channels_and_survives_silent_ones(format):
+def test_smoothing_tames_loud_channels_and_survives_silent_ones():
     generator = torch.Generator().manual_seed(0)
     weight, x = torch.randn(64, 64, generator=generator), torch.randn(200, 64, generator=generator)
     x[:, 3::16] *= 100
     weight[:, 3::16] /= 100
     x[:, 5], weight[:, 6] = 0, 0
     rows = InMemory(weight)
-    plain, smoothed = (passes.quantize_weight(rows, format, amax)(x) for amax in (None, x.abs().amax(0)))
+    plain, smoothed = (passes.quantize_weight(rows, "int8", amax)(x) for amax in (None, x.abs().amax(0)))
     assert relative_error(smoothed, x @ rows.weight.T) < relative_error(plain, x @ rows.weight.T) / 4
 
 
@@ -221,7 +220,7 @@ def test_calibration_measures_what_hooks_on_the_whole_model_see(quantized):
     for record in bundle.manifest.linears():
         largest = {"fp8": 448, "int8": 127, "nvfp4": 6 * 448}[record.format]
         assert record.input_scale * largest == pytest.approx(max(seen[record.path]), rel=0.04)  # bf16's drift
-        assert (record.smoothed, record.rank) == (record.format != "fp8", 16 * (record.format == "nvfp4"))
+        assert (record.smoothed, record.rank) == (record.format == "int8", 16 * (record.format == "nvfp4"))
 
 
 def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(

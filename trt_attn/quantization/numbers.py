@@ -34,8 +34,10 @@ def to_e2m1(x: Tensor) -> Tensor:
     """Two codes to a byte along the last axis, the even element in the low nibble."""
     size = x.abs()
     # Codes count steps of 0.5, then 1, then 2. That is concave, so it is the least of three lines.
-    line = torch.minimum(torch.minimum((size * 2).round_(), size.round() + 2), (size / 2).round_() + 4)
-    codes = line.clamp_(max=7).to(torch.uint8) | (x.signbit().view(torch.uint8) << 3)
+    line = (size * 2).round_().clamp_(max=size.round().add_(2))
+    codes = line.clamp_(max=size.div_(2).round_().add_(4).clamp_(max=7)).to(torch.uint8) | (
+        x.signbit().view(torch.uint8) << 3
+    )
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
