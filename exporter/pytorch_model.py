@@ -22,6 +22,8 @@ from trt_attn.exporter.device import moved, pytorch_device
 from trt_attn.exporter.families.base import Calls
 from trt_attn.models import Family
 
+_WIDENED = 1 << 22  # elements of a weight, at a time
+
 # Called in place of a block, with its path and its arguments. Returns the block's outputs.
 Visitor = Callable[[str, dict[str, Any]], Any]
 
@@ -181,9 +183,21 @@ class _ProductsInFp32(TorchFunctionMode):
     """A 16-bit matrix product sums in fp32 and rounds once. Most CPUs do that far faster with fp32 operands."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear and args[0].itemsize == 2 and args[1].numel() > _WIDENED and not kwargs:
+            return _linear_in_parts(*args)
         if func in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__) and args[0].itemsize == 2:
             return func(*cast_floats(args, torch.float32), **cast_floats(kwargs or {}, torch.float32)).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
+
+
+def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A few rows at a time, so that neither the weight nor the result is ever whole in fp32."""
+    wide, result, step = x.float(), x.new_empty(*x.shape[:-1], len(weight)), max(1, _WIDENED // weight.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        result[..., rows] = nn.functional.linear(
+            wide, weight[rows].float(), None if bias is None else bias[rows].float()
+        )
+    return result
 
 
 class _Float64(TorchFunctionMode):

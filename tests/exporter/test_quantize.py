@@ -17,7 +17,7 @@ from tests.formats.edits import edit_json
 from tests.quantization.bundles import CASES, calls_for
 from trt_attn import TrtAttnError
 from trt_attn.comparison.quantized import QuantizedLayers
-from trt_attn.exporter import calibration
+from trt_attn.exporter import calibration, pytorch_model
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.layer_formats import layer_formats
@@ -267,3 +267,12 @@ def test_capture_takes_every_step_of_every_prompt(trained_pipeline, tmp_path):
     assert sum(key.startswith("encoder_hidden_states") for key in safe_open(file, "pt").keys()) == 2  # noqa: SIM118
     with pytest.raises(TrtAttnError, match="Nothing was captured"), trt_attn.capture(pipe, file, step="all"):
         pass
+
+
+def test_a_large_layer_is_widened_in_parts_with_the_same_result(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    given = [torch.randint(-9, 9, shape, generator=generator).bfloat16() for shape in ((2, 3, 16), (10, 16), (10,))]
+    monkeypatch.setattr(pytorch_model, "_WIDENED", 64)
+    with pytorch_model.arithmetic(torch.bfloat16, torch.device("cpu")):
+        actual = torch.nn.functional.linear(*given)
+    assert actual.equal(torch.nn.functional.linear(*(x.double() for x in given)).bfloat16())
