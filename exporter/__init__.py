@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trt_attn import progress, staging
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.calibration import Calibration
@@ -20,6 +20,7 @@ from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.layer_formats import layer_formats, summary
 from trt_attn.exporter.options import Rules, checked_options
+from trt_attn.exporter.passes.add_lora_inputs import add_lora_inputs
 from trt_attn.exporter.passes.quantize_linears import LinearQuantizer
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.exporter.weights_file import WeightsFile
@@ -32,6 +33,7 @@ from trt_attn.ops.nodes import count_fusions, new_model
 
 log = logging.getLogger(__name__)
 
+_MAX_LORA_RANK = 1024
 _BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.6}  # of a weight's element, with its scales and any branch
 
 
@@ -50,17 +52,20 @@ def export(
     dynamic_shapes: Any = None,
     quantize: Rules = None,
     calibration: AnyPath | Sequence[AnyPath] | None = None,
+    max_lora_rank: int | None = None,
 ) -> Path:
     """Write a bundle, and return its folder: `export(checkpoint, DIR)` or `export(module, example_inputs, DIR)`.
 
     A checkpoint is a diffusers folder, a .safetensors file or a Hub id. `dtype` defaults to the checkpoint's, and
     `precision` to `dtype`. `portable` lowers the fused ops to standard ONNX. `quantize` is fp8, int8 or nvfp4 for
     the linear layers, with `PATTERN=FORMAT` or `PATTERN=none` for some. `calibration` names files from `capture`, which
-    give their activations constant scales. docs/export.md and docs/quantization.md describe the rest.
+    give their activations constant scales. With `max_lora_rank`, LoRAs whose ranks add up to that can be swapped
+    at run time. docs/export.md and docs/quantization.md describe the rest.
     """
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
         _refuse("a checkpoint; save the model with save_pretrained", quantize=quantize, calibration=calibration)
+        _refuse("a checkpoint; leave it out", max_lora_rank=max_lora_rank)
         if output is None or example_inputs is None:
             raise InputError("A module needs inputs and a folder: trt_attn.export(module, example_inputs, DIR).")
         folder = Path(output).expanduser()
@@ -73,6 +78,7 @@ def export(
         if not isinstance(output, str | os.PathLike):
             raise InputError("A checkpoint needs a folder to go to: trt_attn.export(source, DIR).")
         folder = Path(output).expanduser()
+        check_count("--max-lora-rank", max_lora_rank, _MAX_LORA_RANK)
         bundle.check_destination(folder)  # before any download
         named = [calibration] if isinstance(calibration, str | os.PathLike) else calibration or ()
         captures = Calibration([Path(each).expanduser() for each in named]) if named else None
@@ -82,7 +88,7 @@ def export(
                 raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
         with bundle.replacing(folder) as content:
             choices = dtype, precision, deterministic, portable, controlnet, quantize
-            write_bundle(checkpoint, content, folder, *choices, captures)
+            write_bundle(checkpoint, content, folder, *choices, captures, max_lora_rank)
     log.info("Wrote the bundle %s.", folder)
     return Bundle.open(folder).path
 
@@ -108,6 +114,7 @@ def write_bundle(
     controlnet: str | None = None,
     quantize: Rules = None,
     calibration: Calibration | None = None,
+    max_lora_rank: int | None = None,
 ) -> None:
     """Fill `folder`. A file inside `final`, where the bundle will be, is recorded by its relative path."""
     family = exporter_for(checkpoint.config, controlnet)
@@ -126,6 +133,9 @@ def write_bundle(
     counts = count_fusions(assembly.model.graph, modules)
     nodes = " and ".join(f"{count} {op_type}" for op_type, count in counts.items())
     log.info("Fused %d of %d attention modules: %s nodes.", counts["FlashAttention"], len(modules), nodes)
+    if max_lora_rank:
+        options = options.model_copy(update={"max_lora_rank": max_lora_rank})
+        add_lora_inputs(assembly, model, dtypes.ONNX[options.dtype], max_lora_rank)
     if options.portable:
         log.warning(lowering.NOTICE, lowering.lower(assembly.model))
 
@@ -145,8 +155,13 @@ def write_bundle(
             path=recorded(checkpoint.path),
             variant=checkpoint.variant,
             loras=[
-                MergedLora(path=recorded(each.lora.path), scale=each.lora.scale, left_out=each.left_out)
-                for each in checkpoint.adapters
+                MergedLora(
+                    path=recorded(path),
+                    scale=scale,
+                    left_out=each.left_out,
+                    text_encoder_keys=len(each.text_encoder_keys),
+                )
+                for (path, scale), each in zip(checkpoint.loras, checkpoint.adapters, strict=True)
             ],
             family=family.class_name,
             config=checkpoint.config,
@@ -160,6 +175,12 @@ def write_bundle(
         xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights.hasher.hexdigest()),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
+    for merged in (each for each in manifest.source.loras if each.text_encoder_keys):
+        log.warning(
+            "%d tensors of %s are for a text encoder, and are not in the bundle. `deploy` applies those for FLUX.1's "
+            "CLIP; in a pipeline of your own, load them into the text encoder.",
+            *(merged.text_encoder_keys, Path(merged.path).name),
+        )
     if formats:
         _report_linears(manifest)
 

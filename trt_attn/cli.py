@@ -74,6 +74,7 @@ def export(
     lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
     variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
     controlnet: Annotated[str | None, _option("N,M[,repeat]", "Add inputs for a ControlNet's residuals.")] = None,
+    max_lora_rank: Annotated[int | None, _option("N", "Add inputs for swapping LoRAs of up to that rank.")] = None,
     quantize: Annotated[
         list[str] | None, _option("[LAYERS=]F", "For linear layers: fp8, int8, nvfp4 or none. May be repeated.")
     ] = None,
@@ -92,6 +93,7 @@ def export(
         lora=lora,
         variant=variant,
         controlnet=controlnet,
+        max_lora_rank=max_lora_rank,
         quantize=quantize,
         calibration=calibration,
     )
@@ -218,6 +220,9 @@ def deploy(
     cache_threshold: Annotated[
         float | None, _option("T", "Let text_to_image skip steps whose first block changes less; 0 for none.")
     ] = None,
+    lora: Annotated[
+        list[str] | None, _option("NAME=FILE", "A LoRA for requests to choose, or none. May repeat.")
+    ] = None,
 ) -> None:
     """Write a model repository for Triton Inference Server, or add a version that keeps its options."""
     trt_attn.deploy(
@@ -236,6 +241,7 @@ def deploy(
         cuda_graph=cuda_graph,
         arch=arch,
         cache_threshold=cache_threshold,
+        lora=lora or None,
     )
 
 

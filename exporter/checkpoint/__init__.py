@@ -12,14 +12,15 @@ import torch
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import gguf_file, quantized, single_file, sources
-from trt_attn.exporter.checkpoint.lora import Adapter, Lora, LoraSpec
-from trt_attn.exporter.checkpoint.lora.updates import Update
+from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, read_header
 from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.paths import checkpoint_files
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.updates import Update
+from trt_attn.models.naming import ALL_ROWS
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
 
@@ -55,7 +56,7 @@ class Checkpoint:
             tensors = {name: each.select(ALL_ROWS) for name, each in quantized.with_scales(stored, metadata).items()}
             config.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
         exporter, shapes = exporter_for(config), {name: weight.shape for name, weight in tensors.items()}
-        adapters, updates = [Adapter(each, exporter, shapes) for each in parsed], defaultdict[str, list[Update]](list)
+        adapters, updates = [each.read(exporter, shapes) for each in parsed], defaultdict[str, list[Update]](list)
         for adapter in adapters:
             for name, own in adapter.updates.items():
                 updates[name] += own

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from trt_attn.exporter.naming import Names
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import Family
 from trt_attn.ops.contract import Spec
@@ -56,8 +55,6 @@ class Stage:
 class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
     refused_kinds: ClassVar[Mapping[str, str]] = {}  # a word of a tensor name in a single file, and what it shows
-    original_names: ClassVar[Names] = {}
-    resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
     # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
     sensitive_blocks: ClassVar[int] = 0
     modulation_layers: ClassVar[tuple[str, ...]] = ()  # patterns for those inside the blocks

@@ -10,10 +10,10 @@ from torch import Tensor
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
-from trt_attn.exporter.naming import Layers, names, split, swapped
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import Flux1
+from trt_attn.models.naming import Layers, names, split, swapped
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 
@@ -90,7 +90,6 @@ def _add_to_image_tokens(_: Any, text: Tensor, joint: Tensor, residual: Tensor) 
 
 class Exporter(Flux1, FamilyExporter):
     signatures = ("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight")
-    resizable_input = "x_embedder.weight"
     modulation_layers = ("*.norm*.linear",)
     original_names = (
         BFL_NAMES

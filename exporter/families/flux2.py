@@ -10,11 +10,11 @@ from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.flux1 import BFL_NAMES, DOUBLE, SINGLE, mlp_names
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
-from trt_attn.exporter.naming import names
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux2 import Flux2
+from trt_attn.models.naming import names
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

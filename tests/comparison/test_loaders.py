@@ -12,10 +12,10 @@ from tests.exporter.models import CONFIGS, original_tensors, seeded
 from tests.exporter.test_lora import linear_layers, lora_for
 from tests.exporter.test_lora_kinds import TARGETS, base, trained
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
-from trt_attn.exporter import naming
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.checkpoint.lora.settings import Settings
 from trt_attn.exporter.families import EXPORTERS, exporter_for
+from trt_attn.lora.settings import Settings
+from trt_attn.models import naming
 
 
 def reference_for(source, *loras):

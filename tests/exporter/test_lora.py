@@ -14,7 +14,7 @@ from tests.exporter.models import original_tensors, seeded
 from trt_attn import TrtAttnError
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.checkpoint.lora import Adapter, Lora
+from trt_attn.exporter.checkpoint.lora import Lora
 from trt_attn.exporter.families.flux1 import Exporter as Flux1
 
 PIPELINES = {"flux1": "Flux", "chroma": "Chroma", "flux2": "Flux2", "qwen": "QwenImage", "wan": "Wan"}
@@ -101,7 +101,7 @@ def test_kohyas_packed_layers_at_full_width(tmp_path):
     save_file(tensors := lora_for(layers, "lora_unet_", kohya=True, alpha=4.0), tmp_path / "lora.safetensors")
     theirs = {key.removeprefix("transformer."): x for key, x in _convert_kohya_flux_lora_to_diffusers(tensors).items()}
     shapes = {name: tuple(x.shape) for name, x in Flux1({}).model().state_dict().items()}
-    ours = Adapter(Lora(tmp_path / "lora.safetensors", 1), Flux1({}), shapes).updates
+    ours = Lora(tmp_path / "lora.safetensors", 1).read(Flux1({}), shapes).updates
     assert {name.replace("weight", f"lora_{part}.weight") for name in ours for part in "AB"} == theirs.keys()
     for name, (update,) in ours.items():
         up, down = (theirs[name.replace("weight", f"lora_{part}.weight")] for part in "BA")
@@ -147,7 +147,7 @@ def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_p
     out = trt_attn.export(shared_checkpoint, tmp_path / "out", lora=f"{file}:0.75")
     assert "2 tensors of style.safetensors are for a text encoder" in caplog.text
     assert json.loads((out / "manifest.json").read_text())["source"]["loras"] == [
-        {"path": str(file), "scale": 0.75, "left_out": []}
+        {"path": str(file), "scale": 0.75, "left_out": [], "text_encoder_keys": 2}
     ]
 
     options = {"backend": "ort-cpu", "size": 64}

@@ -187,7 +187,7 @@ def test_a_lora_cannot_be_loaded_into_it(model):
     pipe = pipeline("flux1")
     pipe.transformer = model
     lora = {f"transformer.transformer_blocks.0.attn.to_q.lora_{x}.weight": torch.ones(256, 256) for x in "AB"}
-    with pytest.raises(TrtAttnError, match="Merge LoRAs as you export"):
+    with pytest.raises(TrtAttnError, match="has no LoRA inputs.*--max-lora-rank.*--lora FILE"):
         pipe.load_lora_weights(lora)
     pipe.unload_lora_weights()
 

@@ -35,10 +35,11 @@ def sample(server, protocol, feed, model="transformer"):
     return outputs["sample"].tobytes(), version
 
 
-def image(server, protocol="grpc", prompt="a red boat", **settings):
+def image(server, protocol="grpc", prompt="a red boat", lora="", **settings):
     kinds = {"guidance": np.float32, "seed": np.int64}
     settings = {"width": 64, "height": 48, "steps": 2, "seed": 5} | settings
     arrays = {name: kinds.get(name, np.int32)([x]) for name, x in settings.items() if x is not None}
     text = np.frombuffer(prompt if isinstance(prompt, bytes) else prompt.encode(), np.uint8)
+    arrays |= {"lora": np.frombuffer(lora.encode(), np.uint8)} if lora else {}
     outputs, _ = infer(server, protocol, "text_to_image", arrays | {"prompt": text})
     return outputs["png"].tobytes(), outputs["seed"].item()

@@ -11,6 +11,7 @@ from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.lora.inputs import zeros_for
 
 
 class Unavailable(RequirementError):
@@ -30,6 +31,11 @@ class Backend(ABC):
     @abstractmethod
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
         """What ships: the bundle's unmodified graph, or its engine."""
+
+    def open_base(self, model: ir.Model, threads: int = 0) -> Runner:
+        """The same, with any LoRA inputs held at zero."""
+        (runner := self.open(model, threads)).hold(zeros_for(model.graph))
+        return runner
 
     def open_split(self, split: Split) -> SplitRunner:
         """The same model in three parts."""
@@ -55,11 +61,14 @@ class Backend(ABC):
 
     def run(self, piece: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:
         """Open a piece, and give its outputs on the CPU for each feed. The feeds have equal shapes."""
-        feeds = [{str(value.name): feed[str(value.name)] for value in piece.graph.inputs} for feed in feeds]
+        no_lora = zeros_for(piece.graph)
+        feeds = [
+            {str(value.name): {**no_lora, **feed}[str(value.name)] for value in piece.graph.inputs} for feed in feeds
+        ]
         return _each_on_cpu(self.open_piece(piece, feeds[0], threads), feeds)
 
     def run_whole(self, model: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:
-        return _each_on_cpu(self.open(model, threads), feeds)
+        return _each_on_cpu(self.open_base(model, threads), feeds)
 
 
 def _each_on_cpu(runner: Runner, feeds: Sequence[Feed]) -> list[Feed]:

@@ -92,9 +92,13 @@ class HostRunner(Runner):
 
     def __init__(self, created: ort.InferenceSession, kernels: cuda_kernels.Available | None = None) -> None:
         self._session, self._kernels = created, kernels  # The library reads the kernels' folder as it runs.
+        self._held: dict[str, Tensor] = {}
+
+    def hold(self, feed: Feed) -> None:
+        self._held = self._held | {name: tensor.cpu() for name, tensor in feed.items()}
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
-        return session.run(self._session, {name: tensor.cpu() for name, tensor in feed.items()})
+        return session.run(self._session, {name: tensor.cpu() for name, tensor in feed.items()} | self._held)
 
 
 class CudaRunner(DeviceRunner):

@@ -19,7 +19,11 @@ class Runner(ABC):
 
     @abstractmethod
     def infer(self, feed: Feed) -> dict[str, Tensor]:
-        """The outputs by name, which are the caller's to keep. `feed` has every input, on any device."""
+        """The outputs by name, for the caller to keep. `feed` has the inputs that are not held, on any device."""
+
+    def hold(self, feed: Feed) -> None:
+        """Keep those inputs for every later call, until they are given again."""
+        raise NotImplementedError
 
 
 class Workspace:
@@ -43,15 +47,23 @@ class DeviceRunner(Runner):
         self._workspace = workspace or Workspace()
         self._finished, self._lock = self._workspace.finished, self._workspace.lock
         self._buffers: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] = {}
         self._last: tuple[Feed, Feed] = ({}, {})
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         with self._in_order() as current:
-            inputs = {name: self._buffer(name, x.dtype, x.shape).copy_(x) for name, x in feed.items()}
+            inputs = self._copied_in(feed) | self._held
             outputs = {name: self._buffer(name, *layout) for name, layout in self._output_layouts(inputs).items()}
             self._enqueue(inputs, outputs, current)
             self._last = inputs, outputs
             return {name: x.clone() for name, x in outputs.items()}
+
+    def hold(self, feed: Feed) -> None:
+        with self._in_order():
+            self._held |= self._copied_in(feed)
+
+    def _copied_in(self, feed: Feed) -> dict[str, Tensor]:
+        return {name: self._buffer(name, x.dtype, x.shape).copy_(x) for name, x in feed.items()}
 
     def repeat(self) -> None:
         """Queue the last call again without its copies, for timing."""

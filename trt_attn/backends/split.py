@@ -17,7 +17,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.models.base import TEXT
-from trt_attn.ops.nodes import cut
+from trt_attn.ops.nodes import LORA_PREFIX, cut
 
 PARTS = HEAD, BODY, TAIL = "head", "body", "tail"
 
@@ -70,6 +70,7 @@ def _part(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str])
 class SplitRunner(Runner):
     def __init__(self, split: Split, runners: Sequence[Runner]) -> None:
         self.split, self._runners = split, dict(zip(PARTS, runners, strict=True))
+        self._inputs = {part: [str(x.name) for x in model.graph.inputs] for part, model in split.graphs.items()}
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         values = dict(feed)
@@ -77,7 +78,11 @@ class SplitRunner(Runner):
             values |= self.infer_part(part, values)
         return self.infer_part(TAIL, values)
 
+    def hold(self, feed: Feed) -> None:
+        for part, runner in self._runners.items():
+            runner.hold({name: x for name, x in feed.items() if name in self._inputs[part]})
+
     def infer_part(self, part: str, values: Feed) -> dict[str, Tensor]:
         """`values` has the graph's inputs, and the outputs of the parts before."""
-        names = [str(value.name) for value in self.split.graphs[part].graph.inputs]
+        names = [name for name in self._inputs[part] if not name.startswith(LORA_PREFIX)]
         return self._runners[part].infer({name: values[name] for name in names})

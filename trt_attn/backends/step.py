@@ -12,6 +12,7 @@ from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import InputError
+from trt_attn.lora.inputs import LoraInputs, Selection
 
 
 @dataclass
@@ -24,12 +25,15 @@ class Step:
     runner: Runner
     limits: Limits | None = None
     source: Backend | None = None  # what opened the runner, if that is in this process
+    lora_inputs: LoraInputs | None = None
+    _loras: Selection | None = ()  # what those hold
 
     @classmethod
     def open(cls, backend: Backend, model: ir.Model) -> "Step":
         """`model` is the graph of the backend's bundle."""
         signature = Signature.of(backend.bundle, model.graph)
-        return cls(backend.name, backend.device, signature, backend.open(model), backend.limits(), backend)
+        runner, lora_inputs = backend.open_base(model), LoraInputs.of(backend.bundle.manifest)
+        return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs)
 
     def __call__(self, feed: Feed) -> Tensor:
         self.check(feed)
@@ -40,6 +44,19 @@ class Step:
         if self.limits:
             self.limits.check(dimensions)
         return dimensions
+
+    def set_loras(self, selection: Selection) -> bool:
+        """Swap to those adapters, which must fit. Returns whether that was a change."""
+        if self._loras is not None and list(selection) == list(self._loras):
+            return False
+        self._loras = None  # An interrupt leaves a mixture, which the next call must not take for either.
+        self._hold(selection)
+        self._loras = selection
+        return True
+
+    def _hold(self, selection: Selection) -> None:
+        for name, packed in self.lora_inputs.packed(selection, self.device) if self.lora_inputs else ():
+            self.runner.hold({name: packed})
 
     def split(self) -> SplitRunner:
         """From now on run the model in its three parts. The whole is freed first, so the weights are held once."""
@@ -58,4 +75,7 @@ class Step:
             with bundle.unchanged():
                 self.runner = self.source.open(model)
             raise
+        finally:
+            if hasattr(self, "runner"):
+                self._hold(self._loras or ())
         return parts

@@ -22,6 +22,8 @@ from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.lora import text_encoder
+from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import Family
 from trt_attn.models.base import TEXT_TOKENS, default_steps
 from trt_attn.ops import dtypes
@@ -115,6 +117,7 @@ class ImageComparison:
         empty = checked_model(self.checkpoint, self.family, self.dtype)
         with progress.task("Loading the text encoders and the VAE"):
             pipe = load_pipeline(files, self.dtype)
+        self._adapt_text_encoder(pipe, files.class_name)
         settings = ImageSettings(
             size=str(size),
             frames=4 * frames - 3 if self.family.makes_video else None,
@@ -129,6 +132,17 @@ class ImageComparison:
             pipe.to(self.device, silence_dtype_warnings=True)
             runner.encode_prompts(empty, self.manifest.inputs)
         return runner
+
+    def _adapt_text_encoder(self, pipe: Any, class_name: str) -> None:
+        """With the merged LoRAs' other halves, as on the server."""
+        scales = {}
+        for index, (path, scale) in enumerate(self.checkpoint.loras):
+            if (own := TextEncoderLora.read(path, class_name)).tensors:
+                own.load_into(pipe, name := f"merged_{index}")
+                scales[name] = scale
+            if own.others:
+                self.notes.append(f"Neither side applies {len(own.others)} text-encoder tensors of {path.name}.")
+        text_encoder.activate(pipe, scales)
 
     def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:
         """As asked for, and, if that is with caching, without it too. Unlike `load`, this takes an edited bundle."""

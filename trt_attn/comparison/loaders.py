@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.checkpoint.lora import Adapter
-from trt_attn.exporter.checkpoint.lora.deltas import Delta, RowReader, Whole
-from trt_attn.exporter.checkpoint.lora.updates import KohyaDora, PeftDora, Replacement, Update
+from trt_attn.exporter.checkpoint.lora import Lora
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.deltas import Delta, RowReader, Whole
+from trt_attn.lora.updates import KohyaDora, PeftDora, Replacement, Update
 from trt_attn.models import Family
 
 _ADAPTER = "default"
@@ -46,14 +47,14 @@ def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Chec
         checkpoint = replace(checkpoint, tensors=checkpoint.tensors | padded)
 
     updates: dict[str, list[Update]] = {}
-    for adapter in checkpoint.adapters:
+    for lora, adapter in zip(checkpoint.loras, checkpoint.adapters, strict=True):
         try:
-            merged, reason = _merged_by_peft(adapter, checkpoint, family), "merge less of it than ComfyUI does"
+            merged, reason = _merged_by_peft(lora, adapter, checkpoint, family), "merge less of it than ComfyUI does"
         except Exception as error:
             merged, reason = {}, f"cannot read it ({_brief(error)})"
         if shared := adapter.updates.keys() - merged.keys():
             notes.append(
-                f"For {len(shared)} of the {len(adapter.updates)} tensors that {adapter.lora.path.name} changes, "
+                f"For {len(shared)} of the {len(adapter.updates)} tensors that {lora.path.name} changes, "
                 f"a fault in the exporter's merge would not show: diffusers and PEFT {reason}."
             )
         for name in adapter.updates | merged:
@@ -92,11 +93,11 @@ class _AnyWidth(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _merged_by_peft(adapter: Adapter, checkpoint: Checkpoint, family: Family) -> dict[str, Update]:
+def _merged_by_peft(lora: Lora, adapter: Adapter, checkpoint: Checkpoint, family: Family) -> dict[str, Update]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     with _quiet():
-        model = _with_adapter(adapter, family)
+        model = _with_adapter(lora, adapter, family)
     found = {}
     for path, layer in model.named_modules():
         for part in ("weight", "bias") if isinstance(layer, BaseTunerLayer) else ():
@@ -108,12 +109,12 @@ def _merged_by_peft(adapter: Adapter, checkpoint: Checkpoint, family: Family) ->
     return found
 
 
-def _with_adapter(adapter: Adapter, family: Family) -> Any:
+def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
     """The diffusers model with that adapter loaded, and no memory behind its own matrices."""
     import diffusers
     import peft
 
-    (path, scale), origin, model = adapter.lora, adapter.settings.origin, family.model(torch.float32)
+    (path, scale), origin, model = lora, adapter.settings.origin, family.model(torch.float32)
     if origin == "header":
         raise ValueError("they do not look for settings in plain entries of the header")
     stand_ins = {name: torch.zeros(x.shape[-1:]).expand(x.shape) for name, x in model.state_dict().items()}

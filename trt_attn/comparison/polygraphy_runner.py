@@ -42,7 +42,7 @@ class BundleRunner(BaseRunner):
         if reason := self.backend.too_large():
             G_LOGGER.critical(f"The model does not fit: {reason}. trt-attn compare runs it a block at a time.")
         with self.bundle.unchanged():
-            self.inner = self.backend.open(self.model)
+            self.inner = self.backend.open_base(self.model)
 
     def get_input_metadata_impl(self) -> Any:
         metadata = TensorMetadata()

@@ -9,6 +9,7 @@ from typing import Any
 
 from trt_attn import staging
 from trt_attn.deployment import configs, container, contents, wheel
+from trt_attn.deployment.loras import NamedLoras, parse_names
 from trt_attn.deployment.plan import Plan, make_plan
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import pipeline_files
@@ -36,12 +37,13 @@ def deploy(
     cuda_graph: bool | None = None,
     arch: str | Sequence[str] | None = None,
     cache_threshold: float | None = None,
+    lora: NamedLoras | None = None,
 ) -> Path:
     """Write the repository `output`, or add a version to it. Returns its folder.
 
     `backend` is `tensorrt`, `onnxruntime` or `python`. `size`, `batch`, `text_tokens` and `frames` are ranges, as for
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
-    docs/deploy.md describes the rest.
+    `lora` maps names to the files that requests may choose by them. docs/deploy.md describes the rest.
 
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
@@ -54,6 +56,7 @@ def deploy(
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
+    given |= {"lora": None if lora is None else parse_names(lora)}
     # The plan checks them, and names the option.
     asked = Settings.model_construct(**given, arch=archs or None, cache_threshold=cache_threshold)
     if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
@@ -86,6 +89,8 @@ def _as_flags(settings: Mapping[str, Any]) -> str:
         option = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{option}" if value else f"--no-{option}")
+        elif isinstance(value, dict):
+            words += [f"--{option} {name}={each}" for name, each in value.items()] or [f"--{option} none"]
         else:
             words += [f"--{option} {each}" for each in (value if isinstance(value, list) else [value])]
     return " ".join(words)
@@ -118,6 +123,11 @@ def _check_compatible(previous: Deployment | None, deployment: Deployment, folde
             f"{TEXT_TO_IMAGE} in {folder} caches steps, so it runs its own version's weights and would not use these. "
             "Deploy this version with its pipeline."
         )
+    if kept and (kept.loras, kept.pipeline and kept.pipeline.loras) not in ((None, {}), (deployment.loras, {})):
+        raise InputError(
+            f"{TEXT_TO_IMAGE} in {folder} was deployed for other LoRAs than this version's. "
+            "Deploy this version with its pipeline."
+        )
     if previous is None:
         return
     old, new = (
@@ -142,6 +152,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             {"steps": f"1..{deployment.pipeline.max_steps}"} if deployment.pipeline else {}
         )
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
+    if deployment.loras:
+        log.info("Requests may choose the LoRAs %s.", ", ".join(deployment.loras))
     if threshold := deployment.settings.cache_threshold:
         log.info(
             "%s skips steps at a threshold of %g, which changes its images. It holds the weights itself, and %s loads "

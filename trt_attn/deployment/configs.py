@@ -22,6 +22,7 @@ def transformer(plan: Plan, version: int) -> str:
     config = _model(deployment.backend, plan.instances)
     for name, spec in deployment.inputs.items():
         config.input.add(name=name, **_tensor(spec, first_axis))
+    _add_lora_input(config, plan)
     config.output.add(name=OUTPUT, **_tensor(deployment.output, first_axis))
     if deployment.batches:  # Triton joins only requests of equal shapes, and here only those that are already waiting.
         config.max_batch_size = deployment.ranges["batch"][1]
@@ -48,9 +49,15 @@ def text_to_image(plan: Plan) -> str:
     config = _model("python", plan.instances)
     for name, spec in protocol.REQUEST.items():
         config.input.add(name=name, optional=name != "prompt", **_tensor(spec))
+    _add_lora_input(config, plan)
     for name, spec in protocol.RESPONSE.items():
         config.output.add(name=name, **_tensor(spec))
     return _as_text(config)
+
+
+def _add_lora_input(config: Any, plan: Plan) -> None:
+    for name, spec in protocol.LORA.items() if plan.deployment.loras is not None else ():
+        config.input.add(name=name, optional=True, **_tensor(spec))
 
 
 def _as_text(config: Any) -> str:

@@ -34,6 +34,7 @@ def write(plan: Plan, scratch: Path) -> None:
         files |= {Path(TEXT_TO_IMAGE, PIPELINE, name): plan.pipeline.folder / name for name in plan.pipeline.files}
     if plan.deployment.backend == "tensorrt" and plan.engine and plan.engine.config.launcher == "library":
         files[Path(PLUGIN_LIBRARY)] = Path(tensorrt.library_path())
+    plan.loras.write(scratch)  # First, since it may refuse one.
     copied = _copy(files, scratch)
     if weights in copied:
         plan.bundle.verify(bundle.WEIGHTS, copied[weights])

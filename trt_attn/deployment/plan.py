@@ -13,6 +13,7 @@ from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.backend import engine_limits
+from trt_attn.deployment.loras import Loras
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats import engines, repository
@@ -37,6 +38,7 @@ class Plan:
     pipeline: PipelineFiles | None
     instances: int
     archs: list[str]
+    loras: Loras
 
 
 def make_plan(
@@ -56,7 +58,14 @@ def make_plan(
     model, options = bundle.load_model(), bundle.manifest.options
     signature = Signature.of(bundle, model.graph)
 
-    backend = backend or ("python" if settings.runtime or cuda_graph or settings.cache_threshold else None)
+    loras = Loras.read(bundle, settings.lora or {}, pipeline)
+    needs_python = settings.runtime or cuda_graph or settings.cache_threshold or loras.inputs
+    backend = backend or ("python" if needs_python else None)
+    if loras.inputs and backend != "python":
+        raise InputError(
+            f"{bundle.path} has LoRA inputs, which the {backend} backend would need in every request. "
+            "Deploy to a new folder with --backend python, or export without --max-lora-rank."
+        )
     if cuda_graph and runtime not in (None, "tensorrt"):
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
@@ -80,7 +89,8 @@ def make_plan(
         inputs={name: wire[name] for name in signature.inputs},
         output=wire[OUTPUT],
         # A matrix product's bits may depend on the batch around a sample, which `deterministic` rules out.
-        batches=signature.batches and fewest == 1 < most and not options.deterministic,
+        # Two requests may want different LoRAs.
+        batches=signature.batches and fewest == 1 < most and not (options.deterministic or loras.inputs),
         dtype=options.dtype,
         config=bundle.manifest.source.config,
         patch=bundle.manifest.patch,
@@ -91,14 +101,20 @@ def make_plan(
         tensorrt=engine.config.version if engine else None,
         gpu=engine.config.gpu if engine else None,
         pipeline=(
-            PipelineConfig(class_name=pipeline.class_name, variant=pipeline.variant, max_steps=max_steps)
+            PipelineConfig(
+                class_name=pipeline.class_name,
+                variant=pipeline.variant,
+                max_steps=max_steps,
+                loras={name: loras.always_on.get(name) for name in loras.text_encoder},
+            )
             if pipeline
             else None
         ),
         sent_as_fp32=sent_as_fp32,
         settings=Settings(**settings.given()),
+        loras=list(loras.served) if loras.inputs else None,
     )
-    return Plan(bundle, model, deployment, limits, engine, pipeline, instances, archs)
+    return Plan(bundle, model, deployment, limits, engine, pipeline, instances, archs, loras)
 
 
 def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) -> None:

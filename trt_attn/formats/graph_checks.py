@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trt_attn.formats.manifest import Manifest, OpRecord, StageRecord
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
+from trt_attn.ops.nodes import LORA_PREFIX, fused_nodes, read_node, spec_of
 from trt_attn.quantization.nodes import CODES
 
 
@@ -22,8 +22,13 @@ def check_external_data(model: ir.Model, file: str, size: int) -> None:
 
 def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
     found = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
-    for name in manifest.inputs | found:
-        _expect(f"inputs.{name}", manifest.inputs.get(name, "missing"), "the graph", found.get(name, "no such input"))
+    stated, rank = dict(manifest.inputs), manifest.options.max_lora_rank
+    for stage in (each for each in manifest.stages if each.lora and rank):
+        size = sum(sum(slot.sizes(rank or 0)) for slot in stage.lora)
+        stated[LORA_PREFIX + stage.path] = TensorSpec(dtype=manifest.options.dtype, shape=[size])
+    for name in stated | found:
+        key = f"{name}, by stages and options.max_lora_rank," if name.startswith(LORA_PREFIX) else f"inputs.{name}"
+        _expect(key, stated.get(name, "missing"), "the graph", found.get(name, "no such input"))
     if not graph.outputs:
         raise ValueError("the graph has no output")
 

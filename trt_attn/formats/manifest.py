@@ -1,5 +1,6 @@
 """A bundle's manifest.json: where its model came from, what was asked of it, and where its layers lie in the graph."""
 
+import math
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -30,6 +31,7 @@ class MergedLora(Schema):
     path: SourcePath
     scale: float
     left_out: list[str] = []  # tensors that the model has no place for, one for each change
+    text_encoder_keys: NonNegativeInt = 0  # how many it has, which are not merged
 
 
 class Source(Schema):
@@ -69,6 +71,7 @@ class ExportOptions(Schema):
     controlnet: Annotated[str, BeforeValidator(_controlnet_text)] | None = None
     quantize: dict[str, str] = {}  # the format of every linear layer by its path, if any is quantised
     calibration_calls: NonNegativeInt = 0  # of the transformer, that the constant scales were measured on
+    max_lora_rank: PositiveInt | None = None
 
 
 class OpRecord(Schema):
@@ -118,6 +121,24 @@ class LinearRecord(Schema):
         return self
 
 
+class LoraSlot(Schema):
+    """The low-rank branch of one GEMM: `x @ down.T @ up + bias`.
+
+    Layers that are one GEMM have one branch too, with `up` block-diagonal, so that it ends in one product and one sum.
+    """
+
+    layers: dict[str, PositiveInt]  # the path and the rows of each linear layer in it, in order
+    columns: PositiveInt
+
+    def shapes(self, max_rank: int) -> list[tuple[int, ...]]:
+        """Of `down`, `up` and `bias`, which lie in that order. The rank is padded for the tensor cores' loads."""
+        rank, rows = -(-len(self.layers) * max_rank // 16) * 16, sum(self.layers.values())
+        return [(rank, self.columns), (rank, rows), (rows,)]
+
+    def sizes(self, max_rank: int) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes(max_rank)]
+
+
 class StageRecord(Schema):
     """A piece of the graph that can run alone. `inputs` and `outputs` map its own names to the graph's values."""
 
@@ -127,6 +148,7 @@ class StageRecord(Schema):
     outputs: dict[str, str] = {}
     ops: list[OpRecord]
     linears: list[LinearRecord] = []
+    lora: list[LoraSlot] = []  # what lies in the graph's input `lora/<path>`
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
@@ -17,6 +17,7 @@ TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
 CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
 BACKENDS = ("tensorrt", "onnxruntime", "python")
 PLUGIN_LIBRARY = "libtrt_attn_plugins.so"  # At the top, so that its flag holds for every version.
+LORA_NAME = r"[A-Za-z0-9_-]{1,64}"
 
 
 class Settings(Schema):
@@ -32,6 +33,7 @@ class Settings(Schema):
     cuda_graph: bool | None = None
     arch: list[str] | None = None
     cache_threshold: NonNegativeFloat | None = None  # With one above 0, `text_to_image` runs the transformer itself.
+    lora: dict[str, str] | None = None  # the file that each name was read from
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}
@@ -46,6 +48,8 @@ class PipelineConfig(Schema):
     class_name: Word = Field(validation_alias="class", serialization_alias="class")
     variant: Word | None
     max_steps: PositiveInt
+    # The text encoder's adapters in its `loras` folder. One with a scale is always on, since its other half was merged.
+    loras: dict[Annotated[str, Field(pattern=rf"^{LORA_NAME}(\+\d+)?$")], float | None] = {}
 
 
 class Deployment(Document):
@@ -70,6 +74,8 @@ class Deployment(Document):
     # The inputs and the output that are `dtype` inside the graph, but fp32 in requests.
     sent_as_fp32: list[str] = Field(validation_alias="widened", serialization_alias="widened")
     settings: Settings
+    # The names that a request may choose; None if the graph has no LoRA inputs.
+    loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -92,6 +98,10 @@ class Deployment(Document):
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls.from_file(folder / DEPLOYMENT, f"Remove {folder}, and deploy again.")
+
+
+def lora_file(version: Path, name: str) -> Path:
+    return version / "loras" / f"{name}.safetensors"
 
 
 def versions(model: Path) -> list[int]:

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trt_attn.errors import InputError
 from trt_attn.models.attention import FusedProcessor
+from trt_attn.models.naming import Names
 from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.sizes import Size
 
@@ -93,6 +94,8 @@ class Family(ABC):
     pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that run from a prompt alone, by class name
     # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
+    original_names: ClassVar[Names] = {}  # of its layers. The family's exporter has the table.
+    resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
     takes_controlnet: ClassVar[bool] = False
     makes_video: ClassVar[bool] = False
 
@@ -166,7 +169,7 @@ class Family(ABC):
                     if key == "scale" and each != 1:
                         raise InputError(
                             f"{name} sets the LoRA scale {each}, but a bundle's LoRAs are merged. "
-                            f"Leave it out, and export with --lora FILE:{each}."
+                            f"Leave it out, and export with --lora FILE:{each}; or export with --max-lora-rank."
                         )
                     if key != "scale" and each is not None:
                         raise InputError(f"The graph cannot honour {name}[{key!r}]. Leave it out.")

@@ -25,6 +25,7 @@ class Flux1(Family):
         )
     }
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"FluxAttnProcessor": FusedAttnProcessor}
+    resizable_input = "x_embedder.weight"
     takes_controlnet = True
 
     def residual_inputs(self, which: int, blocks: int) -> list[str]:

@@ -14,6 +14,7 @@ from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.registry import OPS
 
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
+LORA_PREFIX = "lora/"  # of an input's name, before its stage's path
 IR_VERSION = 11
 TENSORRT_DOMAIN = "trt"  # of the op that quantises activations to NVFP4
 
@@ -98,9 +99,14 @@ def new_model(graph: ir.Graph) -> ir.Model:
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="trt-attn")
 
 
+def lora_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Those that hold LoRAs' factors, which a runner keeps between calls."""
+    return [value for value in graph.inputs if str(value.name).startswith(LORA_PREFIX)]
+
+
 def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """The piece of the graph between those values, without the inputs that it does not read."""
-    graph = ir.convenience.extract(model.graph, inputs, outputs)
+    """The piece of the graph between those values. It has only the inputs that it reads, any LoRA inputs too."""
+    graph = ir.convenience.extract(model.graph, [*inputs, *lora_inputs(model.graph)], outputs)
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)
     return new_model(graph)

@@ -58,6 +58,9 @@ class StepCache:
     def reset(self) -> None:
         self._kept.named, self._kept.unnamed = {}, []
 
+    def reset_all_threads(self) -> None:
+        self._kept = _Trajectories()
+
     def run(self, feed: Feed, context: str | None, image_tokens: int | None) -> Tensor:
         """`image_tokens` is None where no block's stream has the text too."""
         try:

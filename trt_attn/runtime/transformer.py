@@ -18,6 +18,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
+from trt_attn.runtime.lora_methods import LoraMethods
 from trt_attn.runtime.step_cache import StepCache
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,10 @@ _USE_PYTORCH = "Use the PyTorch transformer for that."
 _HARMLESS_HOOKS = ("apply_group_offloading",)  # It moves weights, and there are none to move.
 # What pipelines and their users call to change a transformer.
 _REFUSED = {
-    **dict.fromkeys(("load_lora_adapter", "set_adapters", "fuse_lora", "add_adapter", "disable_lora"), _MERGE_LORA),
+    **dict.fromkeys(("fuse_lora", "add_adapter"), _MERGE_LORA),
     **dict.fromkeys(("_load_ip_adapter_weights", "fuse_qkv_projections"), _USE_PYTORCH),
     **dict.fromkeys(("set_attn_processor", "set_attention_backend", "enable_layerwise_casting"), _USE_PYTORCH),
-    **dict.fromkeys(
-        ("enable_parallelism", "load_state_dict", "enable_xformers_memory_efficient_attention"), _USE_PYTORCH
-    ),
+    **dict.fromkeys(("enable_parallelism", "enable_xformers_memory_efficient_attention"), _USE_PYTORCH),
     "save_pretrained": "Copy the bundle instead.",
 }
 _ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
@@ -42,7 +41,7 @@ class _CacheContext(threading.local):
     name: str | None = None
 
 
-class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
+class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
     It is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
@@ -55,6 +54,7 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         self._family, self._dtype, self._step = family, dtype, step
         self.step_cache: StepCache | None = None
         self._cache_context = _CacheContext()
+        self._lora_lock = threading.Lock()
         original = getattr(diffusers, self._family.class_name)
         self._forward_signature = inspect.signature(original.forward)
         defaults = {name: each.default for name, each in inspect.signature(original).parameters.items()}
@@ -82,12 +82,13 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         latents = arguments["hidden_states"]
         if torch.is_grad_enabled() and latents.requires_grad:
             raise InputError("hidden_states requires a gradient, but a bundle has none. Call it in torch.no_grad().")
-        feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
-        if self.step_cache:
-            image_tokens = self._step.check(feed).get("image_tokens")
-            sample = self.step_cache.run(feed, self._cache_context.name, image_tokens).to(latents.device)
-        else:
-            sample = self._step(feed).to(latents.device)
+        with self._with_loras(arguments):
+            feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
+            if self.step_cache:
+                image_tokens = self._step.check(feed).get("image_tokens")
+                sample = self.step_cache.run(feed, self._cache_context.name, image_tokens).to(latents.device)
+            else:
+                sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)
 
     @property
@@ -137,9 +138,6 @@ class Transformer(diffusers.ModelMixin, diffusers.ConfigMixin):
         except AttributeError:
             _refuse_hook_functions()
             raise
-
-    def unload_lora(self) -> None:
-        """None can have been loaded. Those that the export merged stay."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `to`, `half` and `cuda` comes through here. The backend stays where it is, and inputs go to it."""

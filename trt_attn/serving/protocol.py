@@ -11,6 +11,7 @@ REQUEST = {
     "guidance": TensorSpec(dtype="fp32", shape=[1]),
     "seed": TensorSpec(dtype="int64", shape=[1]),
 }
+LORA = {"lora": _BYTES}  # `NAME[:SCALE],...`, optional, for both models of a bundle with LoRA inputs
 RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"]}
 
 _NUMPY = {"bf16": "ml_dtypes.bfloat16", "fp16": "np.float16", "fp32": "np.float32", "bool": "bool"}

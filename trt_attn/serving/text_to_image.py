@@ -22,11 +22,14 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
+from trt_attn.lora import text_encoder
+from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import PIPELINES, family_for
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import python_backend
 from trt_attn.serving.image_generator import ImageGenerator
+from trt_attn.serving.loras import DeployedLoras, parse_choice
 from trt_attn.sizes import Size
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class _RemoteRunner(Runner):
         self.signature = Signature({name: specs[name] for name in deployment.inputs}, specs[OUTPUT])
         self.step = Step(f"Triton's {deployment.backend} backend", device, self.signature, self)
         self.wire, self.folder = deployment.inputs, folder
+        self.lora: dict[str, Tensor] = {}  # the request's choice, which goes with each step
         self.version, self.version_limits = 0, Limits.of_deployment(deployment.ranges, deployment.patch)
 
     def begin(self) -> None:
@@ -64,13 +68,15 @@ class _RemoteRunner(Runner):
             model_name=TRANSFORMER,
             model_version=self.version,
             inputs=python_backend.from_torch(
-                {name: x.to(dtypes.TORCH[self.wire[name].dtype]) for name, x in feed.items()}
+                {name: x.to(dtypes.TORCH[self.wire[name].dtype]) for name, x in feed.items()} | self.lora
             ),
             requested_output_names=[OUTPUT],
             preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
         if response.has_error():
             message = f"{TRANSFORMER} failed: {response.error().message()}"
+            if response.error().message().startswith("lora "):
+                raise InputError(response.error().message())
             raise RequirementError(message) if _ready(self.version) else _VersionUnloaded
         return {
             OUTPUT: python_backend.to_torch(triton.get_output_tensor_by_name(response, OUTPUT)).to(dtype, copy=True)
@@ -101,6 +107,10 @@ class TritonPythonModel(python_backend.Model):
         self.request: Any = None
         self.remote = None if threshold else _RemoteRunner(deployment, versions, device)
         step = self.remote.step if self.remote else self.open_step(versions / self.folder.name)
+        self.step, self.loras = (
+            step,
+            None if self.remote else DeployedLoras(versions / self.folder.name, deployment.loras or ()),
+        )
         transformer = Transformer(family_for(deployment.config), deployment.dtype, step)
         transformer.register_forward_pre_hook(self._stop_if_cancelled)
         if threshold:
@@ -112,6 +122,9 @@ class TritonPythonModel(python_backend.Model):
             variant=settings.variant,
             use_safetensors=True,
         )
+        for name in settings.loras:
+            TextEncoderLora.read(repository.lora_file(self.folder, name), settings.class_name).load_into(pipe, name)
+        self.always_on = {name: scale for name, scale in settings.loras.items() if scale is not None}
         self.pipe, self.max_steps = pipe.to(device), settings.max_steps
         # This also shows, at loading, whether the encoders and the VAE fit the graph.
         generator = ImageGenerator(self.pipe, self.limits, self.max_steps)
@@ -131,6 +144,15 @@ class TritonPythonModel(python_backend.Model):
         self.remote.begin()
         return self.remote.version_limits
 
+    def _choose_loras(self, text: Tensor | None) -> None:
+        """An instance makes one image at a time, and each step tells `transformer` its choice again."""
+        choice = parse_choice(text, self.deployment.loras or ())
+        text_encoder.activate(self.pipe, self.always_on | choice)
+        if self.remote:
+            self.remote.lora = {"lora": text} if choice and text is not None else {}
+        elif self.loras:
+            self.loras.apply(self.step, choice)
+
     def _stop_if_cancelled(self, *_: Any) -> None:
         if self.request is not None and self.request.is_cancelled():
             raise RequirementError("The client cancelled the request.")
@@ -139,6 +161,7 @@ class TritonPythonModel(python_backend.Model):
         try:
             inputs = python_backend.inputs_of(request)
             prompt = inputs.pop("prompt").numpy().tobytes()
+            self._choose_loras(inputs.pop("lora", None))
             numbers: dict[str, Any] = {name: x.item() for name, x in inputs.items()}
             while True:
                 generator = ImageGenerator(self.pipe, self._begin(request), self.max_steps)

@@ -10,6 +10,7 @@ from torch import Tensor
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.serving import python_backend
+from trt_attn.serving.loras import DeployedLoras, parse_choice
 
 Feed = dict[str, Tensor]
 
@@ -19,6 +20,7 @@ class TritonPythonModel(python_backend.Model):
         """This is `load` without the diffusers interface, since requests already hold the graph's inputs."""
         super().initialize(arguments)
         torch.set_num_threads(1)  # It only checks and copies here, and idle threads would spin beside the backend's.
+        self.loras = DeployedLoras(self.folder, self.deployment.loras or ())
         if not self.deployment.settings.cache_threshold:  # With one, text_to_image holds the weights.
             _ = self.step
 
@@ -30,15 +32,19 @@ class TritonPythonModel(python_backend.Model):
         """There are several requests only where Triton batches them. A bad one is left out of the batch."""
         responses: dict[int, Any] = {}
         batches: dict[object, dict[int, Feed]] = defaultdict(dict)
+        choices: dict[int, dict[str, float]] = {}
         for index, request in enumerate(requests):
             try:
-                feed = self._checked(python_backend.inputs_of(request))
+                inputs = python_backend.inputs_of(request)
+                choices[index] = parse_choice(inputs.pop("lora", None), self.loras.names)
+                feed = self._checked(inputs)
                 shapes = tuple(feed[name].shape[1:] for name in self.deployment.inputs)
-                batches[shapes if self.step.signature.batches else index][index] = feed
+                batches[shapes if self.deployment.batches else index][index] = feed
             except Exception as error:
                 responses[index] = python_backend.error_response(error)
         for batch in batches.values():
             try:
+                self.loras.apply(self.step, choices[min(batch)])  # With LoRAs, a batch is one request.
                 responses |= zip(batch, map(_response, self._run(list(batch.values()))), strict=True)
             except Exception as error:
                 responses |= {index: python_backend.error_response(error) for index in batch}

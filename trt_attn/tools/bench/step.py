@@ -178,7 +178,9 @@ def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
         baseline = outcome.output if baseline is None else baseline
         error = relative_error(outcome.output, baseline)
         difference = error if math.isfinite(error) else None
-        report.rows.append(Row(name, outcome.seconds, outcome.rounds, outcome.peak_bytes, difference))
+        report.rows.append(
+            Row(name, outcome.seconds, outcome.rounds, outcome.peak_bytes, difference, outcome.swap_seconds)
+        )
         report.notes += [f"{name}: {warning}" for warning in outcome.warnings]
     if not report.rows:
         raise RequirementError(f"Nothing could be timed. {' '.join(report.why_skipped())}")

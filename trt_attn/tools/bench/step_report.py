@@ -9,6 +9,7 @@ from rich.text import Text
 from trt_attn.sizes import Size
 
 TARGET_SPEEDUP, TARGET_SIZE = 1.10, Size(1024, 1024)
+TARGET_SWAP = 0.1  # seconds, on a GPU
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Row:
     rounds: int
     peak_bytes: int  # of GPU memory, or of resident memory on the CPU; with the weights
     difference: float | None  # the relative error of its output from the baseline's; None if that is not finite
+    swap_seconds: float | None = None  # to swap a LoRA of the bundle's largest rank on every linear layer
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class StepReport:
         yield from (Text(sentence, "dim") for sentence in self.why_skipped())
         yield from (Text(note, "yellow") for note in self.notes)
         yield self._table()
+        for name, seconds in ((row.name, row.swap_seconds) for row in self.rows if row.swap_seconds):
+            verdict = "met" if seconds <= TARGET_SWAP else "missed"
+            judged = "" if name == "ort-cpu" else f" The target is {1e3 * TARGET_SWAP:.0f} ms: {verdict}."
+            yield Text(f"On {name}, a LoRA swap takes {1e3 * seconds:,.1f} ms.{judged}")
         if target := self.target:
             outcome = {True: ("met", "green"), False: ("missed", "bold red"), None: ("not judged at this size", "dim")}
             yield Text.assemble(

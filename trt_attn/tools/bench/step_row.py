@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -22,7 +21,8 @@ from torch.utils._pytree import tree_map_only
 
 import trt_attn
 from trt_attn.backends import memory
-from trt_attn.backends.timing import wall_clock
+from trt_attn.backends.choice import BACKENDS
+from trt_attn.backends.timing import median_seconds, wall_clock
 from trt_attn.engine import OWN_ATTENTION
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -30,6 +30,7 @@ from trt_attn.exporter.pytorch_model import loaded_model
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
+from trt_attn.tools.bench.lora_swap import swapper
 from trt_attn.tools.bench.peak_memory import PeakMemory
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Measurement:
     peak_bytes: int
     output: Tensor
     warnings: list[str]
+    swap_seconds: float | None = None
 
 
 Outcome = Measurement | str  # or why there is none
@@ -127,11 +129,14 @@ def _measure(job: Job) -> Measurement:
         samples: list[float] = []
         while len(samples) < _MIN_ROUNDS or (len(samples) < _MAX_ROUNDS and sum(samples) < _SECONDS_TO_SPEND):
             samples.append(wall_clock(step))
+        swap_seconds = None
+        if job.name in BACKENDS and bundle.manifest.options.max_lora_rank:
+            swap_seconds = median_seconds({"swap": swapper(model._step)}, wall_clock, 5)["swap"]
     messages = [record.getMessage() for record in warnings.buffer if record.msg != OWN_ATTENTION]
-    return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages)
+    return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages, swap_seconds)
 
 
-def _load(job: Job, bundle: Bundle, family: Family) -> Callable[..., Any]:
+def _load(job: Job, bundle: Bundle, family: Family) -> Any:
     """What a pipeline would call, so our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
         backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED)

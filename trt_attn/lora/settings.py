@@ -1,21 +1,16 @@
 """PEFT's settings for an adapter. Each that changes its arithmetic is honoured or refused."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.tensor_files import Stored, parse_json, read_json
+from trt_attn.lora.source import Source
 
 _KINDS = ("LORA", "LOKR", "LOHA")
 _SAME_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
-_IN_HEADER = {"alpha": "lora_alpha", "network_alpha": "lora_alpha"}
-_IN_HEADER |= {name: name for name in ("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")}
 # PEFT's variants are all switched on by a `use_*` or a `*_config`, except for these.
 _OTHER_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
 _ACCEPTED = ("use_rslora", "use_dora", "use_effective_conv2d", "eva_config", "runtime_config", "megatron_config")
@@ -23,28 +18,15 @@ _ACCEPTED = ("use_rslora", "use_dora", "use_effective_conv2d", "eva_config", "ru
 
 @dataclass(frozen=True)
 class Settings:
-    path: Path
+    label: str  # of the adapter, for messages
     values: Mapping[str, Any]
     origin: str  # "diffusers" for its metadata, "peft" for adapter_config.json, "header" for plain entries, or ""
-
-    @classmethod
-    def read(cls, path: Path, metadata: Mapping[str, str]) -> Self:
-        beside = path.with_name("adapter_config.json")
-        if text := metadata.get("lora_adapter_metadata"):
-            stated = {key.removeprefix("transformer."): value for key, value in parse_json(text, path).items()}
-            settings = cls(path, {key: value for key, value in stated.items() if "." not in key}, "diffusers")
-        elif path.stem == "adapter_model" and beside.is_file():
-            settings = cls(path, read_json(beside), "peft")
-        else:
-            settings = cls(path, entries := _header_entries(path, metadata), "header" if entries else "")
-        settings._check()
-        return settings
 
     @property
     def alpha(self) -> Any:
         return self.values.get("lora_alpha", self.values.get("alpha"))
 
-    def strength(self, layer: str, rank: int | None, stored: Stored | None) -> float:
+    def strength(self, layer: str, rank: int | None, stored: Source | None) -> float:
         """Alpha over the rank, or 1 with no alpha. A LoKr of two whole factors has a rank only in PEFT."""
         if self.values.get("peft_type") == "LOKR":
             rank = self._number("rank", layer, self._for_layer("rank_pattern", layer, self.values.get("r", rank)))
@@ -62,44 +44,38 @@ class Settings:
             return next((value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)), default)
         except (AttributeError, re.error) as error:
             raise InputError(
-                f"The {setting} of {self.path} must map regular expressions to numbers. Correct it."
+                f"The {setting} of {self.label} must map regular expressions to numbers. Correct it."
             ) from error
 
     def _number(self, name: str, layer: str, value: Any) -> Any:
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise InputError(
-                f"The {name} of {layer} in {self.path} is {value}, expected a number. Download the LoRA again."
+                f"The {name} of {layer} in {self.label} is {value}, expected a number. Download the LoRA again."
             )
         return value
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         if (rslora := self.values.get("use_rslora")) not in (
             None,
             False,
             True,
         ):  # The text "false" would count as true.
-            raise InputError(f"The use_rslora of {self.path} is {rslora!r}; write true or false, without quotes.")
+            raise InputError(f"The use_rslora of {self.label} is {rslora!r}; write true or false, without quotes.")
         if (start := self.values.get("init_lora_weights")) not in _SAME_BASE:
             raise InputError(
-                f"The init_lora_weights of {self.path} is {start!r}, so it was trained against changed base weights. "
+                f"The init_lora_weights of {self.label} is {start!r}, so it was trained against changed base weights. "
                 "Make it a plain LoRA with PEFT's save_pretrained(..., path_initial_model_for_weight_conversion=...)."
             )
         for name, value in self.values.items():
             is_variant = name.startswith("use_") or name.endswith("_config") or name in _OTHER_VARIANTS
             if value and ((is_variant and name not in _ACCEPTED) or (name == "peft_type" and value not in _KINDS)):
                 raise InputError(
-                    f"The {name} of {self.path} is {value!r}, which cannot be merged here. "
+                    f"The {name} of {self.label} is {value!r}, which cannot be merged here. "
                     "Merge it with PEFT, and export the result."
                 )
 
 
-def _header_entries(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
-    entries: dict[str, Any] = {}
-    for key in sorted(_IN_HEADER.keys() & metadata.keys()):
-        value = metadata[key]
-        with suppress(ValueError):  # A word such as pissa stays text.
-            value = json.loads(value.lower() if value in ("True", "False", "None") else value)
-        if entries.setdefault(_IN_HEADER[key], value) != value:
-            raise InputError(f"The header of {path} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
-    return entries
+def transformers_share(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """diffusers' metadata has the settings of each of a pipeline's models, under that model's name."""
+    stated = {key.removeprefix("transformer."): value for key, value in metadata.items()}
+    return {key: value for key, value in stated.items() if "." not in key}

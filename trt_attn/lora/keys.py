@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.tensor_files import Stored
+from trt_attn.lora.source import Source
 
-Parts = dict[str, Stored]  # a layer's tensors, by their role
+Parts = dict[str, Source]  # a layer's tensors, by their role
 
 _TEXT_ENCODER = re.compile(r"(base_model\.model\.)?(lora_te\d*_|text_encoder|te\d*\.)")
 _PREFIX = re.compile(
@@ -43,7 +43,7 @@ def is_for_text_encoder(key: str) -> bool:
     return bool(_TEXT_ENCODER.match(key))
 
 
-def by_layer(tensors: Mapping[str, Stored]) -> dict[tuple[str, str], Parts]:
+def by_layer(tensors: Mapping[str, Source]) -> dict[tuple[str, str], Parts]:
     """The transformer's tensors, by the prefix and the layer that their keys name."""
     layers: dict[tuple[str, str], Parts] = defaultdict(dict)
     for key in sorted(key for key in tensors if not is_for_text_encoder(key)):

@@ -1,70 +1,46 @@
-"""Adapters' files, as updates to a model's tensors. Their factors are read only when those tensors are."""
+"""An adapter's tensors, as updates to a model's. Its factors are read only when an update is used."""
 
-import logging
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trt_attn.errors import InputError
-from trt_attn.exporter import naming
-from trt_attn.exporter.checkpoint.lora import keys
-from trt_attn.exporter.checkpoint.lora.changes import Change, changes_of
-from trt_attn.exporter.checkpoint.lora.settings import Settings
-from trt_attn.exporter.checkpoint.lora.updates import KohyaDora, Replacement, Spans, Update
-from trt_attn.exporter.checkpoint.tensor_files import read_header
-from trt_attn.exporter.families.base import FamilyExporter
-from trt_attn.formats.bundle import AnyPath
-
-log = logging.getLogger(__name__)
+from trt_attn.lora import keys
+from trt_attn.lora.changes import Change, changes_of
+from trt_attn.lora.settings import Settings
+from trt_attn.lora.source import Source
+from trt_attn.lora.updates import KohyaDora, Replacement, Spans, Update
+from trt_attn.models import Family, naming
 
 _SAME = 0.02  # the relative distance within which two copies of an update differ only by rounding
 
-LoraSpec = AnyPath | tuple[AnyPath, float]
-
-
-class Lora(NamedTuple):
-    path: Path
-    scale: float
-
-    @classmethod
-    def parse(cls, spec: LoraSpec) -> "Lora":
-        """`FILE`, `FILE:SCALE` or a pair of the two."""
-        name, scale = spec if isinstance(spec, tuple) else (spec, "1")
-        if not isinstance(spec, tuple) and not Path(spec).expanduser().exists() and ":" in str(spec):
-            name, _, scale = str(spec).rpartition(":")
-        if not (path := Path(name).expanduser()).is_file():
-            raise InputError(f"The LoRA {path} is not a file. Pass a .safetensors file, as FILE or FILE:SCALE.")
-        try:
-            number = float(scale)
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise InputError(f"Cannot read the scale {scale!r} of {path}; use a number, like {path.name}:0.8.")
-        return cls(path, number)
-
 
 class Adapter:
-    """What one file does to a model of that family, whose tensors have those shapes."""
+    """What it does to a model of that family, whose tensors have those shapes."""
 
-    def __init__(self, lora: Lora, family: FamilyExporter, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.lora, self._family, self._shapes = lora, family, shapes
+    def __init__(
+        self,
+        tensors: Mapping[str, Source],
+        settings: Settings,
+        family: Family,
+        shapes: Mapping[str, tuple[int, ...]],
+        scale: float = 1.0,
+    ) -> None:
+        self.settings, self._family, self.shapes, self._scale = settings, family, shapes, scale
         self._own = {naming.flat(layer): layer for layer in (name.removesuffix(".weight") for name in shapes)}
         self.updates: dict[str, list[Update]] = {}  # for each tensor
         self.left_out: list[str] = []  # what the model has no place for, by the file's names
-        tensors, metadata = read_header(lora.path)
-        self.settings, layers = Settings.read(lora.path, metadata), keys.by_layer(tensors)
+        layers = keys.by_layer(tensors)
         self.roles = {role for parts in layers.values() for role in parts}
         self.text_encoder_keys = sorted(filter(keys.is_for_text_encoder, tensors))
         if not self.roles - {"weight", "bias"}:
-            raise InputError(f"{lora.path} has nothing for the transformer. Leave it out, or pass another LoRA.")
+            raise InputError(f"{settings.label} has nothing for the transformer. Leave it out, or pass another LoRA.")
         unfit = [parts for (_, layer), parts in layers.items() if not self._add_layer(layer, parts)]
         if 2 * len(unfit) >= len(layers):
             raise InputError(
                 f"{next(iter(unfit[0].values()))} matches no linear layer of this model; only "
                 f"{len(layers) - len(unfit)} of the file's {len(layers)} layers do. Use a LoRA that was trained for it."
             )
-        self._report(has_pefts_names=any(prefix.startswith("base_model") for prefix, _ in layers))
 
     def _add_layer(self, layer: str, parts: keys.Parts) -> bool:
         """Returns whether any of it fits."""
@@ -92,15 +68,15 @@ class Adapter:
 
     def _tensor_of(self, layer: str, is_bias: bool) -> str:
         """A table of modulations is a tensor of its block, with no suffix."""
-        return f"{layer}.bias" if is_bias else layer if layer in self._shapes else f"{layer}.weight"
+        return f"{layer}.bias" if is_bias else layer if layer in self.shapes else f"{layer}.weight"
 
     def _spans(self, change: Change, names: Mapping[str, naming.Rows]) -> dict[str, Spans]:
         """Each tensor's rows of the delta, or nothing if it has no place. Blocks of other sizes are no sibling's."""
-        if not names or not names.keys() <= self._shapes.keys():
+        if not names or not names.keys() <= self.shapes.keys():
             return {}
         (height, width), spans = change.delta.shape, dict[str, Spans]()
         for name, shares in names.items():
-            rows, *rest = self._shapes[name]
+            rows, *rest = self.shapes[name]
             spans[name] = [(int(start * height), int(stop * height)) for start, stop in shares]
             any_width = name == self._family.resizable_input and change.kind is not Replacement
             if sum(stop - start for start, stop in shares) * height != rows or not (
@@ -116,7 +92,7 @@ class Adapter:
 
     def _update(self, change: Change, layer: str, name: str, spans: Mapping[str, Spans]) -> Update:
         (height, width), extra = change.delta.shape, list[Any]()
-        columns = max(width, math.prod(self._shapes[name][1:]))
+        columns = max(width, math.prod(self.shapes[name][1:]))
         strength = self.settings.strength(layer, change.factors.rank, change.alpha) if change.factors else 1.0
         if magnitudes := change.magnitudes:
             # LyCORIS stores the columns' lengths as one row.
@@ -127,28 +103,7 @@ class Adapter:
                     f"{[height, columns]}. Download the LoRA again."
                 )
             extra = [magnitudes, spans if by_column else None] if change.kind is KohyaDora else [magnitudes]
-        return change.kind(change.origin, change.delta, spans[name], columns, strength, self.lora.scale, *extra)
-
-    def _report(self, has_pefts_names: bool) -> None:
-        name, stated = self.lora.path.name, self.settings.alpha
-        alpha = "its own alphas" if "alpha" in self.roles else "no alpha" if stated is None else f"alpha {stated}"
-        log.info("Merging %s into %d tensors, at scale %g, with %s.", name, len(self.updates), self.lora.scale, alpha)
-        if alpha == "no alpha" and has_pefts_names:
-            log.warning(
-                "%s has PEFT's names but no alpha, so alpha is taken to equal the rank. An adapter_config.json applies "
-                "only to the adapter_model.safetensors beside it.",
-                name,
-            )
-        if self.left_out:
-            log.warning(
-                "This model has no place for %d changes in %s, such as %s. The manifest lists them as left out.",
-                *(len(self.left_out), name, self.left_out[0]),
-            )
-        if self.text_encoder_keys:
-            log.warning(
-                "%d tensors of %s are for a text encoder, such as %s, and were not applied.",
-                *(len(self.text_encoder_keys), name, self.text_encoder_keys[0]),
-            )
+        return change.kind(change.origin, change.delta, spans[name], columns, strength, self._scale, *extra)
 
 
 def _agree(first: list[Update], second: list[Update]) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trt_attn.exporter.checkpoint.lora.deltas import Delta, matrix
-from trt_attn.exporter.checkpoint.tensor_files import Stored
+from trt_attn.lora.deltas import Delta, matrix
+from trt_attn.lora.source import Source
 
 Spans = Sequence[tuple[int, int]]  # the rows of a delta that are one tensor's, in that tensor's order
 # From some rows with the earlier updates merged, the same rows without them, and their place, to the new rows.
@@ -23,7 +23,7 @@ def row_numbers(spans: Spans) -> Tensor:
 class Update:
     """Adds `scale * strength * delta`."""
 
-    origin: Stored  # one of its tensors, for messages
+    origin: Source  # one of its tensors, for messages
     delta: Delta
     spans: Spans
     columns: int  # of the tensor. A narrower delta leaves the last ones as they are.
@@ -57,7 +57,7 @@ class Replacement(Update):
 class PeftDora(Update):
     """Each row gets a learned length. The user's scale is inside the direction, as in PEFT."""
 
-    magnitudes: Stored
+    magnitudes: Source
 
     def start(self, read_base: BaseReader) -> Merge:
         changes, magnitudes = self.changes(), matrix(self.magnitudes).view(-1, 1)[row_numbers(self.spans)]
@@ -73,7 +73,7 @@ class PeftDora(Update):
 class KohyaDora(Update):
     """Each row, or each column, gets a learned length. The user's scale blends that with the base, as in ComfyUI."""
 
-    magnitudes: Stored
+    magnitudes: Source
     columns_across: Mapping[str, Spans] | None  # for lengths of columns, the tensors that the packed layer became
 
     def start(self, read_base: BaseReader) -> Merge:

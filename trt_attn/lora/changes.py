@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.lora.deltas import Delta, Whole, factorised
-from trt_attn.exporter.checkpoint.lora.keys import Parts
-from trt_attn.exporter.checkpoint.lora.updates import KohyaDora, PeftDora, Replacement, Update
-from trt_attn.exporter.checkpoint.tensor_files import Stored
+from trt_attn.lora.deltas import Delta, Whole, factorised
+from trt_attn.lora.keys import Parts
+from trt_attn.lora.source import Source
+from trt_attn.lora.updates import KohyaDora, PeftDora, Replacement, Update
 
 _DORAS: dict[str, type[Update]] = {"lora_magnitude_vector": PeftDora, "dora_scale": KohyaDora}
 
@@ -15,12 +15,12 @@ _DORAS: dict[str, type[Update]] = {"lora_magnitude_vector": PeftDora, "dora_scal
 @dataclass(frozen=True)
 class Change:
     kind: type[Update]
-    origin: Stored  # one of its tensors, for messages
+    origin: Source  # one of its tensors, for messages
     delta: Delta
     to_bias: bool = False
     factors: Delta | None = None  # Their alpha and rank scale it. Whole differences have neither.
-    alpha: Stored | None = None
-    magnitudes: Stored | None = None
+    alpha: Source | None = None
+    magnitudes: Source | None = None
 
 
 def changes_of(layer: Parts) -> Iterator[Change]:

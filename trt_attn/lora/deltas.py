@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.lora.keys import Parts
-from trt_attn.exporter.checkpoint.tensor_files import Stored
+from trt_attn.lora.keys import Parts
+from trt_attn.lora.source import Source
 
 RowReader = Callable[[Tensor], Tensor]  # from row numbers to those rows, in fp32
 
@@ -29,7 +29,7 @@ class Delta(ABC):
 
 @dataclass
 class Whole(Delta):
-    stored: Stored
+    stored: Source
 
     def __post_init__(self) -> None:
         self.stored.check_dtype()
@@ -48,8 +48,8 @@ class Whole(Delta):
 
 @dataclass
 class LowRank(Delta):
-    up: Stored
-    down: Stored
+    up: Source
+    down: Source
 
     def __post_init__(self) -> None:
         (_, self.rank), (inner, _) = Whole(self.up).shape, Whole(self.down).shape
@@ -109,7 +109,7 @@ def factorised(parts: Parts) -> Delta | None:
     """The layer's LoRA, LoKr or LoHa. Its tensors are taken out of `parts`."""
     example = next(iter(parts.values()))
 
-    def take(role: str) -> Stored:
+    def take(role: str) -> Source:
         if role not in parts:
             raise InputError(f"{example} has no {role} tensor beside it. Download the LoRA again.")
         return parts.pop(role)
@@ -126,7 +126,7 @@ def factorised(parts: Parts) -> Delta | None:
     return None
 
 
-def matrix(stored: Stored) -> Tensor:
+def matrix(stored: Source) -> Tensor:
     if not (values := stored.read().float()).isfinite().all():
         raise InputError(f"{stored} holds NaN or Inf. Download the LoRA again.")
     return values.view(len(values), -1)

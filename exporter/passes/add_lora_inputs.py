@@ -1,0 +1,57 @@
+"""Gives every linear layer a low-rank branch, whose factors are inputs of the graph."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+
+import onnx_ir as ir
+from torch import nn
+
+from trt_attn.exporter.assembly import Assembly
+from trt_attn.formats.manifest import LoraSlot
+from trt_attn.ops.nodes import LORA_PREFIX
+from trt_attn.quantization.nodes import TypedWriter
+
+
+def add_lora_inputs(assembly: Assembly, model: nn.Module, dtype: ir.DataType, max_rank: int) -> None:
+    """It leaves each layer's own product as it is, so that can be quantised afterwards."""
+    graph = assembly.model.graph
+    linears = {f"{path}.weight": each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
+    for index, stage in enumerate(assembly.stages):
+        weights = assembly.weights[stage.path].items()
+        if not (slots := {value: _slot(keys, linears) for value, keys in weights if keys[0] in linears}):
+            continue
+        edges = list(accumulate((size for slot in slots.values() for size in slot.sizes(max_rank)), initial=0))
+        graph.inputs.append(packed := ir.val(LORA_PREFIX + stage.path, dtype, [edges[-1]]))
+        spans = pairwise(edges)
+        for weight, slot in slots.items():
+            _add_branch(graph, weight, packed, [(next(spans), shape) for shape in slot.shapes(max_rank)])
+        assembly.stages[index] = stage.model_copy(update={"lora": list(slots.values())})
+
+
+def _slot(keys: Sequence[str], linears: Mapping[str, nn.Linear]) -> LoraSlot:
+    layers = {key.removesuffix(".weight"): linears[key].out_features for key in keys}
+    return LoraSlot(layers=layers, columns=linears[keys[0]].in_features)
+
+
+def _add_branch(
+    graph: ir.Graph, weight: ir.Value, packed: ir.Value, places: Sequence[tuple[tuple[int, int], Sequence[int]]]
+) -> None:
+    """`places` has the span in `packed`, and the shape, of each of the branch's tensors."""
+    (reader,) = weight.consumers()
+    (product,) = reader.outputs[0].consumers() if reader.op_type == "Transpose" else (reader,)
+    x, base = product.inputs[0], product.outputs[0]
+    assert x is not None and x.dtype is not None
+    g = TypedWriter(f"{product.name}/lora")
+
+    down, up, bias = (
+        g.cast(g("Reshape", g("Slice", packed, [start], [stop]), list(shape)), x.dtype)
+        for (start, stop), shape in places
+    )
+    change = g("Add", g("MatMul", g("MatMul", x, g("Transpose", down, perm=[1, 0])), up), bias)
+    total = g("Add", change, change)
+    base.replace_all_uses_with(total, replace_graph_outputs=True)
+    g.nodes[-1].replace_input_with(0, base)
+    graph.insert_after(product, g.nodes)
+    # The manifest may name the layer's output.
+    name, base.name = base.name, f"{base.name}/base"
+    total.name, total.shape = name, base.shape

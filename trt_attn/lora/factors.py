@@ -1,0 +1,89 @@
+"""An adapter as low-rank factors of linear layers, which is what a graph's LoRA inputs can take."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.deltas import LowRank, Whole, matrix
+from trt_attn.lora.source import Source
+from trt_attn.lora.updates import Update, row_numbers
+
+_MERGE = "Merge it instead: trt-attn export SOURCE -o DIR --lora FILE"
+
+
+class LayerFactors(NamedTuple):
+    """They add `strength * up @ down` to the weight."""
+
+    up: Tensor
+    down: Tensor
+    strength: Tensor  # one fp32 number
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """By each layer's path, on the CPU, in the dtype that they came in."""
+
+    weights: dict[str, LayerFactors]
+    biases: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, adapter: Adapter, layers: Collection[str]) -> Self:
+        """Raises InputError if it changes anything but those layers, or is not low-rank."""
+        weights, biases = {}, dict[str, Tensor]()
+        for name, updates in adapter.updates.items():
+            layer, _, part = name.rpartition(".")
+            updates = [each for each in updates if not _is_zero(each)]
+            for update in updates:
+                is_low_rank = part == "bias" or (isinstance(update.delta, LowRank) and len(updates) == 1)
+                if type(update) is not Update or not is_low_rank or layer not in layers:
+                    raise InputError(f"{update.origin} is not a plain low-rank change of a linear layer. {_MERGE}")
+                if part == "bias":
+                    biases[layer] = biases.get(layer, 0) + update.changes()(slice(None)).flatten()
+                elif update.columns > adapter.shapes[name][1]:
+                    raise InputError(f"{update.origin} widens the model's input to {update.columns} channels. {_MERGE}")
+                elif isinstance(delta := update.delta, LowRank):
+                    up, down = _checked(delta.up)[row_numbers(update.spans)], _checked(delta.down).clone()
+                    weights[layer] = LayerFactors(up, down, torch.tensor(update.strength))
+        return cls(weights, biases)
+
+    @cached_property
+    def largest(self) -> float:
+        """The magnitude that a scale multiplies."""
+        ups = (abs(float(each.strength)) * float(each.up.float().abs().max()) for each in self.weights.values())
+        return max([0.0, *ups, *(float(each.abs().max()) for each in self.biases.values())])
+
+    def save(self, path: Path) -> None:
+        safetensors.torch.save_file(dict(self._tensors()), path)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            tensors = safetensors.torch.load_file(path)
+            layers = [key.removesuffix(".up") for key in tensors if key.endswith(".up")]
+            weights = {x: LayerFactors(*(tensors[f"{x}.{part}"] for part in LayerFactors._fields)) for x in layers}
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Deploy again.") from error
+        return cls(weights, {key.removesuffix(".bias"): x for key, x in tensors.items() if key.endswith(".bias")})
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for layer, factors in self.weights.items():
+            yield from ((f"{layer}.{part}", x) for part, x in factors._asdict().items())
+        yield from ((f"{layer}.bias", x) for layer, x in self.biases.items())
+
+
+def _checked(source: Source) -> Tensor:
+    matrix(source)  # It refuses NaN.
+    return source.read().flatten(1)
+
+
+def _is_zero(update: Update) -> bool:
+    """Extracted LoRAs have a whole difference for every norm, even those that training did not change."""
+    return type(update) is Update and isinstance(update.delta, Whole) and not matrix(update.delta.stored).any()

@@ -1,0 +1,81 @@
+"""A graph's LoRA inputs: one flat tensor for each stage, which holds the factors of all its linear layers.
+
+Their shapes never change, so a swap only overwrites them. Zeros give the base model.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.formats.manifest import LoraSlot, Manifest
+from trt_attn.lora.factors import Factors
+from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import LORA_PREFIX, lora_inputs, spec_of
+
+Selection = Sequence[tuple[Factors, float]]  # the adapters that are on, with their scales
+
+
+def zeros_for(graph: ir.Graph) -> dict[str, Tensor]:
+    specs = {str(value.name): spec_of(value) for value in lora_inputs(graph)}
+    return {name: torch.zeros(int(shape[0]), dtype=dtypes.TORCH[dtype]) for name, (dtype, shape) in specs.items()}
+
+
+@dataclass(frozen=True)
+class LoraInputs:
+    slots: dict[str, list[LoraSlot]]  # for each input
+    max_rank: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "LoraInputs | None":
+        if not (max_rank := manifest.options.max_lora_rank):
+            return None
+        slots = {LORA_PREFIX + stage.path: stage.lora for stage in manifest.stages if stage.lora}
+        return cls(slots, max_rank, dtypes.TORCH[manifest.options.dtype])
+
+    @property
+    def layers(self) -> set[str]:
+        return {layer for slots in self.slots.values() for slot in slots for layer in slot.layers}
+
+    def check(self, selection: Selection, what: str) -> None:
+        """Raises InputError if those adapters, which `what` names, do not fit together."""
+        ranks, largest = Counter[str](), torch.finfo(self.dtype).max
+        for factors, scale in selection:
+            for layer, own in factors.weights.items():
+                ranks[layer] += len(own.down)
+            if abs(scale) * factors.largest > largest:
+                raise InputError(
+                    f"{what} would overflow {dtypes.name_of(self.dtype)} at the scale {scale:g}. Lower it."
+                )
+        for layer, rank in ranks.most_common(1):
+            if rank > self.max_rank:
+                raise InputError(
+                    f"{what} would need rank {rank} in {layer}, but the bundle takes {self.max_rank}. "
+                    f"Use fewer at once, or export with --max-lora-rank {rank}."
+                )
+
+    def packed(self, selection: Selection, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """One input at a time, so that a swap takes little more memory than the inputs themselves."""
+        for name, slots in self.slots.items():
+            sizes = [size for slot in slots for size in slot.sizes(self.max_rank)]
+            parts = iter((packed := torch.zeros(sum(sizes), dtype=self.dtype, device=device)).split(sizes))
+            for slot in slots:
+                self._fill(slot, selection, *(next(parts).view(shape) for shape in slot.shapes(self.max_rank)))
+            yield name, packed
+
+    def _fill(self, slot: LoraSlot, selection: Selection, down: Tensor, up: Tensor, bias: Tensor) -> None:
+        row = 0
+        for index, (layer, height) in enumerate(slot.layers.items()):
+            rows, used = slice(row, row := row + height), index * self.max_rank
+            for factors, scale in selection:
+                if own := factors.weights.get(layer):
+                    ranks = slice(used, used := used + len(own.down))
+                    down[ranks, : own.down.shape[1]] = own.down.to(down.device)
+                    up[ranks, rows] = own.up.to(up.device).float().T * (scale * float(own.strength))
+            if biases := [scale * factors.biases[layer] for factors, scale in selection if layer in factors.biases]:
+                bias[rows] = torch.stack(biases).sum(0).to(bias.device)

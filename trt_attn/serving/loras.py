@@ -1,0 +1,51 @@
+"""The LoRAs that a version was deployed with, and a request's choice among them.
+
+Each refusal starts with `lora`, by which `text_to_image` knows it: Triton drops the error's code between models.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from trt_attn.backends.step import Step
+from trt_attn.errors import InputError
+from trt_attn.formats.repository import lora_file
+from trt_attn.lora.factors import Factors
+
+_MAX_BYTES = 4096
+
+
+def parse_choice(text: Tensor | None, deployed: Sequence[str]) -> dict[str, float]:
+    """From `NAME[:SCALE],...` as bytes. The order is the deployment's, so that it cannot change the result's bits."""
+    if text is not None and text.numel() > _MAX_BYTES:
+        raise InputError(f"lora has {text.numel():,} bytes; the limit is {_MAX_BYTES:,}.")
+    words, chosen = "" if text is None else text.numpy().tobytes().decode(errors="replace"), dict[str, float]()
+    for word in words.split(",") if words.strip() else ():
+        name, has_scale, scale = map(str.strip, word.partition(":"))
+        if name not in deployed or name in chosen:
+            problem = "twice" if name in chosen else f"but this version has {', '.join(deployed) or 'none'}"
+            raise InputError(f"lora names {name[:80]!r}, {problem}. Write it as NAME[:SCALE],NAME[:SCALE].")
+        try:
+            chosen[name] = float(scale) if has_scale else 1.0
+        except ValueError:
+            chosen[name] = math.nan
+        if not math.isfinite(chosen[name]):
+            raise InputError(f"lora gives {name} the scale {scale[:80]!r}; use a number, like {name}:0.8.")
+    return {name: chosen[name] for name in deployed if chosen.get(name)}
+
+
+class DeployedLoras:
+    """Their factors stay with the step, so a request carries only names and scales."""
+
+    def __init__(self, version: Path, names: Sequence[str]) -> None:
+        """`version` is a folder of `transformer`."""
+        self.names = names
+        self._factors = {name: Factors.read(lora_file(version, name)) for name in names}
+
+    def apply(self, step: Step, choice: dict[str, float]) -> None:
+        if step.lora_inputs:
+            selection = [(self._factors[name], scale) for name, scale in choice.items()]
+            step.lora_inputs.check(selection, f"lora {' with '.join(choice)}")
+            step.set_loras(selection)
