@@ -99,7 +99,8 @@ class Bundle:
                 if not self.manifest.options.portable:
                     count_fusions(model.graph, self.manifest.expected_ops())
                 graph_checks.check_inputs(self.manifest, model.graph)
-                graph_checks.check_stages(self.manifest, model.graph)
+                if self.manifest.source.family:  # A module's one stage only lists its ops.
+                    graph_checks.check_stages(self.manifest, model.graph)
                 if self.manifest.source.family is not None:  # A module's tensors may have any name.
                     graph_checks.check_linears(self.manifest, model.graph)
                 if self.strict:
