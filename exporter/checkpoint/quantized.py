@@ -72,12 +72,14 @@ class Quantized(Stored):
 
     def _with_scales(self, codes: Tensor, input_scale: float | None) -> QuantizedWeight:
         smoothing = self.beside.get("pre_quant_scale")
+        scales = self._block_scales() if self.format == "nvfp4" else self._row_scales()
+        codes, scales, overall = _without_zero_scales(codes, scales, self._number("weight_scale_2"))
         try:
             return QuantizedWeight(
                 self.format,
                 codes << 4 | codes >> 4 if self.tiled else codes,
-                self._block_scales() if self.format == "nvfp4" else self._row_scales(),
-                self._number("weight_scale_2"),
+                scales,
+                overall,
                 None if input_scale == 1 else input_scale,  # ComfyUI's converters write 1 where they measured none.
                 smoothing.read().float().flatten() if smoothing else None,
                 self.rotation,
@@ -105,6 +107,15 @@ class Quantized(Stored):
         if (stored := self.beside.get(word)) and math.prod(stored.shape) != 1:
             raise InputError(f"{stored} has shape {list(stored.shape)}, expected one number. {_ADVICE}")
         return stored.read().item() if stored else None
+
+
+def _without_zero_scales(codes: Tensor, scales: Tensor, overall: float | None) -> tuple[Tensor, Tensor, float | None]:
+    """A weight of zeros gets a scale of zero, which TensorRT refuses. ModelOpt also divides by it, and stores NaN."""
+    if overall == 0 and scales.float().isnan().all():
+        return torch.zeros_like(codes), torch.ones_like(scales), 1.0
+    if scales.dtype == torch.float32 and not (live := scales != 0).all():
+        return (codes.view(torch.uint8) * live.reshape(-1, 1)).view(codes.dtype), scales.where(live, 1), overall
+    return codes, scales, overall
 
 
 def refuse_other_layouts(tensors: Mapping[str, Stored]) -> None:

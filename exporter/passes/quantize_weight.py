@@ -16,6 +16,7 @@ SMOOTHED = ("int8",)  # The others scale each value or each block, and their ima
 _MIGRATION = 0.5  # the share of the activations' range that smoothing moves into the weight
 _CHANNEL_RANGE = 2.0**-10  # A channel that was quieter than this in calibration must not be amplified further.
 _OVERSAMPLING, _ITERATIONS = 16, 2
+_CANCELLATION = 2.0**-16  # of a row's amax: fp32's error in a weight that its LoRA nearly cancels
 _DOWN_SCALE = 2.0**-4  # Its product sums all of a token's channels, which must not overflow fp16.
 
 
@@ -50,17 +51,48 @@ def quantize_rest(rows: Rows, format: str, smoothing: Tensor | None, low_rank: L
     """Quantise what the branch leaves of the weight. The result is the same on every machine."""
 
     def rest() -> Iterator[Tensor]:
-        done = 0
-        for chunk in rows:
-            if low_rank:  # In fp32 the order of the sum would show.
-                up, down = low_rank.up[done : done + len(chunk)].double(), low_rank.down.double()
-                chunk = torch.addmm(chunk.double(), up, down, alpha=-1).float()
-            done += len(chunk)
-            yield chunk if smoothing is None else chunk / smoothing
+        return (each for _, each in _with_rest(rows, smoothing, low_rank))
 
     amax = torch.stack([chunk.abs().max() for chunk in rest()]).max() if format == "nvfp4" else None
     weight = QuantizedWeight.cat([QuantizedWeight.quantize(chunk, format, amax) for chunk in rest()])
     return QuantizedLinear(replace(weight, pre_quant_scale=smoothing), rows.dtype, low_rank)
+
+
+def follows_from(rows: Rows, linear: QuantizedLinear) -> bool:
+    """Whether `quantize_rest` could give those codes and scales, if each weight were off by its last bit at most.
+
+    Every rounding is monotonic, so each must lie between what the two ends of that range give.
+    """
+    weight, smoothing, done = linear.weight, linear.weight.pre_quant_scale, 0
+    largest = torch.zeros(2)
+    for plain, rest in _with_rest(rows, smoothing, linear.low_rank):
+        own = weight.rows(done, done := done + len(plain))
+        slack = plain.abs() * torch.finfo(rows.dtype).eps + plain.abs().amax(1, keepdim=True) * _CANCELLATION
+        slack = slack if smoothing is None else slack / smoothing
+        sizes = (rest.abs() - slack).clamp(min=0), rest.abs() + slack
+        largest = torch.maximum(largest, torch.stack([each.max() for each in sizes]))
+        scales = (numbers.weight_scales(each, own.format, own.global_scale).float() for each in sizes)
+        values = (own.with_values(rest + each).scaled_codes() for each in (-slack, slack))
+        if not (_between(own.scales.float(), *scales) and _between(own.scaled_codes(), *values)):
+            return False
+    overall = weight.global_scale
+    return overall is None or _between(torch.tensor(overall), *numbers.scale_for(largest, weight.format))
+
+
+def _between(x: Tensor, low: Tensor, high: Tensor) -> bool:
+    return bool(((low <= x) & (x <= high)).all())
+
+
+def _with_rest(rows: Rows, smoothing: Tensor | None, low_rank: LowRank | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each run of rows, and what of it is left to quantise."""
+    done = 0
+    for chunk in rows:
+        rest = chunk
+        if low_rank:  # In fp32 the order of the sum would show.
+            up, down = low_rank.up[done : done + len(chunk)].double(), low_rank.down.double()
+            rest = torch.addmm(chunk.double(), up, down, alpha=-1).float()
+        done += len(chunk)
+        yield chunk, rest if smoothing is None else rest / smoothing
 
 
 def stored_weight(checkpoint: Checkpoint, layer: str, format: str) -> QuantizedWeight | None:
@@ -72,10 +104,6 @@ def stored_weight(checkpoint: Checkpoint, layer: str, format: str) -> QuantizedW
     has_nan = format == "fp8" and (weight.codes.view(torch.uint8) & 0x7F).max() == 0x7F
     if has_nan or not all(x is None or x.isfinite().all() for x in (scales, smoothing)) or (scales < 0).any():
         raise InputError(f"{name} in {checkpoint.path} holds NaN, Inf or a negative scale. Download it again.")
-    if format != "nvfp4" and not scales.all():  # TensorRT refuses a scale of zero, so the row's codes say zero instead.
-        live = weight.row_scales() > 0
-        codes = (weight.codes.view(torch.uint8) * live[:, None]).view(weight.codes.dtype)
-        return replace(weight, codes=codes, scales=weight.row_scales().where(live, 1))
     return weight
 
 

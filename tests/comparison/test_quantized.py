@@ -62,6 +62,14 @@ def test_a_wrong_code_or_scale_fails_and_names_its_layer(quantized, tmp_path, te
     assert (failure.kind, failure.output) == ("weights", f"{layer}.weight") and layer in report.remedy
 
 
+def test_a_merge_that_is_wrong_by_less_than_the_rounding_fails(quantized):
+    """A LoRA that is 1% too strong moves these weights by 0.6%, and FP8 rounds them by 2.6%."""
+    bundle, block = quantized("fp8"), "single_transformer_blocks.0"
+    report = compare(bundle.path, lora=[(bundle.source / "lora.bin", 1.01)], layers=block)
+    failure = next(each for each in report.layers if not each.passed)
+    assert (failure.path, failure.kind) == (block, "weights") and "--lora" in report.remedy
+
+
 def test_activations_that_are_scaled_wrongly_fail_and_name_their_layer(quantized, tmp_path):
     """The scale is 20% off on both sides of the rounding, so only the codes differ. The block's check misses that."""
     folder = shutil.copytree(quantized("nvfp4").path, tmp_path / "bundle")

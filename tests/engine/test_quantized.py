@@ -54,6 +54,11 @@ def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, arch
         builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=[arch], linears=[record])
 
 
+def test_a_masked_attention_too_small_for_tensorrts_kernel_builds_with_a_warning(copy, caplog):
+    trt_attn.build(copy("nvfp4"), arch="sm_120", size="64..128", text_tokens="1..8")
+    assert "no fused attention kernel" in caplog.text and "14 in nvfp4" in caplog.text
+
+
 def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):
     """With its activations left in 16 bits, the weight is widened in the kernel."""
     model = ir.load((folder := copy("int8")) / "model.onnx")

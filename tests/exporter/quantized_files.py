@@ -100,6 +100,7 @@ def write_modelopt(folder, recipe, **options):
     inputs = family_for({"_class_name": type(model).__name__, **model.config}).example_inputs(
         Size(32, 32), 1, 4, torch.Generator().manual_seed(0)
     )
+    model.time_text_embed.guidance_embedder.linear_2.weight.zero_()  # ModelOpt stores 0 / 0 for it.
     original = {key: x.clone() for key, x in model.state_dict().items()}
     mtq.quantize(model, getattr(mtq, recipe), lambda each: each(**inputs))
     export_hf_checkpoint(model, export_dir=folder, **options)

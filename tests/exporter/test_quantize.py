@@ -2,7 +2,6 @@
 
 import shutil
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -151,6 +150,7 @@ def test_a_checkpoints_own_codes_and_scales_pass_through(tmp_path):
     assert bundle.manifest.formats() == ["fp8", "int8", "nvfp4"]
     report = trt_attn.compare(bundle.path, size=32, layers="single_*.0")
     assert report.passed and any(each.view == "determinism" for each in report.layers)
+    assert any("is itself quantised" in note for note in report.notes)
 
     save_file(lora_for({TO_Q: (256, 256)}, ""), lora := tmp_path / "lora.safetensors")
     with pytest.raises(TrtAttnError, match="to_q is already fp8 in the checkpoint, so rounding it again would lose"):
@@ -167,16 +167,33 @@ def test_a_plain_cast_keeps_the_sensitive_layers_wide_and_another_format_warns(t
     assert "rounded a second time" in caplog.text
 
 
-def test_a_stored_scale_of_zero_is_made_positive_and_nan_is_refused():
-    class Stored:
-        path, stored_format, stored_quantized = "file", lambda *_: "fp8", lambda *_: weight
+def test_a_stored_scale_of_zero_is_made_positive_and_nan_is_refused(tmp_path):
+    def stored(codes, scales):
+        layer = {"img_in.weight": codes.to(torch.float8_e4m3fn), "img_in.weight_scale": scales}
+        save_file(files.original_tensors(files.model_of("flux1")) | layer, tmp_path / "model.safetensors")
+        return passes.stored_weight(Checkpoint.open(tmp_path / "model.safetensors"), "x_embedder", "fp8")
 
-    weight = QuantizedWeight("fp8", torch.ones(2, 16).to(torch.float8_e4m3fn), torch.tensor([0.0, 0.5]))
-    usable = passes.stored_weight(Stored(), "layer", "fp8")
-    assert usable.scales.all() and usable.dequantize().equal(weight.dequantize())
-    weight = replace(weight, codes=torch.full((2, 16), torch.nan).to(torch.float8_e4m3fn))
-    with pytest.raises(TrtAttnError, match="layer.weight in file holds NaN"):
-        passes.stored_weight(Stored(), "layer", "fp8")
+    codes, scales = torch.ones(256, 64), torch.arange(256.0)
+    usable = stored(codes, scales)
+    assert usable.scales.all() and usable.dequantize().equal(codes * scales[:, None])
+    codes[1, 0] = torch.nan
+    with pytest.raises(TrtAttnError, match="x_embedder.weight in .* holds NaN"):
+        stored(codes, scales)
+
+
+@pytest.mark.parametrize(("marked", "format"), [("double_blocks.0.img_mlp.2", "none"), ("", "fp8")])
+def test_a_layer_that_comfyui_keeps_in_full_precision_is_widened_unless_all_are(tmp_path, marked, format):
+    def layer_of(weight, _):
+        own, settings, meant = files.comfy_layer(weight, "fp8")
+        return own, settings | {"full_precision_matrix_mult": not marked}, meant
+
+    mark = files.as_tensor({"format": "float8_e4m3fn", "full_precision_matrix_mult": True})
+    change = {f"{marked}.comfy_quant": mark} if marked else None
+    files.write_single_file(file := tmp_path / "model.safetensors", "flux1", layer_of, None, change=change)
+    checkpoint, layer = Checkpoint.open(file), "transformer_blocks.0.ff.net.2"
+    formats = planned(checkpoint, "fp8")
+    assert (formats[layer], formats["transformer_blocks.1.ff.net.2"]) == (format, "fp8")
+    assert planned(checkpoint, f"fp8,{layer}=fp8")[layer] == "fp8"
 
 
 class InMemory:
@@ -187,6 +204,22 @@ class InMemory:
 
     def __iter__(self):
         return iter(self.weight.split(100))
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
+def test_codes_follow_from_a_merge_that_differs_in_the_last_bit_and_from_no_other(format):
+    generator = torch.Generator().manual_seed(0)
+    weight, noise = torch.randn(2, 128, 256, generator=generator).bfloat16()
+    rows, amax = InMemory(weight), torch.rand(256, generator=generator)
+    linear = passes.quantize_weight(rows, format, amax)
+    for steps in (-1, 1, torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int16)):
+        near = InMemory((weight.view(torch.int16) + steps).view(torch.bfloat16))  # Each amax moves too.
+        again = passes.quantize_rest(near, format, linear.weight.pre_quant_scale, linear.low_rank)
+        assert not same_bits(again.weight, linear.weight) and passes.follows_from(near, linear)
+    one_row = weight.clone()
+    one_row[-1] += noise[-1] / 20
+    for wrong in (weight + noise / 500, weight * 1.02, one_row):
+        assert not passes.follows_from(InMemory(wrong), linear)
 
 
 def test_the_branch_takes_what_an_exact_svd_would():

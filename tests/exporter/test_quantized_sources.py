@@ -19,6 +19,7 @@ from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint, gguf_file, quantized
 from trt_attn.exporter.checkpoint.tensor_files import read_header
 from trt_attn.exporter.families import exporter_for
+from trt_attn.exporter.passes.quantize_weight import stored_weight
 from trt_attn.ops.accuracy import relative_error
 
 TO_K = "transformer_blocks.1.attn.to_k.weight"
@@ -90,6 +91,10 @@ def test_modelopts_folder(tmp_path, recipe, format, error):
     assert "quantization_config" not in checkpoint.config
     layers = [key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")]
     assert len(layers) > 20
+    layers.remove(zero := "time_text_embed.guidance_embedder.linear_2")
+    assert any(x.float().isnan().all() for key, x in stored.items() if key.startswith(zero))
+    assert not checkpoint.tensor(f"{zero}.weight", torch.float32).any()
+    assert not (kept := stored_weight(checkpoint, zero, format)).dequantize().any() and kept.scales.float().all()
     for layer in layers:
         weight = checkpoint.stored_quantized(f"{layer}.weight")
         assert weight.format == format

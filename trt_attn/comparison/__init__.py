@@ -104,6 +104,11 @@ def compare(
     report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
     checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
     report.notes += unchecked
+    if any(each.from_checkpoint for each in manifest.linears()):
+        report.notes.append(
+            "The checkpoint is itself quantised, so its widened weights stand for the unquantised model. "
+            "The cost and the images leave out what rounding those weights lost."
+        )
     report.pytorch_device, report.formats = str(pytorch_device()), manifest.formats()
     results = Results(report, checkpoint.config.get("attention_head_dim", 128))
     comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)

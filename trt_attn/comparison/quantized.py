@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from trt_attn.comparison.weights import Difference, opened, row_distances
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.passes.quantize_weight import Rows, quantize_rest, stored_weight
+from trt_attn.exporter.passes.quantize_weight import Rows, follows_from, quantize_rest, stored_weight
 from trt_attn.exporter.pytorch_model import StreamedModel
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.manifest import LinearRecord
@@ -25,7 +25,7 @@ from trt_attn.quantization import QuantizedWeight
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import E2M1, TENSORS, linear_of
 
-_TIE = 1.25  # times the nearest rounding's error
+_CHUNK = 1 << 20  # elements that are widened at a time
 
 
 class QuantizedLayers:
@@ -71,14 +71,10 @@ class QuantizedLayers:
             return
         theirs = self.by_layer(record, expected)
         for layer, ours in self.by_layer(record, stored).items():
-            errors, done = [], 0
-            for plain in Rows(self.checkpoint, [layer], self.dtype):
-                found, wanted = (each.rows(done, done + len(plain)).dequantize() for each in (ours, theirs[layer]))
-                distances, done = row_distances(found, wanted), done + len(plain)
-                if f"{layer}.weight" in self.checkpoint.updates:
-                    # A LoRA may merge differently on another machine, and a value near a tie then gets the other code.
-                    distances[(found - plain).norm(dim=1) <= _TIE * (wanted - plain).norm(dim=1)] = 0
-                errors.append(distances)
+            errors, step = [], max(1, _CHUNK // ours.weight.shape[1])
+            for start in range(0, ours.weight.shape[0], step):
+                found, wanted = (each.rows(start, start + step).dequantize() for each in (ours, theirs[layer]))
+                errors.append(row_distances(found, wanted))
             worst = torch.cat(errors).max(0)
             yield Difference(f"{layer}.weight", int(worst.indices), worst.values.item())
 
@@ -96,6 +92,9 @@ class QuantizedLayers:
         rows, choices = Rows(self.checkpoint, record.layers, self.dtype), self.stored(record)
         if choices is None or choices.weight.shape != rows.shape:
             raise InputError(f"The tensors of {record.path} in {GRAPH} do not make a layer. Export the model again.")
+        # PEFT's merge, or another machine's, may differ in the last bit, and a value near a tie then gets another code.
+        if any(f"{layer}.weight" in self.checkpoint.updates for layer in rows.layers) and follows_from(rows, choices):
+            return choices
         return quantize_rest(rows, record.format, choices.weight.pre_quant_scale, choices.low_rank)
 
     def _tensors(self, record: LinearRecord) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ LARGEST = {"fp8": E4M3_MAX, "int8": 127.0, "nvfp4": E2M1_MAX * E4M3_MAX}
 FORMATS = tuple(LARGEST)
 BLOCK = 16  # neighbouring NVFP4 values that share an E4M3 scale
 SMALLEST_AMAX = 2.0**-40  # It keeps a scale positive where all values are zero.
+_SMALLEST_E4M3 = 2.0**-9
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, E2M1_MAX]
 _E2M1 = torch.tensor(_MAGNITUDES + [-float(each) for each in _MAGNITUDES])
@@ -20,6 +21,14 @@ E2M1_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)  # the two values in eac
 def scale_for(amax: Tensor, format: str) -> Tensor:
     """The fp32 scale at which `amax` is the format's largest value."""
     return amax.float().clamp(min=SMALLEST_AMAX) / LARGEST[format]
+
+
+def weight_scales(sizes: Tensor, format: str, overall: float | None) -> Tensor:
+    """From a weight's magnitudes: one for each row or, under nvfp4's `overall` scale, each block."""
+    if overall is None:
+        return scale_for(sizes.amax(1), format)
+    block_amax = sizes.unflatten(1, (-1, BLOCK)).amax(2)
+    return to_e4m3((block_amax / (E2M1_MAX * sizes.new_tensor(overall))).clamp(min=_SMALLEST_E4M3))
 
 
 def to_e4m3(x: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from trt_attn.quantization import numbers
 from trt_attn.quantization.numbers import BLOCK
 
 _CODES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "nvfp4": torch.uint8}
-_SMALLEST_E4M3 = 2.0**-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +54,15 @@ class QuantizedWeight:
 
         nvfp4's global scale follows from `amax`, which is for a weight that is quantised a few rows at a time.
         """
-        values = weight.float()
-        if format != "nvfp4":
-            scales = numbers.scale_for(values.abs().amax(1), format)
-            rounded = numbers.to_e4m3 if format == "fp8" else numbers.to_int8
-            return cls(format, rounded(values / scales[:, None]), scales)
-        blocks = values.unflatten(1, (-1, BLOCK))
-        block_amax = blocks.abs().amax(2)
-        overall = numbers.scale_for(block_amax.max() if amax is None else amax, format)
-        scales = numbers.to_e4m3((block_amax / (numbers.E2M1_MAX * overall)).clamp(min=_SMALLEST_E4M3))
-        codes = numbers.to_e2m1((blocks / (scales.float() * overall)[..., None]).flatten(1))
-        return cls(format, codes, scales, overall.item())
+        values, overall = weight.float(), None
+        if format == "nvfp4":
+            overall = numbers.scale_for(values.abs().max() if amax is None else amax, format).item()
+        scales = numbers.weight_scales(values.abs(), format, overall)
+        return cls(format, _rounded(values, format, scales, overall), scales, overall)
+
+    def with_values(self, values: Tensor) -> Self:
+        """Its own scales, and the codes nearest to those fp32 values."""
+        return replace(self, codes=_rounded(values, self.format, self.scales, self.global_scale))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -109,6 +106,12 @@ class QuantizedWeight:
         shared = not parts[0].scales.ndim and all(each.scales.equal(parts[0].scales) for each in parts)
         scales = parts[0].scales if shared else torch.cat([each.row_scales() for each in parts])
         return replace(parts[0], codes=torch.cat([each.codes for each in parts]), scales=scales)
+
+
+def _rounded(values: Tensor, format: str, scales: Tensor, overall: float | None) -> Tensor:
+    if overall is None:
+        return (numbers.to_e4m3 if format == "fp8" else numbers.to_int8)(values / scales.reshape(-1, 1))
+    return numbers.to_e2m1((values.unflatten(1, (-1, BLOCK)) / (scales.float() * overall)[..., None]).flatten(1))
 
 
 def _described(tensor: Tensor) -> str:

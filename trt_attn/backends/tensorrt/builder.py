@@ -52,8 +52,6 @@ def build_engine(
     trt, expected = toolchain.trt, [str(node.name) for node in fused_nodes(model.graph)]
     load_plugins(launcher)
     logger = logger_for(trt)
-    logger.errors.clear()
-    logger.layers.clear()
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -86,12 +84,29 @@ def build_engine(
         timing_cache = None
     if timing_cache is not None:
         config.set_timing_cache(cache := config.create_timing_cache(bytes(timing_cache)), False)
-    with _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor:
-        engine = builder.build_serialized_network(network, config)
+
+    def build() -> Any:
+        logger.errors.clear()
+        logger.layers.clear()
+        with _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor:
+            return builder.build_serialized_network(network, config)
+
+    if (engine := build()) is None and toolchain.gpu is None and _lacks_attention_kernel(logger.errors):
+        log.warning(
+            "%s has no fused attention kernel for this model at these sizes, so it builds again with separate products. "
+            "They hold the whole score matrix, and may round it to 16 bits. A larger --size may have a kernel.",
+            toolchain.name,
+        )
+        for layer in (layer for layer in network if layer.type == trt.LayerType.ATTENTION_INPUT):
+            layer.__class__ = trt.IAttentionInputLayer  # TensorRT's own way to downcast a layer
+            layer.attention.decomposable = True
+        engine = build()
     if engine is None:
         cause = logger.errors[0] if logger.errors else "it gave no reason"
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
+        if toolchain.gpu and _lacks_attention_kernel(logger.errors):
+            advice = "It has no attention kernel for this model at these sizes. Build with --attention plugin."
         raise RequirementError(f"{toolchain.name} could not build the engine: {cause} {advice}")
     if linears:
         if toolchain.gpu:
@@ -104,6 +119,11 @@ def build_engine(
     if timing_cache is not None:
         timing_cache[:] = memoryview(cache.serialize())
     return engine
+
+
+def _lacks_attention_kernel(errors: Iterable[str]) -> bool:
+    """Only the builder knows: it refuses a mask where there are very few heads and tokens."""
+    return any("decomposable" in error for error in errors)
 
 
 def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None:
