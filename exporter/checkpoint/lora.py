@@ -1,24 +1,19 @@
 """A LoRA's file, and its settings from the header or from beside it."""
 
-import json
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.tensor_files import parse_json, read_header, read_json
 from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.lora.adapter import Adapter
-from trt_attn.lora.settings import Settings, transformers_share
+from trt_attn.lora.settings import Settings, header_entries, transformers_share
 
 log = logging.getLogger(__name__)
-
-_IN_HEADER = {"alpha": "lora_alpha", "network_alpha": "lora_alpha"}
-_IN_HEADER |= {name: name for name in ("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")}
 
 LoraSpec = AnyPath | tuple[AnyPath, float]
 
@@ -67,16 +62,4 @@ def _settings(path: Path, metadata: Mapping[str, str]) -> Settings:
         return Settings(str(path), transformers_share(parse_json(text, path)), "diffusers")
     if path.stem == "adapter_model" and beside.is_file():
         return Settings(str(path), read_json(beside), "peft")
-    return Settings(str(path), entries := _header_entries(path, metadata), "header" if entries else "")
-
-
-def _header_entries(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
-    entries: dict[str, Any] = {}
-    for key in sorted(_IN_HEADER.keys() & metadata.keys()):
-        value = metadata[key]
-        with suppress(ValueError):  # A word such as pissa stays text.
-            value = json.loads(value.lower() if value in ("True", "False", "None") else value)
-        if entries.setdefault(_IN_HEADER[key], value) != value:
-            raise InputError(f"The header of {path} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
-    return entries
+    return Settings(str(path), entries := header_entries(path, metadata), "header" if entries else "")

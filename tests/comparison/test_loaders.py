@@ -86,6 +86,28 @@ def test_what_diffusers_cannot_read_or_misreads_is_noted(tmp_path, family, prefi
     assert re.search(note, found)
 
 
+def test_a_lokr_for_which_diffusers_joins_q_k_and_v(tmp_path, monkeypatch):
+    base("flux2").save_pretrained(tmp_path)
+    factors = {"lokr_w1": (4, 4), "lokr_w2": (192, 64)}
+    layers = [f"diffusion_model.double_blocks.0.{side}_attn.qkv" for side in ("img", "txt")]
+    tensors = {f"{layer}.{name}": torch.randn(shape) / 8 for layer in layers for name, shape in factors.items()}
+    save_file(tensors, lora := tmp_path / "lora.safetensors")
+    ours, theirs, notes = reference_for(tmp_path, (lora, 0.7))
+    assert (differing(ours, theirs), notes) == ([], [])
+    monkeypatch.setattr(Settings, "strength", lambda *_: 2.0)
+    assert len(differing(*reference_for(tmp_path, (lora, 0.7))[:2])) == 6
+
+
+def test_a_layer_to_which_diffusers_lends_anothers_alpha_is_noted(tmp_path):
+    (model := base()).save_pretrained(tmp_path)
+    queries, keys = (linear_layers(model.state_dict(), word) for word in ("to_q", "to_k"))
+    tensors = lora_for(queries, "transformer.") | lora_for(keys, "transformer.", alpha=2.0)
+    save_file(tensors, lora := tmp_path / "lora.safetensors")
+    ours, theirs, (note,) = reference_for(tmp_path, lora)
+    assert not differing(ours, theirs)
+    assert f"For {len(queries)} of the {2 * len(queries)} tensors" in note
+
+
 def test_a_file_that_diffusers_cannot_convert_is_noted(tmp_path):
     tensors = {key.replace(".scale", ".weight"): x for key, x in original_tensors(seeded("flux1")).items()}
     save_file(tensors, source := tmp_path / "model.safetensors")

@@ -174,6 +174,7 @@ def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_p
         ({f"{TO_Q}.lora_A.weight": torch.ones(5, 256)}, "has rank 4, but .* has 5"),
         (lora_for({"transformer_blocks.0.attn.to_q": (256, 256)}, "lora_unet_", True, seed=1), "two namings of one"),
         ({f"{TO_Q}.lora_B.weight": None}, "has no up tensor"),
+        ({"lora_unet_img_in.alpha": torch.tensor(2.0)}, "img_in.alpha in .* has no down tensor"),
         ({f"{TO_Q}.lora_B.weight": torch.ones(3072, 4)}, r"change of \[3072, 256\], .*to_q.weight of \[256, 256\]"),
         ({f"{TO_Q}.lora_B.weight": torch.full((256, 4), torch.nan)}, "lora_B.weight in .* holds NaN or Inf"),
         ({f"{TO_Q}.alpha": torch.tensor(torch.inf)}, "alpha of .*to_q .* is inf"),

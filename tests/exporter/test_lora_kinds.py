@@ -209,3 +209,20 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(shared_checkpoint,
     (tmp_path / "adapter_config.json").write_text(json.dumps(setting if where == "peft" else {}))
     with pytest.raises(TrtAttnError, match=f"The {next(iter(setting))} of .*adapter_model"):
         Checkpoint.open(shared_checkpoint, loras=[file])
+
+
+@pytest.mark.parametrize(
+    ("more", "header", "config"),
+    [
+        ({f"{TO_Q.removeprefix('transformer.')}.alpha": torch.tensor(2.0)}, None, None),
+        ({}, {"lora_alpha": "2", "network_alpha": "None", "init_lora_weights": "None"}, None),
+        ({}, None, {"lora_alpha": 2, "init_lora_weights": True, "corda_config": {"corda_method": "ipm"}}),
+    ],
+    ids=["alpha under another prefix", "unset entries", "a converted CorDA"],
+)
+def test_what_only_looks_like_another_setting(shared_checkpoint, tmp_path, more, header, config):
+    save_file(lora_for({TO_Q: (256, 256)}, "") | more, file := tmp_path / "adapter_model.safetensors", header)
+    if config:
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    ((update,),) = Checkpoint.open(shared_checkpoint, loras=[file]).updates.values()
+    assert update.strength == 2 / 4

@@ -8,6 +8,7 @@ from diffusers import FirstBlockCacheConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model_state_dict
+from safetensors.torch import save_file
 
 import trt_attn
 from tests.exporter.models import original_tensors, seeded
@@ -174,6 +175,8 @@ def test_each_way_of_stating_a_lora(pipe, arguments, tmp_path, make):
             "NaN",
         ),
         (lambda pipe: pipe.load_lora_weights(lora_for({"a.b": (8, 8)}, "unet.")), "found nothing for the transformer"),
+        (lambda pipe: pipe.load_lora_weights(lora(4, 0) | {f"{TO_Q}.dora_scale": torch.ones(256)}), "a DoRA.*--lora"),
+        (lambda pipe: pipe.transformer.set_adapters("c"), "No adapter 'c' is loaded"),
         (lambda pipe: pipe.fuse_lora(), "Merge LoRAs as you export"),
     ],
 )
@@ -185,6 +188,39 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(pipe, arguments, call,
         call(pipe)
     assert (pipe.get_list_adapters(), pipe.get_active_adapters()) == ({"transformer": ["b", "a"]}, ["a"])
     assert torch.equal(run(pipe, arguments), before)
+
+
+def test_what_diffusers_does_not_read_in_a_file_is_refused_or_reported(pipe, tmp_path, caplog):
+    tensors, file = lora(4, 0, "to_q"), tmp_path / "lora.safetensors"
+    save_file(tensors | {f"{TO_Q}.dora_scale": torch.ones(256)}, file)
+    with pytest.raises(TrtAttnError, match="a DoRA"):
+        pipe.load_lora_weights(tmp_path, weight_name=file.name)
+    save_file(tensors, file, {"init_lora_weights": "pissa"})
+    with pytest.raises(TrtAttnError, match="changed base weights"):
+        pipe.load_lora_weights(file)
+    save_file(tensors | lora_for({"proj_out": (64, 256)}, ""), file, {"lora_alpha": "1"})
+    pipe.load_lora_weights(file)
+    assert "does not read the alpha of 1 in the header" in caplog.text
+    assert "leave out 2 tensors of this LoRA, such as proj_out" in caplog.text
+    extracted = lora_for({"double_blocks.0.img_attn.proj": (256, 256)}, "diffusion_model.")
+    extracted = {key.replace("_A", "_down").replace("_B", "_up"): x for key, x in extracted.items()}
+    pipe.load_lora_weights(extracted | {"diffusion_model.double_blocks.0.img_attn.norm.key_norm.diff": torch.ones(128)})
+    assert "leave out 1 tensors of this LoRA, such as diffusion_model" in caplog.text
+
+
+def test_an_adapter_that_only_another_of_the_pipelines_models_has(pipe, arguments):
+    """As for a text encoder's own LoRA, and for each of Wan 2.2's two transformers."""
+    pipe.load_lora_weights(lora(4, 0), adapter_name="a")
+    pipe.set_adapters("a", 0.5)
+    expected = run(pipe, arguments)
+    pipe.text_encoder = original()
+    pipe.text_encoder.load_lora_adapter(lora(4, 1, "to_q"), adapter_name="other")
+    pipe.set_adapters(["other", "a"], [0.9, 0.5])
+    pipe.set_lora_device(["a"], "cpu")
+    pipe.unfuse_lora()
+    pipe.delete_adapters("other")
+    assert pipe.transformer.active_adapters() == ["a"]
+    assert torch.equal(run(pipe, arguments), expected)
 
 
 def test_a_swap_clears_the_step_cache_and_outlasts_the_split(bundle, arguments):

@@ -28,6 +28,8 @@ from trt_attn.models import Family
 
 _ADAPTER = "default"
 _ROW_BITS = 32
+# diffusers joins these layers for a LoKr, which cannot be split.
+_FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj")}
 
 
 def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Checkpoint, list[str]]:
@@ -49,7 +51,7 @@ def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Chec
     updates: dict[str, list[Update]] = {}
     for lora, adapter in zip(checkpoint.loras, checkpoint.adapters, strict=True):
         try:
-            merged, reason = _merged_by_peft(lora, adapter, checkpoint, family), "merge less of it than ComfyUI does"
+            merged, reason = _merged_by_peft(lora, adapter, checkpoint, family), "skip or misread them"
         except Exception as error:
             merged, reason = {}, f"cannot read it ({_brief(error)})"
         if shared := adapter.updates.keys() - merged.keys():
@@ -100,12 +102,17 @@ def _merged_by_peft(lora: Lora, adapter: Adapter, checkpoint: Checkpoint, family
         model = _with_adapter(lora, adapter, family)
     found = {}
     for path, layer in model.named_modules():
-        for part in ("weight", "bias") if isinstance(layer, BaseTunerLayer) else ():
-            own = adapter.updates.get(name := f"{path}.{part}", [])
-            if (part == "weight" or _has_bias(layer)) and not _is_misread(name, own, adapter, family):
-                delta = _MergedLayer(checkpoint, path, layer, part)
-                origin, (rows, columns) = checkpoint.tensors[name].parts[0], delta.shape
-                found[name] = Update(origin, delta, [(0, rows)], columns, 1, 1)
+        if not isinstance(layer, BaseTunerLayer):
+            continue
+        parent, _, last = path.rpartition(".")
+        paths = [f"{parent}.{each}" for each in _FUSED[last]] if last in _FUSED else [path]
+        for part in ("weight", "bias") if _has_bias(layer) else ("weight",):
+            delta, row = _MergedLayer(checkpoint, paths, layer, part), 0
+            for name in (f"{each}.{part}" for each in paths):
+                weight = checkpoint.tensors[name]
+                rows = (row, row := row + weight.shape[0])
+                if not _is_misread(name, adapter.updates.get(name, []), adapter, family):
+                    found[name] = Update(weight.parts[0], delta, [rows], delta.shape[1], 1, 1)
     return found
 
 
@@ -131,6 +138,9 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
             load(path.parent, weight_name=path.name)
         else:  # Its converters fold alpha into the factors, which would round them in 16 bits.
             load({key: x.float() for key, x in load_file(path).items() if key not in adapter.text_encoder_keys})
+    for name, weight in model.named_parameters():
+        if name.endswith("qkv.base_layer.weight"):  # Joining gave it memory.
+            weight.data = torch.zeros(weight.shape[-1:]).expand(weight.shape)
     diffusers.utils.peft_utils.set_weights_and_activate_adapters(model, [_ADAPTER], [scale])
     return model
 
@@ -149,8 +159,9 @@ def _is_misread(name: str, updates: list[Update], adapter: Adapter, family: Fami
             isinstance(update.delta, Whole) and "weight" in name
         )
         drops_alpha = "alpha" in adapter.roles and key.startswith("transformer.") and ".lora_up." in key
+        borrows_alpha = key.startswith("transformer.") and ".lora_B." in key and name in adapter.lacking_alpha
         keeps_halves = family.class_name == "Flux2Transformer2DModel" and "adaLN_modulation" in key
-        if drops_part or drops_alpha or keeps_halves:
+        if drops_part or drops_alpha or borrows_alpha or keeps_halves:
             return True
     return False
 
@@ -160,14 +171,14 @@ class _MergedLayer(Delta):
     """What PEFT's `merge` adds to one parameter of a layer."""
 
     checkpoint: Checkpoint
-    path: str
+    paths: list[str]  # of the layers that it holds, one under another
     layer: Any
     part: str
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, *rest = self.checkpoint.tensors[f"{self.path}.{self.part}"].shape
-        return rows, math.prod(rest)
+        shapes = [self.checkpoint.tensors[f"{path}.{self.part}"].shape for path in self.paths]
+        return sum(shape[0] for shape in shapes), math.prod(shapes[0][1:])
 
     def load(self) -> RowReader:
         base = self.layer.get_base_layer()
@@ -175,8 +186,8 @@ class _MergedLayer(Delta):
         try:
             with torch.inference_mode(False), torch.no_grad():
                 for part in stand_ins:
-                    values = torch.cat(list(self.checkpoint.base_runs(f"{self.path}.{part}"))).float()
-                    setattr(base, part, nn.Parameter(values, requires_grad=False))
+                    runs = (run for path in self.paths for run in self.checkpoint.base_runs(f"{path}.{part}"))
+                    setattr(base, part, nn.Parameter(torch.cat(list(runs)).float(), requires_grad=False))
                 before = getattr(base, self.part).clone()
                 self.layer.merge()
                 change = before.neg_().add_(getattr(base, self.part)).view(self.shape)

@@ -30,6 +30,7 @@ class Adapter:
         self._own = {naming.flat(layer): layer for layer in (name.removesuffix(".weight") for name in shapes)}
         self.updates: dict[str, list[Update]] = {}  # for each tensor
         self.left_out: list[str] = []  # what the model has no place for, by the file's names
+        self.lacking_alpha: set[str] = set()  # tensors whose factors have no alpha, in a file where others have one
         layers = keys.by_layer(tensors)
         self.roles = {role for parts in layers.values() for role in parts}
         self.text_encoder_keys = sorted(filter(keys.is_for_text_encoder, tensors))
@@ -51,6 +52,8 @@ class Adapter:
                 self.left_out.append(change.origin.name)
             for name, target in zip(spans, targets, strict=False):
                 found.setdefault(name, []).append(self._update(change, target, name, spans))
+        if "alpha" in self.roles and "alpha" not in parts:
+            self.lacking_alpha |= found.keys()
         for name, updates in found.items():
             if (earlier := self.updates.setdefault(name, updates)) is not updates and not _agree(earlier, updates):
                 raise InputError(

@@ -60,4 +60,10 @@ def by_layer(tensors: Mapping[str, Source]) -> dict[tuple[str, str], Parts]:
         if earlier := layers[prefix, layer].get(role):
             raise InputError(f"{tensors[key]} and {earlier.name} are both one layer's {role}. Save one adapter a file.")
         layers[prefix, layer][role] = tensors[key]
+    for place in [place for place, parts in layers.items() if parts.keys() == {"alpha"}]:
+        alpha = layers.pop(place)["alpha"]
+        owners = [parts for (_, layer), parts in layers.items() if layer == place[1] and "alpha" not in parts]
+        if len(owners) != 1:  # The one that lacks it may be under another prefix.
+            raise InputError(f"{alpha} has no down tensor beside it. Download the LoRA again.")
+        owners[0]["alpha"] = alpha
     return layers

@@ -1,9 +1,12 @@
 """PEFT's settings for an adapter. Each that changes its arithmetic is honoured or refused."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from trt_attn.errors import InputError
@@ -13,7 +16,11 @@ _KINDS = ("LORA", "LOKR", "LOHA")
 _SAME_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 # PEFT's variants are all switched on by a `use_*` or a `*_config`, except for these.
 _OTHER_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
-_ACCEPTED = ("use_rslora", "use_dora", "use_effective_conv2d", "eva_config", "runtime_config", "megatron_config")
+_ACCEPTED = ("use_rslora", "use_dora", "use_effective_conv2d", "runtime_config", "megatron_config")
+# These only tune init_lora_weights, and stay in an adapter that PEFT has converted to a plain one.
+_FOR_THE_START = ("eva_config", "corda_config", "loftq_config", "lora_ga_config")
+_IN_HEADER = {"alpha": "lora_alpha", "network_alpha": "lora_alpha"}
+_IN_HEADER |= {name: name for name in ("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")}
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,8 @@ class Settings:
         return value
 
     def __post_init__(self) -> None:
-        if (rslora := self.values.get("use_rslora")) not in (
-            None,
-            False,
-            True,
-        ):  # The text "false" would count as true.
+        # The text "false" would count as true.
+        if (rslora := self.values.get("use_rslora")) not in (None, False, True):
             raise InputError(f"The use_rslora of {self.label} is {rslora!r}; write true or false, without quotes.")
         if (start := self.values.get("init_lora_weights")) not in _SAME_BASE:
             raise InputError(
@@ -68,7 +72,8 @@ class Settings:
             )
         for name, value in self.values.items():
             is_variant = name.startswith("use_") or name.endswith("_config") or name in _OTHER_VARIANTS
-            if value and ((is_variant and name not in _ACCEPTED) or (name == "peft_type" and value not in _KINDS)):
+            is_unknown = is_variant and name not in (*_ACCEPTED, *_FOR_THE_START)
+            if value and (is_unknown or (name == "peft_type" and value not in _KINDS)):
                 raise InputError(
                     f"The {name} of {self.label} is {value!r}, which cannot be merged here. "
                     "Merge it with PEFT, and export the result."
@@ -79,3 +84,16 @@ def transformers_share(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """diffusers' metadata has the settings of each of a pipeline's models, under that model's name."""
     stated = {key.removeprefix("transformer."): value for key, value in metadata.items()}
     return {key: value for key, value in stated.items() if "." not in key}
+
+
+def header_entries(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
+    entries: dict[str, Any] = {}
+    for key in sorted(_IN_HEADER.keys() & metadata.keys()):
+        if (value := metadata[key]) in ("None", "null", ""):  # Trainers write every argument, set or not.
+            continue
+        with suppress(ValueError):  # A word such as pissa stays text.
+            value = json.loads(value.lower() if value in ("True", "False") else value)
+        if entries.setdefault(_IN_HEADER[key], value) != value:
+            raise InputError(f"The header of {path} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
+    return entries

@@ -40,6 +40,14 @@ class Adapters(nn.Module, BaseTunerLayer):
         """diffusers numbers an adapter that has no name by the length of this."""
         return self.loaded
 
+    @property
+    def lora_A(self) -> dict[str, nn.Module]:
+        """What a pipeline's `set_lora_device` moves. The factors wait on the CPU anyway."""
+        return {}
+
+    def unmerge(self) -> None:
+        """For a pipeline's `unfuse_lora`. Nothing is ever fused."""
+
     def selection(self, scale: float = 1.0) -> Selection:
         """With `scale`, from the call's attention keywords, on top of each one's own."""
         scales = {name: _checked_scale(scale) * self._scales[name] for name in self._active_adapter if self.enabled}

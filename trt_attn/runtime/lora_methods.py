@@ -10,12 +10,11 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.lora.settings import transformers_share
 from trt_attn.models import Family
+from trt_attn.runtime.lora_origin import MERGE, check_what_diffusers_dropped, pipeline_call
 from trt_attn.runtime.step_cache import StepCache
 
 if TYPE_CHECKING:
     from trt_attn.runtime.adapters import Adapters
-
-_MERGE = "trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
 
 
 class LoraMethods:
@@ -55,18 +54,29 @@ class LoraMethods:
             {key: x for key, x in each.items() if key.startswith(start)} for each in (given, network_alphas or {})
         )
         if tensors:
+            check_what_diffusers_dropped(given, start)
             name = f"default_{len(adapters.loaded)}" if adapter_name is None else adapter_name
             adapters.load(name, tensors, alphas, metadata and transformers_share(metadata), hotswap)
         elif not any(key.startswith("text_encoder") for key in given):
-            raise InputError(f"diffusers found nothing for the transformer in this LoRA. Merge it instead: {_MERGE}")
+            raise InputError(f"diffusers found nothing for the transformer in this LoRA. Merge it instead: {MERGE}")
 
     def set_adapters(self, adapter_names: Sequence[str] | str, weights: Any = None) -> None:
         """Switch on those, at those scales, and the others off. Raises TrtAttnError if their ranks do not fit."""
         adapters, names = self._adapters("set_adapters"), _as_list(adapter_names)
-        adapters.activate(names, weights if isinstance(weights, list) else [weights] * len(names))
+        scales = weights if isinstance(weights, list) else [weights] * len(names)
+        if pipeline_call("set_adapters"):  # It has checked the names, and gives each of its models all of them.
+            scales = [scale for name, scale in zip(names, scales, strict=True) if name in adapters.loaded]
+            names = [name for name in names if name in adapters.loaded]
+        adapters.activate(names, scales)
 
     def delete_adapters(self, adapter_names: Sequence[str] | str) -> None:
-        self._adapters("delete_adapters").delete(_as_list(adapter_names))
+        adapters, names = self._adapters("delete_adapters"), _as_list(adapter_names)
+        if pipeline_call("delete_adapters"):
+            names = [name for name in names if name in adapters.loaded]
+        adapters.delete(names)
+
+    def active_adapters(self) -> list[str]:
+        return list(self._adapters("active_adapters").active_adapters)
 
     def disable_lora(self) -> None:
         self._adapters("disable_lora").enabled = False
@@ -83,7 +93,7 @@ class LoraMethods:
         """FLUX's pipelines call this for a LoRA's whole norms, but only after they have loaded its factors."""
         if any(frame.function == "_load_norm_into_transformer" for frame in inspect.stack(0)[:3]):
             self._adapters("load_state_dict").undo_load()
-            raise InputError(f"This LoRA replaces norms, which is no low-rank change. Merge it instead: {_MERGE}")
+            raise InputError(f"This LoRA replaces norms, which is no low-rank change. Merge it instead: {MERGE}")
         raise InputError(
             "A bundle is a fixed graph, so it cannot honour load_state_dict. Use the PyTorch transformer for that."
         )
@@ -92,7 +102,7 @@ class LoraMethods:
         if self._step.lora_inputs is None:
             raise InputError(
                 f"This bundle has no LoRA inputs, so it cannot honour {method}. Export it with --max-lora-rank 32 to "
-                f"swap LoRAs, or merge them: {_MERGE}"
+                f"swap LoRAs, or merge them: {MERGE}"
             )
         if "adapters" not in self._modules:
             from trt_attn.runtime.adapters import Adapters  # PEFT is slow to import.
