@@ -221,4 +221,6 @@ def _report_linears(manifest: Manifest) -> None:
     constant = sum(len(each.layers) for each in linears) - len(by_token)
     log.info("The activations of %d are scaled per token, and of %d by a constant.", len(by_token), constant)
     if by_token and options.calibration_calls:
-        log.warning("Calibration does not apply where the input is rotated or all zero, as in %s.", by_token[0])
+        log.warning(
+            "Calibration does not apply where the input is rotated, all zero or never seen, as in %s.", by_token[0]
+        )

@@ -103,7 +103,8 @@ def _run_some(model: StreamedModel, file: Path, calls: Iterator[Call], advance: 
         for path in model.blocks if runs else ():
             with model.loaded(path) as block:
                 for run in runs:
-                    run.resume(model.call(block, run.at))
+                    if run.path == path:
+                        run.resume(model.call(block, run.at))
                     advance(1)
             release_memory(cycles=False)
     return bool(runs)

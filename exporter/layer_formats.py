@@ -1,7 +1,6 @@
 """Which format each linear layer gets."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import Rules, matches, parsed_rules
 from trt_attn.formats.manifest import UNQUANTIZED, ExportOptions
+from trt_attn.models.base import in_any_block
 from trt_attn.ops import dtypes
 from trt_attn.quantization import FORMATS
 
@@ -41,7 +41,7 @@ def layer_formats(
             general = format
             continue
         if not (paths := matches(pattern, linears)):
-            kinds = ", ".join(dict.fromkeys(re.sub(r"(?<=blocks\.)\d+", "*", path) for path in linears))
+            kinds = ", ".join(dict.fromkeys(map(in_any_block, linears)))
             raise InputError(f"--quantize {pattern}={format} matches no linear layer. They are: {kinds}.")
         special |= dict.fromkeys(paths, format)
     if {general, *special.values()} == {UNQUANTIZED}:

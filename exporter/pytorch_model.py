@@ -71,7 +71,8 @@ class StreamedModel:
         self.blocks = family.blocks(self.model)
         self._thread = local()  # Several runs may wait at once, each in its own thread with its own visitor.
         self.dtypes = {name: tensor.dtype for name, tensor in self.model.state_dict().items()}
-        outside = [name for name in self.dtypes if name.partition(".")[0] not in family.block_lists]
+        outside = [name for name in self.dtypes if not family.is_in_block(name)]
+        self._outer = {name: each for name, each in self.model.named_modules() if not family.is_in_block(name)}
         self.model.load_state_dict({name: self._weight(name) for name in outside}, False, assign=True)
         for name, table in list(self.model.named_buffers()):  # those that the model computes for itself
             owner, _, attribute = name.rpartition(".")
@@ -111,7 +112,7 @@ class StreamedModel:
         return arithmetic(self.dtype, self.device)
 
     def run(self, arguments: Mapping[str, Any], visit: Visitor) -> tuple[Tensor, Calls]:
-        """The model's output, and what passed through each of its own modules."""
+        """The model's output, and what last passed through each module outside the blocks."""
         calls: dict[str, tuple[Any, Any]] = {}
 
         def keep(name: str, _: nn.Module, arguments: Any, output: Any) -> None:
@@ -127,7 +128,7 @@ class StreamedModel:
         for path, block in self.blocks.items():
             block.forward = partial(forward, path)
         with ExitStack() as hooks, self.arithmetic(), torch.inference_mode():
-            for name, module in self.model.named_children():
+            for name, module in self._outer.items():
                 hooks.enter_context(module.register_forward_hook(partial(keep, name)))
             return self.model(**moved(arguments, self.device), return_dict=False)[0].cpu(), calls
 
@@ -146,6 +147,7 @@ class SteppedRun:
         self._reached: SimpleQueue[Any] = SimpleQueue()
         self._outputs: SimpleQueue[list[Tensor] | None] = SimpleQueue()
         self._thread = Thread(target=self._run, args=(model, arguments), daemon=True)
+        self.path: str | None = None  # of the next block. A call may have no use for some.
         self.at: Any = None  # the arguments of the next block; after the last, what `StreamedModel.run` returns
 
     def __enter__(self) -> "SteppedRun":
@@ -162,21 +164,21 @@ class SteppedRun:
         self._wait()
 
     def _wait(self) -> None:
-        self.at = self._reached.get()
+        self.path, self.at = self._reached.get()
         if isinstance(self.at, BaseException):
             raise self.at
 
     def _run(self, model: StreamedModel, arguments: Mapping[str, Any]) -> None:
-        def pause(_: str, arguments: dict[str, Any]) -> list[Tensor]:
-            self._reached.put(arguments)
+        def pause(path: str, arguments: dict[str, Any]) -> list[Tensor]:
+            self._reached.put((path, arguments))
             if (outputs := self._outputs.get()) is None:
                 raise _Abandoned
             return outputs
 
         try:
-            self._reached.put(model.run(arguments, pause))
+            self._reached.put((None, model.run(arguments, pause)))
         except BaseException as error:
-            self._reached.put(error)
+            self._reached.put((None, error))
 
 
 class _ProductsInFp32(TorchFunctionMode):

@@ -2,9 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -23,6 +24,7 @@ from trt_attn.ops.nodes import OPSET
 # Distinct, and above 1, so that tracing neither ties two dimensions together nor fixes one.
 _EXAMPLE_SIZES = {"batch": 2, "image_tokens": 105, "text_tokens": 11, "tokens": 116}
 _EXAMPLE_SIZES |= {"latent_frames": 3, "latent_height": 10, "latent_width": 14}  # 105 patches
+_OTHER_SIZES = (13, 17, 19, 23, 29, 31, 37, 41)  # for a family's own dimensions
 _WRAPPER = "block"  # A stage's module keeps a diffusers block under this name, which the paths leave out.
 
 
@@ -36,7 +38,10 @@ class Template:
 
 def trace(stage: Stage) -> Template:
     specs, module = stage.inputs.values(), stage.module.eval()
-    examples = [_example(spec) for spec in specs]
+    names = [size for spec in (*specs, *stage.outputs.values()) for size in spec.shape if isinstance(size, str)]
+    others = [name for name in dict.fromkeys(names) if name not in _EXAMPLE_SIZES]
+    sizes = _EXAMPLE_SIZES | dict(zip(others, cycle(_OTHER_SIZES)))
+    examples = [_example(spec, sizes) for spec in specs]
     dynamic = [{axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)} for spec in specs]
     # Constants cannot mix with meta tensors. Weights that are allocated but never touched take no memory either.
     parameters = dict(module.named_parameters())
@@ -56,13 +61,13 @@ def trace(stage: Stage) -> Template:
     passes.ShapeInferencePass()(model)
     join_weights(graph, weights)
     name_nodes(graph, {name: _unwrapped(name) for name, _ in module.named_modules(remove_duplicate=False)})
-    clear_dimensions(graph, keep=_EXAMPLE_SIZES)
+    clear_dimensions(graph, keep=sizes)
     passes.ClearMetadataAndDocStringPass()(model)  # It holds stack traces, with the paths of the exporting machine.
     return Template(graph, weights)
 
 
-def _example(spec: Spec) -> torch.Tensor:
-    shape = [_EXAMPLE_SIZES.get(size, size) for size in spec.shape]
+def _example(spec: Spec, sizes: Mapping[str, int]) -> torch.Tensor:
+    shape = [sizes.get(size, size) for size in spec.shape]
     return torch.empty(shape, dtype=dtypes.TORCH[spec.dtype])
 
 

@@ -10,7 +10,8 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.sources import shard_names
 from trt_attn.exporter.checkpoint.tensor_files import read_json
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name
+from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name, pipeline_indexes
+from trt_attn.models.pipelines import UPSAMPLER
 
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")
@@ -37,16 +38,18 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> P
     if named is None and source.name != "transformer":
         raise _not_whole(source)
     folder = source.parent if named is None else Path(named).expanduser()
-    if not (folder / PIPELINE_INDEX).is_file():
+    if not (indexes := pipeline_indexes(folder)):
         raise _not_whole(folder)
-    index, suitable = read_json(folder / PIPELINE_INDEX), bundle.manifest.family().pipelines
+    suitable = bundle.manifest.family().pipelines
+    file = next((each for each in indexes if read_json(each).get("_class_name") in list(suitable)), indexes[0])
+    index = read_json(file)
     if (name := index.get("_class_name")) not in list(suitable):
         raise NoPipeline(f"{folder} is a {name}, expected {' or '.join(suitable)}")
     if bundle.manifest.options.controlnet:
         raise NoPipeline("the bundle takes a ControlNet's residuals; export it without --controlnet")
-    if "transformer_2" in _part_names(index, folder / PIPELINE_INDEX):
+    if "transformer_2" in _part_names(index, file):
         raise NoPipeline(f"{folder} shares its steps between two transformers, and a bundle holds one")
-    return _files(bundle, folder, index)
+    return _files(bundle, file, index)
 
 
 def _not_whole(path: Path) -> NoPipeline:
@@ -56,20 +59,27 @@ def _not_whole(path: Path) -> NoPipeline:
 def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
     """The folders beside the transformer's. diffusers makes paths of a part's name and of its library's."""
     for name, entry in index.items():
-        if not isinstance(entry, list) or entry[:1] == [None] or name.startswith("_") or name == "transformer":
+        if isinstance(entry, list) and len(entry) == 3 and entry[0] is None and isinstance(entry[2], dict):
+            entry = [*(entry[2].get("type_hint") or entry[:2]), entry[2]]  # A modular pipeline had not loaded it.
+        if (
+            not isinstance(entry, list)
+            or entry[:1] == [None]
+            or name.startswith(("_", UPSAMPLER))
+            or name == "transformer"
+        ):
             continue
         if not is_plain_name(name):
             raise InputError(f"{file} has a part {name!r}, expected the name of a folder beside it. Download it again.")
-        if len(entry) != 2 or not all(map(is_plain_name, entry)):
+        if len(entry) != (2 if file.name == PIPELINE_INDEX else 3) or not all(map(is_plain_name, entry[:2])):
             raise InputError(f"{file} is damaged: {name} is {entry}, expected [library, class]. Download it again.")
         yield name
 
 
-def _files(bundle: Bundle, folder: Path, index: dict[str, Any]) -> PipelineFiles:
+def _files(bundle: Bundle, index_file: Path, index: dict[str, Any]) -> PipelineFiles:
     """One set of weights for each part: the default ones if all have them, and otherwise a variant such as fp16."""
     parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
-    files = [Path(PIPELINE_INDEX)]
-    for name in _part_names(index, folder / PIPELINE_INDEX):
+    folder, files = index_file.parent, [Path(index_file.name)]
+    for name in _part_names(index, index_file):
         found = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
         weights = {
             file: (match := _VARIANT.search(file.name)) and match[1] for file in found if "safetensors" in file.name

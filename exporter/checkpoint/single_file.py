@@ -28,6 +28,7 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
                 raise InputError(f"{path} holds the model twice, under {prefixes[0]!r} and {prefixes[1]!r}. Keep one.")
             for prefix in prefixes:
                 own = [name for name in tensors if name.startswith(prefix) and not name.startswith(_BUNDLED)]
+                own = [name for name in own if not name.removeprefix(prefix).startswith(family.unused_tensors)]
                 if others := len(tensors) - len(own):
                     log.info("Leaving out %d tensors that are not the transformer's.", others)
                 for word, kind in family.refused_kinds.items():

@@ -12,7 +12,7 @@ from trt_attn.models.base import Family
 from trt_attn.ops.contract import Spec
 
 Shapes = Mapping[str, Sequence[int]]
-Calls = Mapping[str, tuple[Any, Any]]  # the arguments and the result of each of a model's own modules
+Calls = Mapping[str, tuple[Any, Any]]  # the arguments and the result of each module outside the blocks
 
 
 class StageModule(nn.Module):
@@ -55,6 +55,7 @@ class Stage:
 class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
     refused_kinds: ClassVar[Mapping[str, str]] = {}  # a word of a tensor name in a single file, and what it shows
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
     # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
     sensitive_blocks: ClassVar[int] = 0
     modulation_layers: ClassVar[tuple[str, ...]] = ()  # patterns for those inside the blocks
@@ -70,6 +71,14 @@ class FamilyExporter(Family):
     @abstractmethod
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         """The tensors among the arguments with which diffusers calls that block, by the stages' names."""
+
+    def idle_layers(self, arguments: Mapping[str, Any]) -> list[str]:
+        """Patterns for the layers that diffusers does not run when its model is called with `arguments`."""
+        return []
+
+    def embedded(self, calls: Calls) -> dict[str, Tensor]:
+        """The first stage's outputs that are neither a block's inputs nor the whole result of their module."""
+        return {}
 
     # These three matter only where diffusers' blocks keep the streams apart and the stages keep them joined.
 

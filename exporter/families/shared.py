@@ -73,7 +73,7 @@ def block_stages(
     model: Any, name: str, traced: StageModule, streams: dict[str, Spec], conditions: dict[str, Spec]
 ) -> list[Stage]:
     """A stage for each block in the list `name`. It reads `streams` and `conditions`, and writes `streams`."""
-    paths = [f"{name}.{index}" for index in range(len(getattr(model, name)))]
+    paths = [f"{name}.{index}" for index in range(len(model.get_submodule(name)))]
     return [Stage(path, "block", traced, streams | conditions, streams) for path in paths]
 
 
@@ -107,11 +107,11 @@ def head_stage(traced: StageModule, model: Any, dtype: str, temb: Spec) -> Stage
     return Stage("proj_out", "head", traced, stream(dtype, model.inner_dim, IMAGE) | {"temb": temb}, {"sample": sample})
 
 
-def table_specs(config: Any) -> dict[str, Spec]:
+def table_specs(config: Any, tokens: str = "tokens") -> dict[str, Spec]:
     axes, head_dim = list(config.axes_dims_rope), config.attention_head_dim
     if sum(axes) != head_dim or any(size % 2 for size in axes):
         raise InputError(f"axes_dims_rope is {axes}; config.json needs even sizes that add up to {head_dim}.")
-    return dict.fromkeys(("cos", "sin"), Spec("fp32", ("tokens", head_dim // 2)))
+    return dict.fromkeys(("cos", "sin"), Spec("fp32", (tokens, head_dim // 2)))
 
 
 def input_specs(config: Any, dtype: str, **others: Spec) -> dict[str, Spec]:

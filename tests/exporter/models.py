@@ -11,6 +11,7 @@ _FLUX = _COMMON | {"num_single_layers": 2, "joint_attention_dim": 48}
 CONFIGS = {
     "flux1": ("FluxTransformer2DModel", _FLUX | {"pooled_projection_dim": 24, "guidance_embeds": True}),
     "flux2": ("Flux2Transformer2DModel", _FLUX),
+    "flux3": ("Flux3Transformer2DModel", _FLUX | {"flow_map": True}),
     "chroma": ("ChromaTransformer2DModel", _FLUX | {"approximator_hidden_dim": 64, "approximator_layers": 2}),
     "qwen": ("QwenImageTransformer2DModel", _COMMON | {"joint_attention_dim": 48}),
     "wan": ("WanTransformer3DModel", _COMMON | {"text_dim": 48, "ffn_dim": 320}),
@@ -25,6 +26,7 @@ CASES = {
     ),
     "flux2 dev": ("flux2", {}, {}),
     "klein in fp16": ("flux2", {"guidance_embeds": False}, {"dtype": "fp16"}),
+    "flux3": ("flux3", {"num_layers": 1, "num_attention_heads": 1}, {"max_lora_rank": 4}),
     "chroma": ("chroma", {}, {}),
     "qwen": ("qwen", {}, {}),
     "wan": ("wan", {}, {}),

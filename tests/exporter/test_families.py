@@ -17,6 +17,7 @@ from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
 from trt_attn.formats.bundle import Bundle
+from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import count_fusions, fused_nodes
@@ -31,7 +32,8 @@ def run(bundle, arguments):
     family = exporter_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     inputs = family.graph_inputs(arguments)
     feed = {name: inputs[name].to(dtypes.TORCH[spec.dtype]) for name, spec in bundle.manifest.inputs.items()}
-    return session.run(session.create_session(bundle.load_model(), bundle.path), feed)["sample"]
+    model = bundle.load_model()
+    return session.run(session.create_session(model, bundle.path), feed | zeros_for(model.graph))["sample"]
 
 
 def example(bundle, size, batch, text_tokens, frames=1):
@@ -46,7 +48,9 @@ def test_it_is_fully_fused_and_passes_compare_at_two_sizes(exported, case):
     graph, fusion = bundle.load_model().graph, bundle.manifest.fusion
     assert not any(node.op_type in ("Softmax", "Attention") for node in graph)
     assert not {None, ir.DataType.DOUBLE} & {value.dtype for node in graph for value in node.outputs}
-    expected = {"fill with controlnet": (5, 5, 5), "qwen": (2, 2, 2), "wan": (4, 2, 4)}.get(case, (4, 4, 4))
+    expected = {"fill with controlnet": (5, 5, 5), "flux3": (5, 5, 5), "qwen": (2, 2, 2), "wan": (4, 2, 4)}.get(
+        case, (4, 4, 4)
+    )
     assert (fusion["attention_modules"], fusion["FusedQKNormRope"], fusion["FlashAttention"]) == expected
     for size in ("96x64", "48x176"):
         report = trt_attn.compare(bundle.path, backend="ort-cpu", size=size)
@@ -62,7 +66,7 @@ def test_every_dimension_is_dynamic(exported, case, size, batch, text_tokens, fr
     assert relative_error(run(bundle, arguments), seeded(family, **changes).float()(**arguments).sample) < 0.02
 
 
-@pytest.mark.parametrize("case", ["flux2 dev", "chroma", "qwen", "wan"])
+@pytest.mark.parametrize("case", ["flux2 dev", "flux3", "chroma", "qwen", "wan"])
 def test_tensorrt_builds_it(exported, case, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpus", tuple)
     bundle = exported(case)

@@ -11,8 +11,34 @@ _CHAT = "{% for m in messages %}[{{ m.content if m.content is string else m.cont
 
 def pipeline(case):
     """For a case of `CASES`, or "flux1" for the demo's."""
-    pipe = seeded_pipeline() if case == "flux1" else _other(case)
+    pipe = {"flux1": seeded_pipeline, "flux3": flux3_pipeline}.get(case, lambda: _other(case))()
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def flux3_pipeline(transformer=None):
+    """The modular pipeline that suits the transformer. Qwen3-VL's own processor would need torchvision."""
+    import diffusers
+    import transformers
+
+    transformer = transformer or seeded("flux3", **CASES["flux3"][1])
+    blocks = diffusers.Flux3DistilledAutoBlocks() if transformer.config.flow_map else diffusers.Flux3AutoBlocks()
+    blocks.sub_blocks.pop("prompt_upsampler")
+    pipe = blocks.init_pipeline()
+    sizes = {"hidden_size": 6, "intermediate_size": 4, "num_hidden_layers": 32, "head_dim": 4}  # It joins 8 layers.
+    with seeding():
+        config = transformers.Qwen3Config(vocab_size=128, num_attention_heads=1, num_key_value_heads=1, **sizes)
+        parts = {
+            "text_encoder": transformers.Qwen3ForCausalLM(config),
+            "vae": diffusers.AutoencoderKLFlux2(**SMALL_VAE),
+        }
+    pipe.update_components(
+        tokenizer=transformers.LlavaProcessor(
+            transformers.CLIPImageProcessorPil(), letter_tokenizer(512), chat_template=_CHAT
+        ),
+        transformer=transformer,
+        **{name: part.type(transformer.dtype).eval() for name, part in parts.items()},
+    )
     return pipe
 
 

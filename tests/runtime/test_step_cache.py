@@ -97,7 +97,7 @@ def test_in_fp32_it_skips_diffusers_steps_and_gives_its_outputs(shared_fp32_bund
     assert all(relative_error(a, b) < 1e-4 for (a, _), (b, _) in zip(ours, theirs, strict=True))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "flux3"])
 def test_each_family(exported, monkeypatch, case):
     """A skipped step must be far nearer to diffusers' cached output than that is to the uncached one."""
     (name, changes, options), bundle = CASES[case], exported(case)

@@ -36,6 +36,7 @@ def bounds_for(
     asked = zip((size, batch, text_tokens, frames), default_ranges(bundle), strict=True)
     ranges, patch = Ranges(*(default if given is None else given for given, default in asked)), bundle.manifest.patch
     bounds = dimension_bounds(patch, ranges.size, ranges.batch, ranges.text_tokens)
+    bounds |= bundle.manifest.family().other_bounds if bundle.manifest.source.family else {}
     if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
         return bounds | video_bounds(patch, ranges.size, ranges.frames)
     if frames is not None:

@@ -21,6 +21,9 @@ def with_derived(sizes: Mapping[str, int]) -> Dimensions:
     known = dict(sizes)
     if known.keys() >= {"latent_frames", "latent_height", "latent_width"}:
         known["image_tokens"] = known["latent_frames"] * known["latent_height"] * known["latent_width"] // 4
+    if known.keys() >= {"text_tokens", "image_tokens", "reference_tokens"}:  # One reference token stands for none.
+        references = known["reference_tokens"] if known["reference_tokens"] > 1 else 0
+        known["all_tokens"] = known["text_tokens"] + known["image_tokens"] + references
     if known.keys() >= {"text_tokens", "image_tokens"}:
         known["tokens"] = known["text_tokens"] + known["image_tokens"]
     elif known.keys() >= {"text_tokens", "tokens"}:

@@ -1,7 +1,7 @@
 """The model in three parts, so that the host can skip the middle one.
 
-The head is the embedders and the first block, the body is every other block, and the tail is what follows them. An ONNX
-`If` would copy its condition to the host too, and cannot be part of a CUDA graph.
+The head ends with the first block that sees the image, the body is every later block, and the tail is what follows
+them. An ONNX `If` would copy its condition to the host too, and cannot be part of a CUDA graph.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Split:
     def of(cls, bundle: Bundle, model: ir.Model) -> Self:
         """It follows the manifest's stages, so any bundle of a family can be split."""
         stages = bundle.manifest.stages
-        blocks = [index for index, stage in enumerate(stages) if stage.kind == "block"]
+        blocks = [index for index, each in enumerate(stages) if each.kind == "block" and each.outputs.keys() != {TEXT}]
         if len(blocks) < 2:
             raise InputError(f"Step caching needs 2 or more transformer blocks, and {bundle.path} has {len(blocks)}.")
         first, last = stages[blocks[0]], stages[blocks[-1]]

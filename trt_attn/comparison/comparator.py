@@ -27,7 +27,7 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import LinearRecord, StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
-from trt_attn.ops.nodes import cut
+from trt_attn.ops.nodes import cut, spec_of
 
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|failed to allocate|CUDA error: 2\b", re.IGNORECASE)
 
@@ -86,6 +86,13 @@ class StageComparator:
         self._layer(record, subgraph, expected, list(zip(cases, actual, strict=True)), accumulated)
         return accumulated
 
+    def unchecked(self, record: StageRecord, names: Sequence[str], feed: Feed) -> dict[str, Tensor]:
+        """The backend's values for those outputs of a stage, where PyTorch has none."""
+        outputs = {name: record.outputs[name] for name in names}
+        with self._running(record.path):
+            (found,) = self.backend.run(self._cut(record.path, record.inputs, outputs), [_renamed(feed, record.inputs)])
+        return {name: found[value] for name, value in outputs.items()}
+
     def shipped(self, case: Case) -> None:
         report, reason = self.results.report, self.backend.too_large()
         try:
@@ -137,10 +144,11 @@ class StageComparator:
         """On the same input both sides have the same codes, so only 16-bit rounding may part them."""
         if not x.isfinite().all():  # The stage's own check names the overflow.
             return
+        subgraph = self._cut(record.path, {"x": record.input}, {"y": record.output})
+        # Where diffusers repeats a row for each token, the graph has it once.
+        x = x[tuple(slice(size if isinstance(size, int) else None) for size in spec_of(subgraph.graph.inputs[0]).shape)]
         with self._running(record.path):
-            (actual,) = self.backend.run(
-                self._cut(record.path, {"x": record.input}, {"y": record.output}), [{record.input: x}]
-            )
+            (actual,) = self.backend.run(subgraph, [{record.input: x}])
         linear, given = self.quantized.expected(record), x.to(pytorch_device())
         with arithmetic(x.dtype, given.device):
             baseline, reference = linear(given).cpu(), linear(given.float()).cpu()

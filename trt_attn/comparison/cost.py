@@ -1,7 +1,6 @@
 """What quantising cost: PyTorch in fp32 with the bundle's quantised layers, against the same without them."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +16,7 @@ from trt_attn.exporter.device import release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats
 from trt_attn.formats.manifest import LinearRecord
 from trt_attn.models import Family
+from trt_attn.models.base import in_any_block
 from trt_attn.ops.accuracy import relative_error, row_errors
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import tensors_of
@@ -81,15 +81,11 @@ def _suggestions(costs: Sequence[LayerCost]) -> Iterator[Suggestion]:
     """One for each kind of layer: all of them, or a single one if that has most of the kind's squared error."""
     kinds: dict[str, list[LayerCost]] = {}
     for cost in costs:
-        kinds.setdefault(_in_any_block(cost.path), []).append(cost)
+        kinds.setdefault(in_any_block(cost.path), []).append(cost)
     total = sum(each.error**2 for each in costs)
     for alike in kinds.values() if total else ():
-        worst, patterns = max(alike, key=lambda each: each.error), list(map(_in_any_block, alike[0].layers))
+        worst, patterns = max(alike, key=lambda each: each.error), list(map(in_any_block, alike[0].layers))
         if worst.error**2 > 2 / 3 * sum(each.error**2 for each in alike):
             alike, patterns = [worst], worst.layers
         share, size = sum(each.error**2 for each in alike) / total, sum(each.saved_bytes for each in alike)
         yield Suggestion(",".join(f"{pattern}=none" for pattern in patterns), share, size)
-
-
-def _in_any_block(path: str) -> str:
-    return re.sub(r"(?<=blocks\.)\d+", "*", path)

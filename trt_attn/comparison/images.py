@@ -25,7 +25,8 @@ from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.lora import text_encoder
 from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import Family
-from trt_attn.models.base import TEXT_TOKENS, default_steps
+from trt_attn.models.base import TEXT_TOKENS
+from trt_attn.models.pipelines import default_steps
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.sizes import Size

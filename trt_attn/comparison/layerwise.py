@@ -7,6 +7,7 @@ Both of PyTorch's runs quantise the layers that the bundle does.
 
 from collections.abc import Collection, Mapping, Set
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any
 
@@ -57,24 +58,31 @@ class LayerwiseComparison:
             self.reference = SimulatedModel(comparator.quantized, family, wider)
         self.baseline_values: Values = {}  # the latest of each name
         self.backend_values: Values = {}
+        self.idle: list[str] = []  # the layers that diffusers does not run for these inputs
 
     def run(self, arguments: Arguments, inputs: Feed) -> Case | None:
         """Check the chosen layers. If that is all of them, returns the whole model's case."""
         upcast, head = self._upcast(arguments), self.stages[-1]
         self.baseline_values, self.backend_values = dict(inputs), dict(inputs)
+        order, patterns = list(self.layers), self.family.idle_layers(arguments)
+        self.idle = [path for path in order if any(fnmatchcase(path, each) for each in patterns)]
+        if self.idle:
+            self.comparator.results.report.notes.append(
+                f"{len(self.idle)} layers, such as {self.idle[-1]}, were not checked: these inputs do not use them."
+            )
         self._embeddings(arguments)
-        order = list(self.layers)
         last = max(map(order.index, self.chosen))
         blocks = [path for path in self.baseline.blocks if order.index(path) <= last]
         with SteppedRun(self.baseline, arguments) as baseline, SteppedRun(self.reference, upcast) as reference:
             with progress.task("Checking each block", len(blocks)) as advance:
                 for path in blocks:
-                    self._check_glue_before(path, self.family.block_inputs(path, baseline.at))
-                    self._block(self.records[path], baseline, reference)
+                    if path not in self.idle:
+                        self._check_glue_before(path, self.family.block_inputs(path, baseline.at))
+                        self._block(self.records[path], baseline, reference)
                     release_memory(cycles=False)
                     advance(1)
-            if rest := list(self.baseline.blocks)[len(blocks) :]:
-                self._check_glue_before(rest[0], self.family.block_inputs(rest[0], baseline.at))
+            if baseline.path:
+                self._check_glue_before(baseline.path, self.family.block_inputs(baseline.path, baseline.at))
                 return None
             whole, calls = Case(inputs, {"sample": baseline.at[0]}, {"sample": reference.at[0]}), baseline.at[1]
 
@@ -98,15 +106,18 @@ class LayerwiseComparison:
         return OverflowDetector(self.baseline.dtype == torch.float16)
 
     def _embeddings(self, arguments: Arguments) -> None:
-        record, own = self.stages[0], [path for path in self.layers if path not in self.records]
+        record, own = self.stages[0], [path for path in self.layers if path not in {*self.records, *self.idle}]
         baseline = self._embedded(self.baseline, arguments, own)
         reference = self._embedded(self.reference, self._upcast(arguments), own)
         case = Case(_pick(self.baseline_values, record.inputs), baseline, reference)
-        self.baseline_values |= _pick(baseline, record.outputs)
+        if unused := [name for name in record.outputs if name not in baseline]:  # Later stages take them all the same.
+            self.baseline_values |= self.comparator.unchecked(record, unused, case.inputs)
+        self.baseline_values |= {name: baseline[name] for name in record.outputs if name in baseline}
         self.backend_values |= self.baseline_values
         for path in (path for path in own if path in self.chosen):  # The stage holds several modules.
-            part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, self.layers[path])})
-            (detector := self._detector()).see(path, _pick(reference, self.layers[path]))
+            names = [name for name in self.layers[path] if name in baseline]
+            part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, names)})
+            (detector := self._detector()).see(path, _pick(reference, names))
             expected = Expectations(case, overflow=detector.found, linear_inputs=self.baseline.inputs)
             self.backend_values |= self.comparator.stage(part, expected, case.inputs)
 
@@ -121,8 +132,10 @@ class LayerwiseComparison:
 
         _, calls = model.run(arguments, skip)
         # A value that no block takes unchanged is read from the module that makes it.
-        outputs = {name: calls[path][1] for path in own for name in self.layers[path]}
-        return outputs | self.family.head_inputs(calls) | seen
+        outputs = {
+            name: calls[path][1] for path in own for name in self.layers[path] if isinstance(calls[path][1], Tensor)
+        }
+        return outputs | self.family.embedded(calls) | self.family.head_inputs(calls) | seen
 
     def _check_glue_before(self, path: str, observed: Feed) -> None:
         """`observed` has a stage's inputs in the baseline. The glue stages just before it must make exactly those."""
@@ -180,7 +193,8 @@ class LayerwiseComparison:
                 for tap in taps.values():
                     recordings.enter_context(tap.recording())
                 baseline = self._call(self.baseline, record, arguments)
-            tables, tolerance = _pick(given, ("cos", "sin")), self.comparator.tolerances[path]
+            tables = {name[-3:]: x for name, x in given.items() if name.rpartition(".")[2] in ("cos", "sin")}
+            tolerance = self.comparator.tolerances[path]
             asked = promises(self.comparator.options, path)
             with self.baseline.arithmetic():
                 ops = [OpCase.observed(op, asked, taps[op.path], tables, tolerance) for op in record.ops]

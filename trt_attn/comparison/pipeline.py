@@ -14,8 +14,9 @@ from trt_attn.comparison.report import ImageSettings
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models import Family
-from trt_attn.models.base import TEXT, run_seeded
+from trt_attn.models import Family, pipelines
+from trt_attn.models.base import TEXT
+from trt_attn.models.pipelines import run_seeded
 from trt_attn.sizes import parse_size
 
 _EMBEDDINGS = (TEXT, "pooled_projections")
@@ -31,8 +32,8 @@ class Generation:
     calls: int | None
 
 
-class _Encoded(Exception):
-    """The pipeline has reached its transformer."""
+class _Encoded(BaseException):
+    """The pipeline has reached its transformer. A modular one would log a traceback for an Exception."""
 
 
 def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
@@ -40,9 +41,7 @@ def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
     kind = _pipeline_class(files.class_name)
     try:
         with _no_progress_bars():
-            pipe = kind.from_pretrained(
-                files.folder, transformer=None, dtype=dtype, variant=files.variant, use_safetensors=True
-            )
+            pipe = pipelines.load_pipeline(kind, files.folder, None, dtype, files.variant)
     except Exception as error:  # Those of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
     pipe.set_progress_bar_config(disable=True)
@@ -77,7 +76,8 @@ class PromptRunner:
                     )
             raise _Encoded
 
-        self.pipe.encode_prompt = cache(self.pipe.encode_prompt)
+        if keeps_embeddings := hasattr(self.pipe, "encode_prompt"):  # A modular pipeline keeps its encoders instead.
+            self.pipe.encode_prompt = cache(self.pipe.encode_prompt)
         with self._using(empty_transformer), empty_transformer.register_forward_pre_hook(stop, with_kwargs=True):
             for arguments in self.calls:
                 try:
@@ -90,7 +90,7 @@ class PromptRunner:
                         f"diffusers cannot run {self.pipe.name_or_path} ({_cause(error)}). {_USE_ITS_OWN}"
                     ) from error
         for name in self.pipe.components:
-            if name.startswith("text_encoder"):
+            if keeps_embeddings and name.startswith("text_encoder"):
                 setattr(self.pipe, name, None)
 
     def generate(self, transformer: nn.Module, label: str) -> list[Generation]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.exporter.pytorch_model import attention_by_head, cast_floats
+from trt_attn.exporter.pytorch_model import arithmetic, attention_by_head, cast_floats
 
 FP16_MAX = torch.finfo(torch.float16).max
 
@@ -86,7 +86,7 @@ class AttentionTap(TorchFunctionMode):
         projections = cast_floats(self.projections, dtype)
         reference = AttentionTap(self.module.to(dtype), self.names, True, projections=projections)
         positional, keywords = cast_floats(self.arguments, dtype)
-        with suppress(_Stop), reference.recording():
+        with suppress(_Stop), arithmetic(dtype, self.sdpa["query"].device), reference.recording():
             self.module(*positional, **keywords)
         return reference.qkv()
 

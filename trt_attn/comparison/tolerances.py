@@ -54,6 +54,8 @@ class Tolerance:
         return _for_each_token(lambda actual: Verdict("error", error(actual), limit), by_token, token_limit)
 
     def glue(self, reference: Tensor) -> ToleranceCheck:
+        if not reference.is_floating_point():
+            return accuracy.within(FP32_ERROR, reference)
         return accuracy.within(self.fixed, reference) if self.fixed else accuracy.correctly_rounded(reference)
 
     def op(self, op: Op, inputs: Sequence[Tensor], reference: Sequence[Tensor]) -> list[ToleranceCheck]:

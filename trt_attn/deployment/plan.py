@@ -191,7 +191,7 @@ def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, setting
     if engine is None:
         return limits
     covered = engine_limits(bundle, *engine)
-    ends = {name: covered.ranges[name] if ranges[OPTIONS[name]] is None else ends[name] for name in ends}
+    ends = {name: covered.ranges[name] if ranges.get(OPTIONS.get(name, "")) is None else ends[name] for name in ends}
     for side in (0, 1):
         covered.check({name: each[side] for name, each in ends.items()})
     return replace(limits, ranges=ends)

@@ -7,6 +7,7 @@ from pathlib import Path
 from trt_attn.errors import InputError
 
 PIPELINE_INDEX = "model_index.json"
+_INDEXES = (PIPELINE_INDEX, f"modular_{PIPELINE_INDEX}")
 _MODEL_SUFFIXES = (".safetensors", ".onnx.data", ".engine", ".cubin", ".launch")
 _OTHER_PARTS = ("tokenizer", "scheduler", "preprocessor")
 _MODEL_PATTERNS = ("*config.json", "*.index*.json", "*.safetensors")
@@ -38,11 +39,16 @@ def _is_part(folder: Path) -> bool:
     return has_model or any((folder / f"{kind}_config.json").is_file() for kind in _OTHER_PARTS)
 
 
+def pipeline_indexes(folder: Path) -> list[Path]:
+    """The files that make it a pipeline's folder. It may have one for each kind of pipeline."""
+    return [folder / name for name in _INDEXES if (folder / name).is_file()]
+
+
 def checkpoint_files(source: Path, loras: Iterable[Path] = ()) -> list[Path]:
     """The weights and settings of a checkpoint's file or folder, of the pipeline around it, and of its LoRAs."""
     files = [source, *(file for path in loras for file in (path, path.with_name("adapter_config.json")))]
     files += [file for pattern in _MODEL_PATTERNS for file in source.glob(pattern)]
-    for root in (each for each in (source, source.parent) if (each / PIPELINE_INDEX).is_file()):
-        patterns = [PIPELINE_INDEX, "tokenizer*/*", *(f"*/{each}" for each in _MODEL_PATTERNS)]
+    for root in (each for each in (source, source.parent) if pipeline_indexes(each)):
+        patterns = [*_INDEXES, "tokenizer*/*", *(f"*/{each}" for each in _MODEL_PATTERNS)]
         files += [file for pattern in patterns for file in root.glob(pattern)]
     return [file for file in files if file.is_file()]

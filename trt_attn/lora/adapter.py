@@ -85,7 +85,7 @@ class Adapter:
             if sum(stop - start for start, stop in shares) * height != rows or not (
                 any_width or width == math.prod(rest)
             ):
-                if name.partition(".")[0] not in self._family.block_lists:
+                if not self._family.is_in_block(name):
                     return {}
                 raise InputError(
                     f"{change.origin} gives a change of {[height, width]}, which does not fit {name} of "

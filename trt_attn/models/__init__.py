@@ -1,20 +1,22 @@
 """What each family of models is: its dimensions, inputs, attention processors and pipelines.
 
-To add one, write its module here, list it below, and write the module of the same name in `exporter/families`.
+To add one, write its module here, and the module of the same name in `exporter/families`.
 """
 
+import pkgutil
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.models.base import Family
-from trt_attn.models.chroma import Chroma
-from trt_attn.models.flux1 import Flux1
-from trt_attn.models.flux2 import Flux2
-from trt_attn.models.qwen_image import QwenImage
-from trt_attn.models.wan import Wan
 
-FAMILIES: dict[str, type[Family]] = {family.class_name: family for family in (Flux1, Flux2, Chroma, QwenImage, Wan)}
+FAMILIES: dict[str, type[Family]] = {
+    value.class_name: value
+    for module in pkgutil.iter_modules(__path__)
+    for value in vars(import_module(f"{__name__}.{module.name}")).values()
+    if isinstance(value, type) and issubclass(value, Family) and value is not Family
+}
 # Those that make images, which `deploy` can serve.
 PIPELINES = {
     name: pipeline

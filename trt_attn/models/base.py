@@ -6,6 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ HEAD_DIM = 128  # of every published model
 TEXT_TOKENS = 512  # as the pipelines pad a prompt by default
 MAX_DEPTH = 256  # of each list of layers
 TEXT, IMAGE = "encoder_hidden_states", "hidden_states"  # diffusers' names for the two token streams
+
+Bounds = tuple[int, int, int]  # of a dynamic dimension: smallest, the one to tune for, largest
 
 
 class ControlNet(NamedTuple):
@@ -75,15 +78,17 @@ class Pipeline:
         return arguments | size._asdict()
 
 
-def default_steps(pipe: Any) -> int:
-    return inspect.signature(pipe.__call__).parameters["num_inference_steps"].default
+@cache
+def default_config(class_name: str) -> dict[str, Any]:
+    """Every setting of that diffusers class, with its default."""
+    import diffusers
+
+    return {key: each.default for key, each in inspect.signature(getattr(diffusers, class_name)).parameters.items()}
 
 
-def run_seeded(pipe: Any, arguments: Mapping[str, Any], seed: int) -> Any:
-    """The pipeline's first image or video, as an array of floats from 0 to 1. This seeds PyTorch's global generator."""
-    torch.manual_seed(seed)  # A stochastic scheduler draws from it.
-    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every GPU starts from the same noise
-    return pipe(**arguments, generator=generator, output_type="np", return_dict=False)[0][0]
+def in_any_block(path: str) -> str:
+    """The pattern for a layer and its like in the other blocks of its list."""
+    return re.sub(r"(blocks\.(?:[a-z_]+\.)?)\d+", r"\1*", path)
 
 
 class Family(ABC):
@@ -121,6 +126,15 @@ class Family(ABC):
         """An engine reserves memory for its largest call, which must fit beside the weights on an 80 GB GPU."""
         return Ranges()
 
+    @property
+    def other_bounds(self) -> dict[str, Bounds]:
+        """The default for each dynamic dimension that `Ranges` does not give."""
+        return {}
+
+    def setting(self, key: str) -> Any:
+        """The configuration's value, or diffusers' default."""
+        return self.config[key] if key in self.config else default_config(self.class_name)[key]
+
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """The unmodified diffusers model, in the dtypes that `from_pretrained` gives it, with meta parameters."""
         import diffusers
@@ -129,7 +143,7 @@ class Family(ABC):
             return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
         kind = getattr(diffusers, self.class_name)
-        known = {key: self.config[key] for key in inspect.signature(kind).parameters if key in self.config}
+        known = {key: self.config[key] for key in default_config(self.class_name) if key in self.config}
         # Unlike a meta device context, this leaves the tables that a model computes for itself real.
         with (
             torch.random.fork_rng(devices=[]),
@@ -147,6 +161,10 @@ class Family(ABC):
         """Each block by its path, in running order."""
         lists = {name: model.get_submodule(name).children() for name in cls.block_lists}
         return {f"{name}.{index}": block for name, blocks in lists.items() for index, block in enumerate(blocks)}
+
+    @classmethod
+    def is_in_block(cls, path: str) -> bool:
+        return path.startswith(tuple(f"{name}." for name in cls.block_lists))
 
     def fused_ops(self, attention: nn.Module) -> list[str]:
         """The op types that an attention module must become."""
@@ -173,7 +191,7 @@ class Family(ABC):
                         )
                     if key != "scale" and each is not None:
                         raise InputError(f"The graph cannot honour {name}[{key!r}]. Leave it out.")
-            elif name in ("timestep", "guidance") and not isinstance(value, Tensor | None):
+            elif name in ("timestep", "target_timestep", "guidance") and not isinstance(value, Tensor | None):
                 raise InputError(f"{name} is {type(value).__name__}, expected a tensor with a value for each sample.")
             elif name != "return_dict" and not isinstance(value, Tensor) and value:
                 raise InputError(f"The graph cannot honour {name}: it has no input for it. Leave it out.")

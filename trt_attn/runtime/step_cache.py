@@ -3,6 +3,7 @@
 If the first block changes the image about as it did at the last computed step, the other blocks are taken to do so too.
 """
 
+import re
 import threading
 from dataclasses import dataclass, field
 
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from trt_attn.backends.runner import Feed
-from trt_attn.backends.signature import OUTPUT
+from trt_attn.backends.signature import OUTPUT, Dimensions
 from trt_attn.backends.split import BODY, HEAD, TAIL, SplitRunner
-from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.models.base import IMAGE
 
 _MAX_UNNAMED = 8  # trajectories. An image needs two at most; a pipeline that was stopped leaves its own behind.
-_SETTINGS = (TEXT, "pooled_projections", "guidance")  # inputs that stay the same throughout an image
+_CHANGING = re.compile(rf"{IMAGE}|.*timestep|controlnet_.*")  # Other inputs stay the same throughout an image.
 
 
 @dataclass
@@ -61,17 +62,18 @@ class StepCache:
     def reset_all_threads(self) -> None:
         self._kept = _Trajectories()
 
-    def run(self, feed: Feed, context: str | None, image_tokens: int | None) -> Tensor:
-        """`image_tokens` is None where no block's stream has the text too."""
+    def run(self, feed: Feed, context: str | None, dimensions: Dimensions) -> Tensor:
         try:
-            return self._run(feed, self._trajectory(feed, context), image_tokens)
+            return self._run(feed, self._trajectory(feed, context), dimensions)
         except BaseException:
             self.reset()
             raise
 
-    def _run(self, feed: Feed, trajectory: _Trajectory, image_tokens: int | None) -> Tensor:
+    def _run(self, feed: Feed, trajectory: _Trajectory, dimensions: Dimensions) -> Tensor:
         def image(stream: Tensor) -> Tensor:
-            return stream[:, -image_tokens:] if image_tokens else stream
+            """A longer stream has the text before the image, and any references after it."""
+            length, start = dimensions.get("image_tokens", stream.shape[1]), dimensions["text_tokens"]
+            return stream if stream.shape[1] == length else stream[:, start : start + length]
 
         split, values = self.runner.split, {**feed, **self.runner.infer_part(HEAD, feed)}
         after_first = image(values[split.first_output])
@@ -84,10 +86,9 @@ class StepCache:
             estimate = trajectory.body_residual + after_first  # type: ignore[operator]
             for name in split.controlnet:  # diffusers adds these between its skipped blocks too.
                 estimate += feed[name].to(estimate.device)
-            # Of the body's other outputs, and of the text in this one, the tail reads only the shapes.
-            stream = trajectory.body_outputs[split.last_output]
-            text = stream[:, : stream.shape[1] - estimate.shape[1]]
-            trajectory.body_outputs[split.last_output] = torch.cat([text, estimate], 1)
+            # Of the body's other outputs, and of the other tokens in this one, the tail reads only the shapes.
+            stream = trajectory.body_outputs[split.last_output] = trajectory.body_outputs[split.last_output].clone()
+            image(stream).copy_(estimate)
             self.skipped += 1
         self.calls += 1
         trajectory.steps += 1
@@ -103,7 +104,8 @@ class StepCache:
         if found and found.continues_with(feed, time):
             found.latents, found.time = latents, time
             return found
-        new = _Trajectory({name: feed[name].clone() for name in _SETTINGS if name in feed}, latents, time)
+        settings = {name: x.clone() for name, x in feed.items() if not _CHANGING.fullmatch(name)}
+        new = _Trajectory(settings, latents, time)
         if context is None:
             kept.unnamed = [new, *(each for each in kept.unnamed if each is not found)][:_MAX_UNNAMED]
         else:

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, Self
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
+from trt_attn.models.base import default_config
 from trt_attn.ops import dtypes
 from trt_attn.runtime.lora_methods import LoraMethods
 from trt_attn.runtime.step_cache import StepCache
@@ -41,6 +43,17 @@ class _CacheContext(threading.local):
     name: str | None = None
 
 
+class _Forward:
+    """A method with the exported class's signature. A modular pipeline passes only the arguments found there."""
+
+    def __get__(self, model: "Transformer | None", owner: "type[Transformer]") -> Callable[..., Any]:
+        if model is None:
+            return owner._run
+        bound = partial(model._run)
+        bound.__signature__ = model._forward_signature  # type: ignore[attr-defined]
+        return bound
+
+
 class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
@@ -48,6 +61,7 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
     """
 
     config_name = "config.json"
+    forward = _Forward()
 
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
@@ -56,9 +70,9 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
         self._cache_context = _CacheContext()
         self._lora_lock = threading.Lock()
         original = getattr(diffusers, self._family.class_name)
-        self._forward_signature = inspect.signature(original.forward)
-        defaults = {name: each.default for name, each in inspect.signature(original).parameters.items()}
-        self.register_to_config(**defaults | self._family.config)
+        self._forward_signature = inspect.signature(partial(original.forward, None))
+        config = default_config(family.class_name) | family.config
+        self.register_to_config(**{key: value for key, value in config.items() if key != "self"})
         # diffusers and accelerate read a model's device and dtype from its parameters, and offload by moving them.
         self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.TORCH[self._dtype], device=step.device), False)
 
@@ -70,12 +84,11 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
     def extra_repr(self) -> str:
         return f"{self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device})"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            _, *given = self._forward_signature.bind(self, *args, **kwargs).arguments.items()
+            arguments = self._forward_signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise InputError(f"{self._family.class_name}.forward cannot take this call: {error}.") from error
-        arguments = dict(given)
         for name in ("hidden_states", "encoder_hidden_states"):
             if not isinstance(arguments.get(name), Tensor):
                 raise InputError(f"{name} is {type(arguments.get(name)).__name__}, expected a tensor.")
@@ -85,8 +98,7 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
         with self._with_loras(arguments):
             feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
             if self.step_cache:
-                image_tokens = self._step.check(feed).get("image_tokens")
-                sample = self.step_cache.run(feed, self._cache_context.name, image_tokens).to(latents.device)
+                sample = self.step_cache.run(feed, self._cache_context.name, self._step.check(feed)).to(latents.device)
             else:
                 sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)

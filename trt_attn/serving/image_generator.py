@@ -5,11 +5,13 @@ import secrets
 from typing import Any
 
 import numpy as np
+from diffusers.utils import numpy_to_pil
 
 from trt_attn.backends.limits import Limits
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.models import PIPELINES
-from trt_attn.models.base import TEXT_TOKENS, default_steps, run_seeded
+from trt_attn.models.base import TEXT_TOKENS
+from trt_attn.models.pipelines import default_steps, run_seeded
 from trt_attn.sizes import Size, parse_size
 
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
@@ -57,7 +59,7 @@ class ImageGenerator:
         image = run_seeded(self.pipe, arguments, seed)
         if not np.isfinite(image).all():
             raise RequirementError("The image is not finite, so it would be black. If the model is fp16, use bf16.")
-        self.pipe.numpy_to_pil(image)[0].save(png := io.BytesIO(), "PNG", compress_level=1)
+        numpy_to_pil(image)[0].save(png := io.BytesIO(), "PNG", compress_level=1)
         return png.getvalue()
 
 

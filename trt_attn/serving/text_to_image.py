@@ -25,6 +25,7 @@ from trt_attn.formats.repository import PIPELINE, TRANSFORMER, Deployment
 from trt_attn.lora import text_encoder
 from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import PIPELINES, family_for
+from trt_attn.models.pipelines import load_pipeline
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import python_backend
@@ -115,13 +116,8 @@ class TritonPythonModel(python_backend.Model):
         transformer.register_forward_pre_hook(self._stop_if_cancelled)
         if threshold:
             transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
-        pipe = getattr(diffusers, settings.class_name).from_pretrained(
-            self.folder / PIPELINE,
-            transformer=transformer,
-            dtype=dtypes.TORCH[deployment.dtype],
-            variant=settings.variant,
-            use_safetensors=True,
-        )
+        kind, dtype = getattr(diffusers, settings.class_name), dtypes.TORCH[deployment.dtype]
+        pipe = load_pipeline(kind, self.folder / PIPELINE, transformer, dtype, settings.variant)
         for name in settings.loras:
             TextEncoderLora.read(repository.lora_file(self.folder, name), settings.class_name).load_into(pipe, name)
         self.always_on = {name: scale for name, scale in settings.loras.items() if scale is not None}

@@ -1,0 +1,99 @@
+"""Loading and calling diffusers' two kinds of pipeline in one way. FLUX.3 has only the modular kind."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_attn.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A language model that rewrites the prompt. Its caption's length cannot be checked beforehand, so it is left out.
+UPSAMPLER = "prompt_upsampler"
+
+
+def load_pipeline(
+    kind: Any, folder: Path, transformer: nn.Module | None, dtype: torch.dtype, variant: str | None
+) -> Any:
+    """A pipeline of that diffusers class around `transformer`. Every other part comes from `folder`."""
+    if not _is_modular(kind):
+        return kind.from_pretrained(folder, transformer=transformer, dtype=dtype, variant=variant, use_safetensors=True)
+    blocks = kind(pretrained_model_name_or_path=str(folder)).blocks
+    if UPSAMPLER in blocks.sub_blocks:
+        log.warning("Prompts are encoded as they are given, without the pipeline's prompt upsampler.")
+        del blocks.sub_blocks[UPSAMPLER]
+    _hide_progress(blocks)
+    pipe = kind(blocks, str(folder))
+    parts = {"transformer": transformer}
+    for name in (name for name in pipe.pretrained_component_names if name not in parts):
+        # The index may name other repositories, and `load_components` would only warn of a part that fails.
+        place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
+        weights = list((folder / name).glob("*.safetensors"))
+        own_variant = variant if any(f".{variant}" in file.name for file in weights) else None
+        settings = {"dtype": dtype, "use_safetensors": True} if weights else {}
+        if not (folder / name).is_dir():
+            raise InputError(f"{folder} has no {name} folder. Download the whole pipeline.")
+        parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)
+    pipe.update_components(**parts)
+    return pipe
+
+
+def default_steps(pipe: Any) -> int:
+    if _is_modular(type(pipe)):
+        blocks = pipe.blocks.get_workflow("text2image")
+        return next(each.default for each in blocks.inputs if each.name == "num_inference_steps")
+    return inspect.signature(pipe.__call__).parameters["num_inference_steps"].default
+
+
+def run_seeded(pipe: Any, arguments: Mapping[str, Any], seed: int) -> Any:
+    """The pipeline's first image or video, as an array of floats from 0 to 1. This seeds PyTorch's global generator.
+
+    `guidance_scale` and `callback_on_step_end` also work for a modular pipeline, which has neither.
+    """
+    torch.manual_seed(seed)  # A stochastic scheduler draws from it.
+    generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every GPU starts from the same noise
+    if not _is_modular(type(pipe)):
+        return pipe(**arguments, generator=generator, output_type="np", return_dict=False)[0][0]
+    rest = dict(arguments)
+    with ExitStack() as changes:
+        if (scale := rest.pop("guidance_scale", None)) is not None and "guider" in pipe.components:
+            changes.callback(setattr, pipe, "guider", pipe.guider)
+            pipe.guider = pipe.guider.new(guidance_scale=scale)
+        if callback := rest.pop("callback_on_step_end", None):
+            changes.enter_context(_calling_back(pipe, callback))
+        return pipe(**rest, generator=generator, output_type="np", output="images")[0]
+
+
+def _is_modular(kind: type) -> bool:
+    return hasattr(kind, "default_blocks_name")
+
+
+def _hide_progress(blocks: Any) -> None:
+    """A modular pipeline's own `set_progress_bar_config` does not reach a loop inside nested blocks."""
+    if hasattr(blocks, "set_progress_bar_config"):
+        blocks.set_progress_bar_config(disable=True)
+    for each in blocks.sub_blocks.values():
+        _hide_progress(each)
+
+
+@contextmanager
+def _calling_back(pipe: Any, callback: Any) -> Iterator[None]:
+    """After each of the scheduler's steps. The callback cannot change the latents."""
+    scheduler = pipe.scheduler
+
+    def step(prediction: Tensor, time: Tensor, *more: Any, **keywords: Any) -> Any:
+        result = type(scheduler).step(scheduler, prediction, time, *more, **keywords)
+        callback(pipe, scheduler.step_index - 1, time, {"latents": result[0]})
+        return result
+
+    scheduler.step = step
+    try:
+        yield
+    finally:
+        del scheduler.step
