@@ -12,17 +12,18 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, fx, nn
-from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter.assembly import describe
+from trt_attn.exporter.module_run import OneDtype, record
 from trt_attn.exporter.options import Rules, precision_rules
+from trt_attn.exporter.passes.name_dimensions import name_dimensions
 from trt_attn.exporter.tracing import quiet
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, Source, StageRecord
+from trt_attn.formats.module_call import Arguments, split_arguments
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import FlashAttention, dtypes, lowering
 from trt_attn.ops.contract import FLOATS
@@ -30,8 +31,6 @@ from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.ops.nodes import OPSET, count_fusions, fused_nodes, spec_of
 
 log = logging.getLogger(__name__)
-
-_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def write_bundle(
@@ -44,9 +43,8 @@ def write_bundle(
     folder: Path,
 ) -> None:
     """`example_inputs` is a tensor, a tuple of arguments or a dict of keywords."""
-    keywords = dict(example_inputs) if isinstance(example_inputs, Mapping) else {}
-    positional = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    arguments = () if keywords else tuple(positional)
+    # Given one tensor twice, the trace would read only one of the two inputs.
+    arguments, keywords = tree_map_only(Tensor, lambda x: x.detach().clone(), split_arguments(example_inputs))
     general, special = precision_rules(precision, [path for path, _ in module.named_modules() if path])
     FlashAttention(precision=general, deterministic=deterministic)  # Refuse bad options before the work.
     staging.check_space(folder, sum(tensor.nbytes for tensor in module.state_dict().values()), "The bundle")
@@ -75,7 +73,7 @@ def write_bundle(
     (folder / bundle.WEIGHTS).touch()
     ir.save(model, folder / bundle.GRAPH, external_data=bundle.WEIGHTS)
     manifest = Manifest(
-        source=Source(path=None, family=None, module=type(module).__name__),
+        source=_source(module, (arguments, keywords), graph, folder),
         options=ExportOptions(
             dtype=dtype,
             precision=general or dtype,
@@ -93,14 +91,30 @@ def write_bundle(
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
 
+def _source(module: nn.Module, arguments: Arguments, graph: ir.Graph, folder: Path) -> Source:
+    """Also records the module's outputs in the folder."""
+    source = Source(path=None, family=None, module=type(module).__name__)
+    inputs, outputs = ([str(value.name) for value in each] for each in (graph.inputs, graph.outputs))
+    try:
+        with progress.task("Recording the module's outputs"):
+            call, example = record(module, arguments, inputs, outputs)
+    except Exception as error:  # The trace ran on no real values, and may have needed less memory.
+        log.warning(
+            "No outputs were recorded for compare, and load will take the graph's own inputs, %s. The cause: %s",
+            *(", ".join(inputs), str(error).strip().partition("\n")[0]),
+        )
+        return source
+    return source.model_copy(update={"call": call, "example": example.save(folder)})
+
+
 def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any, calls: "_Calls") -> ir.Model:
     """Traces twice. The first shows every call, even those inside PyTorch's own functions; the second fuses them."""
     try:
-        names = list(inspect.signature(module.forward).bind(*arguments, **keywords).arguments)
+        bound = inspect.signature(module.forward).bind(*arguments, **keywords).arguments
         if isinstance(dynamic_shapes, Mapping):
-            dynamic_shapes = {name: dynamic_shapes.get(name) for name in names} | dict(dynamic_shapes)
+            dynamic_shapes = {name: dynamic_shapes.get(name) for name in bound} | dict(dynamic_shapes)
         unnamed = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-        with torch.no_grad(), _OneDtype():
+        with torch.no_grad(), OneDtype():
             traced = torch.export.export(module, arguments, keywords, dynamic_shapes=unnamed).module(check_guards=False)
         calls.take_over(traced, type(module).__name__)
         program = torch.onnx.export(
@@ -122,19 +136,14 @@ def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any
     model = program.model
     for node, name in zip(fused_nodes(model.graph), calls.fused, strict=True):
         node.name = f"{name}/{node.op_type}"
+    if dynamic_shapes is not None:
+        by_name = (
+            dynamic_shapes if isinstance(dynamic_shapes, Mapping) else dict(zip(bound, dynamic_shapes, strict=False))
+        )
+        name_dimensions(model.graph, tree_leaves((arguments, keywords)), bound, by_name)
     onnxscript.optimizer.optimize_ir(model)
     passes.ClearMetadataAndDocStringPass()(model)
     return model
-
-
-class _OneDtype(TorchFunctionMode):
-    """A norm or RoPE often leaves Q and K in fp32 beside a 16-bit V, which attention rejects."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not sdpa:
-            return func(*args, **(kwargs or {}))
-        named = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
-        return func(**named | {name: named[name].to(named["value"].dtype) for name in ("query", "key")})
 
 
 class _Calls:

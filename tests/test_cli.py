@@ -128,10 +128,22 @@ def test_samples_of_the_four_steps(shared_pipeline, tmp_path, monkeypatch):
     assert Image.open("image.png").size == (128, 64)
 
 
-def test_sample_export_any_module(tmp_path):
-    result = run(SAMPLES / "export_any_module.py", tmp_path / "out", program=sys.executable)
-    assert result.returncode == 0, result.stderr
-    assert "Fused 2 of 2 attention calls" in result.stderr
+def test_sample_export_any_module(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "argv", ["sample", str(tmp_path / "out")])
+    runpy.run_path(str(SAMPLES / "export_any_module.py"))
+    assert "Fused 2 of 2 attention calls" in caplog.text
+
+
+def test_sample_whole_pipeline(tmp_path, monkeypatch):
+    """The limit is 10 dB below that of the transformer's bundle alone."""
+    from PIL import Image
+
+    from tests.tools.shape_reader import read
+
+    monkeypatch.setattr(sys, "argv", ["sample", str(tmp_path)])
+    assert runpy.run_path(str(SAMPLES / "whole_pipeline.py"))["psnr"] > 47
+    assert read(Image.open(tmp_path / "bundles.png")) == "a red circle"
+    assert len(list(tmp_path.glob("*/*.engine"))) == 4
 
 
 def test_sample_ops_in_onnxruntime():

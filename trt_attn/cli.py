@@ -129,6 +129,9 @@ def build(
     arch: Annotated[
         list[str] | None, _option("sm_XY", "Build with TensorRT-RTX for this GPU. May be repeated.")
     ] = None,
+    range: Annotated[
+        list[str] | None, _option("NAME=LOW..HIGH", "For any dynamic dimension of the graph. May be repeated.")
+    ] = None,
 ) -> None:
     """Build a TensorRT engine into a bundle."""
     trt_attn.build(
@@ -142,6 +145,7 @@ def build(
         weight_streaming=weight_streaming,
         step_cache=step_cache,
         arch=arch,
+        range=range,
     )
 
 

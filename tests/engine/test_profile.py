@@ -39,7 +39,9 @@ def test_joined_streams_and_video_grids_get_ranges():
     }
     with pytest.raises(TrtAttnError, match="cannot make 80 frames"):
         video_bounds(16, 64, 80)
-    with pytest.raises(TrtAttnError, match="x has the dynamic dimension 'rows', for which build has no range"):
+    with pytest.raises(
+        TrtAttnError, match="x has the dynamic dimension 'rows', which has no range. Add: --range rows="
+    ):
         profile_for({"x": spec(["rows"])}, bounds)
 
 

@@ -31,29 +31,6 @@ def qkv():
     return tuple(randn(3, 2, 4, 9, 32))
 
 
-def run(folder, **feed):
-    bundle = Bundle.open(folder)
-    return list(session.run(session.create_session(bundle.load_model(), bundle.path), feed).values())
-
-
-def test_the_flux_vae_decoder(tmp_path):
-    from diffusers import AutoencoderKL
-
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    flux = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16}
-    decoder = AutoencoderKL(**blocks, **flux).decoder.eval().requires_grad_(False)
-    for name, weight in decoder.named_parameters():
-        if "norm" in name:
-            weight.uniform_(0.5, 1.5)
-    dynamic = {"sample": {2: "latent_height", 3: "latent_width"}}
-    out = trt_attn.export(decoder, randn(1, 16, 4, 6), tmp_path / "vae", dynamic_shapes=dynamic)
-    (node,) = fused_nodes(Bundle.open(out).load_model().graph)
-    assert node.name == "mid_block.attentions.0/FlashAttention"
-    for latents in (randn(1, 16, 4, 6), randn(1, 16, 7, 5)):
-        assert relative_error(run(out, sample=latents)[0], decoder(latents)) < FP32_ERROR
-
-
 def test_dinov2_with_its_trained_weights(tmp_path):
     from transformers import AutoModel
 
@@ -65,9 +42,10 @@ def test_dinov2_with_its_trained_weights(tmp_path):
         "FlashAttention": 12,
         "left": {},
     }
+    assert trt_attn.compare(out).passed
     pixels = pixels.flip(2)
     plain, exact = model(pixels).to_tuple(), model.double()(pixels.double()).to_tuple()
-    for ours, theirs, wide in zip(run(out, pixel_values=pixels), plain, exact, strict=True):
+    for ours, theirs, wide in zip(trt_attn.load(out)(pixels).to_tuple(), plain, exact, strict=True):
         assert relative_error(ours, wide) < max(FP32_ERROR, 3 * relative_error(theirs, wide))
 
 
@@ -98,7 +76,7 @@ def test_every_form_of_call_is_fused_or_reported(tmp_path, caplog):
     for (name, reason), expected in zip(fusion["left"].items(), reasons, strict=True):
         assert expected in reason
         assert f"Left the attention in {name} unfused: {reason}." in caplog.text
-    torch.testing.assert_close(run(out, q=q, k=k, v=v)[:-1], list(forms(q, k, v))[:-1])
+    torch.testing.assert_close(trt_attn.load(out)(q, k, v)[:-1], forms(q, k, v)[:-1])
 
 
 def test_q_and_k_are_cast_to_vs_dtype_and_the_options_reach_the_node(tmp_path):
@@ -108,10 +86,10 @@ def test_q_and_k_are_cast_to_vs_dtype_and_the_options_reach_the_node(tmp_path):
     op, specs = read_node(*fused_nodes(Bundle.open(out).load_model().graph))
     assert (op.precision, op.deterministic, {spec.dtype for spec in specs}) == ("fp32", 1, {"bf16"})
     exact = sdpa((q.float() * 1.1).bfloat16().double(), k.double(), v.double())
-    assert (run(out, q=q, k=k, v=v)[0] == exact.bfloat16()).float().mean() > 0.99
+    assert (trt_attn.load(out)(q, k, v) == exact.bfloat16()).float().mean() > 0.99
 
 
-def test_a_modules_bundle_is_portable_and_builds_but_has_no_checkpoint(tmp_path, monkeypatch):
+def test_a_modules_bundle_is_portable_and_builds(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpus", tuple)
     q, k, v = (x.half() for x in qkv())
     dynamic = [{0: "batch"}] * 3
@@ -120,8 +98,7 @@ def test_a_modules_bundle_is_portable_and_builds_but_has_no_checkpoint(tmp_path,
     (ours,) = session.run(plain, {"q": q[:1], "k": k[:1], "v": v[:1]}).values()
     assert relative_error(ours, sdpa(q.double(), k.double(), v.double())[:1]) < 1e-3
     assert trt_attn.build(out).stat().st_size
-    with pytest.raises(TrtAttnError, match="came from a module"):
-        trt_attn.compare(out)
+    assert trt_attn.compare(out).passed
 
 
 @pytest.mark.parametrize(

@@ -24,24 +24,28 @@ def open_step(
     bundle: Bundle, backend: str | None = None, device: devices.AnyDevice = None, cuda_graph: bool = False
 ) -> Step:
     """On the named backend, or else the best that can run here."""
+    Signature.of(bundle, (model := bundle.load_model()).graph)  # It refuses a bundle that is no transformer.
+    return Step.open(choose(bundle, backend, device, cuda_graph), model)
+
+
+def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_graph: bool) -> Backend:
+    """The named backend, or else the best that can run the whole model here. It logs the choice."""
     one_of("backend", backend or BACKENDS[0], BACKENDS)
     if cuda_graph and backend not in (None, "tensorrt"):
         raise InputError(f"cuda_graph is for the tensorrt backend, not {backend}. Leave one of the two out.")
-    place, model = devices.parse(device), bundle.load_model()
-    Signature.of(bundle, model.graph)  # It refuses a bundle that is no transformer.
+    place = devices.parse(device)
     names = ["tensorrt"] if cuda_graph else [backend] if backend else BACKENDS
     chosen, passed_over = _first_available(bundle, names, place, cuda_graph)
     if reason := chosen.too_large():
         raise RequirementError(f"The model does not fit on {chosen.name}: {reason}. Use a larger machine or GPU.")
     if not isinstance(chosen, TensorRT):  # An engine has weights of its own.
         bundle.verify()
-    step = Step.open(chosen, model)
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.
     level = logging.WARNING if passed_over and not (place and place.type == "cpu") else logging.INFO
     log.log(level, "Running %s on %s (%s).%s", bundle.path, chosen.name, chosen.device, passed_over)
     if (formats := bundle.manifest.formats()) and not isinstance(chosen, TensorRT):
         log.warning(SIMULATED, chosen.name, " and ".join(formats))
-    return step
+    return chosen
 
 
 def open_backend(bundle: Bundle, name: str) -> Backend:

@@ -1,7 +1,8 @@
 """The sizes that an engine or a deployment covers, told in the pixels and frames that users type."""
 
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trt_attn.errors import InputError
 from trt_attn.sizes import Size
@@ -25,6 +26,7 @@ class Limits:
     patch: int
     owner: str  # whose limits these are, as the subject of a sentence
     remedy: str  # what widens them; the options for the wider ranges follow it
+    in_pixels: bool = True  # If not, as for a module, each dimension is told by its own name.
 
     @classmethod
     def of_deployment(cls, ranges: Mapping[str, Sequence[int]], patch: int) -> "Limits":
@@ -37,15 +39,25 @@ class Limits:
             for name, (low, high) in self.ranges.items()
         }
         for name in (name for name in wider if wider[name] != self.ranges[name]):
-            option = OPTIONS[name]
-            found = options_for({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
-            allowed = options_for(self.ranges, self.patch)[option]
-            if name == "image_tokens":  # Only the area shows, so the sides may not be the caller's.
-                found = f"{dimensions[name]} tokens, the area of {found}"
-            options = " ".join(f"--{key} {text}" for key, text in options_for(wider, self.patch).items())
-            raise InputError(
-                f"The {_LABELS[option]} is {found}, but {self.owner} covers {allowed}. {self.remedy} {options}"
-            )
+            if self._is_named(name):
+                label, found, allowed = name, str(dimensions[name]), _range(*self.ranges[name])
+            else:
+                option = OPTIONS[name]
+                label, allowed = _LABELS[option], self.options()[option]
+                found = options_for({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
+                if name == "image_tokens":  # Only the area shows, so the sides may not be the caller's.
+                    found = f"{dimensions[name]} tokens, the area of {found}"
+            flags = replace(self, ranges=wider).flags()
+            raise InputError(f"The {label} is {found}, but {self.owner} covers {allowed}. {self.remedy} {flags}")
+
+    def flags(self) -> str:
+        """The options that give these ranges, as they are typed."""
+        words = [f"--{option} {text}" for option, text in self.options().items()] if self.in_pixels else []
+        named = (f"{name}={_range(*ends)}" for name, ends in self.ranges.items() if self._is_named(name))
+        return " ".join([*words, *(f"--range {shlex.quote(each)}" for each in named)])
+
+    def _is_named(self, dimension: str) -> bool:
+        return not (self.in_pixels and dimension in OPTIONS)
 
     def options(self) -> dict[str, str]:
         return options_for(self.ranges, self.patch)
@@ -68,7 +80,11 @@ def options_for(bounds: Mapping[str, Sequence[int]], patch: int) -> dict[str, st
     if "latent_frames" in ranges:
         ends["frames"] = [4 * count - 3 for count in ranges["latent_frames"]]
     ends |= {OPTIONS[name]: list(ranges[name]) for name in ("batch", "text_tokens") if name in ranges}
-    return {option: str(low) if low == high else f"{low}..{high}" for option, (low, high) in ends.items()}
+    return {option: _range(*each) for option, each in ends.items()}
+
+
+def _range(low: object, high: object) -> str:
+    return str(low) if low == high else f"{low}..{high}"
 
 
 def _size(tokens: int, patch: int, round_up: bool) -> Size:

@@ -1,9 +1,12 @@
 """From sizes in pixels to TensorRT's optimisation profile."""
 
-from collections.abc import Mapping
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from trt_attn.backends.limits import OPTIONS
 from trt_attn.backends.signature import with_derived
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
@@ -15,6 +18,7 @@ from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
 Bounds = tuple[int, int, int]  # smallest, the one to tune for, largest
 Profile = dict[str, list[list[int]]]  # those three shapes, for each input
+NamedRanges = str | Sequence[str] | Mapping[str, str | int] | None
 
 _USUAL_SIZE = Size(1024, 1024)
 
@@ -41,6 +45,34 @@ def bounds_for(
         return bounds | video_bounds(patch, ranges.size, ranges.frames)
     if frames is not None:
         raise InputError(f"--frames is for video models, and {bundle.path} is not one. Leave it out.")
+    return bounds
+
+
+def named_bounds(inputs: Mapping[str, TensorSpec], ranges: NamedRanges, taken: Collection[str]) -> dict[str, Bounds]:
+    """From rules like `height=64..128..256`. With no middle, it is tuned for the highest, or for the lowest batch.
+
+    `taken` are the options, like `size`, that were also given.
+    """
+    listed = [ranges] if isinstance(ranges, str) else ranges or ()
+    rules = [f"{name}={text}" for name, text in listed.items()] if isinstance(listed, Mapping) else map(str, listed)
+    dynamic = list(dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic))
+    bounds: dict[str, Bounds] = {}
+    for rule in rules:
+        name, _, text = (part.strip() for part in rule.rpartition("="))
+        if name not in dynamic:
+            known = f"one of: {', '.join(dynamic)}" if dynamic else "a dynamic dimension, of which the graph has none"
+            raise InputError(f"Cannot use --range {rule}; write NAME=LOW..HIGH, where NAME is {known}.")
+        if name in bounds or OPTIONS.get(name) in taken:
+            other = f"--{OPTIONS[name]}" if name not in bounds else "another --range"
+            raise InputError(f"--range {rule} and {other} both set {name}. Leave one of them out.")
+        if name == "tokens" and {"text_tokens", "image_tokens"} <= {*dynamic}:
+            raise InputError("tokens is text_tokens + image_tokens, so it takes no --range. Set those two.")
+        parts = text.split("..")
+        if len(parts) > 3 or not all(re.fullmatch(r"\s*0*[1-9]\d{0,8}\s*", part, re.ASCII) for part in parts):
+            raise InputError(f"Cannot read --range {rule}; use whole numbers from 1, like {name}=16..128.")
+        if (sizes := list(map(int, parts))) != sorted(sizes):
+            raise InputError(f"--range {rule} runs backwards; write {name}={'..'.join(map(str, sorted(sizes)))}.")
+        bounds[name] = sizes[0], sizes[1 if len(sizes) == 3 else 0 if name == "batch" else -1], sizes[-1]
     return bounds
 
 
@@ -73,12 +105,10 @@ def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bo
 
 def profile_for(inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds]) -> Profile:
     points = [with_derived({name: each[which] for name, each in bounds.items()}) for which in range(3)]
-    for name, spec in inputs.items():
-        if unknown := [size for size in spec.dynamic if size not in points[0]]:
-            raise InputError(
-                f"{name} has the dynamic dimension {unknown[0]!r}, for which build has no range. "
-                f"Export with that size fixed, or named as one of: {', '.join(points[0])}."
-            )
+    owners = {size: name for name, spec in inputs.items() for size in spec.dynamic if size not in points[0]}
+    if owners:
+        size, options = next(iter(owners)), " ".join(f"--range {shlex.quote(each)}=LOW..HIGH" for each in owners)
+        raise InputError(f"{owners[size]} has the dynamic dimension {size!r}, which has no range. Add: {options}")
     return {name: [list(spec.sized(point)) for point in points] for name, spec in inputs.items()}
 
 

@@ -25,7 +25,7 @@ def with_derived(sizes: Mapping[str, int]) -> Dimensions:
         references = known["reference_tokens"] if known["reference_tokens"] > 1 else 0
         known["all_tokens"] = known["text_tokens"] + known["image_tokens"] + references
     if known.keys() >= {"text_tokens", "image_tokens"}:
-        known["tokens"] = known["text_tokens"] + known["image_tokens"]
+        known.setdefault("tokens", known["text_tokens"] + known["image_tokens"])
     elif known.keys() >= {"text_tokens", "tokens"}:
         known["image_tokens"] = known["tokens"] - known["text_tokens"]
     return known
@@ -41,7 +41,7 @@ class Signature:
         if bundle.manifest.source.family is None:
             raise InputError(
                 f"{bundle.path} holds a {bundle.manifest.source.module}, expected a diffusion transformer. "
-                "Run its model.onnx in ONNX Runtime, as samples/export_any_module.py does."
+                "Run it with trt_attn.load."
             )
         return cls(bundle.manifest.inputs, TensorSpec.of(spec_of(graph.outputs[0])))
 
@@ -96,3 +96,27 @@ class Signature:
             if found.get(side, 0) % 2:
                 raise InputError(f"{shown_by[side]} has {side} = {found[side]}, expected an even number.")
         return found
+
+
+def measure_module(inputs: Mapping[str, TensorSpec], feed: Mapping[str, Tensor]) -> Dimensions:
+    """Check that the tensors fit a module's inputs, and each other. A dimension's name has no meaning here."""
+    found: dict[str, tuple[int, str]] = {}
+    for name, spec in inputs.items():
+        x = feed[name]
+        if (
+            dtypes.name_of(x.dtype) != spec.dtype
+            or x.ndim != len(spec.shape)
+            or any(map(_misfits, x.shape, spec.shape))
+        ):
+            raise InputError(
+                f"{name} is {TensorSpec.of(dtypes.spec_of(x))}, expected {spec}. "
+                "Pass that, or export again with such an example and with dynamic_shapes for what varies."
+            )
+        for size, each in zip(x.shape, spec.shape, strict=True):
+            if isinstance(each, str) and (first := found.setdefault(each, (size, name)))[0] != size:
+                raise InputError(f"{name} has {each} = {size}, but {first[1]} has {first[0]}. Make them agree.")
+    return {dimension: size for dimension, (size, _) in found.items()}
+
+
+def _misfits(size: int, wanted: int | str) -> bool:
+    return size != wanted if isinstance(wanted, int) else not size

@@ -1,7 +1,8 @@
 """Checks every fused op and every block of a bundle against unmodified diffusers, with Polygraphy, and its images."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ import torch
 from polygraphy.logger import G_LOGGER
 
 from trt_attn import staging
+from trt_attn.backends.base import Backend
 from trt_attn.backends.choice import open_backend
+from trt_attn.backends.runner import Feed
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files, remedies
-from trt_attn.comparison.comparator import CannotRun, StageComparator
+from trt_attn.comparison.comparator import Case, StageComparator
 from trt_attn.comparison.cost import measure_cost
+from trt_attn.comparison.graph_comparator import CannotRun
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
+from trt_attn.comparison.module import ModuleComparator, example_for
 from trt_attn.comparison.report import ImageResult, Report
 from trt_attn.comparison.results import Results
 from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
@@ -33,6 +38,7 @@ from trt_attn.sizes import parse_size
 log = logging.getLogger(__name__)
 
 _MAX_BATCH = 64
+_CHANNELS = 64  # of a module's output, that the report shows as one head
 
 
 def compare(
@@ -43,9 +49,9 @@ def compare(
     batch: int | None = None,
     layers: Texts = None,
     tolerance: Texts = None,
-    inputs: AnyPath | None = None,
+    inputs: Any = None,
     seed: int = 0,
-    source: AnyPath | None = None,
+    source: AnyPath | torch.nn.Module | None = None,
     lora: AnyPath | Sequence[LoraSpec] | None = None,
     json: AnyPath | None = None,
     html: AnyPath | None = None,
@@ -63,6 +69,9 @@ def compare(
     caches steps if there is a `cache_threshold`, and an image below `min_psnr` dB fails. `pipeline` is a diffusers
     folder with the text encoders and the VAE, if they are not beside the checkpoint.
 
+    A module's bundle is compared with the outputs that its export recorded, or with the module, if that is `source`.
+    `inputs` are then its arguments, as for `export`.
+
     A mismatch is not an exception: see the report's `passed`, `first_failure`, `remedy`, `layers` and `images`.
     Raises TrtAttnError for a bad option, or a backend that cannot run. docs/compare.md describes the checks.
     """
@@ -70,10 +79,14 @@ def compare(
     image_options = ImageOptions(prompts, steps, cache_threshold, min_psnr, pipeline)
     opened = Bundle.open(bundle, strict=False)
     manifest, pixels = opened.manifest, None if size is None else parse_size(str(size))
+    wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     if manifest.source.family is None:
-        raise InputError(
-            f"{opened.path} came from a module, so it has no checkpoint to compare with. Run both instead."
-        )
+        for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": prompt}.items():
+            if text:
+                raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
+        return _compare_module(opened, backend, source, inputs, layers, tolerance, wanted)
+    if isinstance(source, torch.nn.Module) or not isinstance(inputs, str | os.PathLike | None):
+        raise InputError(f"{opened.path} came from a checkpoint, so give source and inputs as paths.")
     if pixels:
         pixels.grid(manifest.patch)
     check_count("--batch", batch, _MAX_BATCH)
@@ -81,21 +94,17 @@ def compare(
         if value and inputs is not None and (option == "--batch" or not prompts):
             raise InputError(f"{option} is for seeded inputs, and --inputs has its own. Leave it out.")
     captured = None if inputs is None else Path(inputs).expanduser()
-    wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     checkpoint = _checkpoint(opened, source, lora_list(lora))
     read = {"the bundle": opened.files(), "the checkpoint": checkpoint.files() + opened.source_files()}
     if parts := image_options.find_pipeline(opened, checkpoint) if prompts else None:
         read["the pipeline"] = [parts.folder / file for file in parts.files]
-    files = staging.check_outputs(wanted, read | {"--inputs": [captured] if captured else []})
-    for option, file in files.items():
-        if option.startswith("--save") and not file.suffix and (file.is_file() or not file.exists()):
-            raise InputError(f"Polygraphy would take {file} for a folder; give {option} a name that ends in .json.")
+    files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
     family = exporter_for(checkpoint.config, manifest.options.controlnet)
     paths = layers_of(manifest, family)
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):
         raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
-    runtime = open_backend(opened, backend or ("ort-cpu" if lacking_for_tensorrt() else "tensorrt"))
+    runtime = _backend(opened, backend)
     if captured:
         given = Inputs.captured(opened, family, runtime.bounds, captured)
     else:
@@ -137,18 +146,63 @@ def compare(
                 "What quantising cost by layer is measured only once every layer is checked and passes."
             )
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
-        if path := files.get("--save-inputs"):
-            polygraphy_files.save_inputs(given.feed, path)
-        if whole and (path := files.get("--save-outputs")):
-            polygraphy_files.save_outputs(whole.reference, path)
-            log.info("To check it with Polygraphy: %s", polygraphy_files.command(opened, runtime.name, files, whole))
+        _save_for_polygraphy(runtime, files, given.feed, whole)
     report.images = images
     report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost)
+    _save_report(report, opened, files)
+    return report
+
+
+def _compare_module(
+    bundle: Bundle,
+    backend: str | None,
+    module: object,
+    inputs: Any,
+    layers: Texts,
+    tolerance: Texts,
+    wanted: Mapping[str, AnyPath | None],
+) -> Report:
+    files, paths = _checked_outputs(wanted, {"the bundle": bundle.files()}), list(bundle.manifest.expected_ops())
+    chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
+    runtime = _backend(bundle, backend)
+    example = example_for(bundle, runtime, module, inputs)
+    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in example.inputs.items())
+    report = Report(runtime.name, bundle.manifest.options.dtype, shapes, notes=_notes(bundle, runtime.name, tolerances))
+    with bundle.unchanged(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
+        ModuleComparator(bundle, runtime, tolerances, Results(report, _CHANNELS)).run(example, chosen)
+        report.notes.extend(_changed_files(bundle, complete=True))
+        _save_for_polygraphy(runtime, files, example.inputs, Case(example.inputs, example.baseline, example.reference))
+    _save_report(report, bundle, files)
+    return report
+
+
+def _backend(bundle: Bundle, name: str | None) -> Backend:
+    return open_backend(bundle, name or ("ort-cpu" if lacking_for_tensorrt() else "tensorrt"))
+
+
+def _checked_outputs(wanted: Mapping[str, AnyPath | None], read: Mapping[str, Sequence[Path]]) -> dict[str, Path]:
+    files = staging.check_outputs(wanted, read)
+    for option, file in files.items():
+        if option.startswith("--save") and not file.suffix and (file.is_file() or not file.exists()):
+            raise InputError(f"Polygraphy would take {file} for a folder; give {option} a name that ends in .json.")
+    return files
+
+
+def _save_for_polygraphy(backend: Backend, files: Mapping[str, Path], feed: Feed, whole: Case | None) -> None:
+    if path := files.get("--save-inputs"):
+        polygraphy_files.save_inputs(feed, path)
+    if whole and (path := files.get("--save-outputs")):
+        polygraphy_files.save_outputs(whole.reference, path)
+        log.info(
+            "To check it with Polygraphy: %s", polygraphy_files.command(backend.bundle, backend.name, files, whole)
+        )
+
+
+def _save_report(report: Report, bundle: Bundle, files: Mapping[str, Path]) -> None:
     if path := files.get("--json"):
         report.write_json(path)
     if path := files.get("--html"):
-        page.write(report, opened.path.resolve().name, path)
-    return report
+        page.write(report, bundle.path.resolve().name, path)
 
 
 def _changed_files(bundle: Bundle, complete: bool) -> Iterator[str]:

@@ -1,8 +1,7 @@
 """Runs each stage's subgraph on the backend, and compares its outputs with PyTorch's."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -14,12 +13,12 @@ from trt_attn.backends.base import Backend
 from trt_attn.backends.runner import Feed
 from trt_attn.comparison import remedies
 from trt_attn.comparison.determinism import changed_shares, in_larger_batch
+from trt_attn.comparison.graph_comparator import CannotRun, GraphComparator
 from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.quantized import QuantizedLayers
 from trt_attn.comparison.results import CheckId, Output, Results
 from trt_attn.comparison.tolerances import Tolerances
 from trt_attn.comparison.weights import worst_differences
-from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import pytorch_device
 from trt_attn.exporter.pytorch_model import arithmetic
@@ -27,13 +26,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import LinearRecord, StageRecord
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
-from trt_attn.ops.nodes import cut, spec_of
+from trt_attn.ops.nodes import spec_of
 
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|failed to allocate|CUDA error: 2\b", re.IGNORECASE)
-
-
-class CannotRun(RequirementError):
-    """The backend could not run a subgraph."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +52,12 @@ class Expectations:
     linear_inputs: Feed = field(default_factory=dict)  # the baseline's, by the path of each quantised GEMM
 
 
-class StageComparator:
+class StageComparator(GraphComparator):
     def __init__(
         self, bundle: Bundle, checkpoint: Checkpoint, backend: Backend, tolerances: Tolerances, results: Results
     ) -> None:
-        self.bundle, self.checkpoint, self.backend = bundle, checkpoint, backend
-        self.tolerances, self.results = tolerances, results
-        self.model, self.options = bundle.load_model(), bundle.manifest.options
+        super().__init__(bundle, backend, tolerances, results)
+        self.checkpoint = checkpoint
         self.quantized = QuantizedLayers(bundle, self.model.graph, checkpoint)
         self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
 
@@ -76,7 +70,9 @@ class StageComparator:
         for linear in linears:
             self._linear(path, linear, expected.linear_inputs[linear.path], expected.overflow)
         for case in expected.ops:
-            self._op(path, case, expected.overflow)
+            self._op(
+                path, case, self._cut(case.record.path, case.record.inputs, case.record.outputs), expected.overflow
+            )
         cases = [each for each in (expected.isolated, expected.small_residual) if each]
         feeds = [_renamed(feed, record.inputs) for feed in (ours, *(case.inputs for case in cases))]
         with self._running(path):
@@ -162,33 +158,6 @@ class StageComparator:
             lambda: self._range(overflow, actual) or remedies.for_linear(record),
         )
 
-    def _op(self, block: str, case: OpCase, overflow: tuple[str, float] | None) -> None:
-        path, names = case.record.path, list(case.record.outputs.values())
-        check, subgraph = CheckId(block, path, case.op.name), self._cut(path, case.record.inputs, case.record.outputs)
-        if broken := case.broken_promise(subgraph):
-            self.results.add(check, broken[0], Verdict("promise", 1, 0), lambda: remedies.for_promise(*broken))
-        with self._running(path):
-            (actual,) = self.backend.run(subgraph, [case.feed])
-        ours = [actual[name] for name in names]
-
-        def remedy() -> str:
-            if not all(x.isfinite().all() for x in ours):
-                return str(self._range(overflow, actual))
-            return remedies.for_op(case.op, block, list(case.inputs.values()), ours, case.reference)
-
-        labels = [f"{path}.{name}" for name in case.record.outputs]
-        self.results.compare(
-            check, dict(zip(labels, map(Output, ours, case.reference, case.checks), strict=True)), remedy
-        )
-        if case.op.deterministic:
-            with self._running(path):
-                shares = dict(changed_shares(self.backend, subgraph, case.feed, case.batched, actual))
-            way = next((way for way, share in shares.items() if share), "")
-            verdict = Verdict("changed", max(shares.values()), 0)
-            self.results.add(
-                replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
-            )
-
     def _layer(
         self,
         record: StageRecord,
@@ -232,27 +201,6 @@ class StageComparator:
                 {names[name]: Output(accumulated[name], accumulated_reference[name], checks[name]) for name in names},
                 lambda: self._range(expected.overflow, accumulated) or remedies.DRIFT,
             )
-
-    def _range(self, overflow: tuple[str, float] | None, outputs: Feed) -> str | None:
-        return remedies.for_range(self.options.dtype, overflow, list(outputs.values()))
-
-    def _cut(self, path: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> ir.Model:
-        try:
-            return cut(self.model, list(inputs.values()), list(outputs.values()))
-        except ValueError as error:
-            raise CannotRun(
-                f"{path} in model.onnx no longer matches the manifest ({error}). Export the model again."
-            ) from error
-
-    @contextmanager
-    def _running(self, what: str) -> Iterator[None]:
-        """The runtimes' exceptions share no base class, and do not say which layer was running."""
-        try:
-            yield
-        except Exception as error:
-            cause = str(error).strip().rstrip(".")
-            advice = "" if isinstance(error, TrtAttnError) else " If model.onnx was edited, export the model again."
-            raise CannotRun(f"{self.backend.name} could not run {what}: {cause}.{advice}") from error
 
 
 def _renamed(values: Feed, names: Mapping[str, str]) -> Feed:

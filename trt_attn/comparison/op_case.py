@@ -69,15 +69,23 @@ class OpCase:
         inputs = {name: x for name in op.INPUTS if (x := found.get(name)) is not None}
         return cls(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference))
 
+    @classmethod
+    def defined(cls, record: OpRecord, inputs: dict[str, Tensor], tolerance: Tolerance) -> "OpCase":
+        """With the op's own definition as the reference, for a graph of it alone, which has the contract's names."""
+        op, tensors = record.op, list(inputs.values())
+        names = {"inputs": {name: name for name in inputs}, "outputs": {name: name for name in op.output_names}}
+        reference = op.reference(tensors)
+        return cls(record.model_copy(update=names), op, inputs, reference, tolerance.op(op, tensors, reference))
+
     @property
     def feed(self) -> dict[str, Tensor]:
         return {value: self.inputs[name] for name, value in self.record.inputs.items() if name in self.inputs}
 
     @property
     def batched(self) -> list[str]:
-        """The values that have a batch axis. A mask of lower rank has none."""
-        rank = self.inputs[self.op.INPUTS[0]].ndim
-        return [name for name, x in self.feed.items() if x.ndim == rank]
+        """The values that have a batch axis. A mask that is broadcast along it has none."""
+        first = self.inputs[self.op.INPUTS[0]]
+        return [name for name, x in self.feed.items() if x.ndim == first.ndim and len(x) == len(first)]
 
     def broken_promise(self, subgraph: ir.Model) -> tuple[str, object, object] | None:
         """An attribute, what the export asked for, and what a node has. The CPU's fp32 arithmetic would hide it."""

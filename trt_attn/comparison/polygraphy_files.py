@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from polygraphy.comparator import RunResults
 from polygraphy.json import save_json
+from torch import Tensor
 
 from trt_attn import staging
 from trt_attn.backends.runner import Feed
@@ -31,9 +32,12 @@ def save_outputs(outputs: Feed, path: Path) -> None:
 
 def command(bundle: Bundle, backend: str, files: Mapping[str, Path], whole: Case) -> str:
     """Polygraphy's default tolerance suits fp32 alone, so this one comes from PyTorch's largest error."""
-    reference = whole.reference["sample"]
-    largest = reference.abs().max().item()
-    own = (whole.baseline["sample"] - reference).abs().nan_to_num(0, 0).max().item()
+    atol = max(_limit(x.double(), whole.baseline[name]) for name, x in whole.reference.items())
     words = ["polygraphy", "run", bundle.path / GRAPH, f"--trt-attn-{backend}"]
     words += ["--load-inputs", files.get("--save-inputs", "INPUTS.json"), "--load-outputs", files["--save-outputs"]]
-    return shlex.join(map(str, [*words, "--atol", f"{Tolerance().limit(own / largest) * largest:.2g}", "--rtol", 0]))
+    return shlex.join(map(str, [*words, "--atol", f"{atol:.2g}", "--rtol", 0]))
+
+
+def _limit(reference: Tensor, baseline: Tensor) -> float:
+    largest, own = (x.abs().nan_to_num(0, 0).max().item() for x in (reference, baseline.double() - reference))
+    return largest and Tolerance().limit(own / largest) * largest

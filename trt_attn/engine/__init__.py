@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 import trt_attn
 from trt_attn.backends import memory
-from trt_attn.backends.limits import options_for
-from trt_attn.backends.profile import bounds_for, profile_for, profile_of
+from trt_attn.backends.profile import NamedRanges, bounds_for, named_bounds, profile_for, profile_of
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
+from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.backends.tensorrt.toolchain import (
@@ -54,10 +54,12 @@ def build(
     weight_streaming: bool = False,
     step_cache: bool = False,
     arch: str | Sequence[str] | None = None,
+    range: NamedRanges = None,
 ) -> Path:
     """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
 
-    A range that is left out is the one that suits the model's family.
+    A range that is left out is the one that suits the model's family. `range` sets any dynamic dimension by its
+    name in the graph, like `height=64..256`, and may be a list or a dict.
     `attention` is `plugin` (our kernels), `native` (our norm + RoPE, TensorRT's attention) or `stock` (no plugins).
     `auto` times those that keep the bundle's promises, and takes the fastest.
     `launcher` is `library` (the C++ plugin library), `aot` (TensorRT launches our PTX) or `cupy` (Python does).
@@ -71,11 +73,15 @@ def build(
     manifest = opened.manifest
     one_of("attention", attention, ("auto", *ATTENTIONS))
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
-    bounds = bounds_for(opened, size, batch, text_tokens, frames)
+    given = {"size": size, "batch": batch, "text-tokens": text_tokens, "frames": frames}
+    named = named_bounds(manifest.inputs, range, [option for option, text in given.items() if text is not None])
+    bounds = bounds_for(opened, size, batch, text_tokens, frames) | named
+    if step_cache and manifest.source.family is None:
+        raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
     profile_for(manifest.inputs, bounds)  # It refuses a dimension that has no range.
-    named = [arch] if isinstance(arch, str) else list(arch or ())
-    toolchain = _toolchain(opened, attention, launcher, bool(named))
-    archs = checked_archs(opened, toolchain, named)
+    gpus = [arch] if isinstance(arch, str) else list(arch or ())
+    toolchain = _toolchain(opened, attention, launcher, bool(gpus))
+    archs = checked_archs(opened, toolchain, gpus)
     model = opened.load_model()
     opened.verify()
     graphs = list(Split.of(opened, model).graphs.values()) if step_cache else [model]
@@ -116,7 +122,7 @@ def build(
     plans = [build_engine(each, opened.path, toolchain, profile_of(each.graph, bounds), *options) for each in graphs]
     engines.save(opened, plans, config, timings)
     _report_plugins(graphs)
-    covered = " ".join(f"--{option} {text}" for option, text in options_for(bounds, manifest.patch).items())
+    covered = engine_limits(opened, path, config).flags() or "its fixed shapes"
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
 

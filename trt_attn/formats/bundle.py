@@ -18,6 +18,7 @@ from trt_attn.ops.nodes import count_fusions
 from trt_attn.staging import AnyPath as AnyPath
 
 GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
+EXAMPLE = "model.example.safetensors"  # only for a module
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
 _PENDING = ".trt-attn-pending"
@@ -70,7 +71,8 @@ class Bundle:
 
     def files(self) -> list[Path]:
         """Its own, with its engines and kernels."""
-        return [*(self.path / name for name in FILES), *_engine_files(self.path), *self.kernel_files()]
+        names = (*FILES, EXAMPLE) if self.manifest.source.example else FILES
+        return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files()]
 
     def source_files(self) -> list[Path]:
         """Those of the checkpoint and the LoRAs that it was exported from."""

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -23,37 +22,20 @@ from xxhash import xxh128
 from trt_attn import staging
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
+from trt_attn.formats.nested import Value, decoded, encoded
 from trt_attn.formats.paths import checkpoint_files
-from trt_attn.formats.schema import Document, Schema
+from trt_attn.formats.schema import Document
 
 log = logging.getLogger(__name__)
 
 _ADVICE = "Make one in Python: with trt_attn.capture(pipe, FILE): pipe(prompt)"
 
 
-class _Nested(Schema):
-    """A tensor's name in the file, or a container."""
-
-    tensor: str = ""
-    entries: "dict[str, _Argument]" = Field({}, validation_alias="dict")
-    items: "list[_Argument]" = Field([], validation_alias="list")
-    fixed_items: "list[_Argument]" = Field([], validation_alias="tuple")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if len(self.model_fields_set) != 1:
-            raise ValueError("tensor, dict, list or tuple must be there, and only one of them")
-        return self
-
-
-_Argument = _Nested | bool | int | float | str | None
-
-
 class CaptureMetadata(Document):
     HEADER: ClassVar = {"format": "trt-attn-capture", "format_version": "1"}
 
-    arguments: dict[str, _Argument]  # of the first call
-    later_calls: list[dict[str, _Argument]] = []
+    arguments: dict[str, Value]  # of the first call
+    later_calls: list[dict[str, Value]] = []
 
 
 @contextmanager
@@ -142,7 +124,8 @@ class _Calls:
         self._keys: dict[tuple[Any, ...], str] = {}
 
     def add(self, arguments: Mapping[str, Any]) -> None:
-        self.layouts.append({name: self._encoded(name, x) for name, x in arguments.items() if name != "return_dict"})
+        wanted = {name: x for name, x in arguments.items() if name != "return_dict"}
+        self.layouts.append({name: encoded(name, x, self._keep) for name, x in wanted.items()})
 
     def save(self, path: Path) -> None:
         first, *later = self.layouts
@@ -150,23 +133,12 @@ class _Calls:
         with staging.whole_file(path) as file:
             save_file(self._tensors, file, CaptureMetadata.HEADER | layouts)
 
-    def _encoded(self, name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            copy = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-            identity = name, copy.dtype, copy.shape, xxh128(copy.reshape(-1).view(torch.uint8).numpy().data).digest()
-            key = self._keys.setdefault(identity, f"{name}#{len(self._tensors)}" if name in self._tensors else name)
-            self._tensors[key] = copy
-            return {"tensor": key}
-        if isinstance(value, Mapping):
-            return {"dict": {key: self._encoded(f"{name}.{key}", each) for key, each in value.items()}}
-        if isinstance(value, list | tuple):
-            items = [self._encoded(f"{name}.{index}", each) for index, each in enumerate(value)]
-            return {"list" if isinstance(value, list) else "tuple": items}
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise InputError(
-            f"Cannot save {name}, a {type(value).__name__}; the graph cannot take it either. Leave it out."
-        )
+    def _keep(self, name: str, value: Tensor) -> str:
+        copy = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        identity = name, copy.dtype, copy.shape, xxh128(copy.reshape(-1).view(torch.uint8).numpy().data).digest()
+        key = self._keys.setdefault(identity, f"{name}#{len(self._tensors)}" if name in self._tensors else name)
+        self._tensors[key] = copy
+        return key
 
 
 def _save(arguments: Mapping[str, Any], path: Path) -> None:
@@ -184,22 +156,10 @@ def read_calls(path: Path) -> Iterator[dict[str, Any]]:
     if not path.is_file():
         raise InputError(f"{path} is not a file of captured inputs. {_ADVICE}")
 
-    def decoded(value: _Argument) -> Any:
-        if not isinstance(value, _Nested):
-            return value
-        if "tensor" in value.model_fields_set:
-            if value.tensor not in file.keys():  # noqa: SIM118
-                raise InputError(
-                    f"{path} is damaged: arguments names a tensor {value.tensor!r} that it lacks. {_ADVICE}"
-                )
-            return file.get_tensor(value.tensor).clone()
-        if "entries" in value.model_fields_set:
-            return {key: decoded(each) for key, each in value.entries.items()}
-        return (
-            list(map(decoded, value.items))
-            if "items" in value.model_fields_set
-            else tuple(map(decoded, value.fixed_items))
-        )
+    def tensor(name: str) -> Tensor:
+        if name not in file.keys():  # noqa: SIM118
+            raise InputError(f"{path} is damaged: arguments names a tensor {name!r} that it lacks. {_ADVICE}")
+        return file.get_tensor(name).clone()
 
     try:
         with safe_open(path, "pt") as file:
@@ -211,6 +171,6 @@ def read_calls(path: Path) -> Iterator[dict[str, Any]]:
                     content[key] = json.loads(content[key])
             metadata = CaptureMetadata.from_content(content, path, _ADVICE)
             for arguments in (metadata.arguments, *metadata.later_calls):
-                yield {name: decoded(value) for name, value in arguments.items()}
+                yield {name: decoded(value, tensor) for name, value in arguments.items()}
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, or is not a file of captured inputs ({error}). {_ADVICE}") from error

@@ -44,8 +44,8 @@ class BuildConfig(Schema):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         require(["batch", "image_tokens", "text_tokens"], self.bounds, "bounds.")
-        if (video := {"latent_frames", "latent_height", "latent_width"}) & self.bounds.keys():
-            require(video, self.bounds, "bounds.")
+        if "latent_frames" in self.bounds:
+            require(["latent_height", "latent_width"], self.bounds, "bounds.")
         return self
 
     def matches(self, wanted: Mapping[str, Any]) -> bool:

@@ -31,6 +31,8 @@ def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
         _expect(key, stated.get(name, "missing"), "the graph", found.get(name, "no such input"))
     if not graph.outputs:
         raise ValueError("the graph has no output")
+    if call := manifest.source.call:
+        _expect("source.call", call.names(), "the graph", ([*found], [str(value.name) for value in graph.outputs]))
 
 
 def check_promises(manifest: Manifest, graph: ir.Graph) -> None:

@@ -6,9 +6,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import onnx_ir as ir
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.digests import Digest
+from trt_attn.formats.module_call import ModuleCall
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.models import Family, family_for
 from trt_attn.ops import OPS
@@ -43,6 +45,8 @@ class Source(Schema):
     family: str | None  # the diffusers class
     config: dict[str, Any] = {}
     module: str = ""  # the module's class
+    call: ModuleCall | None = None
+    example: Digest | None = None  # of the file with that call's tensors
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -197,6 +201,10 @@ class Manifest(Document):
     def family(self) -> Family:
         """For the bundle of a checkpoint."""
         return family_for(self.source.config, self.options.controlnet)
+
+    def module_call(self, graph: ir.Graph) -> ModuleCall:
+        """For the bundle of a module."""
+        return self.source.call or ModuleCall.flat([*self.inputs], [str(value.name) for value in graph.outputs])
 
     def expected_ops(self) -> dict[str, list[str]]:
         """The op types of each attention module."""

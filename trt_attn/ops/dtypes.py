@@ -22,5 +22,10 @@ def name_of(dtype: torch.dtype | ir.DataType) -> str:
     return _NAMES.get(dtype) or str(dtype).removeprefix("torch.").lower()
 
 
+def to_torch(name: str) -> torch.dtype:
+    """For any name that `name_of` gives."""
+    return TORCH.get(name) or getattr(torch, name)
+
+
 def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(name_of(tensor.dtype), tuple(tensor.shape))

@@ -1,29 +1,26 @@
 """What a diffusers pipeline sees in place of its transformer."""
 
 import inspect
-import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import diffusers
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from torch import Tensor, nn
+from torch import Tensor
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
 from trt_attn.models.base import default_config
-from trt_attn.ops import dtypes
 from trt_attn.runtime.lora_methods import LoraMethods
 from trt_attn.runtime.step_cache import StepCache
-
-log = logging.getLogger(__name__)
+from trt_attn.runtime.weightless import Weightless
 
 _MERGE_LORA = "Merge LoRAs as you export: trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
 _USE_PYTORCH = "Use the PyTorch transformer for that."
@@ -54,7 +51,7 @@ class _Forward:
         return bound
 
 
-class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
+class Transformer(LoraMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
     It is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
@@ -73,13 +70,7 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
         self._forward_signature = inspect.signature(partial(original.forward, None))
         config = default_config(family.class_name) | family.config
         self.register_to_config(**{key: value for key, value in config.items() if key != "self"})
-        # diffusers and accelerate read a model's device and dtype from its parameters, and offload by moving them.
-        self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.TORCH[self._dtype], device=step.device), False)
-
-    @property
-    def backend(self) -> str:
-        """`tensorrt`, `ort-cuda` or `ort-cpu`."""
-        return self._step.backend
+        self._place(dtype, step.backend, step.device)
 
     def extra_repr(self) -> str:
         return f"{self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device})"
@@ -150,19 +141,6 @@ class Transformer(LoraMethods, diffusers.ModelMixin, diffusers.ConfigMixin):
         except AttributeError:
             _refuse_hook_functions()
             raise
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every `to`, `half` and `cuda` comes through here. The backend stays where it is, and inputs go to it."""
-        moved = fn(self.anchor.data)
-        if moved.dtype != self.anchor.dtype:
-            raise InputError(
-                f"The bundle is {self._dtype}, and cannot become {dtypes.name_of(moved.dtype)}. "
-                f"Pass dtype={self.anchor.dtype}, or export it again with another --dtype."
-            )
-        if moved.device.type == "cuda" and moved.device != self._step.device:
-            advice = f"To move it, call trt_attn.load(DIR, device='{moved.device}')."
-            log.warning("The transformer stays on %s (%s). %s", self.backend, self._step.device, advice)
-        return super()._apply(fn, recurse)
 
 
 def _refuse_hook_functions() -> None:

@@ -58,8 +58,7 @@ class TensorRT(Backend):
             return None
         path, config = self.engine
         limits = engine_limits(self.bundle, path, config.model_copy(update={"step_cache": True}))
-        options = " ".join(f"--{name} {text}" for name, text in limits.options().items())
-        return f"{path} was built without --step-cache. {limits.remedy} {options}, and load the bundle again"
+        return f"{path} was built without --step-cache. {limits.remedy} {limits.flags()}, and load the bundle again"
 
     def _load(self) -> list[EngineRunner]:
         """A runner for each TensorRT plan in the engine's file. They run in turn, so their activations share memory."""
@@ -118,4 +117,5 @@ def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> 
         command += ["--step-cache"]
     dynamic = {name for spec in bundle.manifest.inputs.values() for name in spec.dynamic}
     ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in dynamic}
-    return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}")
+    in_pixels = bundle.manifest.source.family is not None
+    return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}", in_pixels)

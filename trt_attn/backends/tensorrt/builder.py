@@ -93,7 +93,7 @@ def build_engine(
 
     if (engine := build()) is None and toolchain.gpu is None and _lacks_attention_kernel(logger.errors):
         log.warning(
-            "%s has no fused attention kernel for this model at these sizes, so it builds again with separate products. "
+            "%s has no fused attention kernel for this model at these sizes, so it tries separate products. "
             "They hold the whole score matrix, and may round it to 16 bits. A larger --size may have a kernel.",
             toolchain.name,
         )
@@ -122,7 +122,7 @@ def build_engine(
 
 
 def _lacks_attention_kernel(errors: Iterable[str]) -> bool:
-    """Only the builder knows: it refuses a mask where there are very few heads and tokens."""
+    """Only the builder knows: it has none where there are very few heads and tokens."""
     return any("decomposable" in error for error in errors)
 
 
@@ -153,7 +153,9 @@ def logger_for(trt: Any) -> Any:
                 self.errors.append(message)
             elif "LayerType: " in message:
                 self.layers.append(message)
-            log.log(logging.WARNING if severity == trt.ILogger.WARNING else logging.DEBUG, "TensorRT: %s", message)
+            # The parser warns of every int64 input, and the runner binds each in its own dtype.
+            matters = severity == trt.ILogger.WARNING and "has Int64 binding" not in message
+            log.log(logging.WARNING if matters else logging.DEBUG, "TensorRT: %s", message)
 
     return _loggers.setdefault(trt.__name__, Logger())
 

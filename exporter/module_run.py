@@ -1,0 +1,110 @@
+"""Runs any module in PyTorch, as it is and in a wider dtype, and leaves it unchanged."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.device import running_pytorch
+from trt_attn.exporter.pytorch_model import arithmetic
+from trt_attn.formats.example import Example
+from trt_attn.formats.module_call import Arguments, ModuleCall
+from trt_attn.formats.nested import encoded
+
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_FROM_CONFIG = ("output_attentions", "output_hidden_states", "return_dict")  # where transformers keeps their defaults
+
+
+def record(
+    module: nn.Module, arguments: Arguments, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[ModuleCall, Example]:
+    """`inputs` and `outputs` name the graph's. Raises InputError if the call holds what JSON cannot."""
+    result = _run(module, arguments, _as_it_is(module))
+    parameters = inspect.signature(module.forward).parameters.values()
+    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    positional += [f"argument {index}" for index in range(len(positional), len(arguments[0]))]
+    given = dict(zip(positional, arguments[0], strict=False)) | arguments[1]
+    defaults = {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
+    if hasattr(module, "config_class"):
+        defaults |= {name: getattr(module.config, name, None) for name in _FROM_CONFIG if defaults.get(name) is None}
+    layout = {"arguments": _named("the arguments", given, inputs)["dict"], "result": _named("result", result, outputs)}
+    try:
+        call = ModuleCall.model_validate(layout | {"positional": positional, "defaults": defaults})
+    except ValidationError as error:
+        raise InputError("A dictionary in its arguments or its result has a key that is not text.") from error
+    return call, _example(module, call, arguments, result)
+
+
+def run_example(module: nn.Module, call: ModuleCall, arguments: Arguments) -> Example:
+    """Raises InputError if the module's result is not laid out as the exported one's."""
+    return _example(module, call, arguments, _run(module, arguments, _as_it_is(module)))
+
+
+def _example(module: nn.Module, call: ModuleCall, arguments: Arguments, result: Any) -> Example:
+    feed, baseline = call.feed(*arguments), call.outputs(result)
+    floats = [x for x in (*module.parameters(), *feed.values()) if x.is_floating_point()]
+    wider = torch.float32 if any(x.itemsize < 4 for x in floats) else torch.float64
+    reference = call.outputs(_run(module, arguments, _Widened(wider)))
+    return Example(*({name: x.detach().cpu() for name, x in each.items()} for each in (feed, baseline, reference)))
+
+
+def _named(path: str, value: Any, names: Sequence[str]) -> Any:
+    """The graph has the tensors in the order in which they lie in the value."""
+    if (count := sum(isinstance(x, Tensor) for x in tree_leaves(value))) != len(names):
+        raise InputError(f"The graph has {len(names)} tensors for {path}, where PyTorch has {count}.")
+    left = iter(names)
+    return encoded(path, value, lambda *_: next(left))
+
+
+def _as_it_is(module: nn.Module) -> AbstractContextManager[Any]:
+    weight = next(module.parameters(), torch.empty(0))
+    return arithmetic(weight.dtype if weight.itemsize == 2 else torch.float32, weight.device)
+
+
+def _run(module: nn.Module, arguments: Arguments, precision: AbstractContextManager[Any]) -> Any:
+    """On copies of the inputs and the buffers, since a module may write to either."""
+    (positional, keywords), buffers = tree_map_only(Tensor, Tensor.clone, (arguments, dict(module.named_buffers())))
+    with running_pytorch(), torch.no_grad(), precision, OneDtype():
+        return torch.func.functional_call(module, buffers, positional, keywords)
+
+
+class OneDtype(TorchFunctionMode):
+    """A norm or RoPE often leaves Q and K in fp32 beside a 16-bit V, which attention rejects."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not sdpa:
+            return func(*args, **(kwargs or {}))
+        named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        return func(**named | {name: named[name].to(named["value"].dtype) for name in ("query", "key")})
+
+
+class _Widened(TorchFunctionMode):
+    """Widens each weight only as it is used, so the module is never held twice."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func.__name__ == "__get__":  # A module must see its own dtypes, and go the same way.
+            return func(*args)
+        if func is Tensor.float:
+            return args[0].to(self.dtype)
+        args, kwargs = tree_map_only((Tensor, torch.dtype), self._wide, (args, kwargs or {}))
+        return tree_map_only(Tensor, self._wide, func(*args, **kwargs or {}))
+
+    def _wide(self, x: Any) -> Any:
+        dtype = x.dtype if isinstance(x, Tensor) else x
+        if not dtype.is_floating_point or dtype.itemsize >= self.dtype.itemsize:
+            return x
+        return x.to(self.dtype) if isinstance(x, Tensor) else self.dtype

@@ -1,0 +1,43 @@
+"""Gives a module's dynamic dimensions the names in `dynamic_shapes`.
+
+PyTorch does so only if every argument is a tensor, and they come in the signature's order.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+
+def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[str, Any], dynamic_shapes: Any) -> None:
+    """`leaves` are the flattened arguments, whose tensors are the graph's inputs. No tensor may be there twice."""
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    if len(tensors) != len(graph.inputs):  # A number is dynamic too.
+        return
+    shapes = {id(x): value.shape for x, value in zip(tensors, graph.inputs, strict=True)}
+    names: dict[str, str] = {}
+    for x, axis, name in _named_axes(arguments, dynamic_shapes):
+        if (shape := shapes[id(x)]) is not None and re.fullmatch(r"s\d+", symbol := str(shape[axis])):
+            names.setdefault(symbol, name)
+
+    def renamed(size: int | ir.SymbolicDim) -> Any:
+        if isinstance(size, int) or size.value is None:
+            return size
+        return re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), size.value)
+
+    for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape(map(renamed, value.shape))
+
+
+def _named_axes(value: Any, dynamic: Any) -> Iterator[tuple[Tensor, int, str]]:
+    if not isinstance(dynamic, Mapping | list | tuple):
+        return
+    for key, each in dynamic.items() if isinstance(dynamic, Mapping) else enumerate(dynamic):
+        if not isinstance(value, Tensor):
+            yield from _named_axes(value[key], each) if isinstance(value, Mapping | list | tuple) else ()
+        elif isinstance(each, str | torch.export.Dim):
+            yield value, key, each if isinstance(each, str) else each.__name__

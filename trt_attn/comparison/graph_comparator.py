@@ -1,0 +1,77 @@
+"""Runs pieces of a bundle's graph on the backend, and checks a fused op alone."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from trt_attn.backends.base import Backend
+from trt_attn.backends.runner import Feed
+from trt_attn.comparison import remedies
+from trt_attn.comparison.determinism import changed_shares
+from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.results import CheckId, Output, Results
+from trt_attn.comparison.tolerances import Tolerances
+from trt_attn.errors import RequirementError, TrtAttnError
+from trt_attn.formats.bundle import Bundle
+from trt_attn.ops.accuracy import Verdict
+from trt_attn.ops.nodes import cut
+
+
+class CannotRun(RequirementError):
+    """The backend could not run a subgraph."""
+
+
+class GraphComparator:
+    def __init__(self, bundle: Bundle, backend: Backend, tolerances: Tolerances, results: Results) -> None:
+        self.bundle, self.backend, self.tolerances, self.results = bundle, backend, tolerances, results
+        self.model, self.options = bundle.load_model(), bundle.manifest.options
+
+    def _op(self, block: str, case: OpCase, subgraph: ir.Model, overflow: tuple[str, float] | None) -> None:
+        path, names = case.record.path, list(case.record.outputs.values())
+        check = CheckId(block, path, case.op.name)
+        if broken := case.broken_promise(subgraph):
+            self.results.add(check, broken[0], Verdict("promise", 1, 0), lambda: remedies.for_promise(*broken))
+        with self._running(path):
+            (actual,) = self.backend.run(subgraph, [case.feed])
+        ours = [actual[name] for name in names]
+
+        def remedy() -> str:
+            if not all(x.isfinite().all() for x in ours):
+                return str(self._range(overflow, actual))
+            return remedies.for_op(case.op, block, list(case.inputs.values()), ours, case.reference)
+
+        labels = [f"{path}.{name}" for name in case.record.outputs]
+        self.results.compare(
+            check, dict(zip(labels, map(Output, ours, case.reference, case.checks), strict=True)), remedy
+        )
+        if case.op.deterministic:
+            with self._running(path):
+                shares = dict(changed_shares(self.backend, subgraph, case.feed, case.batched, actual))
+            way = next((way for way, share in shares.items() if share), "")
+            verdict = Verdict("changed", max(shares.values()), 0)
+            self.results.add(
+                replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
+            )
+
+    def _range(self, overflow: tuple[str, float] | None, outputs: Feed) -> str | None:
+        return remedies.for_range(self.options.dtype, overflow, list(outputs.values()))
+
+    def _cut(self, path: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> ir.Model:
+        try:
+            return cut(self.model, list(inputs.values()), list(outputs.values()))
+        except ValueError as error:
+            raise CannotRun(
+                f"{path} in model.onnx no longer matches the manifest ({error}). Export the model again."
+            ) from error
+
+    @contextmanager
+    def _running(self, what: str) -> Iterator[None]:
+        """The runtimes' exceptions share no base class, and do not say which layer was running."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error).strip().rstrip(".")
+            advice = "" if isinstance(error, TrtAttnError) else " If model.onnx was edited, export the model again."
+            raise CannotRun(f"{self.backend.name} could not run {what}: {cause}.{advice}") from error

@@ -1,0 +1,123 @@
+"""Checks the bundle of any module: each fused op against float64, and the outputs against PyTorch's."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor, nn
+
+from trt_attn import progress
+from trt_attn.backends.base import Backend
+from trt_attn.backends.runner import Feed
+from trt_attn.backends.signature import measure_module
+from trt_attn.comparison.graph_comparator import GraphComparator
+from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.results import CheckId, Output
+from trt_attn.errors import InputError
+from trt_attn.exporter.device import moved
+from trt_attn.exporter.module_run import run_example
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.example import Example
+from trt_attn.formats.manifest import OpRecord
+from trt_attn.formats.module_call import split_arguments
+from trt_attn.ops import accuracy
+from trt_attn.ops.accuracy import Verdict
+from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node, single_node_model
+
+_FEW = 100  # elements, among which PyTorch's own error may be far below its usual size by chance
+_WRONG = (
+    "Its fused ops are right, so the fault is in its weights or its standard ONNX ops. Check that this is the module "
+    "that was exported, in eval() mode. If its code branches on a size, export it with an example on this side of that."
+)
+
+
+def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -> Example:
+    """What was recorded at the export, or else a run of `module`, by default on the recorded inputs."""
+    if module is None and inputs is not None:
+        raise InputError("Other inputs need the module too: trt_attn.compare(DIR, source=module, inputs=inputs)")
+    if module is not None and not isinstance(module, nn.Module):
+        raise InputError(f"{bundle.path} came from a module, so its source is that module. Pass it, or leave it out.")
+    call = bundle.manifest.module_call(bundle.load_model().graph)
+    recorded = Example.of(bundle) if inputs is None else None
+    arguments = call.arguments_for(recorded.inputs) if recorded else split_arguments(inputs)
+    dimensions = measure_module(bundle.manifest.inputs, call.feed(*arguments))
+    if limits := backend.limits():
+        limits.check(dimensions)
+    if module is None and recorded:
+        return recorded
+    assert isinstance(module, nn.Module)
+    if recorded:
+        arguments = moved(arguments, next(module.parameters(), torch.empty(0)).device)
+    with progress.task("Running the module in PyTorch"):
+        return run_example(module, call, arguments)
+
+
+class ModuleComparator(GraphComparator):
+    def run(self, example: Example, chosen: Collection[str]) -> None:
+        records = [each for each in self.bundle.manifest.stages[0].ops if each.path in chosen]
+        if records and not self.options.portable:
+            self._ops(records, example.inputs)
+        with progress.task("Running the whole module as shipped"), self._running("the whole module"):
+            (actual,) = self.backend.run_whole(self.model, [example.inputs])
+        check, floats = CheckId("", "", "model", "shipped"), {n: x for n, x in actual.items() if x.is_floating_point()}
+        outputs = {name: self._output(x, example.baseline[name], example.reference[name]) for name, x in floats.items()}
+
+        def remedy() -> str:
+            return self._range(None, {name: each.actual for name, each in outputs.items()}) or _WRONG
+
+        if outputs:
+            self.results.compare(check, outputs, remedy)
+        for name in (name for name in actual if name not in floats):
+            ours, theirs = actual[name], example.baseline[name]
+            share = (ours != theirs).sum().item() / max(1, ours.numel()) if ours.shape == theirs.shape else 1
+            self.results.add(check, name, Verdict("changed", share, 0), remedy)
+
+    def _ops(self, records: list[OpRecord], feed: Feed) -> None:
+        """Each gets the inputs that the backend makes for it, and is judged by the op's definition."""
+        nodes = {node.name: node for node in fused_nodes(self.model.graph)}
+        chosen = [nodes[f"{each.path}/{each.op_type}"] for each in records]
+        values = self._values([value for node in chosen for value in node_inputs(node)], feed)
+        with progress.task("Checking each fused op", len(records)) as advance:
+            for record, node in zip(records, chosen, strict=True):
+                op, specs = read_node(node)
+                inputs = {name: values[str(x.name)] for name, x in zip(op.INPUTS, node_inputs(node), strict=False)}
+                case = OpCase.defined(record, inputs, self.tolerances[record.path])
+                # The module's batch may be fixed, and the check of determinism varies it.
+                specs = [
+                    spec._replace(shape=("batch", *spec.shape[1:])) if name in case.batched else spec
+                    for name, spec in zip(inputs, specs, strict=True)
+                ]
+                self._op(record.path, case, single_node_model(op, specs), None)
+                advance(1)
+
+    def _values(self, wanted: Sequence[ir.Value], feed: Feed) -> dict[str, Tensor]:
+        piece = self.model.clone()
+        values = ir.convenience.create_value_mapping(piece.graph)
+        names = list(dict.fromkeys(str(value.name) for value in wanted))
+        copies = [ir.node("Identity", [values[name]]) for name in names]  # Some are inputs, or weights.
+        for name, node in zip(names, copies, strict=True):
+            copy = node.outputs[0]
+            copy.name, copy.type, copy.shape = f"{name}/copy", values[name].type, values[name].shape
+        piece.graph.extend(copies)
+        piece.graph.outputs[:] = [node.outputs[0] for node in copies]
+        RemoveUnusedNodesPass()(piece)
+        with self._running("the module up to its attention"):
+            (outputs,) = self.backend.run(piece, [feed])
+        return {name: outputs[f"{name}/copy"] for name in names}
+
+    def _output(self, actual: Tensor, baseline: Tensor, reference: Tensor) -> Output:
+        if actual.shape != reference.shape:
+            return Output(actual, reference, lambda _: Verdict("error", math.inf, accuracy.FP32_ERROR))
+        masked = reference.isinf() & (actual == reference)  # as in a mask, or logits that were ruled out
+        rows = (1, -1, reference.shape[-1] if reference.numel() and reference.ndim else 1)
+        actual, baseline, reference = (x.masked_fill(masked, 0).reshape(rows) for x in (actual, baseline, reference))
+        tolerance = self.tolerances.up_to()
+        if reference.numel() < _FEW and not tolerance.fixed:
+            tolerance = replace(
+                tolerance, times=tolerance.times or 1, fixed=tolerance.limit(torch.finfo(baseline.dtype).eps / 2)
+            )
+        return Output(actual, reference, tolerance.layer(reference, baseline))

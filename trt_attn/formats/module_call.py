@@ -1,0 +1,100 @@
+"""How a module was called when it was exported: which argument is which input of the graph, and what it returned."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from reprlib import repr as shortened
+from typing import Any, Self
+
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.formats.nested import Value, decoded
+from trt_attn.formats.schema import Schema
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keywords
+
+
+class _Name(str):
+    """Of a tensor in the graph."""
+
+
+class ModuleCall(Schema):
+    positional: list[str]  # the parameters that may be given by position
+    arguments: dict[str, Value]  # Those that are not tensors are constants of the graph.
+    defaults: dict[str, Value] = {}  # of the parameters that were left out
+    result: Value
+
+    @classmethod
+    def flat(cls, inputs: Sequence[str], outputs: Sequence[str]) -> Self:
+        """For a bundle that recorded none: the graph's inputs, and its one output or a tuple of them."""
+        results = [{"tensor": name} for name in outputs]
+        arguments = {name: {"tensor": name} for name in inputs}
+        result = results[0] if len(results) == 1 else {"tuple": results}
+        return cls.model_validate({"positional": inputs, "arguments": arguments, "result": result})
+
+    def names(self) -> tuple[list[str], list[str]]:
+        """Of the graph's inputs, and of its outputs."""
+        inputs: list[str] = []
+        outputs: list[str] = []
+        for value in self.arguments.values():
+            decoded(value, inputs.append)
+        decoded(self.result, outputs.append)
+        return inputs, outputs
+
+    def feed(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The graph's inputs. Raises InputError for an argument that it cannot honour."""
+        if len(positional) > len(self.positional):
+            raise InputError(f"Got {len(positional)} arguments, expected at most: {', '.join(self.positional)}.")
+        given = dict(zip(self.positional, positional, strict=False))
+        for name in given.keys() & keywords.keys():
+            raise InputError(f"{name} is given twice. Leave one out.")
+        defaults = {name: decoded(value, _Name) for name, value in self.defaults.items()}
+        expected = defaults | {name: decoded(value, _Name) for name, value in self.arguments.items()}
+        return dict(_paired("", expected, defaults | given | dict(keywords)))
+
+    def arguments_for(self, feed: Mapping[str, Tensor]) -> Arguments:
+        keywords = {name: decoded(value, feed.__getitem__) for name, value in self.arguments.items()}
+        count = next((index for index, name in enumerate(self.positional) if name not in keywords), None)
+        return tuple(keywords.pop(name) for name in self.positional[:count]), keywords
+
+    def outputs(self, result: Any) -> dict[str, Tensor]:
+        """The module's result, by the graph's names."""
+        return dict(_paired("the result", decoded(self.result, _Name), result))
+
+
+def split_arguments(inputs: Any) -> Arguments:
+    """From a tensor, a tuple of arguments or a dict of keywords."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def _paired(path: str, expected: Any, given: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of `given` with its name in the graph. All else must be as it was at the export."""
+    prefix = path and f"{path}."
+    if isinstance(expected, _Name) and isinstance(given, Tensor):
+        yield str(expected), given
+    elif isinstance(expected, dict) and isinstance(given, Mapping):
+        for key in (key for key in expected if key not in given):
+            raise InputError(f"{prefix}{key} is missing, and the module was exported with it. Pass it.")
+        for key, value in given.items():
+            yield from _paired(f"{prefix}{key}", expected.get(key), value)
+    elif isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(expected) == len(given):
+        for index, pair in enumerate(zip(expected, given, strict=True)):
+            yield from _paired(f"{prefix}{index}", *pair)
+    elif isinstance(expected, _Name | dict) or not _is_plain(given) or given != expected:
+        raise InputError(
+            f"The graph cannot honour {path}: it is {_shown(given)}, but was {_shown(expected)} at the export. "
+            "Pass the same, or export again with this among the example inputs."
+        )
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, _Name | Tensor):
+        return "a tensor"
+    if isinstance(value, list | tuple | Mapping):
+        return f"a {type(value).__name__} of {len(value)}"
+    return shortened(value) if _is_plain(value) else f"a {type(value).__name__}"

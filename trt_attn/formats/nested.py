@@ -1,0 +1,54 @@
+"""Arguments and results as JSON, with `{"tensor": NAME}` in place of each tensor."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from trt_attn.errors import InputError
+from trt_attn.formats.schema import Schema
+
+
+class Nested(Schema):
+    """A tensor's name, or a container."""
+
+    tensor: str = ""
+    entries: "dict[str, Value]" = Field({}, alias="dict")
+    items: "list[Value]" = Field([], alias="list")
+    fixed_items: "list[Value]" = Field([], alias="tuple")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("tensor, dict, list or tuple must be there, and only one of them")
+        return self
+
+
+Value = Nested | bool | int | float | str | None
+
+
+def encoded(path: str, value: Any, name_of: Callable[[str, Tensor], str]) -> Any:
+    """As plain JSON values. `name_of` gets each tensor in turn, with its path, like `kwargs.mask` or `states.0`."""
+    if isinstance(value, Tensor):
+        return {"tensor": name_of(path, value)}
+    if isinstance(value, Mapping):
+        return {"dict": {key: encoded(f"{path}.{key}", each, name_of) for key, each in value.items()}}
+    if isinstance(value, list | tuple):
+        items = [encoded(f"{path}.{index}", each, name_of) for index, each in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise InputError(f"Cannot save {path}, a {type(value).__name__}; the graph cannot take it either. Leave it out.")
+
+
+def decoded(value: Value, tensor: Callable[[str], Any], mapping: Callable[[dict[str, Any]], Any] = dict) -> Any:
+    """`tensor` gives what stands for each name."""
+    if not isinstance(value, Nested):
+        return value
+    if "tensor" in value.model_fields_set:
+        return tensor(value.tensor)
+    if "entries" in value.model_fields_set:
+        return mapping({key: decoded(each, tensor, mapping) for key, each in value.entries.items()})
+    items = [decoded(each, tensor, mapping) for each in value.items or value.fixed_items]
+    return items if "items" in value.model_fields_set else tuple(items)
