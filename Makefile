@@ -12,13 +12,22 @@ CUDA_TORCH := torch===$(shell sed -n 's/^torch==//p' constraints.txt)
 endif
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: demo gpu-check test lint wheel-check install
+.PHONY: demo gpu-check test test-quick lint wheel-check install
 
 demo: $(INSTALLED)
 	$(BIN)/trt-attn demo
 
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# These share one export, and start no server.
+QUICK := ops/test_reference.py ops/test_lowering.py ops/test_merge.py ops/test_torch_ops.py plugins/ort quantization \
+	plugins/cuda/test_launcher.py ptx/test_traps.py formats compatibility/test_interface.py test_staging.py \
+	exporter/test_sources.py exporter/test_passes.py exporter/test_lora_kinds.py engine/test_profile.py \
+	engine/test_auto.py runtime/test_gpu_backends.py comparison/test_reports.py
+test-quick: $(INSTALLED)
+	$(PYTEST) $(addprefix tests/,$(QUICK))
 
 # It installs nothing, so it also runs on a machine with no network, in the Python that is there.
 REPORT ?= gpu-check.md

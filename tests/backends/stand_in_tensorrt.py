@@ -161,7 +161,7 @@ class ICudaEngine:
         return list(self._values)[index]
 
     def get_tensor_dtype(self, name):
-        return getattr(self._world.trt.DataType, (TYPES | {"int64": "INT64"})[dtypes.name_of(self._values[name].dtype)])
+        return getattr(self._world.trt.DataType, TYPES[dtypes.name_of(self._values[name].dtype)])
 
     def get_tensor_mode(self, name):
         modes = self._world.trt.TensorIOMode

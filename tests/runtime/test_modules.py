@@ -72,7 +72,8 @@ def test_fluxs_vae_decoder_with_its_attention_in_fp32(tmp_path, monkeypatch):
 
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    vae = AutoencoderKL(**blocks, block_out_channels=(64, 512), latent_channels=16, use_post_quant_conv=False)
+    flux = {"latent_channels": 16, "use_post_quant_conv": False}
+    vae = AutoencoderKL(**blocks, **flux, block_out_channels=(64, 512), layers_per_block=0)
     for name, weight in vae.eval().requires_grad_(False).named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5)

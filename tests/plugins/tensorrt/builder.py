@@ -20,7 +20,7 @@ from trt_attn.backends.tensorrt.builder import logger_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import new_model, node_inputs, spec_of
 
-TYPES = {"bf16": "BF16", "fp16": "HALF", "fp32": "FLOAT", "bool": "BOOL", "int32": "INT32"}
+TYPES = {"bf16": "BF16", "fp16": "HALF", "fp32": "FLOAT", "bool": "BOOL", "int32": "INT32", "int64": "INT64"}
 
 
 class Expression:
