@@ -1,13 +1,15 @@
 """Gives the `torch.library` ops their kernels: the C++ ones on CPU tensors, the CUDA ones on CUDA tensors."""
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from trt_attn.ops import dtypes, torch_ops
+from trt_attn.ops import TORCH_OPS, dtypes, torch_ops
 from trt_attn.ops.attention_merge import attention_merge
+from trt_attn.ops.backward import BackwardOp
 from trt_attn.ops.contract import Op, Spec
 from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.ops.qk_norm_rope import fused_qk_norm_rope
@@ -18,10 +20,18 @@ from trt_attn.plugins.ort import cpu_kernels
 
 __all__ = ["attention_merge", "flash_attention", "fused_qk_norm_rope"]
 
+log = logging.getLogger(__name__)
+
 
 @lru_cache(maxsize=1024)
-def _variant(op: Op, inputs: tuple[Spec, ...], index: int) -> Variant:
-    return next(selfcheck.passing(op, inputs, _planned(op, inputs, index), device.gpus()[index]))
+def _variant(op: Op, inputs: tuple[Spec, ...], index: int) -> Variant | None:
+    """None if the op's reference must stand in, which only a backward op that need not be deterministic allows."""
+    variants, gpu = _planned(op, inputs, index), device.gpus()[index]
+    if op.deterministic or not isinstance(op, BackwardOp):
+        return next(selfcheck.passing(op, inputs, variants, gpu))
+    if not (sound := next((each for each in variants if selfcheck.passes(op, inputs, each, gpu)), None)):
+        log.warning("%s runs as PyTorch's ops in float64 instead, which is far slower. Run `trt-attn doctor`.", op.name)
+    return sound
 
 
 def check_covered(op: Op, inputs: Sequence[Spec], index: int) -> None:
@@ -45,8 +55,13 @@ def run_variant(variant: Variant, inputs: Sequence[Tensor], outputs: Sequence[Te
 
 
 def _run_on_cuda(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    run_variant(_variant(op, tuple(map(dtypes.spec_of, inputs)), inputs[0].get_device()), inputs, outputs)
+    if variant := _variant(op, tuple(map(dtypes.spec_of, inputs)), inputs[0].get_device()):
+        run_variant(variant, inputs, outputs)
+    else:
+        for output, exact in zip(outputs, op.reference(inputs), strict=True):
+            output.copy_(exact)
 
 
-torch_ops.attach("cpu", cpu_kernels.run)
-torch_ops.attach("cuda", _run_on_cuda)
+for _kind in TORCH_OPS:
+    torch_ops.attach(_kind, "cpu", cpu_kernels.run)
+    torch_ops.attach(_kind, "cuda", _run_on_cuda)

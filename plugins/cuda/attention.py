@@ -27,7 +27,7 @@ _ARITHMETIC = {"tma": "wgmma", "wgmma_sliced": "wgmma", "tma_fp8": "wgmma_fp8"}
 
 
 def variants(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
-    problem = _problem(op, inputs, target)
+    problem = problem_of(op, inputs, target)
     others = _fp8(problem) if op.precision == "fp8" else [*_wgmma(problem), *_sliced(problem), *_mma(problem)]
     return [*_tma(problem, default_tuning(op, problem.head_dim)), *others]
 
@@ -47,11 +47,11 @@ def default_tuning(op: FlashAttention, head_dim: int) -> Tuning:
 
 def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tuning) -> Variant | None:
     """The persistent variant with those parameters, if there is one and it fits."""
-    return next(iter(_tma(_problem(op.checked(inputs), inputs, target), tuning)), None)
+    return next(iter(_tma(problem_of(op.checked(inputs), inputs, target), tuning)), None)
 
 
 def why_not_fp8(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> str | None:
-    problem = _problem(op, inputs, target)
+    problem = problem_of(op, inputs, target)
     if target.number < 89:
         return f"{target.arch} has no 8-bit tensor cores"
     if target.number // 10 in (10, 11):  # There ptxas widens each operand to fp16, at twice the instructions of bf16.
@@ -63,7 +63,7 @@ def why_not_fp8(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> s
     return None if _fp8(problem) else "at this head size the 8-bit tiles need more than 48 KB of shared memory"
 
 
-def _problem(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "_Problem":
+def problem_of(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "Problem":
     head_dim = static(op, "head size", inputs[0].shape[3])
     if head_dim % 8 or head_dim > 512:
         raise RequirementError(
@@ -72,17 +72,17 @@ def _problem(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "_Pr
     heads, kv_heads = (static(op, "head count", spec.shape[2]) for spec in inputs[:2])
     mask = inputs[3].dtype if len(inputs) == 4 else None
     key_mask = bool(mask) and not op.causal and (1, 1, *inputs[3].shape)[-2] == 1
-    return _Problem(op, inputs[0].dtype, mask, key_mask, heads, kv_heads, head_dim, target)
+    return Problem(op, inputs[0].dtype, mask, key_mask, heads, kv_heads, head_dim, target)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     block_m: int  # queries a block
     block_n: int  # keys a tile
     block_d: int  # output channels a block
 
 
 @dataclass(frozen=True)
-class _Problem:
+class Problem:
     op: FlashAttention
     dtype: str
     mask: str | None
@@ -104,7 +104,7 @@ class _Problem:
         """Registers bound the output channels of a block, so wide heads are spread evenly over several."""
         return round_up(ceil_div(self.head_dim, ceil_div(self.head_dim, most)), 16)
 
-    def variant(self, kernel: str, tile: _Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
+    def variant(self, kernel: str, tile: Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
         """The variant, if its shared memory fits."""
         op, mask, cluster = self.op, self.mask, constants.get("kCluster", 1)
         definitions = define(
@@ -130,7 +130,7 @@ class _Problem:
         sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.block_m}x{tile.block_n}{stages}"
         masked = f"{mask}keymask" if self.key_mask else f"{mask}mask"
         features = {"exact": self.fp32_precision, "causal": op.causal, masked: mask, "partial": op.partial}
-        features["qglobal"] = not constants.get("kQInShared", True)
+        features["qglobal"] = not constants.get("kQInShared", constants.get("kResidentInShared", True))
         name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
         launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
         prepass = quantizer(self.dtype, self.kv_heads, self.head_dim, self.target) if kernel.endswith("fp8") else None
@@ -147,7 +147,7 @@ def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
     return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape))
 
 
-def _tma(problem: _Problem, tuning: Tuning) -> list[Variant]:
+def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
     """Causal rows differ in length, which a fixed schedule cannot balance."""
     op, target, head_dim, fp8 = problem.op, problem.target, problem.head_dim, problem.op.precision == "fp8"
     if not problem.suits_wgmma or target.embedded or op.causal or (fp8 and tuning.block_n != _QUANT_BLOCK_N):
@@ -157,14 +157,14 @@ def _tma(problem: _Problem, tuning: Tuning) -> list[Variant]:
     shared = stages * stage_bytes + (1 if op.partial else 2) * block_m * head_dim * 2 + 16
     # The consumers get what the producer leaves, in multiples of 8.
     constants = {"kStages": stages, "kCluster": cluster, "kProducerRegisters": 24 if block_m == 128 else 32}
-    tile, threads = _Tile(block_m, block_n, head_dim), 128 + 2 * block_m
+    tile, threads = Tile(block_m, block_n, head_dim), 128 + 2 * block_m
     return [
         replace(variant, launch=partial(_tma_launch, problem, tuning), cluster=cluster, persistent=True)
         for variant in problem.variant("tma_fp8" if fp8 else "tma", tile, threads, shared, **constants)
     ]
 
 
-def _tma_launch(problem: _Problem, tuning: Tuning, shapes: Shapes) -> Launch:
+def _tma_launch(problem: Problem, tuning: Tuning, shapes: Shapes) -> Launch:
     (batch, queries, *_), keys, head_dim = shapes[0], shapes[1][1], problem.head_dim
     block_m, block_n, _, cluster = tuning
     width, pointers = problem.heads * head_dim, len(shapes)
@@ -184,7 +184,7 @@ def rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) ->
     return TensorMap(tensor, 2, (width, tokens, batch), (2 * width, tokens * (2 * width)), (64, box_rows, 1), 128)
 
 
-def _quantized_maps(tensor: int, problem: _Problem, batch: Any, keys: Any, cluster: int) -> list[TensorMap]:
+def _quantized_maps(tensor: int, problem: Problem, batch: Any, keys: Any, cluster: int) -> list[TensorMap]:
     """Of K, and of the transposed V, in each QuantizedKv."""
     _, count, words = records_shape(problem.kv_heads, problem.head_dim, [(batch, keys)])
     dim, size = problem.head_dim, _QUANT_BLOCK_N
@@ -194,7 +194,7 @@ def _quantized_maps(tensor: int, problem: _Problem, batch: Any, keys: Any, clust
     ]
 
 
-def _mma(problem: _Problem) -> Iterator[Variant]:
+def _mma(problem: Problem) -> Iterator[Variant]:
     block_d = problem.block_d(128 if problem.fp32_precision else 256)  # The fp32 path keeps two copies of the output.
     if problem.dtype == "fp32":
         shapes = [(64, 16)]  # Splitting the operands takes the registers that more keys would need.
@@ -210,39 +210,37 @@ def _mma(problem: _Problem) -> Iterator[Variant]:
         shapes = [(128, 64), (128, 32), (64, 64)]  # Two row tiles a warp halve the reads of K and V.
     k_row, v_row = (round_up(size * (4 if problem.dtype == "fp32" else 2), 128) for size in (problem.head_dim, block_d))
     for block_m, block_n in shapes:
-        tile, shared = _Tile(block_m, block_n, block_d), block_n * (k_row + v_row)
+        tile, shared = Tile(block_m, block_n, block_d), block_n * (k_row + v_row)
         variants = problem.variant("mma", tile, 128, shared + block_m * k_row, kQInShared=True)
         yield from variants or (problem.variant("mma", tile, 128, shared, kQInShared=False) if block_m == 64 else [])
 
 
-def _wgmma(problem: _Problem) -> list[Variant]:
+def _wgmma(problem: Problem) -> list[Variant]:
     if not problem.suits_wgmma:
         return []
     # A mask's loads need registers. The short tiles are for launchers that have only 48 KB.
     lengths = (128, 64, 32)[bool(problem.mask) : 2 + (problem.head_dim == 128)]
-    tiles = {_Tile(128, keys, problem.head_dim): 4 * keys * problem.head_dim for keys in lengths}
+    tiles = {Tile(128, keys, problem.head_dim): 4 * keys * problem.head_dim for keys in lengths}
     return _staged(replace(problem, key_mask=False), "wgmma", tiles)
 
 
-def _sliced(problem: _Problem) -> list[Variant]:
+def _sliced(problem: Problem) -> list[Variant]:
     if not (problem.suits_wgmma and problem.op.deterministic):
         return []
-    return problem.variant("wgmma_sliced", _Tile(128, 128, problem.head_dim), 256, 48 * 1024)
+    return problem.variant("wgmma_sliced", Tile(128, 128, problem.head_dim), 256, 48 * 1024)
 
 
-def _fp8(problem: _Problem) -> list[Variant]:
+def _fp8(problem: Problem) -> list[Variant]:
     block_d = round_up(problem.block_d(128), 64 if problem.target.number == 90 else 16)
     tiles_bytes = _QUANT_BLOCK_N * (round_up(problem.head_dim, 128) + block_d)
     if problem.target.number == 90:
-        return _staged(
-            replace(problem, key_mask=False), "wgmma_fp8", {_Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes}
-        )
-    return problem.variant("mma_fp8", _Tile(64, _QUANT_BLOCK_N, block_d), 128, tiles_bytes)
+        return _staged(replace(problem, key_mask=False), "wgmma_fp8", {Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes})
+    return problem.variant("mma_fp8", Tile(64, _QUANT_BLOCK_N, block_d), 128, tiles_bytes)
 
 
-def _staged(problem: _Problem, kernel: str, tiles: dict[_Tile, int]) -> list[Variant]:
+def _staged(problem: Problem, kernel: str, tiles: dict[Tile, int]) -> list[Variant]:
     """Hopper kernels with two stages of that many bytes, then with one for the tiles where only that fits."""
-    found: dict[_Tile, list[Variant]] = {}
+    found: dict[Tile, list[Variant]] = {}
     for stages in (2, 1):
         for tile, size in tiles.items():  # A stage also has four 8-byte barriers.
             if fitting := problem.variant(

@@ -1,6 +1,7 @@
 """The ops at FLUX's shape, which `kernels`, `doctor` and `bench` report on."""
 
-from trt_attn.ops import OPS, FlashAttention
+from trt_attn.ops import TORCH_OPS, FlashAttention
+from trt_attn.ops.backward import BackwardOp
 from trt_attn.ops.contract import Node
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import attention
@@ -10,7 +11,7 @@ from trt_attn.plugins.cuda.variant import Target, Variant
 
 def flux_nodes(target: Target) -> list[Node]:
     """The usual forms of every op, less those that have no kernels of their own there."""
-    nodes = [node for kind in OPS.values() for node in kind.flux_nodes()] + NormRopeAttention.flux_nodes()
+    nodes = [node for kind in TORCH_OPS for node in kind.flux_nodes()] + NormRopeAttention.flux_nodes()
     return [node for node in nodes if _has_own_kernels(node, target)]
 
 
@@ -22,5 +23,6 @@ def _has_own_kernels(node: Node, target: Target) -> bool:
 
 
 def every_variant(node: Node, arch: str) -> list[Variant]:
-    """Those that any launcher may use."""
-    return list(dict.fromkeys(each for aot in (False, True) for each in plan(*node, Target.of(arch, aot))))
+    """Those that any launcher may use. No engine embeds a backward op."""
+    launchers = (False,) if isinstance(node[0], BackwardOp) else (False, True)
+    return list(dict.fromkeys(each for aot in launchers for each in plan(*node, Target.of(arch, aot))))

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cache
 
 from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
+from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward, QKNormRopeBackward
 from trt_attn.ops.contract import Op, Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
-from trt_attn.plugins.cuda import attention, merge, pair, qk_norm_rope
+from trt_attn.plugins.cuda import attention, backward, merge, pair, qk_norm_rope
 from trt_attn.plugins.cuda.variant import Target, Variant
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,9 @@ _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
     FlashAttention: _attention,
     AttentionMerge: merge.variants,
     NormRopeAttention: pair.variants,
+    AttentionDelta: backward.delta_variants,
+    FlashAttentionBackward: backward.attention_variants,
+    QKNormRopeBackward: backward.norm_rope_variants,
 }
 
 

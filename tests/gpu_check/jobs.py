@@ -35,6 +35,8 @@ _TESTS = (
     (test_on_gpu.test_norm_and_rope_past_2_to_the_31_elements,),
     (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "bf16"),
     (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "fp8"),
+    *((test_on_gpu.test_gradients_repeat_and_every_variant_gives_the_same_bits, dim) for dim in (128, 256)),
+    (test_on_gpu.test_gradients_at_flux_shape,),
 )
 
 

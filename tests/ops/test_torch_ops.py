@@ -57,12 +57,6 @@ def test_registration_is_sound(name, case):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_backward_is_refused_not_skipped():
-    q, k, v = attention("fp32").inputs()
-    with pytest.raises(TrtAttnError, match="no gradient"):
-        flash_attention(q.requires_grad_(), k, v).sum().backward()
-
-
 class Attention(torch.nn.Module):
     def forward(self, *inputs):
         qkv = fused_qk_norm_rope(*inputs, num_heads=3, head_dim=128, eps=1e-3)
@@ -99,9 +93,8 @@ def test_torch_compile_with_dynamic_numbers_and_weights_that_require_a_gradient(
         inputs = rope(tokens=tokens).inputs()
         inputs[1].requires_grad_()
         out = compiled(*inputs)
-        assert torch.equal(out, attend(*inputs))
-    with pytest.raises(TrtAttnError, match="no gradient"):
-        out.sum().backward()
+        assert torch.equal(out, eager := attend(*inputs))
+        assert torch.equal(*(torch.autograd.grad(each, inputs[1], out.detach())[0] for each in (out, eager)))
 
 
 def test_torch_compile_keeps_one_graph():

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.cases import attention, case_id
+from tests.gradients import assert_gradients_correct
 from tests.parallel.ranks import Ranks
+from tests.parallel.test_backward import joined, ring_gradients
 from tests.parallel.test_failures import assert_all_refuse
 from tests.parallel.test_ring import assert_as_accurate_as, attend
 from trt_attn import flash_attention
@@ -61,6 +63,15 @@ def test_over_nccl(nccl, case, by_heads):
     ranks, size = nccl
     outs = ranks.run(size, attend_on_a_slow_stream, case, head_ranks=(2 + size % 2) if by_heads else 1)
     assert_as_accurate_as(on_one_gpu(case), outs, case)
+
+
+@pytest.mark.parametrize("by_heads", [False, True])
+def test_gradients_over_nccl(nccl, by_heads):
+    ranks, size = nccl
+    found = ranks.run(
+        size, ring_gradients, CASES[1], "zigzag", device="cuda", head_ranks=(2 + size % 2) if by_heads else 1
+    )
+    assert_gradients_correct(CASES[1], joined(found), "cuda")
 
 
 def disagree(group):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from tests.cases import assert_correct, attention, case_id
 from tests.parallel.ranks import PATIENCE
 from tests.plugins.cuda.interpreted import interpret
-from trt_attn import TrtAttnError, flash_attention
+from trt_attn import flash_attention
 from trt_attn.ops import FlashAttention, torch_ops
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.ops.dtypes import spec_of
@@ -264,17 +264,6 @@ def test_memory_does_not_grow_with_the_ranks(ranks, size, blocks, partials):
     unit = 4096 * 64 * 4  # K and V in bf16, or an output in fp32
     for case, expected in ((attention(queries=1, keys=4096), blocks), (attention(queries=4096, keys=1), partials)):
         assert [peak / unit for peak in ranks.run(size, peak_bytes, case)] == pytest.approx([expected] * size, abs=0.1)
-
-
-def backward(group, head_ranks):
-    q, k, v = attention("fp32", heads=2).inputs()
-    ring_attention(q, k.requires_grad_(), v, group=group, head_ranks=head_ranks).sum().backward()
-
-
-@pytest.mark.parametrize("head_ranks", [1, 2])
-def test_backward_is_refused_not_skipped(ranks, head_ranks):
-    for error in ranks.outcomes(2, backward, head_ranks):
-        assert isinstance(error, TrtAttnError) and "no gradient" in str(error)
 
 
 def compiled_and_eager(group):

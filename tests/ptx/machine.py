@@ -209,7 +209,7 @@ class Program:
         """Run a one-dimensional grid, or `only` the clusters that start at some of its blocks.
 
         `arguments` are NumPy scalars, each as wide as its parameter, and `TiledMap`s. `reverse` gives the last warp
-        priority.
+        priority, and runs the last block first.
         """
         sizes = list(self.kernel.parameters.values())
         if [argument.itemsize for argument in arguments] != sizes:
@@ -221,7 +221,8 @@ class Program:
         launch = _Launch(self, memory, dict(zip(self.kernel.parameters, arguments, strict=True)), threads)
         sectors = set()
         with np.errstate(all="ignore"):
-            for first in (index for index in (range(blocks) if only is None else only) if index % size == 0):
+            firsts = [index for index in (range(blocks) if only is None else only) if index % size == 0]
+            for first in reversed(firsts) if reverse else firsts:
                 memory.sectors = None if profile is None else set()
                 Cluster(launch, range(first, first + size), blocks, shared_bytes, profile).run(reverse)
                 if profile is not None:

@@ -95,22 +95,22 @@ def store_matrices(kernel, operands, count):
     return run
 
 
-@opcode(r"cp\.async\.cg\.shared\.global")
-def copy_async(kernel, operands):
-    """Copies 16 bytes, or writes 16 zeros where the source size is 0. They land only at the wait."""
+@opcode(r"cp\.async\.(cg|ca)\.shared\.global")
+def copy_async(kernel, operands, cache):
+    """Copies 4, 8 or 16 bytes, or writes as many zeros where the source size is 0. They land only at the wait."""
     to, of, size, *source_size = operands
-    if int(size, 0) != 16:
+    if (count := int(size, 0)) not in ((16,) if cache == "cg" else (4, 8, 16)):
         raise ValueError(size)
     destination, origin = address(kernel, to), address(kernel, of)
-    wanted = source(kernel, *source_size or ["16"], "u32")
+    wanted = source(kernel, *source_size or [size], "u32")
 
     def run(warp):
-        words, sizes = shared_words(warp, destination(warp), 16), warp.active_values(wanted(warp))
-        if (sizes & ~np.uint32(16)).any():
-            raise Trap("not modelled: a source size other than 0 or 16")
-        data, real = np.zeros(words.shape, np.uint32), sizes == 16
+        words, sizes = shared_words(warp, destination(warp), count), warp.active_values(wanted(warp))
+        if (sizes & ~np.uint32(count)).any():
+            raise Trap(f"not modelled: a source size other than 0 or {count}")
+        data, real = np.zeros(words.shape, np.uint32), sizes == count
         if real.any():
-            data[real] = warp.block.memory.read(origin(warp)[real], 16).view(np.uint32)
+            data[real] = warp.block.memory.read(origin(warp)[real], count).view(np.uint32)
         warp.block.shared.begin_write(warp, words)
         warp.copies[-1].append(partial(warp.block.shared.finish_write, warp, words, data))
 

@@ -1,12 +1,16 @@
 """The fused ops. Each is one module, with its schema, reference, tolerance, lowering and sample inputs."""
 
-from trt_attn.ops import torch_ops
+from trt_attn.ops import autograd, torch_ops
 from trt_attn.ops.attention_merge import AttentionMerge
+from trt_attn.ops.backward import BACKWARD_OPS
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
 from trt_attn.ops.registry import OPS
 
-__all__ = ["OPS", "AttentionMerge", "FlashAttention", "FusedQKNormRope"]
+__all__ = ["OPS", "TORCH_OPS", "AttentionMerge", "FlashAttention", "FusedQKNormRope"]
 
-for _kind in OPS.values():
+TORCH_OPS = (*OPS.values(), *BACKWARD_OPS)
+
+for _kind in TORCH_OPS:
     torch_ops.define(_kind)
+    autograd.register(_kind)

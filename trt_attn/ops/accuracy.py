@@ -75,6 +75,11 @@ def as_close_as(dtype: torch.dtype, expected: Tensor) -> ToleranceCheck:
     return within(FP32_ERROR, expected) if dtype == torch.float32 else correctly_rounded(expected)
 
 
+def rounded_once(dtype: torch.dtype, expected: Tensor) -> ToleranceCheck:
+    """As `as_close_as`, for sums that cancel, and so misround more often. A second rounding would give 1.4 times."""
+    return within(1.1 * relative_error(expected.to(dtype), expected) + FP32_ERROR, expected)
+
+
 def round_like_e4m3(x: Tensor) -> Tensor:
     """To 4 significant bits, with no limit on the range: what e4m3 does under ideal scaling."""
     fraction, exponent = torch.frexp(x)

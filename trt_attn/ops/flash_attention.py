@@ -91,24 +91,29 @@ class FlashAttention(Op):
     def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
         """`operand` rounds what is multiplied."""
         q, k, v, *masks = inputs
-        batch, queries, heads, head_dim = q.shape
-        keys, group = k.shape[1], heads // k.shape[2]
-        k, v = (operand(x).repeat_interleave(group, 2).transpose(1, 2).contiguous() for x in (k, v))
+        batch, queries, heads, _ = q.shape
+        k, v = (operand(x).repeat_interleave(heads // x.shape[2], 2).transpose(1, 2).contiguous() for x in (k, v))
         out, lse = q.new_empty(q.shape), q.new_empty(batch, heads, queries)
+        for rows, scores in self.scores(operand(q), k, masks):
+            lse[:, :, rows] = scores.logsumexp(-1)
+            weights = scores.softmax(-1).masked_fill(lse[:, :, rows, None].isneginf(), 0)
+            out[:, rows] = (operand(weights) @ v).transpose(1, 2)
+        return [out, lse] if self.partial else [out]
+
+    def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
+        """The reference's masked scores, for some rows at a time. `k` is `[B, H, Sk, D]`."""
+        (batch, queries, heads, head_dim), keys = q.shape, k.shape[2]
         step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * keys))
         for start in range(0, queries, step):
             rows = slice(start, start + step)
-            scores = (operand(q[:, rows]).transpose(1, 2) * self.scale_for(head_dim)) @ k.mT
+            scores = (q[:, rows].transpose(1, 2) * self.scale_for(head_dim)) @ k.mT
             for mask in masks:
                 part = mask.expand(batch, heads, queries, keys)[:, :, rows]
                 scores = scores.masked_fill(~part, -torch.inf) if part.dtype == torch.bool else scores + part
             if self.causal:
                 future = torch.arange(keys, device=q.device) > torch.arange(queries, device=q.device)[rows, None]
                 scores = scores.masked_fill(future, -torch.inf)
-            lse[:, :, rows] = scores.logsumexp(-1)
-            weights = scores.softmax(-1).masked_fill(lse[:, :, rows, None].isneginf(), 0)
-            out[:, rows] = (operand(weights) @ v).transpose(1, 2)
-        return [out, lse] if self.partial else [out]
+            yield rows, scores
 
     def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
         dtype, (out, *lse) = inputs[0].dtype, expected
@@ -229,7 +234,8 @@ def flash_attention(
     `precision` is the least that the products may use: `fp32`, `fp8`, or by default the inputs' dtype.
 
     Returns the output, shaped like `q`; with `partial`, the fp32 output and its fp32 `[B, H, Sq]` log-sum-exp.
-    Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take.
+    Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take. `q`, `k` and `v` get gradients;
+    with `fp8`, `partial` or a mask that requires one, the backward pass raises it instead.
     """
     op = FlashAttention(
         scale=torch_ops.constant(scale) or 0.0,
@@ -238,7 +244,7 @@ def flash_attention(
         precision=precision,
         deterministic=deterministic,
     )
-    outputs = torch_ops.call(op, (q, k, v, mask))
+    outputs = torch_ops.call(op, (*torch_ops.alike_under_autocast((q, k, v), precision), mask))
     return tuple(outputs) if partial else outputs[0]
 
 

@@ -117,14 +117,14 @@ class FusedQKNormRope(Op):
             q, k, v = packed[..., : self.width].split([count * self.head_dim for count in self.head_counts], -1)
             return [heads(normalise(q, q_weight)), heads(normalise(k, k_weight)), heads(v)]
 
-        def rotate(x: Tensor) -> Tensor:
-            a, b = x.chunk(2, -1) if self.rope == "half" else (x[..., 0::2], x[..., 1::2])
-            rotated = [a * cos[:, None] - b * sin[:, None], a * sin[:, None] + b * cos[:, None]]
-            return torch.stack(rotated, -2 if self.rope == "half" else -1).flatten(-2)
-
         streams = [stream(*text)] if text else []
         q, k, v = (torch.cat(parts, 1) for parts in zip(*streams, stream(qkv, q_weight, k_weight), strict=True))
-        return [rotate(q), rotate(k), v]
+        return [*(self.rotate(x, cos[:, None], sin[:, None]) for x in (q, k)), v]
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The reference's RoPE, along the last axis."""
+        a, b = x.chunk(2, -1) if self.rope == "half" else (x[..., 0::2], x[..., 1::2])
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], -2 if self.rope == "half" else -1).flatten(-2)
 
     def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
         return [accuracy.as_close_as(inputs[0].dtype, x) for x in expected]
@@ -202,6 +202,7 @@ def fused_qk_norm_rope(
     Returns q, k and v as `[B, S_txt + S, heads, head_dim]`, text tokens first, in the dtype of `qkv`.
     `cos` and `sin` are fp32 `[S_txt + S, head_dim / 2]`. `norm` is `per_head` or `across_heads`, and `rope` is
     `interleaved` or `half`. Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take.
+    The projections and the weights get gradients; `cos` and `sin` do not.
     """
     op = FusedQKNormRope(
         num_heads=torch_ops.constant(num_heads),
@@ -213,5 +214,13 @@ def fused_qk_norm_rope(
         precision=precision,
         deterministic=deterministic,
     )
-    q, k, v = torch_ops.call(op, (qkv, q_weight, k_weight, cos, sin, txt_qkv, txt_q_weight, txt_k_weight))
+    qkv, txt_qkv = torch_ops.alike_under_autocast((qkv, txt_qkv), precision)
+    weights = [_under_autocast(x, qkv) for x in (q_weight, k_weight, txt_q_weight, txt_k_weight)]
+    q, k, v = torch_ops.call(op, (qkv, *weights[:2], cos, sin, txt_qkv, *weights[2:]))
     return q, k, v
+
+
+def _under_autocast(weight: Any, qkv: Any) -> Any:
+    """Autocast may give `qkv` the other 16-bit dtype than the model's."""
+    differs = isinstance(weight, Tensor) and isinstance(qkv, Tensor) and weight.dtype != qkv.dtype
+    return weight.float() if differs and torch_ops.is_autocast(qkv) else weight

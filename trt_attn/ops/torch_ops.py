@@ -1,7 +1,7 @@
 """The ops as `torch.library` operators. plugins/pytorch.py attaches the kernels; here they only trace and export."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,9 @@ from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import DOMAIN, VERSION, Op, attribute_types
 from trt_attn.ops.nodes import node_attributes
-from trt_attn.ops.registry import OPS
 
 # Computes an op on contiguous inputs, into outputs that are already allocated.
 Kernel = Callable[[Op, Sequence[Tensor], Sequence[Tensor]], None]
-
-NO_GRADIENT = "The trt_attn ops are for inference and have no gradient; train with PyTorch's attention."
 
 _library = torch.library.Library(DOMAIN, "DEF")
 
@@ -30,9 +27,25 @@ def define(kind: type[Op]) -> None:
     common = {each.name for each in fields(Op)}
     attributes = [f"{types[name].__name__} {name}" for name in sorted(types, key=lambda name: name in common)]
     _library.define(f"{kind.TORCH_NAME}({', '.join([*tensors, '*', *attributes])}) -> Tensor[]")
-    name = f"{DOMAIN}::{kind.TORCH_NAME}"
-    torch.library.register_fake(name, partial(_run, kind, None), lib=_library)
-    torch.library.register_autograd(name, _backward, setup_context=_remember_inputs, lib=_library)
+    torch.library.register_fake(f"{DOMAIN}::{kind.TORCH_NAME}", partial(_run, kind, None), lib=_library)
+
+
+def implement(kind: type[Op], dispatch_key: str, function: Callable[..., Sequence[Tensor]]) -> None:
+    _library.impl(kind.TORCH_NAME, function, dispatch_key)
+
+
+def attach(kind: type[Op], device: str, kernel: Kernel) -> None:
+    """Make `kernel` an operator's kernel on a kind of device."""
+    implement(kind, device.upper(), partial(_run, kind, kernel))
+
+
+def operator(kind: type[Op]) -> Any:
+    return getattr(torch.ops.trt_attn, kind.TORCH_NAME)
+
+
+def run(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    op = op.checked([dtypes.spec_of(tensor) for tensor in inputs])
+    return operator(type(op))(*inputs, **op.attributes())
 
 
 def constant(number: Any) -> Any:
@@ -44,11 +57,11 @@ def constant(number: Any) -> Any:
 
 def call(op: Op, arguments: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Run `op`, or emit its node when `torch.onnx.export` is tracing."""
-    inputs = _present(op, arguments)
+    inputs = present(op, arguments)
+    if not torch.onnx.is_in_onnx_export():
+        return run(op, inputs)
     specs = [dtypes.spec_of(tensor) for tensor in inputs]
     op = op.checked(specs)
-    if not torch.onnx.is_in_onnx_export():
-        return getattr(torch.ops.trt_attn, op.TORCH_NAME)(*inputs, **op.attributes())
     outputs = op.outputs(specs)
     return torch.onnx.ops.symbolic_multi_out(
         f"{DOMAIN}::{op.name}",
@@ -60,13 +73,20 @@ def call(op: Op, arguments: Sequence[Tensor | None]) -> Sequence[Tensor]:
     )
 
 
-def attach(device: str, kernel: Kernel) -> None:
-    """Make `kernel` the kernel of every operator on a kind of device."""
-    for kind in OPS.values():
-        _library.impl(kind.TORCH_NAME, partial(_run, kind, kernel), device.upper())
+def is_autocast(x: Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
 
 
-def _present(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
+def alike_under_autocast(tensors: Sequence[Any], precision: str | None) -> Sequence[Any]:
+    """Autocast may leave some inputs in fp32 and others not. Those that agree keep their dtype, and so precision."""
+    given = [x for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
+    if len({x.dtype for x in given}) < 2 or not is_autocast(given[0]):
+        return tensors
+    dtype = torch.float32 if precision == "fp32" else torch.get_autocast_dtype(given[0].device.type)
+    return [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in tensors]
+
+
+def present(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
     """The arguments, less the optional ones at the end that are None."""
     inputs = list(arguments)
     while len(inputs) > op.INPUT_COUNTS[0] and inputs[-1] is None:
@@ -79,30 +99,14 @@ def _present(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
 
 def _run(kind: type[Op], kernel: Kernel | None, *arguments: Tensor | None, **attributes: Any) -> list[Tensor]:
     op = kind(**attributes)
-    inputs = _present(op, arguments)
+    inputs = present(op, arguments)
     specs = [dtypes.spec_of(tensor) for tensor in inputs]
     op = op.checked(specs)
     if len(devices := {str(tensor.device) for tensor in inputs}) > 1:
         raise InputError(f"{op.name}: the inputs are on {' and '.join(sorted(devices))}; move them to one device.")
     outputs = [inputs[0].new_empty(shape, dtype=dtypes.TORCH[dtype]) for dtype, shape in op.outputs(specs)]
-    if kernel is not None and outputs[0].numel():
+    if kernel is not None and any(x.numel() for x in outputs):
+        if torch.are_deterministic_algorithms_enabled():  # Read at each launch, so a compiled graph follows it too.
+            op = replace(op, deterministic=1)
         kernel(op, [tensor.contiguous() for tensor in inputs], outputs)
     return outputs
-
-
-# An op of its own, so that torch.compile can trace a backward pass that then fails only if it is run.
-@torch.library.custom_op(f"{DOMAIN}::_no_gradient", mutates_args=())
-def _no_gradient(incoming: Tensor) -> Tensor:
-    raise InputError(NO_GRADIENT)
-
-
-_no_gradient.register_fake(lambda incoming: incoming.new_empty(()))
-
-
-def _remember_inputs(ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
-    ctx.inputs = [None if x is None or not x.is_floating_point() else (x.shape, x.dtype) for x in inputs]
-
-
-def _backward(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    refusal = _no_gradient(gradients[0])
-    return tuple(x and refusal.to(x[1]).expand(x[0]) for x in ctx.inputs[: len(ctx.needs_input_grad)])

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
-from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops import FlashAttention, dtypes, torch_ops
 from trt_attn.parallel.peers import CallInfo, Peers, summary
-from trt_attn.parallel.ring import Ring
+from trt_attn.parallel.ring import Ring, needs_gradient
 from trt_attn.parallel.schedule import ORDERS, check_head_ranks, schedule_for
 from trt_attn.parallel.split import sequence_lengths
 from trt_attn.plugins.pytorch import check_covered
@@ -47,8 +47,11 @@ def ring_attention(
     says how the slices fit together; `Split` makes them. With `layout="thd"`, `cu_seqlens` bounds this rank's slice
     of each packed sequence. `mask` covers the whole sequence, and is the same on all ranks. Each `head_ranks`
     neighbouring ranks trade tokens for heads, all to all (Ulysses), and the ring runs between those groups.
+
+    `q`, `k` and `v` get gradients. Every rank must then run the backward pass, in the same order of calls.
     """
     peers = Peers(group)
+    q, k, v = torch_ops.alike_under_autocast((q, k, v), precision)
     make_op = partial(
         FlashAttention,
         scale=0.0 if scale is None else scale,
@@ -82,6 +85,7 @@ def ring_attention(
         sizes |= {"heads": heads, "K/V heads": kv_heads, "the head size": head_dim}
         options = {"layout": layout, "order": order, "head_ranks": int(head_ranks), **op.attributes()}
         tensors = {"dtype": specs[0].dtype, "device": q.device.type, "mask": None if mask is None else summary(mask)}
+        options["whether q, k or v requires a gradient"] = needs_gradient([q, k, v])
         return tensors | options | sizes, lengths
 
     by_rank = peers.agree("ring_attention", q, describe)

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.ops import dtypes
-from trt_attn.ops.torch_ops import NO_GRADIENT
 
 _MESSAGE_BYTES = 2048  # A longer message takes a second round.
 
@@ -176,15 +175,3 @@ def _reporting_loss() -> Iterator[None]:
             f"Rank {dist.get_rank()} lost contact with its group ({cause}). Another rank has died, or did not make "
             "the same call within the group's timeout; see its log, and start the job again."
         ) from error
-
-
-class WithoutGradient(torch.autograd.Function):
-    """`apply(run, *tensors)` gives `run(*tensors)`, and refuses a backward pass, which would miss the other ranks."""
-
-    @staticmethod
-    def forward(_: Any, run: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
-        return run(*tensors)
-
-    @staticmethod
-    def backward(_: Any, *gradients: Tensor) -> None:
-        raise InputError(NO_GRADIENT)

@@ -1,20 +1,35 @@
 """Carries out a schedule on `[B, S, H, D]` tensors that the ranks have agreed on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops import FlashAttention, dtypes, torch_ops
+from trt_attn.ops.autograd import WithoutGradient, why_no_gradient
+from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward
 from trt_attn.ops.contract import Spec
-from trt_attn.parallel.peers import Peers, Transfer, WithoutGradient
-from trt_attn.parallel.schedule import Heads, Run, Schedule, Span, Task, head_stages
+from trt_attn.parallel.peers import Peers, Transfer
+from trt_attn.parallel.schedule import Heads, Schedule, Span, Task
+from trt_attn.parallel.ulysses import Ulysses, take_heads
 from trt_attn.plugins.pytorch import attention_merge, flash_attention
+
+
+class _Saved(NamedTuple):
+    """What one ring keeps for its backward pass."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor  # in fp32
+    lse: Tensor
 
 
 @dataclass(frozen=True)
@@ -26,82 +41,112 @@ class Ring:
 
     @torch.compiler.disable
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        plan, mask = self.schedule, self.mask
-        if mask is not None:
-            check_mask(mask, len(q), sum(map(sum, plan.q_lengths)), sum(map(sum, plan.k_lengths)), q.shape[2])
-            mask = mask[(None,) * (4 - mask.ndim)]
-        return WithoutGradient.apply(self._ulysses if len(plan.ulysses_group) > 1 else self._ring, q, k, v, mask)
+        plan, inputs = self.schedule, [q, k, v]
+        if self.mask is not None:
+            check_mask(self.mask, len(q), sum(map(sum, plan.q_lengths)), sum(map(sum, plan.k_lengths)), q.shape[2])
+            inputs.append(self.mask[(None,) * (4 - self.mask.ndim)])
+        if not needs_gradient(inputs):
+            return self.forward(None, *inputs)
+        if reason := why_no_gradient(self.op, inputs):
+            return WithoutGradient.apply(reason, partial(self.forward, None), *inputs)
+        return _RingAttention.apply(self, *inputs)
 
-    def _ring(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(
+        self, saved: list[_Saved] | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """It appends to `saved`, unless that is None."""
+        if len(self.schedule.ulysses_group) == 1:
+            return self._ring(saved, q, k, v, mask=mask)
+        ulysses = Ulysses(self.peers, self.schedule, q.shape[2], k.shape[2])
+        return ulysses.by_heads(lambda _, heads, qkv: [self._ring(saved, *qkv, mask=_own(mask, heads))], [q, k, v])[0]
+
+    def backward(self, saved: Sequence[_Saved], kv_heads: int, d_out: Tensor, mask: Tensor | None) -> list[Tensor]:
+        """dQ, dK and dV. Each is rounded once, when its sum is complete."""
+        if len(self.schedule.ulysses_group) == 1:
+            return [x.to(d_out.dtype) for x in self._ring_backward(saved[0], d_out.contiguous(), mask)]
+        ulysses = Ulysses(self.peers, self.schedule, d_out.shape[2], kv_heads)
+        sent_as = torch.float32 if ulysses.repeats_kv_heads else d_out.dtype
+
+        def compute(stage: int, heads: Heads, pooled: list[Tensor]) -> list[Tensor]:
+            return [x.to(sent_as) for x in self._ring_backward(saved[stage], pooled[0], _own(mask, heads))]
+
+        return [x.to(d_out.dtype) for x in ulysses.by_heads(compute, [d_out])]
+
+    def _pass_on(self, step: int, k: Tensor, v: Tensor) -> Transfer:
+        """Send what belongs to this step's block, and receive that of the next; after the last, of this rank's own."""
+        plan = self.schedule
+        shape = (len(k), plan.block_tokens[(step + 1) % len(plan.tasks)], *k.shape[2:])
+        return self.peers.post([(plan.next_rank, k), (plan.next_rank, v)], [(plan.previous_rank, shape)] * 2)
+
+    def _ring(self, saved: list[_Saved] | None, *qkv: Tensor, mask: Tensor | None) -> Tensor:
         """Ring attention. The next K/V block's transfer overlaps the kernels on this one."""
-        plan, accumulator = self.schedule, _Accumulator(self.op, self.schedule, q, mask)
+        plan, (q, k, v) = self.schedule, qkv
+        accumulator = _Accumulator(self.op, plan, q, mask, stays_partial=saved is not None)
         k, v = k.contiguous(), v.contiguous()
-        for tasks, arriving in zip(plan.tasks, plan.block_tokens[1:], strict=False):
+        for step, tasks in enumerate(plan.tasks[:-1]):
             # Posted first: NCCL's stream waits for all that the current stream holds at this moment.
-            shape = (len(k), arriving, *k.shape[2:])
-            sends = [(plan.next_rank, k), (plan.next_rank, v)]
-            with self.peers.post(sends, [(plan.previous_rank, shape)] * 2) as transfer:
+            with self._pass_on(step, k, v) as transfer:
                 accumulator.add(tasks, k, v)
             k, v = transfer.wait()
         accumulator.add(plan.tasks[-1], k, v)
-        return accumulator.result()
+        if saved is None:
+            return accumulator.result()
+        saved.append(_Saved._make((*qkv, *accumulator.partial_result())))
+        return saved[-1].out.to(q.dtype)
 
-    def _ulysses(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """All-to-all from a slice of the tokens to a slice of the heads, ring attention on those, and back."""
-        plan = self.schedule
-        stages = head_stages(q.shape[2], k.shape[2], len(plan.ulysses_group))
+    def _ring_backward(self, saved: _Saved, d_out: Tensor, mask: Tensor | None) -> list[Tensor]:
+        """K and V go round again. The fp32 sums of their gradients follow one step behind, and end where they began."""
+        plan, (q, k, v, out, lse) = self.schedule, saved
+        op = FlashAttentionBackward(**replace(self.op, partial=1).attributes())
+        (delta,) = torch_ops.run(AttentionDelta(deterministic=op.deterministic), [out, d_out])
+        dq, sums = torch.zeros_like(out), None
         with ExitStack() as posted:
-            arriving = [posted.enter_context(self._all_to_all_heads(stage, q, k, v)) for stage in stages]
-            returning = [
-                posted.enter_context(self._all_to_all_tokens(stage, self._stage(stage, transfer.wait(), mask), q.shape))
-                for stage, transfer in zip(stages, arriving, strict=True)
-            ]
-            out = q.new_empty(q.shape)
-        for stage, transfer in zip(stages, returning, strict=True):
-            for heads, part in zip(stage, transfer.wait(), strict=True):
-                out[:, :, heads.q.start : heads.q.stop] = part
+            for step, tasks in enumerate(plan.tasks):
+                block = posted.enter_context(self._pass_on(step, k, v)) if step + 1 < len(plan.tasks) else None
+                dk, dv = (out.new_zeros(k.shape) for _ in range(2))
+                for task in tasks:
+                    queries, keys = task.queries, task.keys
+                    inputs = [_rows(q, queries), _rows(k, keys), _rows(v, keys), _rows(d_out, queries)]
+                    inputs += [_rows(lse, queries, 2), _rows(delta, queries, 2)]
+                    inputs += [] if mask is None else [_mask_of(task, mask)]
+                    parts = torch_ops.run(replace(op, causal=task.causal), inputs)
+                    for total, span, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
+                        _rows(total, span).add_(part)
+                if sums is not None:
+                    dk, dv = map(Tensor.add_, (dk, dv), sums.wait())
+                if len(plan.tasks) > 1:
+                    sums = posted.enter_context(self._pass_on(step, dk, dv))
+                if block is not None:
+                    k, v = block.wait()
+        return [dq, *((dk, dv) if sums is None else sums.wait())]
+
+
+class _RingAttention(torch.autograd.Function):
+    """One node for the whole exchange, so that its transfers come in the same order on every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        saved: list[_Saved] = []
+        out = ring.forward(saved, q, k, v, mask)
+        ctx.ring, ctx.kv_heads = ring, k.shape[2]
+        ctx.save_for_backward(mask, *chain.from_iterable(saved))
         return out
 
-    def _own(self, stage: Sequence[Heads]) -> Heads:
-        return stage[self.schedule.ulysses_group.index(self.peers.rank)]
-
-    def _all_to_all_heads(self, stage: Sequence[Heads], q: Tensor, k: Tensor, v: Tensor) -> Transfer:
-        plan, own = self.schedule, self._own(stage)
-        sends, receives = [], []
-        for member, heads in zip(plan.ulysses_group, stage, strict=True):
-            sends += [(member, _heads(q, heads.q)), (member, _heads(k, heads.kv)), (member, _heads(v, heads.kv))]
-            receives += [(member, (len(q), sum(plan.q_lengths[member]), len(own.q), q.shape[3]))]
-            receives += [(member, (len(q), sum(plan.k_lengths[member]), len(own.kv), q.shape[3]))] * 2
-        return self.peers.post(sends, receives)
-
-    def _stage(self, stage: Sequence[Heads], received: list[Tensor], mask: Tensor | None) -> Tensor:
-        plan = self.schedule
-
-        def pool(parts: Sequence[Tensor], runs: Sequence[Run]) -> Tensor:
-            pieces = [parts[plan.ulysses_group.index(run.rank)].narrow(1, run.row, run.length) for run in runs]
-            return torch.cat(pieces or [parts[0]], 1)
-
-        q, k, v = (pool(received[i::3], runs) for i, runs in enumerate((plan.q_runs, plan.k_runs, plan.k_runs)))
-        received.clear()
-        if mask is not None and mask.shape[1] > 1:
-            mask = _heads(mask, self._own(stage).q, 1)
-        return self._ring(q, k, v, mask)
-
-    def _all_to_all_tokens(self, stage: Sequence[Heads], out: Tensor, shape: Sequence[int]) -> Transfer:
-        plan = self.schedule
-        pieces = {member: [out[:, :0]] for member in plan.ulysses_group}
-        for run, piece in zip(plan.q_runs, out.split([run.length for run in plan.q_runs], 1), strict=True):
-            pieces[run.rank].append(piece)
-        sends = [(member, torch.cat(each, 1)) for member, each in pieces.items()]
-        shapes = [(*shape[:2], len(heads.q), shape[3]) for heads in stage]
-        return self.peers.post(sends, list(zip(plan.ulysses_group, shapes, strict=True)))
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (mask, *tensors), size = ctx.saved_tensors, len(_Saved._fields)
+        saved = [_Saved(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
+        return None, *ctx.ring.backward(saved, ctx.kv_heads, d_out, mask), None
 
 
 class _Accumulator:
     """The partial output of each span of queries. It stays in fp32 until the span's last task, which rounds it."""
 
-    def __init__(self, op: FlashAttention, schedule: Schedule, q: Tensor, mask: Tensor | None) -> None:
-        self.op, self.mask, self.like = op, mask, q
+    def __init__(
+        self, op: FlashAttention, schedule: Schedule, q: Tensor, mask: Tensor | None, stays_partial: bool
+    ) -> None:
+        self.op, self.mask, self.like, self.stays_partial = op, mask, q, stays_partial
         self.queries = {span: _rows(q, span).contiguous() for span in schedule.spans}
         self.remaining = Counter(task.queries for tasks in schedule.tasks for task in tasks)
         self.partials: dict[Span, Any] = {}
@@ -113,8 +158,8 @@ class _Accumulator:
 
     def _after(self, task: Task, k: Tensor, v: Tensor) -> Any:
         span, earlier = task.queries, self.partials.get(task.queries)
-        more = self.remaining[span] > 0
-        mask = None if self.mask is None else _positions(_positions(self.mask, 2, span), 3, task.keys)
+        more = self.remaining[span] > 0 or self.stays_partial
+        mask = None if self.mask is None else _mask_of(task, self.mask)
         op = replace(self.op, causal=task.causal, partial=more or earlier is not None)
         result = flash_attention(self.queries[span], k, v, mask, **op.attributes())
         if earlier is None:
@@ -128,6 +173,16 @@ class _Accumulator:
         ]
         return _joined(outs or [torch.empty_like(self.like)], 1)
 
+    def partial_result(self) -> tuple[Tensor, Tensor]:
+        """With `stays_partial`, the fp32 output and its log-sum-exp."""
+        pairs = [self.partials.get(span) or _without_keys(q) for span, q in self.queries.items()]
+        outs, lses = zip(*pairs or [_without_keys(self.like)], strict=True)
+        return _joined(outs, 1), _joined(lses, 2)
+
+
+def needs_gradient(tensors: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
 
 def check_mask(mask: Tensor, batch: int, queries: int, keys: int, heads: int | None) -> None:
     """Against the whole sequence, so that all ranks come to the same verdict."""
@@ -139,20 +194,25 @@ def check_mask(mask: Tensor, batch: int, queries: int, keys: int, heads: int | N
         raise InputError(f"{error}{advice}") from None
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def _without_keys(q: Tensor) -> tuple[Tensor, Tensor]:
+    out = q.new_zeros(q.shape, dtype=torch.float32)
+    return out, out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
 
 
-def _rows(x: Tensor, span: Span) -> Tensor:
-    return x[:, span[0].row : span[-1].row + span[-1].length]
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
-def _positions(mask: Tensor, dim: int, span: Span) -> Tensor:
-    return mask if mask.shape[dim] == 1 else _joined([mask.narrow(dim, run.start, run.length) for run in span], dim)
+def _rows(x: Tensor, span: Span, dim: int = 1) -> Tensor:
+    return x.narrow(dim, span[0].row, span[-1].row + span[-1].length - span[0].row)
 
 
-def _heads(x: Tensor, heads: Sequence[int], dim: int = 2) -> Tensor:
-    """By slices, since a list as an index would be copied to the GPU, and make the host wait."""
-    if len(set(heads)) == len(heads):
-        return x.narrow(dim, heads[0], len(heads))
-    return torch.stack([x.select(dim, head) for head in heads], dim)
+def _mask_of(task: Task, mask: Tensor) -> Tensor:
+    for dim, span in ((2, task.queries), (3, task.keys)):
+        if mask.shape[dim] > 1:
+            mask = _joined([mask.narrow(dim, run.start, run.length) for run in span], dim)
+    return mask
+
+
+def _own(mask: Tensor | None, heads: Heads) -> Tensor | None:
+    return mask if mask is None or mask.shape[1] == 1 else take_heads(mask, heads.q, 1)

@@ -7,6 +7,7 @@ a warning, and need a token for every rank; and nothing in them checks that the 
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from trt_attn.models.attention import RING, broadcastable
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import RESIDUALS
 from trt_attn.ops import FlashAttention
+from trt_attn.ops.autograd import WithoutGradient
 from trt_attn.parallel.checks import OPTIONS, agree_on_call
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.ring import Ring, check_mask
@@ -63,7 +65,8 @@ class Sharding:
 
     @torch.compiler.disable
     def gather_output(self, _: Any, __: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        sample = kwargs[OPTIONS][RING].image.gather(output[0], 1)
+        gather = partial(kwargs[OPTIONS][RING].image.gather, dim=1)
+        sample = WithoutGradient.apply("A model that is fused over a group has no gradient.", gather, output[0])
         return (sample,) if isinstance(output, tuple) else type(output)(sample=sample)
 
 

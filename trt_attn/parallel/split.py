@@ -1,7 +1,6 @@
 """Cuts whole tensors into the slices that `ring_attention` takes, and puts slices together again."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops.dtypes import name_of
-from trt_attn.parallel.peers import CallInfo, Peers, WithoutGradient
+from trt_attn.parallel.peers import CallInfo, Peers
 from trt_attn.parallel.schedule import ORDERS, even_shards, runs_of
 
 
@@ -47,7 +46,10 @@ class Split:
 
     @torch.compiler.disable
     def gather(self, x: Tensor, dim: int) -> Tensor:
-        """The whole tensor, from each rank's slice. Every rank calls it, and gets the result."""
+        """The whole tensor, from each rank's slice. Every rank calls it, and gets the result.
+
+        The gradient of `x` is this rank's slice of the result's, which suits ranks that all compute the same loss.
+        """
 
         def describe() -> tuple[CallInfo, None]:
             _check_length(x, dim, self.cu_seqlens[-1], "this rank's slice")
@@ -58,7 +60,7 @@ class Split:
             return tensor | {"the lengths": self._whole, "order": self._order}, None
 
         self._peers.agree("Split.gather", x, describe)
-        return WithoutGradient.apply(partial(self._gather, dim), x)
+        return _Gather.apply(self, x, dim)
 
     def _gather(self, dim: int, x: Tensor) -> Tensor:
         shape = list(x.shape)
@@ -68,6 +70,17 @@ class Split:
         parts = self._peers.all_gather(padded)
         runs = sorted(run for held in self._runs for run in held)
         return torch.cat([parts[run.rank].narrow(dim, run.row, run.length) for run in runs] or [x], dim)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, split: Split, x: Tensor, dim: int) -> Tensor:
+        ctx.split, ctx.dim = split, dim
+        return split._gather(dim, x)
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor) -> tuple[None, Tensor, None]:
+        return None, ctx.split.take(whole, ctx.dim), None
 
 
 def sequence_lengths(cu_seqlens: Any) -> list[int]:

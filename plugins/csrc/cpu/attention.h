@@ -8,7 +8,7 @@
 // it sits, and each tile's are added up apart, so rounding error grows with the number of tiles, not of keys.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/scores.h"
 
 namespace trt_attn {
 namespace {
@@ -113,19 +113,13 @@ class AttentionTask {
   void ReadRows(const Tensor& tensor, int64_t start, int64_t step, int64_t count) {
     if (count < kRows || dim_ < padded_dim_) std::memset(rows_, 0, kRows * padded_dim_ * sizeof(float));
     for (int64_t r = 0; r < std::min<int64_t>(count, kRows); ++r) {
-      if (r + kRows < count) Prefetch(tensor, start + (r + kRows) * step);
+      if (r + kRows < count) PrefetchRow(tensor, start + (r + kRows) * step, dim_);
       ReadRow(tensor, start + r * step, dim_, rows_ + r * padded_dim_);
     }
   }
 
-  // A head's rows lie pages apart, where the hardware does not prefetch.
-  void Prefetch(const Tensor& tensor, int64_t start) const {
-    const char *row = At(tensor, start), *end = At(tensor, start + dim_);
-    for (; row < end; row += 64) __builtin_prefetch(row, 0, 2);
-  }
-
   void LoadQueries() {
-    const float scale = op_.scale ? op_.scale : static_cast<float>(1 / std::sqrt(static_cast<double>(dim_)));
+    const float scale = ScaleOf(op_, dim_);
     for (int64_t i = 0; i < panels_ * kPanel; i += kRows) {
       ReadRows(inputs_[0], QueryStart(first_ + i), heads_ * dim_, end_ - first_ - i);
       for (int64_t d = 0; d < kRows * padded_dim_; ++d) rows_[d] *= scale;
@@ -156,7 +150,8 @@ class AttentionTask {
     // The last panels fetch the next tile, one row under each product.
     const int64_t from_end = panels_ - 1 - panel, ahead = first_key + kKeys + from_end % kRows;
     for (int64_t key = 0; key < keys; key += kRows) {
-      if (from_end < 2 * kRows && ahead + key < keys_) Prefetch(inputs_[1 + from_end / kRows], KeyStart(ahead + key));
+      if (from_end < 2 * kRows && ahead + key < keys_)
+        PrefetchRow(inputs_[1 + from_end / kRows], KeyStart(ahead + key), dim_);
       Multiply<false>(k_ + key * padded_dim_, q_ + panel * padded_dim_, dim_, scores_ + key);
     }
     if (inputs_.size() == 4) AddMask(first_query, queries, first_key, keys);
@@ -170,18 +165,10 @@ class AttentionTask {
   }
 
   void AddMask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
-    const Tensor& mask = inputs_[3];
-    int64_t step[4] = {}, stride = 1;  // 0 along the axes that broadcast
-    for (int axis = 3, own = static_cast<int>(mask.shape.size()) - 1; own >= 0; --axis, --own) {
-      if (mask.shape[own] != 1) step[axis] = stride;
-      stride *= mask.shape[own];
-    }
-    const int64_t count = step[3] ? keys : 1;
+    const MaskRows mask(inputs_[3], batch_, head_);
     for (int64_t i = 0; i < queries; ++i) {
-      const int64_t start = batch_ * step[0] + head_ * step[1] + (first_query + i) * step[2] + first_key * step[3];
-      if (mask.dtype != DType::kBool) ReadRow(mask, start, count, rows_);
-      else for (int64_t key = 0; key < count; ++key) rows_[key] = At(mask, start)[key] ? 0.f : -INFINITY;
-      for (int64_t key = 0; key < keys; ++key) scores_[key][i] += rows_[key * step[3]];
+      mask.Read(first_query + i, first_key, keys, rows_);
+      for (int64_t key = 0; key < keys; ++key) scores_[key][i] += rows_[key];
     }
   }
 

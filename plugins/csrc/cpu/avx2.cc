@@ -19,8 +19,11 @@
 
 #define TRT_ATTN_LANES 8
 #include "cpu/attention.h"
+#include "cpu/attention_backward.h"
+#include "cpu/attention_delta.h"
 #include "cpu/merge.h"
 #include "cpu/qk_norm_rope.h"
+#include "cpu/qk_norm_rope_backward.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
@@ -28,6 +31,7 @@
 #pragma GCC pop_options
 #endif
 
-const trt_attn::CpuKernels trt_attn::kAvx2Kernels{"avx2", QKNormRope, Attention, Merge};
+const trt_attn::CpuKernels trt_attn::kAvx2Kernels{
+    "avx2", QKNormRope, Attention, Merge, NormRopeBackward, Delta, AttentionBackward};
 
 #endif

@@ -30,6 +30,9 @@ const CpuKernels& ChosenCpuKernels() {
 #if defined(__x86_64__)
   // Every CPU with these two also has F16C, for which not every compiler has a test.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.push_back(&kAvx2Kernels);
+  if (usable.back() == &kAvx2Kernels && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    usable.push_back(&Avx512Kernels());
 #endif
   const char* wanted = std::getenv("TRT_ATTN_CPU_KERNELS");
   if (!wanted || !*wanted) return *usable.back();
@@ -65,6 +68,21 @@ void RunOnCpu(const FlashAttention& op, const Tensors& inputs, const Tensors& ou
 
 void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
   ChosenCpuKernels().merge(op, inputs, outputs, Guarded(parallel));
+}
+
+void RunOnCpu(const QKNormRopeBackward& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
+              int64_t) {
+  ChosenCpuKernels().qk_norm_rope_backward(op, inputs, outputs, Guarded(parallel));
+}
+
+void RunOnCpu(const AttentionDelta& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
+              int64_t) {
+  ChosenCpuKernels().delta(op, inputs, outputs, Guarded(parallel));
+}
+
+void RunOnCpu(const FlashAttentionBackward& op, const Tensors& inputs, const Tensors& outputs,
+              const ParallelFor& parallel, int64_t threads) {
+  ChosenCpuKernels().attention_backward(op, inputs, outputs, Guarded(parallel), threads);
 }
 
 }  // namespace trt_attn

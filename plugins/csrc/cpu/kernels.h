@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/contract.h"
+#include "cpu/backward_ops.h"
 
 namespace trt_attn {
 
@@ -15,6 +15,13 @@ using ParallelFor = std::function<void(size_t count, const std::function<void(si
 void RunOnCpu(const FusedQKNormRope& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
+// The backward pass shares out its work by the number of `threads` behind `parallel`.
+void RunOnCpu(const QKNormRopeBackward& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
+              int64_t threads);
+void RunOnCpu(const AttentionDelta& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
+              int64_t threads);
+void RunOnCpu(const FlashAttentionBackward& op, const Tensors& inputs, const Tensors& outputs,
+              const ParallelFor& parallel, int64_t threads);
 
 // One build of the kernels. Their headers are compiled once for each instruction set.
 struct CpuKernels {
@@ -22,8 +29,12 @@ struct CpuKernels {
   void (*qk_norm_rope)(const FusedQKNormRope&, const Tensors&, const Tensors&, const ParallelFor&);
   void (*attention)(const FlashAttention&, const Tensors&, const Tensors&, const ParallelFor&);
   void (*merge)(const AttentionMerge&, const Tensors&, const Tensors&, const ParallelFor&);
+  void (*qk_norm_rope_backward)(const QKNormRopeBackward&, const Tensors&, const Tensors&, const ParallelFor&);
+  void (*delta)(const AttentionDelta&, const Tensors&, const Tensors&, const ParallelFor&);
+  void (*attention_backward)(const FlashAttentionBackward&, const Tensors&, const Tensors&, const ParallelFor&, int64_t);
 };
 extern const CpuKernels kPortableKernels, kAvx2Kernels;
+const CpuKernels& Avx512Kernels();
 
 // The best build that this CPU runs, or the one that TRT_ATTN_CPU_KERNELS names.
 const CpuKernels& ChosenCpuKernels();

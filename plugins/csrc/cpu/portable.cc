@@ -7,7 +7,11 @@
 
 #define TRT_ATTN_LANES 4
 #include "cpu/attention.h"
+#include "cpu/attention_backward.h"
+#include "cpu/attention_delta.h"
 #include "cpu/merge.h"
 #include "cpu/qk_norm_rope.h"
+#include "cpu/qk_norm_rope_backward.h"
 
-const trt_attn::CpuKernels trt_attn::kPortableKernels{"portable", QKNormRope, Attention, Merge};
+const trt_attn::CpuKernels trt_attn::kPortableKernels{
+    "portable", QKNormRope, Attention, Merge, NormRopeBackward, Delta, AttentionBackward};

@@ -29,7 +29,7 @@ void Assign(std::optional<std::string>& member, const PlainAttribute& from) { me
 template <class Number>
 void Assign(Number& member, const PlainAttribute& from) { member = from.number; }
 
-void OnThreads(size_t threads, size_t count, const std::function<void(size_t)>& task) {
+void RunOnThreads(size_t threads, size_t count, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next{0};
   const auto work = [&] {
     for (size_t index; (index = next++) < count;) task(index);
@@ -45,19 +45,32 @@ void OnThreads(size_t threads, size_t count, const std::function<void(size_t)>& 
   for (std::thread& helper : helpers) helper.join();
 }
 
+ParallelFor OnThreads(size_t threads) {
+  return [threads](size_t count, const auto& task) { RunOnThreads(threads, count, task); };
+}
+
 template <class Op>
-void Run(Op op, const PlainAttribute* attributes, const PlainTensor* tensors, size_t num_inputs, size_t threads) {
+Op WithAttributes(Op op, const PlainAttribute* attributes) {
   op.Fields([attributes](const char* name, auto& member) {
     for (const PlainAttribute* attribute = attributes; attribute->name; ++attribute)
       if (!std::strcmp(attribute->name, name)) Assign(member, *attribute);
   });
+  return op;
+}
+
+Tensors Unpack(const PlainTensor* first, size_t count) {
+  Tensors tensors;
+  for (const PlainTensor* x = first; x < first + count; ++x)
+    tensors.push_back({static_cast<DType>(x->dtype), {x->shape, x->shape + x->rank}, x->data});
+  return tensors;
+}
+
+template <class Op>
+void RunForward(const Op& op, const Tensors& inputs, const PlainTensor* allocated, size_t threads) {
   op.CheckAttributes();
-  Tensors inputs;
-  for (; inputs.size() < num_inputs; ++tensors)
-    inputs.push_back({static_cast<DType>(tensors->dtype), {tensors->shape, tensors->shape + tensors->rank}, tensors->data});
   Tensors outputs = op.Outputs(inputs);
-  for (Tensor& output : outputs) output.data = tensors++->data;
-  RunOnCpu(op, inputs, outputs, [threads](size_t count, const auto& task) { OnThreads(threads, count, task); });
+  for (Tensor& output : outputs) output.data = allocated++->data;
+  RunOnCpu(op, inputs, outputs, OnThreads(threads));
 }
 
 }  // namespace
@@ -69,10 +82,18 @@ extern "C" __attribute__((visibility("default"))) const char* trt_attn_run_on_cp
                                                                                   size_t num_inputs, size_t threads) {
   thread_local char message[512];
   try {
+    const auto* given = static_cast<const PlainAttribute*>(attributes);
+    const auto* first = static_cast<const PlainTensor*>(tensors);
+    const Tensors inputs = Unpack(first, num_inputs);
     bool found = false;
     ForEachOp([&](auto op) {
       if (std::strcmp(op_type, op.kName)) return;
-      Run(op, static_cast<const PlainAttribute*>(attributes), static_cast<const PlainTensor*>(tensors), num_inputs, threads);
+      RunForward(WithAttributes(op, given), inputs, first + num_inputs, threads);
+      found = true;
+    });
+    ForEachBackwardOp([&](auto op) {
+      if (std::strcmp(op_type, op.kName)) return;
+      RunOnCpu(WithAttributes(op, given), inputs, Unpack(first + num_inputs, op.kOutputs), OnThreads(threads), threads);
       found = true;
     });
     if (!found) throw std::invalid_argument("the library has no such op; build it again with `make install`");

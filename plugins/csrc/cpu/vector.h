@@ -33,6 +33,15 @@ inline float Sum(Vec x) {
   return even + odd;
 }
 
+inline float Dot(const float* a, const float* b, int64_t size) {
+  Vec sums{};
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) sums += Load(a + i) * Load(b + i);
+  float sum = Sum(sums);
+  for (; i < size; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
 // e^x for x <= 0, within 2e-7. NaN stays NaN. Below e^-80 it gives 0, which keeps slow subnormals out of the sums.
 inline Vec Exp(Vec x) {
   constexpr float kRound = 12582912.f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
@@ -64,7 +73,9 @@ inline void FinishStreams() { _mm_sfence(); }
 
 inline Bits Extend(Halves x) { return __builtin_convertvector(x, Bits); }
 inline Halves Truncate(Bits x) { return __builtin_convertvector(x, Halves); }
+#if TRT_ATTN_LANES == 4
 inline Vec SwapPairs(Vec x) { return Vec{x[1], x[0], x[3], x[2]}; }
+#endif
 
 template <class V>
 inline void Stream(void* to, V x) { Store(to, x); }
@@ -99,6 +110,12 @@ inline Halves ToBf16(Vec x) {
 inline int64_t SizeOf(DType dtype) { return dtype == DType::kFp32 ? 4 : dtype == DType::kBool ? 1 : 2; }
 inline char* At(const Tensor& tensor, int64_t index) {
   return static_cast<char*>(tensor.data) + index * SizeOf(tensor.dtype);
+}
+
+// A head's rows lie pages apart, where the hardware does not prefetch.
+inline void PrefetchRow(const Tensor& tensor, int64_t first, int64_t count) {
+  const char *row = At(tensor, first), *end = At(tensor, first + count);
+  for (; row < end; row += 64) __builtin_prefetch(row, 0, 2);
 }
 
 // Applies `Convert` to `count` elements, a vector at a time.

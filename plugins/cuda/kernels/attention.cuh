@@ -55,15 +55,43 @@ struct Block {
   DEVICE int unmasked_keys() const { return kCausal ? min(keys, first_row + 1) : keys; }
 };
 
-// A 16-bit or fp32 fragment of Q, as load_a would give it, straight from global memory.
-DEVICE Fragment load_q_fragment(const T* q, const Block& block, int first_row, int chunk) {
+// A 16-bit or fp32 fragment, as load_a would give it, straight from global memory. A row begins at start(row).
+template <class Start>
+DEVICE Fragment load_a_from_global(Start start, int first_row, int chunk) {
   Fragment f = {};
   UNROLL for (int i = 0; i < 4; ++i) {
-    const int row = min(first_row + int(lane_index()) / 4 + i % 2 * 8, block.queries - 1);
-    const u32* word = reinterpret_cast<const u32*>(q + block.q_offset(row)) + (chunk + i / 2) * 4 + lane_index() % 4;
+    const T* row = start(first_row + int(lane_index()) / 4 + i % 2 * 8);
+    const u32* word = reinterpret_cast<const u32*>(row) + (chunk + i / 2) * 4 + lane_index() % 4;
     if (chunk + i / 2 < kHeadDim * sizeof(T) / 16) asm volatile("ld.global.b32 %0, [%1];" : "=r"(f.r[i]) : "l"(word));
   }
   return f;
+}
+
+DEVICE Fragment load_q_fragment(const T* q, const Block& block, int first_row, int chunk) {
+  return load_a_from_global([&](int row) { return q + block.q_offset(min(row, block.queries - 1)); }, first_row, chunk);
+}
+
+// Writes the first `columns` of one of a lane's two rows, times `factor`, in whole 32-byte sectors.
+DEVICE void store_row(const Accumulator<kBlockD>& output, int half, float factor, Out* target, int columns,
+                      int quad_lane) {
+  UNROLL for (int g = 0; g < output.kGroups; g += 2) {
+    const float *left = output.x[g] + 2 * half, *right = output.x[g + 1] + 2 * half;
+    const float values[4] = {left[0] * factor, left[1] * factor, right[0] * factor, right[1] * factor};
+    if constexpr (sizeof(Out) == 4) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        Elements<Out, 8 / sizeof(Out)> pair;
+        pair.set(values + 2 * i);
+        if ((g + i) * 8 < columns) pair.store(target + (g + i) * 8 + quad_lane * 2);
+      }
+    } else {
+      // Neighbours trade a pair, so that the even lane has four columns of one group and the odd lane of the next.
+      const bool odd = quad_lane % 2;
+      const u32 first = pack<Out>(values[0], values[1]), second = pack<Out>(values[2], values[3]);
+      const u32 traded = __shfl_xor_sync(~0u, odd ? first : second, 1);
+      const Elements<Out, 8 / sizeof(Out)> four{{odd ? traded : first, odd ? second : traded}};
+      if ((g + odd) * 8 < columns) four.store(target + (g + odd) * 8 + quad_lane / 2 * 4);
+    }
+  }
 }
 
 // Lets a generic lambda take a compile-time flag.
@@ -265,8 +293,8 @@ struct OnlineSoftmax {
     return too_large ? 0 * infinity() : sum == 0 ? 0 : 1 / sum;
   }
 
-  // Normalises the block's rows [local_row, +16) and writes them, in whole 32-byte sectors. Callers work `block` out
-  // afresh, so that it holds no registers through the main loop.
+  // Normalises the block's rows [local_row, +16) and writes them. Callers work `block` out afresh, so that it
+  // holds no registers through the main loop.
   DEVICE void store(Accumulator<kBlockD>& output, const Block& block, int local_row, Out* out, float* lse) const {
     const int first_row = block.first_row + local_row, lane = read_thread_index() % 32, quad_lane = lane % 4;
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -274,24 +302,7 @@ struct OnlineSoftmax {
       const float sum = warp_reduce_sum<4>(row_sum[half]), factor = normaliser(half, sum);
       Out* target = out + block.q_offset(row) + block.first_column;
       const int columns = row < block.queries ? kHeadDim - block.first_column : 0;
-      UNROLL for (int g = 0; g < output.kGroups; g += 2) {
-        const float *left = output.x[g] + 2 * half, *right = output.x[g + 1] + 2 * half;
-        const float values[4] = {left[0] * factor, left[1] * factor, right[0] * factor, right[1] * factor};
-        if constexpr (sizeof(Out) == 4) {
-          UNROLL for (int i = 0; i < 2; ++i) {
-            Elements<Out, 8 / sizeof(Out)> pair;
-            pair.set(values + 2 * i);
-            if ((g + i) * 8 < columns) pair.store(target + (g + i) * 8 + quad_lane * 2);
-          }
-        } else {
-          // Neighbours trade a pair, so that the even lane has four columns of one group and the odd lane of the next.
-          const bool odd = quad_lane % 2;
-          const u32 first = pack<Out>(values[0], values[1]), second = pack<Out>(values[2], values[3]);
-          const u32 traded = __shfl_xor_sync(~0u, odd ? first : second, 1);
-          const Elements<Out, 8 / sizeof(Out)> four{{odd ? traded : first, odd ? second : traded}};
-          if ((g + odd) * 8 < columns) four.store(target + (g + odd) * 8 + quad_lane / 2 * 4);
-        }
-      }
+      store_row(output, half, factor, target, columns, quad_lane);
       if (kPartial && row < block.queries && quad_lane == 0 && block.first_column == 0)
         lse[(i64(block.batch) * kHeads + block.head) * block.queries + row] =
             row_max[half] * (kToLog2 / kLog2e) + logf(sum / kOffsetGain);

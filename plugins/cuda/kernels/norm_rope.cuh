@@ -59,6 +59,15 @@ struct Rotation {
     }
     slice.set(x);
   }
+
+  DEVICE void rotate_back(float (&x)[8]) const {
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const int i = kHalf ? pair : 2 * pair, j = kHalf ? pair + 4 : i + 1;
+      const float a = x[i], b = x[j];
+      x[i] = fmaf(a, cos.get(pair), b * sin.get(pair));
+      x[j] = fmaf(b, cos.get(pair), -a * sin.get(pair));
+    }
+  }
 };
 
 // By all lanes of the head.

@@ -1,4 +1,4 @@
-// Hopper's asynchronous matrix products, with A in registers and B in a shared tile.
+// Hopper's asynchronous matrix products, with B in a shared tile.
 #pragma once
 
 #include "tiles.cuh"
@@ -53,13 +53,18 @@ DEVICE void keep_through_loop(const Fragment (&a_fragments)[kSteps], int count) 
       WGMMA_AT("160", types, NAMES_80, "{%80, %81, %82, %83}, %84", "%85", modes, ACC_64, ACC_16(16)); \
   } while (false)
 
+template <class Tile>
+DEVICE u64 matrix_descriptor(const Tile& tile) {
+  // From the top: the 128-byte swizzle, the step between groups of 8 rows, and the step between panels.
+  constexpr u64 kLayout = u64(1) << 62 | u64(1024 / 16) << 32 | Tile::kPanelBytes / 16 << 16;
+  return kLayout | tile.base / 16 % (1 << 14);
+}
+
 // Starts acc = (kAccumulate ? acc : 0) + A times the tile (kTransposeB) or times its transpose, as one group.
 template <class E, bool kTransposeB, bool kAccumulate, int kN, int kSteps, class Tile>
 DEVICE void wgmma_async(Accumulator<kN>& acc, Fragment (&a_fragments)[kSteps], const Tile& tile) {
   static_assert(kN % 32 == 0 && kN <= 160);
-  // From the top: the 128-byte swizzle, the step between groups of 8 rows, and the step between panels.
-  constexpr u64 kLayout = u64(1) << 62 | u64(1024 / 16) << 32 | Tile::kPanelBytes / 16 << 16;
-  const u64 first = kLayout | tile.base / 16 % (1 << 14);
+  const u64 first = matrix_descriptor(tile);
   fence_operand(acc), fence_operand(a_fragments);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -72,6 +77,27 @@ DEVICE void wgmma_async(Accumulator<kN>& acc, Fragment (&a_fragments)[kSteps], c
     else if constexpr (kSame<E, bf16>) WGMMA("k16.f32.bf16.bf16", ", 0");
     else if constexpr (kTransposeB) WGMMA("k16.f32.f16.f16", ", 1");
     else WGMMA("k16.f32.f16.f16", ", 0");
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+#define WGMMA_FROM_SHARED(types)                                                                                 \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" \
+               NAMES_32 "}, %32, %33, add, 1, 1, 0, 0; }"                                                        \
+               : ACC_32                                                                                          \
+               : "l"(a), "l"(b), "r"(u32(step > 0)))
+
+// Starts acc = rows [first_row, +64) of one 16-bit tile times the transpose of another, as one group.
+template <class E, int kSteps, class ATile, class BTile>
+DEVICE void wgmma_async_from_shared(Accumulator<64>& acc, const ATile& a_tile, int first_row, const BTile& b_tile) {
+  const u64 first_a = matrix_descriptor(ATile{a_tile.base + first_row * 128}), first_b = matrix_descriptor(b_tile);
+  fence_operand(acc);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int step = 0; step < kSteps; ++step) {
+    const u64 a = first_a + (step / 4 * ATile::kPanelBytes + step % 4 * 32) / 16;
+    const u64 b = first_b + (step / 4 * BTile::kPanelBytes + step % 4 * 32) / 16;
+    if constexpr (kSame<E, bf16>) WGMMA_FROM_SHARED("bf16.bf16");
+    else WGMMA_FROM_SHARED("f16.f16");
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

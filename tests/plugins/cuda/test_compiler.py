@@ -6,6 +6,7 @@ from importlib.metadata import files
 import pytest
 
 from tests.cases import Case, attention, rope
+from tests.gradients import backward_node
 from tests.plugins.cuda import main_loop, sass
 from trt_attn import TrtAttnError
 from trt_attn.ops.contract import Spec
@@ -35,7 +36,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"])
 def test_no_spills_notes_or_warnings_at_the_usual_head_sizes(arch):
     others = [attention("fp16", heads=24, dim=128), attention("fp32", heads=24, dim=128), attention(heads=24, dim=64)]
-    for node in catalogue.flux_nodes(Target.of(arch)) + [(case.op, case.specs) for case in others]:
+    nodes = [(case.op, case.specs) for case in others] + [backward_node(others[1])]
+    for node in catalogue.flux_nodes(Target.of(arch)) + nodes:
         for kernel in (each for variant in catalogue.every_variant(node, arch) for each in variant.kernels):
             binary = compiler.compile_variant(kernel)
             assert (kernel.name, binary.spilled_bytes, binary.notes) == (kernel.name, 0, [])
@@ -73,6 +75,7 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
     assert (masked.name, compiler.compile_variant(masked).spilled_bytes) == (f"{plain.name}_boolkeymask", 0)
 
 
+BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0])]
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
 PAIRS += [  # with Qwen-Image's mask, and with Chroma's
     Case(case.op, (*case.specs, Spec(*mask)))
@@ -84,7 +87,7 @@ PAIRS += [  # with Qwen-Image's mask, and with Chroma's
 
 @pytest.mark.parametrize(
     "variant",
-    hopper_variants([*USUAL, attention("fp16", heads=24, dim=128), *MASKED, *OTHERS, *PAIRS]),
+    hopper_variants([*USUAL, attention("fp16", heads=24, dim=128), *MASKED, *OTHERS, *PAIRS, *BACKWARD]),
     ids=lambda variant: variant.name,
 )
 def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):

@@ -5,6 +5,7 @@ import torch
 
 import trt_attn
 from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, nan_outputs, rope
+from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients
 from trt_attn import flash_attention
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.dtypes import spec_of
@@ -100,10 +101,33 @@ def test_onnxruntime_on_cuda(case, tmp_path):
     )
 
 
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=case_id)
+def test_gradients(case):
+    assert_gradients_correct(case, gradients(case, "cuda"), "cuda")
+
+
+def test_gradients_at_flux_shape():
+    for case in (attention(heads=24, dim=128, queries=1536, keys=1536), rope(heads=24, text=512, tokens=1024)):
+        test_gradients(case)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_gradients_repeat_and_every_variant_gives_the_same_bits(dim):
+    op, inputs = backward_problem(attention(batch=3, heads=8, kv_heads=4, dim=dim, queries=1100, keys=1100))
+    inputs = [x.cuda() for x in inputs]
+    alone = call(op, [x[2:] for x in inputs])
+    for variant in catalogue.every_variant((op, tuple(map(spec_of, inputs))), device.gpus()[0].arch):
+        for _ in range(20):
+            run_variant(variant, inputs, outputs := nan_outputs(op, inputs, "cuda"))
+            assert all(torch.equal(x[2:], y) for x, y in zip(outputs, alone, strict=True)), variant.name
+
+
 def test_doctor_passes_every_self_check():
     findings = {each.name: each for each in trt_attn.doctor().findings}
     assert findings[f"Kernels on {device.gpus()[0].name}"].status == findings["PyTorch, CUDA"].status == "ok", findings
 
 
 def test_bench_runs():
-    assert {"trt-attn", "PyTorch flash", "copy"} <= {each.name for each in trt_attn.bench(tokens=[256]).timings}
+    timings = trt_attn.bench(tokens=[256]).timings
+    assert {"trt-attn", "PyTorch flash", "copy"} <= {each.name for each in timings}
+    assert {"trt-attn", "PyTorch flash"} <= {each.name for each in timings if "backward" in each.op}

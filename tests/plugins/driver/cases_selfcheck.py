@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.cases import assert_correct, attention, case_id, merge, nan_outputs, pair, rope
+from tests.cases import Case, assert_correct, attention, case_id, merge, nan_outputs, pair, rope
+from tests.gradients import backward_node
 from tests.plugins.cuda.stand_ins import InterpretedCuPy
 from tests.plugins.driver import stand_in
 from trt_attn import TrtAttnError
@@ -61,6 +62,12 @@ def test_a_failure_of_the_persistent_kernel_gives_the_one_without_tensor_maps(mo
     monkeypatch.setenv("STAND_IN_FAULTS", "wrong:tma")
     assert first(attention(deterministic=1)).startswith("attention_wgmma_bf16")
     assert "attention_tma_bf16" in caplog.text
+
+
+def test_a_failure_of_the_hopper_backward_kernel_gives_the_one_on_mma_sync(monkeypatch, caplog):
+    monkeypatch.setenv("STAND_IN_FAULTS", "wrong:backward_wgmma")
+    assert first(Case(*backward_node(attention(deterministic=1)))).startswith("attention_backward_mma_bf16")
+    assert "attention_backward_wgmma_bf16" in caplog.text
 
 
 @pytest.mark.parametrize("keys", [0, 130])

@@ -1,13 +1,28 @@
 """The C++ kernels, through ONNX Runtime."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cases import CASES, CPU_ONLY_CASES, LONG_CASES, assert_correct, attention, case_id, check, merge, rope
+from tests.cases import (
+    ATTENTION_CASES,
+    CASES,
+    CPU_ONLY_CASES,
+    LONG_CASES,
+    assert_correct,
+    attention,
+    case_id,
+    check,
+    merge,
+    rope,
+)
+from tests.gradients import GRADIENT_CASES, gradients
 from trt_attn.ops.dtypes import TORCH, spec_of
 from trt_attn.ops.nodes import single_node_model
+from trt_attn.ops.torch_ops import call
 from trt_attn.plugins.ort import session
 
 DTYPES = st.sampled_from(["bf16", "fp16", "fp32"])
@@ -121,6 +136,16 @@ def test_a_row_masked_with_the_lowest_float_stays_uniform_as_in_pytorch():
     outputs = run(case.op, inputs)
     assert_correct(case.op, inputs, outputs)
     torch.testing.assert_close(outputs[0][0, 5], inputs[2][0].mean(0))
+
+
+@pytest.mark.skipif("avx512vl" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+def test_avx512_gives_the_bits_of_avx2(monkeypatch):
+    def outputs(build):
+        monkeypatch.setenv("TRT_ATTN_CPU_KERNELS", build)
+        forward = [x for case in ATTENTION_CASES for x in call(case.op, case.inputs())]
+        return forward + [x for case in GRADIENT_CASES for x in gradients(case)]
+
+    assert all(map(torch.equal, outputs("avx2"), outputs("avx512")))
 
 
 def test_an_unknown_build_is_refused(monkeypatch):
