@@ -108,6 +108,8 @@ def test_bench_times_every_peer(tmp_path):
     ours, *peers = (each["seconds"] for each in saved["timings"] if each["op"] == "attention")
     assert len(peers) == 3
     assert saved["ratios"][0]["measured"] == min(peers) / ours
+    ours, peer = (each["seconds"] for each in saved["timings"] if each["op"] == "forward + backward")
+    assert (saved["ratios"][2]["measured"], saved["ratios"][2]["wanted"]) == (peer / ours, 1)
 
 
 def test_samples_of_the_four_steps(shared_pipeline, tmp_path, monkeypatch):

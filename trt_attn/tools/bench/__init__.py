@@ -28,7 +28,7 @@ def bench(
     """Time one step of `bundle` on each backend, beside diffusers and a plugin-free engine. The bundle is not changed.
 
     `size` is in pixels: by default the one that the engine is tuned for, or else 1024x1024, and 256x256 on the CPU.
-    With no bundle, time attention and QK-norm + RoPE at FLUX's shape, for each sequence length in `tokens`.
+    With no bundle, time attention, its backward pass and QK-norm + RoPE at FLUX's shape, at each length in `tokens`.
     `device` is `cpu` or `cuda`; by default the GPU, if there is one. `json` is a file for the result.
 
     Returns a printable report. A step's has `rows`, each with `name`, `seconds` and `peak_bytes`, and `skipped`.

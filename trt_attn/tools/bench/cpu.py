@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from trt_attn import progress
 from trt_attn.backends.timing import describe_cpu, median_seconds, wall_clock
@@ -19,8 +20,10 @@ from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import new_model, single_node_model
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.plugins.ort import session
+from trt_attn.tools.bench import training
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
+from trt_attn.tools.bench.training import backward_flops
 
 TOKENS = (1536, 4608)
 _OURS = "trt-attn"
@@ -33,6 +36,7 @@ def run(token_counts: Sequence[int]) -> Results:
         for op, runs, rounds, work, wanted in (
             ("attention", _attention_runs(tokens), 7, attention_flops(tokens), 1),
             ("norm + RoPE", _rope_runs(inputs), 31, rope_bytes(inputs), 3),
+            ("forward + backward", _training_runs(tokens), 3, attention_flops(tokens) + backward_flops(tokens), 1),
         ):
             with progress.task(f"Timing {op} at {tokens:,} tokens"):
                 seconds = median_seconds(runs, wall_clock, rounds)
@@ -75,6 +79,11 @@ def _attention_runs(tokens: int) -> dict[str, Callable[[], Any]]:
         "ORT Attention": _in_ort(standard, by_head),
         "ORT MultiHeadAttention": _in_ort(contrib, flat),
     }
+
+
+def _training_runs(tokens: int) -> dict[str, Callable[[], Any]]:
+    peer = training.pytorchs(tokens, torch.float32, "cpu", SDPBackend.FLASH_ATTENTION, deterministic=False)
+    return {_OURS: training.ours(tokens, torch.float32, "cpu").both_passes, "PyTorch SDPA": peer.both_passes}
 
 
 def _rope_runs(inputs: Sequence[Tensor]) -> dict[str, Callable[[], Any]]:

@@ -26,6 +26,7 @@ from trt_attn.plugins.cuda import attention, device, selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.pytorch import run_variant
+from trt_attn.tools.bench import training
 from trt_attn.tools.bench.inputs import attention_inputs, rope_bytes, rope_inputs
 from trt_attn.tools.bench.results import Ratio, Results, attention_flops
 
@@ -36,6 +37,11 @@ _OURS, _MMA, _FP8, _FP32, _DETERMINISTIC = (
 )
 _KEY_MASK, _COMPILED = f"{_OURS}, key mask", "torch.compile, then cuDNN"
 _CUDNN, _FLASH = "PyTorch cuDNN", "PyTorch flash"
+_BACKENDS = {
+    _CUDNN: SDPBackend.CUDNN_ATTENTION,
+    _FLASH: SDPBackend.FLASH_ATTENTION,
+    "PyTorch efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 Runs = dict[str, Callable[[], Any]]
 Claim = tuple[str, str, float]  # ours, the peer, and how many times faster ours should be
@@ -53,6 +59,7 @@ def run(token_counts: Sequence[int]) -> Results:
         for tokens in token_counts:
             measure = partial(_measure, results, tokens)
             measure("attention", _attention_runs(tokens, gpu), attention_flops(tokens), claims)
+            _measure_backward(results, tokens)
             inputs = rope_inputs(tokens, torch.bfloat16, "cuda")
             measure("norm + RoPE", _rope_runs(inputs), rope_bytes(inputs), [(_OURS, "copy", 0.85)])
             if runs := _pair_runs(inputs, gpu):
@@ -65,7 +72,9 @@ def run(token_counts: Sequence[int]) -> Results:
     return results
 
 
-def _measure(results: Results, tokens: int, op: str, runs: Runs, work: int, claims: Sequence[Claim]) -> None:
+def _measure(
+    results: Results, tokens: int, op: str, runs: Runs, work: int, claims: Sequence[Claim]
+) -> dict[str, float]:
     with progress.task(f"Timing {op} at {tokens:,} tokens"):
         for name in [name for name in runs if not name.startswith(_OURS)]:
             try:
@@ -78,6 +87,19 @@ def _measure(results: Results, tokens: int, op: str, runs: Runs, work: int, clai
     for ours, peer, wanted in claims:
         if peer in seconds:
             results.ratios.append(Ratio(f"{op}: {ours} against {peer}", tokens, seconds[peer] / seconds[ours], wanted))
+    return seconds
+
+
+def _measure_backward(results: Results, tokens: int) -> None:
+    """A backend that has no deterministic backward pass raises, and is noted."""
+    runs: Runs = {_DETERMINISTIC: training.ours(tokens, torch.bfloat16, "cuda").backward}
+    for name, backend in _BACKENDS.items():
+        for label, deterministic in ((name, False), (f"{name}, deterministic", True)):
+            runs[label] = training.pytorchs(tokens, torch.bfloat16, "cuda", backend, deterministic).backward
+    seconds = _measure(results, tokens, "backward", runs, training.backward_flops(tokens), [])
+    ours = seconds.pop(_DETERMINISTIC)
+    if peers := [each for name, each in seconds.items() if name.endswith("deterministic")]:
+        results.ratios.append(Ratio("backward, against the fastest deterministic peer", tokens, min(peers) / ours, 1))
 
 
 def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
