@@ -16,6 +16,7 @@ from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.calibration import Calibration
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint.config import read_given
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.layer_formats import layer_formats, summary
@@ -53,6 +54,8 @@ def export(
     quantize: Rules = None,
     calibration: AnyPath | Sequence[AnyPath] | None = None,
     max_lora_rank: int | None = None,
+    config: AnyPath | None = None,
+    ip_adapter: AnyPath | Sequence[AnyPath] | None = None,
 ) -> Path:
     """Write a bundle, and return its folder: `export(checkpoint, DIR)` or `export(module, example_inputs, DIR)`.
 
@@ -60,12 +63,13 @@ def export(
     `precision` to `dtype`. `portable` lowers the fused ops to standard ONNX. `quantize` is fp8, int8 or nvfp4 for
     the linear layers, with `PATTERN=FORMAT` or `PATTERN=none` for some. `calibration` names files from `capture`, which
     give their activations constant scales. With `max_lora_rank`, LoRAs whose ranks add up to that can be swapped
-    at run time. docs/export.md and docs/quantization.md describe the rest.
+    at run time. `config` is a JSON file of the settings that shapes cannot show. `ip_adapter` names FLUX.1's
+    IP-Adapters, which become part of the graph. docs/export.md and docs/quantization.md describe the rest.
     """
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
         _refuse("a checkpoint; save the model with save_pretrained", quantize=quantize, calibration=calibration)
-        _refuse("a checkpoint; leave it out", max_lora_rank=max_lora_rank)
+        _refuse("a checkpoint; leave it out", max_lora_rank=max_lora_rank, config=config, ip_adapter=ip_adapter)
         if output is None or example_inputs is None:
             raise InputError("A module needs inputs and a folder: trt_attn.export(module, example_inputs, DIR).")
         folder = Path(output).expanduser()
@@ -80,9 +84,9 @@ def export(
         folder = Path(output).expanduser()
         check_count("--max-lora-rank", max_lora_rank, _MAX_LORA_RANK)
         bundle.check_destination(folder)  # before any download
-        named = [calibration] if isinstance(calibration, str | os.PathLike) else calibration or ()
-        captures = Calibration([Path(each).expanduser() for each in named]) if named else None
-        checkpoint = Checkpoint.open(source, variant, lora_list(lora))
+        captures = Calibration(_paths(calibration)) if calibration else None
+        given = None if config is None else read_given(config)
+        checkpoint = Checkpoint.open(source, variant, lora_list(lora), given, _paths(ip_adapter))
         for name in bundle.FILES:
             if (folder / name).exists() and any(map((folder / name).samefile, checkpoint.files())):
                 raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
@@ -95,6 +99,10 @@ def export(
 
 def lora_list(lora: AnyPath | Sequence[LoraSpec] | None) -> list[LoraSpec]:
     return [lora] if isinstance(lora, str | os.PathLike) else list(lora or ())
+
+
+def _paths(named: AnyPath | Sequence[AnyPath] | None) -> list[Path]:
+    return [Path(each).expanduser() for each in ([named] if isinstance(named, str | os.PathLike) else named or ())]
 
 
 def _refuse(purpose: str, **arguments: object) -> None:
@@ -132,7 +140,7 @@ def write_bundle(
     modules = {path: family.fused_ops(each) for path, each in model.named_modules() if hasattr(each, "set_processor")}
     counts = count_fusions(assembly.model.graph, modules)
     nodes = " and ".join(f"{count} {op_type}" for op_type, count in counts.items())
-    log.info("Fused %d of %d attention modules: %s nodes.", counts["FlashAttention"], len(modules), nodes)
+    log.info("Fused %d of %d attention modules: %s nodes.", len(modules), len(modules), nodes)
     if max_lora_rank:
         options = options.model_copy(update={"max_lora_rank": max_lora_rank})
         add_lora_inputs(assembly, model, dtypes.ONNX[options.dtype], max_lora_rank)
@@ -163,6 +171,8 @@ def write_bundle(
                 )
                 for (path, scale), each in zip(checkpoint.loras, checkpoint.adapters, strict=True)
             ],
+            ip_adapters=list(map(recorded, checkpoint.ip_adapter_files)),
+            given_config=checkpoint.given_config,
             family=family.class_name,
             config=checkpoint.config,
         ),

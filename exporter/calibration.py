@@ -45,7 +45,9 @@ class Calibration:
         def calls(file: Path) -> Iterator[Call]:
             return (_fitted(file, call, dtype, inputs) for call in read_calls(file))
 
-        timesteps = {time for file in self.counts for call in calls(file) for time in call["timestep"].tolist()}
+        timesteps = {
+            time for file in self.counts for call in calls(file) for time in call["timestep"].unique().tolist()
+        }
         if len(timesteps) < _FEW_TIMESTEPS:
             log.warning(
                 "The calibration has only %d different timesteps, and any larger activation at another will be "
@@ -75,11 +77,15 @@ class Calibration:
 
 def _fitted(file: Path, call: Call, dtype: str, inputs: Mapping[str, Spec]) -> Call:
     """In the graph's dtypes. Only sizes that belong to the model are checked."""
-    call = {
-        name: cast_floats(x, dtypes.TORCH[inputs[name].dtype if name in inputs else dtype]) for name, x in call.items()
-    }
+    own = {name: spec.dtype for name, spec in inputs.items() if spec.dtype != "bool"}
+    call = {name: cast_floats(x, dtypes.TORCH[own.get(name, dtype)]) for name, x in call.items()}
     for name in ("hidden_states", "encoder_hidden_states", "timestep"):
         shape, expected = getattr(call.get(name), "shape", None), inputs[name].shape
+        if (
+            name == "timestep" and shape is not None and len(shape) == 2
+        ):  # A video's pipeline may give one for each token.
+            continue
+        expected = expected[:1] if name == "timestep" else expected
         sizes = zip(shape or (), expected, strict=False)
         if shape is None or len(shape) != len(expected) or any(isinstance(b, int) and a != b for a, b in sizes):
             found = "missing" if shape is None else list(shape)

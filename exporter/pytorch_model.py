@@ -46,6 +46,8 @@ def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) ->
     except (TypeError, ValueError, RuntimeError, ZeroDivisionError, AssertionError, IndexError) as error:
         cause = str(error).partition("\n")[0]
         origin = f"the shapes in {checkpoint.path}" if checkpoint.path.is_file() else checkpoint.path / "config.json"
+        if checkpoint.given_config:
+            raise InputError(f"diffusers rejects {origin} with --config ({cause}). Check its values.") from error
         raise InputError(f"diffusers rejects {origin} ({cause}). Download it again.") from error
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     checkpoint.check_against(shapes, model._keys_to_ignore_on_load_unexpected or ())

@@ -74,6 +74,8 @@ def export(
     lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
     variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
     controlnet: Annotated[str | None, _option("N,M[,repeat]", "Add inputs for a ControlNet's residuals.")] = None,
+    config: Annotated[Path | None, _option("FILE", "JSON with the model's settings that shapes cannot show.")] = None,
+    ip_adapter: Annotated[list[Path] | None, _option("FILE", "Add an IP-Adapter to FLUX.1. May be repeated.")] = None,
     max_lora_rank: Annotated[int | None, _option("N", "Add inputs for swapping LoRAs of up to that rank.")] = None,
     quantize: Annotated[
         list[str] | None, _option("[LAYERS=]F", "For linear layers: fp8, int8, nvfp4 or none. May be repeated.")
@@ -93,6 +95,8 @@ def export(
         lora=lora,
         variant=variant,
         controlnet=controlnet,
+        config=config,
+        ip_adapter=ip_adapter,
         max_lora_rank=max_lora_rank,
         quantize=quantize,
         calibration=calibration,

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint import gguf_file, quantized, single_file, sources
+from trt_attn.exporter.checkpoint import config as configs
+from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, quantized, single_file, sources
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, read_header
 from trt_attn.exporter.families import exporter_for
-from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import checkpoint_files
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.updates import Update
+from trt_attn.models import ip_adapter
 from trt_attn.models.naming import ALL_ROWS
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
@@ -39,22 +41,37 @@ class Checkpoint:
     updates: Mapping[str, list[Update]]
     adapters: list[Adapter]  # what was read from each of the LoRAs
     original_tensors: dict[str, Stored]  # a single file's, before they were renamed
+    given_config: dict[str, Any]
+    ip_adapter_files: list[Path]
 
     @classmethod
-    def open(cls, source: AnyPath, variant: str | None = None, loras: Sequence[LoraSpec] = ()) -> "Checkpoint":
+    def open(
+        cls,
+        source: AnyPath,
+        variant: str | None = None,
+        loras: Sequence[LoraSpec] = (),
+        given_config: Mapping[str, Any] | None = None,
+        ip_adapter_files: Sequence[Path] = (),
+    ) -> "Checkpoint":
         """`source` is a model's or a pipeline's folder, a single file or a Hub id."""
-        parsed = [Lora.parse(each) for each in loras]
+        parsed, given = [Lora.parse(each) for each in loras], dict(given_config or {})
         found = sources.locate(source, variant)
         stored, metadata = _read_headers(found.files)
-        if (config := found.config) is None:
+        if found.config is None:
             family, stored = single_file.transformer_in(found.path, stored)
+            markers = single_file.take_markers(family, stored)
             tensors = single_file.renamed(family, original := quantized.with_scales(stored, metadata))
-            config = single_file.inferred_config(found.path, family, tensors)
+            shapes = {name: weight.shape for name, weight in tensors.items()}
+            config = configs.of_single_file(found.path, family, shapes, markers, given)
         else:
             original = {}
             quantized.refuse_other_layouts(stored)
             tensors = {name: each.select(ALL_ROWS) for name, each in quantized.with_scales(stored, metadata).items()}
-            config.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
+            config = configs.of_folder(found.path, found.config, given)
+        config.pop(ip_adapter.CONFIG_KEY, None)
+        tensors |= ip_adapters.read(ip_adapter_files, exporter_for(config), tensors)
+        if described := ip_adapters.described(exporter_for(config), tensors):
+            config[ip_adapter.CONFIG_KEY] = described
         exporter, shapes = exporter_for(config), {name: weight.shape for name, weight in tensors.items()}
         adapters, updates = [each.read(exporter, shapes) for each in parsed], defaultdict[str, list[Update]](list)
         for adapter in adapters:
@@ -67,7 +84,25 @@ class Checkpoint:
                 log.info("A LoRA widens the model's input from %d channels to %d.", shapes[name][1], width)
                 tensors[name] = replace(tensors[name], padding=width - shapes[name][1])
                 config = config | {"in_channels": width, "out_channels": config.get("out_channels") or shapes[name][1]}
-        return cls(found.path, config, tensors, found.variant, parsed, dict(updates), adapters, original)
+        return cls(
+            found.path,
+            config,
+            tensors,
+            found.variant,
+            parsed,
+            dict(updates),
+            adapters,
+            original,
+            given,
+            list(ip_adapter_files),
+        )
+
+    @classmethod
+    def behind(cls, bundle: Bundle, source: AnyPath, loras: Sequence[LoraSpec]) -> "Checkpoint":
+        """`source`, read as the bundle's export read its own."""
+        recorded = bundle.manifest.source
+        variant = None if Path(source).is_file() else recorded.variant
+        return cls.open(source, variant, loras, recorded.given_config, bundle.ip_adapter_files())
 
     def files(self) -> list[Path]:
         """Those that it reads, and the rest of its pipeline."""
@@ -79,11 +114,15 @@ class Checkpoint:
         advice = "The weights do not match config.json; download both again."
         if self.path.is_file():
             advice = f"It is not a plain {self.config['_class_name']}; download it again, or use a diffusers folder."
+        if self.given_config:
+            advice = "Check that --config describes this checkpoint."
         for name, shape in expected.items():
             if name not in self.tensors:
                 raise InputError(f"{self.path} has no tensor {name}. {advice}")
             if (found := self.tensors[name].shape) != tuple(shape):
                 stored = self.tensors[name].parts[0]
+                if stored.file in self.ip_adapter_files:
+                    advice = "Use an IP-Adapter that was trained for this model."
                 where = stored if stored.name == name else f"{name}, from {stored},"
                 raise InputError(f"{where} has shape {list(found)}, expected {list(shape)}. {advice}")
         if extra := sorted(name for name in self.tensors.keys() - expected if not set(name.split(".")) & {*ignored}):
@@ -91,7 +130,8 @@ class Checkpoint:
 
     def dtype(self, names: Collection[str]) -> str:
         """The dtype of those tensors. Quantised ones count as bf16, unless all the rest are fp16."""
-        examples = {self.tensors[name].parts[0].computes_in: name for name in names}
+        own = (name for name in names if self.tensors[name].parts[0].file not in self.ip_adapter_files)
+        examples = {self.tensors[name].parts[0].computes_in: name for name in own}
         wide = [dtype for dtype in examples if dtype]
         if len(wide) < len(examples):
             return "fp16" if wide == [torch.float16] else "bf16"

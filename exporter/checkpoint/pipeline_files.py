@@ -47,6 +47,8 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> P
         raise NoPipeline(f"{folder} is a {name}, expected {' or '.join(suitable)}")
     if bundle.manifest.options.controlnet:
         raise NoPipeline("the bundle takes a ControlNet's residuals; export it without --controlnet")
+    if bundle.manifest.family().ip_adapters:
+        raise NoPipeline("the bundle takes an IP-Adapter's images; export it without --ip-adapter")
     if "transformer_2" in _part_names(index, file):
         raise NoPipeline(f"{folder} shares its steps between two transformers, and a bundle holds one")
     return _files(bundle, file, index)

@@ -31,9 +31,6 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
                 own = [name for name in own if not name.removeprefix(prefix).startswith(family.unused_tensors)]
                 if others := len(tensors) - len(own):
                     log.info("Leaving out %d tensors that are not the transformer's.", others)
-                for word, kind in family.refused_kinds.items():
-                    if any(word in name.split(".") for name in own):
-                        raise InputError(f"{path} has {word}, so it is {kind}, which is not supported. Use another.")
                 return family, {name.removeprefix(prefix): tensors[name] for name in own}
     if any("lora" in key for key in tensors):
         raise InputError(f"{path} is a LoRA. Pass the base model as the source, and this file with --lora.")
@@ -41,6 +38,11 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
         f"{path} holds none of {', '.join(EXPORTERS)}; its first tensor is {min(tensors, default='missing')}. "
         "Pass the diffusion model's file."
     )
+
+
+def take_markers(family: type[FamilyExporter], tensors: dict[str, Stored]) -> dict[str, Any]:
+    """Remove the tensors that only mark a setting, and return those settings."""
+    return {twin.key: True for twin in family.twins if tensors.pop(twin.marker, None)}
 
 
 def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
@@ -53,17 +55,3 @@ def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict
                 raise InputError(f"{stored} and {earlier.parts[0].name} are the same layer. Download the file again.")
             weights[target + suffix] = stored.select(rows)
     return weights
-
-
-def inferred_config(path: Path, family: type[FamilyExporter], weights: Mapping[str, Weight]) -> dict[str, Any]:
-    try:
-        config = family.infer_config({name: weight.shape for name, weight in weights.items()})
-    except KeyError as error:
-        raise InputError(f"{path} has no tensor for {error.args[0]}. Pass a whole {family.class_name}.") from error
-    except (ValueError, IndexError) as error:
-        raise InputError(f"Cannot infer a {family.class_name} from the shapes in {path}. {error}") from error
-    depths = {key: value for key, value in config.items() if key in ("num_layers", "num_single_layers")}
-    if not all(depths.values()):
-        raise InputError(f"{path} has no blocks for {min(depths, key=depths.__getitem__)}. Pass a whole checkpoint.")
-    log.info("Read %s as a %s with %s blocks.", path.name, family.class_name, " + ".join(map(str, depths.values())))
-    return {"_class_name": family.class_name} | config

@@ -1,9 +1,10 @@
 """How a family's checkpoints are read, and how its model is cut into stages for the exporter and `compare`."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from trt_attn.models.base import Family
 from trt_attn.ops.contract import Spec
 
 Shapes = Mapping[str, Sequence[int]]
+Sdpa = dict[str, Any]  # the arguments of scaled_dot_product_attention
 Calls = Mapping[str, tuple[Any, Any]]  # the arguments and the result of each module outside the blocks
 
 
@@ -52,9 +54,26 @@ class Stage:
         return f"{self.path}." if self.kind == "block" else ""
 
 
+class Twin(NamedTuple):
+    """A published model that has the shapes of a more usual one, and differs in one switch of its configuration."""
+
+    name: str
+    usual: str
+    key: str  # true for this model
+    file_names: str  # a pattern that its files' names have
+    marker: str = ""  # a tensor by which ComfyUI's files show it
+    needs: str = ""  # a switch that its shapes do show
+
+    def fits(self, config: Mapping[str, Any]) -> bool:
+        return not self.needs or bool(config.get(self.needs))
+
+    def is_named_in(self, name: str) -> bool:
+        return bool(re.search(self.file_names, name, re.IGNORECASE))
+
+
 class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
-    refused_kinds: ClassVar[Mapping[str, str]] = {}  # a word of a tensor name in a single file, and what it shows
+    twins: ClassVar[tuple[Twin, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
     # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
     sensitive_blocks: ClassVar[int] = 0
@@ -79,6 +98,10 @@ class FamilyExporter(Family):
     def embedded(self, calls: Calls) -> dict[str, Tensor]:
         """The first stage's outputs that are neither a block's inputs nor the whole result of their module."""
         return {}
+
+    def attention_calls(self, calls: Sequence[Sdpa], inputs: Mapping[str, Tensor]) -> Sequence[Sdpa]:
+        """What each FlashAttention of a module computes, from the module's calls of SDPA and its stage's inputs."""
+        return calls
 
     # These three matter only where diffusers' blocks keep the streams apart and the stages keep them joined.
 

@@ -12,7 +12,7 @@ from trt_attn.exporter.families.base import Shapes, Stage, StageModule
 from trt_attn.exporter.options import promises
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary, projections
-from trt_attn.models.base import HEAD_DIM, IMAGE, TEXT
+from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.ops import FusedQKNormRope
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.flash_attention import flash_attention
@@ -41,7 +41,7 @@ class ExportProcessor:
     def __init__(self, options: ExportOptions) -> None:
         self.promises = promises(options)
 
-    def __call__(self, attn: Any, image: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Rotary) -> Any:
+    def __call__(self, attn: Any, image: Tensor, text: Tensor | None, mask: Any, rotary: Rotary) -> Any:
         if text is None:
             return self.attend(attn, project(attn, image), None, mask, rotary)
         out = self.attend(attn, project(attn, image), project(attn, text, "txt_qkv"), mask, rotary)
@@ -49,14 +49,22 @@ class ExportProcessor:
         return attn.to_out[0](image_out), attn.to_add_out(text_out)
 
     def attend(
-        self, attn: Any, qkv: Tensor, txt_qkv: Tensor | None, mask: Tensor | None, rotary: Rotary, **attributes: Any
+        self, attn: Any, qkv: Tensor, txt_qkv: Tensor | None, mask: Any, rotary: Rotary, **attributes: Any
     ) -> Tensor:
         inputs = [qkv, attn.norm_q.weight, attn.norm_k.weight, *rotary]
         if txt_qkv is not None:
             inputs += [txt_qkv, attn.norm_added_q.weight, attn.norm_added_k.weight]
         heads = {"num_heads": attn.heads, "num_kv_heads": attn.heads, "head_dim": attn.inner_dim // attn.heads}
         q, k, v = call(FusedQKNormRope(**heads, eps=attn.norm_q.eps, **attributes, **self.promises), inputs)
-        return flash_attention(q, k, v, mask, **self.promises).flatten(2)
+        return self.attention(q, k, v, mask).flatten(2)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+        return flash_attention(q, k, v, mask, **self.promises)
+
+    def cross(self, attn: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention with no RoPE and no mask. Each tensor has its heads side by side."""
+        q, k, v = (each.unflatten(2, (attn.heads, -1)) for each in (query, key, value))
+        return flash_attention(q, k, v, **self.promises).flatten(2)
 
 
 def fused_block(blocks: nn.ModuleList, processor: object, function: Callable[..., Any]) -> StageModule:
@@ -155,12 +163,7 @@ def depth(shapes: Shapes, name: str) -> int:
 
 def infer_streams(shapes: Shapes, image: str, text: str) -> dict[str, Any]:
     """The configuration that follows from the layers that embed the two streams."""
-    width, channels = shapes[f"{image}.weight"]
-    if (head_dim := shapes["transformer_blocks.0.attn.norm_q.weight"][0]) != HEAD_DIM:
-        raise InputError(
-            f"Its heads are {head_dim} wide, and RoPE's axes are known only for {HEAD_DIM}. "
-            "Pass a diffusers folder, which has a config.json."
-        )
+    (width, channels), head_dim = shapes[f"{image}.weight"], shapes["transformer_blocks.0.attn.norm_q.weight"][0]
     return {
         "in_channels": channels,
         "joint_attention_dim": shapes[f"{text}.weight"][1],

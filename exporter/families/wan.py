@@ -1,7 +1,7 @@
 """Wan's original tensor names and its stages."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import HEAD_DIM, TEXT
 from trt_attn.models.naming import names
-from trt_attn.models.wan import Wan
+from trt_attn.models.wan import CLIP, TEXT_BESIDE_CLIP, Wan
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-from trt_attn.ops.flash_attention import flash_attention
 
 _VIDEO, _PATCH, _THETA = "video_states", [1, 2, 2], 10000
+_GRID = ("latent_frames", "latent_height", "latent_width")
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
 _BLOCK = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "norm3": "norm2", "modulation": "scale_shift_table"}
 _CONDITIONS = {
@@ -28,33 +28,51 @@ _CONDITIONS = {
     "text_embedding.0": "text_embedder.linear_1",
     "text_embedding.2": "text_embedder.linear_2",
     "time_projection.1": "time_proj",
+    "img_emb.proj.0": "image_embedder.norm1",
+    "img_emb.proj.1": "image_embedder.ff.net.0.proj",
+    "img_emb.proj.3": "image_embedder.ff.net.2",
+    "img_emb.proj.4": "image_embedder.norm2",
+    "img_emb.emb_pos": "image_embedder.pos_embed",
 }
+_CLIP_KEYS = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
 
 
 class _Processor(shared.ExportProcessor):
-    def __call__(self, attn: Any, x: Tensor, text: Tensor | None, mask: Tensor | None, rotary: Rotary) -> Any:
-        if text is None:
+    def __call__(  # type: ignore[override]
+        self, attn: Any, x: Tensor, context: tuple[Tensor, ...] | None, mask: None, rotary: Rotary
+    ) -> Tensor:
+        """`context` is the text, and then any of CLIP's embeddings. Each has a softmax of its own."""
+        if context is None:
             return attn.to_out[0](self.attend(attn, shared.project(attn, x), None, mask, rotary, norm="across_heads"))
-        joined = attn.norm_q(attn.to_q(x)), attn.norm_k(attn.to_k(text)), attn.to_v(text)
-        q, k, v = (each.unflatten(2, (attn.heads, -1)) for each in joined)
-        return attn.to_out[0](flash_attention(q, k, v, mask, **self.promises).flatten(2))
+        query, (text, *clip) = attn.norm_q(attn.to_q(x)), context
+        of_clip = [
+            self.cross(attn, query, attn.norm_added_k(attn.add_k_proj(each)), attn.add_v_proj(each)) for each in clip
+        ]
+        return attn.to_out[0](sum(of_clip, self.cross(attn, query, attn.norm_k(attn.to_k(text)), attn.to_v(text))))
 
 
-def _embed(m: Any, latents: Tensor, text: Tensor, timestep: Tensor) -> tuple[Tensor, ...]:
+def _embed(m: Any, latents: Tensor, text: Tensor, timestep: Tensor, clip: Tensor | None = None) -> tuple[Tensor, ...]:
     patches = m.patch_embedding(latents)
     axes = torch.meshgrid(*(torch.arange(size).float() for size in patches.shape[2:]), indexing="ij")
     ids = torch.stack([axis.flatten() for axis in axes], 1)
     tables = shared.rotary_tables(ids, m.axes, _THETA)
-    temb, modulation, text, _ = m.condition_embedder(timestep, text)
-    return patches.flatten(2).transpose(1, 2), text, modulation.unflatten(1, (6, -1)), temb, *tables
+    tokens = None
+    if timestep.ndim > 1:
+        timestep, tokens = timestep[:, :, ::2, ::2].flatten(), ids.shape[0]
+    if clip is not None and m.condition_embedder.image_embedder.pos_embed is not None:
+        clip = clip.unflatten(1, (2, -1)).flatten(0, 1)  # as the pipeline passes the first and the last frame's
+    temb, modulation, text, clip = m.condition_embedder(timestep, text, clip, tokens)
+    context = [text] if clip is None else [text, clip]
+    return patches.flatten(2).transpose(1, 2), modulation.unflatten(-1, (6, -1)), *context, temb, *tables
 
 
-def _block(m: Any, video: Tensor, text: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return m.block(video, text, modulation, (cos, sin))
+def _block(m: Any, video: Tensor, cos: Tensor, sin: Tensor, modulation: Tensor, *context: Tensor) -> Tensor:
+    return m.block(video, context, modulation, (cos, sin))
 
 
 def _head(m: Any, video: Tensor, temb: Tensor, latents: Tensor) -> Tensor:
-    shift, scale = (m.scale_shift_table + temb[:, None]).chunk(2, 1)
+    by_token = temb if temb.ndim == 3 else temb[:, None]
+    shift, scale = (row + by_token for row in m.scale_shift_table.chunk(2, 1))
     patches = m.proj_out((m.norm_out(video.to(shift.dtype)) * (1 + scale) + shift).type_as(video))
     batch, _, frames, height, width = latents.shape
     grid = patches.reshape(batch, frames, height // 2, width // 2, 2, 2, patches.shape[2] // 4)
@@ -63,22 +81,19 @@ def _head(m: Any, video: Tensor, temb: Tensor, latents: Tensor) -> Tensor:
 
 class Exporter(Wan, FamilyExporter):
     signatures = ("time_projection.1.weight", "condition_embedder.time_proj.weight")
-    refused_kinds: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("img_emb", "image_embedder"), "an image-to-video model that reads CLIP embeddings"
-    )
     sensitive_blocks = 2
     original_names = (
         names({"head.head": "proj_out", "head.modulation": "scale_shift_table"})
         | names(_CONDITIONS, "", "condition_embedder.")
         | names(_BLOCK, "blocks.#.", "blocks.#.")
         | names(_ATTENTION, "blocks.#.self_attn.", "blocks.#.attn1.")
-        | names(_ATTENTION, "blocks.#.cross_attn.", "blocks.#.attn2.")
+        | names(_ATTENTION | _CLIP_KEYS, "blocks.#.cross_attn.", "blocks.#.attn2.")
     )
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
         width, channels, *patch = shapes["patch_embedding.weight"]
-        return {
+        config = {
             "patch_size": patch,
             "attention_head_dim": HEAD_DIM,  # No shape shows it.
             "num_attention_heads": width // HEAD_DIM,
@@ -90,24 +105,35 @@ class Exporter(Wan, FamilyExporter):
             "num_layers": shared.depth(shapes, "blocks"),
             "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
         }
+        if clip := shapes.get("condition_embedder.image_embedder.norm1.weight"):
+            config |= {"image_dim": clip[0], "added_kv_proj_dim": shapes["blocks.0.attn2.add_k_proj.weight"][1]}
+        if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
+            config |= {"pos_embed_seq_len": positions[1]}
+        return config
 
     def stages(self, options: ExportOptions) -> list[Stage]:
         model, dtype = self.model(dtypes.TORCH[options.dtype]), options.dtype
         config, width = model.config, model.proj_out.in_features
-        if config.image_dim or config.added_kv_proj_dim:
+        if bool(config.image_dim) != bool(config.added_kv_proj_dim):
             raise InputError(
-                "config.json sets image_dim, but the graph has no input for CLIP's image embeddings. "
-                "Use a text-to-video model, or one of Wan 2.2's 14B models."
+                f"image_dim is {config.image_dim} and added_kv_proj_dim is {config.added_kv_proj_dim}, expected both "
+                "or neither. Check the model's config.json."
             )
         if list(config.patch_size) != _PATCH:
             raise InputError(f"patch_size is {config.patch_size}, expected {_PATCH}. Check the model's config.json.")
 
         def latents(channels: int) -> Spec:
-            return Spec(dtype, ("batch", channels, "latent_frames", "latent_height", "latent_width"))
+            return Spec(dtype, ("batch", channels, *_GRID))
 
-        noisy, temb = {"hidden_states": latents(config.in_channels)}, {"temb": Spec(dtype, ("batch", width))}
+        times = ("batch", "image_tokens") if self.has_token_times else ("batch",)
+        noisy, temb = {"hidden_states": latents(config.in_channels)}, {"temb": Spec(dtype, (*times, width))}
+        timestep = Spec("fp32", ("batch", *_GRID)) if self.has_token_times else PER_SAMPLE
+        inputs = noisy | stream(dtype, config.text_dim, TEXT) | {"timestep": timestep}
         video = {_VIDEO: Spec(dtype, ("batch", "image_tokens", width))}
-        conditions = stream(dtype, width, TEXT) | {"modulation": Spec(dtype, ("batch", 6, width))}
+        conditions = {"modulation": Spec(dtype, (*times, 6, width))} | stream(dtype, width, TEXT)
+        if config.image_dim:
+            keys = config.pos_embed_seq_len or "clip_tokens"
+            inputs[CLIP], conditions[CLIP] = (Spec(dtype, ("batch", keys, size)) for size in (config.image_dim, width))
         tables = dict.fromkeys(("cos", "sin"), Spec("fp32", ("image_tokens", config.attention_head_dim // 2)))
         made_by = {"patch_embedding": video, "condition_embedder": conditions | temb, "rope": tables}
         embedded = {name: (path, spec) for path, specs in made_by.items() for name, spec in specs.items()}
@@ -116,17 +142,18 @@ class Exporter(Wan, FamilyExporter):
         embed = StageModule(
             _embed, patch_embedding=model.patch_embedding, condition_embedder=model.condition_embedder, axes=axes
         )
-        inputs = noisy | stream(dtype, config.text_dim, TEXT) | {"timestep": PER_SAMPLE}
         traced = shared.fused_block(model.blocks, _Processor(options), _block)
         sample = {"sample": latents(model.proj_out.out_features // 4)}
         return [
             shared.embeddings(embed, inputs, embedded),
-            *shared.block_stages(model, "blocks", traced, video, conditions | tables),
+            *shared.block_stages(model, "blocks", traced, video, tables | conditions),
             Stage("proj_out", "head", self.head(model), video | temb | noisy, sample),
         ]
 
     def block_inputs(self, path: str, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         streams = {_VIDEO: arguments["hidden_states"], TEXT: arguments[TEXT], "modulation": arguments["temb"]}
+        if self.config.get("image_dim"):
+            streams[CLIP], streams[TEXT] = arguments[TEXT].tensor_split([-TEXT_BESIDE_CLIP], 1)
         return streams | shared.observed_tables(arguments["rotary_emb"])
 
     def head(self, model: Any) -> StageModule:

@@ -17,6 +17,8 @@ CONFIGS = {
     "wan": ("WanTransformer3DModel", _COMMON | {"text_dim": 48, "ffn_dim": 320}),
 }
 RAISED = "transformer_blocks.1=fp32,single_*.0=fp32"
+_ONE_HEAD = {"num_attention_heads": 1}
+TI2V, CLIP = {"in_channels": 48, "out_channels": 48}, {"image_dim": 16, "added_kv_proj_dim": 128}
 # The family, changes to its configuration, and the options of the export.
 CASES = {
     "fill with controlnet": (
@@ -26,14 +28,17 @@ CASES = {
     ),
     "flux2 dev": ("flux2", {}, {}),
     "klein in fp16": ("flux2", {"guidance_embeds": False}, {"dtype": "fp16"}),
-    "flux3": ("flux3", {"num_layers": 1, "num_attention_heads": 1}, {"max_lora_rank": 4}),
+    "flux3": ("flux3", _ONE_HEAD | {"num_layers": 1}, {"max_lora_rank": 4}),
     "chroma": ("chroma", {}, {}),
     "qwen": ("qwen", {}, {}),
     "wan": ("wan", {}, {}),
+    "qwen edit": ("qwen", _ONE_HEAD | {"zero_cond_t": True, "use_additional_t_cond": True}, {"dtype": "fp32"}),
+    "wan from an image": ("wan", _ONE_HEAD | TI2V | CLIP, {"dtype": "fp32"}),
+    "ip adapters": ("flux1", _ONE_HEAD | {"num_single_layers": 0, "ip_adapters": 2}, {"dtype": "fp32"}),
 }
 
 
-def seeded(family, dtype=torch.bfloat16, **changes):
+def seeded(family, dtype=torch.bfloat16, ip_adapters=0, **changes):
     import diffusers
 
     name, config = CONFIGS[family]
@@ -48,7 +53,25 @@ def seeded(family, dtype=torch.bfloat16, **changes):
             elif "modulation" in name:
                 weight.mul_(8)
             weight.data = weight.data.to(dtype)
+        if ip_adapters:
+            model._load_ip_adapter_weights([ip_adapter(model, seed) for seed in range(ip_adapters)], False)
     return model.eval().requires_grad_(False)
+
+
+def ip_adapter(model, seed=0):
+    """As `load_ip_adapter` takes it. Its images' embeddings have 16 channels, or 24, and so on by the seed."""
+    generator, width = torch.Generator().manual_seed(seed), model.config.joint_attention_dim
+
+    def linear(name, rows, columns):
+        weight, bias = torch.randn(rows, columns + 1, generator=generator).div(columns**0.5).split([columns, 1], 1)
+        return {f"{name}.weight": weight.bfloat16(), f"{name}.bias": bias[:, 0].bfloat16()}
+
+    norm = {f"norm.{part}": (torch.rand(width, generator=generator) + 0.5).bfloat16() for part in ("weight", "bias")}
+    blocks = [linear(f"{i}.to_{x}_ip", model.inner_dim, width) for i in range(model.config.num_layers) for x in "kv"]
+    return {
+        "image_proj": linear("proj", 4 * width, 16 + 8 * seed) | norm,
+        "ip_adapter": {key: x for each in blocks for key, x in each.items()},
+    }
 
 
 def original_tensors(model):

@@ -26,6 +26,9 @@ from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
 
 LAST_SUM = "single_transformer_blocks.1.controlnet"
+# Attention modules, FusedQKNormRope nodes and FlashAttention nodes
+FUSED = {"fill with controlnet": (5, 5, 5), "flux3": (5, 5, 5), "chroma": (4, 4, 8), "ip adapters": (2, 2, 6)}
+FUSED |= {"qwen": (2, 2, 2), "qwen edit": (2, 2, 2), "wan": (4, 2, 4), "wan from an image": (4, 2, 6)}
 
 
 def run(bundle, arguments):
@@ -48,31 +51,29 @@ def test_it_is_fully_fused_and_passes_compare_at_two_sizes(exported, case):
     graph, fusion = bundle.load_model().graph, bundle.manifest.fusion
     assert not any(node.op_type in ("Softmax", "Attention") for node in graph)
     assert not {None, ir.DataType.DOUBLE} & {value.dtype for node in graph for value in node.outputs}
-    expected = {"fill with controlnet": (5, 5, 5), "flux3": (5, 5, 5), "qwen": (2, 2, 2), "wan": (4, 2, 4)}.get(
-        case, (4, 4, 4)
-    )
+    expected = FUSED.get(case, (4, 4, 4))
     assert (fusion["attention_modules"], fusion["FusedQKNormRope"], fusion["FlashAttention"]) == expected
-    for size in ("96x64", "48x176"):
+    for size in ("96x64", "64x160"):
         report = trt_attn.compare(bundle.path, backend="ort-cpu", size=size)
         assert [layer for layer in report.layers if not layer.passed] == []
         assert {layer.path for layer in report.layers} >= {stage.path for stage in bundle.manifest.stages[1:]} | {""}
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("size", "batch", "text_tokens", "frames"), [(Size(16, 16), 1, 1, 1), (Size(80, 48), 3, 9, 4)])
-def test_every_dimension_is_dynamic(exported, case, size, batch, text_tokens, frames):
+@pytest.mark.parametrize(("grid", "batch", "text_tokens", "frames"), [((1, 1), 1, 1, 1), ((5, 3), 3, 9, 4)])
+def test_every_dimension_is_dynamic(exported, case, grid, batch, text_tokens, frames):
     bundle, (family, changes, _) = exported(case), CASES[case]
-    arguments = example(bundle, size, batch, text_tokens, frames)
+    arguments = example(bundle, Size(*(side * bundle.manifest.patch for side in grid)), batch, text_tokens, frames)
     assert relative_error(run(bundle, arguments), seeded(family, **changes).float()(**arguments).sample) < 0.02
 
 
-@pytest.mark.parametrize("case", ["flux2 dev", "flux3", "chroma", "qwen", "wan"])
+@pytest.mark.parametrize("case", ["flux2 dev", "flux3", "chroma", "qwen edit", "wan", "wan from an image"])
 def test_tensorrt_builds_it(exported, case, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "gpus", tuple)
     bundle = exported(case)
     path = trt_attn.build(shutil.copytree(bundle.path, tmp_path / "bundle"), size="64..128", batch="1..2")
     assert path.stat().st_size > 0.9 * bundle.manifest.weights_bytes
-    assert (b"tokens must equal text_tokens + image_tokens" in path.read_bytes()) == (case in ("chroma", "qwen"))
+    assert (b"tokens must equal text_tokens + image_tokens" in path.read_bytes()) == (case in ("chroma", "qwen edit"))
 
 
 def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):
@@ -137,7 +138,7 @@ def test_wan_keeps_in_fp32_what_diffusers_does(exported):
     assert theirs
 
 
-def test_chromas_mask_is_added_as_its_pipeline_builds_it(exported):
+def test_chromas_mask_is_added_as_its_pipeline_builds_it_and_hides_if_it_is_bool(exported):
     from diffusers import ChromaPipeline
 
     class Tokenizer:
@@ -155,17 +156,22 @@ def test_chromas_mask_is_added_as_its_pipeline_builds_it(exported):
     _, mask = ChromaPipeline._get_t5_prompt_embeds(pipeline, "a cat", max_sequence_length=60, device="cpu")
     mask = ChromaPipeline._prepare_attention_mask(pipeline, 1, 4, torch.bfloat16, mask)
     bundle, model = exported("chroma"), seeded("chroma").float()
-    assert dtypes.name_of(mask.dtype) == bundle.manifest.inputs["attention_mask"].dtype
+    assert mask.is_floating_point()
 
     arguments = example(bundle, Size(32, 32), 1, 60)
-    ours = run(bundle, arguments | {"attention_mask": mask})
-    added, hidden, dropped = (
-        relative_error(ours, model(**arguments | {"attention_mask": each}).sample)
-        for each in (mask.float(), mask.bool(), None)
-    )
-    assert 2 * added < min(hidden, dropped)
-    with pytest.raises(TrtAttnError, match="attention_mask is torch.bool"):
-        run(bundle, arguments | {"attention_mask": mask.bool()})
+    calls = [arguments | {"attention_mask": each} for each in (mask.float(), mask.bool(), None)]
+    expected = [model(**call).sample for call in calls]
+    for index, call in enumerate(calls):
+        errors = [relative_error(run(bundle, call), right) for right in expected]
+        assert 2 * errors.pop(index) < min(errors)
+
+
+def test_chromas_graph_has_no_tensor_of_tokens_by_tokens(exported):
+    model = exported("chroma").load_model()
+    masks = [node.inputs[3] for node in fused_nodes(model.graph) if len(node.inputs) == 4]
+    assert [list(map(str, mask.shape)) for mask in masks] == [["batch", "1", "1", "tokens"]] * 4
+    shapes = [list(map(str, value.shape or ())) for node in model.graph for value in node.outputs]
+    assert max(shape.count("tokens") for shape in shapes) == 1
 
 
 @pytest.mark.parametrize(
@@ -173,6 +179,7 @@ def test_chromas_mask_is_added_as_its_pipeline_builds_it(exported):
     [
         ("chroma", "single_transformer_blocks.1.attn/FlashAttention", "mask", "single_transformer_blocks.1.attn"),
         ("qwen", "transformer_blocks.1.attn/FlashAttention", "mask", "transformer_blocks.1.attn"),
+        ("wan from an image", "blocks.1.attn2#2/FlashAttention", "swap", "blocks.1.attn2#2"),
         ("wan", "blocks.1.attn2/FlashAttention", "swap", "blocks.1.attn2"),
         ("flux2 dev", "join_streams/Concat_0", "swap", "join_streams"),
         ("fill with controlnet", "join_streams/Concat_0", "swap", "join_streams"),
@@ -211,8 +218,7 @@ def test_flux2_dev_at_its_real_shapes_is_56_of_56_fused():
 @pytest.mark.parametrize(
     ("family", "changes", "options", "message"),
     [
-        ("qwen", {"zero_cond_t": True}, {}, "sets zero_cond_t"),
-        ("wan", {"image_dim": 8, "added_kv_proj_dim": 256}, {}, "sets image_dim"),
+        ("wan", {"image_dim": 8}, {}, "added_kv_proj_dim is None, expected both"),
         ("wan", {"patch_size": (2, 2, 2)}, {}, r"patch_size is \[2, 2, 2\]"),
         ("qwen", {}, {"controlnet": "1"}, "--controlnet is for FLUX.1"),
     ],

@@ -209,11 +209,9 @@ def test_a_bad_folder_is_refused_by_name(checkpoint):
             lambda all: {key: x for key, x in all.items() if "single" not in key},
             "no blocks for num_single_layers",
         ),
-        ("qwen", lambda all: all | {"__index_timestep_zero__": torch.empty(0)}, "a model with zero_cond_t"),
-        ("wan", lambda all: all | {"img_emb.proj.0.weight": torch.ones(4)}, "reads CLIP embeddings"),
     ],
 )
-def test_an_ambiguous_partial_or_unsupported_single_file_is_refused(tmp_path, family, change, message):
+def test_an_ambiguous_or_partial_single_file_is_refused(tmp_path, family, change, message):
     save_file(change(original_tensors(model_of(family))), tmp_path / "model.safetensors")
     with pytest.raises(TrtAttnError, match=message):
         Checkpoint.open(tmp_path / "model.safetensors")
@@ -239,6 +237,7 @@ def test_wan_takes_a_timestep_that_is_repeated_for_each_token():
         exporter_for(model_of("wan").config | {"_class_name": CONFIGS["wan"][0]}),
         torch.tensor([[5.0] * 3, [7.0] * 3]),
     )
-    assert wan.graph_inputs({"timestep": timesteps})["timestep"].tolist() == [5, 7]
+    latents = {"hidden_states": torch.ones(2, 16, 3, 2, 2)}
+    assert wan.graph_inputs(latents | {"timestep": timesteps})["timestep"].tolist() == [5, 7]
     with pytest.raises(TrtAttnError, match="a value for each token"):
-        wan.graph_inputs({"timestep": timesteps.T})
+        wan.graph_inputs(latents | {"timestep": timesteps.T})

@@ -4,15 +4,19 @@ import logging
 import re
 import shutil
 
+import onnx_ir as ir
 import pytest
+import torch
 
 import trt_attn
 from tests.cases import attention
 from trt_attn.backends.tensorrt import builder, toolchain
+from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
+from trt_attn.plugins.ort import session
 
 TOKENS = 16384
 
@@ -58,9 +62,30 @@ def test_heads_at_the_edge_of_tensorrts_kernels_build(activation_bytes, tmp_path
     assert (activation_bytes() > TOKENS**2) == ("whole score matrix" in caplog.text)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_attentions_with_operands_in_common_build_and_keep_their_values(activation_bytes, tmp_path, dtype):
+    case = attention(dtype, queries=99, keys=99, heads=2)
+    model = single_node_model(case.op, case.specs)
+    (first,) = model.graph
+    for index in range(3):
+        out = ir.val(f"out_{index}", first.outputs[0].dtype, first.outputs[0].shape)
+        model.graph.append(
+            ir.node(
+                first.op_type, first.inputs, first.attributes, domain=first.domain, outputs=[out], name=f"again_{index}"
+            )
+        )
+        model.graph.outputs.append(out)
+    lower(model, "tensorrt")
+    builder.build_engine(model, tmp_path, toolchain.best_toolchain(), {})
+    inputs = case.inputs()
+    found = session.run(session.create_session(model), dict(zip("qkv", inputs, strict=True)))
+    (expected,) = case.op.reference(inputs)
+    assert [relative_error(x, expected) < torch.finfo(x.dtype).eps for x in found.values()] == [True] * 4
+
+
 @pytest.mark.parametrize("case", ["qwen", "chroma", "klein in fp16"])
 def test_a_family_with_a_mask_or_in_fp16_needs_no_score_matrix(activation_bytes, exported, tmp_path, case):
     folder = shutil.copytree(exported(case).path, tmp_path / "bundle")
     trt_attn.build(folder, size="512..2048", batch="1..2")
     fp32_scores = 2 * 2 * TOKENS**2 * 4  # of 2 samples and 2 heads
-    assert activation_bytes() < fp32_scores / 2  # Chroma itself makes a mask of tokens x tokens for each sample.
+    assert activation_bytes() < fp32_scores / 8

@@ -1,5 +1,7 @@
 """The stock pipeline of each family, small and seeded, and inputs for a graph."""
 
+import inspect
+
 import torch
 
 from tests.exporter.models import CASES, seeded
@@ -12,6 +14,17 @@ _CHAT = "{% for m in messages %}[{{ m.content if m.content is string else m.cont
 def pipeline(case):
     """For a case of `CASES`, or "flux1" for the demo's."""
     pipe = {"flux1": seeded_pipeline, "flux3": flux3_pipeline}.get(case, lambda: _other(case))()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def bare_pipeline(name, **parts):
+    """With None for the parts that are not given, so it must be called with embeddings."""
+    import diffusers
+
+    kind = getattr(diffusers, name)
+    needed = [key for key, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
+    pipe = kind(**dict.fromkeys(needed) | {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler()} | parts)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 

@@ -105,7 +105,7 @@ def test_each_family(exported, monkeypatch, case):
         dtypes.TORCH[options.get("dtype", "bf16")],
         family_for(bundle.manifest.source.config, options.get("controlnet")),
     )
-    arguments = family.example_inputs(Size(64, 48), 2, 7, torch.Generator().manual_seed(0))
+    arguments = family.example_inputs(Size(4 * family.patch, 3 * family.patch), 2, 7, torch.Generator().manual_seed(0))
     arguments = torch.utils._pytree.tree_map_only(
         torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, arguments
     )

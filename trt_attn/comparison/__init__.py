@@ -99,7 +99,7 @@ def compare(
     if parts := image_options.find_pipeline(opened, checkpoint) if prompts else None:
         read["the pipeline"] = [parts.folder / file for file in parts.files]
     files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
-    family = exporter_for(checkpoint.config, manifest.options.controlnet)
+    family = exporter_for(checkpoint.config, manifest.options.controlnet).for_graph(manifest.inputs)
     paths = layers_of(manifest, family)
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):
@@ -234,7 +234,7 @@ def _checkpoint(bundle: Bundle, source: AnyPath | None, loras: Sequence[LoraSpec
                 raise InputError(f"A LoRA is no longer at {path}. Give each of them again, as --lora FILE:{scale:g}.")
         loras = merged
     source = bundle.source if source is None else source
-    checkpoint = Checkpoint.open(source, None if Path(source).is_file() else recorded.variant, loras)
+    checkpoint = Checkpoint.behind(bundle, source, loras)
     ours, theirs = recorded.config, checkpoint.config
     for key in sorted(ours.keys() & theirs.keys()):
         if not key.startswith("_") and ours[key] != theirs[key]:

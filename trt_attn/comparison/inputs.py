@@ -38,7 +38,8 @@ class Inputs:
         cls, manifest: Manifest, family: Family, bounds: Bounds, size: Size | None, batch: int | None, seed: int
     ) -> "Inputs":
         size, batch, text_tokens, frames = shape_within(size, batch, manifest.patch, bounds)
-        given = family.example_inputs(size, batch, text_tokens, torch.Generator().manual_seed(seed % 2**63), frames)
+        generator = torch.Generator().manual_seed(seed % 2**63)
+        given = family.within(bounds).example_inputs(size, batch, text_tokens, generator, frames)
         return cls(str(size), *_typed(manifest, family, given))
 
     @classmethod
@@ -50,6 +51,7 @@ class Inputs:
                 raise InputError(f"{missing[0]} is missing.")
             arguments, feed = _typed(manifest, family, given)
             dimensions = signature.measure(feed := signature.fitted(feed))
+            arguments = family.spelled_out(arguments)
         except InputError as error:
             raise InputError(f"{path} does not fit this bundle; capture a pipeline of its model. {error}") from error
         # A pipeline leaves out a mask that hides nothing. PyTorch gets the graph's, so that each piece has its inputs.
@@ -73,7 +75,8 @@ def _tokens(dimensions: Mapping[str, int]) -> int:
 def _typed(manifest: Manifest, family: Family, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
     general = dtypes.TORCH[manifest.options.dtype]
-    arguments = {name: cast_floats(x, own.get(name, general)) for name, x in given.items()}
+    floats = {name: dtype for name, dtype in own.items() if dtype.is_floating_point}
+    arguments = {name: cast_floats(x, floats.get(name, general)) for name, x in given.items()}
     return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
 
 

@@ -28,6 +28,7 @@ from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floa
 from trt_attn.formats.manifest import Manifest, StageRecord
 from trt_attn.models.attention import projections
 from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import unnumbered
 
 _LARGE_RESIDUAL = 4  # times the size of what a block adds
 
@@ -188,7 +189,7 @@ class LayerwiseComparison:
             small_case = None
             if small:
                 small_case = Case(given | small, self._call(self.baseline, record, small_arguments), small_reference)
-            taps = {op.path: self._tap(op.path) for op in record.ops}
+            taps = {module: self._tap(module) for module, _ in (unnumbered(op.path) for op in record.ops)}
             with ExitStack() as recordings:
                 for tap in taps.values():
                     recordings.enter_context(tap.recording())
@@ -197,7 +198,11 @@ class LayerwiseComparison:
             tolerance = self.comparator.tolerances[path]
             asked = promises(self.comparator.options, path)
             with self.baseline.arithmetic():
-                ops = [OpCase.observed(op, asked, taps[op.path], tables, tolerance) for op in record.ops]
+                ops = []
+                for op in record.ops:
+                    tap, index = taps[unnumbered(op.path)[0]], unnumbered(op.path)[1]
+                    tap.sdpa = self.family.attention_calls(tap.calls, moved(given, self.baseline.device))[index]
+                    ops.append(OpCase.observed(op, asked, tap, tables, tolerance))
         return Expectations(Case(given, baseline, reference), accumulated, small_case, ops, detector.found)
 
     def _tap(self, path: str) -> AttentionTap:

@@ -24,7 +24,7 @@ from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.deltas import Delta, RowReader, Whole
 from trt_attn.lora.updates import KohyaDora, PeftDora, Replacement, Update
-from trt_attn.models import Family
+from trt_attn.models import Family, ip_adapter
 
 _ADAPTER = "default"
 _ROW_BITS = 32
@@ -38,6 +38,7 @@ def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Chec
     if checkpoint.original_tensors:
         try:
             theirs = _renamed(checkpoint.original_tensors, family)
+            theirs |= {name: x for name, x in checkpoint.tensors.items() if ip_adapter.index_of(name) is not None}
         except Exception as error:  # Its converters raise whatever a missing key leads to.
             theirs, reason = {}, f"cannot convert {checkpoint.path.name} ({_brief(error)})"
         else:
@@ -72,7 +73,7 @@ def _renamed(stored: dict[str, Stored], family: Family) -> dict[str, Weight]:
 
     tensors = list(stored.values())
     labels = {key: (index << _ROW_BITS) + torch.arange(x.shape[0]) for index, (key, x) in enumerate(stored.items())}
-    if not labels.keys() >= family.model().state_dict().keys():
+    if not labels.keys() >= {name for name in family.model().state_dict() if ip_adapter.index_of(name) is None}:
         with _AnyWidth():
             labels = SINGLE_FILE_LOADABLE_CLASSES[family.class_name]["checkpoint_mapping_fn"](labels)
 

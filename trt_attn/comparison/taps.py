@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from trt_attn.exporter.families.base import Sdpa
 from trt_attn.exporter.pytorch_model import arithmetic, attention_by_head, cast_floats
 
 FP16_MAX = torch.finfo(torch.float16).max
@@ -42,7 +43,7 @@ class _Stop(Exception):
 
 @dataclass
 class AttentionTap(TorchFunctionMode):
-    """Records what passes through one attention module: its arguments, its projections, and its call of SDPA."""
+    """Records what passes through one attention module: its arguments, its projections, and its calls of SDPA."""
 
     module: nn.Module
     names: Sequence[str]  # of the projections
@@ -50,7 +51,8 @@ class AttentionTap(TorchFunctionMode):
     inside: bool = False  # A block may have other attention modules.
     arguments: tuple[Any, Any] = ((), {})
     projections: dict[str, Tensor] = field(default_factory=dict)  # Those given at the start replace the real ones.
-    sdpa: dict[str, Any] = field(default_factory=dict)
+    calls: list[Sdpa] = field(default_factory=list)
+    sdpa: Sdpa = field(default_factory=dict)  # the call that the methods below are about; at first, the latest
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -73,6 +75,7 @@ class AttentionTap(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.inside and func is nn.functional.scaled_dot_product_attention:
             self.sdpa = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | (kwargs or {})
+            self.calls.append(self.sdpa)
             if self.stop_at_attention:
                 raise _Stop
         return func(*args, **(kwargs or {}))

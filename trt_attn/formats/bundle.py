@@ -75,8 +75,12 @@ class Bundle:
         return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files()]
 
     def source_files(self) -> list[Path]:
-        """Those of the checkpoint and the LoRAs that it was exported from."""
-        return checkpoint_files(self.source, [self.path / each.path for each in self.manifest.source.loras])
+        """Those of the checkpoint and the adapters that it was exported from."""
+        loras = [self.path / each.path for each in self.manifest.source.loras]
+        return checkpoint_files(self.source, loras + self.ip_adapter_files())
+
+    def ip_adapter_files(self) -> list[Path]:
+        return [self.path / each for each in self.manifest.source.ip_adapters]
 
     def kernel_files(self) -> list[Path]:
         return _kernel_files(self.path)

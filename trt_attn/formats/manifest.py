@@ -42,6 +42,8 @@ class Source(Schema):
     path: SourcePath | None
     variant: Word | None = None
     loras: list[MergedLora] = []
+    ip_adapters: list[SourcePath] = []
+    given_config: dict[str, Any] = {}  # what --config said
     family: str | None  # the diffusers class
     config: dict[str, Any] = {}
     module: str = ""  # the module's class
@@ -81,7 +83,7 @@ class ExportOptions(Schema):
 class OpRecord(Schema):
     """A fused node, before any lowering. `inputs` and `outputs` map the schema's names to the graph's values."""
 
-    path: str  # of its attention module
+    path: str  # of its attention module, and then `#2` or the like if that has had an op of this type
     op_type: str
     attributes: dict[str, Any]
     inputs: dict[str, str]
@@ -200,7 +202,7 @@ class Manifest(Document):
 
     def family(self) -> Family:
         """For the bundle of a checkpoint."""
-        return family_for(self.source.config, self.options.controlnet)
+        return family_for(self.source.config, self.options.controlnet).for_graph(self.inputs)
 
     def module_call(self, graph: ir.Graph) -> ModuleCall:
         """For the bundle of a module."""

@@ -1,19 +1,21 @@
 """What every step needs to know about a family of models."""
 
+import copy
 import inspect
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trt_attn.errors import InputError
+from trt_attn.models import ip_adapter
 from trt_attn.models.attention import FusedProcessor
 from trt_attn.models.naming import Names
 from trt_attn.ops.contract import MODULE_OPS
@@ -102,7 +104,10 @@ class Family(ABC):
     original_names: ClassVar[Names] = {}  # of its layers. The family's exporter has the table.
     resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
     takes_controlnet: ClassVar[bool] = False
+    takes_ip_adapter: ClassVar[bool] = False
     makes_video: ClassVar[bool] = False
+    example_lengths: Mapping[str, int] = {}  # what `example_inputs` gives each dimension of `other_bounds`
+    exported_inputs: Mapping[str, Any] = {}  # the specs of a graph that exists already, maybe from an earlier release
 
     def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
         self.config, self.controlnet = dict(config), ControlNet.parse(controlnet) if controlnet else None
@@ -115,6 +120,22 @@ class Family(ABC):
                 raise InputError(
                     f"{key} is {value!r}, expected a whole number up to {MAX_DEPTH}. Check the model's config.json."
                 )
+
+    def for_graph(self, inputs: Mapping[str, Any]) -> Self:
+        """The family as it feeds a graph with those inputs."""
+        (family := copy.copy(self)).exported_inputs = inputs
+        return family
+
+    def within(self, bounds: Mapping[str, Sequence[int]]) -> Self:
+        """The family with example inputs that fit those bounds."""
+        ends = {name: bounds.get(name, [length]) for name, length in self.example_lengths.items()}
+        lengths = {name: min(max(each[0], self.example_lengths[name]), each[-1]) for name, each in ends.items()}
+        (family := copy.copy(self)).example_lengths = lengths
+        return family
+
+    @property
+    def ip_adapters(self) -> list[dict[str, Any]]:
+        return self.config.get(ip_adapter.CONFIG_KEY, [])
 
     @property
     def patch(self) -> int:
@@ -150,11 +171,13 @@ class Family(ABC):
             register_module_parameter_registration_hook(to_meta),
             warnings.catch_warnings(action="ignore", category=FutureWarning),  # diffusers warns of its own imports.
         ):
-            model = kind(**known).eval()
+            model = kind(**known)
+            if self.ip_adapters:
+                ip_adapter.attach(model, self.ip_adapters)
         for name, parameter in model.named_parameters():
             kept = set(name.split(".")) & set(kind._keep_in_fp32_modules or ())
             parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32) if kept else dtype)
-        return model
+        return model.eval()
 
     @classmethod
     def blocks(cls, model: nn.Module) -> dict[str, nn.Module]:
@@ -167,7 +190,7 @@ class Family(ABC):
         return path.startswith(tuple(f"{name}." for name in cls.block_lists))
 
     def fused_ops(self, attention: nn.Module) -> list[str]:
-        """The op types that an attention module must become."""
+        """The op types that an attention module must become. One that attends more than once repeats a type."""
         return list(MODULE_OPS)
 
     @abstractmethod
@@ -175,6 +198,10 @@ class Family(ABC):
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
     ) -> dict[str, Any]:
         """Plausible fp32 arguments for the model's `forward`. `frames` counts a video model's latent frames."""
+
+    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The same call, in the form in which PyTorch's blocks get all that the graph's do."""
+        return dict(arguments)
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         """The graph's inputs, in any dtype, from the arguments of the model's `forward`.

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trt_attn.errors import InputError
 from trt_attn.models import examples
 from trt_attn.models.attention import FusedAttnProcessor, FusedProcessor
-from trt_attn.models.base import HEAD_DIM, IMAGE, ControlNet, Family, Pipeline
+from trt_attn.models.base import HEAD_DIM, IMAGE, Bounds, ControlNet, Family, Pipeline
+from trt_attn.models.ip_adapter import EMBEDS, SCALE
 from trt_attn.sizes import Size
 
 RESIDUALS = ("controlnet_block_samples", "controlnet_single_block_samples")  # for each list of blocks
+_OPTIONS = "joint_attention_kwargs"
 
 
 class Flux1(Family):
@@ -27,6 +29,18 @@ class Flux1(Family):
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"FluxAttnProcessor": FusedAttnProcessor}
     resizable_input = "x_embedder.weight"
     takes_controlnet = True
+    takes_ip_adapter = True
+
+    def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
+        super().__init__(config, controlnet)
+        self.example_lengths = {f"ip_images_{index}": 1 for index in range(len(self.ip_adapters))}
+
+    @property
+    def other_bounds(self) -> dict[str, Bounds]:
+        return dict.fromkeys(self.example_lengths, (1, 1, 4))
+
+    def fused_ops(self, attention: nn.Module) -> list[str]:
+        return super().fused_ops(attention) + ["FlashAttention"] * len(getattr(attention.processor, "to_k_ip", ()))
 
     def residual_inputs(self, which: int, blocks: int) -> list[str]:
         """The ControlNet input that diffusers adds after each block of `block_lists[which]`."""
@@ -51,10 +65,34 @@ class Flux1(Family):
             inputs["controlnet_blocks_repeat"] = self.controlnet.repeat
             for name, count in zip(RESIDUALS, self.controlnet, strict=False):
                 inputs[name] = list(torch.randn(count, batch, tokens, model.inner_dim, generator=generator)) or None
+        if self.ip_adapters:
+            sizes = zip(self.example_lengths.values(), (each["embed_dim"] for each in self.ip_adapters), strict=True)
+            inputs[_OPTIONS] = {EMBEDS: [torch.randn(batch, *each, generator=generator) for each in sizes]}
         return inputs
 
+    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if self.ip_adapters and (arguments.get(_OPTIONS) or {}).get(EMBEDS) is None:
+            raise InputError(f"{EMBEDS} is missing, and diffusers cannot run a model with an IP-Adapter without it.")
+        return dict(arguments)
+
+    def _ip_adapter_inputs(self, embeds: Any, image: Tensor) -> dict[str, Tensor]:
+        """The scales are all 1, or 0 for a call without embeddings."""
+        if not self.ip_adapters:
+            if embeds is None:
+                return {}
+            raise InputError(f"The graph cannot honour {_OPTIONS}[{EMBEDS!r}]. Export it with --ip-adapter FILE.")
+        scale = torch.full((self.setting("num_layers"), len(self.ip_adapters)), float(embeds is not None))
+        if embeds is None:
+            embeds = [image.new_zeros(len(image), 1, each["embed_dim"]) for each in self.ip_adapters]
+        elif isinstance(embeds, Tensor):  # diffusers' older form
+            embeds = [embeds[:, None]]
+        if len(embeds) != len(self.ip_adapters) or not all(isinstance(x, Tensor) for x in embeds):
+            raise InputError(f"{EMBEDS} must hold a tensor for each of the {len(self.ip_adapters)} IP-Adapters.")
+        return {f"{EMBEDS}_{index}": x.to(image.dtype) for index, x in enumerate(embeds)} | {SCALE: scale}
+
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        rest = dict(arguments)
+        rest = {**arguments, _OPTIONS: dict(arguments.get(_OPTIONS) or {})}
+        adapters = self._ip_adapter_inputs(rest[_OPTIONS].pop(EMBEDS, None), arguments[IMAGE])
         double, single = (list(rest.pop(name, None) or ()) for name in RESIDUALS)
         repeat = bool(rest.pop("controlnet_blocks_repeat", False))
         ours, image = self.controlnet or ControlNet(0, 0, False), arguments[IMAGE]
@@ -68,4 +106,4 @@ class Flux1(Family):
             raise InputError(f"These ControlNet residuals need an export with {option}, but the bundle has {has}.")
         lists = zip(RESIDUALS, (double, single), strict=True)
         residuals = {f"{name}_{index}": x for name, samples in lists for index, x in enumerate(samples)}
-        return super().graph_inputs(rest) | residuals
+        return super().graph_inputs(rest) | residuals | adapters

@@ -32,6 +32,7 @@ class Flux3(Family):
         "Flux3ModularPipeline": Pipeline(_flux3_tokens),
         "Flux3DistilledModularPipeline": Pipeline(_flux3_tokens, guided=lambda pipe: False),
     }
+    example_lengths: Mapping[str, int] = {"reference_tokens": 6}
 
     @property
     def default_ranges(self) -> Ranges:
@@ -46,14 +47,16 @@ class Flux3(Family):
     def example_inputs(
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
     ) -> dict[str, Any]:
-        config, reference = self.model().config, Size(3 * self.patch, 2 * self.patch)
+        config, references = self.model().config, self.example_lengths["reference_tokens"]
         inputs = examples.streams(config, size.tokens(self.patch), batch, text_tokens, generator)
         inputs |= examples.ids(config, size, self.patch, text_tokens)
         inputs["img_ids"] *= _ROPE_SCALE
         inputs["txt_ids"][:, -1] = torch.arange(text_tokens)
-        ids = inputs[REFERENCE_IDS] = _ROPE_SCALE * examples.ids(config, reference, self.patch, 0)["img_ids"]
-        ids[:, -1] = -1
-        inputs[REFERENCE] = torch.randn(batch, len(ids), config.cond_in_channels, generator=generator)
+        if references > 1:
+            ids = examples.ids(config, Size.squarest(references, self.patch), self.patch, 0)["img_ids"] * _ROPE_SCALE
+            ids[:, -1] = -1
+            inputs[REFERENCE] = torch.randn(batch, references, config.cond_in_channels, generator=generator)
+            inputs[REFERENCE_IDS] = ids
         return inputs | ({"target_timestep": inputs["timestep"] / 2} if config.flow_map else {})
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

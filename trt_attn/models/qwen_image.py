@@ -1,5 +1,6 @@
 """Qwen-Image. Its `forward` takes the image's shape as a list, so the graph takes the rotary tables instead."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.models import examples
-from trt_attn.models.base import TEXT, Family, Pipeline
+from trt_attn.models.base import IMAGE, TEXT, Family, Pipeline
 from trt_attn.sizes import Size
 
 MASK = "encoder_hidden_states_mask"
+AT_TIME_ZERO = "modulate_index"  # with zero_cond_t, true for the reference images' tokens
+ADDITIONAL = "additional_t_cond"  # with use_additional_t_cond, which of two embeddings is added to the time's
 
 
 def cos_and_sin(rotations: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -37,8 +40,11 @@ class QwenImage(Family):
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
     ) -> dict[str, Any]:
         inputs = examples.streams(self.model().config, size.tokens(self.patch), batch, text_tokens, generator)
-        shapes = [[(1, *size.grid(self.patch))]] * batch
-        return inputs | {MASK: examples.text_mask(batch, text_tokens), "img_shapes": shapes}
+        rows, columns = size.grid(self.patch)
+        reference = rows // 2 if self.config.get("zero_cond_t") else 0  # so many of the rows
+        shapes = [(1, each, columns) for each in (rows - reference, reference) if each]
+        inputs |= {ADDITIONAL: torch.tensor([1])} if self.config.get("use_additional_t_cond") else {}
+        return inputs | {MASK: examples.text_mask(batch, text_tokens), "img_shapes": [shapes] * batch}
 
     @cached_property
     def _pos_embed(self) -> Any:
@@ -50,4 +56,19 @@ class QwenImage(Family):
             raise InputError("img_shapes is missing. Pass each image's (frames, rows, columns), as the pipeline does.")
         rotations = self._pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
         mask = text.new_ones(text.shape[:2]) if mask is None else mask
-        return super().graph_inputs({**arguments, "img_shapes": None}) | {MASK: mask.bool()} | cos_and_sin(rotations)
+        inputs = super().graph_inputs({**arguments, "img_shapes": None}) | {MASK: mask.bool()} | cos_and_sin(rotations)
+        if self.config.get("zero_cond_t"):
+            inputs[AT_TIME_ZERO] = _reference_tokens(shapes, arguments[IMAGE])
+        if self.config.get("use_additional_t_cond") and (choice := inputs.get(ADDITIONAL)) is not None:
+            if not ((choice == 0) | (choice == 1)).all():
+                raise InputError(f"{ADDITIONAL} is {choice.tolist()}, expected 0 or 1 for each sample.")
+            inputs[ADDITIONAL] = choice.bool().expand(len(text)) if choice.numel() == 1 else choice.bool()
+        return inputs
+
+
+def _reference_tokens(shapes: Any, image: Tensor) -> Tensor:
+    """Each sample's first image is the one being made."""
+    if len(shapes) not in (1, len(image)) or not all(isinstance(each[0], list | tuple) for each in shapes):
+        raise InputError(f"img_shapes is {shapes}, expected a list of (frames, rows, columns) for each sample.")
+    made = torch.tensor([math.prod(each[0]) for each in shapes])
+    return (torch.arange(image.shape[1]) >= made[:, None]).expand(len(image), -1)

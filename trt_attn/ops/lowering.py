@@ -1,6 +1,7 @@
 """The one pass that replaces the fused ops with standard ONNX."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -50,7 +51,9 @@ def lower(model: ir.Model, runtime: Runtime = "onnx", only: Sequence[ir.Node] | 
     if not fused_nodes(model.graph):
         model.opset_imports.pop(DOMAIN, None)
     if runtime == "tensorrt":
-        for node in [node for node in model.graph.all_nodes() if node.op_type == "Attention" and not node.domain]:
+        attentions = [node for node in model.graph.all_nodes() if node.op_type == "Attention" and not node.domain]
+        _unshare_operands(attentions)
+        for node in attentions:
             _adapt_to_tensorrt(node)
         if unfused:
             log.warning(
@@ -62,6 +65,37 @@ def lower(model: ir.Model, runtime: Runtime = "onnx", only: Sequence[ir.Node] | 
     return len(work)
 
 
+def _unshare_operands(attentions: Sequence[ir.Node]) -> None:
+    """TensorRT-RTX's builder crashes or fails on two `Attention` nodes with an operand in common.
+
+    It sees through any identity. So each later node has Q and V multiplied by -1, 2, -2 and so on, and K and the result
+    divided by that.
+    """
+    uses = Counter[ir.Value]()
+    for attention in attentions:
+        graph, operands = attention.graph, node_inputs(attention)[:3]
+        sources = [_before_layout_changes(x) for x in operands]
+        earlier = max(uses[x] for x in sources)
+        for x in sources:
+            uses[x] = earlier + 1
+        if not earlier or graph is None:
+            continue
+        g, factor = NodeWriter(f"{attention.name}/unshared"), (-1.0) ** earlier * 2 ** (earlier // 2)
+        for index, (x, scale) in enumerate(zip(operands, (factor, 1 / factor, factor), strict=True)):
+            attention.replace_input_with(index, g("Mul", x, g("CastLike", scale, x)))
+        divisor, out = g("CastLike", factor, operands[2]), attention.outputs[0]
+        graph.insert_before(attention, g.nodes)
+        out.replace_all_uses_with(g("Div", divisor, divisor), replace_graph_outputs=True)
+        g.nodes[-1].replace_input_with(0, out)
+        graph.insert_after(attention, g.nodes[-1])
+
+
+def _before_layout_changes(value: ir.Value) -> ir.Value:
+    while (producer := value.producer()) and producer.op_type in ("Transpose", "Reshape", "Cast", "Identity"):
+        value = node_inputs(producer)[0]
+    return value
+
+
 def _adapt_to_tensorrt(attention: ir.Node) -> None:
     """Make a standard `Attention` node broadcast its own mask, and accumulate in fp32."""
     graph, g = attention.graph, NodeWriter(str(attention.name))
@@ -71,7 +105,7 @@ def _adapt_to_tensorrt(attention: ir.Node) -> None:
         attention.replace_input_with(3, expand.inputs[0])  # TensorRT would store the expanded mask.
 
     source = v
-    while source.dtype is None and (producer := source.producer()) and producer.op_type == "Transpose":
+    while source.dtype is None and (producer := source.producer()) and producer.op_type in ("Transpose", "Mul"):
         source = node_inputs(producer)[0]
     if source.dtype != ir.DataType.FLOAT16:
         return

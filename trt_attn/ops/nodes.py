@@ -1,7 +1,7 @@
 """The ops as ONNX nodes: writing them, reading them back and counting them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -74,15 +74,25 @@ def distinct_nodes(graph: ir.Graph) -> list[Node]:
     )
 
 
-def count_fusions(graph: ir.Graph, expected: Mapping[str, Iterable[str]]) -> dict[str, int]:
+def numbered(path: str, earlier: int) -> str:
+    """The path for an op of an attention module that has had `earlier` ops of the same type."""
+    return f"{path}#{earlier + 1}" if earlier else path
+
+
+def unnumbered(path: str) -> tuple[str, int]:
+    module, _, number = path.partition("#")
+    return module, int(number or 1) - 1
+
+
+def count_fusions(graph: ir.Graph, expected: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """Count the nodes of each op. `expected` gives the op types of each attention module; a shortfall is an error."""
     nodes = fused_nodes(graph)
     found = Counter(((node.name or "").rpartition("/")[0], node.op_type) for node in nodes)
     for module, op_types in expected.items():
-        for op_type in op_types:
-            if (count := found[module, op_type]) != 1:
+        for index, op_type in enumerate(op_types):
+            if (count := found[(path := numbered(module, op_types[:index].count(op_type))), op_type]) != 1:
                 raise InputError(
-                    f"{module} has {count} {op_type} nodes, expected exactly 1. "
+                    f"{path} has {count} {op_type} nodes, expected exactly 1. "
                     "Export again from an unmodified diffusers model."
                 )
     return {op_type: sum(node.op_type == op_type for node in nodes) for op_type in MODULE_OPS}

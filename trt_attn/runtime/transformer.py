@@ -18,6 +18,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
 from trt_attn.models.base import default_config
+from trt_attn.runtime.ip_adapter_methods import EXPORT_WITH_IP_ADAPTER, IpAdapterMethods
 from trt_attn.runtime.lora_methods import LoraMethods
 from trt_attn.runtime.step_cache import StepCache
 from trt_attn.runtime.weightless import Weightless
@@ -28,12 +29,15 @@ _HARMLESS_HOOKS = ("apply_group_offloading",)  # It moves weights, and there are
 # What pipelines and their users call to change a transformer.
 _REFUSED = {
     **dict.fromkeys(("fuse_lora", "add_adapter"), _MERGE_LORA),
-    **dict.fromkeys(("_load_ip_adapter_weights", "fuse_qkv_projections"), _USE_PYTORCH),
-    **dict.fromkeys(("set_attn_processor", "set_attention_backend", "enable_layerwise_casting"), _USE_PYTORCH),
+    **dict.fromkeys(("fuse_qkv_projections", "set_attention_backend", "enable_layerwise_casting"), _USE_PYTORCH),
     **dict.fromkeys(("enable_parallelism", "enable_xformers_memory_efficient_attention"), _USE_PYTORCH),
     "save_pretrained": "Copy the bundle instead.",
 }
 _ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
+
+
+class _NoIpAdapter(InputError, AttributeError):
+    """A pipeline that is given an IP-Adapter's image looks for the adapter before it calls the transformer."""
 
 
 class _CacheContext(threading.local):
@@ -51,7 +55,7 @@ class _Forward:
         return bound
 
 
-class Transformer(LoraMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
+class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
     It is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
@@ -62,10 +66,11 @@ class Transformer(LoraMethods, Weightless, diffusers.ModelMixin, diffusers.Confi
 
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
-        self._family, self._dtype, self._step = family, dtype, step
+        self._family, self._dtype, self._step = family.for_graph(step.signature.inputs), dtype, step
         self.step_cache: StepCache | None = None
         self._cache_context = _CacheContext()
         self._lora_lock = threading.Lock()
+        self._start_ip_adapters()
         original = getattr(diffusers, self._family.class_name)
         self._forward_signature = inspect.signature(partial(original.forward, None))
         config = default_config(family.class_name) | family.config
@@ -88,6 +93,7 @@ class Transformer(LoraMethods, Weightless, diffusers.ModelMixin, diffusers.Confi
             raise InputError("hidden_states requires a gradient, but a bundle has none. Call it in torch.no_grad().")
         with self._with_loras(arguments):
             feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
+            self._scale_ip_adapters(feed)
             if self.step_cache:
                 sample = self.step_cache.run(feed, self._cache_context.name, self._step.check(feed)).to(latents.device)
             else:
@@ -140,6 +146,8 @@ class Transformer(LoraMethods, Weightless, diffusers.ModelMixin, diffusers.Confi
             return super().__getattr__(name)
         except AttributeError:
             _refuse_hook_functions()
+            if name == "encoder_hid_proj":
+                raise _NoIpAdapter(f"This bundle has no IP-Adapter. {EXPORT_WITH_IP_ADAPTER}") from None
             raise
 
 

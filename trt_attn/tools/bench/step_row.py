@@ -148,7 +148,7 @@ def _load(job: Job, bundle: Bundle, family: Family) -> Any:
     if job.device.type == "cpu" and (needed := manifest.weights_bytes) > (free := memory.available_memory()):
         raise RequirementError(f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free")
     loras = [(bundle.path / each.path, each.scale) for each in manifest.source.loras]
-    checkpoint = Checkpoint.open(bundle.source, None if bundle.source.is_file() else manifest.source.variant, loras)
+    checkpoint = Checkpoint.behind(bundle, bundle.source, loras)
     model = loaded_model(checkpoint, family, dtypes.TORCH[manifest.options.dtype], job.device)
     return torch.compile(model, dynamic=False) if job.name == COMPILED else model
 

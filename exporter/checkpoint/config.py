@@ -1,0 +1,131 @@
+"""A model's configuration: a folder's own or what a single file's shapes show, and then what `--config` says."""
+
+import difflib
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint.tensor_files import read_json
+from trt_attn.exporter.families.base import FamilyExporter, Shapes
+from trt_attn.formats.bundle import AnyPath
+from trt_attn.models import FAMILIES
+from trt_attn.models.base import HEAD_DIM, default_config
+
+log = logging.getLogger(__name__)
+
+Config = dict[str, Any]
+
+_CLASS, _FILE = "_class_name", "config.json"
+
+
+def read_given(named: AnyPath) -> Config:
+    """The settings in the file of `--config`. As in diffusers, a model's or a pipeline's folder stands for its own."""
+    path = Path(named).expanduser()
+    if not (
+        file := next((each for each in (path, path / "transformer" / _FILE, path / _FILE) if each.is_file()), None)
+    ):
+        raise InputError(f"--config {path} is not a file. Pass the model's {_FILE}, or a JSON object of its settings.")
+    return read_json(file)
+
+
+def of_folder(folder: Path, own: Config, given: Config) -> Config:
+    name = own[_CLASS]
+    for key in own:
+        if not (_is_metadata(key) or key in default_config(name) or _is_a_siblings(key)):
+            log.warning(
+                "%s has %s, which is no setting of the installed diffusers' %s, so it is ignored here as it is there. "
+                "If the model needs it, upgrade diffusers and trt-attn.",
+                *(folder / _FILE, key, name),
+            )
+    own.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
+    return own | _checked(given, name)
+
+
+def of_single_file(path: Path, family: type[FamilyExporter], shapes: Shapes, markers: Config, given: Config) -> Config:
+    """`markers` are the settings that the file's marker tensors stand for.
+
+    Raises InputError if the file's name or a config.json beside it speaks against a default that would be taken.
+    """
+    given, shown = _checked(given, family.class_name), _inferred(path, family, shapes) | markers
+    if shown["attention_head_dim"] != HEAD_DIM and "axes_dims_rope" not in given:
+        raise InputError(
+            f"{path}: its heads are {shown['attention_head_dim']} wide, and RoPE's axes are known only for {HEAD_DIM}. "
+            f"Pass its {_FILE} with --config."
+        )
+    assumed = {key: value for key, value in default_config(family.class_name).items() if key not in shown | given}
+    for key, value in _beside(path, family.class_name, shown).items():
+        if key in assumed and _plain(value) != _plain(assumed[key]):
+            raise InputError(
+                f"{path.with_name(_FILE)} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
+                f"If it is that file's, pass it with --config; if not, pass one with {_as_json(key, assumed[key])}."
+            )
+    for twin in (each for each in family.twins if each.key in assumed and each.fits(shown)):
+        choice = f"pass --config with a file that holds {_as_json(twin.key, True)}"
+        if twin.is_named_in(path.name):
+            raise InputError(
+                f"{path.name} is named like {twin.name}, but nothing in it shows {twin.key}. "
+                f"If it is that model, {choice}; if it is {twin.usual}, make that false."
+            )
+        log.warning(
+            "%s is taken for %s. %s has the same shapes: for that, %s.", path.name, twin.usual, twin.name, choice
+        )
+    return {_CLASS: family.class_name} | shown | given
+
+
+def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Config:
+    try:
+        config = family.infer_config(shapes)
+    except KeyError as error:
+        raise InputError(f"{path} has no tensor for {error.args[0]}. Pass a whole {family.class_name}.") from error
+    except (ValueError, IndexError) as error:
+        raise InputError(f"Cannot infer a {family.class_name} from the shapes in {path}. {error}") from error
+    depths = {key: value for key, value in config.items() if key in ("num_layers", "num_single_layers")}
+    if not all(depths.values()):
+        raise InputError(f"{path} has no blocks for {min(depths, key=depths.__getitem__)}. Pass a whole checkpoint.")
+    log.info("Read %s as a %s with %s blocks.", path.name, family.class_name, " + ".join(map(str, depths.values())))
+    return config
+
+
+def _beside(path: Path, name: str, shown: Config) -> Config:
+    """The config.json in the file's folder, unless it is unreadable or describes a model of another class or size."""
+    with suppress(InputError, OSError):
+        found = read_json(path.with_name(_FILE))
+        sizes = (key for key in shown if key in found and not isinstance(shown[key], bool))
+        if found.get(_CLASS, name) == name and all(_plain(found[key]) == _plain(shown[key]) for key in sizes):
+            # A null is diffusers' default, and an equal number of channels is what that default means.
+            return {key: value for key, value in found.items() if value is not None and key != "out_channels"}
+    return {}
+
+
+def _checked(given: Config, name: str) -> Config:
+    if given.get(_CLASS, name) != name:
+        raise InputError(f"--config describes {given[_CLASS]}, but the checkpoint is a {name}. Pass its own {_FILE}.")
+    defaults = default_config(name)
+    for key, value in given.items():
+        if key not in defaults and not (_is_metadata(key) or (_CLASS in given and _is_a_siblings(key))):
+            close = difflib.get_close_matches(key, defaults, 1)
+            advice = f"Did you mean {close[0]}?" if close else f"Its settings are: {', '.join(defaults)}."
+            raise InputError(f"--config has {key}, which is no setting of {name}. {advice}")
+        if isinstance(defaults.get(key), bool) and not isinstance(value, bool):
+            raise InputError(f"--config has {key}={json.dumps(value)}, expected true or false, without quotes.")
+    return {key: value for key, value in given.items() if key in defaults}
+
+
+def _is_metadata(key: str) -> bool:
+    return key.startswith("_") or key == "quantization_config"
+
+
+def _is_a_siblings(key: str) -> bool:
+    """A class that began as a copy of another may have been saved with a setting that it has since dropped."""
+    return any(key in default_config(name) for name in FAMILIES)
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _as_json(key: str, value: Any) -> str:
+    return json.dumps({key: value})
