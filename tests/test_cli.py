@@ -47,6 +47,7 @@ def run_here(monkeypatch, *arguments):
         ("compare {checkpoint}", "is not a bundle"),
         ("deploy {bundle} -o out --backend tensorrt", "has no engine"),
         ("serve {bundle}", "is not a repository"),
+        ("rollback {bundle} --to 1", "is not a repository"),
         ("bench --device tpu", "Unknown device 'tpu'"),
         ("bench --size 256", "--size is for a bundle"),
         ("bench {bundle} --tokens 64", "use --size"),

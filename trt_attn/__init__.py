@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trt_attn import parallel, plugins
     from trt_attn.comparison import compare
     from trt_attn.deployment import deploy
+    from trt_attn.deployment.versions import rollback
     from trt_attn.engine import build
     from trt_attn.exporter import export
     from trt_attn.formats.captures import capture
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "parallel",
     "plugins",
+    "rollback",
     "serve",
 ]
 
@@ -59,6 +61,7 @@ _HOMES = {
     "fused_qk_norm_rope": "plugins.pytorch",
     "kernels": "tools.kernels",
     "load": "runtime",
+    "rollback": "deployment.versions",
     "serve": "serving",
 }
 

@@ -26,6 +26,7 @@ app = typer.Typer(
 out, err = Console(highlight=False), Console(stderr=True, highlight=False)
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle.")]
+Repository = Annotated[Path, typer.Argument(metavar="REPO", help="A repository from deploy.")]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new or empty folder, or a bundle.")]
 
 
@@ -231,6 +232,7 @@ def deploy(
     lora: Annotated[
         list[str] | None, _option("NAME=FILE", "A LoRA for requests to choose, or none. May repeat.")
     ] = None,
+    max_queue: Annotated[int | None, _option("N", "The most requests that may wait; for images 64 by default.")] = None,
 ) -> None:
     """Write a model repository for Triton Inference Server, or add a version that keeps its options."""
     trt_attn.deploy(
@@ -250,24 +252,35 @@ def deploy(
         arch=arch,
         cache_threshold=cache_threshold,
         lora=lora or None,
+        max_queue=max_queue,
     )
 
 
 @app.command()
+def rollback(
+    repository: Repository,
+    to: Annotated[int | None, _option("VERSION", "By default, the one that the current version replaced.")] = None,
+) -> None:
+    """Serve an earlier version again, also under a running server. Nothing is deleted."""
+    trt_attn.rollback(repository, to=to)
+
+
+@app.command()
 def serve(
-    repository: Annotated[Path, typer.Argument(metavar="REPO", help="A repository from deploy.")],
+    repository: Repository,
     host: Annotated[str, _option("ADDRESS", "Where to listen; 0.0.0.0 is every interface.")] = "127.0.0.1",
     http_port: Annotated[int, _option("N", "0 takes any free port.")] = 8000,
     grpc_port: Annotated[int, _option("N", "0 takes any free port.")] = 8001,
     metrics_port: Annotated[int, _option("N", "0 takes any free port.")] = 8002,
+    api_port: Annotated[int | None, _option("N", "For the OpenAI images API; by default 8003, if it is free.")] = None,
 ) -> None:
-    """Run Triton Inference Server on a repository, until Ctrl-C or SIGTERM."""
-    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+    """Run Triton Inference Server and the OpenAI images API on a repository, until Ctrl-C or SIGTERM."""
+    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port, "api_port": api_port}
     with trt_attn.serve(repository, host=host, **ports) as server:
         try:
             server.wait()
         except KeyboardInterrupt:
-            out.print("Stopping. Ctrl-C again stops at once.")
+            out.print("Finishing the requests under way. Ctrl-C again stops at once.")
 
 
 @app.command()

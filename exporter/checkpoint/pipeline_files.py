@@ -29,9 +29,10 @@ class NoPipeline(InputError):
     """There is no pipeline that suits the bundle. The message is a clause, for the caller to put in a sentence."""
 
 
-def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> PipelineFiles:
+def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edits: bool = False) -> PipelineFiles:
     """The pipeline that was named, or else the one around `source`, which by default is the bundle's.
 
+    With `edits`, it may be one that needs an image.
     Raises NoPipeline if there is none that can run the bundle, and InputError if its files are damaged.
     """
     source = source or bundle.source
@@ -40,7 +41,8 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> P
     folder = source.parent if named is None else Path(named).expanduser()
     if not (indexes := pipeline_indexes(folder)):
         raise _not_whole(folder)
-    suitable = bundle.manifest.family().pipelines
+    family = bundle.manifest.family()
+    suitable = [*family.pipelines, *(family.edit_pipelines if edits else ())]
     file = next((each for each in indexes if read_json(each).get("_class_name") in list(suitable)), indexes[0])
     index = read_json(file)
     if (name := index.get("_class_name")) not in list(suitable):

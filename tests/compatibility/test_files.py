@@ -11,7 +11,7 @@ import trt_attn
 from tests.comparison.faults import change_weight, failures
 from tests.compatibility.release import assert_released_output, captured_feed
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
-from tests.serving.client import image, sample
+from tests.serving.client import image, openai_client, sample
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
@@ -81,3 +81,5 @@ def test_the_repository_serves(released):
         result = torch.frombuffer(bytearray(sample(server, "grpc", feed)[0]), dtype=torch.bfloat16)
         assert_released_output(released, result.view_as(feed["hidden_states"]))
         assert Image.open(io.BytesIO(image(server)[0])).size == (64, 48)
+        extra = {"negative_prompt": "blur", "true_cfg_scale": 2, "steps": 1}  # Its configuration has no such inputs.
+        assert openai_client(server).images.generate(prompt="a", size="64x48", extra_body=extra).version == 1

@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trt_attn
+from tests.compatibility.interface import call_for
 from tests.formats.edits import promise
 from tests.runtime.pipelines import feed_for
 from tests.runtime.stand_ins import add_engine
@@ -45,6 +46,12 @@ def tensors(entries):
     return {name: (DataType.Name(each.data_type).removeprefix("TYPE_"), list(each.dims)) for name, each in named}
 
 
+def dockerfile(folder):
+    """The last use of each instruction."""
+    lines = (line.split(" ", 1) for line in (folder / "Dockerfile").read_text().splitlines())
+    return {word: json.loads(rest) if word in ("RUN", "CMD") else rest for word, rest in lines}
+
+
 def snapshot(folder):
     return {path.relative_to(folder): path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
 
@@ -55,7 +62,11 @@ def test_tensorrt_gets_the_engine_and_nothing_else(bundle, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         folder = trt_attn.deploy(bundle, tmp_path / "repo", instances=2)
     names = {"config.pbtxt", "1/config.pbtxt", "1/deployment.json", "1/model.plan"}
-    assert set(map(str, snapshot(folder))) == {f"transformer/{name}" for name in names}
+    assert set(map(str, snapshot(folder))) == {
+        "Dockerfile",
+        ".dockerignore",
+        *(f"transformer/{name}" for name in names),
+    }
     assert (folder / "transformer/1/model.plan").read_bytes() == engine.read_bytes()
     config = config_of(folder)
     assert (config.backend, config.max_batch_size, config.HasField("dynamic_batching")) == ("tensorrt", 0, False)
@@ -66,7 +77,10 @@ def test_tensorrt_gets_the_engine_and_nothing_else(bundle, tmp_path, caplog):
     tuned = {name: shapes[1] for name, shapes in json.loads(engine.read_bytes()).items()}
     assert {name: dims for name, (_, dims) in tensors(config.model_warmup[0].inputs).items()} == tuned
     assert "only in TensorRT 11.4.0.1" in caplog.text
-    assert f"{container.IMAGE} tritonserver --model-repository=/models" in caplog.text
+    assert (
+        dockerfile(folder)["CMD"][:2] == ["tritonserver", "--model-repository=/models"]
+        and "docker build" in caplog.text
+    )
 
 
 def test_onnxruntime_takes_fp32_and_gives_the_bf16_graphs_bits(shared_bundle, tmp_path, monkeypatch):
@@ -96,7 +110,7 @@ def test_python_takes_the_engine_and_its_ranges_along(bundle, tmp_path):
     folder = trt_attn.deploy(bundle, tmp_path / "repo", batch=1)
     assert [each.name for each in folder.glob("transformer/1/bundle/*.engine")] == [engine.name]
     assert repository.latest(folder).ranges == {"batch": (1, 1), "image_tokens": (16, 64), "text_tokens": (1, 16)}
-    assert "tensorrt-cu13==11.4.0.1" in container.command(folder)
+    assert "tensorrt-cu13==11.4.0.1" in dockerfile(folder)["RUN"]
     with pytest.raises(TrtAttnError, match="covers 64x64..128x128. Run: trt-attn build .* --size 64x64..256x256"):
         trt_attn.deploy(bundle, folder, size="64..256")
 
@@ -174,7 +188,8 @@ def test_options_hold_until_they_are_given_again(bundle, shared_pipeline, tmp_pa
     options = {"instances": 3, "size": "64..128", "max_steps": 10, "runtime": "tensorrt", "cuda_graph": True}
     first = repository.latest(folder := trt_attn.deploy(bundle, tmp_path / "repo", pipeline=shared_pipeline, **options))
     trt_attn.deploy(bundle, folder, transformer_only=True)
-    assert repository.latest(trt_attn.deploy(bundle, folder, pipeline=shared_pipeline)) == first
+    third = repository.latest(trt_attn.deploy(bundle, folder, pipeline=shared_pipeline))
+    assert third == first.model_copy(update={"replaced": 2})
     assert config_of(folder).instance_group[0].count == 3
     assert "--instances 3 --size 64..128 --max-steps 10 --runtime tensorrt --cuda-graph" in caplog.text
     last = repository.latest(trt_attn.deploy(bundle, folder, size=64, runtime="auto", cuda_graph=False))
@@ -195,7 +210,7 @@ def test_the_plugin_library_ships_with_an_engine_that_needs_it(bundle, tmp_path,
     shipped = folder / "libtrt_attn_plugins.so"
     assert shipped.read_bytes() == Path(trt_attn.plugins.tensorrt.library_path()).read_bytes()
     assert f"--backend-config=tensorrt,plugins={shipped} " in caplog.text
-    assert "--backend-config=tensorrt,plugins=/models/libtrt_attn_plugins.so" in shlex.split(container.command(folder))
+    assert "--backend-config=tensorrt,plugins=/models/libtrt_attn_plugins.so" in dockerfile(folder)["CMD"]
 
 
 def test_a_step_cache_needs_the_images_the_python_backend_and_a_split_engine(bundle, shared_pipeline, tmp_path):
@@ -232,7 +247,7 @@ def test_an_engine_for_another_server_is_pointed_out(bundle, tmp_path, caplog):
 
 def test_a_pipeline_as_the_source_adds_text_to_image(shared_fp32_bundle, shared_bundle, tmp_path, caplog):
     folder = trt_attn.deploy(shared_fp32_bundle, tmp_path / "repo")
-    assert list(tensors(config_of(folder, "text_to_image").input)) == "prompt width height steps guidance seed".split()  # noqa: SIM905
+    assert [each.name for each in config_of(folder, "text_to_image").input if not each.optional] == ["prompt"]
     parts = {each.name for each in (folder / "text_to_image/1/pipeline").iterdir()}
     assert "vae" in parts and "transformer" not in parts
     assert not any(path.is_symlink() for path in folder.rglob("*"))
@@ -260,11 +275,17 @@ def test_one_set_of_a_pipelines_weights_is_taken(shared_bundle, shared_pipeline,
         pipeline_files.find(exported("chroma"), folder)
 
 
-def test_the_wheel_in_the_repository_installs(shared_bundle, tmp_path):
-    folder = trt_attn.deploy(shared_bundle, tmp_path / "repo")
+def test_the_dockerfiles_steps_install_the_wheel_and_start_the_server(shared_bundle, tmp_path):
+    """No Docker engine runs here, so its steps are followed by hand."""
+    steps = dockerfile(folder := trt_attn.deploy(shared_bundle, tmp_path / "repo"))
     assert f"torch=={torch.__version__.partition('+')[0]}\n" in (folder / wheel.PINS).read_text()
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--no-compile"]
-    subprocess.run([*pip, "--target", tmp_path / "site", "-c", folder / wheel.PINS, folder / wheel.WHEEL], check=True)
+    assert call_for(shlex.join(steps["CMD"][1:])).items() >= {"repository": "/models", "host": "0.0.0.0"}.items()
+    (image := tmp_path / "image").mkdir()
+    for name in steps["COPY"].split()[:-1]:
+        assert f"!{name}" in (folder / ".dockerignore").read_text().split()
+        shutil.copy(folder / name, image)
+    offline = ["-q", "--no-deps", "--no-index", "--no-compile", "--target", tmp_path / "site"]
+    subprocess.run([sys.executable, "-m", *steps["RUN"], *offline], check=True, cwd=image)
     assert (tmp_path / "site/bin/trt-attn").is_file()
     check = (
         "import trt_attn.plugins.ort as ort, importlib.metadata as m; print(ort.library_path(), m.requires('trt-attn'))"

@@ -1,9 +1,12 @@
-"""PyTorch tensors through tritonclient."""
+"""PyTorch tensors through tritonclient, and OpenAI's client."""
 
+import shutil
 from importlib import import_module
 
 import numpy as np
 import torch
+
+from tests.formats.edits import forget_digests
 
 
 def infer(server, protocol, model, arrays):
@@ -35,11 +38,39 @@ def sample(server, protocol, feed, model="transformer"):
     return outputs["sample"].tobytes(), version
 
 
-def image(server, protocol="grpc", prompt="a red boat", lora="", **settings):
+def _draw(server, protocol="grpc", prompt="a red boat", lora="", **settings):
     kinds = {"guidance": np.float32, "seed": np.int64}
     settings = {"width": 64, "height": 48, "steps": 2, "seed": 5} | settings
     arrays = {name: kinds.get(name, np.int32)([x]) for name, x in settings.items() if x is not None}
     text = np.frombuffer(prompt if isinstance(prompt, bytes) else prompt.encode(), np.uint8)
     arrays |= {"lora": np.frombuffer(lora.encode(), np.uint8)} if lora else {}
-    outputs, _ = infer(server, protocol, "text_to_image", arrays | {"prompt": text})
+    return infer(server, protocol, "text_to_image", arrays | {"prompt": text})
+
+
+def image(*arguments, **settings):
+    """The PNG and its seed."""
+    outputs, _ = _draw(*arguments, **settings)
     return outputs["png"].tobytes(), outputs["seed"].item()
+
+
+def image_and_versions(*arguments, **settings):
+    """The PNG, the version that Triton names, and the one that the model names."""
+    outputs, version = _draw(*arguments, **settings)
+    return outputs["png"].tobytes(), version, outputs["version"].item()
+
+
+def openai_client(server, key="none"):
+    """It does not retry, which would hide a lost request."""
+    import openai
+
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"http://{server.api}/v1", api_key=key, max_retries=0, http_client=direct)
+
+
+def with_other_weights(bundle, parent):
+    changed = shutil.copytree(bundle, parent / "changed")
+    with (changed / "model.onnx.data").open("r+b") as file:
+        file.seek(-128, 2)
+        file.write(b"\x3f" * 128)
+    forget_digests(changed)
+    return changed

@@ -1,8 +1,10 @@
 """`deploy --lora`, on the real tritonserver."""
 
+import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
+import openai
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 import trt_attn
 from tests.exporter.test_lora import TO_Q, linear_layers, lora_for
 from tests.runtime.pipelines import feed_for
-from tests.serving.client import image, sample, to_numpy
+from tests.serving.client import image, openai_client, sample, to_numpy
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.formats import repository
@@ -76,6 +78,13 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
         asked = [*CHOICES] * 2
         served = pool.map(lambda text: image(server, prompt="a boat", lora=text, **REQUEST)[0], asked)
         assert list(served) == [images[text] for text in asked]
+
+        def by_api(loras):
+            extra = {"steps": 2, "seed": 1, "loras": loras}
+            answer = openai_client(server).images.generate(prompt="a boat", size="64x48", extra_body=extra)
+            return base64.b64decode(answer.data[0].b64_json)
+
+        assert list(pool.map(by_api, [*CHOICES.values(), ["oil:0.5"]])) == [*images.values(), images["oil:0.5"]]
         for text in asked:
             choice = {"lora": torch.tensor(list(text.encode()), dtype=torch.uint8)} if text else {}
             assert sample(server, "http", feed | choice)[0] == samples[text]
@@ -88,6 +97,8 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
         }.items():
             with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{message}"):
                 image(server, lora=text)
+            with pytest.raises(openai.BadRequestError, match=f"{message}.*'param': 'loras'"):
+                by_api(text)
         assert image(server, prompt="a boat", **REQUEST)[0] == images[""]
 
 

@@ -1,22 +1,21 @@
 """One real tritonserver, over HTTP and gRPC."""
 
 import io
-import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir
 from functools import cache
 
 import numpy as np
+import openai
 import psutil
 import pytest
 import torch
 
 import trt_attn
-from tests.formats.edits import forget_digests
 from tests.runtime.pipelines import feed_for
-from tests.serving.client import image, sample, to_numpy
+from tests.serving.client import image, image_and_versions, openai_client, sample, to_numpy, with_other_weights
+from trt_attn import serving
 from trt_attn.backends.choice import open_step
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
@@ -206,30 +205,20 @@ def test_an_image_past_the_limits_fails_alone(server, protocol):
     assert image(server, protocol) == expected
 
 
-def test_the_printed_examples_work(server, tmp_path, capsys):
-    with chdir(tmp_path):
-        exec(requests.example(repository.latest(server.folder), True, server.grpc), {"__name__": "example"})
-    assert pixels((tmp_path / "image.png").read_bytes()).shape == (128, 128, 3)
+def test_the_printed_example_works(server, capsys):
     for name, shape in {"transformer": (1, 64, 64), "wan": (1, 16, 1, 4, 4)}.items():
-        program = requests.example(repository.latest(server.folder, name), False, server.grpc)
+        program = requests.example(repository.latest(server.folder, name), server.grpc)
         exec(program.replace('"transformer"', f'"{name}"'), {})
         assert capsys.readouterr().out == f"{shape}\n"
 
 
-def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path):
-    """Images that are under way at the swap start again, so each comes wholly from one version.
-
-    The new one takes shorter prompts than the old `text_to_image` pads to.
-    """
+def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path, monkeypatch):
+    """It takes shorter prompts, so it warms up differently, and Triton cannot hold both versions of `transformer`."""
     import tritonclient.grpc as triton
 
-    changed = shutil.copytree(bundle_of(server), tmp_path / "changed")
-    with (changed / "model.onnx.data").open("r+b") as file:
-        file.seek(-128, 2)
-        file.write(b"\x3f" * 128)
-    forget_digests(changed)
+    changed = with_other_weights(bundle_of(server), tmp_path)
     old, feed, done = assert_right(server, "grpc", feed_of(server)), feed_of(server), threading.Event()
-    before = image(server, steps=8)
+    before = image_and_versions(server, steps=8)
 
     def traffic(ask, pause):
         answers = {ask()}
@@ -240,7 +229,7 @@ def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path):
     asks = [lambda: assert_right(server, "http", feed), lambda: assert_right(server, "grpc", feed)]
     with ThreadPoolExecutor(3) as pool, triton.InferenceServerClient(server.grpc) as client:
         clients = [pool.submit(traffic, ask, 0.1) for ask in asks]
-        clients += [pool.submit(traffic, lambda: image(server, steps=8), 0)]
+        clients += [pool.submit(traffic, lambda: image_and_versions(server, steps=8), 0.1)]
         try:
             trt_attn.deploy(changed, server.folder, pipeline=shared_pipeline, text_tokens="1..24")
             deadline = time.monotonic() + 300
@@ -249,25 +238,29 @@ def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path):
                 time.sleep(0.2)
         finally:
             done.set()
-    after = image(server, steps=8)
-    assert before != after
+    after = image_and_versions(server, steps=8)
+    assert before[0] != after[0] and (before[1:], after[1:]) == ((old, old), (old + 1, old + 1))
     assert [each.result() for each in clients] == [{old, old + 1}, {old, old + 1}, {before, after}]
     assert repository.versions(server.folder / "transformer")[-2:] == [old, old + 1]
-    stop_under_an_image(server)
+    stop_under_an_image(server, monkeypatch)
 
 
-def stop_under_an_image(server):
-    """Its client is told to try again, by our model or by the closing connection."""
+def stop_under_an_image(server, monkeypatch):
+    """One that outlasts the time allowed. Its client is told to try again."""
     import tritonclient.grpc as triton
 
+    monkeypatch.setattr(serving, "STOP_SECONDS", 0.2)
     with ThreadPoolExecutor(1) as pool, triton.InferenceServerClient(server.grpc) as client:
 
         def steps_so_far():
             return sum(each.execution_count for each in client.get_inference_statistics("transformer").model_stats)
 
-        before, answer = steps_so_far(), pool.submit(image, server, steps=400)
+        before, answer = (
+            steps_so_far(),
+            pool.submit(openai_client(server).images.generate, prompt="a", n=10, extra_body={"steps": 400}),
+        )
         while steps_so_far() == before and not answer.done():
             time.sleep(0.02)
         server.stop()
-        with refused("UNAVAILABLE"):
+        with pytest.raises(openai.InternalServerError, match="503.*stopping"):
             answer.result()

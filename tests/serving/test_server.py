@@ -1,5 +1,6 @@
 """Starting and stopping the real tritonserver."""
 
+import logging
 import os
 import re
 import shutil
@@ -15,12 +16,13 @@ import pytest
 
 import trt_attn
 from tests.runtime.pipelines import feed_for
-from tests.serving.client import sample
-from trt_attn import TrtAttnError
+from tests.serving.client import openai_client, sample
+from trt_attn import TrtAttnError, serving
 from trt_attn.formats.bundle import Bundle
-from trt_attn.serving import binary, process
+from trt_attn.serving import binary, network, process
 
-ANY_PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
+ANY_PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0, "api_port": 0}
+HOME = network.resolve("127.0.0.1")
 # It loads at once, and passes the warm-up.
 IDLE = """
 import triton_python_backend_utils as triton
@@ -63,14 +65,15 @@ def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tm
             output = "".join(iter(lambda: cli.stdout.readline() or "END\n", "END\n"))
             assert "InferenceServerClient" in output, output
             server, *stubs = children = psutil.Process(cli.pid).children(recursive=True)
-            listening = {each.laddr for each in server.net_connections() if each.status == "LISTEN"}
+            sockets = server.net_connections() + psutil.Process(cli.pid).net_connections()
+            listening = {each.laddr for each in sockets if each.status == "LISTEN"}
             regions = [each.path for each in server.memory_maps() if each.path.startswith("/dev/shm/trt_attn")]
         finally:
             cli.send_signal(number)
         assert "Traceback" not in cli.communicate()[0]
     printed = re.findall(r"on (127.0.0.1):(\d+)", output)
     assert {(host.removeprefix("::ffff:"), str(port)) for host, port in listening} == set(printed)
-    assert len(printed) == 3 and stubs and regions
+    assert len(printed) == 4 and stubs and regions
     assert cli.returncode == (-number if number == signal.SIGKILL else 0)
     deadline = time.monotonic() + (60 if number == signal.SIGKILL else 1)
     while alive(children):
@@ -112,16 +115,58 @@ def test_losing_a_model_that_serves_is_an_error(folder, monkeypatch):
             server.wait()
 
 
-def test_going_back_as_the_docs_say(shared_bundle, tmp_path):
-    """The newer configuration warms up at a size that the older version refuses."""
-    model = trt_attn.deploy(shared_bundle, tmp_path / "repo", size="32..64") / "transformer"
-    trt_attn.deploy(shared_bundle, model.parent, size="128")
-    shutil.copy(model / "1/config.pbtxt", model)
-    (model / "2").rename(tmp_path / "removed")
-    written = {path: path.stat().st_ctime_ns for path in model.rglob("*")}
-    with trt_attn.serve(model.parent, **ANY_PORTS) as server:
-        assert sample(server, "grpc", feed_for(Bundle.open(shared_bundle).manifest.inputs))[1] == 1
-    assert {path: path.stat().st_ctime_ns for path in model.rglob("*")} == written  # A change would load it again.
+def test_it_follows_rollback_and_outlives_a_version_that_cannot_load(folder, shared_bundle, caplog):
+    """The second version warms up at a size that the first refuses."""
+
+    def version_after(message):
+        deadline = time.monotonic() + 200
+        while message not in caplog.text:
+            assert time.monotonic() < deadline and sample(server, "grpc", feed)
+            time.sleep(0.2)
+        caplog.clear()
+        return sample(server, "grpc", feed)[1]
+
+    caplog.set_level(logging.INFO, "trt_attn.serving")
+    trt_attn.deploy(shared_bundle, folder, size="32..64")
+    trt_attn.deploy(shared_bundle, folder, size="64..128")
+    (folder / "transformer/1/model.py").write_text("raise ImportError('planted')")
+    feed = feed_for(Bundle.open(shared_bundle).manifest.inputs)
+    written = {path: path.stat().st_ctime_ns for path in folder.rglob("*")}
+    with trt_attn.serve(folder, **ANY_PORTS) as server:
+        assert version_after("Ready with version 3") == 3 and not openai_client(server).models.list().data
+        assert {path: path.stat().st_ctime_ns for path in folder.rglob("*")} == written
+        trt_attn.rollback(folder, to=1)
+        assert version_after("Still serving version 3: transformer of version 1 did not load") == 3
+        trt_attn.rollback(folder, to=2)
+        assert version_after("Serving version 2") == 2
+
+
+def test_a_key_keeps_triton_on_loopback(deployed, monkeypatch):
+    """It stops at the server's launch, so nothing listens beyond loopback."""
+
+    def launch(_, flags, __):
+        raise InterruptedError(" ".join(flags))
+
+    listen, asked = network.listen, {}
+    monkeypatch.setattr(serving, "Process", launch)
+    monkeypatch.setattr(network, "listen", lambda name, at, _: asked.update({name: str(at)}) or listen(name, HOME, 0))
+    monkeypatch.setenv("TRT_ATTN_API_KEY", "key")
+    with pytest.raises(InterruptedError, match="(-address=127.0.0.1 .*){3}"):
+        trt_attn.serve(deployed, host="0.0.0.0")
+    assert asked == {"api": "0.0.0.0"} | dict.fromkeys(("http", "grpc", "metrics"), "127.0.0.1")
+    monkeypatch.setenv("TRT_ATTN_API_KEY", "")
+    with pytest.raises(TrtAttnError, match="TRT_ATTN_API_KEY is empty"):
+        trt_attn.serve(deployed, **ANY_PORTS)
+
+
+def test_a_released_command_line_starts_although_the_apis_port_is_taken(folder, monkeypatch, caplog):
+    (folder / "transformer/1/model.py").write_text(IDLE)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            http_port = free.getsockname()[1]
+        monkeypatch.setattr(serving, "_API_PORT", other.getsockname()[1])
+        with trt_attn.serve(folder, http_port=http_port, grpc_port=0, metrics_port=0) as server:
+            assert network.is_ready(server.api, "/health/ready") and "so the API gets another" in caplog.text
 
 
 @pytest.mark.parametrize("name", ANY_PORTS)
@@ -145,6 +190,9 @@ def test_the_one_on_path_comes_first(deployed, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(TrtAttnError, match="needs Triton's tensorrt backend, and no tritonserver is on PATH"):
         binary.locate("tensorrt", tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(TrtAttnError, match="pip install --no-deps 'nvidia-pytriton"):
+        patch.setattr(binary, "find_spec", lambda _: None)
+        trt_attn.serve(deployed, **ANY_PORTS)
     (script := tmp_path / "tritonserver").write_text("#!/bin/sh\necho mine got $1; exit 3\n")
     script.chmod(0o755)
     with pytest.raises(TrtAttnError, match="did not start: mine got --model-repository"):

@@ -38,12 +38,14 @@ def deploy(
     arch: str | Sequence[str] | None = None,
     cache_threshold: float | None = None,
     lora: NamedLoras | None = None,
+    max_queue: int | None = None,
 ) -> Path:
     """Write the repository `output`, or add a version to it. Returns its folder.
 
     `backend` is `tensorrt`, `onnxruntime` or `python`. `size`, `batch`, `text_tokens` and `frames` are ranges, as for
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
-    `lora` maps names to the files that requests may choose by them. docs/deploy.md describes the rest.
+    `lora` maps names to the files that requests may choose by them. `max_queue` is the most requests that may wait.
+    docs/deploy.md describes the rest.
 
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
@@ -56,7 +58,7 @@ def deploy(
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
-    given |= {"lora": None if lora is None else parse_names(lora)}
+    given |= {"lora": None if lora is None else parse_names(lora), "max_queue": max_queue}
     # The plan checks them, and names the option.
     asked = Settings.model_construct(**given, arch=archs or None, cache_threshold=cache_threshold)
     if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
@@ -75,12 +77,27 @@ def deploy(
             # Another deploy may have finished.
             _check_compatible(repository.check_destination(folder), plan.deployment, folder)
             version = repository.next_version(folder)
+            deployment = _with_history(plan.deployment, folder)
+            deployment.write(scratch / TRANSFORMER)
             (scratch / TRANSFORMER / CONFIG).write_text(configs.transformer(plan, version))
             if plan.pipeline:
+                deployment.write(scratch / TEXT_TO_IMAGE)
                 (scratch / TEXT_TO_IMAGE / CONFIG).write_text(configs.text_to_image(plan))
+            container.write_dockerfile(scratch, folder, deployment)
             repository.publish(scratch, folder, version)
     _log_summary(plan, previous, folder, version)
     return folder
+
+
+def _served_images(folder: Path) -> int | None:
+    """The version of `text_to_image` that a version without a pipeline keeps."""
+    served = repository.served_version(folder)
+    return repository.model_versions(folder, served).get(TEXT_TO_IMAGE) if served else None
+
+
+def _with_history(deployment: Deployment, folder: Path) -> Deployment:
+    kept = None if deployment.pipeline else _served_images(folder)
+    return deployment.model_copy(update={"replaced": repository.served_version(folder), "text_to_image": kept})
 
 
 def _as_flags(settings: Mapping[str, Any]) -> str:
@@ -103,7 +120,7 @@ def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_file
     try:
         if (family := bundle.manifest.family()).makes_video:
             raise pipeline_files.NoPipeline(f"{family.class_name} makes videos")
-        return pipeline_files.find(bundle, named)
+        return pipeline_files.find(bundle, named, edits=True)
     except pipeline_files.NoPipeline as reason:
         if named is not None:
             raise InputError(f"--pipeline cannot serve text_to_image: {reason}.") from reason
@@ -113,11 +130,10 @@ def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_file
 
 def _check_compatible(previous: Deployment | None, deployment: Deployment, folder: Path) -> None:
     """All versions of a model share one config.pbtxt and the same clients, so their tensors must agree."""
-    if (fewest := deployment.ranges["batch"][0]) > 1 and (
-        deployment.pipeline or repository.versions(folder / TEXT_TO_IMAGE)
-    ):
+    images = None if deployment.pipeline else _served_images(folder)
+    if (fewest := deployment.ranges["batch"][0]) > 1 and (deployment.pipeline or images):
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
-    kept = None if deployment.pipeline else repository.latest(folder, TEXT_TO_IMAGE)
+    kept = Deployment.read(folder / TEXT_TO_IMAGE / str(images)) if images else None
     if kept and kept.settings.cache_threshold:
         raise InputError(
             f"{TEXT_TO_IMAGE} in {folder} caches steps, so it runs its own version's weights and would not use these. "
@@ -160,8 +176,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             "a second copy only if a client calls it.",
             *(TEXT_TO_IMAGE, threshold, TRANSFORMER),
         )
-    if not plan.pipeline and (kept := repository.versions(folder / TEXT_TO_IMAGE)):
-        log.warning("%s stays at version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept[-1])
+    if not plan.pipeline and (kept := _served_images(folder)):
+        log.warning("%s keeps the files of version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept)
     if deployment.tensorrt:
         log.info("The engine loads only in TensorRT %s, on %s.", deployment.tensorrt, deployment.gpu)
         built_for = (previous.tensorrt, previous.gpu) if previous and previous.tensorrt else None

@@ -23,7 +23,7 @@ _MODEL_PY = "from trt_attn.serving.{} import TritonPythonModel  # noqa: F401\n"
 
 
 def write(plan: Plan, scratch: Path) -> None:
-    """Fill a folder for each model, except for its configuration."""
+    """Fill a folder for each model, except for its configuration and its deployment.json."""
     files = {Path(TRANSFORMER, name): source for name, source in _transformer_files(plan).items()}
     weights, engine = plan.bundle.path / bundle.WEIGHTS, plan.engine.path if plan.engine else None
     unverified = plan.bundle.kernel_files() + ([] if plan.bundle.manifest.xxh128 else [weights])
@@ -41,7 +41,7 @@ def write(plan: Plan, scratch: Path) -> None:
     if engine:
         engines.verify(engine, copied[engine])
     for model in (TRANSFORMER, TEXT_TO_IMAGE) if plan.pipeline else (TRANSFORMER,):
-        plan.deployment.write(scratch / model)
+        (scratch / model).mkdir(exist_ok=True)
         if model == TEXT_TO_IMAGE or plan.deployment.backend == "python":
             (scratch / model / "model.py").write_text(_MODEL_PY.format(model))
             # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.

@@ -20,6 +20,8 @@ from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import Deployment, PipelineConfig, Settings
+from trt_attn.models import PIPELINES
+from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.plugins.cuda.variant import Target
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ def make_plan(
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     check_count("--instances", settings.instances, _MAX_INSTANCES)
     check_count("--max-steps", settings.max_steps, 10_000)
+    check_count("--max-queue", settings.max_queue, 100_000)
     check_threshold("--cache-threshold", settings.cache_threshold)
     instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(each).arch for each in settings.arch or ()))
@@ -73,7 +76,7 @@ def make_plan(
         _check_can_cache(bundle, model, backend, engine, pipeline is not None)
     _refuse_unused(asked, backend, pipeline is not None, options.portable)
 
-    limits = _limits(bundle, signature, engine, settings)
+    limits = _limits(bundle, signature, engine, settings, pipeline)
     preferred = {name: bounds[1] for name, bounds in engine.config.bounds.items()} if engine else _WARM_UP
     warm_up = {name: min(max(low, preferred.get(name, low)), high) for name, (low, high) in limits.ranges.items()}
     if "tokens" in signature.dynamic:
@@ -180,12 +183,18 @@ def _choose_backend(
     return backend or ("python" if obstacle else "tensorrt"), engine
 
 
-def _limits(bundle: Bundle, signature: Signature, engine: Engine | None, settings: Settings) -> Limits:
+def _limits(
+    bundle: Bundle, signature: Signature, engine: Engine | None, settings: Settings, pipeline: PipelineFiles | None
+) -> Limits:
     """What was asked; otherwise what the engine covers; otherwise anything up to `build`'s defaults."""
     patch, ranges = bundle.manifest.patch, settings.ranges
     largest = str(default_ranges(bundle).size).rpartition("..")[2]
     size = f"{patch}..{largest}" if settings.size is None else settings.size
-    bounds = bounds_for(bundle, size, settings.batch, settings.text_tokens, settings.frames)
+    text_tokens, editing = settings.text_tokens, PIPELINES[pipeline.class_name].editing if pipeline else None
+    if text_tokens is None and editing and editing.text_tokens:  # Its text encoder sees the images too.
+        longest = int(str(default_ranges(bundle).text_tokens).rpartition("..")[2])
+        text_tokens = f"1..{max(longest, TEXT_TOKENS + editing.text_tokens * min(editing.most_images, 3))}"
+    bounds = bounds_for(bundle, size, settings.batch, text_tokens, settings.frames)
     ends = {name: (low, high) for name, (low, _, high) in bounds.items() if name in signature.dynamic}
     limits = Limits.of_deployment(ends, patch)
     if engine is None:

@@ -9,6 +9,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trt_attn import staging
+from trt_attn.errors import InputError
+from trt_attn.formats import model_config
+from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
@@ -18,6 +21,7 @@ CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundl
 BACKENDS = ("tensorrt", "onnxruntime", "python")
 PLUGIN_LIBRARY = "libtrt_attn_plugins.so"  # At the top, so that its flag holds for every version.
 LORA_NAME = r"[A-Za-z0-9_-]{1,64}"
+MAX_QUEUE = 64  # for images, unless `deploy` is given another
 
 
 class Settings(Schema):
@@ -34,6 +38,7 @@ class Settings(Schema):
     arch: list[str] | None = None
     cache_threshold: NonNegativeFloat | None = None  # With one above 0, `text_to_image` runs the transformer itself.
     lora: dict[str, str] | None = None  # the file that each name was read from
+    max_queue: PositiveInt | None = None
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}
@@ -76,6 +81,8 @@ class Deployment(Document):
     settings: Settings
     # The names that a request may choose; None if the graph has no LoRA inputs.
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
+    replaced: PositiveInt | None = None  # the version that was served before this one
+    text_to_image: PositiveInt | None = None  # without a `pipeline`, the version of that model that it kept
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -110,15 +117,52 @@ def versions(model: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isascii() and name.isdecimal() and name == str(int(name)))
 
 
+def stored_versions(repository: Path) -> list[int]:
+    """Those of `transformer`, oldest first. Raises InputError if there is none."""
+    if not (stored := versions(repository / TRANSFORMER)):
+        found = f"has no version of {TRANSFORMER}" if repository.is_dir() else "is not a folder"
+        raise InputError(f"{repository} {found}, so it is not a repository. Make one: trt-attn deploy DIR -o REPO")
+    return stored
+
+
+def served_version(repository: Path, model: str = TRANSFORMER) -> int | None:
+    """The newest, unless `rollback` has named another in the model's configuration."""
+    stored, file = versions(repository / model), repository / model / CONFIG
+    if not (stored and file.exists() and (named := model_config.read(file).version_policy.specific.versions)):
+        return max(stored, default=None)
+    if max(named) not in stored:
+        raise InputError(
+            f"{file} names version {max(named)}, which is gone. Run trt-attn rollback with --to {stored[-1]}."
+        )
+    return int(max(named))
+
+
 def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
-    found = versions(repository / model)
-    return Deployment.read(repository / model / str(found[-1])) if found else None
+    """That of the version which was last deployed, or rolled back to."""
+    version = served_version(repository, model)
+    return None if version is None else Deployment.read(repository / model / str(version))
+
+
+def model_versions(repository: Path, version: int) -> dict[str, int]:
+    """The folder of each model that makes up a version. `transformer` is last, since writing it commits a change."""
+    older = [each for each in versions(repository / TEXT_TO_IMAGE) if each <= version]
+    deployment = Deployment.read(repository / TRANSFORMER / str(version))
+    if version not in older and deployment.replaced:  # Release 0.1.0 recorded neither, and always kept the newest.
+        older = [each for each in older if each == deployment.text_to_image]
+    return ({TEXT_TO_IMAGE: older[-1]} if older else {}) | {TRANSFORMER: version}
+
+
+def config_for(repository: Path, model: str, version: int) -> ModelConfig:
+    """The model's own, which the user may have edited, if it is for that version. Otherwise the version's copy."""
+    is_current = served_version(repository, model) == version
+    return model_config.read(repository / model / ("" if is_current else str(version)) / CONFIG)
 
 
 def server_flags(repository: Path, seen_as: str) -> list[str]:
     """For a tritonserver that sees the repository under that path."""
     # A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
-    flags = ["--model-control-mode=poll", "--repository-poll-secs=2", "--disable-auto-complete-config"]
+    flags = ["--model-control-mode=poll", "--repository-poll-secs=1", "--disable-auto-complete-config"]
+    flags += ["--strict-readiness=false"]  # Otherwise it is "not ready" while a new version loads.
     return [f"--model-repository={seen_as}", *flags, *plugin_flags(repository, seen_as)]
 
 
@@ -150,11 +194,14 @@ def staged(repository: Path) -> Iterator[Path]:
 
 
 def publish(scratch: Path, repository: Path, version: int) -> None:
-    """Move the staged files into the repository. Each model's version, or a whole new repository, is one rename."""
+    """Move the staged files into the repository. Each model's version, or a whole new repository, is one rename.
+
+    `transformer` goes last, since its version is the one that `serve` follows.
+    """
     target = repository if repository.is_dir() else scratch / "repository"
     files = [entry for entry in scratch.iterdir() if entry.is_file()]
     target.mkdir(exist_ok=True)
-    for name in (name for name in MODELS if (scratch / name).is_dir()):
+    for name in (name for name in reversed(MODELS) if (scratch / name).is_dir()):
         config, model = (scratch / name / CONFIG).read_bytes(), target / name
         (new_model := scratch / f"{name}.model").mkdir()
         (new_model / CONFIG).write_bytes(config)

@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.lora import keys
 
-_PIPELINE, _ENCODER = "FluxPipeline", "text_encoder"
+_PIPELINES, _ENCODER = ("FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"), "text_encoder"
 _FOR_CLIP = ("text_encoder.", "lora_te1_", "lora_te_")
 
 
@@ -29,7 +29,7 @@ class TextEncoderLora:
         """For the pipeline class of that name."""
         with safetensors.safe_open(path, "pt") as file:
             own = list(filter(keys.is_for_text_encoder, file.keys()))
-            taken = [key for key in own if pipeline == _PIPELINE and key.startswith(_FOR_CLIP) and _is_plain(key)]
+            taken = [key for key in own if pipeline in _PIPELINES and key.startswith(_FOR_CLIP) and _is_plain(key)]
             return cls(path, {key: file.get_tensor(key) for key in taken}, file.metadata(), sorted({*own} - {*taken}))
 
     def save(self, path: Path) -> None:

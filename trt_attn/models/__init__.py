@@ -22,7 +22,7 @@ PIPELINES = {
     name: pipeline
     for family in FAMILIES.values()
     if not family.makes_video
-    for name, pipeline in family.pipelines.items()
+    for name, pipeline in {**family.pipelines, **family.edit_pipelines}.items()
 }
 
 

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from trt_attn.errors import InputError
 from trt_attn.models import ip_adapter
 from trt_attn.models.attention import FusedProcessor
+from trt_attn.models.editing import Editing
 from trt_attn.models.naming import Names
 from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.sizes import Size
@@ -57,12 +58,14 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How to call a diffusers text-to-image or text-to-video pipeline."""
+    """How to call a diffusers pipeline."""
 
     count_tokens: Callable[[Any, str], int]  # of a prompt, before the pipeline truncates it
     guided: Callable[[Any], bool] = lambda pipe: True  # whether guidance has any effect
     guidance: str = "guidance_scale"  # the keyword for it
     negative_prompt: str | None = None  # if guidance needs one
+    editing: Editing | None = None  # if it takes images
+    needs_image: bool = False
 
     def arguments(
         self, pipe: Any, prompt: str, size: Size, steps: int, text_tokens: int, guidance: float | None = None
@@ -70,13 +73,15 @@ class Pipeline:
         """Those of a call of `pipe`. Raises InputError for what it would cut off or ignore."""
         if (tokens := self.count_tokens(pipe, prompt)) > text_tokens:
             raise InputError(f"The prompt has {tokens} tokens; shorten it to at most {text_tokens}.")
-        arguments = {"prompt": prompt, "num_inference_steps": steps, "max_sequence_length": text_tokens}
+        arguments: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps, "max_sequence_length": text_tokens}
         if guidance is not None:
             if guidance > 1 and not self.guided(pipe):
                 raise InputError(f"guidance is {guidance}, but this model is distilled to take none. Leave it out.")
             arguments[self.guidance] = guidance
         if self.negative_prompt and (guidance is None or guidance > 1):
             arguments["negative_prompt"] = self.negative_prompt
+        if "max_area" in inspect.signature(pipe.__call__).parameters:  # Kontext scales every result to this.
+            arguments["max_area"] = size.width * size.height
         return arguments | size._asdict()
 
 
@@ -99,6 +104,7 @@ class Family(ABC):
     class_name: ClassVar[str]  # in diffusers
     block_lists: ClassVar[tuple[str, ...]]  # the model's lists of blocks, in running order
     pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that run from a prompt alone, by class name
+    edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that need an image too
     # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
     original_names: ClassVar[Names] = {}  # of its layers. The family's exporter has the table.

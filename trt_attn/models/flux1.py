@@ -1,6 +1,7 @@
 """FLUX.1: dev, schnell, Kontext, Fill and the other users of FluxTransformer2DModel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,21 +11,35 @@ from trt_attn.errors import InputError
 from trt_attn.models import examples
 from trt_attn.models.attention import FusedAttnProcessor, FusedProcessor
 from trt_attn.models.base import HEAD_DIM, IMAGE, Bounds, ControlNet, Family, Pipeline
+from trt_attn.models.editing import Editing
 from trt_attn.models.ip_adapter import EMBEDS, SCALE
 from trt_attn.sizes import Size
 
 RESIDUALS = ("controlnet_block_samples", "controlnet_single_block_samples")  # for each list of blocks
 _OPTIONS = "joint_attention_kwargs"
+_PIPELINE = Pipeline(
+    lambda pipe, prompt: len(pipe.tokenizer_2(prompt).input_ids),  # CLIP is meant to see only the start.
+    guided=lambda pipe: pipe.transformer.config.guidance_embeds,
+)
+
+
+def _kontext_references(sizes: Sequence[Size]) -> list[Size]:
+    """The size that it was trained on with the nearest shape."""
+    from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS as TRAINED
+
+    aspect = (sizes[0].width // 16) / (sizes[0].height // 16)
+    return [Size(*min(sorted(TRAINED), key=lambda size: abs(aspect - size[0] / size[1])))]
 
 
 class Flux1(Family):
     class_name = "FluxTransformer2DModel"
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "FluxPipeline": Pipeline(
-            lambda pipe, prompt: len(pipe.tokenizer_2(prompt).input_ids),  # CLIP is meant to see only the start.
-            guided=lambda pipe: pipe.transformer.config.guidance_embeds,
-        )
+        "FluxPipeline": _PIPELINE,
+        "FluxKontextPipeline": replace(_PIPELINE, editing=Editing(_kontext_references)),
+    }
+    edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "FluxFillPipeline": replace(_PIPELINE, editing=Editing(references=None), needs_image=True)
     }
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"FluxAttnProcessor": FusedAttnProcessor}
     resizable_input = "x_embedder.weight"

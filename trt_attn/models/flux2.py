@@ -8,9 +8,11 @@ import torch
 from trt_attn.models import examples
 from trt_attn.models.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
 from trt_attn.models.base import Family, Pipeline, Ranges
+from trt_attn.models.editing import Editing, cropped_to_megapixel
 from trt_attn.sizes import Size
 
 _DEV_HEADS = 48
+_EDITING = Editing(cropped_to_megapixel, most_images=10, shortest_side=64)
 
 
 def _flux2_tokens(pipe: Any, prompt: str) -> int:
@@ -30,8 +32,10 @@ class Flux2(Family):
     class_name = "Flux2Transformer2DModel"
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "Flux2Pipeline": Pipeline(_flux2_tokens),
-        "Flux2KleinPipeline": Pipeline(_klein_tokens, guided=lambda pipe: not pipe.config.is_distilled),
+        "Flux2Pipeline": Pipeline(_flux2_tokens, editing=_EDITING),
+        "Flux2KleinPipeline": Pipeline(
+            _klein_tokens, guided=lambda pipe: not pipe.config.is_distilled, editing=_EDITING
+        ),
     }
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {
         "Flux2AttnProcessor": FusedAttnProcessor,

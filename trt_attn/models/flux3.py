@@ -4,7 +4,8 @@ A graph has no optional inputs, and not every runtime takes an empty tensor. So 
 none: the graph drops it before the shared blocks.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.models import examples
 from trt_attn.models.base import IMAGE, Bounds, Family, Pipeline, Ranges
+from trt_attn.models.editing import MEGAPIXEL, Editing, cropped_to_megapixel
 from trt_attn.sizes import Size
 
 REFERENCE, REFERENCE_IDS = "image_cond_hidden_states", "image_cond_ids"
@@ -25,12 +27,25 @@ def _flux3_tokens(pipe: Any, prompt: str) -> int:
     return len(pipe.tokenizer.tokenizer(text).input_ids)
 
 
+def _flux3_references(sizes: Sequence[Size]) -> list[Size]:
+    """One alone is padded to whole tokens, after it has shrunk in steps of 0.5% until that fits in 4 megapixels."""
+    if len(sizes) > 1:
+        return cropped_to_megapixel(sizes)
+    scale = min(1.0, math.sqrt(4 * MEGAPIXEL / math.prod(sizes[0])), 4096 / max(sizes[0]))
+    while math.prod(padded := [max(64, 16 * math.ceil(round(side * scale) / 16)) for side in sizes[0]]) > 4 * MEGAPIXEL:
+        scale *= 0.995
+    return [Size(*padded)]
+
+
+_EDITING = Editing(_flux3_references, most_images=10, crops_back=True)
+
+
 class Flux3(Family):
     class_name = "Flux3Transformer2DModel"
     block_lists = ("txt_mode_blocks", "mode_blocks.image", "mode_blocks.image_cond", "single_transformer_blocks")
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "Flux3ModularPipeline": Pipeline(_flux3_tokens),
-        "Flux3DistilledModularPipeline": Pipeline(_flux3_tokens, guided=lambda pipe: False),
+        "Flux3ModularPipeline": Pipeline(_flux3_tokens, editing=_EDITING),
+        "Flux3DistilledModularPipeline": Pipeline(_flux3_tokens, guided=lambda pipe: False, editing=_EDITING),
     }
     example_lengths: Mapping[str, int] = {"reference_tokens": 6}
 

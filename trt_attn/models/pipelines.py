@@ -24,12 +24,7 @@ def load_pipeline(
     """A pipeline of that diffusers class around `transformer`. Every other part comes from `folder`."""
     if not _is_modular(kind):
         return kind.from_pretrained(folder, transformer=transformer, dtype=dtype, variant=variant, use_safetensors=True)
-    blocks = kind(pretrained_model_name_or_path=str(folder)).blocks
-    if UPSAMPLER in blocks.sub_blocks:
-        log.warning("Prompts are encoded as they are given, without the pipeline's prompt upsampler.")
-        del blocks.sub_blocks[UPSAMPLER]
-    _hide_progress(blocks)
-    pipe = kind(blocks, str(folder))
+    pipe = _modular_without_parts(kind, folder)
     parts = {"transformer": transformer}
     for name in (name for name in pipe.pretrained_component_names if name not in parts):
         # The index may name other repositories, and `load_components` would only warn of a part that fails.
@@ -42,6 +37,42 @@ def load_pipeline(
         parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)
     pipe.update_components(**parts)
     return pipe
+
+
+def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any:
+    """With its tokenizers, to check a call that another process will run. `transformer` needs only a `config`."""
+    heavy = {file.parent.name for file in folder.glob("*/*.safetensors")} | {"transformer"}
+    if _is_modular(kind):
+        pipe = _modular_without_parts(kind, folder)
+        for name in (name for name in pipe.pretrained_component_names if name not in heavy):
+            place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
+            pipe.update_components(**{name: pipe.get_component_spec(name).load(**place)})
+    else:
+        from diffusers.utils import logging as settings
+
+        with ExitStack() as quiet:
+            if settings.is_progress_bar_enabled():
+                settings.disable_progress_bar()
+                quiet.callback(settings.enable_progress_bar)
+            pipe = kind.from_pretrained(folder, **dict.fromkeys(heavy))
+    pipe.transformer = transformer
+    return pipe
+
+
+def _modular_without_parts(kind: Any, folder: Path) -> Any:
+    blocks = kind(pretrained_model_name_or_path=str(folder)).blocks
+    if UPSAMPLER in blocks.sub_blocks:
+        log.warning("Prompts are encoded as they are given, without the pipeline's prompt upsampler.")
+        del blocks.sub_blocks[UPSAMPLER]
+    _hide_progress(blocks)
+    return kind(blocks, str(folder))
+
+
+def keywords(pipe: Any) -> set[str]:
+    """Those that a call of the pipeline takes."""
+    if _is_modular(type(pipe)):
+        return {each.name for each in pipe.blocks.inputs}
+    return set(inspect.signature(pipe.__call__).parameters)
 
 
 def default_steps(pipe: Any) -> int:

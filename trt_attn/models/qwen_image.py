@@ -1,7 +1,8 @@
 """Qwen-Image. Its `forward` takes the image's shape as a list, so the graph takes the rotary tables instead."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.models import examples
 from trt_attn.models.base import IMAGE, TEXT, Family, Pipeline
+from trt_attn.models.editing import MEGAPIXEL, Editing
 from trt_attn.sizes import Size
 
 MASK = "encoder_hidden_states_mask"
@@ -29,11 +31,40 @@ def _qwen_tokens(pipe: Any, prompt: str) -> int:
     return len(pipe.tokenizer(text).input_ids) - int(pipe.prompt_template_encode_start_idx)
 
 
+def _with_area(sizes: Sequence[Size], area: int = MEGAPIXEL) -> list[Size]:
+    """As the edit pipelines scale each image, up or down."""
+    scales = [math.sqrt(area / math.prod(size)) for size in sizes]
+    return [Size(*(32 * round(side * scale / 32) for side in size)) for size, scale in zip(sizes, scales, strict=True)]
+
+
+def _with_images(pipe: Any, prompt: str, seen: Sequence[Size]) -> int:
+    """Each image's one placeholder becomes a token for each of its merged patches."""
+    reader = pipe.processor.image_processor
+    patches = sum(reader.get_number_of_image_patches(size.height, size.width, {}) for size in seen)
+    return _qwen_tokens(pipe, prompt) + int(patches // reader.merge_size**2) - len(seen)
+
+
+def _edit_tokens(pipe: Any, prompt: str, sizes: Sequence[Size]) -> int:
+    return _with_images(pipe, prompt, _with_area(sizes))
+
+
+def _edit_plus_tokens(pipe: Any, prompt: str, sizes: Sequence[Size]) -> int:
+    labels = "".join(f"Picture {i + 1}: <|vision_start|><|image_pad|><|vision_end|>" for i in range(len(sizes)))
+    return _with_images(pipe, labels + prompt, _with_area(sizes, 384 * 384))
+
+
+_PIPELINE = Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ")
+_EDIT = Editing(_with_area, count_tokens=_edit_tokens, text_tokens=1400)
+_EDIT_PLUS = Editing(_with_area, most_images=10, count_tokens=_edit_plus_tokens, text_tokens=210)
+
+
 class QwenImage(Family):
     class_name = "QwenImageTransformer2DModel"
     block_lists = ("transformer_blocks",)
-    pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "QwenImagePipeline": Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ")
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {"QwenImagePipeline": _PIPELINE}
+    edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "QwenImageEditPipeline": replace(_PIPELINE, editing=_EDIT, needs_image=True),
+        "QwenImageEditPlusPipeline": replace(_PIPELINE, editing=_EDIT_PLUS, needs_image=True),
     }
 
     def example_inputs(

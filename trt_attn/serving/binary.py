@@ -1,6 +1,7 @@
 """Finds a tritonserver, and what it needs around it."""
 
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from trt_attn.errors import RequirementError
 
-_INSTALL = "pip install --no-deps nvidia-pytriton"  # Its requirements would hold numpy below 2.
+_INSTALL = "-m pip install --no-deps 'nvidia-pytriton==0.7.*'"  # Its requirements would hold numpy below 2.
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,14 @@ def locate(backend: str, scratch: Path) -> Binary:
         return Binary([str(Path(on_path).absolute())], environment)
     if backend != "python":
         raise RequirementError(
-            f"This repository needs Triton's {backend} backend, and no tritonserver is on PATH. Start it with the "
-            "container command that deploy printed, or deploy to a new folder with --backend python."
+            f"This repository needs Triton's {backend} backend, and no tritonserver is on PATH. Use the "
+            "repository's Dockerfile, or deploy to a new folder with --backend python."
         )
     if (spec := find_spec("pytriton")) is None or spec.origin is None:
-        raise RequirementError(f"No tritonserver is on PATH. Install one: {_INSTALL}")
+        raise RequirementError(
+            "No tritonserver is on PATH. Use the repository's Dockerfile, or on x86-64 install one: "
+            f"{shlex.quote(sys.executable)} {_INSTALL}"
+        )
 
     home, version = Path(spec.origin).with_name("tritonserver"), sysconfig.get_python_version()
     stubs = home / "python_backend_stubs"

@@ -1,29 +1,35 @@
-"""From a prompt to a PNG, within a deployment's limits."""
+"""From a request to a PNG, within a deployment's limits."""
 
 import io
+import math
 import secrets
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from diffusers.utils import numpy_to_pil
+from PIL import Image
 
 from trt_attn.backends.limits import Limits
-from trt_attn.errors import InputError, RequirementError
+from trt_attn.errors import RequirementError
 from trt_attn.models import PIPELINES
 from trt_attn.models.base import TEXT_TOKENS
-from trt_attn.models.pipelines import default_steps, run_seeded
+from trt_attn.models.pipelines import default_steps, keywords, run_seeded
+from trt_attn.serving.refusals import FieldError, blaming
+from trt_attn.serving.uploads import Upload, open_uploads
 from trt_attn.sizes import Size, parse_size
 
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
+_TRUE_CFG = "true_cfg_scale"
 
 
 class ImageGenerator:
-    """Makes one image at a time, and keeps nothing from one to the next."""
+    """Makes one image at a time, and keeps nothing from one to the next. Only `generate` needs the weights."""
 
     def __init__(self, pipe: Any, limits: Limits, max_steps: int) -> None:
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.size = limits.nearest_size(Size(1024, 1024))
-        self.traits = PIPELINES[type(pipe).__name__]
+        self.traits, self.keywords = PIPELINES[type(pipe).__name__], keywords(pipe)
         fewest, most = limits.ranges["text_tokens"]
         self.text_tokens = min(max(fewest, TEXT_TOKENS), most)
         self.steps = min(default_steps(pipe), max_steps)
@@ -37,36 +43,143 @@ class ImageGenerator:
         steps: int | None = None,
         guidance: float | None = None,
         seed: int | None = None,
+        negative_prompt: bytes | None = None,
+        true_cfg_scale: float | None = None,
+        images: Sequence[bytes] = (),
+        mask: bytes | None = None,
     ) -> tuple[dict[str, Any], int]:
-        """The pipeline's arguments and the seed. What a pipeline would round, cut off or ignore is refused."""
-        width, height = (
-            default if side is None else side for side, default in zip((width, height), self.size, strict=True)
-        )
-        self.limits.check({"image_tokens": parse_size(f"{width}x{height}").tokens(self.limits.patch)})
+        """The arguments and the seed for `generate`. Raises FieldError for what a pipeline would cut off or ignore."""
         steps = self.steps if steps is None else steps
         if not 1 <= steps <= self.max_steps:
-            raise InputError(f"steps is {steps}; use 1 to {self.max_steps}, or deploy with a higher --max-steps.")
+            raise FieldError(
+                "steps", f"steps is {steps}; use 1 to {self.max_steps}, or deploy with a higher --max-steps."
+            )
         seed = secrets.randbits(63) if seed is None else seed
-        if seed < 0:
-            raise InputError(f"seed is {seed}; use 0 or more, or leave it out for a random one.")
-        if guidance is not None and not 0 <= guidance <= MAX_GUIDANCE:
-            raise InputError(f"guidance is {guidance}; use 0 to {MAX_GUIDANCE}.")
-        size = Size(width, height)
-        return self.traits.arguments(self.pipe, _decoded(prompt), size, steps, self.text_tokens, guidance), seed
+        if not 0 <= seed < 2**63:
+            raise FieldError("seed", f"seed is {seed}; use 0 to 2^63 - 1, or leave it out for a random one.")
+        for name, scale in {"guidance": guidance, _TRUE_CFG: true_cfg_scale}.items():
+            if scale is not None and not 0 <= scale <= MAX_GUIDANCE:
+                raise FieldError(name, f"{name} is {scale}; use 0 to {MAX_GUIDANCE}.")
+        uploads = self._uploads(images, mask)
+        sizes = [each.size for each in uploads.get("image", ())]
+        size, is_own = self._size(width, height, sizes)
+        text = self._text("prompt", prompt, sizes)
+        with blaming("guidance"):
+            arguments = self.traits.arguments(self.pipe, text, size, steps, self.text_tokens, guidance)
+        if is_own:
+            del arguments["width"], arguments["height"]
+        negative = None if negative_prompt is None else self._text("negative_prompt", negative_prompt, sizes)
+        return arguments | self._negative(negative, guidance, true_cfg_scale) | uploads, seed
 
-    def generate(self, arguments: dict[str, Any], seed: int) -> bytes:
+    def generate(self, arguments: Mapping[str, Any], seed: int) -> bytes:
         """Run the pipeline, and return a PNG."""
-        image = run_seeded(self.pipe, arguments, seed)
+        image = run_seeded(self.pipe, with_pixels(arguments), seed)
         if not np.isfinite(image).all():
             raise RequirementError("The image is not finite, so it would be black. If the model is fp16, use bf16.")
         numpy_to_pil(image)[0].save(png := io.BytesIO(), "PNG", compress_level=1)
         return png.getvalue()
 
+    def warm_up(self, on_gpu: bool) -> None:
+        """One step, which also shows whether the text encoders and the VAE fit the graph."""
+        size, images = self.size if on_gpu else self.limits.nearest_size(Size(64, 64)), []
+        if self.traits.needs_image:
+            Image.new("RGBA", size).save(blank := io.BytesIO(), "PNG")
+            images = [blank.getvalue()]
+        width, height = (None, None) if images else size
+        self.generate(*self.arguments_for(b"", width, height, steps=1, images=images))
 
-def _decoded(prompt: bytes) -> str:
-    if len(prompt) > MAX_PROMPT_BYTES:
-        raise InputError(f"The prompt has {len(prompt):,} bytes; shorten it to at most {MAX_PROMPT_BYTES:,}.")
-    try:
-        return prompt.decode()
-    except UnicodeDecodeError as error:
-        raise InputError(f"The prompt is not UTF-8 at byte {error.start}. Send prompt.encode().") from error
+    def _uploads(self, images: Sequence[bytes], mask: bytes | None) -> dict[str, Any]:
+        editing, name, takes_mask = self.traits.editing, type(self.pipe).__name__, "mask_image" in self.keywords
+        if not images and self.traits.needs_image:
+            raise FieldError("image", f"{name} only edits images. Send one, to /v1/images/edits.")
+        if images and editing is None:
+            raise FieldError("image", f"{name} takes no image. Send only a prompt, to /v1/images/generations.")
+        if mask is not None and not takes_mask:
+            raise FieldError("mask", f"{name} takes no mask. Leave it out, and say in the prompt what to change.")
+        if not images or editing is None:
+            return {}
+        if len(images) > editing.most_images:
+            raise FieldError("image", f"There are {len(images)} images; {name} takes at most {editing.most_images}.")
+        opened, opened_mask = open_uploads(images, mask, editing.shortest_side)
+        if not takes_mask:
+            return {"image": opened}
+        if not (source := opened_mask or opened[0]).has_alpha:
+            raise FieldError(
+                "mask", f"{source.field} has no alpha channel. Send a mask that is transparent where to repaint."
+            )
+        return {"image": opened, "mask_image": source}
+
+    def _size(self, width: int | None, height: int | None, images: Sequence[Size]) -> tuple[Size, bool]:
+        """The result's size, and whether to leave it to the pipeline."""
+        editing, patch = self.traits.editing, self.limits.patch
+        references = editing.references(images) if images and editing and editing.references else []
+        added = sum(each.tokens(patch) for each in references)
+        if added and "reference_tokens" in self.limits.ranges:  # They have an input of their own.
+            with blaming("image"):
+                self.limits.check({"reference_tokens": added})
+            added = 0
+        low, high = self.limits.ranges["image_tokens"]
+        default = _fitted((references or images)[0], patch, low - added, high - added) if images else self.size
+        with blaming("size"):
+            size = parse_size(
+                f"{default.width if width is None else width}x{default.height if height is None else height}"
+            )
+            tokens = size.tokens(patch)
+        if added and tokens + added > high:
+            raise FieldError(
+                "size" if added < high else "image",
+                f"The pipeline takes the images at {', '.join(map(str, references))}. With a result of {size} that is "
+                f"{tokens + added:,} tokens, but this deployment covers {high:,}. Ask for less, or widen its --size.",
+            )
+        with blaming("size"):
+            self.limits.check({"image_tokens": tokens + added})
+        is_own = width is None and height is None and references[:1] == [size]
+        return size, is_own and editing is not None and editing.crops_back
+
+    def _text(self, field: str, text: bytes, images: Sequence[Size]) -> str:
+        if len(text) > MAX_PROMPT_BYTES:
+            raise FieldError(field, f"The {field} has {len(text):,} bytes; shorten it to at most {MAX_PROMPT_BYTES:,}.")
+        try:
+            words = text.decode()
+        except UnicodeDecodeError as error:
+            raise FieldError(field, f"The {field} is not UTF-8 at byte {error.start}. Send it as that.") from error
+        if (tokens := self.traits.count_tokens(self.pipe, words)) > self.text_tokens:
+            raise FieldError(field, f"The {field} has {tokens} tokens; shorten it to at most {self.text_tokens}.")
+        if images and self.traits.editing and (count := self.traits.editing.count_tokens):
+            with blaming(field):
+                self.limits.check({"text_tokens": count(self.pipe, words, images)})
+        return words
+
+    def _negative(self, text: str | None, guidance: float | None, true_cfg_scale: float | None) -> dict[str, Any]:
+        """FLUX.1's guidance is distilled into it, so its negative prompt has a scale of its own."""
+        name = type(self.pipe).__name__
+        has_own_scale = _TRUE_CFG in self.keywords and self.traits.guidance != _TRUE_CFG
+        if true_cfg_scale is not None and not has_own_scale:
+            raise FieldError(_TRUE_CFG, f"{name} takes no {_TRUE_CFG} beside its guidance. Leave it out.")
+        if text is not None and "negative_prompt" not in self.keywords:
+            raise FieldError("negative_prompt", f"{name} takes no negative_prompt. Leave it out.")
+        if has_own_scale and true_cfg_scale is not None and true_cfg_scale > 1:
+            return {"negative_prompt": text or "", _TRUE_CFG: true_cfg_scale}
+        if text is not None and (has_own_scale or (guidance is not None and guidance <= 1)):
+            scale = _TRUE_CFG if has_own_scale else "guidance"
+            raise FieldError("negative_prompt", f"negative_prompt needs {scale} above 1. Set that, or leave it out.")
+        return {} if text is None else {"negative_prompt": text}
+
+
+def with_pixels(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The pipeline's arguments, with the uploads decoded. Raises FieldError for a damaged one."""
+    decoded = dict(arguments)
+    uploads: list[Upload] = arguments.get("image", [])
+    if uploads:
+        decoded["image"] = uploads[0].colours() if len(uploads) == 1 else [each.colours() for each in uploads]
+    if "mask_image" in arguments:
+        decoded["mask_image"] = arguments["mask_image"].transparent_part()
+    return decoded
+
+
+def _fitted(size: Size, patch: int, fewest: int, most: int) -> Size:
+    """The nearest size of that shape in whole tokens, with about that many of them."""
+    columns, rows = (max(1, round(side / patch)) for side in size)
+    scale = math.sqrt(max(1, min(max(columns * rows, fewest), most)) / (columns * rows))
+    whole = math.ceil if scale > 1 else math.floor
+    return Size(*(patch * max(1, whole(round(count * scale, 6))) for count in (columns, rows)))

@@ -7,21 +7,20 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch import Tensor
-
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import lora_file
 from trt_attn.lora.factors import Factors
+from trt_attn.lora.inputs import LoraInputs, Selection
 
 _MAX_BYTES = 4096
 
 
-def parse_choice(text: Tensor | None, deployed: Sequence[str]) -> dict[str, float]:
+def parse_choice(text: bytes, deployed: Sequence[str]) -> dict[str, float]:
     """From `NAME[:SCALE],...` as bytes. The order is the deployment's, so that it cannot change the result's bits."""
-    if text is not None and text.numel() > _MAX_BYTES:
-        raise InputError(f"lora has {text.numel():,} bytes; the limit is {_MAX_BYTES:,}.")
-    words, chosen = "" if text is None else text.numpy().tobytes().decode(errors="replace"), dict[str, float]()
+    if len(text) > _MAX_BYTES:
+        raise InputError(f"lora has {len(text):,} bytes; the limit is {_MAX_BYTES:,}.")
+    words, chosen = text.decode(errors="replace"), dict[str, float]()
     for word in words.split(",") if words.strip() else ():
         name, has_scale, scale = map(str.strip, word.partition(":"))
         if name not in deployed or name in chosen:
@@ -43,9 +42,16 @@ class DeployedLoras:
         """`version` is a folder of `transformer`."""
         self.names = names
         self._factors = {name: Factors.read(lora_file(version, name)) for name in names}
+        for factors in self._factors.values():
+            _ = factors.largest  # It is cached, and reads every weight, which no request should wait for.
+
+    def check(self, inputs: LoraInputs | None, choice: dict[str, float]) -> Selection:
+        """Raises InputError if they do not fit into the graph's inputs together."""
+        selection = [(self._factors[name], scale) for name, scale in choice.items()]
+        if inputs:
+            inputs.check(selection, f"lora {' with '.join(choice)}")
+        return selection
 
     def apply(self, step: Step, choice: dict[str, float]) -> None:
         if step.lora_inputs:
-            selection = [(self._factors[name], scale) for name, scale in choice.items()]
-            step.lora_inputs.check(selection, f"lora {' with '.join(choice)}")
-            step.set_loras(selection)
+            step.set_loras(self.check(step.lora_inputs, choice))

@@ -4,7 +4,7 @@ import errno
 import http.client
 import ipaddress
 import socket
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 from trt_attn.errors import InputError, RequirementError
 
@@ -13,34 +13,48 @@ def bracketed(address: str) -> str:
     return f"[{address}]" if ":" in address else address
 
 
-def free_ports(
-    host: str, wanted: dict[str, int]
-) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, dict[str, int]]:
-    """The host's address, and a free port for each one wanted. Triton would check only after loading every model."""
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def resolve(host: str) -> Address:
     try:
-        family, *_, (address, *_) = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        return ipaddress.ip_address(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot resolve --host {host!r}; use an address of this machine, like 127.0.0.1.") from error
-    ports = {}
-    with ExitStack() as held:
-        for name, port in sorted(wanted.items(), key=lambda item: not item[1]):
-            if not 0 <= port <= 65535:
-                raise InputError(f"--{name}-port is {port}; use 1 to 65535, or 0 for any free port.")
-            try:
-                ports[name] = held.enter_context(socket.create_server((address, port), family=family)).getsockname()[1]
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
-                    raise RequirementError(f"Port {port} on {host} is taken. Choose another --{name}-port.") from error
-                raise InputError(
-                    f"Cannot listen on {host}:{port} ({error}). Check --host and --{name}-port."
-                ) from error
-    return ipaddress.ip_address(address), ports
 
 
-def is_ready(host: str, port: int) -> bool:
+def loopback_like(address: Address) -> Address:
+    return ipaddress.ip_address("::1" if address.version == 6 else "127.0.0.1")
+
+
+def reachable(address: Address, port: int) -> str:
+    """HOST:PORT for a client on this machine."""
+    return f"{bracketed(str(loopback_like(address) if address.is_unspecified else address))}:{port}"
+
+
+def listen(name: str, address: Address, port: int) -> socket.socket:
+    """On the port that `--NAME-port` gave. Raises RequirementError if it is taken, and otherwise InputError."""
+    if not 0 <= port <= 65535:
+        raise InputError(f"--{name}-port is {port}; use 1 to 65535, or 0 for any free port.")
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
     try:
-        with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == http.HTTPStatus.OK
+        return socket.create_server((str(address), port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise RequirementError(f"Port {port} on {address} is taken. Choose another --{name}-port.") from error
+        raise InputError(f"Cannot listen on {address}:{port} ({error}). Check --host and --{name}-port.") from error
+
+
+def get(address: str, route: str) -> bytes | None:
+    """The body, if Triton answers with 200."""
+    try:
+        with closing(http.client.HTTPConnection(address, timeout=5)) as connection:
+            connection.request("GET", route)
+            response = connection.getresponse()
+            return response.read() if response.status == http.HTTPStatus.OK else None
     except (OSError, http.client.HTTPException):
-        return False
+        return None
+
+
+def is_ready(address: str, route: str = "/v2/health/ready") -> bool:
+    return get(address, route) is not None

@@ -22,9 +22,13 @@ from trt_attn.serving.binary import Binary
 log = logging.getLogger(__name__)
 
 LOG_PREFIX = "trt-attn: "  # of what our models write to the server's log
-_GRACE_SECONDS, _ZOMBIE_SECONDS = 30, 5
+STOP_SECONDS = 30  # from SIGTERM until whatever is still running is killed
+_ZOMBIE_SECONDS = 5
 _LINE = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] (.*)")
 _LOAD_STEP = re.compile(r"(loading: |successfully loaded '|failed to load ')([^:']+)")
+_LOADING = re.compile(r"loading: (.+):(\d+)$")
+_UNLOADED = re.compile(r"(?:successfully unloaded|failed to load) '(.+?)' version (\d+)")
+_FAILED = re.compile(r"(?:failed to load|Poll failed for model directory) '(.+?)'(?: version (\d+))?:")
 # prctl(PR_SET_PDEATHSIG, SIGTERM), then exec: the server gets SIGTERM when its parent thread ends, however it ends.
 _EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -37,8 +41,10 @@ class Process:
         self._healthy_at = time.monotonic()  # when it last had no dead child
         self._model_died = False
         self.loading: set[str] = set()  # the models of which it is loading a version
+        self._resident: set[tuple[str, int]] = set()
+        self._failed_at: dict[tuple[str, int | None], float] = {}  # None for a configuration that it cannot use
         self.serving = False  # Once it is, a model that fails to load is a warning, since the old version goes on.
-        flags = [*flags, f"--exit-timeout-secs={_GRACE_SECONDS}"]
+        flags = [*flags, f"--exit-timeout-secs={STOP_SECONDS}"]
         flags += [f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"]
         started: Future[subprocess.Popen[str]] = Future()
         command = [sys.executable, "-I", "-S", "-c", _EXEC_WITH_PDEATHSIG, *binary.command, *flags]
@@ -77,14 +83,25 @@ class Process:
         self._tail.append(text)
         if step := _LOAD_STEP.match(text):
             (self.loading.add if step[1].startswith("loading") else self.loading.discard)(step[2])
+        if step := _LOADING.match(text):
+            self._resident |= {(step[1], int(step[2]))}
+        if step := _UNLOADED.match(text):
+            self._resident -= {(step[1], int(step[2]))}
+        if step := _FAILED.match(text):
+            self._failed_at[step[1], int(step[2]) if step[2] else None] = time.monotonic()
         if text.startswith(LOG_PREFIX):
             log.log(logging.INFO if level == "I" else logging.WARNING, "%s", text.removeprefix(LOG_PREFIX))
         elif level == "E" and "CudaDriverHelper" not in text:  # That one only says that there is no GPU.
             self._errors.append(text := text.partition("\n\nAt:")[0])
             if self.serving:
                 log.warning("Triton: %s", text)
-        elif self.serving and text.startswith(("loading: ", "successfully loaded ")):
-            log.info("Triton: %s", text)
+
+    def resident(self, model: str) -> set[int]:
+        """The versions that are loading, are loaded, or still have requests to answer."""
+        return {version for name, version in self._resident.copy() if name == model}
+
+    def failed_to_load(self, model: str, version: int, since: float) -> bool:
+        return any(self._failed_at.get((model, each), -1) >= since for each in (version, None))
 
     def ended(self, within: float = 0) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -110,12 +127,12 @@ class Process:
         reasons = [text for text in self._errors if text.startswith("failed to load '")] or self._errors or self._tail
         return "; ".join(" ".join(text.split()) for text in dict.fromkeys(reasons)) or f"it exited with {status}"
 
-    def stop(self, gracefully: bool) -> None:
-        """SIGTERM and a grace period if `gracefully`, then SIGKILL. A second Ctrl-C skips the wait."""
+    def stop(self, within: float) -> None:
+        """SIGTERM, and after that many seconds SIGKILL. A second Ctrl-C skips the wait."""
         try:
-            if gracefully and not self.ended():
+            if within > 0 and not self.ended():
                 self._child.terminate()
-                self.ended(within=_GRACE_SECONDS + 5)
+                self.ended(within)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)

@@ -1,7 +1,14 @@
 """The tensors of `text_to_image`, and a first request to show."""
 
-from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Deployment
+from collections.abc import Mapping
+from pathlib import Path
+
+from trt_attn.errors import InputError
+from trt_attn.formats import model_config
+from trt_attn.formats.model_config import ModelConfig
+from trt_attn.formats.repository import DEPLOYMENT, MAX_QUEUE, TRANSFORMER, Deployment, PipelineConfig
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.models import PIPELINES
 
 # Text and PNG travel as bytes. A string tensor kills the Python backend of nvidia-pytriton's server under numpy 2.
 _BYTES = TensorSpec(dtype="uint8", shape=["bytes"])
@@ -10,9 +17,42 @@ REQUEST = {
     **{name: TensorSpec(dtype="int32", shape=[1]) for name in ("width", "height", "steps")},
     "guidance": TensorSpec(dtype="fp32", shape=[1]),
     "seed": TensorSpec(dtype="int64", shape=[1]),
+    "negative_prompt": _BYTES,
+    "true_cfg_scale": TensorSpec(dtype="fp32", shape=[1]),
+    "image": _BYTES,  # the files to edit, one after another
+    "image_lengths": TensorSpec(dtype="int64", shape=["images"]),  # in bytes, if there are several
+    "mask": _BYTES,
 }
 LORA = {"lora": _BYTES}  # `NAME[:SCALE],...`, optional, for both models of a bundle with LoRA inputs
-RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"]}
+RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"], "version": REQUEST["seed"]}
+SAME_VERSION = "same_version"  # a parameter of `text_to_image`: call only the `transformer` with its own number
+QUEUE_FULL = "Exceeds maximum queue size"  # in Triton's message
+SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0)  # of the latency metrics
+
+
+def pipeline_of(version: Path) -> PipelineConfig:
+    """For a folder of `text_to_image`."""
+    settings = Deployment.read(version).pipeline
+    if settings is None or settings.class_name not in PIPELINES:
+        raise InputError(
+            f"{version / DEPLOYMENT} is damaged: pipeline.class is not one of {', '.join(PIPELINES)}. Deploy again."
+        )
+    return settings
+
+
+def add_inputs(config: ModelConfig, specs: Mapping[str, TensorSpec]) -> None:
+    for name in (name for name in specs if all(each.name != name for each in config.input)):
+        config.input.add(name=name, optional=name != "prompt", **model_config.tensor(specs[name]))
+
+
+def complete(config: ModelConfig, deployment: Deployment) -> None:
+    """Add what a configuration of `text_to_image` lacks. It may be new, or from an earlier release."""
+    add_inputs(config, REQUEST | (LORA if deployment.loras is not None else {}))
+    for name in (name for name in RESPONSE if all(each.name != name for each in config.output)):
+        config.output.add(name=name, **model_config.tensor(RESPONSE[name]))
+    if not config.HasField("dynamic_batching") or deployment.pipeline is None:  # The second keeps an older model.
+        model_config.bound_queue(config, deployment.settings.max_queue or MAX_QUEUE)
+
 
 _NUMPY = {"bf16": "ml_dtypes.bfloat16", "fp16": "np.float16", "fp32": "np.float32", "bool": "bool"}
 _CLIENT = """\
@@ -22,23 +62,18 @@ arrays = {{
 {arrays}}}
 inputs = [triton.InferInput(name, x.shape, kind(x.dtype)).set_data_from_numpy(x) for name, x in arrays.items()]
 result = triton.InferenceServerClient("{address}").infer("{model}", inputs)
-{last}
+print(result.as_numpy("sample").shape)
 """
 
 
-def example(deployment: Deployment, images: bool, grpc_address: str) -> str:
-    """A Python program that sends one request."""
-    if images:
-        model, last = TEXT_TO_IMAGE, 'result.as_numpy("png").tofile("image.png")'
-        arrays = {"prompt": 'np.frombuffer("a lighthouse at dusk".encode(), np.uint8)', "seed": "np.int64([0])"}
-    else:
-        model, last = TRANSFORMER, 'print(result.as_numpy("sample").shape)'
-        arrays = {}
-        for name, spec in deployment.inputs.items():
-            shape = list(spec.sized(deployment.warm_up))
-            if deployment.batches and len(shape) == 1:  # Triton needs an axis beside the batch.
-                shape.append(1)
-            arrays[name] = f"np.ones({shape}, {_NUMPY[spec.dtype]})"
+def example(deployment: Deployment, grpc_address: str) -> str:
+    """A Python program that sends one request to `transformer`."""
+    arrays = {}
+    for name, spec in deployment.inputs.items():
+        shape = list(spec.sized(deployment.warm_up))
+        if deployment.batches and len(shape) == 1:  # Triton needs an axis beside the batch.
+            shape.append(1)
+        arrays[name] = f"np.ones({shape}, {_NUMPY[spec.dtype]})"
     lines = "".join(f'    "{name}": {value},\n' for name, value in arrays.items())
-    program = _CLIENT.format(arrays=lines, address=grpc_address, model=model, last=last)
+    program = _CLIENT.format(arrays=lines, address=grpc_address, model=TRANSFORMER)
     return program if "ml_dtypes" in lines else program.replace("ml_dtypes, ", "")

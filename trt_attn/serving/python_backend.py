@@ -3,8 +3,10 @@
 Tensors cross by DLPack alone: it carries bf16, and some builds of the backend corrupt numpy 2 arrays silently.
 """
 
+import json
 import locale
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +21,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE, Deployment
+from trt_attn.serving.metrics import ModelMetrics
 from trt_attn.serving.process import LOG_PREFIX
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,23 @@ class _ToServerLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         write = triton.Logger.log_warn if record.levelno >= logging.WARNING else triton.Logger.log_info
         write(LOG_PREFIX + self.format(record))
+
+
+class Stopping(TrtAttnError):
+    """The server is shutting down, or this version is being replaced, so the client may try again."""
+
+
+class Cancelled(TrtAttnError):
+    """The client no longer wants the answer."""
+
+
+Result = Mapping[str, Tensor] | Exception  # a request's outputs, or why it failed
+_FAILURES = {  # The backend defines its error codes only after it has imported the model.
+    InputError: ("invalid", "INVALID_ARG"),
+    Cancelled: ("cancelled", "CANCELLED"),
+    Stopping: ("unavailable", "UNAVAILABLE"),
+    Exception: ("error", "INTERNAL"),
+}
 
 
 class Model:
@@ -46,6 +66,22 @@ class Model:
         self.device = torch.device("cuda", int(arguments["model_instance_device_id"])) if on_gpu else None
         if self.device:
             torch.cuda.set_device(self.device)
+        self.config = json.loads(arguments["model_config"])
+        self._metrics = ModelMetrics(arguments["model_name"], arguments["model_version"])
+        self._warm_ups = len(self.config.get("model_warmup", ()))  # Triton sends them first. They are not counted.
+
+    def run(self, requests: list[Any]) -> list[Result]:
+        raise NotImplementedError
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        start = time.monotonic()
+        answers = [_answer(result) for result in self.run(requests)]
+        if self._warm_ups:
+            self._warm_ups -= 1
+        else:
+            for outcome, _ in answers:
+                self._metrics.record(outcome, time.monotonic() - start)
+        return [response for _, response in answers]
 
     def open_step(self, version: Path) -> Step:
         """The bundle in that version of `transformer`."""
@@ -70,17 +106,21 @@ def inputs_of(request: Any) -> dict[str, Tensor]:
     return {tensor.name(): to_torch(tensor) for tensor in request.inputs()}
 
 
-def response(**outputs: Tensor) -> Any:
-    return triton.InferenceResponse(from_torch(outputs))
+def to_bytes(tensor: Tensor | None) -> bytes:
+    return b"" if tensor is None else tensor.numpy().tobytes()
 
 
-class Stopping(TrtAttnError):
-    """The server is shutting down, so the client may try another."""
+def from_bytes(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
-def error_response(error: Exception) -> Any:
-    if not isinstance(error, TrtAttnError):
-        log.error("A request failed.", exc_info=error)
-    codes: dict[type, Any] = {InputError: triton.TritonError.INVALID_ARG, Stopping: triton.TritonError.UNAVAILABLE}
-    code = codes.get(type(error), triton.TritonError.INTERNAL)
-    return triton.InferenceResponse(error=triton.TritonError(str(error) or type(error).__name__, code))
+def _answer(result: Result) -> tuple[str, Any]:
+    """The outcome, and Triton's response."""
+    if not isinstance(result, Exception):
+        return "success", triton.InferenceResponse(from_torch(result))
+    if not isinstance(result, TrtAttnError):
+        log.error("A request failed.", exc_info=result)
+    outcome, code = next(each for kind, each in _FAILURES.items() if isinstance(result, kind))
+    return outcome, triton.InferenceResponse(
+        error=triton.TritonError(str(result) or type(result).__name__, getattr(triton.TritonError, code))
+    )

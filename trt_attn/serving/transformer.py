@@ -11,6 +11,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.serving import python_backend
 from trt_attn.serving.loras import DeployedLoras, parse_choice
+from trt_attn.serving.python_backend import Result
 
 Feed = dict[str, Tensor]
 
@@ -28,26 +29,26 @@ class TritonPythonModel(python_backend.Model):
     def step(self) -> Step:
         return self.open_step(self.folder)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def run(self, requests: list[Any]) -> list[Result]:
         """There are several requests only where Triton batches them. A bad one is left out of the batch."""
-        responses: dict[int, Any] = {}
+        responses: dict[int, Result] = {}
         batches: dict[object, dict[int, Feed]] = defaultdict(dict)
         choices: dict[int, dict[str, float]] = {}
         for index, request in enumerate(requests):
             try:
                 inputs = python_backend.inputs_of(request)
-                choices[index] = parse_choice(inputs.pop("lora", None), self.loras.names)
+                choices[index] = parse_choice(python_backend.to_bytes(inputs.pop("lora", None)), self.loras.names)
                 feed = self._checked(inputs)
                 shapes = tuple(feed[name].shape[1:] for name in self.deployment.inputs)
                 batches[shapes if self.deployment.batches else index][index] = feed
             except Exception as error:
-                responses[index] = python_backend.error_response(error)
+                responses[index] = error
         for batch in batches.values():
             try:
                 self.loras.apply(self.step, choices[min(batch)])  # With LoRAs, a batch is one request.
-                responses |= zip(batch, map(_response, self._run(list(batch.values()))), strict=True)
+                responses |= zip(batch, map(_result, self._run(list(batch.values()))), strict=True)
             except Exception as error:
-                responses |= {index: python_backend.error_response(error) for index in batch}
+                responses |= dict.fromkeys(batch, error)
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
@@ -67,8 +68,7 @@ def _finite(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or all(end.isfinite() for end in tensor.aminmax())
 
 
-def _response(sample: Tensor) -> Any:
+def _result(sample: Tensor) -> Result:
     if _finite(sample):
-        return python_backend.response(sample=sample)
-    error = RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")
-    return python_backend.error_response(error)
+        return {"sample": sample}
+    return RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")

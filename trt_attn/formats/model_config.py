@@ -1,0 +1,67 @@
+"""A Triton model's config.pbtxt, read and written through Triton's own schema."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from trt_attn.errors import InputError, import_extra
+from trt_attn.formats.schema import TensorSpec
+
+ModelConfig = Any  # tritonclient's class, which is slow to import
+
+
+def new(**fields: Any) -> ModelConfig:
+    return import_extra("tritonclient.grpc.model_config_pb2", "'tritonclient[grpc]'").ModelConfig(**fields)
+
+
+def read(file: Path) -> ModelConfig:
+    try:
+        return text_format.Parse(file.read_bytes(), new())
+    except (OSError, ValueError, text_format.ParseError) as error:
+        raise InputError(
+            f"{file} is missing or damaged ({error}). Correct it, or run trt-attn rollback with --to VERSION."
+        ) from error
+
+
+def as_text(config: ModelConfig) -> str:
+    return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
+
+
+def tensor(spec: TensorSpec, first_axis: int = 0) -> dict[str, Any]:
+    """The fields of an input or an output."""
+    dims = [-1 if isinstance(size, str) else size for size in spec.shape[first_axis:]]
+    data_type = f"TYPE_{spec.dtype.upper()}"
+    if dims:
+        return {"data_type": data_type, "dims": dims}
+    return {"data_type": data_type, "dims": [1], "reshape": {"shape": []}}  # Triton allows no empty `dims`.
+
+
+def copied(config: ModelConfig) -> ModelConfig:
+    (copy := new()).CopyFrom(config)
+    return copy
+
+
+def pinned(config: ModelConfig, versions: Iterable[int]) -> ModelConfig:
+    """A copy that makes Triton load those versions and no other."""
+    (copy := copied(config)).ClearField("version_policy")
+    copy.version_policy.specific.versions.extend(sorted(versions))
+    return copy
+
+
+def keeps_loaded(old: ModelConfig, new: ModelConfig) -> bool:
+    """Whether Triton takes the change without loading each version again."""
+    copies = copied(old), copied(new)
+    for copy in copies:
+        copy.ClearField("version_policy")
+        copy.ClearField("instance_group")
+    return bool(copies[0] == copies[1])
+
+
+def bound_queue(config: ModelConfig, most: int) -> None:
+    """Only the dynamic batcher has a bounded queue. Without a `max_batch_size` it joins no requests."""
+    config.dynamic_batching.default_queue_policy.max_queue_size = most
+    if config.backend == "python":  # On a GPU backend this would also lower the priority of the model's CUDA stream.
+        # The batcher sleeps for 0.5 s if it wakes before the instance that woke it is free. This makes that rarer.
+        config.optimization.priority = config.optimization.PRIORITY_MIN

@@ -1,0 +1,95 @@
+"""The OpenAI images API, in front of Triton. It runs on a thread of the process that called `serve`."""
+
+import asyncio
+import json
+import logging
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+import uvicorn
+
+from trt_attn.formats.repository import TEXT_TO_IMAGE
+from trt_attn.serving.api.metrics import Metrics
+from trt_attn.serving.api.routes import make_app
+from trt_attn.serving.api.service import Service
+from trt_attn.serving.api.triton import Triton
+from trt_attn.serving.rollout import Release
+
+_SEND_SECONDS = 1  # for the last answers to leave
+_KEEP_ALIVE_SECONDS = 75  # longer than a client's or a load balancer's, so that they are the ones to close
+
+
+class Api:
+    def __init__(self, listener: socket.socket, triton: dict[str, str], key: str | None, scratch: Path) -> None:
+        """It is live at once, and ready after the first switch. `triton` has the addresses `grpc` and `metrics`."""
+        self._service = service = Service(Triton(triton["grpc"]), scratch)
+        metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
+        config = uvicorn.Config(
+            make_app(service, metrics, key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SEND_SECONDS,
+        )
+        self._server, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a small answer waits 40 ms.
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="trt-attn API", daemon=True)
+        self._thread.start()
+
+    def _run(self, listener: socket.socket) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._server.serve([listener]))
+
+    def prepare(self, release: Release) -> Callable[[], None]:
+        """Returns the function that switches to it, for when Triton has loaded it."""
+        model = None
+        if TEXT_TO_IMAGE in release.sources:
+            from trt_attn.serving.api.model import ImageModel  # It imports diffusers, which takes seconds.
+
+            model = ImageModel(release)
+
+        def switch() -> None:
+            instances, done = self._service.triton.instances(release.version) if model else 0, Future[None]()
+            self._loop.call_soon_threadsafe(lambda: done.set_result(self._service.serve(model, instances)))
+            done.result(timeout=5)  # The loop may have ended.
+
+        return switch
+
+    def example(self, address: str, key_variable: str | None) -> str | None:
+        """A shell command that saves an image, if it can make one."""
+        if (model := self._service.model) is None:
+            return None
+        if model.needs_image:
+            parts = [
+                "image=@input.png",
+                *(["mask=@mask.png"] if model.needs_mask else []),
+                "prompt=a lighthouse at dusk",
+            ]
+            route, body = "edits", [word for part in parts for word in ("-F", part)]
+        else:
+            prompt = json.dumps({"prompt": "a lighthouse at dusk"})
+            route, body = "generations", ["-H", "Content-Type: application/json", "-d", prompt]
+        url = shlex.quote(f"http://{address}/v1/images/{route}")
+        key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
+        return f"curl -fsS {url}{key} -H 'Accept: image/png' -o image.png {shlex.join(body)}"
+
+    def stop(self, deadline: float) -> None:
+        """Refuse new requests, and finish the others. Those still there at the deadline get 503."""
+        self._service.stopping = True
+        try:
+            while self._service.queue.admitted and time.monotonic() < deadline and self._thread.is_alive():
+                time.sleep(0.02)
+        finally:
+            if self._thread.is_alive():
+                self._loop.call_soon_threadsafe(self._service.out_of_time.set)
+            self._server.should_exit = True
+            self._thread.join(_SEND_SECONDS + 1)
+            self._service.triton.close()

@@ -1,0 +1,85 @@
+"""The served version as the API knows it: enough to refuse a bad request without waiting for Triton."""
+
+from typing import Any
+
+import diffusers
+from torch import nn
+
+from trt_attn.backends.limits import Limits
+from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.repository import BUNDLE, DEPLOYMENT, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
+from trt_attn.lora.inputs import LoraInputs
+from trt_attn.models.base import default_config
+from trt_attn.models.pipelines import load_without_weights
+from trt_attn.serving.api.bodies import Body
+from trt_attn.serving.image_generator import ImageGenerator, with_pixels
+from trt_attn.serving.loras import DeployedLoras, parse_choice
+from trt_attn.serving.protocol import pipeline_of
+from trt_attn.serving.refusals import blaming
+from trt_attn.serving.rollout import Release
+
+
+class ImageModel:
+    def __init__(self, release: Release) -> None:
+        """Loads the tokenizers and the LoRAs. Raises `TrtAttnError` if the version's files are damaged."""
+        images, weights = release.path(TEXT_TO_IMAGE), release.path(TRANSFORMER)
+        deployment, settings = Deployment.read(weights), pipeline_of(images)
+        self.version, self.created = release.version, int((weights / DEPLOYMENT).stat().st_mtime)
+        self.max_queue: int = release.configs[TEXT_TO_IMAGE].dynamic_batching.default_queue_policy.max_queue_size
+
+        transformer: Any = nn.Module()
+        config = default_config(deployment.config["_class_name"]) | deployment.config
+        transformer.config = diffusers.configuration_utils.FrozenDict(config)
+        try:
+            pipe = load_without_weights(getattr(diffusers, settings.class_name), images / PIPELINE, transformer)
+        except Exception as error:  # Those of diffusers and transformers share no base class.
+            raise RequirementError(f"Cannot load {images / PIPELINE}: {' '.join(str(error).split())}") from error
+        limits = Limits.of_deployment(deployment.ranges, deployment.patch)
+        self._generator = ImageGenerator(pipe, limits, settings.max_steps)
+        self.needs_image, self.needs_mask = self._generator.traits.needs_image, "mask_image" in self._generator.keywords
+        self._loras = DeployedLoras(weights, deployment.loras or ())
+        self._lora_inputs = LoraInputs.of(Bundle.open(weights / BUNDLE).manifest) if deployment.loras else None
+
+    def describe(self) -> dict[str, Any]:
+        """As in OpenAI's list of models, and what a client may ask of it."""
+        generator = self._generator
+        return {
+            "id": TEXT_TO_IMAGE,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "trt-attn",
+            "version": self.version,
+            "pipeline": type(generator.pipe).__name__,
+            "generations": not self.needs_image,
+            "edits": generator.traits.editing is not None,
+            "size": generator.limits.options()["size"],
+            "max_steps": generator.max_steps,
+            "loras": list(self._loras.names),
+        }
+
+    def check(self, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The inputs for Triton, less the seed, and the pipeline's arguments. Raises FieldError as Triton would."""
+        fields = body.fields
+        inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale"}, exclude_none=True) | fields.sides()
+        inputs |= {"prompt": _utf8(fields.prompt)}
+        if fields.negative_prompt:  # Forms and user interfaces send an empty one for none.
+            inputs["negative_prompt"] = _utf8(fields.negative_prompt)
+        arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
+        with blaming("loras"):
+            text = _utf8(fields.lora_text())
+            self._loras.check(self._lora_inputs, choice := parse_choice(text, self._loras.names))
+        if choice:
+            inputs["lora"] = text
+        if body.images:
+            inputs |= {"image": b"".join(body.images), "image_lengths": [len(each) for each in body.images]}
+        return inputs | ({} if body.mask is None else {"mask": body.mask}), arguments
+
+    def check_pixels(self, arguments: dict[str, Any]) -> None:
+        """Decodes the images in what `check` gave, which may take a while. Raises FieldError for a damaged one."""
+        with_pixels(arguments)
+
+
+def _utf8(text: str) -> bytes:
+    """Half of a surrogate pair passes here, to be refused with its field's name."""
+    return text.encode(errors="surrogatepass")

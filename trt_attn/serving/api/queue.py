@@ -1,0 +1,54 @@
+"""The API's queue. Requests wait here, not in Triton, so that one can leave at no cost."""
+
+import math
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+
+from trt_attn.serving.api.errors import ApiError
+
+
+class Queue:
+    """Belongs to the event loop. Other threads may read its counts."""
+
+    def __init__(self) -> None:
+        self.admitted = self.running = 0
+        self._most_waiting = 0
+        self._instances = anyio.CapacityLimiter(1)
+        self._usual_seconds = 0.0
+
+    def resize(self, most_waiting: int, instances: int) -> None:
+        """With `most_waiting` 0 there is no bound, as in Triton."""
+        self._most_waiting, self._instances.total_tokens = most_waiting, instances
+
+    def full(self) -> ApiError:
+        until_a_place_is_free = max(1, math.ceil(self._usual_seconds / self._instances.total_tokens))
+        message = (
+            f"The queue is full, at {self._most_waiting} requests. Try again, or deploy with a higher --max-queue."
+        )
+        return ApiError(429, "queue_full", message, retry_after=until_a_place_is_free)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if self._most_waiting and self.admitted >= self._most_waiting + self._instances.total_tokens:
+            raise self.full()
+        self.admitted += 1
+        try:
+            yield
+        finally:
+            self.admitted -= 1
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """First come, first served."""
+        async with self._instances:
+            self.running += 1
+            start = time.monotonic()
+            try:
+                yield
+            finally:
+                self.running -= 1
+            seconds = time.monotonic() - start
+            self._usual_seconds = (3 * (self._usual_seconds or seconds) + seconds) / 4

@@ -1,0 +1,74 @@
+"""The API's routes. docs/api.md describes them."""
+
+import hmac
+import time
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from trt_attn.serving.api.answers import FILES_ROUTE
+from trt_attn.serving.api.errors import ApiError
+from trt_attn.serving.api.metrics import EDITS, GENERATIONS, Metrics
+from trt_attn.serving.api.service import Service
+
+
+def make_app(service: Service, metrics: Metrics, key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    async def check_key(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())):
+            raise ApiError(401, "invalid_api_key", "The API key is wrong or missing. Send Authorization: Bearer KEY.")
+
+    async def images(request: Request, route: str) -> Response:
+        start, outcome = time.monotonic(), "success"
+        try:
+            await check_key(request)
+            response = await service.answer(request, is_edit=route == EDITS)
+        except Exception as error:
+            refusal = ApiError.of(error)
+            response, outcome = refusal.response(), refusal.outcome
+        metrics.record(route, outcome, time.monotonic() - start)
+        return response
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(HTTPException)
+    async def refuse(_: Request, error: Exception) -> Response:
+        return ApiError.of(error).response()
+
+    @app.post("/v1/images/generations")
+    async def generate(request: Request) -> Response:
+        return await images(request, GENERATIONS)
+
+    @app.post("/v1/images/edits")
+    async def edit(request: Request) -> Response:
+        return await images(request, EDITS)
+
+    @app.get(FILES_ROUTE + "/{name}")
+    def file(name: str) -> Response:
+        return service.files.response(name)
+
+    @app.get("/v1/models", dependencies=[Depends(check_key)])
+    async def models() -> dict[str, Any]:
+        service.check_ready()
+        return {"object": "list", "data": [service.model.describe()] if service.model else []}
+
+    @app.get("/v1/models/{name}", dependencies=[Depends(check_key)])
+    async def model(name: str) -> dict[str, Any]:
+        return service.model_named(name).describe()
+
+    @app.get("/health/live")
+    async def live() -> dict[str, str]:
+        return {"status": "live"}
+
+    @app.get("/health/ready")
+    async def ready() -> dict[str, str]:
+        service.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics", dependencies=[Depends(check_key)])
+    def scrape() -> Response:
+        return Response(metrics.text(), media_type="text/plain; version=0.0.4")
+
+    return app

@@ -1,0 +1,26 @@
+"""True counts for Triton's metrics port. Its own count every answer of a Python model as a success."""
+
+import triton_python_backend_utils as triton
+
+from trt_attn.serving.protocol import SECONDS_BUCKETS
+
+OUTCOMES = ("success", "invalid", "cancelled", "unavailable", "error")
+
+
+class ModelMetrics:
+    def __init__(self, model: str, version: str) -> None:
+        kinds, labels = triton.MetricFamily, {"model": model, "version": version}
+        # A family must outlive its metrics.
+        self._families = requests, seconds = (
+            triton.MetricFamily(
+                "trt_attn_model_requests_total", "Requests that a model ran, by outcome", kinds.COUNTER
+            ),
+            triton.MetricFamily("trt_attn_model_seconds", "Running time of successful requests", kinds.HISTOGRAM),
+        )
+        self._requests = {outcome: requests.Metric(labels=labels | {"outcome": outcome}) for outcome in OUTCOMES}
+        self._seconds = seconds.Metric(labels=labels, buckets=list(SECONDS_BUCKETS))
+
+    def record(self, outcome: str, seconds: float) -> None:
+        self._requests[outcome].increment(1)
+        if outcome == "success":
+            self._seconds.observe(seconds)

@@ -1,0 +1,149 @@
+"""Follows `deploy` and `rollback` under a running server, so that every image is wholly the version that it names.
+
+Left alone, Triton swaps each model as soon as it has loaded, and `text_to_image` would call another version's weights.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from trt_attn import staging
+from trt_attn.errors import RequirementError, TrtAttnError
+from trt_attn.formats import model_config, repository
+from trt_attn.formats.model_config import ModelConfig
+from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment
+from trt_attn.serving import network, protocol
+from trt_attn.serving.mirror import Mirror
+from trt_attn.serving.process import Process
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS, _WAIT_SECONDS = 0.5, 0.05
+
+
+@dataclass(frozen=True)
+class Release:
+    """What a repository says to serve. Both models get its number, even if `text_to_image` is from an older folder."""
+
+    folder: Path
+    version: int
+    sources: dict[str, int]  # the version folder of each model
+    configs: dict[str, ModelConfig]
+    chosen_at: int  # so that a version which failed to load is tried again if `rollback` names it again
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        with staging.locked(folder):  # A deploy or a rollback holds it between its renames.
+            version = repository.served_version(folder) or repository.stored_versions(folder)[-1]
+            sources = repository.model_versions(folder, version)
+            configs = {model: repository.config_for(folder, model, number) for model, number in sources.items()}
+            if TEXT_TO_IMAGE in configs:
+                protocol.complete(configs[TEXT_TO_IMAGE], Deployment.read(folder / TRANSFORMER / str(version)))
+                configs[TEXT_TO_IMAGE].parameters[protocol.SAME_VERSION].string_value = "true"
+            return cls(folder, version, sources, configs, (folder / TRANSFORMER / CONFIG).stat().st_mtime_ns)
+
+    def path(self, model: str) -> Path:
+        return self.folder / model / str(self.sources[model])
+
+    def show(self, mirror: Mirror, model: str) -> None:
+        if model in self.sources:
+            mirror.show(model, {self.version: self.sources[model]}, self.configs[model])
+        else:
+            mirror.hide(model)
+
+
+class _Stopped(Exception):
+    pass
+
+
+# Gets the API ready for a release, which may take seconds. Returns the function that switches it over.
+Prepare = Callable[[Release], Callable[[], None]]
+
+
+class Rollout:
+    def __init__(self, release: Release, mirror: Mirror, process: Process, address: str, prepare: Prepare) -> None:
+        """Triton serves `release` now, and its HTTP port is at `address`."""
+        self._release, self._mirror, self._process = release, mirror, process
+        self._address, self._prepare = address, prepare
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="trt-attn rollout", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def finish_images(self, deadline: float) -> None:
+        """After `stop`. Once Triton has had SIGTERM, it refuses the steps of the images under way."""
+        self._mirror.hide(TEXT_TO_IMAGE)
+        while time.monotonic() < deadline and self._process.resident(TEXT_TO_IMAGE):
+            if self._process.ended(within=_WAIT_SECONDS):
+                return
+
+    def _follow(self) -> None:
+        tried, reported = self._release, ""
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                self._mirror.link_others()
+                if (wanted := Release.read(self._release.folder)) != tried:
+                    tried, reported = wanted, ""
+                    self._change_to(wanted)
+            except _Stopped:
+                return
+            except Exception as error:  # Whatever is wrong with the new version, the old one goes on.
+                log.debug("The repository could not be followed.", exc_info=error)
+                if str(error) != reported:
+                    cause = reported = str(error)
+                    cause = cause if isinstance(error, TrtAttnError) else f"{type(error).__name__}: {cause}"
+                    log.warning("Still serving version %d: %s", self._release.version, cause)
+
+    def _change_to(self, new: Release) -> None:
+        old = self._release
+        if (new.version, new.sources, new.configs) == (old.version, old.sources, old.configs):
+            return
+        log.info("Loading version %d.", new.version)
+        switch_api = self._prepare(new)
+        try:
+            # Other settings would make Triton load the old weights again. Images then wait for the new ones instead.
+            if model_config.keeps_loaded(old.configs[TRANSFORMER], new.configs[TRANSFORMER]):
+                both = {each.version: each.version for each in (old, new)}
+                self._mirror.show(TRANSFORMER, both, old.configs[TRANSFORMER])
+                self._wait_for_load(new, TRANSFORMER)
+            self._replace(new, TEXT_TO_IMAGE, switch_api)
+            self._replace(new, TRANSFORMER)
+        except RequirementError:
+            old.show(self._mirror, TRANSFORMER)
+            self._replace(old, TEXT_TO_IMAGE, self._prepare(old))
+            self._replace(old, TRANSFORMER)
+            raise
+        self._release = new
+        log.info("Serving version %d.", new.version)
+
+    def _replace(self, release: Release, model: str, when_loaded: Callable[[], None] = lambda: None) -> None:
+        """Returns once its other versions have answered their last requests."""
+        release.show(self._mirror, model)
+        kept = {release.version} if model in release.sources else set()
+        if kept:
+            self._wait_for_load(release, model)
+        when_loaded()
+        while self._process.resident(model) - kept:
+            self._pause()
+        self._mirror.prune(model, release.version)
+
+    def _wait_for_load(self, release: Release, model: str) -> None:
+        since = time.monotonic()
+        while not network.is_ready(self._address, f"/v2/models/{model}/versions/{release.version}/ready"):
+            if self._process.failed_to_load(model, release.version, since):
+                raise RequirementError(
+                    f"{model} of version {release.version} did not load. Deploy again, or run trt-attn rollback, "
+                    "since a restart would load it too."
+                )
+            self._pause()
+
+    def _pause(self) -> None:
+        if self._stopping.wait(_WAIT_SECONDS):
+            raise _Stopped

@@ -1,0 +1,75 @@
+"""The images that a client sends to be edited. Their limits are checked on the headers, before any pixel is decoded."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from trt_attn.serving.refusals import FieldError
+from trt_attn.sizes import Size
+
+MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 50 * 2**20, 50_000_000, 16  # for all of a request's
+_MAX_ASPECT = 8
+_FORMATS = ("PNG", "JPEG", "WEBP")
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+
+
+class Upload:
+    def __init__(self, field: str, content: bytes) -> None:
+        """Reads the header. Raises FieldError, as do the methods, if the file is not an image or is damaged."""
+        self.field, self.content = field, content
+        with self._opened() as image:
+            (exif := Image.Exif()).load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG.
+            self._orientation = exif.get(ExifTags.Base.Orientation, 1)
+            self.size = Size(*(image.size[::-1] if self._orientation in _SIDEWAYS else image.size))  # as it is shown
+            self.has_alpha: bool = image.has_transparency_data
+
+    def colours(self) -> Image.Image:
+        """In RGB, over white. Dropping the alpha would show whatever the transparent pixels hold."""
+        image = self._rgba()
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+    def transparent_part(self) -> Image.Image:
+        """As diffusers takes a mask: white where it is to paint."""
+        mask = ImageOps.invert(self._rgba().getchannel("A"))
+        if np.asarray(mask).max() < 128:
+            raise FieldError("mask", f"{self.field} has no transparent part. Make the part to repaint transparent.")
+        return mask
+
+    def _rgba(self) -> Image.Image:
+        with self._opened() as stored:
+            image = stored if self._orientation == 1 else ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # `convert` would clip 16-bit grey.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert("RGBA")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        try:
+            with Image.open(io.BytesIO(self.content), formats=_FORMATS) as image:
+                yield image
+        except Image.UnidentifiedImageError as error:
+            raise FieldError(self.field, f"{self.field} is not a PNG, JPEG or WebP file. Send one of those.") from error
+        except Image.DecompressionBombError as error:
+            raise FieldError(self.field, f"{self.field} has over {MAX_PIXELS:,} pixels. Scale it down.") from error
+        except Exception as error:  # Pillow's readers share no base class.
+            raise FieldError(self.field, f"{self.field} is damaged ({error}). Save it again.") from error
+
+
+def open_uploads(images: Sequence[bytes], mask: bytes | None, shortest_side: int) -> tuple[list[Upload], Upload | None]:
+    if (total := sum(map(len, [*images, mask or b""]))) > MAX_BYTES:
+        raise FieldError("image", f"The images have {total:,} bytes; the limit is {MAX_BYTES:,}.")
+    opened, opened_mask = [Upload("image", each) for each in images], None if mask is None else Upload("mask", mask)
+    if (pixels := sum(each.size.width * each.size.height for each in opened)) > MAX_PIXELS:
+        raise FieldError("image", f"The images have {pixels:,} pixels; scale them down to {MAX_PIXELS:,} in all.")
+    for size in (each.size for each in opened):
+        if min(size) < shortest_side or max(size) > _MAX_ASPECT * min(size):
+            raise FieldError(
+                "image",
+                f"image is {size}; use sides of {shortest_side} or more, in a ratio of at most {_MAX_ASPECT} to 1.",
+            )
+    if opened_mask and opened_mask.size != opened[0].size:
+        raise FieldError("mask", f"mask is {opened_mask.size}, but image is {opened[0].size}. Give both one size.")
+    return opened, opened_mask
