@@ -5,10 +5,11 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from tests.cases import attention, rope
 from trt_attn.ops import FlashAttention
-from trt_attn.ops.accuracy import FP32_ERROR, TIMES_PYTORCH, relative_error
+from trt_attn.ops.accuracy import TIMES_PYTORCH, relative_error
 from trt_attn.ops.backward import FlashAttentionBackward
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.torch_ops import call
+from trt_attn.plugins import pytorch  # noqa: F401 (it attaches the kernels)
 
 ATTENTION_GRADIENT_CASES = [
     attention(dim=128, queries=130, keys=131, skewed=True),
@@ -107,7 +108,7 @@ def errors(case, found, device="cpu"):
     ]
 
 
-def assert_gradients_correct(case, found, device="cpu", floor=FP32_ERROR):
+def assert_gradients_correct(case, found, device="cpu", floor=0):
     for ours, theirs, rounding in errors(case, found, device):
         limit = 1.1 * rounding if case.op.precision == "fp32" else TIMES_PYTORCH * theirs
         assert ours <= max(limit, floor)

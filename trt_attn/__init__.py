@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trt_attn.engine import build
     from trt_attn.exporter import export
     from trt_attn.formats.captures import capture
+    from trt_attn.parallel import fuse, unfuse
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
     from trt_attn.serving import serve
@@ -38,6 +39,7 @@ __all__ = [
     "doctor",
     "export",
     "flash_attention",
+    "fuse",
     "fused_qk_norm_rope",
     "kernels",
     "load",
@@ -45,6 +47,7 @@ __all__ = [
     "plugins",
     "rollback",
     "serve",
+    "unfuse",
 ]
 
 _HOMES = {
@@ -58,11 +61,13 @@ _HOMES = {
     "doctor": "tools.doctor",
     "export": "exporter",
     "flash_attention": "plugins.pytorch",
+    "fuse": "parallel",
     "fused_qk_norm_rope": "plugins.pytorch",
     "kernels": "tools.kernels",
     "load": "runtime",
     "rollback": "deployment.versions",
     "serve": "serving",
+    "unfuse": "parallel",
 }
 
 

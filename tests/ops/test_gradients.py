@@ -7,13 +7,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases import assert_correct, attention, case_id, rope
 from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients, incoming
 from tests.parallel.test_ring import PeakBytes
 from trt_attn import TrtAttnError, flash_attention, fused_qk_norm_rope
+from trt_attn.ops.accuracy import FP32_ERROR
 from trt_attn.ops.torch_ops import call, operator
+from trt_attn.tools.bench import training
 
 DTYPES = st.sampled_from(["bf16", "fp16", "fp32"])
 LONG = [
@@ -29,7 +32,7 @@ LONG = [
 @pytest.mark.parametrize("case", [*GRADIENT_CASES, *LONG, attention("fp16", dim=7), rope(dim=6)], ids=case_id)
 def test_the_error_is_within_twice_pytorchs(case, build, monkeypatch):
     monkeypatch.setenv("TRT_ATTN_CPU_KERNELS", build)
-    assert_gradients_correct(case, gradients(case), floor=0)
+    assert_gradients_correct(case, gradients(case))
 
 
 @given(
@@ -47,7 +50,7 @@ def test_any_attention_shape(dtype, queries, keys, group, dim, causal, kind, bro
     mask = kind and (kind.replace("additive", dtype), shape)
     sizes = {"queries": queries, "keys": keys, "heads": 2 * group, "kv_heads": 2, "dim": dim}
     case = attention(dtype, batch=2, causal=causal, mask=mask, **sizes)
-    assert_gradients_correct(case, gradients(case))
+    assert_gradients_correct(case, gradients(case), floor=FP32_ERROR)
 
 
 @given(
@@ -61,12 +64,12 @@ def test_any_attention_shape(dtype, queries, keys, group, dim, causal, kind, bro
 )
 def test_any_rope_shape(dtype, tokens, text, pairs, extra, style, norm):
     case = rope(dtype, tokens=tokens, text=text, heads=4, kv_heads=2, dim=2 * pairs, extra=extra, rope=style, norm=norm)
-    assert_gradients_correct(case, gradients(case))
+    assert_gradients_correct(case, gradients(case), floor=FP32_ERROR)
 
 
 @pytest.mark.parametrize("case", [attention(queries=0), attention(keys=0), attention(batch=0)], ids=case_id)
 def test_attention_over_nothing_has_zero_gradients(case):
-    assert not any(x.any() for x in gradients(case))
+    assert not any(x.any() for x in gradients(case), floor=FP32_ERROR)
 
 
 def test_a_stream_with_no_tokens_has_zero_gradients():
@@ -190,6 +193,20 @@ def test_what_has_no_gradient_is_refused_by_name_and_only_in_the_backward_pass(c
     assert_correct(case.op, case.inputs(), [x.detach() for x in outputs])
     with pytest.raises(TrtAttnError, match=re.escape(message)):
         outputs[0].sum().backward()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_benchmark_times_the_same_gradients_and_restores_pytorchs_switch(deterministic):
+    torch.manual_seed(0)
+    ours = training.ours(9, torch.float32, "cpu")
+    torch.manual_seed(0)
+    theirs = training.pytorchs(9, torch.float32, "cpu", SDPBackend.FLASH_ATTENTION, deterministic)
+    theirs._d_out, seen = ours._d_out.transpose(1, 2), []
+    theirs.inputs[0].requires_grad_().register_hook(lambda _: seen.append(torch.are_deterministic_algorithms_enabled()))
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close([x.transpose(1, 2) for x in theirs.backward()], list(ours.both_passes()))
+    assert (seen, torch.are_deterministic_algorithms_enabled()) == ([deterministic] * 2, False)
 
 
 def test_a_second_derivative_is_refused():

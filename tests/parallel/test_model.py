@@ -209,8 +209,8 @@ def bad_call(group, how):
     fuse(model, group, deterministic=odd and how == "option")
     if how == "forward":
         return model.forward(**inputs)
-    if how == "backward":
-        return model(**inputs | {"hidden_states": inputs["hidden_states"].requires_grad_()}).sample.sum().backward()
+    inputs["hidden_states"].requires_grad_(odd and how == "input gradient")
+    model.proj_out.requires_grad_(odd and how == "weight gradient")
     if how == "cache":
         from diffusers import FirstBlockCacheConfig
 
@@ -258,7 +258,8 @@ def bad_call(group, how):
         ("mask", "mask has shape [2, 7], expected one that broadcasts"),
         ("cache", "FirstBlockCache would skip different blocks on each rank"),
         ("forward", "The sequence was not split"),
-        ("backward", "no gradient"),
+        ("input gradient", "disagree on the inputs that require one"),
+        ("weight gradient", "disagree on the weights that require a gradient (0 on rank 0; 2 on rank 1)"),
     ],
 )
 def test_every_rank_refuses(ranks, how, message):
@@ -293,7 +294,7 @@ def test_what_cannot_be_fused_is_refused_and_left_alone():
         with pytest.raises(TrtAttnError, match=message):
             fuse(model, **options)
         assert model.attn_processors == before
-    with pytest.raises(TrtAttnError, match="fuse got a Linear, expected a FluxTransformer2DModel"):
+    with pytest.raises(TrtAttnError, match="fuse got a Linear, expected one of .*FluxTransformer2DModel"):
         fuse(plain.proj_out)
 
 

@@ -1,11 +1,12 @@
-"""diffusers attention processors that run the fused ops in PyTorch.
+"""diffusers attention processors that run the fused ops. `fuse` installs them, and the exporter traces them.
 
-Unlike the exporter's, they call each projection as a module and count heads by the width that it returns. So LoRAs,
-quantised layers and tensor parallelism all keep working.
+In PyTorch they call each projection as a module, and count heads by the width that it returns. So LoRAs, quantised
+layers and tensor parallelism all keep working.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,16 @@ from trt_attn.errors import InputError
 from trt_attn.ops.flash_attention import flash_attention
 from trt_attn.ops.qk_norm_rope import fused_qk_norm_rope
 
-RING = "trt_attn_ring"  # the key in `joint_attention_kwargs` under which a call's ring reaches the processors
-
 Rotary = tuple[Tensor, Tensor]  # cos and sin
+
+TEXT_BESIDE_CLIP = 512  # Wan takes the last so many keys for the text's, and those before for CLIP's.
+_JOINED = {"qkv": "to_qkv", "txt_qkv": "to_added_qkv"}  # the layers that `fuse_qkv_projections` adds
+
+
+class AcrossRanks(Protocol):
+    """Attention over the tokens of all ranks. `table` is one of the call's rotary tables, and tells calls apart."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, masked: bool, table: Tensor) -> Tensor: ...
 
 
 def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
@@ -28,81 +36,182 @@ def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
 
 @dataclass(eq=False)
 class FusedProcessor:
-    """With `across_ranks`, attention is computed by the ring that comes with each call."""
+    """With `for_export`, projections are one product, and the rotary tables are the graph's: a column for each pair."""
+
+    NORM: ClassVar[str] = "per_head"
 
     precision: str | None = None
     deterministic: bool | int = False
-    across_ranks: bool = False
+    for_export: bool = False
+    across_ranks: AcrossRanks | None = None
+
+    @property
+    def promises(self) -> dict[str, Any]:
+        return {"precision": self.precision, "deterministic": self.deterministic}
+
+    def project(self, attn: Any, x: Tensor, name: str = "qkv") -> Tensor:
+        names = projections(attn)[name]
+        if len(names) > 1 and getattr(attn, "fused_projections", False):
+            names = (_JOINED[name],)
+        layers = [getattr(attn, each) for each in names]
+        if len(layers) == 1:
+            return layers[0](x)
+        if not self.for_export:
+            return torch.cat([layer(x) for layer in layers], -1)
+        bias = None if layers[0].bias is None else torch.cat([each.bias for each in layers])
+        return nn.functional.linear(x, torch.cat([each.weight for each in layers]), bias)  # The bundle joins them once.
+
+    def tables(self, rotary: Rotary) -> Rotary:
+        """From diffusers', which repeat each column."""
+        cos, sin = (table.flatten(0, -2)[:, ::2].float() for table in rotary)
+        return cos, sin
 
     def attend(
-        self, attn: Any, qkv: Tensor, width: int, txt_qkv: Tensor | None, mask: Tensor | None, rotary: Rotary, ring: Any
+        self, attn: Any, qkv: Tensor, txt_qkv: Tensor | None, mask: Any, rotary: Rotary, width: int | None = None
     ) -> Tensor:
-        """`width` is that of Q, K and V together."""
-        if self.across_ranks and ring is None:
-            raise InputError(
-                "The sequence was not split over the ranks; call transformer(...), not its forward method."
-            )
+        """`width` is that of Q, K and V together, if `qkv` has more columns."""
         if rotary is None:
             raise InputError("image_rotary_emb is None, but QK-norm and RoPE are one op; pass the model's tables.")
-        cos, sin = (table[:, ::2].float() for table in rotary)  # diffusers repeats each column.
-        inputs = [qkv, _weight(attn.norm_q), _weight(attn.norm_k), cos, sin]
+        inputs = [
+            qkv,
+            _weight(attn.norm_q),
+            _weight(attn.norm_k),
+            *(rotary if self.for_export else self.tables(rotary)),
+        ]
         if txt_qkv is not None:
             inputs += [txt_qkv, _weight(attn.norm_added_q), _weight(attn.norm_added_k)]
-        heads, rest = divmod(width, 3 * attn.head_dim)
-        if rest:
+        width, head_dim = width or qkv.shape[2], attn.inner_dim // attn.heads
+        if width % (3 * head_dim):
             raise InputError(
-                f"This rank has {width / 3:g} channels of Q, expected whole heads of {attn.head_dim}; "
+                f"This rank has {width / 3:g} channels of Q, expected whole heads of {head_dim}; "
                 f"use a tensor-parallel degree that divides the {attn.heads} heads."
             )
-        promises: dict[str, Any] = {"precision": self.precision, "deterministic": self.deterministic}
-        q, k, v = fused_qk_norm_rope(*inputs, num_heads=heads, head_dim=attn.head_dim, eps=attn.norm_q.eps, **promises)
-        if self.across_ranks:
-            return ring.attend(q, k, v).flatten(2)
-        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **promises).flatten(2)
+        sizes = {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
+        q, k, v = fused_qk_norm_rope(*inputs, **sizes, eps=attn.norm_q.eps, norm=self.NORM, **self.promises)
+        if self.across_ranks is not None:
+            return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
+        return self.attention(q, k, v, mask).flatten(2)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
+        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.promises)
+
+    def cross(self, attn: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention with no RoPE and no mask, over keys that every rank has. Each tensor has its heads side by side."""
+        q, k, v = (each.unflatten(2, (attn.heads, -1)) for each in (query, key, value))
+        return flash_attention(q, k, v, **self.promises).flatten(2)
+
+    def project_out(self, attn: Any, out: Tensor) -> Tensor:
+        """A graph needs no dropout, nor the contiguous input that some quantised layers do."""
+        return attn.to_out[0](out) if self.for_export else attn.to_out[1](attn.to_out[0](out.contiguous()))
+
+    def project_streams(self, attn: Any, out: Tensor, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+        text_out, image_out = out.split([text.shape[1], image.shape[1]], 1)
+        return self.project_out(attn, image_out), attn.to_add_out(
+            text_out if self.for_export else text_out.contiguous()
+        )
 
 
 class FusedAttnProcessor(FusedProcessor):
-    """For FLUX.1's blocks, and FLUX.2's double ones."""
+    """For the blocks of FLUX.1 and Chroma, and FLUX.2's double ones."""
 
-    def __call__(
-        self,
-        attn: Any,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor | None,
-        attention_mask: Tensor | None,
-        image_rotary_emb: Rotary,
-        trt_attn_ring: Any = None,
-    ) -> Any:
-        image, text = hidden_states, encoder_hidden_states
-        qkv = _project(attn, image, "qkv", "to_qkv")
-        txt = None if text is None else _project(attn, text, "txt_qkv", "to_added_qkv")
-        out = self.attend(attn, qkv, qkv.shape[2], txt, attention_mask, image_rotary_emb, trt_attn_ring)
+    def __call__(self, attn: Any, image: Tensor, text: Tensor | None, mask: Any, rotary: Rotary) -> Any:
         if text is None:
-            return out
-        text_out, image_out = (x.contiguous() for x in out.split([text.shape[1], image.shape[1]], 1))
-        return attn.to_out[1](attn.to_out[0](image_out)), attn.to_add_out(text_out)
+            return self.attend(attn, self.project(attn, image), None, mask, rotary)
+        out = self.attend(attn, self.project(attn, image), self.project(attn, text, "txt_qkv"), mask, rotary)
+        return self.project_streams(attn, out, image, text)
 
 
 class FusedParallelSelfAttnProcessor(FusedProcessor):
     """For FLUX.2's single blocks, whose one projection gives Q, K, V and then the MLP's input."""
 
+    def __call__(self, attn: Any, x: Tensor, mask: Tensor | None, rotary: Rotary) -> Tensor:
+        packed, whole = self.project(attn, x), 3 * attn.inner_dim
+        width = packed.shape[2] * whole // (whole + attn.mlp_hidden_dim * attn.mlp_mult_factor)
+        mlp = attn.mlp_act_fn(packed[..., width:])
+        return attn.to_out(torch.cat([self.attend(attn, packed, None, mask, rotary, width), mlp], -1))
+
+
+class FusedSelfAttnProcessor(FusedProcessor):
+    """For FLUX.3's blocks."""
+
+    def __call__(self, attn: Any, x: Tensor, mask: Tensor | None, rotary: Rotary) -> Tensor:
+        return self.project_out(attn, self.attend(attn, self.project(attn, x), None, mask, rotary))
+
+
+class FusedQwenProcessor(FusedProcessor):
+    """For Qwen-Image's blocks, which pass a mask of the text alone."""
+
+    def tables(self, rotary: Rotary) -> Rotary:
+        return from_rotations(rotary)
+
     def __call__(
         self,
         attn: Any,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None,
+        image: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_mask: Tensor | None,
+        attention_mask: None,
         image_rotary_emb: Rotary,
-        trt_attn_ring: Any = None,
-    ) -> Tensor:
-        packed, whole = attn.to_qkv_mlp_proj(hidden_states), 3 * attn.inner_dim
-        width = packed.shape[2] * whole // (whole + attn.mlp_hidden_dim * attn.mlp_mult_factor)
-        out = self.attend(attn, packed, width, None, attention_mask, image_rotary_emb, trt_attn_ring)
-        return attn.to_out(torch.cat([out, attn.mlp_act_fn(packed[..., width:])], -1))
+    ) -> tuple[Tensor, Tensor]:
+        if attention_mask is not None:
+            raise InputError("Qwen-Image takes no attention_mask; pass encoder_hidden_states_mask.")
+        text, mask = encoder_hidden_states, encoder_hidden_states_mask
+        if mask is not None:
+            mask = torch.cat([mask, image.new_ones(image.shape[:2], dtype=torch.bool)], 1)[:, None, None]
+        out = self.attend(attn, self.project(attn, image), self.project(attn, text, "txt_qkv"), mask, image_rotary_emb)
+        return self.project_streams(attn, out, image, text)
+
+
+class FusedWanProcessor(FusedProcessor):
+    """For Wan's self-attention, and its cross-attention, where the text and CLIP's embeddings each have a softmax."""
+
+    NORM = "across_heads"
+
+    def __call__(self, attn: Any, x: Tensor, context: Tensor | None, mask: None, rotary: Rotary) -> Tensor:
+        if context is None:
+            return self.project_out(attn, self.attend(attn, self.project(attn, x), None, mask, rotary))
+        query, (text, *clip) = attn.norm_q(attn.to_q(x)), self.split_context(attn, context)
+        of_clip = []
+        for each in clip:
+            key, value = _keys_and_values(attn, each, "add_k_proj", "add_v_proj", "to_added_kv")
+            of_clip.append(self.cross(attn, query, attn.norm_added_k(key), value))
+        key, value = _keys_and_values(attn, text, "to_k", "to_v", "to_kv")
+        return self.project_out(attn, sum(of_clip, self.cross(attn, query, attn.norm_k(key), value)))
+
+    def split_context(self, attn: Any, context: Any) -> Sequence[Tensor]:
+        """The text, and then any of CLIP's embeddings."""
+        if attn.add_k_proj is None:
+            return [context]
+        return context[:, -TEXT_BESIDE_CLIP:], context[:, :-TEXT_BESIDE_CLIP]
+
+
+# What stands in for each of diffusers' default processors. Any other does more than ours.
+FUSED_PROCESSORS: dict[str, type[FusedProcessor]] = {
+    "FluxAttnProcessor": FusedAttnProcessor,
+    "Flux2AttnProcessor": FusedAttnProcessor,
+    "Flux2ParallelSelfAttnProcessor": FusedParallelSelfAttnProcessor,
+    "Flux3AttnProcessor": FusedSelfAttnProcessor,
+    "QwenDoubleStreamAttnProcessor2_0": FusedQwenProcessor,
+    "WanAttnProcessor": FusedWanProcessor,
+}
+
+
+def from_rotations(rotations: tuple[Tensor, Tensor]) -> Rotary:
+    """Qwen-Image has a complex number for each pair of channels, with the image's before the text's."""
+    joint = torch.cat(rotations[::-1])
+    return joint.real, joint.imag
 
 
 def broadcastable(mask: Tensor | None, batch: int, keys: int) -> Tensor | None:
     """diffusers reads a `[B, S]` mask as one over the keys."""
-    return mask[:, None, None] if isinstance(mask, Tensor) and mask.shape == (batch, keys) else mask
+    is_key_mask = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == (batch, keys)
+    return mask[:, None, None] if mask is not None and is_key_mask else mask
+
+
+def _keys_and_values(attn: Any, x: Tensor, key: str, value: str, joined: str) -> Sequence[Tensor]:
+    if attn.fused_projections:
+        return getattr(attn, joined)(x).chunk(2, -1)
+    return getattr(attn, key)(x), getattr(attn, value)(x)
 
 
 def _weight(norm: Any) -> Tensor:
@@ -113,9 +222,3 @@ def _weight(norm: Any) -> Tensor:
 
     with align_module_device(norm):
         return norm.weight
-
-
-def _project(attn: Any, x: Tensor, packed: str, joined: str) -> Tensor:
-    if attn.fused_projections:
-        return getattr(attn, joined)(x)
-    return torch.cat([getattr(attn, name)(x) for name in projections(attn)[packed]], -1)

@@ -12,31 +12,39 @@ from trt_attn.models import FAMILIES, Family
 from trt_attn.models.attention import FusedProcessor
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import RESIDUALS
+from trt_attn.models.flux3 import REFERENCE
+from trt_attn.parallel.gradients import trainable
+from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import CallInfo, Peers, summary
+from trt_attn.parallel.ring import needs_gradient
 
-OPTIONS = "joint_attention_kwargs"
+_ATTENTIONS = ("attn", "attn1", "attn2")  # of a block
 # These hooks decide from a rank's own tokens whether to skip blocks, so the ranks would diverge.
 _ADAPTIVE_CACHES = {"fbc_leader_block_hook": "FirstBlockCache", "sea_cache_leader_block": "SeaCache"}
 # Each rank may have computed these itself, on another kind of GPU, so they are compared within a relative error.
 # Rounding stays far below it, and another prompt or seed gives about 1.
-_COMPUTED, _MOST_DIFFERENCE = (IMAGE, TEXT, "pooled_projections", *(f"{name}[0]" for name in RESIDUALS)), 0.1
+_COMPUTED: tuple[str, ...] = (IMAGE, TEXT, "pooled_projections", "encoder_hidden_states_image", REFERENCE)
+_COMPUTED += tuple(f"{name}[0]" for name in RESIDUALS)
+_MOST_DIFFERENCE = 0.1
 _MOST_COMPARED = 2**23  # elements of one tensor
 
 
-def fusable_family(model: object, call: str = "fuse") -> type[Family]:
-    """The family of the model's class or of a base class. Raises InputError unless it has fused processors."""
-    fusable = {name: family for name, family in FAMILIES.items() if family.processors}
+def family_of(model: object, call: str = "fuse") -> type[Family]:
+    """The family of the model's class or of a base class. Raises InputError if there is none."""
     for kind in type(model).__mro__:
-        if kind.__name__ in fusable:
-            return fusable[kind.__name__]
+        if kind.__name__ in FAMILIES:
+            return FAMILIES[kind.__name__]
     raise InputError(
-        f"{call} got a {type(model).__name__}, expected a {' or '.join(fusable)}. "
+        f"{call} got a {type(model).__name__}, expected one of {', '.join(FAMILIES)}. "
         "For a pipeline, pass pipe.transformer; for a compiled model, the one that was given to torch.compile."
     )
 
 
 def attention_modules(model: Any) -> dict[str, Any]:
-    return {f"{path}.attn": block.attn for path, block in fusable_family(model).blocks(model).items()}
+    blocks = family_of(model).blocks(model).items()
+    return {
+        f"{path}.{name}": getattr(block, name) for path, block in blocks for name in _ATTENTIONS if hasattr(block, name)
+    }
 
 
 def refuse_other_splitting(model: Any) -> None:
@@ -54,11 +62,11 @@ def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> 
         if not isinstance(attn.processor, FusedProcessor):
             raise InputError(
                 f"{path} now uses {type(attn.processor).__name__}, not the fused ops. "
-                "Call trt_attn.parallel.fuse again, or unfuse to run without them."
+                "Call trt_attn.fuse again, or unfuse to run without them."
             )
     if (mode := arguments.get("kv_cache_mode")) is not None:
         raise InputError(f"kv_cache_mode is {mode!r}, but the fused ops keep no K/V cache; call unfuse first.")
-    if not isinstance(mask := (arguments.get(OPTIONS) or {}).get("attention_mask"), Tensor | None):
+    if not isinstance(mask := _with_options(arguments).get("attention_mask"), Tensor | None):
         raise InputError(f"attention_mask is a {type(mask).__name__}; pass a torch.Tensor.")
 
 
@@ -83,14 +91,15 @@ def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: 
 
 def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     check_call(model, (), given)
-    for name in (IMAGE, TEXT, "img_ids", "txt_ids", "timestep"):
+    for name in LAYOUTS[family_of(model)].required:
         if not isinstance(given.get(name), Tensor):
             raise InputError(f"{name} is a {type(given.get(name)).__name__}; pass a torch.Tensor.")
     peers.check_device(device := given[IMAGE].device)
     tensors = _tensors(given)
-    if (mask := tensors.get("attention_mask")) is not None and mask.device != device:
-        raise InputError(f"attention_mask is on {mask.device} and {IMAGE} on {device}; move them to one device.")
-    block_lists = [getattr(model, name) for name in fusable_family(model).block_lists]
+    for name, x in tensors.items():
+        if name.endswith("_mask") and x.device != device:
+            raise InputError(f"{name} is on {x.device} and {IMAGE} on {device}; move them to one device.")
+    block_lists = [model.get_submodule(name) for name in family_of(model).block_lists]
     blocks = [each[0] for each in block_lists if each]
     for hook in (hook for block in blocks for hook in getattr(getattr(block, "_diffusers_hook", None), "hooks", ())):
         if hook in _ADAPTIVE_CACHES:
@@ -104,22 +113,29 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
                 "Give fuse the mesh's other dimension, mesh.get_group(name), or no group."
             )
 
-    arguments = {**given, **(given.get(OPTIONS) or {})}
+    arguments = _with_options(given)
     info: dict[str, Any] = {name: summary(x) for name, x in tensors.items()}
     info |= {name: x for name, x in arguments.items() if isinstance(x, int | float | str) and name != "return_dict"}
     cache = getattr(model, "_cache_config", None)
     return info | {
         "the model's dtype": str(model.dtype),
         "the model's blocks": [len(each) for each in block_lists],
-        "the model's width": model.inner_dim,
+        "the model's width": model.proj_out.in_features,
+        "img_shapes": str(given.get("img_shapes")),
         "the LoRAs": _active_loras(model),
         "the cache": cache and [type(cache).__name__, *(x for x in vars(cache).values() if isinstance(x, int | float))],
         "autocast": torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type)),
+        "the weights that require a gradient": len(trainable(model)),
+        "the inputs that require one": [name for name, x in tensors.items() if needs_gradient([x])],
     }
 
 
+def _with_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**given, **(given.get("joint_attention_kwargs") or {}), **(given.get("attention_kwargs") or {})}
+
+
 def _tensors(given: Mapping[str, Any]) -> dict[str, Tensor]:
-    arguments = {**given, **(given.get(OPTIONS) or {})}
+    arguments = _with_options(given)
     arguments |= {f"{name}[{index}]": x for name in RESIDUALS for index, x in enumerate(given.get(name) or ())}
     return {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
 

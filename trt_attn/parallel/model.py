@@ -2,15 +2,16 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trt_attn.errors import InputError
-from trt_attn.models.attention import FusedProcessor
+from trt_attn.models.attention import FUSED_PROCESSORS, FusedProcessor
 from trt_attn.ops import FlashAttention
-from trt_attn.parallel.checks import attention_modules, check_call, fusable_family, refuse_other_splitting
+from trt_attn.parallel.checks import attention_modules, check_call, family_of, refuse_other_splitting
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.schedule import check_head_ranks
 from trt_attn.parallel.sharding import Sharding
@@ -23,7 +24,7 @@ Model = TypeVar("Model", bound=nn.Module)
 @dataclass
 class _Undo:
     processors: dict[str, Any]
-    hooks: list[RemovableHandle]
+    hooks: RemovableHandle | Sharding
 
 
 def fuse(
@@ -34,48 +35,45 @@ def fuse(
     precision: str | None = None,
     deterministic: bool | int = False,
 ) -> Model:
-    """Make a diffusers FLUX.1 or FLUX.2 transformer run the fused ops, in place, and return it.
+    """Make a diffusers transformer of any family run the fused ops, in place, and return it.
 
     Without a `group` it runs on one device. With one, such as `torch.distributed.group.WORLD`, every rank passes the
-    same whole inputs, computes a slice of the tokens, and gets the whole output. A second call replaces the first.
+    same whole inputs, computes a slice of the tokens, and gets the whole output, and in training the whole gradients.
+    `precision` and `deterministic` are the ops'. A second call replaces the first.
+
+    Raises `TrtAttnError`, and changes nothing, for another kind of model or a custom attention processor.
     """
-    replacements = fusable_family(transformer).processors
+    modules = attention_modules(transformer)
     op = FlashAttention(precision=precision, deterministic=deterministic)
     peers = None if group is None else Peers(group)
     if peers is None and head_ranks != 1:
         raise InputError(f"head_ranks is {head_ranks!r}, but there is no group; pass one, or leave head_ranks out.")
     check_head_ranks(head_ranks, peers.size if peers else 1)
     refuse_other_splitting(transformer)
-    modules = attention_modules(transformer)
     for path, attn in modules.items():
-        if not isinstance(attn.processor, FusedProcessor) and type(attn.processor).__name__ not in replacements:
+        if not isinstance(attn.processor, FusedProcessor) and type(attn.processor).__name__ not in FUSED_PROCESSORS:
             raise InputError(
                 f"{path} uses {type(attn.processor).__name__}, which the fused ops cannot stand in for. "
                 "Restore the default processor first; for an IP-Adapter, with pipe.unload_ip_adapter()."
             )
 
     unfuse(transformer)
-    undo = _Undo({path: attn.processor for path, attn in modules.items()}, [])
+    originals = {path: attn.processor for path, attn in modules.items()}
+    sharding = None if peers is None else Sharding(transformer, peers, int(head_ranks), op)
     for path, attn in modules.items():
-        kind = replacements[type(undo.processors[path]).__name__]
-        attn.set_processor(kind(precision, deterministic, across_ranks=peers is not None))
-    if peers is None:
-        undo.hooks.append(transformer.register_forward_pre_hook(check_call, with_kwargs=True))
-    else:
-        sharding = Sharding(peers, int(head_ranks), op)
-        undo.hooks.append(transformer.register_forward_pre_hook(sharding.split_inputs, with_kwargs=True))
-        undo.hooks.append(transformer.register_forward_hook(sharding.gather_output, with_kwargs=True, prepend=True))
-    vars(transformer)["_trt_attn_undo"] = undo
+        kind = FUSED_PROCESSORS[type(originals[path]).__name__]
+        attn.set_processor(kind(precision, deterministic, across_ranks=sharding and partial(sharding.attend, path)))
+    hooks = sharding or transformer.register_forward_pre_hook(check_call, with_kwargs=True)
+    vars(transformer)["_trt_attn_undo"] = _Undo(originals, hooks)
     log.info("Fused %d attention modules, on %s.", len(modules), f"{peers.size} ranks" if peers else "one device")
     return transformer
 
 
 def unfuse(transformer: Model) -> Model:
     """Undo `fuse`, if it was called, and return the transformer."""
-    fusable_family(transformer, "unfuse")
+    family_of(transformer, "unfuse")
     if undo := vars(transformer).pop("_trt_attn_undo", None):
-        for hook in undo.hooks:
-            hook.remove()
+        undo.hooks.remove()
         for path, attn in attention_modules(transformer).items():
             if isinstance(attn.processor, FusedProcessor):
                 attn.set_processor(undo.processors[path])

@@ -125,6 +125,14 @@ class Peers:
                 dist.broadcast(_bytes(first), group=self.group, group_src=0)
         return first
 
+    def mean(self, x: Tensor) -> Tensor:
+        """Of the ranks' tensors, which have one shape. It is summed in fp32."""
+        total = x.to(torch.promote_types(x.dtype, torch.float32), copy=True, memory_format=torch.contiguous_format)
+        if self.size > 1 and x.numel():
+            with _reporting_loss():
+                dist.all_reduce(total, group=self.group)
+        return total.div_(self.size).to(x.dtype)
+
     def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Sequence[int]]]) -> Transfer:
         """Start sending tensors to ranks, and receiving ones of those shapes, in the dtype of the first sent.
 

@@ -5,74 +5,136 @@ a warning, and need a token for every rank; and nothing in them checks that the 
 """
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
-from trt_attn.models.attention import RING, broadcastable
-from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.models.flux1 import RESIDUALS
+from trt_attn.errors import InputError
+from trt_attn.models.base import IMAGE
 from trt_attn.ops import FlashAttention
-from trt_attn.ops.autograd import WithoutGradient
-from trt_attn.parallel.checks import OPTIONS, agree_on_call
+from trt_attn.parallel.checks import agree_on_call, family_of
+from trt_attn.parallel.gradients import WholeGradients
+from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.ring import Ring, check_mask
 from trt_attn.parallel.schedule import even_shards, schedule_for
 from trt_attn.parallel.split import Split
 
-# Each argument that has tokens, along its last dimension but one, and the stream that they belong to.
-_STREAMS = {IMAGE: IMAGE, TEXT: TEXT, "img_ids": IMAGE, "txt_ids": TEXT}
-
 
 @dataclass(frozen=True)
-class _ModelRing(Ring):
-    image: Split
+class _Call:
+    lengths: dict[str, int]  # of each stream
+    mask: Tensor | None  # in the ring's order
 
 
-@dataclass(eq=False)
 class Sharding:
-    peers: Peers
-    head_ranks: int
-    op: FlashAttention
+    """It hooks itself into the model, until `remove`."""
+
+    def __init__(self, model: Any, peers: Peers, head_ranks: int, op: FlashAttention) -> None:
+        family = family_of(model)
+        self.peers, self.head_ranks, self.op, self.layout = peers, head_ranks, op, LAYOUTS[family]
+        self._gradients = WholeGradients(peers)
+        self._running: _Call | None = None
+        # Gradient checkpointing runs a block again after its call, with the same rotary tables.
+        self._by_table: Any = WeakIdKeyDictionary()
+        self._head_hook: RemovableHandle | None = None
+        self._hooked_head: object = None
+        self._hooks = [
+            model.register_forward_pre_hook(self._start_call, with_kwargs=True),
+            model.register_forward_hook(self._end_call, prepend=True, always_call=True),
+        ]
+        for index, block in enumerate(family.blocks(model).values()):
+            if inputs := {**self.layout.block_inputs, **({} if index else self.layout.first_block_inputs)}:
+                hook = partial(self._split_block_inputs, inputs)
+                self._hooks.append(block.register_forward_pre_hook(hook, with_kwargs=True))
+        for path, dim in self.layout.table_outputs.items():
+            self._hooks.append(model.get_submodule(path).register_forward_hook(partial(self._split_tables, dim)))
+
+    def remove(self) -> None:
+        for hook in filter(None, (*self._hooks, self._head_hook)):
+            hook.remove()
+        self._gradients.remove()
 
     @torch.compiler.disable
-    def split_inputs(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The ranks agree here, so that no attention layer makes the host wait."""
-        given = dict(zip(list(inspect.signature(type(model).forward).parameters)[1:], args, strict=False)) | kwargs
-        agree_on_call(self.peers, model, given, {"head_ranks": self.head_ranks, **self.op.attributes()})
-
-        (batch, image_tokens, _), text_tokens = given[IMAGE].shape, given[TEXT].shape[1]
-        splits = {name: Split(given[name].shape[1], group=self.peers.group) for name in (IMAGE, TEXT)}
-        own = {name: splits[stream].take(given[name], -2) for name, stream in _STREAMS.items()}
-        for name in RESIDUALS:
-            if given.get(name) is not None:
-                own[name] = [splits[IMAGE].take(x, -2) for x in given[name]]  # type: ignore[assignment]
-
-        # A rank holds some text and then some image, and the ring sees the tokens in that order.
-        texts, images = (even_shards(tokens, self.peers.size) for tokens in (text_tokens, image_tokens))
-        options, tokens = dict(given.get(OPTIONS) or {}), text_tokens + image_tokens
-        if (mask := broadcastable(options.pop("attention_mask", None), batch, tokens)) is not None:
-            check_mask(mask, batch, tokens, tokens, None)
-            mask = _in_ring_order(mask, texts, images)
-        lengths = tuple((len(text) + len(image),) for text, image in zip(texts, images, strict=True))
+    def attend(self, path: str, q: Tensor, k: Tensor, v: Tensor, masked: bool, table: Tensor) -> Tensor:
+        """For the attention module at `path`."""
+        if not (call := self._running or self._by_table.get(table)):
+            raise InputError(
+                "The sequence was not split over the ranks; call transformer(...), not its forward method."
+            )
+        self._by_table[table] = call
+        shards = [even_shards(call.lengths[name], self.peers.size) for name in self.layout.streams(path, call.lengths)]
+        lengths = tuple((sum(map(len, own)),) for own in zip(*shards, strict=True))
         schedule = schedule_for(self.peers.rank, self.head_ranks, lengths, lengths, "contiguous", False)
-        options[RING] = _ModelRing(self.peers, schedule, self.op, mask, splits[IMAGE])
-        return (), given | own | {OPTIONS: options}
+        return Ring(self.peers, schedule, self.op, call.mask if masked else None).attend(q, k, v)
 
     @torch.compiler.disable
-    def gather_output(self, _: Any, __: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        gather = partial(kwargs[OPTIONS][RING].image.gather, dim=1)
-        sample = WithoutGradient.apply("A model that is fused over a group has no gradient.", gather, output[0])
-        return (sample,) if isinstance(output, tuple) else type(output)(sample=sample)
+    def _start_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The ranks agree here, so that no attention layer makes the host wait."""
+        given = _by_name(model, args, kwargs)
+        agree_on_call(self.peers, model, given, {"head_ranks": self.head_ranks, **self.op.attributes()})
+        lengths = self.layout.lengths(model, given)
+        if (mask := self.layout.mask(given, tokens := sum(lengths.values()))) is not None:
+            check_mask(mask, len(given[IMAGE]), tokens, tokens, None)
+            mask = _in_ring_order(mask, [even_shards(each, self.peers.size) for each in lengths.values()])
+        if self.layout.head and (head := model.get_submodule(self.layout.head)) is not self._hooked_head:
+            if self._head_hook:  # A LoRA has wrapped the layer, or been unloaded.
+                self._head_hook.remove()
+            self._hooked_head, self._head_hook = head, head.register_forward_hook(self._gather_head)
+        self._gradients.watch(model)
+        self._running = _Call(lengths, mask)
+        whole = {name: self._gradients.of_input(x) for name, x in given.items()}
+        return (), self._split(self.layout.model_inputs, whole) | self.layout.changed(given)
+
+    @torch.compiler.disable
+    def _end_call(self, _: Any, __: Any, output: Any) -> Any:
+        """`output` is None if the call failed."""
+        try:
+            if output is None or self.layout.head:
+                return output
+            sample = self._gather_head(None, None, output[0])
+            return (sample,) if isinstance(output, tuple) else replace(output, sample=sample)
+        finally:
+            self._running = None
+
+    @torch.compiler.disable
+    def _gather_head(self, _: Any, __: Any, own: Tensor) -> Tensor:
+        if not self._running:  # The layer was called by itself.
+            return own
+        return Split(self._running.lengths[IMAGE], group=self.peers.group).gather(self._gradients.of_output(own), 1)
+
+    @torch.compiler.disable
+    def _split_block_inputs(self, dims: Mapping[str, int], block: Any, args: Any, kwargs: Any) -> Any:
+        return (), self._split(dims, _by_name(block, args, kwargs))
+
+    @torch.compiler.disable
+    def _split_tables(self, dim: int, _: Any, __: Any, tables: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(self._own(table, dim) for table in tables)
+
+    def _split(self, dims: Mapping[str, int], given: dict[str, Any]) -> dict[str, Any]:
+        return given | {name: self._own(given[name], dim) for name, dim in dims.items() if given.get(name) is not None}
+
+    def _own(self, x: Any, dim: int) -> Any:
+        if not isinstance(x, Tensor):
+            return [self._own(each, dim) for each in x]
+        return Split(x.shape[dim], group=self.peers.group).take(x, dim) if dim < x.ndim else x
 
 
-def _in_ring_order(mask: Tensor, texts: Sequence[range], images: Sequence[range]) -> Tensor:
+def _by_name(module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(list(inspect.signature(type(module).forward).parameters)[1:], args, strict=False)) | kwargs
+
+
+def _in_ring_order(mask: Tensor, streams: Sequence[Sequence[range]]) -> Tensor:
+    """A rank holds its slice of each stream in turn, and the ring sees the tokens in that order."""
+    ranks = len(streams[0])
     for dim in range(max(0, mask.ndim - 2), mask.ndim):
         if mask.shape[dim] > 1:
-            pieces = mask.split([len(cut) for cut in (*texts, *images)], dim)
-            mask = torch.cat([piece for rank in range(len(texts)) for piece in pieces[rank :: len(texts)]], dim)
+            pieces = mask.split([len(cut) for shards in streams for cut in shards], dim)
+            mask = torch.cat([piece for rank in range(ranks) for piece in pieces[rank::ranks]], dim)
     return mask

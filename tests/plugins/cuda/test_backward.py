@@ -20,7 +20,7 @@ from tests.plugins.cuda.stand_ins import InterpretedCuPy, pretend_gpu
 from tests.plugins.cuda.test_kernels import ARCHS, sparse
 from tests.ptx import Profile
 from trt_attn import TrtAttnError
-from trt_attn.ops import torch_ops
+from trt_attn.ops import TORCH_OPS, torch_ops
 from trt_attn.ops.backward import BACKWARD_OPS, AttentionDelta, QKNormRopeBackward
 from trt_attn.ops.contract import Spec
 from trt_attn.plugins import pytorch
@@ -32,9 +32,10 @@ from trt_attn.plugins.cuda.variant import Target
 class BackwardOnCuda(TorchDispatchMode):
     """Gives the backward operators the kernel that CUDA tensors get. `launched` has each one's op and variant."""
 
-    def __init__(self, monkeypatch, arch):
+    def __init__(self, monkeypatch, arch, kinds=BACKWARD_OPS):
         super().__init__()
         pretend_gpu(monkeypatch, arch)
+        self.kinds = kinds
         self.cupy, self.launched, run_variant = InterpretedCuPy(monkeypatch), [], pytorch.run_variant
 
         def run(variant, inputs, outputs):
@@ -53,7 +54,7 @@ class BackwardOnCuda(TorchDispatchMode):
         pytorch._run_on_cuda(op, inputs, outputs)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        for kind in BACKWARD_OPS:
+        for kind in self.kinds:
             if function is torch_ops.operator(kind).default:
                 return torch_ops._run(kind, self.kernel, *args, **kwargs)
         return function(*args, **kwargs or {})
@@ -71,6 +72,16 @@ def test_the_error_is_within_twice_pytorchs(arch, case, monkeypatch):
     with BackwardOnCuda(monkeypatch, arch) as mode:
         found = gradients(case)
     assert ("wgmma" in mode.launched[-1][1].name) == (arch == "sm_90a")
+    assert_gradients_correct(case, found)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
+def test_after_the_cuda_forward_pass_when_few_keys_take_all_the_weight(arch, monkeypatch):
+    """That pass rounds P, which reaches the gradients through `delta`."""
+    case = attention(queries=40, keys=150, scale=1.0, skewed=True)
+    with BackwardOnCuda(monkeypatch, arch, TORCH_OPS) as mode:
+        found = gradients(case)
+    assert len(mode.launched) == 3
     assert_gradients_correct(case, found)
 
 

@@ -8,6 +8,7 @@ from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, n
 from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients
 from trt_attn import flash_attention
 from trt_attn.ops import FlashAttention
+from trt_attn.ops.accuracy import FP32_ERROR
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
@@ -103,7 +104,7 @@ def test_onnxruntime_on_cuda(case, tmp_path):
 
 @pytest.mark.parametrize("case", GRADIENT_CASES, ids=case_id)
 def test_gradients(case):
-    assert_gradients_correct(case, gradients(case, "cuda"), "cuda")
+    assert_gradients_correct(case, gradients(case, "cuda"), "cuda", floor=FP32_ERROR)
 
 
 def test_gradients_at_flux_shape():
