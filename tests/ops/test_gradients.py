@@ -69,7 +69,7 @@ def test_any_rope_shape(dtype, tokens, text, pairs, extra, style, norm):
 
 @pytest.mark.parametrize("case", [attention(queries=0), attention(keys=0), attention(batch=0)], ids=case_id)
 def test_attention_over_nothing_has_zero_gradients(case):
-    assert not any(x.any() for x in gradients(case), floor=FP32_ERROR)
+    assert not any(x.any() for x in gradients(case))
 
 
 def test_a_stream_with_no_tokens_has_zero_gradients():
