@@ -20,7 +20,11 @@ from trt_attn.formats.bundle import EXAMPLE, Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
+from trt_attn.serving import protocol
+from trt_attn.formats import repository
+from tests.serving import client
+import onnx_ir as ir
 from trt_attn.plugins.cuda import device
 
 
@@ -217,12 +221,54 @@ def test_on_tensorrt_a_size_outside_the_range_gets_the_command(folder, monkeypat
         loaded(**awkward_inputs(3, 17))
 
 
+def test_it_is_served_with_every_output(shared, tmp_path):
+    call, given = Bundle.open(shared).manifest.source.call, awkward_inputs(4, 11)
+    arrays = {name: x.numpy() for name, x in call.feed((), given).items()}
+    folder = trt_attn.deploy(shared, tmp_path / "repository", backend="python")
+    with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
+        with pytest.raises(Exception, match="has queries = [34], but .* has [34]"):
+            client.infer(server, "grpc", "transformer", arrays | {"x": arrays["x"][:, :, :3]})
+        outputs, _ = client.infer(server, "http", "transformer", arrays)
+        program = protocol.example(repository.latest(folder), server.grpc)
+        exec(program, printed := {})
+    torch.testing.assert_close({name: torch.tensor(x) for name, x in outputs.items()}, call.outputs(Awkward()(**given)))
+    assert {x.shape for x in printed["arrays"].values()} == {(1, 2, 6, 32), (1, 2, 9, 32), (6,)}
+
+
+def test_its_engine_is_deployed_with_its_tensors(folder, tmp_path, monkeypatch):
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+    trt_attn.build(folder, range=["queries=2..8", "tokens=4..16"], attention="plugin", launcher="aot")
+    for option in ("size", "pipeline"):
+        with pytest.raises(TrtAttnError, match=f"--{option} is for a diffusion transformer"):
+            trt_attn.deploy(folder, tmp_path / "repository", backend="python", **{option: "64"})
+    written = trt_attn.deploy(folder, tmp_path / "repository")
+    config = repository.config_for(written, "transformer", 1)
+    assert (config.backend, repository.latest(written).ranges) == ("tensorrt", {"queries": (2, 8), "tokens": (4, 16)})
+    assert [list(each.dims) for each in config.output] == [[1, 2, -1, 32], [1, 2, -1], [1, 2]]
+
+
+def test_for_the_onnxruntime_backend_only_bf16_tensors_become_fp32(tmp_path):
+    class Pair(nn.Module):
+        def forward(self, x, order):
+            return x.argmax(-1), x[order] * 2
+
+    inputs = randn(3, 8).bfloat16(), torch.tensor([2, 0])
+    bundle = trt_attn.export(Pair(), inputs, tmp_path / "bundle", portable=True)
+    written = trt_attn.deploy(bundle, tmp_path / "repository", backend="onnxruntime")
+    graph, deployment = ir.load(written / "transformer/1/model.onnx").graph, repository.latest(written)
+    for values, specs in ((graph.inputs, deployment.inputs), (graph.outputs, deployment.outputs)):
+        assert {value.name: TensorSpec.of(spec_of(value)) for value in values} == specs
+        assert sorted(spec.dtype for spec in specs.values()) == ["fp32", "int64"]
+    scalar = trt_attn.export(nn.MSELoss(), (randn(3), randn(3) + 1), tmp_path / "scalar")
+    with pytest.raises(TrtAttnError, match=r"is fp32 \[\], which cannot be served"):
+        trt_attn.deploy(scalar, tmp_path / "refused")
+
+
 SPECS = {"x": TensorSpec(dtype="fp32", shape=["batch", "2*rows", "text_tokens", "image_tokens", "tokens"])}
 
 
 @given(st.dictionaries(st.sampled_from(["batch", "2*rows"]), st.lists(st.integers(1, 10**6), min_size=2, max_size=2)))
 def test_printed_ranges_give_the_same_bounds(ends):
-
     ranges = {name: tuple(sorted(each)) for name, each in ends.items()}
     rules = shlex.split(Limits(ranges, 1, "", "", in_pixels=False).flags())[1::2]
     assert {name: each[::2] for name, each in named_bounds(SPECS, rules, ()).items()} == ranges

@@ -116,6 +116,8 @@ def _as_flags(settings: Mapping[str, Any]) -> str:
 def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_files.PipelineFiles | None:
     """The pipeline that was named, or else the one around the bundle's source, if it can make images."""
     if bundle.manifest.source.family is None:
+        if named is not None:
+            raise InputError(f"--pipeline is for a diffusion transformer, and {bundle.path} is not one. Leave it out.")
         return None
     try:
         if (family := bundle.manifest.family()).makes_video:
@@ -131,7 +133,7 @@ def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_file
 def _check_compatible(previous: Deployment | None, deployment: Deployment, folder: Path) -> None:
     """All versions of a model share one config.pbtxt and the same clients, so their tensors must agree."""
     images = None if deployment.pipeline else _served_images(folder)
-    if (fewest := deployment.ranges["batch"][0]) > 1 and (deployment.pipeline or images):
+    if (deployment.pipeline or images) and deployment.output and (fewest := deployment.ranges["batch"][0]) > 1:
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
     kept = Deployment.read(folder / TEXT_TO_IMAGE / str(images)) if images else None
     if kept and kept.settings.cache_threshold:
@@ -148,6 +150,7 @@ def _check_compatible(previous: Deployment | None, deployment: Deployment, folde
         return
     old, new = (
         {"the backend": each.backend, **each.inputs, "the output": each.output, "dynamic batching": each.batches}
+        | {f"the output {name}": spec for name, spec in each.module_outputs.items()}
         for each in (previous, deployment)
     )
     for name in (name for name in old | new if old.get(name) != new.get(name)):
@@ -163,7 +166,9 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
     log.info(
         "Wrote version %d to %s: %s.", version, folder, f"{models}, and {TEXT_TO_IMAGE}" if plan.pipeline else models
     )
-    if deployment.backend == "python" or plan.pipeline:
+    if deployment.module_outputs:
+        log.info("It takes %s, and gives %s.", ", ".join(deployment.inputs), ", ".join(deployment.outputs))
+    elif deployment.backend == "python" or plan.pipeline:
         limits = plan.limits.options() | (
             {"steps": f"1..{deployment.pipeline.max_steps}"} if deployment.pipeline else {}
         )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from trt_attn.backends.signature import OUTPUT
 from trt_attn.deployment.contents import OP_LIBRARY
 from trt_attn.deployment.plan import Plan
 from trt_attn.formats import model_config
@@ -20,14 +19,16 @@ def transformer(plan: Plan, version: int) -> str:
     for name, spec in deployment.inputs.items():
         config.input.add(name=name, **model_config.tensor(spec, first_axis))
     protocol.add_inputs(config, protocol.LORA if deployment.loras is not None else {})
-    config.output.add(name=OUTPUT, **model_config.tensor(deployment.output, first_axis))
+    for name, spec in deployment.outputs.items():
+        config.output.add(name=name, **model_config.tensor(spec, first_axis))
     if deployment.batches:  # Triton joins only requests of equal shapes, and here only those that are already waiting.
         config.max_batch_size = deployment.ranges["batch"][1]
         config.dynamic_batching.SetInParent()
     if most := deployment.settings.max_queue:  # Not by default, since a bounded queue can delay a step.
         model_config.bound_queue(config, most)
 
-    if not deployment.settings.cache_threshold:  # With one, it loads its weights only if it is called.
+    # With a cache, it loads its weights only if it is called. For a module, zeros may not be valid inputs.
+    if not (deployment.settings.cache_threshold or deployment.module_outputs):
         warm_up = config.model_warmup.add(name="zeros", batch_size=1)
         for name, spec in deployment.inputs.items():
             zeros = warm_up.inputs[name]

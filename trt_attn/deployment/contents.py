@@ -43,7 +43,8 @@ def write(plan: Plan, scratch: Path) -> None:
     for model in (TRANSFORMER, TEXT_TO_IMAGE) if plan.pipeline else (TRANSFORMER,):
         (scratch / model).mkdir(exist_ok=True)
         if model == TEXT_TO_IMAGE or plan.deployment.backend == "python":
-            (scratch / model / "model.py").write_text(_MODEL_PY.format(model))
+            source_file = "module" if plan.deployment.module_outputs else model
+            (scratch / model / "model.py").write_text(_MODEL_PY.format(source_file))
             # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.
             (scratch / model / "__pycache__").touch()
     if plan.deployment.backend == "onnxruntime":
@@ -109,6 +110,7 @@ def _use_fp32_io(graph: ir.Graph) -> None:
             value.replace_all_uses_with(bf16)
             cast = ir.node("Cast", [fp32], {"to": value.dtype}, outputs=[bf16], name=f"{fp32.name}/cast")
             graph.insert_before(graph[0], cast)
-    fp32 = renamed(value := graph.outputs[0])
-    graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[fp32], name=f"{fp32.name}/cast"))
-    graph.outputs[0] = fp32
+    for index, value in enumerate(list(graph.outputs)):
+        if value.dtype == ir.DataType.BFLOAT16:
+            graph.outputs[index] = fp32 = renamed(value)
+            graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[fp32], name=f"{fp32.name}/cast"))

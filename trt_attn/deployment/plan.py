@@ -13,6 +13,7 @@ from trt_attn.backends.profile import bounds_for, default_ranges
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.backend import engine_limits
+from trt_attn.deployment.interface import Interface
 from trt_attn.deployment.loras import Loras
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
@@ -27,7 +28,6 @@ from trt_attn.plugins.cuda.variant import Target
 log = logging.getLogger(__name__)
 
 _MAX_STEPS, _MAX_INSTANCES = 100, 64
-_WARM_UP = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,6 @@ def make_plan(
     instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(each).arch for each in settings.arch or ()))
     model, options = bundle.load_model(), bundle.manifest.options
-    signature = Signature.of(bundle, model.graph)
 
     loras = Loras.read(bundle, settings.lora or {}, pipeline)
     needs_python = settings.runtime or cuda_graph or settings.cache_threshold or loras.inputs
@@ -76,29 +75,28 @@ def make_plan(
         _check_can_cache(bundle, model, backend, engine, pipeline is not None)
     _refuse_unused(asked, backend, pipeline is not None, options.portable)
 
-    limits = _limits(bundle, signature, engine, settings, pipeline)
-    preferred = {name: bounds[1] for name, bounds in engine.config.bounds.items()} if engine else _WARM_UP
-    warm_up = {name: min(max(low, preferred.get(name, low)), high) for name, (low, high) in limits.ranges.items()}
-    if "tokens" in signature.dynamic:
-        warm_up["tokens"] = warm_up["text_tokens"] + warm_up["image_tokens"]
-    fewest, most = limits.ranges["batch"]
-
-    specs = signature.inputs | {OUTPUT: signature.output}
+    interface = (
+        Interface.of_transformer(bundle, model.graph, engine, settings, pipeline)
+        if bundle.manifest.source.family
+        else Interface.of_module(bundle, model.graph, engine, settings)
+    )
     # Released versions of Triton's ONNX Runtime backend reject bf16.
+    specs = interface.inputs | interface.outputs
     sent_as_fp32 = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
     wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in sent_as_fp32}
     deployment = Deployment(
         backend=backend,
-        inputs={name: wire[name] for name in signature.inputs},
-        output=wire[OUTPUT],
+        inputs={name: wire[name] for name in interface.inputs},
+        output=wire[OUTPUT] if bundle.manifest.source.family else None,
+        module_outputs={} if bundle.manifest.source.family else {name: wire[name] for name in interface.outputs},
         # A matrix product's bits may depend on the batch around a sample, which `deterministic` rules out.
         # Two requests may want different LoRAs.
-        batches=signature.batches and fewest == 1 < most and not (options.deterministic or loras.inputs),
+        batches=interface.batches and not (options.deterministic or loras.inputs),
         dtype=options.dtype,
         config=bundle.manifest.source.config,
         patch=bundle.manifest.patch,
-        ranges=limits.ranges,
-        warm_up=warm_up,
+        ranges=interface.limits.ranges,
+        warm_up=interface.warm_up,
         runtime=runtime,
         cuda_graph=cuda_graph,
         tensorrt=engine.config.version if engine else None,
@@ -117,7 +115,7 @@ def make_plan(
         settings=Settings(**settings.given()),
         loras=list(loras.served) if loras.inputs else None,
     )
-    return Plan(bundle, model, deployment, limits, engine, pipeline, instances, archs, loras)
+    return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras)
 
 
 def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) -> None:
@@ -181,26 +179,3 @@ def _choose_backend(
     if obstacle and backend is None:
         log.warning("Using Triton's Python backend, not its TensorRT backend: %s.", obstacle[0])
     return backend or ("python" if obstacle else "tensorrt"), engine
-
-
-def _limits(
-    bundle: Bundle, signature: Signature, engine: Engine | None, settings: Settings, pipeline: PipelineFiles | None
-) -> Limits:
-    """What was asked; otherwise what the engine covers; otherwise anything up to `build`'s defaults."""
-    patch, ranges = bundle.manifest.patch, settings.ranges
-    largest = str(default_ranges(bundle).size).rpartition("..")[2]
-    size = f"{patch}..{largest}" if settings.size is None else settings.size
-    text_tokens, editing = settings.text_tokens, PIPELINES[pipeline.class_name].editing if pipeline else None
-    if text_tokens is None and editing and editing.text_tokens:  # Its text encoder sees the images too.
-        longest = int(str(default_ranges(bundle).text_tokens).rpartition("..")[2])
-        text_tokens = f"1..{max(longest, TEXT_TOKENS + editing.text_tokens * min(editing.most_images, 3))}"
-    bounds = bounds_for(bundle, size, settings.batch, text_tokens, settings.frames)
-    ends = {name: (low, high) for name, (low, _, high) in bounds.items() if name in signature.dynamic}
-    limits = Limits.of_deployment(ends, patch)
-    if engine is None:
-        return limits
-    covered = engine_limits(bundle, *engine)
-    ends = {name: covered.ranges[name] if ranges.get(OPTIONS.get(name, "")) is None else ends[name] for name in ends}
-    for side in (0, 1):
-        covered.check({name: each[side] for name, each in ends.items()})
-    return replace(limits, ranges=ends)

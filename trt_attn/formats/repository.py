@@ -21,6 +21,7 @@ CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundl
 BACKENDS = ("tensorrt", "onnxruntime", "python")
 PLUGIN_LIBRARY = "libtrt_attn_plugins.so"  # At the top, so that its flag holds for every version.
 LORA_NAME = r"[A-Za-z0-9_-]{1,64}"
+DTYPES = (*dtypes.TORCH, "uint8", "int8", "int16", "int32", "int64")  # those that a request may have
 MAX_QUEUE = 64  # for images, unless `deploy` is given another
 
 
@@ -64,7 +65,7 @@ class Deployment(Document):
 
     backend: str  # Triton's
     inputs: dict[str, TensorSpec]  # of `transformer`, as a client sends them
-    output: TensorSpec
+    output: TensorSpec | None  # `sample`; a module has `module_outputs` instead
     batches: bool  # whether Triton joins requests; an input with one value for each sample is then [batch, 1]
     dtype: str  # the graph's
     config: dict[str, Any]  # the diffusers model's
@@ -83,21 +84,30 @@ class Deployment(Document):
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
     replaced: PositiveInt | None = None  # the version that was served before this one
     text_to_image: PositiveInt | None = None  # without a `pipeline`, the version of that model that it kept
+    module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         dynamic = {name for spec in self.inputs.values() for name in spec.dynamic}
-        require({"batch", *dynamic} - {"tokens"}, self.ranges, "ranges.")  # tokens = text_tokens + image_tokens
         require(dynamic, self.warm_up, "warm_up.")
-        check_model_config(self.config, "config.")
         expect("backend", self.backend, BACKENDS)
-        expect("dtype", self.dtype, FLOATS)
-        expect("output.dtype", self.output.dtype, dtypes.TORCH)
+        if self.output:
+            require({"batch", *dynamic} - {"tokens"}, self.ranges, "ranges.")  # tokens = text_tokens + image_tokens
+            check_model_config(self.config, "config.")
+            expect("dtype", self.dtype, FLOATS)
+            expect("output.dtype", self.output.dtype, dtypes.TORCH)
+        elif not self.module_outputs:
+            raise ValueError("output is None, expected a tensor")
         for index, name in enumerate(self.sent_as_fp32):
-            expect(f"widened.{index}", name, [*self.inputs, "sample"])
-        for name, spec in self.inputs.items():
-            expect(f"inputs.{name}.dtype", spec.dtype, dtypes.TORCH)
+            expect(f"widened.{index}", name, self.inputs | self.outputs)
+        for key, specs in {"inputs": self.inputs, "module_outputs": self.module_outputs}.items():
+            for name, spec in specs.items():
+                expect(f"{key}.{name}.dtype", spec.dtype, dtypes.TORCH if self.output else DTYPES)
         return self
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return {"sample": self.output} if self.output else self.module_outputs
 
     def write(self, folder: Path) -> None:
         (folder / DEPLOYMENT).write_text(self.to_json())

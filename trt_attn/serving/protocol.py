@@ -1,5 +1,6 @@
 """The tensors of `text_to_image`, and a first request to show."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -62,7 +63,7 @@ arrays = {{
 {arrays}}}
 inputs = [triton.InferInput(name, x.shape, kind(x.dtype)).set_data_from_numpy(x) for name, x in arrays.items()]
 result = triton.InferenceServerClient("{address}").infer("{model}", inputs)
-print(result.as_numpy("sample").shape)
+print(result.as_numpy({output}).shape)
 """
 
 
@@ -73,7 +74,8 @@ def example(deployment: Deployment, grpc_address: str) -> str:
         shape = list(spec.sized(deployment.warm_up))
         if deployment.batches and len(shape) == 1:  # Triton needs an axis beside the batch.
             shape.append(1)
-        arrays[name] = f"np.ones({shape}, {_NUMPY[spec.dtype]})"
-    lines = "".join(f'    "{name}": {value},\n' for name, value in arrays.items())
-    program = _CLIENT.format(arrays=lines, address=grpc_address, model=TRANSFORMER)
+        arrays[name] = f"np.ones({shape}, {_NUMPY.get(spec.dtype, f'np.{spec.dtype}')})"
+    lines = "".join(f"    {json.dumps(name)}: {value},\n" for name, value in arrays.items())
+    output = json.dumps(next(iter(deployment.outputs)))
+    program = _CLIENT.format(arrays=lines, address=grpc_address, model=TRANSFORMER, output=output)
     return program if "ml_dtypes" in lines else program.replace("ml_dtypes, ", "")

@@ -87,8 +87,12 @@ class Model:
         """The bundle in that version of `transformer`."""
         from trt_attn.backends.choice import open_step  # It loads ONNX Runtime, which text_to_image seldom needs.
 
-        device = None if self.deployment.runtime == "ort-cpu" else self.device
-        return open_step(Bundle.open(version / BUNDLE), self.deployment.runtime, device, self.deployment.cuda_graph)
+        bundle = Bundle.open(version / BUNDLE)
+        return open_step(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph)
+
+    @property
+    def runtime_device(self) -> torch.device | None:
+        return None if self.deployment.runtime == "ort-cpu" else self.device
 
 
 def to_torch(tensor: Any) -> Tensor:

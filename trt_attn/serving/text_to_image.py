@@ -45,7 +45,7 @@ class _VersionUnloaded(Exception):
 
 class _RemoteRunner(Runner):
     def __init__(self, deployment: Deployment, device: torch.device, pause: Callable[[], None]) -> None:
-        specs = deployment.inputs | {OUTPUT: deployment.output}
+        specs = deployment.inputs | deployment.outputs
         specs |= {name: specs[name].model_copy(update={"dtype": deployment.dtype}) for name in deployment.sent_as_fp32}
         self.signature = Signature({name: specs[name] for name in deployment.inputs}, specs[OUTPUT])
         self.step = Step(f"Triton's {deployment.backend} backend", device, self.signature, self)
