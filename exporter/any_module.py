@@ -12,11 +12,13 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError
 from trt_attn.exporter.assembly import describe
+from trt_attn.exporter.module_checks import check_axes, warn_of_branches, warn_of_dropout
 from trt_attn.exporter.module_run import OneDtype, record
 from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.passes.name_dimensions import name_dimensions
@@ -56,6 +58,7 @@ def write_bundle(
         precision_rules(precision, calls.paths)
     except InputError as error:
         raise InputError(f"Only modules with fused attention take a precision: {error}") from error
+    warn_of_dropout(module)
     graph = model.graph
     counts = count_fusions(graph, {name: ["FlashAttention"] for name in calls.fused})
     total = len(calls.fused) + len(calls.left)
@@ -112,10 +115,14 @@ def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any
     try:
         bound = inspect.signature(module.forward).bind(*arguments, **keywords).arguments
         if isinstance(dynamic_shapes, Mapping):
-            dynamic_shapes = {name: dynamic_shapes.get(name) for name in bound} | dict(dynamic_shapes)
+            by_name = dynamic_shapes = {name: dynamic_shapes.get(name) for name in bound} | dict(dynamic_shapes)
+        else:
+            by_name = dict(zip(bound, dynamic_shapes or (), strict=False))
+        check_axes(bound, by_name)
         unnamed = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
         with torch.no_grad(), OneDtype():
-            traced = torch.export.export(module, arguments, keywords, dynamic_shapes=unnamed).module(check_guards=False)
+            first = torch.export.export(module, arguments, keywords, dynamic_shapes=unnamed)
+            traced = first.module(check_guards=False)
         calls.take_over(traced, type(module).__name__)
         program = torch.onnx.export(
             traced,
@@ -127,23 +134,26 @@ def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any
             verbose=False,
         )
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None and not isinstance(cause, InputError):
-            cause = cause.__cause__
-        summary = str(cause).strip().partition("\n")[0]
-        raise InputError(f"Cannot export {type(module).__name__} with these inputs and options: {summary}") from error
+        cause = _cause(error)
+        raise InputError(f"Cannot export {type(module).__name__} with these inputs and options: {cause}") from error
+    warn_of_branches(first, type(module).__name__)
     assert program is not None
     model = program.model
     for node, name in zip(fused_nodes(model.graph), calls.fused, strict=True):
         node.name = f"{name}/{node.op_type}"
-    if dynamic_shapes is not None:
-        by_name = (
-            dynamic_shapes if isinstance(dynamic_shapes, Mapping) else dict(zip(bound, dynamic_shapes, strict=False))
-        )
-        name_dimensions(model.graph, tree_leaves((arguments, keywords)), bound, by_name)
+    name_dimensions(model.graph, tree_leaves((arguments, keywords)), bound, by_name)
     onnxscript.optimizer.optimize_ir(model)
     passes.ClearMetadataAndDocStringPass()(model)
     return model
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None and not isinstance(error, InputError):
+        error = error.__cause__
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return "its code branches on a tensor's values, which a trace cannot follow. Use torch.where or torch.cond."
+    first, *rest = [line.strip(" -") for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first
 
 
 class _Calls:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.device import running_pytorch
+from trt_attn.exporter.module_checks import warn_of_changes
 from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.formats.example import Example
 from trt_attn.formats.module_call import Arguments, ModuleCall
@@ -27,11 +28,12 @@ def record(
     module: nn.Module, arguments: Arguments, inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[ModuleCall, Example]:
     """`inputs` and `outputs` name the graph's. Raises InputError if the call holds what JSON cannot."""
-    result = _run(module, arguments, _as_it_is(module))
+    result, changed, buffers = _run(module, arguments, _as_it_is(module))
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     positional += [f"argument {index}" for index in range(len(positional), len(arguments[0]))]
-    given = dict(zip(positional, arguments[0], strict=False)) | arguments[1]
+    given, after = (dict(zip(positional, each[0], strict=False)) | each[1] for each in (arguments, changed))
+    warn_of_changes(dict(module.named_buffers()) | given, buffers | after)
     defaults = {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
     if hasattr(module, "config_class"):
         defaults |= {name: getattr(module.config, name, None) for name in _FROM_CONFIG if defaults.get(name) is None}
@@ -45,14 +47,14 @@ def record(
 
 def run_example(module: nn.Module, call: ModuleCall, arguments: Arguments) -> Example:
     """Raises InputError if the module's result is not laid out as the exported one's."""
-    return _example(module, call, arguments, _run(module, arguments, _as_it_is(module)))
+    return _example(module, call, arguments, _run(module, arguments, _as_it_is(module))[0])
 
 
 def _example(module: nn.Module, call: ModuleCall, arguments: Arguments, result: Any) -> Example:
     feed, baseline = call.feed(*arguments), call.outputs(result)
     floats = [x for x in (*module.parameters(), *feed.values()) if x.is_floating_point()]
     wider = torch.float32 if any(x.itemsize < 4 for x in floats) else torch.float64
-    reference = call.outputs(_run(module, arguments, _Widened(wider)))
+    reference = call.outputs(_run(module, arguments, _Widened(wider))[0])
     return Example(*({name: x.detach().cpu() for name, x in each.items()} for each in (feed, baseline, reference)))
 
 
@@ -69,11 +71,13 @@ def _as_it_is(module: nn.Module) -> AbstractContextManager[Any]:
     return arithmetic(weight.dtype if weight.itemsize == 2 else torch.float32, weight.device)
 
 
-def _run(module: nn.Module, arguments: Arguments, precision: AbstractContextManager[Any]) -> Any:
-    """On copies of the inputs and the buffers, since a module may write to either."""
+def _run(
+    module: nn.Module, arguments: Arguments, precision: AbstractContextManager[Any]
+) -> tuple[Any, Arguments, dict[str, Tensor]]:
+    """On copies of the inputs and the buffers, since a module may write to either. Those follow the result."""
     (positional, keywords), buffers = tree_map_only(Tensor, Tensor.clone, (arguments, dict(module.named_buffers())))
     with running_pytorch(), torch.no_grad(), precision, OneDtype():
-        return torch.func.functional_call(module, buffers, positional, keywords)
+        return torch.func.functional_call(module, buffers, positional, keywords), (positional, keywords), buffers
 
 
 class OneDtype(TorchFunctionMode):

@@ -3,6 +3,8 @@
 import difflib
 import json
 import logging
+import math
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,16 +21,18 @@ log = logging.getLogger(__name__)
 Config = dict[str, Any]
 
 _CLASS, _FILE = "_class_name", "config.json"
+_NULLABLE = ("out_channels", "qk_norm")  # in diffusers, whatever their default
 
 
 def read_given(named: AnyPath) -> Config:
     """The settings in the file of `--config`. As in diffusers, a model's or a pipeline's folder stands for its own."""
+    advice = f"Pass the model's {_FILE}, or a file that holds settings like {_as_json('zero_cond_t', True)}."
+    if not isinstance(named, str | os.PathLike):
+        raise InputError(f"config is a {type(named).__name__}, expected the path of a JSON file. {advice}")
     path = Path(named).expanduser()
-    if not (
-        file := next((each for each in (path, path / "transformer" / _FILE, path / _FILE) if each.is_file()), None)
-    ):
-        raise InputError(f"--config {path} is not a file. Pass the model's {_FILE}, or a JSON object of its settings.")
-    return read_json(file)
+    if not (file := next(filter(os.path.isfile, (path, *_configs_in(path))), None)):
+        raise InputError(f"--config {path} is not a file. {advice}")
+    return read_json(file, advice)
 
 
 def of_folder(folder: Path, own: Config, given: Config) -> Config:
@@ -41,6 +45,9 @@ def of_folder(folder: Path, own: Config, given: Config) -> Config:
                 *(folder / _FILE, key, name),
             )
     own.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
+    for key, default in default_config(name).items():
+        if key in own and key not in given and not isinstance(default, bool):  # Any value is true or false there.
+            _check_kind(str(folder / _FILE), key, own[key], default)
     return own | _checked(given, name)
 
 
@@ -56,12 +63,18 @@ def of_single_file(path: Path, family: type[FamilyExporter], shapes: Shapes, mar
             f"Pass its {_FILE} with --config."
         )
     assumed = {key: value for key, value in default_config(family.class_name).items() if key not in shown | given}
-    for key, value in _beside(path, family.class_name, shown).items():
-        if key in assumed and _plain(value) != _plain(assumed[key]):
-            raise InputError(
-                f"{path.with_name(_FILE)} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
-                f"If it is that file's, pass it with --config; if not, pass one with {_as_json(key, assumed[key])}."
-            )
+    for file in _configs_in(path.parent):
+        for key, value in _of_this_model(file, family.class_name, shown).items():
+            if key in assumed and _plain(value) != _plain(assumed[key]):
+                raise InputError(
+                    f"{file} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
+                    f"If it is that file's, pass it with --config; if not, pass one with {_as_json(key, assumed[key])}."
+                )
+    for key in (key for key in markers if given.get(key) is False):
+        raise InputError(
+            f"{path.name} has ComfyUI's marker for {key}, but --config sets that to false, so it describes another "
+            f"model. Leave out --config, or take {key} out of it."
+        )
     for twin in (each for each in family.twins if each.key in assumed and each.fits(shown)):
         choice = f"pass --config with a file that holds {_as_json(twin.key, True)}"
         if twin.is_named_in(path.name):
@@ -89,14 +102,19 @@ def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Confi
     return config
 
 
-def _beside(path: Path, name: str, shown: Config) -> Config:
-    """The config.json in the file's folder, unless it is unreadable or describes a model of another class or size."""
+def _configs_in(folder: Path) -> tuple[Path, Path]:
+    """Where a pipeline's folder has the model's configuration, and where the model's own does."""
+    return folder / "transformer" / _FILE, folder / _FILE
+
+
+def _of_this_model(file: Path, name: str, shown: Config) -> Config:
+    """The file's settings, unless it is unreadable or describes a model of another class or size."""
     with suppress(InputError, OSError):
-        found = read_json(path.with_name(_FILE))
+        # A null is diffusers' default, and an equal number of channels is what that default means.
+        found = {key: value for key, value in read_json(file).items() if value is not None}
         sizes = (key for key in shown if key in found and not isinstance(shown[key], bool))
         if found.get(_CLASS, name) == name and all(_plain(found[key]) == _plain(shown[key]) for key in sizes):
-            # A null is diffusers' default, and an equal number of channels is what that default means.
-            return {key: value for key, value in found.items() if value is not None and key != "out_channels"}
+            return {key: value for key, value in found.items() if key != "out_channels"}
     return {}
 
 
@@ -109,9 +127,24 @@ def _checked(given: Config, name: str) -> Config:
             close = difflib.get_close_matches(key, defaults, 1)
             advice = f"Did you mean {close[0]}?" if close else f"Its settings are: {', '.join(defaults)}."
             raise InputError(f"--config has {key}, which is no setting of {name}. {advice}")
-        if isinstance(defaults.get(key), bool) and not isinstance(value, bool):
-            raise InputError(f"--config has {key}={json.dumps(value)}, expected true or false, without quotes.")
+        if key in defaults:
+            _check_kind("--config", key, value, defaults[key])
     return {key: value for key, value in given.items() if key in defaults}
+
+
+def _check_kind(origin: str, key: str, value: Any, default: Any) -> None:
+    """diffusers checks no setting, so one of another kind than its default would fail only in the trace."""
+    if isinstance(default, bool):
+        fits, expected = isinstance(value, bool), "true or false, without quotes"
+    elif isinstance(default, tuple | list):
+        fits = isinstance(value, tuple | list) and all(type(each) is int and each >= 0 for each in value)
+        expected = f"a list of whole numbers, like {json.dumps(default)}"
+    elif isinstance(default, str):
+        fits, expected = isinstance(value, str), f"text, like {json.dumps(default)}"
+    else:
+        fits, expected = type(value) in (int, float) and 0 <= value < math.inf, "a number from 0, without quotes"
+    if not fits and not (value is None and (default is None or key in _NULLABLE)):
+        raise InputError(f"{origin} has {key}={json.dumps(value)}, expected {expected}.")
 
 
 def _is_metadata(key: str) -> bool:

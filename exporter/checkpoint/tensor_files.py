@@ -26,6 +26,7 @@ DTYPES = {
 _NUMBERS = DTYPES | {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32}  # A LoRA's alpha can be any.
 _RAW = _NUMBERS | {"I8": torch.int8, "U8": torch.uint8}
 _PICKLE = "is a pickle file, which can run code when it is read. Use the model's .safetensors weights"
+_DOWNLOAD = "Download it again."
 _OTHER_FORMATS = {
     b"GGUF": "is a GGUF file, which can only be a whole model. Pass the file itself as the source",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run: git lfs pull",
@@ -144,21 +145,21 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     }, metadata
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, advice: str = _DOWNLOAD) -> dict[str, Any]:
     if (size := path.stat().st_size) > MAX_HEADER:
-        raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_HEADER:,}. Download it again.")
+        raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_HEADER:,}. {advice}")
     data = path.read_bytes()
     _refuse_other_formats(path, data)
-    return parse_json(data, path)
+    return parse_json(data, path, advice)
 
 
-def parse_json(data: bytes | str, path: object) -> dict[str, Any]:
+def parse_json(data: bytes | str, path: object, advice: str = _DOWNLOAD) -> dict[str, Any]:
     try:
         content = json.loads(data)  # Given bytes, it detects UTF-16 and skips a byte order mark.
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
+        raise InputError(f"{path} is not valid JSON ({error}). {advice}") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} holds a {type(content).__name__}, expected a JSON object. Download it again.")
+        raise InputError(f"{path} holds a {type(content).__name__}, expected a JSON object. {advice}")
     return content
 
 

@@ -19,7 +19,7 @@ def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[s
         return
     shapes = {id(x): value.shape for x, value in zip(tensors, graph.inputs, strict=True)}
     names: dict[str, str] = {}
-    for x, axis, name in _named_axes(arguments, dynamic_shapes):
+    for x, axis, name in named_axes(arguments, dynamic_shapes):
         if (shape := shapes[id(x)]) is not None and re.fullmatch(r"s\d+", symbol := str(shape[axis])):
             names.setdefault(symbol, name)
 
@@ -33,11 +33,13 @@ def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[s
             value.shape = ir.Shape(map(renamed, value.shape))
 
 
-def _named_axes(value: Any, dynamic: Any) -> Iterator[tuple[Tensor, int, str]]:
+def named_axes(value: Any, dynamic: Any) -> Iterator[tuple[Tensor, int, str]]:
+    """Each tensor in `value` with an axis that `dynamic` names, and that name."""
     if not isinstance(dynamic, Mapping | list | tuple):
         return
     for key, each in dynamic.items() if isinstance(dynamic, Mapping) else enumerate(dynamic):
         if not isinstance(value, Tensor):
-            yield from _named_axes(value[key], each) if isinstance(value, Mapping | list | tuple) else ()
+            keys = value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
+            yield from named_axes(value[key], each) if key in keys else ()
         elif isinstance(each, str | torch.export.Dim):
             yield value, key, each if isinstance(each, str) else each.__name__

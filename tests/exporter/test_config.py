@@ -88,8 +88,11 @@ def test_a_config_allows_other_heads_and_overrides_a_folders(tmp_path):
         ({"zero_cond_t": "false"}, "expected true or false"),
         ({"_class_name": "WanModel"}, "--config describes WanModel, but the checkpoint is a QwenImage"),
         ({"num_layers": 2}, "has no tensor transformer_blocks.1.*Check that --config"),
-        ({"attention_head_dim": "wide"}, "diffusers rejects .* with --config"),
-        ([], "holds a list, expected a JSON object"),
+        ({"attention_head_dim": "128"}, 'attention_head_dim="128", expected a number from 0, without quotes'),
+        ({"patch_size": None}, "patch_size=null, expected a number"),
+        ({"axes_dims_rope": "16,56,56"}, r"expected a list of whole numbers, like \[16, 56, 56\]"),
+        ({"axes_dims_rope": [64, 64]}, "diffusers rejects .* with --config"),
+        ([], "holds a list, expected a JSON object. Pass the model's config.json"),
         (None, "--config .* is not a file"),
     ],
 )
@@ -98,6 +101,33 @@ def test_a_bad_config_is_named(tmp_path, content, message):
         (tmp_path / "given.json").write_text(json.dumps(content))
     with pytest.raises(TrtAttnError, match=message):
         trt_attn.export(saved(qwen(), tmp_path / "model.safetensors"), tmp_path / "out", config=tmp_path / "given.json")
+
+
+@pytest.mark.parametrize("config", [{"zero_cond_t": True}, json.dumps({"zero_cond_t": True, "_note": "x" * 300})])
+def test_settings_in_place_of_a_file_are_refused(config):
+    with pytest.raises(TrtAttnError, match="or a file that holds settings like"):
+        read_given(config)
+
+
+def test_a_folders_setting_of_the_wrong_kind_is_named_until_a_config_replaces_it(tmp_path):
+    model_of("flux3").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"eps": "1e-6"}))
+    with pytest.raises(TrtAttnError, match='config.json has eps="1e-6", expected a number'):
+        Checkpoint.open(tmp_path)
+    assert_reads_as(tmp_path, model_of("flux3"), given_config={"eps": 1e-6})
+
+
+def test_the_older_models_config_does_not_override_the_marker(tmp_path):
+    qwen().save_config(tmp_path)
+    with pytest.raises(TrtAttnError, match="marker for zero_cond_t, but --config sets that to false"):
+        Checkpoint.open(saved(qwen(), tmp_path / "model.safetensors", MARKER), given_config=read_given(tmp_path))
+
+
+def test_a_file_at_the_top_of_a_pipeline_is_checked_against_its_transformers_config(tmp_path):
+    qwen(zero_cond_t=True).save_config(tmp_path / "transformer")
+    with pytest.raises(TrtAttnError, match="transformer/config.json has zero_cond_t=true"):
+        Checkpoint.open(saved(qwen(), tmp_path / "model.safetensors"))
 
 
 def test_a_folders_unknown_key_gets_a_warning_and_its_unknown_class_an_error(tmp_path, caplog):

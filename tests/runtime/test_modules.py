@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import trt_attn
+from tests.runtime.pipelines import bare_pipeline
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
@@ -99,7 +100,7 @@ def test_fluxs_vae_decoder_with_its_attention_in_fp32(tmp_path, monkeypatch):
     assert relative_error(vae.decode(latents).sample, exact) < 2 * relative_error(plain, exact)
 
 
-def test_t5_with_a_mask(tmp_path, no_gpu):
+def test_t5_with_a_mask(tmp_path, no_gpu, caplog):
     from transformers import T5Config, T5EncoderModel
 
     torch.manual_seed(0)
@@ -113,6 +114,7 @@ def test_t5_with_a_mask(tmp_path, no_gpu):
     dynamic = {name: {0: "batch", 1: "length"} for name in tokens(1, 1)}
     out = trt_attn.export(model, tokens(2, 12), tmp_path / "t5", dynamic_shapes=dynamic)
     assert Bundle.open(out).manifest.fusion["FlashAttention"] == 2
+    assert [each.message for each in caplog.records if each.name.endswith("module_checks")] == []
     assert trt_attn.build(out, range={"length": "1..512"}).stat().st_size
     for shape in ((1, 1), (3, 200)):  # The longer one passes the last bucket of relative positions.
         assert trt_attn.compare(out, source=model, inputs=tokens(*shape)).passed
@@ -174,9 +176,59 @@ def test_a_wrong_weight_fails_against_the_record_and_against_the_module(shared, 
     assert trt_attn.compare(shared, source=changed, tolerance=0.05).passed
 
 
-def test_recording_leaves_the_module_and_its_inputs_as_they_were(tmp_path):
-    module, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(8)), randn(4, 8)
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, cache=None):
+        return self.function(x, cache)
+
+
+def test_a_branch_on_a_size_and_a_write_to_a_cache_are_warned_of(tmp_path, caplog):
+    def function(x, cache):
+        cache[0] = x
+        return 2 * x if x.shape[0] > 4 else -x
+
+    dynamic = {"x": {0: "rows"}, "cache": [None]}
+    trt_attn.export(Calling(function), (randn(3, 8), [None]), tmp_path / "bundle", dynamic_shapes=dynamic)
+    assert "Calling was traced for sizes where x.size()[0] <= 4. At any other" in caplog.text
+    assert "A call of the module changes cache, and a call of the bundle does not" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "axes", "message"),
+    [
+        (lambda x, _: -x, {0: "batch"}, "batch is 1 in the example.*2 or more"),
+        (lambda x, _: -x, {-1: "width"}, r"width on axis -1 of a tensor of shape \[1, 8\]"),
+        (lambda x, _: x @ torch.ones(8), {1: "width"}, "conflicts between .*: .*specialized"),
+        (lambda x, _: x if x.sum() > 0 else -x, None, "branches on a tensor's values"),
+    ],
+)
+def test_why_a_module_cannot_be_traced_is_named(tmp_path, function, axes, message):
+    with pytest.raises(TrtAttnError, match=message):
+        trt_attn.export(Calling(function), randn(1, 8), tmp_path / "bundle", dynamic_shapes={"x": axes})
+
+
+def test_a_range_that_comes_from_the_default_size_is_warned_of(folder, monkeypatch, caplog):
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+    trt_attn.build(folder, range=["queries=2..8", "tokens=4..16"], attention="plugin", launcher="aot")
+    assert "--size" not in caplog.text
+    trt_attn.build(folder, range="queries=2..8", attention="plugin", launcher="aot")
+    assert "which makes it 262145..4194816. Add: --range tokens=LOW..HIGH" in caplog.text
+
+
+def test_a_lora_for_a_text_encoder_that_is_a_bundle_is_refused(shared):
+    pipe = bare_pipeline("FluxPipeline", text_encoder=trt_attn.load(shared))
+    lora = {f"text_encoder.encoder.layers.0.self_attn.q_proj.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
+    with pytest.raises(TrtAttnError, match="also changes the text encoder, but that Awkward is a bundle"):
+        pipe.load_lora_into_text_encoder(lora, None, pipe.text_encoder, "text_encoder")
+
+
+def test_recording_leaves_the_module_and_its_inputs_as_they_were(tmp_path, caplog):
+    module, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(8), nn.Dropout(0.5)), randn(4, 8)
     trt_attn.export(module, x, tmp_path / "bundle")
+    assert "changes 1.running_mean, 1.running_var" in caplog.text and "The dropout 2 is on" in caplog.text
     assert x.equal(randn(4, 8)) and not module[1].running_mean.any()
     assert Example.of(Bundle.open(tmp_path / "bundle")).inputs["input"].equal(x)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import onnx_ir as ir
 
 import trt_attn
 from trt_attn.backends import memory
-from trt_attn.backends.profile import NamedRanges, bounds_for, named_bounds, profile_for, profile_of
+from trt_attn.backends.limits import OPTIONS
+from trt_attn.backends.profile import Bounds, NamedRanges, bounds_for, named_bounds, profile_for, profile_of
+from trt_attn.backends.signature import with_derived
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
 from trt_attn.backends.tensorrt.backend import engine_limits
@@ -31,6 +33,7 @@ from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
@@ -79,6 +82,8 @@ def build(
     if step_cache and manifest.source.family is None:
         raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
     profile_for(manifest.inputs, bounds)  # It refuses a dimension that has no range.
+    if manifest.source.family is None and size is None:
+        _warn_of_pixel_defaults(manifest.inputs, bounds, named)
     gpus = [arch] if isinstance(arch, str) else list(arch or ())
     toolchain = _toolchain(opened, attention, launcher, bool(gpus))
     archs = checked_archs(opened, toolchain, gpus)
@@ -125,6 +130,20 @@ def build(
     covered = engine_limits(opened, path, config).flags() or "its fixed shapes"
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
+
+
+def _warn_of_pixel_defaults(
+    inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds], named: Collection[str]
+) -> None:
+    """A module's token counts as one pixel, so the default `--size` gives ranges that hardly any module wants."""
+    low, high = (with_derived({name: each[end] for name, each in bounds.items()}) for end in (0, -1))
+    for name in dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic):
+        source = "image_tokens" if name == "tokens" else name
+        if OPTIONS.get(source) == "size" and name not in named and source not in named:
+            log.warning(
+                "%s takes its range from an image model's --size, which makes it %d..%d. Add: --range %s=LOW..HIGH",
+                *(name, low[name], high[name], name),
+            )
 
 
 def _report_plugins(graphs: Sequence[ir.Model]) -> None:

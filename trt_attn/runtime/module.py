@@ -9,6 +9,7 @@ from trt_attn.backends.base import Backend
 from trt_attn.backends.signature import measure_module
 from trt_attn.errors import InputError
 from trt_attn.formats.nested import decoded
+from trt_attn.runtime.lora_origin import pipeline_call
 from trt_attn.runtime.weightless import Weightless
 
 
@@ -31,6 +32,15 @@ class Module(Weightless):
 
     def extra_repr(self) -> str:
         return f"{self._manifest.source.module} in {self._manifest.options.dtype} on {self.backend} ({self._device})"
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """This is the first that a text encoder hears of a LoRA."""
+        if pipeline_call("_load_lora_into_text_encoder"):
+            raise InputError(
+                f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so only "
+                "the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before the export."
+            )
+        return super().named_modules(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         feed = self._call.feed(args, kwargs)
