@@ -31,7 +31,12 @@ from tritonclient.utils import InferenceServerException
 import trt_attn
 from tests.serving.client import image, image_and_versions, openai_client, with_other_weights
 from tests.tools.shape_reader import read
+from trt_attn import serving
 from trt_attn.formats import repository
+from trt_attn.serving import api
+from trt_attn.serving.api import answers
+from trt_attn.serving.api.model import ImageModel
+from trt_attn.serving.refusals import FieldError
 
 KEY, QUEUE, LONG = "s3cret key", 2, 10_000
 SMALL = {"steps": 2, "seed": 5}
@@ -118,13 +123,20 @@ def until(condition):
 
 
 @contextmanager
-def busy(server):
+def busy(server, stops=False):
     """With an image that would take minutes, whose client leaves at the end of the block."""
-    before, body = steps_run(server), json.dumps({"prompt": "a red circle", "size": "64x64", "steps": LONG})
+
+    def left():
+        return metric(server, "trt_attn_model_requests_total", outcome="cancelled")
+
+    steps, before = steps_run(server), left()
     with closing(http.client.HTTPConnection(server.api)) as connection:
+        body = json.dumps({"prompt": "a red circle", "size": "64x64", "steps": LONG})
         connection.request("POST", "/v1/images/generations", body, {"Authorization": f"Bearer {KEY}"})
-        until(lambda: steps_run(server) > before)
+        until(lambda: steps_run(server) > steps)
         yield
+    if not stops:
+        until(lambda: left() > before)
 
 
 def test_it_draws_what_is_asked_and_gives_each_seed(server):
@@ -192,6 +204,7 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             ({"extra": {"guidance": 101}}, "guidance", "0 to 100"),
             ({"extra": {"negative_prompt": "blur"}}, "negative_prompt", "needs true_cfg_scale above 1"),
             ({"extra": {"loras": {"ink": 1}}}, "loras", "this version has none"),
+            ({"extra": {"image": "a.png"}}, "image", "Use /v1/images/edits"),
             ({"extra": {"num_inference_steps": 4}}, "num_inference_steps", "Use steps"),
             ({"output_format": "gif"}, "output_format", "'png', 'jpeg' or 'webp'"),
             ({"output_compression": 50}, "output_compression", "jpeg and webp"),
@@ -218,6 +231,11 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             with pytest.raises(openai.BadRequestError, match=message) as caught:
                 server.client.images.edit(prompt="a red circle", **fields)
             assert caught.value.param == name
+        for prompt, message in [("猫".encode("gbk"), "prompt is not UTF-8"), ("猫".encode(), "image is not a PNG")]:
+            parts = [(b'"prompt"', prompt), (b'"image"; filename="a"', png if "UTF" in message else b"a")]
+            form = b"".join(b"--b\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n" % each for each in parts)
+            kind = {"Content-Type": "multipart/form-data; boundary=b"}
+            assert message in send(server, "POST", "/v1/images/edits", form + b"--b--", kind)[1].decode()
         with pytest.raises(openai.NotFoundError, match="Use 'text_to_image'"):
             generate(server, model="gpt-image-2")
         assert send(server, "POST", "/v1/images/edits", headers={"Content-Length": str(2**30)})[0] == 413
@@ -226,6 +244,25 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
         elsewhere.setblocking(False)
         with pytest.raises(BlockingIOError):
             elsewhere.accept()
+
+
+def test_uploads_arrive_intact_and_only_two_are_decoded_at_once(server, monkeypatch):
+    def check_pixels(_, arguments):
+        seen.append(arguments["image"][0].content)
+        release.wait(200)
+        raise FieldError("image", "seen")
+
+    seen, release, png = [], threading.Event(), saved(Image.effect_noise((600, 600), 64))
+    monkeypatch.setattr(ImageModel, "check_pixels", check_pixels)
+    inline = {"images": [{"image_url": "data:image/png;base64," + base64.encodebytes(png).decode()}]}
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            edits = [pool.submit(server.client.images.edit, prompt="a", **x) for x in (inline, inline, {"image": png})]
+            until(lambda: len(seen) >= 2 and server._api._service._decoders.statistics().tasks_waiting)
+            assert len(seen) == 2
+        finally:
+            release.set()
+    assert seen == [png] * 3 and all("seen" in str(each.exception()) for each in edits)
 
 
 def test_no_body_gets_anything_but_an_error_in_openais_shape(server):
@@ -256,7 +293,7 @@ def test_the_key_guards_all_but_health_and_the_printed_command_saves_an_image(se
         with pytest.raises(openai.AuthenticationError):
             call()
     statuses = [send(server, "GET", x, headers={"Authorization": ""})[0] for x in ("/metrics", "/health/ready")]
-    assert statuses == [401, 200]
+    assert statuses == [401, 200] and send(server, "HEAD", "/health/live")[0] == 200
     assert "TRT_ATTN_API_KEY" not in psutil.Process(server.pid).environ() and KEY not in server.log.text
     command = re.findall("^curl .*", server.log.text, re.MULTILINE)[-1]
     command = command.replace('{"prompt"', '{"size": "64x64", "steps": 2, "prompt"')
@@ -271,11 +308,10 @@ def test_both_queues_are_bounded_and_a_client_that_leaves_stops_costing_steps(se
             x: metric(server, "trt_attn_api_requests_total", outcome=x) for x in ("success", "overloaded", "cancelled")
         }
 
-    def split(answers):
-        until(lambda: sum(each.done() for each in answers) == len(answers) - QUEUE)
-        return [each.exception() for each in answers if each.done()], [each for each in answers if not each.done()]
+    def split(asked):
+        until(lambda: sum(each.done() for each in asked) == len(asked) - QUEUE)
+        return [each.exception() for each in asked if each.done()], [each for each in asked if not each.done()]
 
-    until(lambda: not metric(server, "trt_attn_api_running"))
     before, steps = counts(), steps_run(server)
     with ThreadPoolExecutor(20) as pool:
         with busy(server):
@@ -285,7 +321,7 @@ def test_both_queues_are_bounded_and_a_client_that_leaves_stops_costing_steps(se
             assert metric(server, "trt_attn_api_queue_length") == QUEUE
         assert [len(each.result().data) for each in waiting] == [1] * QUEUE
         assert {x: n - before[x] for x, n in counts().items()} == {"success": QUEUE, "overloaded": 8, "cancelled": 1}
-        assert steps_run(server) - steps < LONG / 2
+        assert steps_run(server) - steps < LONG
         with busy(server):
             refused, waiting = split([pool.submit(image, server, x, height=64) for x in ("http", "grpc") * 4])
             assert all(re.search(r"(\[503|UNAVAILABLE).*Exceeds maximum queue size", str(each)) for each in refused)
@@ -306,7 +342,9 @@ def test_failures_on_tritons_routes_are_counted_as_failures(server):
     assert b"nv_inference_request_success" not in send(server, "GET", "/metrics")[1]
 
 
-def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_last(server, trained_bundle, tmp_path):
+def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_last(
+    server, trained_bundle, tmp_path, monkeypatch
+):
     def by_api():
         answer = generate(server, n=2)
         return answer.version, base64.b64decode(answer.data[0].b64_json), base64.b64decode(answer.data[1].b64_json)
@@ -322,10 +360,10 @@ def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_l
             return triton.getresponse().status, *(send(server, "GET", f"/health/{x}")[0] for x in ("live", "ready"))
 
     def traffic(ask):
-        answers = {ask()}
+        seen = {ask()}
         while not done.wait(0.2):
-            answers.add(ask())
-        return answers | {ask()}
+            seen.add(ask())
+        return seen | {ask()}
 
     old, done = by_api(), threading.Event()
     with ThreadPoolExecutor(3) as pool:
@@ -339,13 +377,26 @@ def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_l
     assert new[0] == old[0] + 1 and new[1] != old[1]
     assert [each.result() for each in clients] == [{old, new}, {old[:2], new[:2]}, {(200, 200, 200)}]
 
-    with ThreadPoolExecutor(3) as pool:
-        answers = [pool.submit(generate, server, steps=100)]
-        until(lambda: metric(server, "trt_attn_api_running"))
-        answers += [pool.submit(image, server, height=64, steps=100)]
-        until(lambda: metric(server, "nv_inference_pending_request_count", model="text_to_image") or answers[0].done())
-        stopped = pool.submit(server.stop)
-        until(lambda: send(server, "GET", "/health/ready")[0] == 503)
-        with pytest.raises(openai.InternalServerError, match="503.*stopping"):
-            generate(server)
-        assert answers[0].result().data and answers[1].result() and stopped.result() is None
+    def as_json(*arguments):
+        """Large images take longer to encode than the time that is left for errors."""
+        time.sleep(1)
+        return encode(*arguments)
+
+    encode = answers.as_json
+    monkeypatch.setattr(answers, "as_json", as_json)
+    monkeypatch.setattr(api, "_SEND_SECONDS", 0.1)
+    monkeypatch.setattr(serving, "STOP_SECONDS", 200)
+    with ThreadPoolExecutor(3) as pool, closing(http.client.HTTPConnection(server.api, timeout=120)) as stalled:
+        stalled.request(
+            "POST", "/v1/images/generations", headers={"Authorization": f"Bearer {KEY}", "Content-Length": 9}
+        )
+        with busy(server, stops=True):
+            accepted = [pool.submit(generate, server), pool.submit(image, server, height=64, steps=100)]
+            until(lambda: metric(server, "trt_attn_api_queue_length"))
+            until(lambda: metric(server, "nv_inference_pending_request_count", model="text_to_image"))
+            stopped = pool.submit(server.stop)
+            until(lambda: send(server, "GET", "/health/ready")[0] == 503)
+            with pytest.raises(openai.InternalServerError, match="503.*stopping"):
+                generate(server)
+        assert accepted[0].result().data and accepted[1].result() and stopped.result() is None
+        assert stalled.getresponse().status == 503

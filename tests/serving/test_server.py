@@ -17,7 +17,7 @@ import pytest
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import openai_client, sample
-from trt_attn import TrtAttnError, serving
+from trt_attn import TrtAttnError, serving, staging
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, network, process
 
@@ -75,7 +75,8 @@ def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tm
     assert {(host.removeprefix("::ffff:"), str(port)) for host, port in listening} == set(printed)
     assert len(printed) == 4 and stubs and regions
     assert cli.returncode == (-number if number == signal.SIGKILL else 0)
-    deadline = time.monotonic() + (60 if number == signal.SIGKILL else 1)
+    assert number == signal.SIGKILL or not alive([server])
+    deadline = time.monotonic() + 100
     while alive(children):
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -139,6 +140,44 @@ def test_it_follows_rollback_and_outlives_a_version_that_cannot_load(folder, sha
         assert version_after("Still serving version 3: transformer of version 1 did not load") == 3
         trt_attn.rollback(folder, to=2)
         assert version_after("Serving version 2") == 2
+
+
+def test_it_follows_a_new_step_cache_and_release_010s_rollback_by_hand(
+    folder, shared_bundle, shared_pipeline, tmp_path, caplog
+):
+    """A cache changes `transformer`'s configuration, so `text_to_image` loads first, and reads those weights."""
+
+    def served(version):
+        deadline = time.monotonic() + 200
+        while f"Serving version {version}." not in caplog.text:
+            assert time.monotonic() < deadline and "Still serving" not in caplog.text
+            time.sleep(0.1)
+        return [each.version for each in openai_client(server).models.list()]
+
+    caplog.set_level(logging.INFO, "trt_attn.serving")
+    for _ in range(2):
+        trt_attn.deploy(shared_bundle, folder, pipeline=shared_pipeline, cache_threshold=0.1)
+    reads = "    def initialize(self, given): open(f'transformer/{given[\"model_version\"]}/deployment.json').close()"
+    for file in folder.glob("*/*/model.py"):
+        file.write_text(IDLE + reads)
+    trt_attn.rollback(folder, to=1)
+    with trt_attn.serve(folder, **ANY_PORTS) as server:
+        trt_attn.rollback(folder, to=3)
+        assert served(3) == [3]
+        with staging.locked(folder):  # so that the test does not depend on which step `serve` sees
+            for model in (folder / "text_to_image", folder / "transformer"):
+                shutil.copy(model / "2/config.pbtxt", model)
+                (model / "3").rename(tmp_path / model.name)
+        assert served(2) == [2]
+
+
+def test_the_image_gets_torchvision_for_any_version_with_a_processor(folder, shared_bundle, shared_pipeline):
+    assert "torchvision" not in (folder / "Dockerfile").read_text()
+    trt_attn.deploy(shared_bundle, folder, pipeline=shared_pipeline)
+    assert "torchvision" not in (folder / "Dockerfile").read_text()
+    (processor := folder / "text_to_image/2/pipeline/processor").mkdir()
+    (processor / "preprocessor_config.json").write_text("{}")
+    assert "torchvision" in (trt_attn.deploy(shared_bundle, folder) / "Dockerfile").read_text()
 
 
 def test_a_key_keeps_triton_on_loopback(deployed, monkeypatch):

@@ -24,6 +24,10 @@ def write_dockerfile(scratch: Path, folder: Path, deployment: Deployment) -> Non
         packages = [f"./{WHEEL}"]
         if deployment.backend == "python" and deployment.tensorrt:
             packages = [f"./{WHEEL}[cupy,tensorrt]", f"tensorrt-cu13=={deployment.tensorrt}"]
+        # Qwen's processors need it, in Qwen-Image-Edit and FLUX.3. A rollback may go to any version.
+        processors = f"{repository.TEXT_TO_IMAGE}/**/{repository.PIPELINE}/*/*processor_config.json"
+        if any(any(each.glob(processors)) for each in (scratch, folder)):
+            packages.append("torchvision")
         install = ["pip", "install", "--no-cache-dir", "--break-system-packages", "--constraint", PINS, *packages]
         lines += ["WORKDIR /opt/trt-attn", f"COPY {WHEEL} {PINS} ./", f"RUN {json.dumps(install)}", "EXPOSE 8000-8003"]
         server = ["trt-attn", "serve", _MOUNT, "--host", "0.0.0.0", "--api-port", "8003"]

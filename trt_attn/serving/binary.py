@@ -29,11 +29,11 @@ def locate(backend: str, scratch: Path) -> Binary:
     if backend != "python":
         raise RequirementError(
             f"This repository needs Triton's {backend} backend, and no tritonserver is on PATH. Use the "
-            "repository's Dockerfile, or deploy to a new folder with --backend python."
+            "Dockerfile that deploy writes, or deploy to a new folder with --backend python."
         )
     if (spec := find_spec("pytriton")) is None or spec.origin is None:
         raise RequirementError(
-            "No tritonserver is on PATH. Use the repository's Dockerfile, or on x86-64 install one: "
+            "No tritonserver is on PATH. Use the Dockerfile that deploy writes, or on x86-64 install one: "
             f"{shlex.quote(sys.executable)} {_INSTALL}"
         )
 

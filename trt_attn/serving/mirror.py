@@ -33,14 +33,22 @@ class Mirror:
         is_new = not (self.folder / model).exists()
         (target := (self._spare if is_new else self.folder) / model).mkdir(exist_ok=True)
         for version, source in sources.items():
-            if not (link := target / str(version)).is_symlink():
-                link.symlink_to(self.repository / model / str(source))
+            self._link(target / str(version), self.repository / model / str(source))
         (self._spare / CONFIG).write_text(model_config.as_text(model_config.pinned(config, sources)))
         (self._spare / CONFIG).replace(target / CONFIG)
         if is_new:
             target.rename(self.folder / model)
         for link in [each for each in target.glob("*") if not each.exists()]:  # Triton ignores a model with one.
             link.unlink()
+
+    def add_files(self, model: str, version: int) -> None:
+        """For another model to read. Triton loads only what `show` names."""
+        self._link(self.folder / model / str(version), self.repository / model / str(version))
+
+    def _link(self, link: Path, source: Path) -> None:
+        if not link.is_symlink() or link.readlink() != source:
+            (self._spare / "link").symlink_to(source)
+            (self._spare / "link").replace(link)
 
     def hide(self, model: str) -> None:
         """Triton then takes no more requests for it, and unloads it after the last."""

@@ -113,6 +113,8 @@ class Rollout:
                 both = {each.version: each.version for each in (old, new)}
                 self._mirror.show(TRANSFORMER, both, old.configs[TRANSFORMER])
                 self._wait_for_load(new, TRANSFORMER)
+            else:  # With a step cache, `text_to_image` loads the weights itself.
+                self._mirror.add_files(TRANSFORMER, new.version)
             self._replace(new, TEXT_TO_IMAGE, switch_api)
             self._replace(new, TRANSFORMER)
         except RequirementError:

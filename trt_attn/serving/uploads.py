@@ -28,22 +28,24 @@ class Upload:
 
     def colours(self) -> Image.Image:
         """In RGB, over white. Dropping the alpha would show whatever the transparent pixels hold."""
-        image = self._rgba()
+        if not self.has_alpha:
+            return self._decoded("RGB")
+        image = self._decoded("RGBA")
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
     def transparent_part(self) -> Image.Image:
         """As diffusers takes a mask: white where it is to paint."""
-        mask = ImageOps.invert(self._rgba().getchannel("A"))
+        mask = ImageOps.invert(self._decoded("RGBA").getchannel("A"))
         if np.asarray(mask).max() < 128:
             raise FieldError("mask", f"{self.field} has no transparent part. Make the part to repaint transparent.")
         return mask
 
-    def _rgba(self) -> Image.Image:
+    def _decoded(self, mode: str) -> Image.Image:
         with self._opened() as stored:
             image = stored if self._orientation == 1 else ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # `convert` would clip 16-bit grey.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGBA")
+            return image.convert(mode)
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
@@ -20,7 +20,7 @@ from trt_attn.serving.api.service import Service
 from trt_attn.serving.api.triton import Triton
 from trt_attn.serving.rollout import Release
 
-_SEND_SECONDS = 1  # for the last answers to leave
+_SEND_SECONDS = 2  # past the deadline, for the last errors to leave
 _KEEP_ALIVE_SECONDS = 75  # longer than a client's or a load balancer's, so that they are the ones to close
 
 
@@ -37,7 +37,6 @@ class Api:
             log_level=logging.ERROR,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SEND_SECONDS,
         )
         self._server, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a small answer waits 40 ms.
@@ -57,11 +56,19 @@ class Api:
             model = ImageModel(release)
 
         def switch() -> None:
-            instances, done = self._service.triton.instances(release.version) if model else 0, Future[None]()
-            self._loop.call_soon_threadsafe(lambda: done.set_result(self._service.serve(model, instances)))
-            done.result(timeout=5)  # The loop may have ended.
+            instances = self._service.triton.instances(release.version) if model else 0
+            self._on_loop(lambda: self._service.serve(model, instances))
 
         return switch
+
+    def _on_loop(self, call: Callable[[], None]) -> None:
+        """Returns once it has run, or the loop has ended."""
+        done = threading.Event()
+        with suppress(RuntimeError):  # The loop is closed.
+            for each in (call, done.set):
+                self._loop.call_soon_threadsafe(each)
+        while self._thread.is_alive() and not done.wait(0.1):
+            pass
 
     def example(self, address: str, key_variable: str | None) -> str | None:
         """A shell command that saves an image, if it can make one."""
@@ -82,14 +89,20 @@ class Api:
         return f"curl -fsS {url}{key} -H 'Accept: image/png' -o image.png {shlex.join(body)}"
 
     def stop(self, deadline: float) -> None:
-        """Refuse new requests, and finish the others. Those still there at the deadline get 503."""
+        """Refuse new requests, and draw and send the others. Those not drawn by the deadline get 503."""
         self._service.stopping = True
         try:
             while self._service.queue.admitted and time.monotonic() < deadline and self._thread.is_alive():
                 time.sleep(0.02)
+            self._close()
+            self._thread.join(deadline - time.monotonic())  # An answer leaves the queue before it is encoded and sent.
         finally:
-            if self._thread.is_alive():
-                self._loop.call_soon_threadsafe(self._service.out_of_time.set)
-            self._server.should_exit = True
-            self._thread.join(_SEND_SECONDS + 1)
+            self._close()
+            self._thread.join(_SEND_SECONDS)
+            self._server.force_exit = True
             self._service.triton.close()
+
+    def _close(self) -> None:
+        """The thread then ends with its last connection."""
+        self._on_loop(self._service.out_of_time.set)
+        self._server.should_exit = True

@@ -3,14 +3,14 @@
 import base64
 import json
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
-from starlette.datastructures import FormData, UploadFile
+from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from trt_attn.errors import InputError
@@ -20,6 +20,7 @@ from trt_attn.serving.api.fields import Fields
 from trt_attn.serving.refusals import FieldError
 
 _MAX_TEXT_BYTES, _MAX_FORM_FIELDS, _READ_SECONDS = 256 * 1024, 128, 120
+_PIECE = 2**18  # characters of base64, a multiple of 4
 _FORM_KEY = re.compile(r"(.*?)(?:\[(.*)\])?", re.DOTALL)  # name, name[] or name[key]
 
 
@@ -31,7 +32,7 @@ class Body:
 
 
 async def read_generation(request: Request) -> Body:
-    return Body(Fields.parse(await _json(request, _MAX_TEXT_BYTES), is_text=False))
+    return Body(Fields.parse(_json([each async for each in _chunks(request, _MAX_TEXT_BYTES)]), is_text=False))
 
 
 async def read_edit(request: Request) -> Body:
@@ -39,17 +40,8 @@ async def read_edit(request: Request) -> Body:
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         body = await _form(request)
     else:
-        given = await _json(request, uploads.MAX_BYTES)
-        images, mask = given.pop("images", None) or [], given.pop("mask", None)
-        if "image" in given or not isinstance(images, list):
-            raise FieldError(
-                "images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.'
-            )
-        body = Body(
-            Fields.parse(given, is_text=False),
-            [_inline("images", each) for each in images],
-            None if mask is None else _inline("mask", mask),
-        )
+        chunks = [each async for each in _chunks(request, uploads.MAX_BYTES)]
+        body = await anyio.to_thread.run_sync(_from_json, chunks)
     if not body.images:
         raise ApiError(400, "missing_required_parameter", "image is missing. Send the file to edit.", "image")
     return body
@@ -72,9 +64,9 @@ async def _chunks(request: Request, most: int) -> AsyncGenerator[bytes, None]:
         yield chunk
 
 
-async def _json(request: Request, most: int) -> dict[str, Any]:
+def _json(chunks: list[bytes]) -> dict[str, Any]:
     try:
-        content = json.loads(b"".join([chunk async for chunk in _chunks(request, most)]))
+        content = json.loads(b"".join(chunks))
     except (ValueError, RecursionError) as error:
         raise InputError(f'The body is not JSON ({error}). Send an object, like {{"prompt": "a boat"}}.') from error
     if not isinstance(content, dict):
@@ -82,10 +74,24 @@ async def _json(request: Request, most: int) -> dict[str, Any]:
     return content
 
 
+def _from_json(chunks: list[bytes]) -> Body:
+    given = _json(chunks)
+    images, mask = given.pop("images", None) or [], given.pop("mask", None)
+    if "image" in given or not isinstance(images, list):
+        raise FieldError("images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.')
+    return Body(
+        Fields.parse(given, is_text=False),
+        [_inline("images", each) for each in images],
+        None if mask is None else _inline("mask", mask),
+    )
+
+
 async def _form(request: Request) -> Body:
     limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": _MAX_TEXT_BYTES}
+    # Latin-1 keeps the bytes. Starlette would fall back to it silently, and garble a prompt that is not UTF-8.
+    headers = Headers({"content-type": f"{request.headers['content-type']}; charset=latin-1"})
     try:
-        form = await MultiPartParser(request.headers, _chunks(request, uploads.MAX_BYTES), **limits).parse()
+        form = await MultiPartParser(headers, _chunks(request, uploads.MAX_BYTES), **limits).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"Cannot read the form: {error}") from error
     try:
@@ -97,7 +103,8 @@ async def _form(request: Request) -> Body:
 async def _from_form(form: FormData) -> Body:
     given: dict[str, Any] = {}
     files: dict[str, list[bytes]] = {"image": [], "mask": []}
-    for key, value in form.multi_items():
+    for item in form.multi_items():
+        key, value = _as_utf8(item[0]), _as_utf8(item[1]) if isinstance(item[1], str) else item[1]
         match = _FORM_KEY.fullmatch(key)
         assert match is not None
         name, inner = match.groups()
@@ -120,12 +127,23 @@ async def _from_form(form: FormData) -> Body:
     return Body(Fields.parse(given, is_text=True), files["image"], next(iter(files["mask"]), None))
 
 
+def _as_utf8(latin1: str) -> str:
+    """A byte that is not UTF-8 becomes half of a surrogate pair, which is refused with its field's name."""
+    return latin1.encode("latin-1", "replace").decode(errors="surrogateescape")
+
+
 def _inline(name: str, reference: Any) -> bytes:
     url = reference.get("image_url") if isinstance(reference, dict) else None
     header, _, content = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise FieldError(name, f"{name} needs an image_url like data:image/png;base64,... This server fetches no URL.")
     try:
-        return base64.b64decode("".join(content.split()), validate=True)
+        compact = "".join("".join(piece.split()) for piece in _pieces(content))
+        return b"".join(base64.b64decode(piece, validate=True) for piece in _pieces(compact))
     except ValueError as error:
         raise FieldError(name, f"{name} is not base64 ({error}).") from error
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """One call on the whole text would hold the GIL, and with it every other request."""
+    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))

@@ -24,6 +24,7 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
 _UNUSED = ("user", "safety_identifier")  # They name the caller, and do not change the image.
 _RENAMED = {"num_inference_steps": "steps", "guidance_scale": "guidance", "lora": "loras", "quality": "steps"}
 _RENAMED |= {"width": "size", "height": "size", "mask_image": "mask"}
+_RENAMED |= dict.fromkeys(("image", "images", "mask"), "/v1/images/edits")
 
 
 class Fields(BaseModel):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import diffusers
+import transformers
 from torch import nn
 
 from trt_attn.backends.limits import Limits
@@ -31,10 +32,14 @@ class ImageModel:
         transformer: Any = nn.Module()
         config = default_config(deployment.config["_class_name"]) | deployment.config
         transformer.config = diffusers.configuration_utils.FrozenDict(config)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # Importing a pipeline warns of image processors that it may not have.
         try:
             pipe = load_without_weights(getattr(diffusers, settings.class_name), images / PIPELINE, transformer)
         except Exception as error:  # Those of diffusers and transformers share no base class.
             raise RequirementError(f"Cannot load {images / PIPELINE}: {' '.join(str(error).split())}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
         limits = Limits.of_deployment(deployment.ranges, deployment.patch)
         self._generator = ImageGenerator(pipe, limits, settings.max_steps)
         self.needs_image, self.needs_mask = self._generator.traits.needs_image, "mask_image" in self._generator.keywords

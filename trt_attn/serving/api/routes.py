@@ -58,11 +58,11 @@ def make_app(service: Service, metrics: Metrics, key: str | None) -> FastAPI:
     async def model(name: str) -> dict[str, Any]:
         return service.model_named(name).describe()
 
-    @app.get("/health/live")
+    @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> dict[str, str]:
         return {"status": "live"}
 
-    @app.get("/health/ready")
+    @app.api_route("/health/ready", methods=["GET", "HEAD"])
     async def ready() -> dict[str, str]:
         service.check_ready()
         return {"status": "ready"}

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from trt_attn.serving.api.model import ImageModel
 
 _SEED_BITS = 48  # JavaScript rounds a number of over 53.
+_DECODERS = 2  # An upload at the limit takes 200 MB for each copy of its pixels.
+_T = TypeVar("_T")
 _STOPPING = "The server is stopping. Send the request to another, or again later."
 
 
@@ -34,6 +36,7 @@ class Service:
         self.model: ImageModel | None = None
         self.started = self.stopping = False
         self.out_of_time = asyncio.Event()
+        self._decoders = CapacityLimiter(_DECODERS)
 
     def serve(self, model: "ImageModel | None", instances: int) -> None:
         self.model, self.started = model, True
@@ -59,14 +62,15 @@ class Service:
         with ExitStack() as held:
             if is_edit:  # Its body is large, so it needs a place before it is read.
                 held.enter_context(self.queue.place())
-            body = await (bodies.read_edit if is_edit else bodies.read_generation)(request)
+            body = await self._while_wanted((bodies.read_edit if is_edit else bodies.read_generation)(request))
             model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
             inputs, arguments = model.check(body)
             if is_edit:
-                await to_thread.run_sync(model.check_pixels, arguments)
+                decoding = to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoders)
+                await self._while_wanted(decoding)
             else:
                 held.enter_context(self.queue.place())
-            pictures = await self._while_wanted(request, self._draw(inputs, body.fields))
+            pictures = await self._while_wanted(self._draw(inputs, body.fields), request)
         if wants_image:
             return await to_thread.run_sync(answers.as_image, pictures[0], body.fields)
         return await to_thread.run_sync(answers.as_json, pictures, body.fields, self.files, str(request.base_url))
@@ -84,9 +88,10 @@ class Service:
                 drawn = {each.seed: each for each in (*drawn.values(), newest) if each.version == newest.version}
         return [drawn[seed] for seed in seeds]
 
-    async def _while_wanted(self, request: Request, work: Coroutine[Any, Any, list[Picture]]) -> list[Picture]:
-        """Cancels it if the client leaves, or the server can wait no longer. The body must have been read."""
-        working, left = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    async def _while_wanted(self, work: Coroutine[Any, Any, _T], request: Request | None = None) -> _T:
+        """Cancels it if the server can wait no longer, or if the client of a `request` whose body is read leaves."""
+        working = asyncio.create_task(work)
+        left: asyncio.Future[Any] = asyncio.ensure_future(request.receive()) if request else asyncio.Future()
         tasks: list[asyncio.Future[Any]] = [working, left, asyncio.create_task(self.out_of_time.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,7 @@
 """Asks Triton's `text_to_image` for an image. It uses gRPC, since only there does Triton notice a cancellation."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from trt_attn.errors import InputError
 from trt_attn.formats.repository import TEXT_TO_IMAGE
 from trt_attn.serving import protocol
 from trt_attn.serving.api.errors import ApiError, unavailable
+
+log = logging.getLogger(__name__)
 
 _NUMPY = {"int32": np.int32, "int64": np.int64, "fp32": np.float32}
 _CHANNEL = {"grpc.max_send_message_length": -1, "grpc.max_receive_message_length": -1, "grpc.enable_http_proxy": 0}
@@ -55,6 +58,7 @@ class Triton:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # The version has changed since it was checked.
                     raise InputError(error.details()) from error
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
+                    log.warning("An image failed: %s", error.details())
                     raise ApiError(500, None, error.details()) from error
                 if (tries := tries + 1) > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
                     if protocol.QUEUE_FULL in error.details():
