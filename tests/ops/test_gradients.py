@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases import assert_correct, attention, case_id, rope
-from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients, incoming
+from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients, in_pytorch, incoming
 from tests.parallel.test_ring import PeakBytes
 from trt_attn import TrtAttnError, flash_attention, fused_qk_norm_rope
-from trt_attn.ops.accuracy import FP32_ERROR
+from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.ops.torch_ops import call, operator
 from trt_attn.tools.bench import training
 
@@ -207,6 +207,23 @@ def test_the_benchmark_times_the_same_gradients_and_restores_pytorchs_switch(det
         for _ in range(2):
             torch.testing.assert_close([x.transpose(1, 2) for x in theirs.backward()], list(ours.both_passes()))
     assert (seen, torch.are_deterministic_algorithms_enabled()) == ([deterministic] * 2, False)
+
+
+@pytest.mark.parametrize("case", [attention("fp32"), rope("fp32")], ids=case_id)
+def test_a_forward_mode_derivative_is_refused(case):
+    first, *rest = case.inputs()
+    with pytest.raises(TrtAttnError, match=f"{case.op.name} has no forward-mode derivative"):
+        torch.func.jvp(lambda x: call(case.op, [x, *rest]), (first,), (first,))
+
+
+def test_strided_expanded_and_shared_inputs():
+    def found(forward, dtype):
+        generator = torch.Generator().manual_seed(0)
+        x, y = (torch.randn(n, n, 40, 16, generator=generator).to(dtype).requires_grad_() for n in (2, 1))
+        inputs = [x.transpose(1, 2), y.transpose(1, 2).expand(2, -1, 2, -1), x.transpose(1, 2)]
+        return torch.autograd.grad(forward(attention().op, inputs)[0].mean(1).square().sum(), (x, y))
+
+    assert max(map(relative_error, found(call, torch.float32), found(in_pytorch, torch.float64))) <= FP32_ERROR
 
 
 def test_a_second_derivative_is_refused():

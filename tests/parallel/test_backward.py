@@ -145,7 +145,8 @@ def bad_backward(group, how):
     q, k, v, mask = attention(heads=2, queries=4, keys=4, mask=("fp32", (8,))).inputs()
     q.requires_grad_(how != "one rank" or group.rank() == 0)
     options = {"mask": mask.requires_grad_(how == "mask"), "precision": "fp8" if how == "fp8" else None}
-    ring_attention(q, k, v, group=group, **options).sum().backward()
+    out = Split(8, group=group).gather(q, 1) if how == "gathered twice" else ring_attention(q, k, v, group=group, **options)
+    torch.autograd.grad(out.sum(), [q, mask] if how == "mask" else q, create_graph="twice" in how)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +155,8 @@ def bad_backward(group, how):
         ("one rank", "disagree on whether q, k or v requires a gradient"),
         ("fp8", "no gradient with precision=fp8"),
         ("mask", "no gradient for mask"),
+        ("twice", "Ring attention has no second derivative"),
+        ("gathered twice", "split over ranks has no second derivative"),
     ],
 )
 def test_every_rank_refuses(ranks, how, message):

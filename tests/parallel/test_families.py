@@ -68,7 +68,7 @@ def step(model, *calls):
     return [x.detach() for x in (*outs, torch.cat([x.flatten() for x in gradients[: len(weights)]]))], gradients
 
 
-def largest_errors(group, case, checkpointed=False, lora=False, **options):
+def largest_errors(group, case, checkpointed=False, lora=None, **options):
     """Of the outputs and of all the weights' gradients together, and of any one gradient."""
     model, inputs = build(case)
     calls = [inputs, build(case, (32, 48))[1]] if checkpointed else [inputs]
@@ -81,7 +81,7 @@ def largest_errors(group, case, checkpointed=False, lora=False, **options):
 
         model(**inputs)
         torch.manual_seed(0)
-        model.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v", "proj_out"], init_lora_weights=False))
+        model.add_adapter(LoraConfig(r=2, init_lora_weights=False, **lora))
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", None):
         ours = step(model, *calls)
     theirs = step(trt_attn.unfuse(model), *calls)
@@ -114,10 +114,69 @@ def test_every_rank_gets_the_whole_output_and_gradients(ranks, case, size, optio
     assert others == [first] * (size - 1)
 
 
-@pytest.mark.parametrize("case", ["flux3", "wan"])
-def test_a_lora_that_is_added_after_fuse(ranks, case):
-    for errors in ranks.run(2, largest_errors, case, lora=True):
+@pytest.mark.parametrize(
+    ("case", "lora"),
+    [
+        ("flux3", {"target_modules": ["to_q", "to_v", "proj_out"]}),
+        ("wan", {"target_modules": ["to_q", "to_v", "proj_out"]}),
+        ("wan", {"target_modules": ["to_q"], "modules_to_save": ["proj_out", "norm_k"]}),
+    ],
+    ids=["flux3", "wan", "wan with copied layers"],
+)
+def test_a_lora_that_is_added_after_fuse(ranks, case, lora):
+    for errors in ranks.run(2, largest_errors, case, lora=lora):
         assert_small(errors)
+
+
+def with_weights_outside(group):
+    """As in trainers that patch a layer. The weight before the model is each rank's own, and no concern of ours."""
+    model, inputs = build("flux2")
+    inside, before = (torch.linspace(1, 2, size).requires_grad_() for size in (32, 64))
+    model.transformer_blocks[0].attn.to_v.register_forward_hook(lambda _, __, out: out * inside)
+    hidden_states = inputs.pop("hidden_states")
+
+    def gradients():
+        loss = model(hidden_states * before, **inputs).sample.cos().sum() + group.rank() * before.sum()
+        return torch.autograd.grad(loss, [inside, before])
+
+    expected = gradients()
+    trt_attn.fuse(model, group)
+    return max(map(relative_error, gradients(), expected))
+
+
+def test_weights_that_are_not_the_models_own_get_whole_gradients(ranks):
+    assert max(ranks.run(2, with_weights_outside)) <= FP32_ERROR
+
+
+def under_ddp(world):
+    """Two pairs of ranks. Each pair splits the tokens of one sample."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    model, inputs = build("flux2")
+    weights = list(model.requires_grad_().parameters())
+    expected = torch.autograd.grad(model(**inputs).sample.cos().mean(), weights)
+    trt_attn.fuse(model, init_device_mesh("cpu", (2, 2)).get_group(1))
+    own = {name: x if name.endswith("_ids") else x.chunk(2)[world.rank() // 2] for name, x in inputs.items()}
+    (wrapped := torch.nn.parallel.DistributedDataParallel(model))(**own).sample.cos().mean().backward()
+    return max(relative_error(x.grad, y) for x, y in zip(wrapped.parameters(), expected, strict=True))
+
+
+def test_under_ddp(ranks):
+    assert max(ranks.run(4, under_ddp)) <= 10 * FP32_ERROR
+
+
+def with_a_seed_for_each_rank(group):
+    from peft import LoraConfig
+
+    model, inputs = build("flux2")
+    torch.manual_seed(group.rank())
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_k"]))
+    trt_attn.fuse(model, group)(**inputs).sample.sum().backward()
+
+
+def test_training_weights_that_differ_between_ranks_is_refused(ranks):
+    message = "transformer_blocks.0.attn.to_k.lora_A.default.weight holds other values on rank 1"
+    assert_all_refuse(ranks.outcomes(2, with_a_seed_for_each_rank), message)
 
 
 @pytest.mark.parametrize("case", ["flux3", "wan from an image"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from trt_attn.errors import InputError
 from trt_attn.ops import torch_ops
@@ -39,6 +40,10 @@ def why_no_gradient(op: Op, inputs: Sequence[Tensor]) -> str | None:
 
 
 def _differentiable(kind: type[Op], *arguments: Tensor | None, **attributes: Any) -> Sequence[Tensor]:
+    if any(x is not None and unpack_dual(x).tangent is not None for x in arguments):  # PyTorch would give zeros.
+        raise InputError(
+            f"{kind.__name__} has no forward-mode derivative, which jvp needs; use PyTorch's ops for that."
+        )
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments)):
         with torch._C._AutoDispatchBelowAutograd():
             return torch_ops.operator(kind)(*arguments, **attributes)

@@ -5,35 +5,26 @@ of ranks. So a term that every rank has whole, such as a penalty on the weights,
 changes nothing.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_attn.ops.autograd import WithoutGradient
 from trt_attn.parallel.peers import Peers
 
+_INPUT = "trt_attn_input"  # marks the autograd node through which an input's gradient leaves the model
+_COMPARED = 16  # elements of each weight
+_MOST_DIFFERENCE = 0.1  # Stochastic rounding on each rank stays below it, and another seed gives about 1.
+
 
 class WholeGradients:
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self._hooks: Any = WeakIdKeyDictionary()  # by parameter
-        self._refusal: str | None = None
-
-    def watch(self, model: nn.Module) -> None:
-        """At each call, since a LoRA may be added at any time."""
-        self._refusal = None
-        for name, weight in trainable(model).items():
-            if any(hasattr(weight, mark) for mark in ("placements", "_is_flat_param", "_fsdp_flattened")):
-                self._refusal = (
-                    f"{name} is sharded, by FSDP or tensor parallelism, and has no gradient in a model that is fused "
-                    "over a group. Call fuse without a group, or train whole weights."
-                )
-            elif weight not in self._hooks:
-                self._hooks[weight] = weight.register_hook(self.peers.mean)
+        self._hooks: Any = WeakIdKeyDictionary()  # by weight
 
     def of_input(self, x: Any) -> Any:
         """Of an argument that every rank has whole."""
@@ -41,22 +32,69 @@ class WholeGradients:
             return list(map(self.of_input, x))
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             (x := x.view_as(x)).register_hook(self.peers.mean)
+            torch.autograd.graph.get_gradient_edge(x).node.metadata[_INPUT] = True
         return x
 
-    def of_output(self, x: Tensor) -> Tensor:
-        """Of this rank's slice of the output."""
-        if x.requires_grad and self._refusal:
-            return WithoutGradient.apply(self._refusal, torch.clone, x)
-        if x.requires_grad:
-            x.register_hook(partial(torch.mul, other=self.peers.size))
+    def of_output(self, model: nn.Module, x: Tensor) -> Tensor:
+        """Of this rank's slice of the output. It finds the weights at each call, since a LoRA may come at any time."""
+        if not x.requires_grad:
+            return x
+        weights = trainable(model)
+        own = set(map(id, weights.values()))
+        for index, weight in enumerate(each for each in _leaves(x) if id(each) not in own):
+            weights[f"Weight {index} outside the transformer, of shape {list(weight.shape)},"] = weight
+        self.peers.agree("Training", x, lambda: ({"the weights that require a gradient": len(weights)}, None))
+        if refusal := _why_not_whole(weights) or self._why_not_alike(weights, x.device):
+            return WithoutGradient.apply(refusal, torch.clone, x)
+        for weight in weights.values():
+            if weight not in self._hooks:
+                self._hooks[weight] = weight.register_hook(self.peers.mean)
+        x.register_hook(partial(torch.mul, other=self.peers.size))
         return x
 
     def remove(self) -> None:
-        hooks: list[RemovableHandle] = list(self._hooks.values())
-        for hook in hooks:
+        for hook in list(self._hooks.values()):
             hook.remove()
         self._hooks.clear()
+
+    def _why_not_alike(self, weights: dict[str, Tensor], device: torch.device) -> str | None:
+        samples = torch.zeros(len(weights), _COMPARED, device=device)
+        for row, weight in zip(samples, weights.values(), strict=True):
+            if type(weight.detach()) is Tensor and not weight.is_meta:  # neither quantised nor offloaded
+                some = weight.detach().flatten()[:: weight.numel() // _COMPARED + 1]
+                row[: len(some)] = some
+        every = torch.stack(self.peers.all_gather(samples))
+        differ = (every - every[0]).norm(dim=2) > _MOST_DIFFERENCE * every[0].norm(dim=1)
+        for rank, index in differ.nonzero()[:1].tolist():
+            return (
+                f"{list(weights)[index]} holds other values on rank {rank} than on rank 0, but the ranks train one "
+                "model. Seed every rank alike before you add an adapter, and take the same optimizer steps on each."
+            )
+        return None
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in model.named_parameters() if x.requires_grad} if torch.is_grad_enabled() else {}
+
+
+def _leaves(output: Tensor) -> Iterator[Tensor]:
+    """Those that reach it other than through an input. Some trainers keep a LoRA in a module beside the model."""
+    pending: list[Any] = [output.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen or _INPUT in node.metadata:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            yield node.variable
+        pending += [each for each, _ in node.next_functions]
+
+
+def _why_not_whole(weights: dict[str, Tensor]) -> str | None:
+    for name, weight in weights.items():
+        if any(hasattr(weight, mark) for mark in ("placements", "_is_flat_param", "_fsdp_flattened")):
+            return (
+                f"{name} is sharded, by FSDP or tensor parallelism, and has no gradient in a model that is fused "
+                "over a group. Call fuse without a group, or train whole weights."
+            )
+    return None

@@ -133,8 +133,8 @@ class _RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph("Ring attention")
         (mask, *tensors), size = ctx.saved_tensors, len(_Saved._fields)
         saved = [_Saved(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
         return None, *ctx.ring.backward(saved, ctx.kv_heads, d_out, mask), None
@@ -178,6 +178,12 @@ class _Accumulator:
         pairs = [self.partials.get(span) or _without_keys(q) for span, q in self.queries.items()]
         outs, lses = zip(*pairs or [_without_keys(self.like)], strict=True)
         return _joined(outs, 1), _joined(lses, 2)
+
+
+def refuse_create_graph(what: str) -> None:
+    """In a backward pass. Autograd does not see what ranks exchange, so a second derivative would lack those terms."""
+    if torch.is_grad_enabled():
+        raise InputError(f"{what} has no second derivative; leave out create_graph=True.")
 
 
 def needs_gradient(tensors: Iterable[Tensor]) -> bool:

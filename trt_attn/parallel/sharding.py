@@ -43,8 +43,7 @@ class Sharding:
         self._running: _Call | None = None
         # Gradient checkpointing runs a block again after its call, with the same rotary tables.
         self._by_table: Any = WeakIdKeyDictionary()
-        self._head_hook: RemovableHandle | None = None
-        self._hooked_head: object = None
+        self._head_hook: RemovableHandle | None = None  # For one call, since PEFT wraps and copies layers.
         self._hooks = [
             model.register_forward_pre_hook(self._start_call, with_kwargs=True),
             model.register_forward_hook(self._end_call, prepend=True, always_call=True),
@@ -57,7 +56,8 @@ class Sharding:
             self._hooks.append(model.get_submodule(path).register_forward_hook(partial(self._split_tables, dim)))
 
     def remove(self) -> None:
-        for hook in filter(None, (*self._hooks, self._head_hook)):
+        self._forget_call()
+        for hook in self._hooks:
             hook.remove()
         self._gradients.remove()
 
@@ -83,31 +83,35 @@ class Sharding:
         if (mask := self.layout.mask(given, tokens := sum(lengths.values()))) is not None:
             check_mask(mask, len(given[IMAGE]), tokens, tokens, None)
             mask = _in_ring_order(mask, [even_shards(each, self.peers.size) for each in lengths.values()])
-        if self.layout.head and (head := model.get_submodule(self.layout.head)) is not self._hooked_head:
-            if self._head_hook:  # A LoRA has wrapped the layer, or been unloaded.
-                self._head_hook.remove()
-            self._hooked_head, self._head_hook = head, head.register_forward_hook(self._gather_head)
-        self._gradients.watch(model)
+        self._forget_call()  # KeyboardInterrupt skips `_end_call`.
+        if self.layout.head:
+            head = model.get_submodule(self.layout.head)
+            self._head_hook = head.register_forward_hook(lambda _, __, own: self._gather(model, own))
         self._running = _Call(lengths, mask)
         whole = {name: self._gradients.of_input(x) for name, x in given.items()}
         return (), self._split(self.layout.model_inputs, whole) | self.layout.changed(given)
 
     @torch.compiler.disable
-    def _end_call(self, _: Any, __: Any, output: Any) -> Any:
+    def _end_call(self, model: Any, _: Any, output: Any) -> Any:
         """`output` is None if the call failed."""
         try:
             if output is None or self.layout.head:
                 return output
-            sample = self._gather_head(None, None, output[0])
+            sample = self._gather(model, output[0])
             return (sample,) if isinstance(output, tuple) else replace(output, sample=sample)
         finally:
-            self._running = None
+            self._forget_call()
+
+    def _forget_call(self) -> None:
+        if self._head_hook:
+            self._head_hook.remove()
+        self._running = self._head_hook = None
 
     @torch.compiler.disable
-    def _gather_head(self, _: Any, __: Any, own: Tensor) -> Tensor:
-        if not self._running:  # The layer was called by itself.
-            return own
-        return Split(self._running.lengths[IMAGE], group=self.peers.group).gather(self._gradients.of_output(own), 1)
+    def _gather(self, model: Any, own: Tensor) -> Tensor:
+        assert self._running
+        split = Split(self._running.lengths[IMAGE], group=self.peers.group)
+        return split.gather(self._gradients.of_output(model, own), 1)
 
     @torch.compiler.disable
     def _split_block_inputs(self, dims: Mapping[str, int], block: Any, args: Any, kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops.dtypes import name_of
 from trt_attn.parallel.peers import CallInfo, Peers
+from trt_attn.parallel.ring import refuse_create_graph
 from trt_attn.parallel.schedule import ORDERS, even_shards, runs_of
 
 
@@ -80,6 +81,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, whole: Tensor) -> tuple[None, Tensor, None]:
+        refuse_create_graph("A sequence that is split over ranks")
         return None, ctx.split.take(whole, ctx.dim), None
 
 
