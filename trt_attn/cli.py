@@ -275,8 +275,8 @@ def serve(
     api_port: Annotated[int | None, _option("N", "For the OpenAI images API; by default 8003, if it is free.")] = None,
 ) -> None:
     """Run Triton Inference Server and the OpenAI images API on a repository, until Ctrl-C or SIGTERM."""
-    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port, "api_port": api_port}
-    with trt_attn.serve(repository, host=host, **ports) as server:
+    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+    with trt_attn.serve(repository, host=host, api_port=api_port, **ports) as server:
         try:
             server.wait()
         except KeyboardInterrupt:

@@ -145,7 +145,11 @@ def bad_backward(group, how):
     q, k, v, mask = attention(heads=2, queries=4, keys=4, mask=("fp32", (8,))).inputs()
     q.requires_grad_(how != "one rank" or group.rank() == 0)
     options = {"mask": mask.requires_grad_(how == "mask"), "precision": "fp8" if how == "fp8" else None}
-    out = Split(8, group=group).gather(q, 1) if how == "gathered twice" else ring_attention(q, k, v, group=group, **options)
+    out = (
+        Split(8, group=group).gather(q, 1)
+        if how == "gathered twice"
+        else ring_attention(q, k, v, group=group, **options)
+    )
     torch.autograd.grad(out.sum(), [q, mask] if how == "mask" else q, create_graph="twice" in how)
 
 

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 
+import onnx_ir as ir
 import pytest
 import torch
 from hypothesis import given
@@ -14,19 +15,18 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import trt_attn
 from tests.runtime.pipelines import bare_pipeline
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
+from tests.serving import client
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import named_bounds
+from trt_attn.formats import repository
 from trt_attn.formats.bundle import EXAMPLE, Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
-from trt_attn.serving import protocol
-from trt_attn.formats import repository
-from tests.serving import client
-import onnx_ir as ir
 from trt_attn.plugins.cuda import device
+from trt_attn.serving import protocol
 
 
 def randn(*shape):

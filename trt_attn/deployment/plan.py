@@ -2,17 +2,15 @@
 
 import logging
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from trt_attn.backends import choice
 from trt_attn.backends.choice import SIMULATED
-from trt_attn.backends.limits import OPTIONS, Limits
-from trt_attn.backends.profile import bounds_for, default_ranges
-from trt_attn.backends.signature import OUTPUT, Signature
+from trt_attn.backends.limits import Limits
+from trt_attn.backends.signature import OUTPUT
 from trt_attn.backends.split import Split
-from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.deployment.interface import Interface
 from trt_attn.deployment.loras import Loras
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
@@ -21,8 +19,6 @@ from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import Deployment, PipelineConfig, Settings
-from trt_attn.models import PIPELINES
-from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.plugins.cuda.variant import Target
 
 log = logging.getLogger(__name__)

@@ -72,12 +72,8 @@ class FusedProcessor:
         """`width` is that of Q, K and V together, if `qkv` has more columns."""
         if rotary is None:
             raise InputError("image_rotary_emb is None, but QK-norm and RoPE are one op; pass the model's tables.")
-        inputs = [
-            qkv,
-            _weight(attn.norm_q),
-            _weight(attn.norm_k),
-            *(rotary if self.for_export else self.tables(rotary)),
-        ]
+        cos, sin = rotary if self.for_export else self.tables(rotary)
+        inputs = [qkv, _weight(attn.norm_q), _weight(attn.norm_k), cos, sin]
         if txt_qkv is not None:
             inputs += [txt_qkv, _weight(attn.norm_added_q), _weight(attn.norm_added_k)]
         width, head_dim = width or qkv.shape[2], attn.inner_dim // attn.heads
@@ -86,8 +82,8 @@ class FusedProcessor:
                 f"This rank has {width / 3:g} channels of Q, expected whole heads of {head_dim}; "
                 f"use a tensor-parallel degree that divides the {attn.heads} heads."
             )
-        sizes = {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
-        q, k, v = fused_qk_norm_rope(*inputs, **sizes, eps=attn.norm_q.eps, norm=self.NORM, **self.promises)
+        attributes = self.promises | {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
+        q, k, v = fused_qk_norm_rope(*inputs, **attributes, eps=attn.norm_q.eps, norm=self.NORM)
         if self.across_ranks is not None:
             return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
         return self.attention(q, k, v, mask).flatten(2)

@@ -32,7 +32,8 @@ class WholeGradients:
             return list(map(self.of_input, x))
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
             (x := x.view_as(x)).register_hook(self.peers.mean)
-            torch.autograd.graph.get_gradient_edge(x).node.metadata[_INPUT] = True
+            node: Any = x.grad_fn
+            node.metadata[_INPUT] = True
         return x
 
     def of_output(self, model: nn.Module, x: Tensor) -> Tensor:

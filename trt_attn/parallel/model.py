@@ -62,7 +62,8 @@ def fuse(
     sharding = None if peers is None else Sharding(transformer, peers, int(head_ranks), op)
     for path, attn in modules.items():
         kind = FUSED_PROCESSORS[type(originals[path]).__name__]
-        attn.set_processor(kind(precision, deterministic, across_ranks=sharding and partial(sharding.attend, path)))
+        across_ranks = None if sharding is None else partial(sharding.attend, path)
+        attn.set_processor(kind(precision, deterministic, across_ranks=across_ranks))
     hooks = sharding or transformer.register_forward_pre_hook(check_call, with_kwargs=True)
     vars(transformer)["_trt_attn_undo"] = _Undo(originals, hooks)
     log.info("Fused %d attention modules, on %s.", len(modules), f"{peers.size} ranks" if peers else "one device")

@@ -37,8 +37,8 @@ class Module(Weightless):
         """This is the first that a text encoder hears of a LoRA."""
         if pipeline_call("_load_lora_into_text_encoder"):
             raise InputError(
-                f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so only "
-                "the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before the export."
+                f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so "
+                "only the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before export."
             )
         return super().named_modules(*args, **kwargs)
 

@@ -33,7 +33,7 @@ class ImageModel:
         config = default_config(deployment.config["_class_name"]) | deployment.config
         transformer.config = diffusers.configuration_utils.FrozenDict(config)
         verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # Importing a pipeline warns of image processors that it may not have.
+        transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.
         try:
             pipe = load_without_weights(getattr(diffusers, settings.class_name), images / PIPELINE, transformer)
         except Exception as error:  # Those of diffusers and transformers share no base class.
@@ -66,8 +66,8 @@ class ImageModel:
     def check(self, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
         """The inputs for Triton, less the seed, and the pipeline's arguments. Raises FieldError as Triton would."""
         fields = body.fields
-        inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale"}, exclude_none=True) | fields.sides()
-        inputs |= {"prompt": _utf8(fields.prompt)}
+        inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale"}, exclude_none=True)
+        inputs.update(fields.sides(), prompt=_utf8(fields.prompt))
         if fields.negative_prompt:  # Forms and user interfaces send an empty one for none.
             inputs["negative_prompt"] = _utf8(fields.negative_prompt)
         arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
