@@ -20,13 +20,14 @@ _HARMLESS = re.compile(rf"{_SIZE} == {_SIZE}|.* != 1|.* <=? 214748364[78]")
 
 
 def check_axes(arguments: Mapping[str, Any], dynamic_shapes: Any) -> None:
-    """Raises InputError for a named axis that PyTorch would not make dynamic."""
+    """PyTorch ignores some named axes, and fails on others with a message about its own internals."""
     for x, axis, name in named_axes(arguments, dynamic_shapes):
         if axis not in range(x.ndim):
-            raise InputError(
-                f"dynamic_shapes puts {name} on axis {axis!r} of a tensor of shape {list(x.shape)}. Count axes from 0."
+            log.warning(
+                "dynamic_shapes puts %s on axis %r of a tensor of shape %s, which has no effect. Count axes from 0.",
+                *(name, axis, list(x.shape)),
             )
-        if x.shape[axis] < 2:
+        elif x.shape[axis] < 2:
             raise InputError(
                 f"{name} is {x.shape[axis]} in the example, so PyTorch would fix it at that. Give an example with 2 or "
                 "more; the bundle still takes 1."

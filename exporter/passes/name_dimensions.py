@@ -20,7 +20,8 @@ def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[s
     shapes = {id(x): value.shape for x, value in zip(tensors, graph.inputs, strict=True)}
     names: dict[str, str] = {}
     for x, axis, name in named_axes(arguments, dynamic_shapes):
-        if (shape := shapes[id(x)]) is not None and re.fullmatch(r"s\d+", symbol := str(shape[axis])):
+        shape = shapes[id(x)]
+        if shape is not None and axis in range(x.ndim) and re.fullmatch(r"s\d+", symbol := str(shape[axis])):
             names.setdefault(symbol, name)
 
     def renamed(size: int | ir.SymbolicDim) -> Any:

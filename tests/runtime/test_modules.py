@@ -185,22 +185,22 @@ class Calling(nn.Module):
         return self.function(x, cache)
 
 
-def test_a_branch_on_a_size_and_a_write_to_a_cache_are_warned_of(tmp_path, caplog):
+def test_a_branch_on_a_size_a_write_to_a_cache_and_an_ignored_axis_are_warned_of(tmp_path, caplog):
     def function(x, cache):
         cache[0] = x
         return 2 * x if x.shape[0] > 4 else -x
 
-    dynamic = {"x": {0: "rows"}, "cache": [None]}
+    dynamic = {"x": {0: "rows", -1: "width"}, "cache": [None]}
     trt_attn.export(Calling(function), (randn(3, 8), [None]), tmp_path / "bundle", dynamic_shapes=dynamic)
     assert "Calling was traced for sizes where x.size()[0] <= 4. At any other" in caplog.text
     assert "A call of the module changes cache, and a call of the bundle does not" in caplog.text
+    assert "width on axis -1 of a tensor of shape [3, 8], which has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("function", "axes", "message"),
     [
         (lambda x, _: -x, {0: "batch"}, "batch is 1 in the example.*2 or more"),
-        (lambda x, _: -x, {-1: "width"}, r"width on axis -1 of a tensor of shape \[1, 8\]"),
         (lambda x, _: x @ torch.ones(8), {1: "width"}, "conflicts between .*: .*specialized"),
         (lambda x, _: x if x.sum() > 0 else -x, None, "branches on a tensor's values"),
     ],
