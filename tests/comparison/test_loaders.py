@@ -42,11 +42,14 @@ def swap_q_and_k(monkeypatch):
 def test_each_family_agrees_on_a_single_file_with_a_lora(tmp_path, monkeypatch, family):
     save_file(tensors := original_tensors(seeded(family)), source := tmp_path / "model.safetensors")
     layers = {key: shape for key, shape in linear_layers(tensors, "blocks").items() if "single" not in key}
-    halves = {key: x.half() for key, x in lora_for(layers, "lora_unet_", kohya=True, alpha=3.0).items()}
-    save_file(halves, lora := tmp_path / "lora.safetensors")
+    if family == "flux3":  # diffusers reads neither kohya's names nor alpha for it.
+        factors = lora_for(layers, "diffusion_model.")
+    else:
+        factors = lora_for(layers, "lora_unet_", kohya=True, alpha=3.0)
+    save_file({key: x.half() for key, x in factors.items()}, lora := tmp_path / "lora.safetensors")
     ours, theirs, notes = reference_for(source, (lora, 0.7))
     assert (differing(ours, theirs), notes) == ([], [])
-    forget_alpha(monkeypatch)
+    monkeypatch.setattr(Settings, "strength", lambda *_: 2.0)
     ours, theirs, _ = reference_for(source, (lora, 0.7))
     assert set(differing(ours, theirs)) == ours.updates.keys()
 

@@ -80,7 +80,7 @@ def test_a_failed_self_check_leaves_the_two_apart_with_a_warning(monkeypatch, ca
     [
         ("fill with controlnet", 3, 2, "c2"),  # Two blocks have precision=fp32.
         ("klein in fp16", 4, 0, "c2"),
-        ("chroma", 4, 0, "_bf16mask"),
+        ("chroma", 0, 4, ""),  # Q, K and V feed two attentions.
         ("qwen", 2, 0, "_boolkeymask"),
         ("wan", 0, 2, ""),  # It norms across heads.
     ],

@@ -107,7 +107,7 @@ def test_a_modules_bundle_is_portable_and_builds(tmp_path, monkeypatch):
         (sdpa, {"dtype": "fp16"}, "dtype is only for a checkpoint"),
         (sdpa, {"precision": "bf16"}, "precision bf16 does not suit fp32"),
         (sdpa, {"precision": "tf32"}, "Unknown precision 'tf32'"),
-        (lambda q, k, v: q if q.sum() > 0 else k, {}, "Cannot export Calls .*data-dependent"),
+        (lambda q, k, v: q if q.sum() > 0 else k, {}, "Cannot export Calls .*branches on a tensor's values"),
     ],
 )
 def test_refusals_leave_nothing(tmp_path, function, options, message):

@@ -132,9 +132,9 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
     else:
         kind = getattr(diffusers, next(iter(family.pipelines)))
         required = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
-        load = partial(
-            kind(**dict.fromkeys(required) | {"transformer": model}).load_lora_weights, adapter_name=_ADAPTER
-        )
+        pipe = kind(**dict.fromkeys(required) | {"transformer": model})
+        pipe.transformer = model  # A modular pipeline ignores the argument.
+        load = partial(pipe.load_lora_weights, adapter_name=_ADAPTER)
         if origin == "diffusers":
             load(path.parent, weight_name=path.name)
         else:  # Its converters fold alpha into the factors, which would round them in 16 bits.

@@ -60,7 +60,7 @@ KEY_MASK = ("bool", (1, 1, 1, 47))
 MASKED = [attention(heads=24, dim=128, mask=KEY_MASK, precision=each, deterministic=1) for each in ("bf16", "fp8")]
 OTHERS = [
     attention(heads=24, dim=128, deterministic=1, **more)
-    for more in ({}, {"partial": 1}, {"mask": ("bf16", (1, 1, 33, 47))})
+    for more in ({}, {"partial": 1}, {"mask": ("bf16", (1, 1, 33, 47))}, {"mask": ("bf16", KEY_MASK[1])})
 ]
 
 
@@ -77,7 +77,7 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
 
 BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0])]
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
-PAIRS += [  # with Qwen-Image's mask, and with Chroma's
+PAIRS += [  # with Qwen-Image's mask, and with that of a Chroma bundle from release 0.1.0
     Case(case.op, (*case.specs, Spec(*mask)))
     for case in PAIRS
     for mask in (("bool", (None, 1, 1, None)), ("bf16", (None, 1, None, None)))

@@ -82,7 +82,7 @@ def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, rev
     ("file", "right", "wrong", "trap"),
     [
         ("wgmma.cuh", '"fence.proxy.async.shared::cta;"', '""', "missing fence.proxy.async"),
-        ("wgmma.cuh", '"wgmma.fence.sync.aligned;"', '""', "missing wgmma.fence"),
+        ("wgmma.cuh", 'ments);\n  asm volatile("wgmma.fence.sync.aligned;"', 'ments); asm(""', "missing wgmma.fence"),
         ("hopper.cuh", "mbarrier_wait(full(n), n / kStages % 2);", "", "missing (wait|barrier)"),
         ("hopper.cuh", "wait(full(n), n / kStages % 2);", "wait(full(n), 0);", "missing (wait|barrier)|deadlock"),
         ("hopper.cuh", "mbarrier_wait(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
@@ -154,7 +154,7 @@ def test_faults_in_the_tma_pipeline_trap(file, right, wrong, trap):
     ("case", "file", "right", "wrong"),
     [
         (attention(dim=128, keys=130), "wgmma.cuh", "Tile::kPanelBytes / 16 << 16", "1024 / 16 << 16"),
-        (attention(dim=128, keys=130), "wgmma.cuh", "step % 4 * 32", "step % 2 * 32"),
+        (attention(dim=128, keys=130), "wgmma.cuh", "step % 4 * 32;", "step % 2 * 32;"),
         (attention(keys=700, scale=1.0), TMA, "if (!kFirst && max_changed) softmax.rescale(output);", ""),
         (
             attention(keys=300, precision="fp8"),
