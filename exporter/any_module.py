@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -152,8 +153,12 @@ def _cause(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, GuardOnDataDependentSymNode):
         return "its code branches on a tensor's values, which a trace cannot follow. Use torch.where or torch.cond."
+    if fixed := re.search(r"L\['(.+?)'\](\S*)\.size\(\)\[(\d+)\] as dynamic but .* constant \((\d+)\)", str(error)):
+        name, item, axis, size = fixed.groups()
+        return f"its code works only where axis {axis} of {name}{item} is {size}. Take that axis out of dynamic_shapes."
     first, *rest = [line.strip(" -") for line in str(error).strip().splitlines()] or [type(error).__name__]
-    return " ".join([first, *rest[:1]]) if first.endswith(":") else first
+    is_heading = first.endswith(":") or first.startswith("Constraints violated")
+    return " ".join([first, *rest[:1]]) if is_heading else first
 
 
 class _Calls:

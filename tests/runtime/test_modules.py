@@ -201,7 +201,7 @@ def test_a_branch_on_a_size_a_write_to_a_cache_and_an_ignored_axis_are_warned_of
     ("function", "axes", "message"),
     [
         (lambda x, _: -x, {0: "batch"}, "batch is 1 in the example.*2 or more"),
-        (lambda x, _: x @ torch.ones(8), {1: "width"}, "conflicts between .*: .*specialized"),
+        (lambda x, _: x @ torch.ones(8), {1: "width"}, "only where axis 1 of x is 8. Take that axis out"),
     ],
 )
 def test_why_a_module_cannot_be_traced_is_named(tmp_path, function, axes, message):

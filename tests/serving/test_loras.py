@@ -97,8 +97,9 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
         }.items():
             with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{message}"):
                 image(server, lora=text)
-            with pytest.raises(openai.BadRequestError, match=f"{message}.*'param': 'loras'"):
+            with pytest.raises(openai.BadRequestError, match=message) as caught:
                 by_api(text)
+            assert caught.value.param == "loras"
         assert image(server, prompt="a boat", **REQUEST)[0] == images[""]
 
 
