@@ -131,7 +131,7 @@ def test_a_lora_that_is_added_after_fuse(ranks, case, lora):
 def with_weights_outside(group):
     """As in trainers that patch a layer. The weight before the model is each rank's own, and no concern of ours."""
     model, inputs = build("flux2")
-    inside, before = (torch.linspace(1, 2, size).requires_grad_() for size in (32, 64))
+    inside, before = (torch.linspace(1, 2, size).requires_grad_() for size in (32, model.config.in_channels))
     model.transformer_blocks[0].attn.to_v.register_forward_hook(lambda _, __, out: out * inside)
     hidden_states = inputs.pop("hidden_states")
 
@@ -198,17 +198,25 @@ def test_under_autocast(case):
     assert all(relative_error(x, z) <= 2 * relative_error(y, z) for x, y, z in zip(ours, theirs, exact, strict=True))
 
 
-def with_sharded_weights(group):
+def with_sharded_weights(group, reshard):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
     model, inputs = build("flux2")
-    fully_shard(model.requires_grad_().transformer_blocks[0], mesh=DeviceMesh.from_group(group, "cpu"))
-    trt_attn.fuse(model, group)(**inputs).sample.sum().backward()
+    weights = list(model.requires_grad_().parameters())
+    expected = torch.autograd.grad(model(**inputs).sample.cos().sum(), weights)
+    for module in (model.transformer_blocks[0], model):
+        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"), reshard_after_forward=reshard)
+    trt_attn.fuse(model, group)(**inputs).sample.cos().sum().backward()
+    return max(relative_error(x.grad.full_tensor(), y) for x, y in zip(model.parameters(), expected, strict=True))
 
 
 def test_training_sharded_weights_over_a_group_is_refused(ranks):
-    assert_all_refuse(ranks.outcomes(2, with_sharded_weights), "is sharded, by FSDP or tensor parallelism")
+    assert_all_refuse(ranks.outcomes(2, with_sharded_weights, True), "is sharded, by FSDP or tensor parallelism")
+
+
+def test_weights_that_fsdp_keeps_gathered_get_whole_gradients(ranks):
+    assert max(ranks.run(2, with_sharded_weights, False)) <= 10 * FP32_ERROR
 
 
 def with_a_short_mask(group, case, name):
