@@ -1,6 +1,7 @@
 """What LoRA inputs add to a step, and how long a swap takes.
 
     python -m benchmarks.lora_cost SCRATCH_FOLDER [--source CHECKPOINT] [--rank 32] [--size 512x512] [--backend NAME]
+                                  [--dtype NAME]
 
 It exports the model with and without them, and the two take turns in one process. Without a source, the model has
 random weights, FLUX.1-dev's width and one block of each kind. For TensorRT, it builds both engines.
@@ -26,7 +27,7 @@ _TARGET = 0.05
 def measure(source: Path, scratch: Path, options: argparse.Namespace) -> None:
     models = {}
     for name, rank in (("plain", None), ("with LoRA inputs", options.rank)):
-        folder = trt_attn.export(source, scratch / name, max_lora_rank=rank)
+        folder = trt_attn.export(source, scratch / name, dtype=options.dtype, max_lora_rank=rank)
         if options.backend == "tensorrt":
             trt_attn.build(folder, size=options.size, batch=1)
         models[name] = model = trt_attn.load(folder, backend=options.backend)
@@ -51,6 +52,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=32)
     parser.add_argument("--size", default="512x512")
     parser.add_argument("--backend")
+    parser.add_argument("--dtype")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:

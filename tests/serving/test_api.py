@@ -319,8 +319,10 @@ def test_both_queues_are_bounded_and_a_client_that_leaves_stops_costing_steps(se
             assert {(type(each), each.code) for each in refused} == {(openai.RateLimitError, "queue_full")}
             assert all(int(each.response.headers["Retry-After"]) >= 1 for each in refused)
             assert metric(server, "trt_attn_api_queue_length") == QUEUE
+            with pytest.raises(openai.RateLimitError):  # Its prompt is too long, but is never tokenized.
+                generate(server, "a red circle " * 9)
         assert [len(each.result().data) for each in waiting] == [1] * QUEUE
-        assert {x: n - before[x] for x, n in counts().items()} == {"success": QUEUE, "overloaded": 8, "cancelled": 1}
+        assert {x: n - before[x] for x, n in counts().items()} == {"success": QUEUE, "overloaded": 9, "cancelled": 1}
         assert steps_run(server) - steps < LONG
         with busy(server):
             refused, waiting = split([pool.submit(image, server, x, height=64) for x in ("http", "grpc") * 4])

@@ -64,12 +64,12 @@ class Service:
                 held.enter_context(self.queue.place())
             body = await self._while_wanted((bodies.read_edit if is_edit else bodies.read_generation)(request))
             model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
+            if not is_edit:  # Before the check, so that a burst is refused without being tokenized.
+                held.enter_context(self.queue.place())
             inputs, arguments = model.check(body)
             if is_edit:
                 decoding = to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoders)
                 await self._while_wanted(decoding)
-            else:
-                held.enter_context(self.queue.place())
             pictures = await self._while_wanted(self._draw(inputs, body.fields), request)
         if wants_image:
             return await to_thread.run_sync(answers.as_image, pictures[0], body.fields)
