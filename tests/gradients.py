@@ -14,7 +14,8 @@ from trt_attn.plugins import pytorch  # noqa: F401 (it attaches the kernels)
 ATTENTION_GRADIENT_CASES = [
     attention(dim=128, queries=130, keys=131, skewed=True),
     attention("fp16", batch=2, heads=4, kv_heads=2, queries=70, keys=33, scale=-0.2),
-    attention("fp32", dim=128, queries=20, keys=37, skewed=True),
+    # With 20 queries a few rows decide the error, and its ratio to PyTorch's swings from 0.3 to 2.5 with the seed.
+    attention("fp32", dim=128, queries=70, keys=101, skewed=True),
     attention(queries=200, keys=270, heads=2, kv_heads=1, causal=1),
     attention("fp32", dim=40, queries=70, keys=35, causal=1, mask=("fp32", (70, 35))),
     attention(dim=256, deterministic=1),

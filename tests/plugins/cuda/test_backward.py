@@ -69,7 +69,8 @@ ON_HOPPER = [x for x in ATTENTION_GRADIENT_CASES if "wgmma" in plan(*backward_no
     ids=case_id,
 )
 def test_the_error_is_within_twice_pytorchs(arch, case, monkeypatch):
-    with BackwardOnCuda(monkeypatch, arch) as mode:
+    """In fp32 the forward pass runs on CUDA too: the scores' rounding cancels only against its own log-sum-exp."""
+    with BackwardOnCuda(monkeypatch, arch, TORCH_OPS if case.specs[0].dtype == "fp32" else BACKWARD_OPS) as mode:
         found = gradients(case)
     assert ("wgmma" in mode.launched[-1][1].name) == (arch == "sm_90a")
     assert_gradients_correct(case, found)

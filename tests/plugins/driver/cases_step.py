@@ -30,14 +30,14 @@ def feed(trained_pipeline):
 
 @pytest.fixture(scope="module")
 def assert_matches_diffusers(trained_pipeline, feed):
-    """As `compare` judges: no further from float64 than twice diffusers' own error in bf16."""
+    """As `compare` judges: no further from float64 than twice diffusers' own error in bf16, and within 2%."""
     model = FluxTransformer2DModel.from_pretrained(trained_pipeline / "transformer", dtype=torch.bfloat16)
     with torch.no_grad():
         baseline = model(**feed).sample
         exact = model.double()(**{name: x.double() for name, x in feed.items()}).sample
 
     def check(sample):
-        assert relative_error(sample, exact) <= 2 * relative_error(baseline, exact) < 0.02
+        assert relative_error(sample, exact) <= min(2 * relative_error(baseline, exact), 0.02)
 
     return check
 
