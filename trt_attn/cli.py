@@ -273,10 +273,11 @@ def serve(
     grpc_port: Annotated[int, _option("N", "0 takes any free port.")] = 8001,
     metrics_port: Annotated[int, _option("N", "0 takes any free port.")] = 8002,
     api_port: Annotated[int | None, _option("N", "For the OpenAI images API; by default 8003, if it is free.")] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond this machine without an API key.")] = False,
 ) -> None:
     """Run Triton Inference Server and the OpenAI images API on a repository, until Ctrl-C or SIGTERM."""
     ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
-    with trt_attn.serve(repository, host=host, api_port=api_port, **ports) as server:
+    with trt_attn.serve(repository, host=host, api_port=api_port, no_auth=no_auth, **ports) as server:
         try:
             server.wait()
         except KeyboardInterrupt:
