@@ -27,8 +27,9 @@ from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.registry import register
 
 _SCORES_AT_ONCE = 1 << 24
-# Ragged, with two blocks of queries, and enough keys to reuse every pipeline stage and enter every main loop.
-_SAMPLE_QUERIES, _SAMPLE_KEYS = 150, 420
+# The queries fill two tiles of a persistent kernel's cluster, and leave most of a third idle. The keys are ragged, and
+# enough to reuse every pipeline stage and enter every main loop.
+_SAMPLE_QUERIES, _SAMPLE_KEYS = 530, 420
 _DIAGNOSED_QUERIES = 16  # enough to tell one mistake from another
 
 
