@@ -22,7 +22,9 @@ from trt_attn.formats import repository as layout
 from trt_attn.serving import binary, network, protocol
 from trt_attn.serving.mirror import Mirror
 from trt_attn.serving.process import STOP_SECONDS, Process
+from trt_attn.serving.relay import Relay
 from trt_attn.serving.rollout import Release, Rollout
+from trt_attn.serving.web_pages import PageFilter
 
 if TYPE_CHECKING:
     from trt_attn.serving.api import Api
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "TRT_ATTN_API_KEY"
 _API_PORT = 8003
+_LONGEST_TEMPORARY_PATH = 80  # A Unix socket's whole path has at most 107 bytes.
 
 
 class Server:
@@ -88,49 +91,56 @@ def serve(
     grpc_port: int = 8001,
     metrics_port: int = 8002,
     api_port: int | None = None,
+    no_auth: bool = False,
 ) -> Server:
     """Start tritonserver and the OpenAI images API on a repository from `deploy`, listening on `host`.
 
     Port 0 is any free one. `api_port` defaults to 8003, or to any free one if that is taken or `http_port` is 0.
-    With TRT_ATTN_API_KEY set, the API asks for that key, and Triton's ports stay on loopback.
+    With TRT_ATTN_API_KEY set, the API asks for that key, and Triton's ports stay on loopback. Without a key, `host`
+    must be a loopback address, unless `no_auth` opens every port to all who can reach it.
 
-    Returns the `Server` once its models are ready. Raises `TrtAttnError` if a port is taken or a model does not load.
+    Returns the `Server` once its models are ready. Raises `TrtAttnError` if it would be open to a network without
+    `no_auth`, a port is taken, or a model does not load.
     """
+    public, key, pages = network.resolve(host), _api_key(), PageFilter.for_host(host)
+    if not (public.is_loopback or key or no_auth):
+        raise InputError(
+            f"Anyone who can reach {public} could use this server. "
+            f"Set {KEY_VARIABLE} to the key that clients must send, or pass --no-auth to allow that."
+        )
+    private = network.loopback_like(public) if key and not public.is_loopback else public
+
     from trt_attn.serving.api import Api  # Triton's models import this package too, and need no web server.
 
     folder = Path(repository).expanduser()
     layout.stored_versions(folder)
-    release, key = Release.read(folder.resolve()), _api_key()
+    release = Release.read(folder.resolve())
     deployment = layout.Deployment.read(release.path(layout.TRANSFORMER))
-    public = network.resolve(host)
-    private = network.loopback_like(public) if key and not public.is_loopback else public
-    if not private.is_loopback:
-        log.warning("Anyone who can reach %s can use this server. To ask for a key, set %s.", public, KEY_VARIABLE)
 
     with ExitStack() as cleanup:
         wanted = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-        listener, ports = _take_ports(public, api_port, private, wanted)
-        cleanup.enter_context(listener)
-        addresses = {name: network.reachable(private, port) for name, port in ports.items()}
-        addresses["api"] = network.reachable(public, listener.getsockname()[1])
-        # The Python backend hands this path to a shell, unquoted.
-        shell_safe = shlex.quote(temporary := tempfile.gettempdir()) == temporary
-        scratch = Path(
-            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-attn-", dir=None if shell_safe else "/tmp"))
-        )
+        listeners = _take_ports(public, api_port, private, wanted, cleanup)
+        ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
+        addresses = {name: network.reachable(public if name == "api" else private, ports[name]) for name in ports}
+        scratch = Path(cleanup.enter_context(_scratch_folder()))
         cleanup.enter_context(staging.locked(scratch))  # systemd clears old files from /tmp, unless they are locked.
         (mirror := Mirror(folder, scratch)).link_others()
         for model in layout.MODELS:
             release.show(mirror, model)
         flags = layout.server_flags(folder, ".")
-        for name, port in ports.items():
-            address = network.bracketed(str(private)) if name == "grpc" else private
-            flags += [f"--{name}-address={address}", f"--{name}-port={port}"]
+        unix_sockets = {name: scratch / name for name in ("http", "metrics")}
+        flags += [f"--{name}-address=unix:{path}" for name, path in unix_sockets.items()]
+        flags += [
+            f"--grpc-address={network.bracketed(str(private))}",
+            *(f"--{name}-port={ports[name]}" for name in wanted),
+        ]
+        cleanup.callback(Relay({path: listeners[name] for name, path in unix_sockets.items()}, pages).stop)
         found = binary.locate(deployment.backend, scratch)
         environment = {name: value for name, value in found.environment.items() if name != KEY_VARIABLE}
+        listeners["grpc"].close()  # Triton listens there itself. No browser can speak gRPC.
         process = Process(replace(found, environment=environment), flags, mirror.folder)
         cleanup.callback(process.stop, within=0)
-        api = Api(listener, addresses, key, scratch)
+        api = Api(listeners["api"], addresses, key, pages, scratch)
         cleanup.callback(api.stop, deadline=0)
         with progress.task("Loading the models"):
             switch_api = api.prepare(release)
@@ -139,7 +149,7 @@ def serve(
                     cleanup.close()
                     raise RequirementError(f"tritonserver did not start: {process.cause()} (--debug shows its log)")
         switch_api()
-        process.serving = True
+        process.start_serving()
         rollout = Rollout(release, mirror, process, addresses["http"], api.prepare)
         cleanup.callback(rollout.stop)
         log.info("Ready with version %d.", release.version)
@@ -163,19 +173,28 @@ def _api_key() -> str | None:
     return key
 
 
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Its path must suit Unix sockets, and the Python backend, which hands it to a shell unquoted."""
+    parent = tempfile.gettempdir()
+    is_usable = shlex.quote(parent) == parent and len(parent) <= _LONGEST_TEMPORARY_PATH
+    return tempfile.TemporaryDirectory(prefix="trt-attn-", dir=parent if is_usable else "/tmp")
+
+
 def _take_ports(
-    public: network.Address, api_port: int | None, private: network.Address, wanted: dict[str, int]
-) -> tuple[socket.socket, dict[str, int]]:
-    """The API's socket, and a free port for each of Triton's, which would check only after loading every model."""
-    with ExitStack() as held:
-        ports = {
-            name: held.enter_context(network.listen(name, private, port)).getsockname()[1]
-            for name, port in sorted(wanted.items(), key=lambda item: not item[1])
-        }
-        if api_port is not None or wanted["http"] == 0:
-            return network.listen("api", public, api_port or 0), ports
-        try:
-            return network.listen("api", public, _API_PORT), ports
-        except RequirementError:  # Commands from before there was an API may run several servers on a machine.
-            log.warning("Port %d is taken, so the API gets another. --api-port chooses it.", _API_PORT)
-            return network.listen("api", public, 0), ports
+    public: network.Address, api_port: int | None, private: network.Address, wanted: dict[str, int], held: ExitStack
+) -> dict[str, socket.socket]:
+    """A listener for the API and for each of Triton's ports. Triton would check its own only after loading."""
+    listeners = {
+        name: held.enter_context(network.listen(name, private, port))
+        for name, port in sorted(wanted.items(), key=lambda item: not item[1])
+    }
+    try:
+        default_port = 0 if wanted["http"] == 0 else _API_PORT
+        api = network.listen("api", public, default_port if api_port is None else api_port)
+    except RequirementError:
+        if api_port is not None:
+            raise
+        # Commands from before there was an API may run several servers on a machine.
+        log.warning("Port %d is taken, so the API gets another. --api-port chooses it.", _API_PORT)
+        api = network.listen("api", public, 0)
+    return listeners | {"api": held.enter_context(api)}

@@ -36,7 +36,7 @@ _EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); 
 class Process:
     def __init__(self, binary: Binary, flags: list[str], folder: Path) -> None:
         self._shm_prefix = f"trt_attn_{uuid.uuid4().hex[:12]}_"
-        self._tail: deque[str] = deque(maxlen=5)
+        self._tail: deque[str] = deque(maxlen=5)  # of the log, until it serves
         self._errors: deque[str] = deque(maxlen=20)
         self._healthy_at = time.monotonic()  # when it last had no dead child
         self._model_died = False
@@ -89,12 +89,16 @@ class Process:
             self._resident -= {(step[1], int(step[2]))}
         if step := _FAILED.match(text):
             self._failed_at[step[1], int(step[2]) if step[2] else None] = time.monotonic()
-        if text.startswith(LOG_PREFIX):
+        if level and text.startswith(LOG_PREFIX):
             log.log(logging.INFO if level == "I" else logging.WARNING, "%s", text.removeprefix(LOG_PREFIX))
         elif level == "E" and "CudaDriverHelper" not in text:  # That one only says that there is no GPU.
             self._errors.append(text := text.partition("\n\nAt:")[0])
             if self.serving:
                 log.warning("Triton: %s", text)
+
+    def start_serving(self) -> None:
+        """From now on a library in a model may print a prompt, so `cause` quotes only Triton's own errors."""
+        self.serving, self._tail = True, deque(maxlen=0)
 
     def resident(self, model: str) -> set[int]:
         """The versions that are loading, are loaded, or still have requests to answer."""
@@ -120,7 +124,8 @@ class Process:
         """Why it ended, once it has been stopped."""
         status = self._child.returncode
         if self._model_died:
-            return f"a Python model's process died, perhaps for lack of memory. The log ends: {self._tail[-1]}"
+            last_line = f". The log ends: {self._tail[-1]}" if self._tail else ""
+            return f"a Python model's process died, perhaps for lack of memory{last_line}"
         if status < 0:
             hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
             return f"it was killed by {signal.Signals(-status).name}{hint}"

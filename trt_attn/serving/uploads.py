@@ -26,12 +26,18 @@ class Upload:
             self.size = Size(*(image.size[::-1] if self._orientation in _SIDEWAYS else image.size))  # as it is shown
             self.has_alpha: bool = image.has_transparency_data
 
+    def check_pixels(self) -> None:
+        """Decodes the file, with no further copy of its pixels."""
+        with self._opened() as image:
+            image.load()
+
     def colours(self) -> Image.Image:
         """In RGB, over white. Dropping the alpha would show whatever the transparent pixels hold."""
         if not self.has_alpha:
             return self._decoded("RGB")
         image = self._decoded("RGBA")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        (white := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+        return white
 
     def transparent_part(self) -> Image.Image:
         """As diffusers takes a mask: white where it is to paint."""
@@ -42,10 +48,11 @@ class Upload:
 
     def _decoded(self, mode: str) -> Image.Image:
         with self._opened() as stored:
+            stored.load()
             image = stored if self._orientation == 1 else ImageOps.exif_transpose(stored)
             if image.mode.startswith("I"):  # `convert` would clip 16-bit grey.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert(mode)
+            return image if image.mode == mode else image.convert(mode)
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:

@@ -19,18 +19,21 @@ from trt_attn.serving.api.routes import make_app
 from trt_attn.serving.api.service import Service
 from trt_attn.serving.api.triton import Triton
 from trt_attn.serving.rollout import Release
+from trt_attn.serving.web_pages import PageFilter
 
 _SEND_SECONDS = 2  # past the deadline, for the last errors to leave
 _KEEP_ALIVE_SECONDS = 75  # longer than a client's or a load balancer's, so that they are the ones to close
 
 
 class Api:
-    def __init__(self, listener: socket.socket, triton: dict[str, str], key: str | None, scratch: Path) -> None:
+    def __init__(
+        self, listener: socket.socket, triton: dict[str, str], key: str | None, pages: PageFilter, scratch: Path
+    ) -> None:
         """It is live at once, and ready after the first switch. `triton` has the addresses `grpc` and `metrics`."""
         self._service = service = Service(Triton(triton["grpc"]), scratch)
         metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
         config = uvicorn.Config(
-            make_app(service, metrics, key),
+            make_app(service, metrics, key, pages),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -65,8 +68,8 @@ class Api:
         """Returns once it has run, or the loop has ended."""
         done = threading.Event()
         with suppress(RuntimeError):  # The loop is closed.
-            for each in (call, done.set):
-                self._loop.call_soon_threadsafe(each)
+            self._loop.call_soon_threadsafe(call)
+            self._loop.call_soon_threadsafe(done.set)
         while self._thread.is_alive() and not done.wait(0.1):
             pass
 

@@ -1,14 +1,14 @@
-"""Reads a request's body, up to a limit. It never fetches anything."""
+"""Parses a request's body. It never fetches anything."""
 
 import base64
+import io
 import json
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
-from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -19,9 +19,11 @@ from trt_attn.serving.api.errors import ApiError
 from trt_attn.serving.api.fields import Fields
 from trt_attn.serving.refusals import FieldError
 
-_MAX_TEXT_BYTES, _MAX_FORM_FIELDS, _READ_SECONDS = 256 * 1024, 128, 120
-_PIECE = 2**18  # characters of base64, a multiple of 4
+MAX_TEXT_BYTES = 256 * 1024
+_MAX_FORM_FIELDS, _MAX_JSON_VALUES = 128, 2**16
+_PIECE = 2**18  # One call on a whole body would hold the GIL, and with it every other request.
 _FORM_KEY = re.compile(r"(.*?)(?:\[(.*)\])?", re.DOTALL)  # name, name[] or name[key]
+_DATA_URL_HEADER = re.compile(r"data:[^,]{0,256};base64,")
 
 
 @dataclass(frozen=True)
@@ -31,42 +33,27 @@ class Body:
     mask: bytes | None = None
 
 
-async def read_generation(request: Request) -> Body:
-    return Body(Fields.parse(_json([each async for each in _chunks(request, _MAX_TEXT_BYTES)]), is_text=False))
+def parse_generation(content: bytearray) -> Body:
+    return Body(Fields.parse(_json(content), is_text=False))
 
 
-async def read_edit(request: Request) -> Body:
-    """A form with files, or JSON with `data:` URLs."""
-    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        body = await _form(request)
+async def parse_edit(content: bytearray, content_type: str) -> Body:
+    """A form with files, or JSON with `data:` URLs. Empties `content`, so that the upload is not held twice."""
+    if content_type.lower().startswith("multipart/form-data"):
+        body = await _form(content, content_type)
     else:
-        chunks = [each async for each in _chunks(request, uploads.MAX_BYTES)]
-        body = await anyio.to_thread.run_sync(_from_json, chunks)
+        body = await anyio.to_thread.run_sync(_from_json, content)
     if not body.images:
         raise ApiError(400, "missing_required_parameter", "image is missing. Send the file to edit.", "image")
     return body
 
 
-async def _chunks(request: Request, most: int) -> AsyncGenerator[bytes, None]:
-    too_large = ApiError(413, "request_too_large", f"The body is over the limit of {most:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
-    stream, deadline, count = request.stream(), anyio.current_time() + _READ_SECONDS, 0
-    while True:
-        with anyio.CancelScope(deadline=deadline) as timeout:  # An upload holds a place in the queue.
-            chunk = await anext(stream, None)
-        if timeout.cancelled_caught:
-            raise ApiError(408, "request_timeout", f"The body did not arrive within {_READ_SECONDS} s.")
-        if chunk is None:
-            return
-        if (count := count + len(chunk)) > most:
-            raise too_large
-        yield chunk
-
-
-def _json(chunks: list[bytes]) -> dict[str, Any]:
+def _json(text: bytearray) -> dict[str, Any]:
+    # Parsed, a body of empty lists would take twenty times its size.
+    if sum(map(text.count, b",[{")) > _MAX_JSON_VALUES:
+        raise InputError(f"The body has over {_MAX_JSON_VALUES:,} commas and brackets. Send a JSON object of fields.")
     try:
-        content = json.loads(b"".join(chunks))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f'The body is not JSON ({error}). Send an object, like {{"prompt": "a boat"}}.') from error
     if not isinstance(content, dict):
@@ -74,30 +61,38 @@ def _json(chunks: list[bytes]) -> dict[str, Any]:
     return content
 
 
-def _from_json(chunks: list[bytes]) -> Body:
-    given = _json(chunks)
+def _from_json(content: bytearray) -> Body:
+    given = _json(content)
+    content.clear()
     images, mask = given.pop("images", None) or [], given.pop("mask", None)
     if "image" in given or not isinstance(images, list):
         raise FieldError("images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.')
     return Body(
         Fields.parse(given, is_text=False),
-        [_inline("images", each) for each in images],
+        [_inline("images", image) for image in images],
         None if mask is None else _inline("mask", mask),
     )
 
 
-async def _form(request: Request) -> Body:
-    limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": _MAX_TEXT_BYTES}
+async def _form(content: bytearray, content_type: str) -> Body:
+    limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": MAX_TEXT_BYTES}
     # Latin-1 keeps the bytes. Starlette would fall back to it silently, and garble a prompt that is not UTF-8.
-    headers = Headers({"content-type": f"{request.headers['content-type']}; charset=latin-1"})
+    headers = Headers({"content-type": f"{content_type}; charset=latin-1"})
     try:
-        form = await MultiPartParser(headers, _chunks(request, uploads.MAX_BYTES), **limits).parse()
+        form = await MultiPartParser(headers, _drain(content), **limits).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"Cannot read the form: {error}") from error
     try:
         return await _from_form(form)
     finally:
         await form.close()
+
+
+async def _drain(content: bytearray) -> AsyncGenerator[bytes, None]:
+    for start in range(0, len(content), _PIECE):
+        yield bytes(content[start : start + _PIECE])
+        await anyio.lowlevel.checkpoint()
+    content.clear()
 
 
 async def _from_form(form: FormData) -> Body:
@@ -134,16 +129,16 @@ def _as_utf8(latin1: str) -> str:
 
 def _inline(name: str, reference: Any) -> bytes:
     url = reference.get("image_url") if isinstance(reference, dict) else None
-    header, _, content = url.partition(",") if isinstance(url, str) else ("", "", "")
-    if not (header.startswith("data:") and header.endswith(";base64")):
+    if not (isinstance(url, str) and (header := _DATA_URL_HEADER.match(url))):
         raise FieldError(name, f"{name} needs an image_url like data:image/png;base64,... This server fetches no URL.")
+    file, pending = io.BytesIO(), ""
     try:
-        compact = "".join("".join(piece.split()) for piece in _pieces(content))
-        return b"".join(base64.b64decode(piece, validate=True) for piece in _pieces(compact))
+        for start in range(header.end(), len(url), _PIECE):
+            pending += "".join(url[start : start + _PIECE].split())
+            whole_groups = len(pending) // 4 * 4
+            file.write(base64.b64decode(pending[:whole_groups], validate=True))
+            pending = pending[whole_groups:]
+        file.write(base64.b64decode(pending, validate=True))
     except ValueError as error:
         raise FieldError(name, f"{name} is not base64 ({error}).") from error
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """One call on the whole text would hold the GIL, and with it every other request."""
-    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+    return file.getvalue()

@@ -7,13 +7,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from trt_attn.errors import InputError
+from trt_attn.serving import failures
 from trt_attn.serving.refusals import FieldError
 
 log = logging.getLogger(__name__)
 
 DISCONNECTED = 499  # nginx's status for a client that left
-_OUTCOMES = {401: "unauthorized", 429: "overloaded", DISCONNECTED: "cancelled", 500: "error", 503: "unavailable"}
-OUTCOMES = ("success", "invalid", *_OUTCOMES.values())
+_OUTCOMES = {
+    401: "unauthorized",
+    403: "unauthorized",
+    429: "overloaded",
+    DISCONNECTED: "cancelled",
+    500: "error",
+    503: "unavailable",
+}
+OUTCOMES = ("success", "invalid", *dict.fromkeys(_OUTCOMES.values()))
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -34,7 +42,7 @@ class ApiError(Exception):
             return cls(error.status_code, None, f"{error.detail}. The routes are listed in docs/api.md.")
         if isinstance(error, ClientDisconnect):
             return cls(DISCONNECTED, None, "The client disconnected.")
-        log.error("A request failed: %r", error, exc_info=error)
+        log.error("A request failed with %s", failures.without_message(error))
         return cls(500, None, "The server failed. Its log has the cause.")
 
     @property

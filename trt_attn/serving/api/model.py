@@ -14,7 +14,7 @@ from trt_attn.lora.inputs import LoraInputs
 from trt_attn.models.base import default_config
 from trt_attn.models.pipelines import load_without_weights
 from trt_attn.serving.api.bodies import Body
-from trt_attn.serving.image_generator import ImageGenerator, with_pixels
+from trt_attn.serving.image_generator import ImageGenerator
 from trt_attn.serving.loras import DeployedLoras, parse_choice
 from trt_attn.serving.protocol import pipeline_of
 from trt_attn.serving.refusals import blaming
@@ -82,7 +82,10 @@ class ImageModel:
 
     def check_pixels(self, arguments: dict[str, Any]) -> None:
         """Decodes the images in what `check` gave, which may take a while. Raises FieldError for a damaged one."""
-        with_pixels(arguments)
+        for upload in arguments.get("image", ()):
+            upload.check_pixels()
+        if mask := arguments.get("mask_image"):
+            mask.transparent_part()
 
 
 def _utf8(text: str) -> bytes:

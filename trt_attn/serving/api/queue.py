@@ -9,12 +9,14 @@ import anyio
 
 from trt_attn.serving.api.errors import ApiError
 
+_MOST_UPLOAD_BYTES = 150 * 2**20  # of all the requests that wait or run
+
 
 class Queue:
     """Belongs to the event loop. Other threads may read its counts."""
 
     def __init__(self) -> None:
-        self.admitted = self.running = 0
+        self.admitted = self.running = self._upload_bytes = 0
         self._most_waiting = 0
         self._instances = anyio.CapacityLimiter(1)
         self._usual_seconds = 0.0
@@ -24,21 +26,29 @@ class Queue:
         self._most_waiting, self._instances.total_tokens = most_waiting, instances
 
     def full(self) -> ApiError:
-        until_a_place_is_free = max(1, math.ceil(self._usual_seconds / self._instances.total_tokens))
-        message = (
+        return self._refusal(
             f"The queue is full, at {self._most_waiting} requests. Try again, or deploy with a higher --max-queue."
         )
+
+    def _refusal(self, message: str) -> ApiError:
+        until_a_place_is_free = max(1, math.ceil(self._usual_seconds / self._instances.total_tokens))
         return ApiError(429, "queue_full", message, retry_after=until_a_place_is_free)
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def place(self, upload_bytes: int) -> Iterator[None]:
         if self._most_waiting and self.admitted >= self._most_waiting + self._instances.total_tokens:
             raise self.full()
+        if self._upload_bytes + upload_bytes > _MOST_UPLOAD_BYTES:
+            raise self._refusal(
+                f"The queue has room for {_MOST_UPLOAD_BYTES:,} bytes of images, and is full. Try again."
+            )
         self.admitted += 1
+        self._upload_bytes += upload_bytes
         try:
             yield
         finally:
             self.admitted -= 1
+            self._upload_bytes -= upload_bytes
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

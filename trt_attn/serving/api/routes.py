@@ -2,6 +2,7 @@
 
 import hmac
 import time
+import traceback
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -11,24 +12,31 @@ from trt_attn.serving.api.answers import FILES_ROUTE
 from trt_attn.serving.api.errors import ApiError
 from trt_attn.serving.api.metrics import EDITS, GENERATIONS, Metrics
 from trt_attn.serving.api.service import Service
+from trt_attn.serving.web_pages import PageFilter
 
 
-def make_app(service: Service, metrics: Metrics, key: str | None) -> FastAPI:
+def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFilter) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
-    async def check_key(request: Request) -> None:
+    async def authorize(request: Request) -> None:
+        if key is None:
+            if refusal := pages.refusal(request.headers.get("host"), request.headers.get("origin")):
+                raise ApiError(403, "forbidden", refusal)
+            return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())):
+        if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())):
             raise ApiError(401, "invalid_api_key", "The API key is wrong or missing. Send Authorization: Bearer KEY.")
 
     async def images(request: Request, route: str) -> Response:
         start, outcome = time.monotonic(), "success"
         try:
-            await check_key(request)
+            await authorize(request)
             response = await service.answer(request, is_edit=route == EDITS)
         except Exception as error:
             refusal = ApiError.of(error)
             response, outcome = refusal.response(), refusal.outcome
+            # These frames are in a cycle with the error, and would hold the upload until the next garbage collection.
+            traceback.clear_frames(error.__traceback__)
         metrics.record(route, outcome, time.monotonic() - start)
         return response
 
@@ -49,12 +57,12 @@ def make_app(service: Service, metrics: Metrics, key: str | None) -> FastAPI:
     def file(name: str) -> Response:
         return service.files.response(name)
 
-    @app.get("/v1/models", dependencies=[Depends(check_key)])
+    @app.get("/v1/models", dependencies=[Depends(authorize)])
     async def models() -> dict[str, Any]:
         service.check_ready()
         return {"object": "list", "data": [service.model.describe()] if service.model else []}
 
-    @app.get("/v1/models/{name}", dependencies=[Depends(check_key)])
+    @app.get("/v1/models/{name}", dependencies=[Depends(authorize)])
     async def model(name: str) -> dict[str, Any]:
         return service.model_named(name).describe()
 
@@ -67,7 +75,7 @@ def make_app(service: Service, metrics: Metrics, key: str | None) -> FastAPI:
         service.check_ready()
         return {"status": "ready"}
 
-    @app.get("/metrics", dependencies=[Depends(check_key)])
+    @app.get("/metrics", dependencies=[Depends(authorize)])
     def scrape() -> Response:
         return Response(metrics.text(), media_type="text/plain; version=0.0.4")
 

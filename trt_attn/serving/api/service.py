@@ -1,18 +1,20 @@
-"""A request's way through the API: checked, queued, drawn and answered."""
+"""A request's way through the API: received, checked, queued, drawn and answered."""
 
 import asyncio
 import secrets
 from collections.abc import Coroutine
-from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from anyio import CapacityLimiter, to_thread
+from anyio import CapacityLimiter, Lock, to_thread
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from trt_attn.formats.repository import TEXT_TO_IMAGE
+from trt_attn.serving import uploads
 from trt_attn.serving.api import answers, bodies
+from trt_attn.serving.api.arrivals import Arrivals
 from trt_attn.serving.api.errors import ApiError, unavailable
 from trt_attn.serving.api.fields import Fields
 from trt_attn.serving.api.queue import Queue
@@ -23,9 +25,19 @@ if TYPE_CHECKING:
     from trt_attn.serving.api.model import ImageModel
 
 _SEED_BITS = 48  # JavaScript rounds a number of over 53.
-_DECODERS = 2  # An upload at the limit takes 200 MB for each copy of its pixels.
 _T = TypeVar("_T")
 _STOPPING = "The server is stopping. Send the request to another, or again later."
+
+
+@dataclass(frozen=True)
+class _CheckedRequest:
+    fields: Fields
+    inputs: dict[str, Any]  # Triton's, less the seed
+    wants_image: bool
+
+    @property
+    def upload_bytes(self) -> int:
+        return len(self.inputs.get("image", b"")) + len(self.inputs.get("mask", b""))
 
 
 class Service:
@@ -36,7 +48,11 @@ class Service:
         self.model: ImageModel | None = None
         self.started = self.stopping = False
         self.out_of_time = asyncio.Event()
-        self._decoders = CapacityLimiter(_DECODERS)
+        # These are apart from each other and from the queue, so that none that is full keeps a body from being checked.
+        self._generations = Arrivals(bodies.MAX_TEXT_BYTES, most_total_bytes=32 * 2**20, most_requests=2048)
+        self._edits = Arrivals(uploads.MAX_BYTES, most_total_bytes=3 * uploads.MAX_BYTES, most_requests=256)
+        # One at a time: parsing copies a body, and an image at the limit takes 200 MB for each copy of its pixels.
+        self._parsing, self._decoder = Lock(), CapacityLimiter(1)
 
     def serve(self, model: "ImageModel | None", instances: int) -> None:
         self.model, self.started = model, True
@@ -59,21 +75,30 @@ class Service:
 
     async def answer(self, request: Request, is_edit: bool) -> Response:
         self.model_named(None)
-        with ExitStack() as held:
-            if is_edit:  # Its body is large, so it needs a place before it is read.
-                held.enter_context(self.queue.place())
-            body = await self._while_wanted((bodies.read_edit if is_edit else bodies.read_generation)(request))
+        checked = await self._while_wanted((self._check_edit if is_edit else self._check_generation)(request))
+        self.check_ready()
+        with self.queue.place(checked.upload_bytes):
+            pictures = await self._while_wanted(self._draw(checked.inputs, checked.fields), request)
+        if checked.wants_image:
+            return await to_thread.run_sync(answers.as_image, pictures[0], checked.fields)
+        return await to_thread.run_sync(answers.as_json, pictures, checked.fields, self.files, str(request.base_url))
+
+    async def _check_generation(self, request: Request) -> _CheckedRequest:
+        with self._generations.room() as arrival:
+            await self._generations.receive(request, arrival)
+            body = bodies.parse_generation(arrival.content)
+        model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
+        return _CheckedRequest(body.fields, model.check(body)[0], wants_image)
+
+    async def _check_edit(self, request: Request) -> _CheckedRequest:
+        with self._edits.room() as arrival:
+            await self._edits.receive(request, arrival)
+            async with self._parsing:
+                body = await bodies.parse_edit(arrival.content, request.headers.get("content-type", ""))
             model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
-            if not is_edit:  # Before the check, so that a burst is refused without being tokenized.
-                held.enter_context(self.queue.place())
             inputs, arguments = model.check(body)
-            if is_edit:
-                decoding = to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoders)
-                await self._while_wanted(decoding)
-            pictures = await self._while_wanted(self._draw(inputs, body.fields), request)
-        if wants_image:
-            return await to_thread.run_sync(answers.as_image, pictures[0], body.fields)
-        return await to_thread.run_sync(answers.as_json, pictures, body.fields, self.files, str(request.base_url))
+            await to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoder)
+        return _CheckedRequest(body.fields, inputs, wants_image)
 
     async def _draw(self, inputs: dict[str, Any], fields: Fields) -> list[Picture]:
         """All by one version: if it changes on the way, the earlier ones are drawn again."""
@@ -85,7 +110,8 @@ class Service:
                     newest = await self.triton.draw(inputs, missing[0])
                 except QueueFull as error:
                     raise self.queue.full() from error
-                drawn = {each.seed: each for each in (*drawn.values(), newest) if each.version == newest.version}
+                drawn = {seed: picture for seed, picture in drawn.items() if picture.version == newest.version}
+                drawn[newest.seed] = newest
         return [drawn[seed] for seed in seeds]
 
     async def _while_wanted(self, work: Coroutine[Any, Any, _T], request: Request | None = None) -> _T:

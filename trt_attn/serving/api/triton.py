@@ -58,7 +58,8 @@ class Triton:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # The version has changed since it was checked.
                     raise InputError(error.details()) from error
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
-                    log.warning("An image failed: %s", error.details())
+                    # The details may quote the prompt, so only the client gets them. The model logs where it failed.
+                    log.warning("An image failed with %s.", error.code().name)
                     raise ApiError(500, None, error.details()) from error
                 if (tries := tries + 1) > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
                     if protocol.QUEUE_FULL in error.details():
@@ -85,5 +86,5 @@ def _request(inputs: Mapping[str, Any]) -> Any:
         dtype = (protocol.REQUEST | protocol.LORA)[name].dtype
         array = np.frombuffer(value, np.uint8) if dtype == "uint8" else np.array(value, _NUMPY[dtype], ndmin=1)
         request.inputs.add(name=name, datatype=dtype.upper(), shape=array.shape)
-        request.raw_input_contents.append(array.tobytes())
+        request.raw_input_contents.append(value if dtype == "uint8" else array.tobytes())
     return request
