@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.base import Family
+from trt_attn.models.naming import Names
 from trt_attn.ops.contract import Spec
 
 Shapes = Mapping[str, Sequence[int]]
@@ -73,6 +74,7 @@ class Twin(NamedTuple):
 
 class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
+    original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
     twins: ClassVar[tuple[Twin, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
     # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, Sdpa, Shapes, Stage, StageModule
-from trt_attn.exporter.families.flux1 import BFL_NAMES, mlp_names
 from trt_attn.exporter.families.shared import JOINT, stream
 from trt_attn.formats.manifest import ExportOptions
+from trt_attn.models import tensor_names
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.chroma import HIDE, MASK, Chroma
@@ -90,7 +90,7 @@ def _single(
 
 class Exporter(Chroma, FamilyExporter):
     signatures = (f"{_APPROXIMATOR}.in_proj.weight",)
-    original_names = BFL_NAMES | mlp_names(f"{_APPROXIMATOR}.layers.#", f"{_APPROXIMATOR}.layers.#")
+    original_names = tensor_names.CHROMA
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

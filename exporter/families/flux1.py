@@ -1,4 +1,4 @@
-"""FLUX.1's original tensor names and its stages."""
+"""FLUX.1's stages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,49 +12,13 @@ from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.formats.manifest import ExportOptions
+from trt_attn.models import tensor_names
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import Flux1
 from trt_attn.models.ip_adapter import EMBEDS, SCALE
-from trt_attn.models.naming import Layers, names, split, swapped
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-
-DOUBLE, SINGLE = ("double_blocks.#.", "transformer_blocks.#."), ("single_blocks.#.", "single_transformer_blocks.#.")
-_OUTER: dict[str, str | Layers] = {
-    "img_in": "x_embedder",
-    "txt_in": "context_embedder",
-    "final_layer.linear": "proj_out",
-    "final_layer.adaLN_modulation.1": swapped("norm_out.linear"),
-}
-_DOUBLE: dict[str, str | Layers] = {
-    "img_mod.lin": "norm1.linear",
-    "txt_mod.lin": "norm1_context.linear",
-    "img_attn.qkv": split({"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}),
-    "txt_attn.qkv": split({"attn.add_q_proj": 1, "attn.add_k_proj": 1, "attn.add_v_proj": 1}),
-    "img_attn.norm.query_norm": "attn.norm_q",
-    "img_attn.norm.key_norm": "attn.norm_k",
-    "txt_attn.norm.query_norm": "attn.norm_added_q",
-    "txt_attn.norm.key_norm": "attn.norm_added_k",
-    "img_attn.proj": "attn.to_out.0",
-    "txt_attn.proj": "attn.to_add_out",
-    "img_mlp.0": "ff.net.0.proj",
-    "img_mlp.2": "ff.net.2",
-    "txt_mlp.0": "ff_context.net.0.proj",
-    "txt_mlp.2": "ff_context.net.2",
-}
-_SINGLE: dict[str, str | Layers] = {
-    "modulation.lin": "norm.linear",
-    "linear1": split({"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1, "proj_mlp": 4}),
-    "linear2": "proj_out",
-    "norm.query_norm": "attn.norm_q",
-    "norm.key_norm": "attn.norm_k",
-}
-BFL_NAMES = names(_OUTER) | names(_DOUBLE, *DOUBLE) | names(_SINGLE, *SINGLE)
-
-
-def mlp_names(old: str, new: str) -> dict[str, Layers]:
-    return names({"in_layer": "linear_1", "out_layer": "linear_2"}, f"{old}.", f"{new}.")
 
 
 class _IpAdapterProcessor(shared.ExportProcessor, nn.Module):
@@ -135,12 +99,7 @@ def _add_to_image_tokens(_: Any, text: Tensor, joint: Tensor, residual: Tensor) 
 class Exporter(Flux1, FamilyExporter):
     signatures = ("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight")
     modulation_layers = ("*.norm*.linear", "*.to_?_ip.*")
-    original_names = (
-        BFL_NAMES
-        | mlp_names("time_in", "time_text_embed.timestep_embedder")
-        | mlp_names("vector_in", "time_text_embed.text_embedder")
-        | mlp_names("guidance_in", "time_text_embed.guidance_embedder")
-    )
+    original_names = tensor_names.FLUX1
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule
-from trt_attn.exporter.families.flux1 import BFL_NAMES, DOUBLE, SINGLE, mlp_names
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
 from trt_attn.formats.manifest import ExportOptions
+from trt_attn.models import tensor_names
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux2 import Flux2
-from trt_attn.models.naming import names
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 
@@ -51,15 +50,7 @@ def _single(m: Any, joint: Tensor, modulation: Tensor, cos: Tensor, sin: Tensor)
 
 class Exporter(Flux2, FamilyExporter):
     signatures = ("single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight")
-    original_names = (
-        BFL_NAMES
-        | mlp_names("time_in", "time_guidance_embed.timestep_embedder")
-        | mlp_names("guidance_in", "time_guidance_embed.guidance_embedder")
-        | names({f"{name}.lin": f"{name}.linear" for name in _MODULATIONS.values()})
-        | names({"img_mlp.0": "ff.linear_in", "txt_mlp.0": "ff_context.linear_in"}, *DOUBLE)
-        | names({"img_mlp.2": "ff.linear_out", "txt_mlp.2": "ff_context.linear_out"}, *DOUBLE)
-        | names({"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}, *SINGLE)
-    )
+    original_names = tensor_names.FLUX2
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""FLUX.3's original tensor names and its stages.
+"""FLUX.3's stages.
 
 diffusers projects a modulation for every token, though all of a stream's are the same. The graph projects one for each.
 """
@@ -11,13 +11,12 @@ from torch import Tensor
 
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
-from trt_attn.exporter.families.flux1 import mlp_names
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE
 from trt_attn.formats.manifest import ExportOptions
+from trt_attn.models import tensor_names
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux3 import REFERENCE, REFERENCE_IDS, Flux3
-from trt_attn.models.naming import names, swapped
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 
@@ -29,16 +28,6 @@ _BLOCKS = dict(zip(_STREAMS, Flux3.block_lists, strict=False))
 _EMBEDDERS = {"txt": "context_embedder", "image": "x_embedders.image", "image_cond": "x_embedders.image_cond"}
 _MODULATIONS = [f"{kind}_stream_modulations.{mode}" for kind in ("early", "single") for mode in _STREAMS]
 _CONTENT = "content_states"  # the image, and then the references
-_BLOCK = {
-    "q_proj": "attn.to_q",
-    "k_proj": "attn.to_k",
-    "v_proj": "attn.to_v",
-    "attn_out": "attn.to_out.0",
-    "norm.query_norm": "attn.norm_q",
-    "norm.key_norm": "attn.norm_k",
-    "mlp_in": "ff.linear_in",
-    "mlp_out": "ff.linear_out",
-}
 
 
 class _Processor(shared.ExportProcessor):
@@ -106,18 +95,7 @@ def _split(_: Any, joint: Tensor, txt_ids: Tensor, img_ids: Tensor) -> Tensor:
 class Exporter(Flux3, FamilyExporter):
     signatures = ("early_stream_modulations.image.lin.weight", "early_stream_modulations.image.linear.weight")
     unused_tensors = ("repa_projectors.",)  # for training
-    original_names = (
-        names({"txt_in": "context_embedder", "final_layer.image.linear": "proj_out"})
-        | names({"final_layer.image.adaLN_modulation.1": swapped("norm_out.linear")})
-        | names({"image": "image", "image_cond": "image_cond"}, "emb_in.", "x_embedders.")
-        | names({f"{path}.lin": f"{path}.linear" for path in _MODULATIONS})
-        | mlp_names("time_in", "timestep_embedder")
-        | mlp_names("ref_time_in", "target_timestep_embedder")
-        | names(_BLOCK, "txt_mode_blocks.#.", "txt_mode_blocks.#.")
-        | names(_BLOCK, "content_mode_blocks.image.#.", "mode_blocks.image.#.")
-        | names(_BLOCK, "content_mode_blocks.image_cond.#.", "mode_blocks.image_cond.#.")
-        | names(_BLOCK, "single_blocks.#.", "single_transformer_blocks.#.")
-    )
+    original_names = tensor_names.FLUX3
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

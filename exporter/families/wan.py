@@ -1,4 +1,4 @@
-"""Wan's original tensor names and its stages."""
+"""Wan's stages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,30 +11,15 @@ from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import PER_SAMPLE, stream
 from trt_attn.formats.manifest import ExportOptions
+from trt_attn.models import tensor_names
 from trt_attn.models.attention import Rotary
 from trt_attn.models.base import HEAD_DIM, TEXT
-from trt_attn.models.naming import names
 from trt_attn.models.wan import CLIP, TEXT_BESIDE_CLIP, Wan
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 
 _VIDEO, _PATCH, _THETA = "video_states", [1, 2, 2], 10000
 _GRID = ("latent_frames", "latent_height", "latent_width")
-_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
-_BLOCK = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "norm3": "norm2", "modulation": "scale_shift_table"}
-_CONDITIONS = {
-    "time_embedding.0": "time_embedder.linear_1",
-    "time_embedding.2": "time_embedder.linear_2",
-    "text_embedding.0": "text_embedder.linear_1",
-    "text_embedding.2": "text_embedder.linear_2",
-    "time_projection.1": "time_proj",
-    "img_emb.proj.0": "image_embedder.norm1",
-    "img_emb.proj.1": "image_embedder.ff.net.0.proj",
-    "img_emb.proj.3": "image_embedder.ff.net.2",
-    "img_emb.proj.4": "image_embedder.norm2",
-    "img_emb.emb_pos": "image_embedder.pos_embed",
-}
-_CLIP_KEYS = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
 
 
 class _Processor(shared.ExportProcessor):
@@ -82,13 +67,7 @@ def _head(m: Any, video: Tensor, temb: Tensor, latents: Tensor) -> Tensor:
 class Exporter(Wan, FamilyExporter):
     signatures = ("time_projection.1.weight", "condition_embedder.time_proj.weight")
     sensitive_blocks = 2
-    original_names = (
-        names({"head.head": "proj_out", "head.modulation": "scale_shift_table"})
-        | names(_CONDITIONS, "", "condition_embedder.")
-        | names(_BLOCK, "blocks.#.", "blocks.#.")
-        | names(_ATTENTION, "blocks.#.self_attn.", "blocks.#.attn1.")
-        | names(_ATTENTION | _CLIP_KEYS, "blocks.#.cross_attn.", "blocks.#.attn2.")
-    )
+    original_names = tensor_names.WAN
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

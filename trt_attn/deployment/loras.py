@@ -4,18 +4,21 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.lora import Lora
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
-from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.repository import LORA_NAME, TEXT_TO_IMAGE, TRANSFORMER, lora_file
+from trt_attn.formats.repository import LORA_NAME, TEXT_TO_IMAGE, TRANSFORMER, lora_file, model_versions, served_version
+from trt_attn.lora import merged
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
+from trt_attn.lora.file import LoraFile
 from trt_attn.lora.inputs import LoraInputs
-from trt_attn.lora.text_encoder import TextEncoderLora
+from trt_attn.lora.locate import locate
+from trt_attn.lora.targets import TransformerTarget
+from trt_attn.lora.text_encoder import TextEncoders
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ NamedLoras = str | Sequence[str] | Mapping[str, AnyPath]
 
 
 def parse_names(given: NamedLoras) -> dict[str, str]:
-    """Each name's absolute path, from `NAME=FILE` entries or a mapping. `none` gives none."""
+    """Each name's file, folder or Hub id, from `NAME=FILE` entries or a mapping. `none` gives none."""
     if isinstance(given, Mapping):
         pairs = [(name, str(file)) for name, file in given.items()]
     else:
@@ -37,66 +40,117 @@ def parse_names(given: NamedLoras) -> dict[str, str]:
             )
         if name in files:
             raise InputError(f"--lora names {name} twice. Give each file a name of its own.")
-        files[name] = str(Path(file).expanduser().absolute())
+        files[name] = file
     return files
 
 
 @dataclass
 class Loras:
     inputs: LoraInputs | None
-    served: dict[str, Adapter] = field(default_factory=dict)
-    text_encoder: dict[str, TextEncoderLora] = field(default_factory=dict)
-    always_on: dict[str, float] = field(default_factory=dict)  # the scales of those whose other half was merged
+    served: dict[str, Adapter | Path] = field(default_factory=dict)  # A kept one is its stored factors' file.
+    encoder_keys: dict[str, LoraFile] = field(default_factory=dict)  # of the served ones and of the merged ones
+    always_on: dict[str, float] = field(default_factory=dict)  # the scales of the merged ones among those
+    has_pipeline: bool = False
 
     @classmethod
-    def read(cls, bundle: Bundle, files: Mapping[str, str], pipeline: PipelineFiles | None) -> "Loras":
-        """The files may have been kept from the last version, so each remedy includes leaving them out."""
-        manifest, found = bundle.manifest, cls(LoraInputs.of(bundle.manifest))
-        if files and found.inputs is None:
+    def read(
+        cls,
+        bundle: Bundle,
+        added: Mapping[str, str],
+        pipeline: PipelineFiles | None,
+        kept: Sequence[str] = (),
+        repository: Path | None = None,
+    ) -> "Loras":
+        """The `kept` ones come from the version that `repository` serves, since their own files may have changed."""
+        loras = cls(LoraInputs.of(bundle.manifest), has_pipeline=pipeline is not None)
+        if (added or kept) and loras.inputs is None:
             raise InputError(
                 f"--lora needs a bundle with LoRA inputs, and {bundle.path} has none. "
                 "Export it with --max-lora-rank 32, or give --lora none."
             )
-        if files:
-            family = exporter_for(manifest.source.config)
-            shapes = {name: tuple(x.shape) for name, x in family.model().state_dict().items()}
-        for name, file in files.items():
-            if not Path(file).is_file():
-                raise InputError(
-                    f"The LoRA {name} is not at {file}. Give each again as --lora NAME=FILE, or --lora none."
-                )
-            found.served[name] = Lora(Path(file), 1).read(family, shapes)
-            found._add_text_encoder(name, Path(file), pipeline)
-        for index, merged in enumerate(manifest.source.loras):
-            if merged.text_encoder_keys and pipeline:
-                if not (path := bundle.path / merged.path).is_file():
-                    raise InputError(
-                        f"The merged LoRA {path} is gone, and {TEXT_TO_IMAGE} needs its text encoder's keys. "
-                        "Put it back, or give --transformer-only."
-                    )
-                if found._add_text_encoder(name := f"merged+{index}", path, pipeline):
-                    found.always_on[name] = merged.scale
-        return found
+        for name in kept:
+            if repository and name not in added:
+                loras._keep(name, repository)
+        for name, source in added.items():
+            file = LoraFile.open(locate(source))
+            loras.served[name] = Adapter.of_transformer(file, TransformerTarget(bundle.manifest.family()))
+            if file.text_encoder_keys:
+                loras.encoder_keys[name] = file.text_encoder_part()
+        for index, record in enumerate(bundle.manifest.source.loras):
+            if record.text_encoder_keys:
+                loras.always_on[name := f"merged+{index}"] = record.scale
+                if pipeline:
+                    loras.encoder_keys[name] = LoraFile.open(merged.file_of(bundle, record)).text_encoder_part()
+        loras._check_encoder_keys(pipeline)
+        return loras
 
-    def _add_text_encoder(self, name: str, path: Path, pipeline: PipelineFiles | None) -> bool:
-        own = TextEncoderLora.read(path, pipeline.class_name if pipeline else None)
-        if own.others:
-            reason = "diffusers has no loader for them" if pipeline else f"this version has no {TEXT_TO_IMAGE}"
+    @property
+    def changes_text_encoders(self) -> bool:
+        return bool(self.encoder_keys or self.always_on)
+
+    @property
+    def text_encoder(self) -> list[str]:
+        """The names of those that `text_to_image` loads."""
+        return list(self.encoder_keys) if self.has_pipeline else []
+
+    def _keep(self, name: str, repository: Path) -> None:
+        version = served_version(repository)
+        assert version is not None
+        folders = {model: repository / model / str(n) for model, n in model_versions(repository, version).items()}
+        self.served[name] = lora_file(folders[TRANSFORMER], name)
+        places = [_encoder_file(folders[TRANSFORMER], name)]
+        if TEXT_TO_IMAGE in folders:  # Earlier releases stored the text-encoder keys only there.
+            places.append(lora_file(folders[TEXT_TO_IMAGE], name))
+        if file := next(filter(Path.is_file, places), None):
+            self.encoder_keys[name] = LoraFile.open(file)
+
+    def _check_encoder_keys(self, pipeline: PipelineFiles | None) -> None:
+        """The server would otherwise find out only as it loads the version."""
+        if not self.changes_text_encoders:
+            return
+        if pipeline is None:
             log.warning(
-                "%d tensors of %s for a text encoder, such as %s, are not applied: %s.",
-                *(len(own.others), path.name, own.others[0], reason),
+                "This version has no %s, so its clients must apply the text-encoder keys of the LoRAs %s.",
+                *(TEXT_TO_IMAGE, ", ".join(self.encoder_keys | self.always_on)),
             )
-        if own.tensors:
-            self.text_encoder[name] = own
-        return bool(own.tensors)
+            return
+        encoders = TextEncoders.without_weights(pipeline.class_name, pipeline.folder)
+        for name, file in self.encoder_keys.items():
+            if name not in self.always_on:
+                encoders.factors(file)
+                continue
+            for adapter in encoders.adapters(file).values():
+                for update in chain.from_iterable(adapter.updates.values()):
+                    update.changes()(slice(1))  # Reading its factors refuses NaN.
 
     def write(self, scratch: Path) -> None:
         """One at a time. Raises InputError for one that the graph cannot take."""
-        for name, adapter in self.served.items():
-            assert self.inputs is not None
-            self.inputs.check([(factors := Factors.of(adapter, self.inputs.layers), 1)], f"The LoRA {name}")
+        for name, source in self.served.items():
             (file := lora_file(scratch / TRANSFORMER, name)).parent.mkdir(parents=True, exist_ok=True)
-            factors.save(file)
-        for name, own in self.text_encoder.items():
-            (file := lora_file(scratch / TEXT_TO_IMAGE, name)).parent.mkdir(parents=True, exist_ok=True)
-            own.save(file)
+            self._factors(name, source).save(file)
+        for name, keys in self.encoder_keys.items():
+            if name in self.served:  # A later version may have a pipeline, even if this one has none.
+                keys.save(_encoder_file(scratch / TRANSFORMER, name))
+            if self.has_pipeline:
+                (file := lora_file(scratch / TEXT_TO_IMAGE, name)).parent.mkdir(parents=True, exist_ok=True)
+                keys.save(file)
+            keys.check_unchanged()
+
+    def _factors(self, name: str, source: Adapter | Path) -> Factors:
+        assert self.inputs is not None
+        if isinstance(source, Adapter):
+            factors = Factors.of(source, self.inputs.layers)
+            source.file.check_unchanged()
+            self.inputs.check([(factors, 1)], f"The LoRA {name}")
+            return factors
+        factors = Factors.read(source)
+        remedy = f"Give it again as --lora {name}=FILE, or give --remove-lora {name}."
+        if layer := self.inputs.misfit(factors):
+            raise InputError(f"The LoRA {name} of the last version does not fit this model's {layer}. {remedy}")
+        self.inputs.check([(factors, 1)], f"The LoRA {name}, which stays until --remove-lora {name},")
+        return factors
+
+
+def _encoder_file(version: Path, name: str) -> Path:
+    """In a version of `transformer`. No LoRA's name has a dot."""
+    return lora_file(version, f"{name}.text_encoder")

@@ -1,97 +1,97 @@
 """An adapter's tensors, as updates to a model's. Its factors are read only when an update is used."""
 
+import logging
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from trt_attn.errors import InputError
 from trt_attn.lora import keys
 from trt_attn.lora.changes import Change, changes_of
+from trt_attn.lora.file import LoraFile
 from trt_attn.lora.settings import Settings
-from trt_attn.lora.source import Source
+from trt_attn.lora.targets import Target
 from trt_attn.lora.updates import KohyaDora, Replacement, Spans, Update
-from trt_attn.models import Family, naming
+from trt_attn.models import naming
+
+log = logging.getLogger(__name__)
 
 _SAME = 0.02  # the relative distance within which two copies of an update differ only by rounding
 
 
 class Adapter:
-    """What it does to a model of that family, whose tensors have those shapes."""
+    """What some of a file's layers do to one model. Raises InputError for a change that has no place in it."""
 
-    def __init__(
-        self,
-        tensors: Mapping[str, Source],
-        settings: Settings,
-        family: Family,
-        shapes: Mapping[str, tuple[int, ...]],
-        scale: float = 1.0,
-    ) -> None:
-        self.settings, self._family, self.shapes, self._scale = settings, family, shapes, scale
-        self._own = {naming.flat(layer): layer for layer in (name.removesuffix(".weight") for name in shapes)}
+    def __init__(self, file: LoraFile, layers: keys.Layers, settings: Settings, target: Target, scale: float) -> None:
+        self.file, self.settings, self.shapes, self.scale, self._target = file, settings, target.shapes, scale, target
         self.updates: dict[str, list[Update]] = {}  # for each tensor
-        self.left_out: list[str] = []  # what the model has no place for, by the file's names
+        self.left_out: list[str] = []  # a sibling model's changes, by the file's names
         self.lacking_alpha: set[str] = set()  # tensors whose factors have no alpha, in a file where others have one
-        layers = keys.by_layer(tensors)
         self.roles = {role for parts in layers.values() for role in parts}
-        self.text_encoder_keys = sorted(filter(keys.is_for_text_encoder, tensors))
-        if not self.roles - {"weight", "bias"}:
-            raise InputError(f"{settings.label} has nothing for the transformer. Leave it out, or pass another LoRA.")
-        unfit = [parts for (_, layer), parts in layers.items() if not self._add_layer(layer, parts)]
-        if 2 * len(unfit) >= len(layers):
-            raise InputError(
-                f"{next(iter(unfit[0].values()))} matches no linear layer of this model; only "
-                f"{len(layers) - len(unfit)} of the file's {len(layers)} layers do. Use a LoRA that was trained for it."
-            )
+        for (_, layer), parts in layers.items():
+            self._add_layer(layer, parts)
 
-    def _add_layer(self, layer: str, parts: keys.Parts) -> bool:
-        """Returns whether any of it fits."""
-        targets, found = self._targets(layer), dict[str, list[Update]]()
+    @classmethod
+    def of_transformer(cls, file: LoraFile, target: Target, scale: float = 1.0) -> Self:
+        """The transformer's share of the file, which is empty if all its keys are for text encoders."""
+        layers = keys.transformer_layers(file.tensors)
+        has_changes = any(parts.keys() - {"weight", "bias"} for parts in layers.values())
+        if not has_changes and not keys.text_encoder_layers(file.tensors):
+            raise InputError(f"{file.label} has nothing for the transformer. Leave it out, or pass another LoRA.")
+        adapter = cls(file, layers, file.settings(), target, scale)
+        if left_out := adapter.left_out:
+            if not adapter.updates:
+                raise InputError(
+                    f"{file.label} changes only layers that this model lacks, such as {left_out[0]}. "
+                    "Use a LoRA that was trained for it."
+                )
+            log.warning(
+                "This model has no place for %d changes in %s, such as %s. They are for a sibling model's layers.",
+                *(len(left_out), file.label, left_out[0]),
+            )
+        return adapter
+
+    @property
+    def text_encoder_keys(self) -> list[str]:
+        return self.file.text_encoder_keys
+
+    def _add_layer(self, layer: str, parts: keys.Parts) -> None:
+        targets, found = self._target.layers(layer), dict[str, list[Update]]()
         for change in changes_of(parts):
             names = {self._tensor_of(target, change.to_bias): rows for target, rows in targets.items()}
-            if not (spans := self._spans(change, names)):
+            if not (problem := self._misfit(change, names)):
+                height = change.delta.shape[0]
+                spans = {
+                    name: [(int(start * height), int(stop * height)) for start, stop in rows]
+                    for name, rows in names.items()
+                }
+                for name in spans:
+                    found.setdefault(name, []).append(self._update(change, layer, name, spans))
+            elif self._target.is_siblings(layer):
                 self.left_out.append(change.origin.name)
-            for name, target in zip(spans, targets, strict=False):
-                found.setdefault(name, []).append(self._update(change, target, name, spans))
+            elif names.keys() & self.shapes.keys() or change.kind is not Update or not change.delta.is_zero():
+                raise InputError(f"{change.origin} {problem}. Use a LoRA that was trained for this model.")
         if "alpha" in self.roles and "alpha" not in parts:
             self.lacking_alpha |= found.keys()
         for name, updates in found.items():
-            if (earlier := self.updates.setdefault(name, updates)) is not updates and not _agree(earlier, updates):
-                raise InputError(
-                    f"{earlier[0].origin} and {updates[0].origin.name} are two namings of one layer, with different "
-                    "updates, and loaders disagree on which counts. Save the file with only the keys that you mean."
-                )
-        return bool(found)
-
-    def _targets(self, layer: str) -> naming.Layers:
-        if name := self._own.get(naming.flat(layer)):
-            return naming.split({name: 1})
-        if layer.endswith("linear1_qkv"):  # Only the attention's share of a single block's packed layer.
-            return naming.split(dict.fromkeys(list(self._targets(layer.removesuffix("_qkv")))[:3], 1))
-        return naming.diffusers_layers(self._family.original_names, layer) or {}
+            self.updates[name] = _one_of(self.updates[name], updates) if name in self.updates else updates
 
     def _tensor_of(self, layer: str, is_bias: bool) -> str:
         """A table of modulations is a tensor of its block, with no suffix."""
         return f"{layer}.bias" if is_bias else layer if layer in self.shapes else f"{layer}.weight"
 
-    def _spans(self, change: Change, names: Mapping[str, naming.Rows]) -> dict[str, Spans]:
-        """Each tensor's rows of the delta, or nothing if it has no place. Blocks of other sizes are no sibling's."""
+    def _misfit(self, change: Change, names: Mapping[str, naming.Rows]) -> str | None:
+        """Why the change does not fit those tensors, if it does not."""
         if not names or not names.keys() <= self.shapes.keys():
-            return {}
-        (height, width), spans = change.delta.shape, dict[str, Spans]()
+            return f"matches no {'bias' if change.to_bias else 'linear layer'} of this model"
+        height, width = change.delta.shape
         for name, shares in names.items():
             rows, *rest = self.shapes[name]
-            spans[name] = [(int(start * height), int(stop * height)) for start, stop in shares]
-            any_width = name == self._family.resizable_input and change.kind is not Replacement
-            if sum(stop - start for start, stop in shares) * height != rows or not (
-                any_width or width == math.prod(rest)
-            ):
-                if not self._family.is_in_block(name):
-                    return {}
-                raise InputError(
-                    f"{change.origin} gives a change of {[height, width]}, which does not fit {name} of "
-                    f"{[rows, *rest]}. Use a LoRA that was trained for this model."
-                )
-        return spans
+            any_width = name == self._target.resizable_input and change.kind is not Replacement
+            fits_rows = sum(stop - start for start, stop in shares) * height == rows
+            if not (fits_rows and (any_width or width == math.prod(rest))):
+                return f"gives a change of {[height, width]}, which does not fit {name} of {[rows, *rest]}"
+        return None
 
     def _update(self, change: Change, layer: str, name: str, spans: Mapping[str, Spans]) -> Update:
         (height, width), extra = change.delta.shape, list[Any]()
@@ -106,12 +106,24 @@ class Adapter:
                     f"{[height, columns]}. Download the LoRA again."
                 )
             extra = [magnitudes, spans if by_column else None] if change.kind is KohyaDora else [magnitudes]
-        return change.kind(change.origin, change.delta, spans[name], columns, strength, self._scale, *extra)
+        return change.kind(change.origin, change.delta, spans[name], columns, strength, self.scale, *extra)
+
+
+def _one_of(first: list[Update], second: list[Update]) -> list[Update]:
+    """Of two namings of one layer. Training on fused projections leaves the factors of the separate ones at zero."""
+    if all(update.is_zero() for update in first):
+        return second
+    if all(update.is_zero() for update in second) or _agree(first, second):
+        return first
+    raise InputError(
+        f"{first[0].origin} and {second[0].origin.name} are two namings of one layer, with different "
+        "updates, and loaders disagree on which counts. Save the file with only the keys that you mean."
+    )
 
 
 def _agree(first: list[Update], second: list[Update]) -> bool:
     """Judged by some of their rows, from the first to the last."""
-    if [(type(each), each.columns) for each in first] != [(type(each), each.columns) for each in second]:
+    if [(type(one), one.columns) for one in first] != [(type(one), one.columns) for one in second]:
         return False
     rows = slice(None, None, 1 + sum(stop - start for start, stop in first[0].spans) // 64)
     pairs = ((ours.changes()(rows), theirs.changes()(rows)) for ours, theirs in zip(first, second, strict=True))

@@ -26,6 +26,10 @@ class Delta(ABC):
     @abstractmethod
     def load(self) -> RowReader: ...
 
+    def is_zero(self) -> bool:
+        """True only where its tensors show that without being multiplied."""
+        return False
+
 
 @dataclass
 class Whole(Delta):
@@ -45,6 +49,9 @@ class Whole(Delta):
 
         return read
 
+    def is_zero(self) -> bool:
+        return not matrix(self.stored).any()
+
 
 @dataclass
 class LowRank(Delta):
@@ -63,6 +70,9 @@ class LowRank(Delta):
     def load(self) -> RowReader:
         up, down = matrix(self.up), matrix(self.down)
         return lambda rows: up[rows] @ down
+
+    def is_zero(self) -> bool:
+        return not (matrix(self.up).any() and matrix(self.down).any())
 
 
 @dataclass

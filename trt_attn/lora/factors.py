@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.lora.adapter import Adapter
-from trt_attn.lora.deltas import LowRank, Whole, matrix
+from trt_attn.lora.deltas import LowRank, matrix
 from trt_attn.lora.source import Source
 from trt_attn.lora.updates import Update, row_numbers
 
@@ -40,7 +40,7 @@ class Factors:
         weights, biases = {}, dict[str, Tensor]()
         for name, updates in adapter.updates.items():
             layer, _, part = name.rpartition(".")
-            updates = [each for each in updates if not _is_zero(each)]
+            updates = [update for update in updates if not update.is_zero()]
             for update in updates:
                 is_low_rank = part == "bias" or (isinstance(update.delta, LowRank) and len(updates) == 1)
                 if type(update) is not Update or not is_low_rank or layer not in layers:
@@ -70,7 +70,7 @@ class Factors:
             layers = [key.removesuffix(".up") for key in tensors if key.endswith(".up")]
             weights = {x: LayerFactors(*(tensors[f"{x}.{part}"] for part in LayerFactors._fields)) for x in layers}
         except (OSError, KeyError, safetensors.SafetensorError) as error:
-            raise InputError(f"{path} is missing or damaged ({error}). Deploy again.") from error
+            raise InputError(f"{path} is missing or damaged ({error}). Deploy it again with --lora.") from error
         return cls(weights, {key.removesuffix(".bias"): x for key, x in tensors.items() if key.endswith(".bias")})
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -82,8 +82,3 @@ class Factors:
 def _checked(source: Source) -> Tensor:
     matrix(source)  # It refuses NaN.
     return source.read().flatten(1)
-
-
-def _is_zero(update: Update) -> bool:
-    """Extracted LoRAs have a whole difference for every norm, even those that training did not change."""
-    return type(update) is Update and isinstance(update.delta, Whole) and not matrix(update.delta.stored).any()

@@ -42,6 +42,19 @@ class LoraInputs:
     def layers(self) -> set[str]:
         return {layer for slots in self.slots.values() for slot in slots for layer in slot.layers}
 
+    def misfit(self, factors: Factors) -> str | None:
+        """A layer of factors that were read for another graph, which this one lacks or has in another shape."""
+        slots = (slot for slots in self.slots.values() for slot in slots)
+        shapes = {layer: (rows, slot.columns) for slot in slots for layer, rows in slot.layers.items()}
+        for layer in factors.weights.keys() | factors.biases.keys():
+            rows, columns = shapes.get(layer, (0, 0))
+            own, bias = factors.weights.get(layer), factors.biases.get(layer)
+            if own and (len(own.up) != rows or own.down.shape[1] > columns):
+                return layer
+            if bias is not None and len(bias) != rows:
+                return layer
+        return None
+
     def check(self, selection: Selection, what: str) -> None:
         """Raises InputError if those adapters, which `what` names, do not fit together."""
         ranks, largest = Counter[str](), torch.finfo(self.dtype).max

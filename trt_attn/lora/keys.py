@@ -8,8 +8,9 @@ from trt_attn.errors import InputError
 from trt_attn.lora.source import Source
 
 Parts = dict[str, Source]  # a layer's tensors, by their role
+Layers = dict[tuple[str, str], Parts]  # by the prefix and the layer that their keys name
 
-_TEXT_ENCODER = re.compile(r"(base_model\.model\.)?(lora_te\d*_|text_encoder|te\d*\.)")
+_TEXT_ENCODER = re.compile(r"(base_model\.model\.)?(lora_te\d*[_.]|text_encoders\.\w+\.|text_encoder(_\d)?\.|te\d*\.)")
 _PREFIX = re.compile(
     r"(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|unet\.|lora_unet__?|lora_transformer_|lycoris_)?"
 )
@@ -43,11 +44,18 @@ def is_for_text_encoder(key: str) -> bool:
     return bool(_TEXT_ENCODER.match(key))
 
 
-def by_layer(tensors: Mapping[str, Source]) -> dict[tuple[str, str], Parts]:
-    """The transformer's tensors, by the prefix and the layer that their keys name."""
-    layers: dict[tuple[str, str], Parts] = defaultdict(dict)
-    for key in sorted(key for key in tensors if not is_for_text_encoder(key)):
-        name = key[len(prefix := _PREFIX.match(key)[0]) :]  # type: ignore[index]
+def transformer_layers(tensors: Mapping[str, Source]) -> Layers:
+    return _by_layer({key: x for key, x in tensors.items() if not is_for_text_encoder(key)}, _PREFIX)
+
+
+def text_encoder_layers(tensors: Mapping[str, Source]) -> Layers:
+    return _by_layer({key: x for key, x in tensors.items() if is_for_text_encoder(key)}, _TEXT_ENCODER)
+
+
+def _by_layer(tensors: Mapping[str, Source], prefixes: re.Pattern[str]) -> Layers:
+    layers: Layers = defaultdict(dict)
+    for key in sorted(tensors):
+        name = key[len(prefix := prefixes.match(key)[0]) :]  # type: ignore[index]
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         found = next(((role, match["layer"]) for role, form in _KEYS.items() if (match := form.fullmatch(name))), None)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trt_attn.errors import InputError
@@ -80,13 +79,7 @@ class Settings:
                 )
 
 
-def transformers_share(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """diffusers' metadata has the settings of each of a pipeline's models, under that model's name."""
-    stated = {key.removeprefix("transformer."): value for key, value in metadata.items()}
-    return {key: value for key, value in stated.items() if "." not in key}
-
-
-def header_entries(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+def header_entries(place: object, metadata: Mapping[str, str]) -> dict[str, Any]:
     """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
     entries: dict[str, Any] = {}
     for key in sorted(_IN_HEADER.keys() & metadata.keys()):
@@ -95,5 +88,5 @@ def header_entries(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
         with suppress(ValueError):  # A word such as pissa stays text.
             value = json.loads(value.lower() if value in ("True", "False") else value)
         if entries.setdefault(_IN_HEADER[key], value) != value:
-            raise InputError(f"The header of {path} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
+            raise InputError(f"The header of {place} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
     return entries

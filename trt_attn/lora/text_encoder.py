@@ -1,17 +1,175 @@
-"""An adapter's keys for a text encoder. diffusers applies them, and has a loader only for FLUX.1's CLIP."""
+"""Applies a LoRA's keys for a pipeline's text encoders: swapped as PEFT's adapters, or merged into the weights."""
 
-import json
+import logging
+import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
-from torch import Tensor
+import torch
+from torch import nn
 
 from trt_attn.errors import InputError
 from trt_attn.lora import keys
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.factors import Factors
+from trt_attn.lora.file import LoraFile
+from trt_attn.lora.targets import EncoderTarget
+from trt_attn.lora.updates import Update
+from trt_attn.models import naming
+
+log = logging.getLogger(__name__)
+
+NAMES = ("text_encoder", "text_encoder_2")  # of a pipeline's components
+
+_UNUSED = re.compile(r"(^|_)(text_projection|lm_head|logit_scale)$")  # No pipeline reads these layers' results.
+_OF_CLIP = re.compile(r"(^|_)text_model_|^(encoder_layers_|embeddings_|final_layer_norm$)")
+
+
+class TextEncoders:
+    """A pipeline's text encoders. A key goes to the encoder that has its layer, since trainers number them unlike."""
+
+    def __init__(self, pipeline_name: str, models: Mapping[str, Any]) -> None:
+        """`models` has each of the pipeline's encoders by its name, or None for one that is not loaded."""
+        self.models = {name: model for name, model in models.items() if hasattr(model, "add_adapter")}
+        self._not_pytorch = [name for name in models if name not in self.models]
+        self._lacks_clip = pipeline_name.startswith("Chroma")  # It takes FLUX.1's LoRAs, and keeps only its T5.
+
+    @classmethod
+    def of(cls, pipe: Any) -> Self:
+        return cls(type(pipe).__name__, {name: getattr(pipe, name) for name in NAMES if hasattr(pipe, name)})
+
+    @classmethod
+    def without_weights(cls, pipeline_name: str, folder: Path) -> Self:
+        """Those in a pipeline's folder, to check that a LoRA fits them."""
+        return cls(pipeline_name, {name: _on_meta(folder / name) for name in NAMES if (folder / name).is_dir()})
+
+    def adapters(self, lora: LoraFile, scale: float = 1.0) -> dict[str, Adapter]:
+        """What `lora` does to each encoder that it changes. Raises InputError for a key that fits none."""
+        if not lora.text_encoder_keys:
+            return {}
+        targets = {name: EncoderTarget(model) for name, model in self.models.items()}
+        shares: dict[str, keys.Layers] = defaultdict(dict)
+        left_out = []
+        for (prefix, layer), parts in keys.text_encoder_layers(lora.tensors).items():
+            owner = next((name for name, target in targets.items() if target.layers(layer)), None)
+            if owner:
+                shares[owner][prefix, layer] = parts
+            elif self._lacks_clip and _OF_CLIP.search(naming.flat(layer)):
+                left_out.append(layer)
+            elif not _UNUSED.search(naming.flat(layer)):
+                raise InputError(f"{next(iter(parts.values()))} {self._why_no_place()}")
+        if left_out:
+            log.warning("%s changes %d layers of CLIP, which this model does not use.", lora.label, len(left_out))
+        adapters = {}
+        for name, layers in shares.items():
+            saved_as = next((prefix[:-1] for prefix, _ in layers if prefix[:-1] in NAMES), name)
+            adapters[name] = Adapter(lora, layers, lora.settings(saved_as), targets[name], scale)
+        return adapters
+
+    def _why_no_place(self) -> str:
+        if not self._not_pytorch:
+            return "matches no layer of this model's text encoders. Use a LoRA that was trained for it."
+        return (
+            f"is for a text encoder, but this pipeline's {' and '.join(self._not_pytorch)} is a bundle or is not "
+            "loaded. Keep the PyTorch text encoder, or apply those keys to it yourself and pass only the others."
+        )
+
+    def factors(self, lora: LoraFile) -> dict[str, Factors]:
+        """For `add`. Raises InputError unless every change is a low-rank one of a linear layer."""
+        found = {
+            name: Factors.of(adapter, EncoderTarget(self.models[name]).linear_layers)
+            for name, adapter in self.adapters(lora).items()
+        }
+        return {name: factors for name, factors in found.items() if factors.weights or factors.biases}
+
+    @property
+    def adapter_names(self) -> set[str]:
+        return {name for model in self.models.values() for name in getattr(model, "peft_config", ())}
+
+    def add(self, adapter_name: str, factors: Mapping[str, Factors]) -> None:
+        """In each encoder that it changes, the new adapter becomes the only active one, as in diffusers."""
+        for name, own in factors.items():
+            _add_adapter(self.models[name], adapter_name, own)
+
+    def activate(self, scales: Mapping[str, float]) -> None:
+        """Switch on those adapters in the encoders that have them, and the others off."""
+        from diffusers.utils.peft_utils import set_weights_and_activate_adapters
+
+        for model in self.models.values():
+            if loaded := getattr(model, "peft_config", None):
+                names = [name for name in scales if name in loaded]
+                set_weights_and_activate_adapters(model, names, [scales[name] for name in names])
+
+
+def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
+    """Merge the LoRAs, with those scales, into the pipeline's text encoders: in order, in fp32, and rounded once."""
+    encoders = TextEncoders.of(pipe)
+    updates: dict[str, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
+    for lora, scale in loras:
+        for encoder, adapter in encoders.adapters(lora, scale).items():
+            for name, own in adapter.updates.items():
+                updates[encoder][name] += [update for update in own if not update.is_zero()]
+    for encoder, tensors in updates.items():
+        for name, own in tensors.items():
+            if own:
+                _merge_into(encoders.models[encoder].get_parameter(name), own)
+
+
+@torch.no_grad()
+def _merge_into(weight: nn.Parameter, updates: Sequence[Update]) -> None:
+    merged = base = weight.float().cpu().view(len(weight), -1)
+    for update in updates:
+        merged = update.start(lambda _: iter([base]))(merged, base, slice(None))
+    if not (rounded := merged.to(weight.dtype)).isfinite().all():
+        raise InputError(f"{updates[-1].origin} overflows the text encoder's {weight.dtype}. Lower its scale.")
+    weight.copy_(rounded.view_as(weight))
+
+
+@torch.no_grad()
+def _add_adapter(model: Any, name: str, factors: Factors) -> None:
+    """Every layer gets the largest rank, padded with zeros, and has its strength folded into `up`."""
+    from peft import LoraConfig
+
+    rank = max((len(own.down) for own in factors.weights.values()), default=1)
+    layers = sorted(factors.weights.keys() | factors.biases.keys())
+    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, lora_bias=bool(factors.biases))
+    # PEFT draws first values from the global generator, and remarks on every adapter after the first.
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        model.add_adapter(config, name)
+    for path in layers:
+        layer = model.get_submodule(path)
+        down, up = layer.lora_A[name], layer.lora_B[name]  # `up` starts as zeros.
+        down.weight.zero_()
+        if own := factors.weights.get(path):
+            down.weight[: len(own.down)].copy_(own.down)
+            up.weight[:, : len(own.down)].copy_(own.up.float() * own.strength)
+        if path in factors.biases:
+            up.bias.copy_(factors.biases[path])
+
+
+def _on_meta(folder: Path) -> nn.Module:
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            if config.architectures:
+                return getattr(transformers, config.architectures[0])(config)
+            return transformers.AutoModel.from_config(config)
+    except (OSError, ValueError, AttributeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(f"transformers cannot read {folder} ({cause}). Download it again.") from error
+
+
+# OLD
+import json
+from dataclasses import dataclass
+
+import safetensors.torch
+from torch import Tensor
 
 _PIPELINES, _ENCODER = ("FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"), "text_encoder"
 _FOR_CLIP = ("text_encoder.", "lora_te1_", "lora_te_")

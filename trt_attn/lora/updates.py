@@ -30,6 +30,10 @@ class Update:
     strength: float  # alpha over the rank
     scale: float  # the user's
 
+    def is_zero(self) -> bool:
+        """A LoRA that was extracted from a fine-tune has a change for every tensor, even those that were frozen."""
+        return type(self) is Update and self.delta.is_zero()
+
     def changes(self, spans: Spans | None = None) -> Callable[[slice], Tensor]:
         """Gives rows of `strength * delta`."""
         read, rows, padding = self.delta.load(), row_numbers(spans or self.spans), self.columns - self.delta.shape[1]

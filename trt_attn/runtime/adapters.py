@@ -1,44 +1,28 @@
 """The LoRAs that are loaded into a bundle's model, and which of them are on, with diffusers' and PEFT's rules."""
 
-import logging
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.inputs import LoraInputs, Selection
-from trt_attn.lora.settings import Settings
-from trt_attn.lora.source import InMemory
-from trt_attn.models import Family
-
-log = logging.getLogger(__name__)
 
 
 class Adapters(nn.Module, BaseTunerLayer):
     """A method that raises has changed nothing. It is a PEFT layer since pipelines ask the first one what is active."""
 
-    def __init__(self, family: Family, inputs: LoraInputs) -> None:
+    def __init__(self, inputs: LoraInputs) -> None:
         super().__init__()
-        self._family, self._inputs = family, inputs
-        self._shapes = {name: tuple(x.shape) for name, x in family.model().state_dict().items()}
+        self.inputs = inputs
         self.loaded: dict[str, Factors] = {}
         self.enabled = True
         self._scales: dict[str, float] = {}  # as last set, for each that is loaded
         self._active_adapter: list[str] = []
-        self.begin_load()
-
-    @property
-    def r(self) -> dict[str, Factors]:
-        """diffusers numbers an adapter that has no name by the length of this."""
-        return self.loaded
 
     @property
     def lora_A(self) -> dict[str, nn.Module]:
@@ -53,44 +37,19 @@ class Adapters(nn.Module, BaseTunerLayer):
         scales = {name: _checked_scale(scale) * self._scales[name] for name in self._active_adapter if self.enabled}
         return self._fitting(self.loaded, scales)
 
-    def load(
-        self,
-        name: str,
-        tensors: Mapping[str, Tensor],
-        alphas: Mapping[str, Any],
-        metadata: Mapping[str, Any] | None,
-        hotswap: bool,
-    ) -> None:
+    def load(self, name: str, factors: Factors, hotswap: bool) -> None:
         """The new one becomes the only active one, unless it takes another's place."""
         if hotswap and name not in self.loaded:
             raise InputError(f"There is no adapter {name!r} to swap. Leave out hotswap=True.")
         if name in self.loaded and not hotswap:
             raise InputError(f"An adapter {name!r} is loaded already. Choose another name, or pass hotswap=True.")
-        label, sources = f"the LoRA {name!r}", {key: InMemory(key, x) for key, x in tensors.items()}
-        for key, alpha in alphas.items():
-            key = key.partition(".lora_A.")[0].removesuffix(".alpha") + ".alpha"
-            sources[key] = InMemory(key, torch.as_tensor(alpha))
-        # diffusers gives a layer without an alpha the commonest one.
-        usual = {"lora_alpha": Counter(map(float, alphas.values())).most_common(1)[0][0]} if alphas else {}
-        adapter = Adapter(sources, Settings(label, metadata or usual, "diffusers"), self._family, self._shapes)
-        factors = Factors.of(adapter, self._inputs.layers)
         active, scales = self._active_adapter if hotswap else [name], self._scales | {name: 1.0}
-        self._fitting(self.loaded | {name: factors}, {each: scales[each] for each in (*active, name)})
+        self._fitting(self.loaded | {name: factors}, {adapter: scales[adapter] for adapter in (*active, name)})
         self.loaded, self._scales, self._active_adapter = self.loaded | {name: factors}, scales, active
-        if adapter.left_out:
-            log.warning("This model has no place for %s of %s.", ", ".join(adapter.left_out), label)
 
-    def begin_load(self) -> None:
-        self._before_load = self.loaded, self._scales, self._active_adapter
-
-    def undo_load(self) -> None:
-        self.loaded, self._scales, self._active_adapter = self._before_load
-
-    def activate(self, names: Sequence[str], scales: Sequence[Any]) -> None:
-        if len(names) != len(scales):
-            raise InputError(f"There are {len(names)} adapters, but {len(scales)} weights. Give one for each.")
-        self._check_loaded(names)
-        chosen = {name: _checked_scale(1 if each is None else each) for name, each in zip(names, scales, strict=True)}
+    def activate(self, scales: Mapping[str, Any]) -> None:
+        self._check_loaded(scales)
+        chosen = {name: _checked_scale(1 if scale is None else scale) for name, scale in scales.items()}
         self._fitting(self.loaded, chosen)
         self._scales, self._active_adapter = self._scales | chosen, list(chosen)
 
@@ -102,13 +61,13 @@ class Adapters(nn.Module, BaseTunerLayer):
             self._active_adapter = [name for name in self._active_adapter if name in self.loaded] or [*self.loaded][:1]
 
     def _check_loaded(self, names: Iterable[str]) -> None:
-        for name in (name for name in names if name not in self.loaded):
-            raise InputError(f"No adapter {name!r} is loaded; there are {list(self.loaded)}.")
+        if unknown := [name for name in names if name not in self.loaded]:
+            raise InputError(f"No adapter {unknown[0]!r} is loaded; there are {list(self.loaded)}.")
 
     def _fitting(self, loaded: Mapping[str, Factors], scales: Mapping[str, float]) -> Selection:
         """One at scale 0 takes no room."""
         names = [name for name in scales if scales[name]]
-        self._inputs.check(
+        self.inputs.check(
             selection := [(loaded[name], scales[name]) for name in names], " with ".join(map(repr, names))
         )
         return selection

@@ -1,37 +1,55 @@
 """The methods by which a diffusers pipeline loads, scales and unloads LoRAs in its transformer."""
 
-import inspect
+import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
-from trt_attn.lora.settings import transformers_share
+from trt_attn.lora import keys, merged, text_encoder
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.factors import Factors
+from trt_attn.lora.file import LoraFile
+from trt_attn.lora.locate import HUB_OPTIONS, locate
+from trt_attn.lora.targets import TransformerTarget
 from trt_attn.models import Family
-from trt_attn.runtime.lora_origin import MERGE, check_what_diffusers_dropped, pipeline_call
 from trt_attn.runtime.step_cache import StepCache
 
 if TYPE_CHECKING:
     from trt_attn.runtime.adapters import Adapters
 
+MERGE = "trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
+
+
+def read_lora(source: Any, options: Mapping[str, Any]) -> LoraFile:
+    """From the first argument of diffusers' `load_lora_weights`, and its other keywords."""
+    if isinstance(source, Mapping):
+        return LoraFile.of_state_dict(source, options.get("metadata"))
+    given = {
+        name: options[name] for name in ("weight_name", "subfolder", *HUB_OPTIONS) if options.get(name) is not None
+    }
+    return LoraFile.open(locate(source, **given))
+
 
 class LoraMethods:
-    """For `Transformer`. A swap takes effect at the next call."""
+    """For `Transformer`. A swap takes effect at the next call, and a method that raises has changed nothing."""
 
     _step: Step
     _family: Family
     _modules: dict[str, Any]
     _lora_lock: threading.Lock
     step_cache: StepCache | None
+    _pipelines_adapters: Collection[str] = ()  # while a pipeline calls: the names that any of its models has
 
     @property
     def peft_config(self) -> dict[str, Any]:
         """A pipeline lists adapters by its keys, and takes a model that lacks it to have none."""
-        if not (adapters := self._modules.get("adapters")) or not adapters.loaded:
+        if not self._loaded:
             raise AttributeError("peft_config")
-        return dict(adapters.loaded)
+        return dict(self._loaded)
 
     def load_lora_adapter(
         self,
@@ -41,62 +59,102 @@ class LoraMethods:
         *,
         adapter_name: str | None = None,
         network_alphas: Mapping[str, Any] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        **_: Any,
+        **options: Any,
     ) -> None:
-        """Raises TrtAttnError, and changes nothing, for a LoRA that is not low-rank or does not fit."""
-        adapters, given = self._adapters("load_lora_adapter"), pretrained_model_name_or_path_or_dict
-        adapters.begin_load()
-        if not isinstance(given, Mapping):
-            raise InputError("load_lora_adapter takes tensors by their keys. For a file, call pipe.load_lora_weights.")
-        start = f"{prefix}." if prefix else ""
-        tensors, alphas = (
-            {key: x for key, x in each.items() if key.startswith(start)} for each in (given, network_alphas or {})
-        )
-        if tensors:
-            check_what_diffusers_dropped(given, start)
-            name = f"default_{len(adapters.loaded)}" if adapter_name is None else adapter_name
-            adapters.load(name, tensors, alphas, metadata and transformers_share(metadata), hotswap)
-        elif not any(key.startswith("text_encoder") for key in given):
-            raise InputError(f"diffusers found nothing for the transformer in this LoRA. Merge it instead: {MERGE}")
+        """Load the transformer's share of a LoRA. Raises TrtAttnError for one that is not low-rank or does not fit."""
+        self._adapters("load_lora_adapter")
+        lora = read_lora(pretrained_model_name_or_path_or_dict, options)
+        alphas = {
+            key.partition(".lora_A.")[0].removesuffix(".alpha") + ".alpha": alpha
+            for key, alpha in (network_alphas or {}).items()
+        }
+        tensors = {**lora.tensors, **LoraFile.of_state_dict(alphas).tensors}
+        own = {key.removeprefix(f"{prefix}."): x for key, x in tensors.items() if not keys.is_for_text_encoder(key)}
+        if own or not tensors:
+            factors = self._read_factors(replace(lora, tensors=own))
+            lora.check_unchanged()
+            self._load_factors(self._adapter_name(adapter_name), factors, hotswap)
 
     def set_adapters(self, adapter_names: Sequence[str] | str, weights: Any = None) -> None:
         """Switch on those, at those scales, and the others off. Raises TrtAttnError if their ranks do not fit."""
-        adapters, names = self._adapters("set_adapters"), _as_list(adapter_names)
+        names = _as_list(adapter_names)
         scales = weights if isinstance(weights, list) else [weights] * len(names)
-        if pipeline_call("set_adapters"):  # It has checked the names, and gives each of its models all of them.
-            scales = [scale for name, scale in zip(names, scales, strict=True) if name in adapters.loaded]
-            names = [name for name in names if name in adapters.loaded]
-        adapters.activate(names, scales)
+        if len(names) != len(scales):
+            raise InputError(f"There are {len(names)} adapters, but {len(scales)} weights. Give one for each.")
+        if not self._only_others_have_adapters:
+            chosen = {name: scale for name, scale in zip(names, scales, strict=True) if not self._is_anothers(name)}
+            self._adapters("set_adapters").activate(chosen)
 
     def delete_adapters(self, adapter_names: Sequence[str] | str) -> None:
-        adapters, names = self._adapters("delete_adapters"), _as_list(adapter_names)
-        if pipeline_call("delete_adapters"):
-            names = [name for name in names if name in adapters.loaded]
-        adapters.delete(names)
+        if names := [name for name in _as_list(adapter_names) if not self._is_anothers(name)]:
+            self._adapters("delete_adapters").delete(names)
 
     def active_adapters(self) -> list[str]:
         return list(self._adapters("active_adapters").active_adapters)
 
     def disable_lora(self) -> None:
-        self._adapters("disable_lora").enabled = False
+        if not self._only_others_have_adapters:
+            self._adapters("disable_lora").enabled = False
 
     def enable_lora(self) -> None:
-        self._adapters("enable_lora").enabled = True
+        if not self._only_others_have_adapters:
+            self._adapters("enable_lora").enabled = True
 
     def unload_lora(self) -> None:
         """Those that the export merged stay."""
         if self._modules.pop("adapters", None) is not None:
             self._adapters("unload_lora")
 
-    def load_state_dict(self, *_: Any, **__: Any) -> NoReturn:
-        """FLUX's pipelines call this for a LoRA's whole norms, but only after they have loaded its factors."""
-        if any(frame.function == "_load_norm_into_transformer" for frame in inspect.stack(0)[:3]):
-            self._adapters("load_state_dict").undo_load()
-            raise InputError(f"This LoRA replaces norms, which is no low-rank change. Merge it instead: {MERGE}")
+    def fuse_lora(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(
-            "A bundle is a fixed graph, so it cannot honour load_state_dict. Use the PyTorch transformer for that."
+            f"A bundle is a fixed graph, so it cannot honour fuse_lora. Merge LoRAs as you export: {MERGE}"
         )
+
+    def merge_into_text_encoders(self, pipe: Any) -> None:
+        """Change the weights of the pipeline's text encoders by the keys for them in the bundle's merged LoRAs.
+
+        Call it once, before loading other LoRAs. Raises TrtAttnError if the keys do not fit those encoders.
+        """
+        assert self._step.source is not None
+        with (bundle := self._step.source.bundle).unchanged():
+            records = [record for record in bundle.manifest.source.loras if record.text_encoder_keys]
+            loras = [(LoraFile.open(merged.file_of(bundle, record)), record.scale) for record in records]
+            text_encoder.merge(pipe, loras)
+
+    @property
+    def _loaded(self) -> Mapping[str, Factors]:
+        return self._modules["adapters"].loaded if "adapters" in self._modules else {}
+
+    def _read_factors(self, lora: LoraFile) -> Factors | None:
+        """The transformer's share, or None if `lora` has keys only for text encoders."""
+        if lora.tensors and len(lora.text_encoder_keys) == len(lora.tensors):
+            return None
+        layers = self._adapters("load_lora_weights").inputs.layers
+        return Factors.of(Adapter.of_transformer(lora, TransformerTarget(self._family)), layers)
+
+    def _load_factors(self, name: str, factors: Factors | None, hotswap: bool) -> None:
+        self._adapters("load_lora_weights").load(name, factors or Factors({}, {}), hotswap)
+
+    def _adapter_name(self, given: str | None, taken: Collection[str] = ()) -> str:
+        """diffusers numbers an adapter that has no name by how many there are."""
+        used = {*self._loaded, *taken}
+        numbered = (f"default_{number}" for number in itertools.count(len(used)))
+        return next(name for name in numbered if name not in used) if given is None else given
+
+    @contextmanager
+    def _beside_models_with(self, adapter_names: Collection[str]) -> Iterator[None]:
+        self._pipelines_adapters = adapter_names
+        try:
+            yield
+        finally:
+            self._pipelines_adapters = ()
+
+    def _is_anothers(self, name: str) -> bool:
+        return name in self._pipelines_adapters and name not in self._loaded
+
+    @property
+    def _only_others_have_adapters(self) -> bool:
+        return bool(self._pipelines_adapters) and not self._loaded
 
     def _adapters(self, method: str) -> "Adapters":
         if self._step.lora_inputs is None:
@@ -107,7 +165,7 @@ class LoraMethods:
         if "adapters" not in self._modules:
             from trt_attn.runtime.adapters import Adapters  # PEFT is slow to import.
 
-            self._modules["adapters"] = Adapters(self._family, self._step.lora_inputs)
+            self._modules["adapters"] = Adapters(self._step.lora_inputs)
         return self._modules["adapters"]
 
     @contextmanager

@@ -6,6 +6,7 @@ If the first block changes the image about as it did at the last computed step, 
 import re
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class _Trajectory:
     settings: Feed
     latents: Tensor  # of the last call
     time: float  # likewise
+    schedule: Tensor | None  # see `_schedule_of`
     steps: int = 0
     first_residual: Tensor | None = None  # what the first block added at the last computed step
     body_residual: Tensor | None = None  # and what the others added
@@ -34,8 +36,13 @@ class _Trajectory:
     def has_settings_of(self, feed: Feed) -> bool:
         return all(_same(x, feed[name]) for name, x in self.settings.items())
 
-    def continues_with(self, feed: Feed, time: float) -> bool:
-        """A pipeline resets the cache when it ends, but not when it is stopped. Within an image, time never rises."""
+    def continues_with(self, feed: Feed, time: float, schedule: Tensor | None) -> bool:
+        """A pipeline resets the cache when it ends, but not when it is stopped. Its next call has a new schedule.
+
+        A loop that shows no schedule is judged by its calls alone. Within an image, time never rises.
+        """
+        if _address(schedule) != _address(self.schedule):
+            return False
         if time > self.time or feed[IMAGE].shape != self.latents.shape or not self.has_settings_of(feed):
             return False
         is_first_again = time == self.time and self.steps == 1
@@ -62,9 +69,10 @@ class StepCache:
     def reset_all_threads(self) -> None:
         self._kept = _Trajectories()
 
-    def run(self, feed: Feed, context: str | None, dimensions: Dimensions) -> Tensor:
+    def run(self, feed: Feed, context: str | None, timestep: Any, dimensions: Dimensions) -> Tensor:
+        """`context` and `timestep` are what the caller gave `cache_context`, if anything."""
         try:
-            return self._run(feed, self._trajectory(feed, context), dimensions)
+            return self._run(feed, self._trajectory(feed, context, _schedule_of(timestep)), dimensions)
         except BaseException:
             self.reset()
             raise
@@ -94,23 +102,36 @@ class StepCache:
         trajectory.steps += 1
         return self.runner.infer_part(TAIL, values | trajectory.body_outputs)[OUTPUT]
 
-    def _trajectory(self, feed: Feed, context: str | None) -> _Trajectory:
-        """Many pipelines, such as Chroma's, name no context. Their prompts tell their branches of guidance apart."""
+    def _trajectory(self, feed: Feed, context: str | None, schedule: Tensor | None) -> _Trajectory:
+        """FLUX.3's pipelines name no context. Their prompts tell their branches of guidance apart."""
         kept, time, latents = self._kept, feed["timestep"].max().item(), feed[IMAGE].clone()
         if context is None:
             found = next((each for each in kept.unnamed if each.has_settings_of(feed)), None)
         else:
             found = kept.named.get(context)
-        if found and found.continues_with(feed, time):
+        if found and found.continues_with(feed, time, schedule):
             found.latents, found.time = latents, time
             return found
         settings = {name: x.clone() for name, x in feed.items() if not _CHANGING.fullmatch(name)}
-        new = _Trajectory(settings, latents, time)
+        new = _Trajectory(settings, latents, time, schedule)
         if context is None:
             kept.unnamed = [new, *(each for each in kept.unnamed if each is not found)][:_MAX_UNNAMED]
         else:
             kept.named[context] = new
         return new
+
+
+def _schedule_of(timestep: Any) -> Tensor | None:
+    """A pipeline's `timestep` is a view into its scheduler's timesteps, which are allocated anew for each image.
+
+    The view's storage so identifies the image, and keeping the view keeps that address from being used again.
+    """
+    is_view = isinstance(timestep, Tensor) and timestep.untyped_storage().nbytes() > timestep.itemsize
+    return timestep if is_view and timestep.ndim == 0 else None
+
+
+def _address(schedule: Tensor | None) -> int | None:
+    return None if schedule is None else schedule.untyped_storage().data_ptr()
 
 
 def _change(new: Tensor, old: Tensor) -> float:

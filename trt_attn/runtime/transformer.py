@@ -2,11 +2,9 @@
 
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Any, NoReturn
 
 import diffusers
@@ -18,22 +16,21 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.models import Family
 from trt_attn.models.base import default_config
+from trt_attn.runtime import lora_pipelines, outline
 from trt_attn.runtime.ip_adapter_methods import EXPORT_WITH_IP_ADAPTER, IpAdapterMethods
-from trt_attn.runtime.lora_methods import LoraMethods
+from trt_attn.runtime.lora_methods import MERGE, LoraMethods
+from trt_attn.runtime.outline import ENABLE_CACHE, USE_PYTORCH
 from trt_attn.runtime.step_cache import StepCache
 from trt_attn.runtime.weightless import Weightless
 
-_MERGE_LORA = "Merge LoRAs as you export: trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
-_USE_PYTORCH = "Use the PyTorch transformer for that."
-_HARMLESS_HOOKS = ("apply_group_offloading",)  # It moves weights, and there are none to move.
 # What pipelines and their users call to change a transformer.
 _REFUSED = {
-    **dict.fromkeys(("fuse_lora", "add_adapter"), _MERGE_LORA),
-    **dict.fromkeys(("fuse_qkv_projections", "set_attention_backend", "enable_layerwise_casting"), _USE_PYTORCH),
-    **dict.fromkeys(("enable_parallelism", "enable_xformers_memory_efficient_attention"), _USE_PYTORCH),
+    "add_adapter": f"Merge LoRAs as you export: {MERGE}",
+    "load_state_dict": USE_PYTORCH,
+    **dict.fromkeys(("fuse_qkv_projections", "set_attention_backend", "enable_layerwise_casting"), USE_PYTORCH),
+    **dict.fromkeys(("enable_parallelism", "enable_xformers_memory_efficient_attention"), USE_PYTORCH),
     "save_pretrained": "Copy the bundle instead.",
 }
-_ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
 
 
 class _NoIpAdapter(InputError, AttributeError):
@@ -42,6 +39,7 @@ class _NoIpAdapter(InputError, AttributeError):
 
 class _CacheContext(threading.local):
     name: str | None = None
+    timestep: Any = None
 
 
 class _Forward:
@@ -76,9 +74,12 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         config = default_config(family.class_name) | family.config
         self.register_to_config(**{key: value for key, value in config.items() if key != "self"})
         self._place(dtype, step.backend, step.device)
+        self._diffusers_hook = outline.RefusingRegistry(self)
+        self._modules |= outline.block_lists(self._family)
+        lora_pipelines.take_over()
 
-    def extra_repr(self) -> str:
-        return f"{self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device})"
+    def __repr__(self) -> str:
+        return f"Transformer({self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device}))"
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -95,7 +96,8 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
             feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
             self._scale_ip_adapters(feed)
             if self.step_cache:
-                sample = self.step_cache.run(feed, self._cache_context.name, self._step.check(feed)).to(latents.device)
+                context, dimensions = self._cache_context, self._step.check(feed)
+                sample = self.step_cache.run(feed, context.name, context.timestep, dimensions).to(latents.device)
             else:
                 sample = self._step(feed).to(latents.device)
         return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)
@@ -110,7 +112,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         Raises TrtAttnError for another kind, if a cache is on already, or for an engine built without `--step-cache`.
         """
         if not isinstance(config, diffusers.FirstBlockCacheConfig):
-            raise InputError(f"A bundle cannot honour a {type(config).__name__}. {_ENABLE_CACHE}")
+            raise InputError(f"A bundle cannot honour a {type(config).__name__}. {ENABLE_CACHE}")
         if self.is_cache_enabled:
             raise InputError("Caching has already been enabled. Call disable_cache() first.")
         check_threshold("The cache's threshold", "None" if config.threshold is None else config.threshold)
@@ -120,48 +122,29 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         self.step_cache = None
 
     @contextmanager
-    def cache_context(self, name: str, **_: Any) -> Iterator[None]:
+    def cache_context(self, name: str, timestep: Any = None, **_: Any) -> Iterator[None]:
         """Pipelines name each branch of guidance, and each name has a cache of its own."""
-        outer, self._cache_context.name = self._cache_context.name, name
+        context = self._cache_context
+        outer, (context.name, context.timestep) = (context.name, context.timestep), (name, timestep)
         try:
             yield
         finally:
-            self._cache_context.name = outer
+            context.name, context.timestep = outer
 
     def _reset_stateful_cache(self, recurse: bool = True) -> None:
         """A pipeline calls this as it ends."""
         if self.step_cache:
             self.step_cache.reset()
 
-    def named_children(self) -> Any:
-        _refuse_hook_functions()
-        return super().named_children()
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_hook_functions()
-        return super().named_modules(*args, **kwargs)
-
     def __getattr__(self, name: str) -> Any:
+        if "_family" in vars(self) and any(name == path.partition(".")[0] for path in self._family.block_lists):
+            raise InputError(f"A bundle has no PyTorch blocks, so its {name} cannot be used or changed. {USE_PYTORCH}")
         try:
             return super().__getattr__(name)
         except AttributeError:
-            _refuse_hook_functions()
             if name == "encoder_hid_proj":
                 raise _NoIpAdapter(f"This bundle has no IP-Adapter. {EXPORT_WITH_IP_ADAPTER}") from None
             raise
-
-
-def _refuse_hook_functions() -> None:
-    """diffusers' `apply_*` functions put hooks on a model's blocks, and most do nothing if they find none.
-
-    They call no method that is theirs alone, so only the stack can tell their search from any other.
-    """
-    for frame, _ in islice(traceback.walk_stack(inspect.currentframe()), 6):
-        name = frame.f_code.co_name
-        is_hook = name.startswith("apply_") and frame.f_globals.get("__name__", "").startswith("diffusers.hooks.")
-        if is_hook and name not in _HARMLESS_HOOKS:
-            advice = _ENABLE_CACHE if "cache" in name or "broadcast" in name else _USE_PYTORCH
-            raise InputError(f"A bundle has no PyTorch blocks for {name} to change. {advice}")
 
 
 def _refusing(name: str, advice: str) -> Callable[..., NoReturn]:

@@ -4,13 +4,16 @@ Each refusal starts with `lora`, by which `text_to_image` knows it: Triton drops
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import lora_file
+from trt_attn.lora import text_encoder
 from trt_attn.lora.factors import Factors
+from trt_attn.lora.file import LoraFile
 from trt_attn.lora.inputs import LoraInputs, Selection
 
 _MAX_BYTES = 4096
@@ -55,3 +58,24 @@ class DeployedLoras:
     def apply(self, step: Step, choice: dict[str, float]) -> None:
         if step.lora_inputs:
             step.set_loras(self.check(step.lora_inputs, choice))
+
+
+class EncoderLoras:
+    """The keys for text encoders in a version's LoRAs, loaded into its pipeline."""
+
+    def __init__(self, pipe: Any, version: Path, scales: Mapping[str, float | None]) -> None:
+        """`version` is a folder of `text_to_image`. A LoRA with a scale was merged at export, and is merged here."""
+        files = {name: LoraFile.open(lora_file(version, name)) for name in scales}
+        text_encoder.merge(pipe, [(files[name], scale) for name, scale in scales.items() if scale is not None])
+        self._encoders = text_encoder.TextEncoders.of(pipe)
+        for name, scale in scales.items():
+            if scale is None:
+                self._encoders.add(_peft_name(name), self._encoders.factors(files[name]))
+
+    def apply(self, choice: Mapping[str, float]) -> None:
+        self._encoders.activate({_peft_name(name): scale for name, scale in choice.items()})
+
+
+def _peft_name(name: str) -> str:
+    """PEFT keeps adapters as attributes of a ModuleDict, which already has `pop`, `train` and many more."""
+    return f"served-{name}"

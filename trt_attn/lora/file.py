@@ -1,0 +1,125 @@
+"""A LoRA's tensors and settings, from a file or a state dict. Merging, swapping and serving all start here."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+
+from trt_attn.errors import InputError
+from trt_attn.formats.tensor_files import parse_json, read_header, read_json
+from trt_attn.lora import keys
+from trt_attn.lora.settings import Settings, header_entries
+from trt_attn.lora.source import InMemory, Source
+
+log = logging.getLogger(__name__)
+
+PEFT_STEM, PEFT_CONFIG = "adapter_model", "adapter_config.json"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_DIFFUSERS_METADATA = "lora_adapter_metadata"
+
+
+@dataclass(frozen=True)
+class LoraFile:
+    """The tensors of a .safetensors file stay in it until they are used."""
+
+    label: str  # for messages
+    tensors: Mapping[str, Source]
+    stated: Mapping[str, Any]  # PEFT's settings. Those that are for one model only have its name as a prefix.
+    origin: str  # of the settings; see `Settings.origin`
+    # The files that it was read from, the weights first, each with its size and time of change.
+    files: Mapping[Path, tuple[int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Raises InputError if the file is damaged, or if its alpha is known to be elsewhere."""
+        files, config = {path: _state_of(path)}, path.with_name(PEFT_CONFIG)
+        tensors, header = (_in_memory(_unpickled(path)), {}) if path.suffix in PICKLE_SUFFIXES else read_header(path)
+        if path.stem == PEFT_STEM and config.is_file() and not header.get(_DIFFUSERS_METADATA):
+            files[config] = _state_of(config)
+            return cls(str(path), tensors, read_json(config), "peft", files)
+        lora = cls(str(path), tensors, *_stated_in(header, path), files)
+        if lora._lacks_pefts_alpha and path.stem == PEFT_STEM:
+            raise InputError(
+                f"{path} was saved by PEFT, which keeps its alpha in {PEFT_CONFIG}, and that is missing. "
+                "Put it beside the file, or rename the file if its alpha equals its rank."
+            )
+        if lora._lacks_pefts_alpha and config.is_file():
+            raise InputError(
+                f"{path} has PEFT's names but no alpha, and the {PEFT_CONFIG} beside it may or may not be its own. "
+                f"If it is, rename the file to {PEFT_STEM}{path.suffix}; if not, move the file to another folder."
+            )
+        lora._warn_of_missing_alpha()
+        return lora
+
+    @classmethod
+    def of_state_dict(cls, state_dict: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Self:
+        """`metadata` has PEFT's settings. A state dict that diffusers has read carries its file's header instead."""
+        label, header = "the state dict", getattr(state_dict, "metadata", None) or {}
+        lora = cls(label, _in_memory(state_dict), *((metadata, "diffusers") if metadata else _stated_in(header, label)))
+        lora._warn_of_missing_alpha()
+        return lora
+
+    def settings(self, model: str = "transformer") -> Settings:
+        """Those for the pipeline's component of that name."""
+        own = {key.removeprefix(f"{model}."): value for key, value in self.stated.items()}
+        return Settings(self.label, {key: value for key, value in own.items() if "." not in key}, self.origin)
+
+    @property
+    def text_encoder_keys(self) -> list[str]:
+        return sorted(filter(keys.is_for_text_encoder, self.tensors))
+
+    def text_encoder_part(self) -> Self:
+        return replace(self, tensors={key: self.tensors[key] for key in self.text_encoder_keys})
+
+    def save(self, path: Path) -> None:
+        """Write one file that `open` reads with the same tensors and settings."""
+        tensors = {key: source.read().clone() for key, source in self.tensors.items()}
+        safetensors.torch.save_file(tensors, path, {_DIFFUSERS_METADATA: json.dumps(dict(self.stated))})
+
+    def check_unchanged(self) -> None:
+        """Call this after the last use of its tensors. Raises InputError if a file was overwritten since `open`."""
+        for path, state in self.files.items():
+            if _state_of(path) != state:
+                raise InputError(f"{path} changed while it was being read. Run this again, or on a copy.")
+
+    @property
+    def _lacks_pefts_alpha(self) -> bool:
+        has_alpha = self.settings().alpha is not None or any(key.endswith(".alpha") for key in self.tensors)
+        return not has_alpha and any(key.startswith("base_model.model.") for key in self.tensors)
+
+    def _warn_of_missing_alpha(self) -> None:
+        """Some trainers use PEFT's names for files that are meant to be read this way, so it cannot be an error."""
+        if self._lacks_pefts_alpha:
+            log.warning("%s has PEFT's names but no alpha, so alpha is taken to equal the rank.", self.label)
+
+
+def _stated_in(header: Mapping[str, str], place: object) -> tuple[Mapping[str, Any], str]:
+    if text := header.get(_DIFFUSERS_METADATA):
+        return parse_json(text, place), "diffusers"
+    entries = header_entries(place, header)
+    return entries, "header" if entries else ""
+
+
+def _in_memory(state_dict: Mapping[str, Any]) -> dict[str, InMemory]:
+    for key, value in state_dict.items():
+        if not isinstance(key, str) or not isinstance(value, torch.Tensor | int | float):
+            raise InputError(f"The LoRA's entry {key!r} is a {type(value).__name__}; expected tensors by their names.")
+    return {key: InMemory(key, torch.as_tensor(value)) for key, value in state_dict.items()}
+
+
+def _unpickled(path: Path) -> Mapping[str, Any]:
+    """`weights_only` keeps the file from running code."""
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # The unpickler's errors share no base class.
+        raise InputError(f"{path} is damaged, or holds more than tensors. Use the LoRA's .safetensors file.") from error
+
+
+def _state_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

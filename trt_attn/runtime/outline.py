@@ -1,0 +1,42 @@
+"""Makes diffusers' `apply_*` functions, such as `apply_first_block_cache`, refuse a bundle.
+
+They put hooks on a model's blocks, and most do nothing if they find none. So the bundle shows them the blocks of the
+model that was exported, without weights, and those refuse the hooks.
+"""
+
+from diffusers.hooks import HookRegistry, ModelHook
+from torch import nn
+
+from trt_attn.errors import InputError
+from trt_attn.models import Family
+
+USE_PYTORCH = "Use the PyTorch transformer for that."
+ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
+
+
+class RefusingRegistry(HookRegistry):
+    """Takes group offloading's hooks, since there are no weights for them to move."""
+
+    def register_hook(self, hook: ModelHook, name: str) -> None:
+        package, _, feature = type(hook).__module__.rpartition(".")
+        is_users_own = package != "diffusers.hooks"
+        if not (feature == "group_offloading" or (is_users_own and self._is_run)):
+            advice = ENABLE_CACHE if "cache" in feature or "broadcast" in feature else USE_PYTORCH
+            raise InputError(f"A bundle has no PyTorch blocks for {type(hook).__name__} to change. {advice}")
+        super().register_hook(hook, name)
+
+    @property
+    def _is_run(self) -> bool:
+        """Of all these modules, only the transformer itself is ever called."""
+        return hasattr(self._module_ref, "anchor")
+
+
+def block_lists(family: Family) -> dict[str, nn.Module]:
+    """The children of the family's model that hold its blocks, by name."""
+    model = family.model()
+    lists = {name: model.get_submodule(name) for name in (path.partition(".")[0] for path in family.block_lists)}
+    for blocks in lists.values():
+        for module in blocks.modules():
+            module._parameters, module._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)
+            module._diffusers_hook = RefusingRegistry(module)
+    return lists
