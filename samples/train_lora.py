@@ -85,7 +85,7 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     train(lora := folder / "ring.safetensors")
     bundle = trt_attn.export(PIPELINE, folder / "bundle", max_lora_rank=RANK)
-    options = {"size": SIZE, "text_tokens": TEXT_TOKENS, "backend": "python"}
+    options = {"size": SIZE, "max_sequence_length": TEXT_TOKENS, "backend": "python"}
     repository = trt_attn.deploy(bundle, folder / "repository", lora=[f"ring={lora}"], **options)
     with trt_attn.serve(repository, http_port=0, grpc_port=0, metrics_port=0) as server:
         (folder / "base.png").write_bytes(ask(server.grpc, prompt="a yellow ring"))

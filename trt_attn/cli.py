@@ -16,6 +16,7 @@ from rich.text import Text
 
 import trt_attn
 from trt_attn import progress
+from trt_attn.errors import explaining_os_errors
 
 app = typer.Typer(
     help="FLUX from PyTorch to TensorRT and ONNX Runtime. Add --debug to any command for logs and tracebacks.",
@@ -176,7 +177,7 @@ def compare(
     save_inputs: Annotated[Path | None, _option("FILE", "Write the inputs for polygraphy run.")] = None,
     save_outputs: Annotated[Path | None, _option("FILE", "Write PyTorch's output for polygraphy run.")] = None,
     prompt: Annotated[list[str] | None, _option("TEXT", "Also compare the pipeline's images. May be repeated.")] = None,
-    steps: Annotated[int | None, _option("N", "For --prompt; by default the pipeline's.")] = None,
+    steps: Annotated[int | None, _option("N", "For --prompt; by default the model's own.")] = None,
     cache_threshold: Annotated[float | None, _option("T", "For --prompt: cache steps on the bundle's side.")] = None,
     min_psnr: Annotated[float | None, _option("DB", "For --prompt: fail if an image's PSNR is lower.")] = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
@@ -220,7 +221,7 @@ def deploy(
     frames: Annotated[str | None, _option("N[..N]", "A video model's frame counts to accept.")] = None,
     max_steps: Annotated[int | None, _option("N", "The most steps for one image; by default 100.")] = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
-    transformer_only: Annotated[bool, typer.Option("--transformer-only", help="Leave text_to_image out.")] = False,
+    transformer_only: Annotated[bool, typer.Option("--transformer-only", help="Leave text_to_image as it is.")] = False,
     runtime: Annotated[str | None, _option("NAME", "For python: tensorrt, ort-cuda, ort-cpu or auto.")] = None,
     cuda_graph: Annotated[
         bool | None, typer.Option(help="For python: replay a CUDA graph.", show_default=False)
@@ -230,9 +231,15 @@ def deploy(
         float | None, _option("T", "Let text_to_image skip steps whose first block changes less; 0 for none.")
     ] = None,
     lora: Annotated[
-        list[str] | None, _option("NAME=FILE", "A LoRA for requests to choose, or none. May repeat.")
+        list[str] | None, _option("NAME=FILE", "Add a LoRA for requests to choose; none removes all. May repeat.")
     ] = None,
+    remove_lora: Annotated[list[str] | None, _option("NAME", "Stop serving this LoRA. May repeat.")] = None,
     max_queue: Annotated[int | None, _option("N", "The most requests that may wait; for images 64 by default.")] = None,
+    steps: Annotated[int | None, _option("N", "For a request that names none; by default the model's own.")] = None,
+    guidance: Annotated[float | None, _option("G", "For a request that names none; by default the model's.")] = None,
+    max_sequence_length: Annotated[
+        int | None, _option("N", "Pad prompts to this and not the pipeline's length, which changes images.")
+    ] = None,
 ) -> None:
     """Write a model repository for Triton Inference Server, or add a version that keeps its options."""
     trt_attn.deploy(
@@ -252,7 +259,11 @@ def deploy(
         arch=arch,
         cache_threshold=cache_threshold,
         lora=lora or None,
+        remove_lora=remove_lora or None,
         max_queue=max_queue,
+        steps=steps,
+        guidance=guidance,
+        max_sequence_length=max_sequence_length,
     )
 
 
@@ -362,7 +373,7 @@ def main() -> None:
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as for Ctrl-C.
     try:
-        with progress.shown_on(_bar):
+        with progress.shown_on(_bar), explaining_os_errors():
             app([argument for argument in sys.argv[1:] if argument != "--debug"], prog_name="trt-attn")
     except Exception as error:
         if debug:

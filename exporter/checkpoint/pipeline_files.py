@@ -1,20 +1,26 @@
 """Finds the text encoders, the VAE and the scheduler that go with a bundle."""
 
+import filecmp
+import json
 import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.sources import shard_names
-from trt_attn.exporter.checkpoint.tensor_files import read_json
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name, pipeline_indexes
+from trt_attn.formats.tensor_files import parse_json, read_json
 from trt_attn.models.pipelines import UPSAMPLER
 
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")
+_TEXT_SUFFIXES = (".json", ".txt", ".jinja")
+_PATH_KEYS = ("name_or_path", "_file")  # endings of the settings in which the libraries note where they loaded from
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,53 @@ class PipelineFiles:
     class_name: str
     variant: str | None
     files: list[Path]  # relative to the folder
+
+    def text(self, name: Path) -> bytes | None:
+        """A text file as UTF-8 without a byte order mark, which is all that diffusers and transformers read.
+
+        Paths of the machine that saved it are cut to their last part. None for any other kind of file.
+        Raises InputError if it is damaged.
+        """
+        if name.suffix not in _TEXT_SUFFIXES:
+            return None
+        data = (file := self.folder / name).read_bytes()
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError as error:
+            raise InputError(f"{file} is not UTF-8 at byte {error.start}. Save it as that.") from error
+        if name.name.endswith(("config.json", PIPELINE_INDEX)):
+            settings = parse_json(text, file)
+            if (cleaned := without_local_paths(settings)) != settings:
+                text = json.dumps(cleaned, indent=2) + "\n"
+        return text.encode()
+
+    @contextmanager
+    def readable(self) -> Iterator[Path]:
+        """A temporary folder for diffusers to load: the text files as `text` gives them, and links to the rest."""
+        with tempfile.TemporaryDirectory(prefix="trt-attn-") as folder:
+            for name in self.files:
+                (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if (text := self.text(name)) is None:
+                    file.symlink_to((self.folder / name).absolute())
+                else:
+                    file.write_bytes(text)
+            yield Path(folder)
+
+    def has_same_content(self, other: "PipelineFiles") -> bool:
+        return {*self.files} == {*other.files} and all(
+            filecmp.cmp(self.folder / name, other.folder / name, shallow=False) for name in self.files
+        )
+
+
+def without_local_paths(settings: Any, key: str = "") -> Any:
+    """A configuration in which each absolute path that only says where it was loaded from is cut to its last part."""
+    if isinstance(settings, dict):
+        return {name: without_local_paths(value, name) for name, value in settings.items()}
+    if isinstance(settings, list):
+        return [without_local_paths(value) for value in settings]
+    if isinstance(settings, str) and key.endswith(_PATH_KEYS) and (path := PureWindowsPath(settings)).root:
+        return path.name  # This class reads both kinds of slash.
+    return settings
 
 
 class NoPipeline(InputError):

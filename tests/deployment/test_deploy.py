@@ -184,7 +184,7 @@ def test_deploying_again_adds_a_version_and_touches_no_other(shared_bundle, shar
 
 def test_options_hold_until_they_are_given_again(bundle, shared_pipeline, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    add_engine(bundle, size="32..256")
+    add_engine(bundle, size="32..256", text_tokens="1..512")
     options = {"instances": 3, "size": "64..128", "max_steps": 10, "runtime": "tensorrt", "cuda_graph": True}
     first = repository.latest(folder := trt_attn.deploy(bundle, tmp_path / "repo", pipeline=shared_pipeline, **options))
     trt_attn.deploy(bundle, folder, transformer_only=True)

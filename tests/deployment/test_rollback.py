@@ -70,6 +70,38 @@ def test_one_that_is_cut_short_or_refused_leaves_one_whole_version_served(deploy
         trt_attn.rollback(folder, to=1)
 
 
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_a_deploy_that_is_killed_at_any_rename_leaves_each_version_its_own_configuration(
+    deploy, released, tmp_path, monkeypatch, rolled_back
+):
+    folder, states = released / "repository", []
+    if rolled_back:
+        trt_attn.rollback(deploy())
+
+    def keeping_state(rename):
+        def renamed(source, target):
+            rename(source, target)
+            states.append(shutil.copytree(folder, tmp_path / f"state {len(states)}"))
+
+        return renamed
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace"):
+            patch.setattr(Path, name, keeping_state(getattr(Path, name)))
+        deploy(instances=3)
+
+    releases = [Release.read(state) for state in states]
+    assert [release.version for release in releases] == [1] * (len(states) - 1) + [2 + rolled_back]
+    for state, release in zip(states, releases, strict=True):
+        for model in repository.MODELS:
+            assert release.configs[model].instance_group[0].count == (1 if release.version == 1 else 3)
+            by_triton_alone = repository.served_version(state, model)
+            assert config_of(state, model).instance_group[0].count == (1 if by_triton_alone == 1 else 3)
+    trt_attn.deploy(released / "bundle", states[-2], max_steps=5)
+    after = Release.read(states[-2])
+    assert after.version == 3 + rolled_back and repository.latest(states[-2]).settings.instances is None
+
+
 def test_the_queues_bound_reaches_both_models_and_is_kept(deploy, released):
     def bounds():
         configs = Release.read(released / "repository").configs.values()

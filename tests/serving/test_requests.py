@@ -23,6 +23,7 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving import protocol as requests
 
 LIMITS = {"size": "32..128", "batch": "1..4", "text_tokens": "1..32", "runtime": "ort-cpu"}
+IMAGES = {"max_steps": 400, "max_sequence_length": 32}
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])
 
 
@@ -40,7 +41,7 @@ def server(started, tmp_path_factory, shared_bundle, shared_pipeline, shared_fp3
     if started and psutil.pid_exists(started[-1].pid):
         return started[-1]
     root = tmp_path_factory.mktemp("served")
-    written = trt_attn.deploy(shared_bundle, root / "first", pipeline=shared_pipeline, max_steps=400, **LIMITS)
+    written = trt_attn.deploy(shared_bundle, root / "first", pipeline=shared_pipeline, **IMAGES, **LIMITS)
     others = {"fp32": shared_fp32_bundle, "wan": exported("wan").path, "qwen": exported("qwen").path}
     for name, bundle in others.items():
         other = trt_attn.deploy(bundle, root / name, transformer_only=True, **LIMITS)

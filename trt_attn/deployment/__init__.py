@@ -3,19 +3,22 @@
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from trt_attn import staging
 from trt_attn.deployment import configs, container, contents, wheel
-from trt_attn.deployment.loras import NamedLoras, parse_names
+from trt_attn.deployment.lora_changes import LoraChanges
+from trt_attn.deployment.loras import NamedLoras
+from trt_attn.deployment.pipeline import check_serves, choose
 from trt_attn.deployment.plan import Plan, make_plan
+from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
+from trt_attn.formats.repository import CONFIG, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
+from trt_attn.serving import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -38,46 +41,62 @@ def deploy(
     arch: str | Sequence[str] | None = None,
     cache_threshold: float | None = None,
     lora: NamedLoras | None = None,
+    remove_lora: str | Sequence[str] | None = None,
     max_queue: int | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    max_sequence_length: int | None = None,
 ) -> Path:
     """Write the repository `output`, or add a version to it. Returns its folder.
 
     `backend` is `tensorrt`, `onnxruntime` or `python`. `size`, `batch`, `text_tokens` and `frames` are ranges, as for
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
-    `lora` maps names to the files that requests may choose by them. `max_queue` is the most requests that may wait.
-    docs/deploy.md describes the rest.
+    `lora` maps names to files, which join those that requests may choose; `remove_lora` names those to drop.
+    `steps` and `guidance` are for a request that names none. docs/deploy.md describes the rest.
 
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
     """
     opened, folder = Bundle.open(bundle), Path(output).expanduser()
-    previous = repository.check_destination(folder)
-    if transformer_only and pipeline is not None:
-        raise InputError("--pipeline is for text_to_image, which --transformer-only leaves out. Give only one.")
     archs = [arch] if isinstance(arch, str) else list(arch or ())
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
     given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
     given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
-    given |= {"lora": None if lora is None else parse_names(lora), "max_queue": max_queue}
+    given |= {"steps": steps, "guidance": guidance, "max_sequence_length": max_sequence_length, "max_queue": max_queue}
     # The plan checks them, and names the option.
     asked = Settings.model_construct(**given, arch=archs or None, cache_threshold=cache_threshold)
-    if previous and (kept := {name: x for name, x in previous.settings.given().items() if name not in asked.given()}):
-        log.info("Keeping the last version's %s.", _as_flags(kept))
-    with opened.unchanged():
-        parts = None if transformer_only else _text_to_image_parts(opened, pipeline)
-        plan = make_plan(opened, backend, parts, asked, previous)
-    _check_compatible(previous, plan.deployment, folder)
-
-    with repository.staged(folder) as scratch:
+    with _locked(folder / TRANSFORMER):  # Deploys take turns, since each builds on the last. `serve` is not held up.
+        served = Served.read(folder)
+        if served and (kept := {name: x for name, x in served.settings.given().items() if name not in asked.given()}):
+            log.info("Keeping the last version's %s.", _as_flags(kept))
         with opened.unchanged():
+            chosen = choose(opened, pipeline, transformer_only, served)
+            plan = make_plan(opened, backend, chosen, LoraChanges.of(lora, remove_lora, served), asked, served)
+        _check_compatible(served, plan, folder)
+        if plan.pipeline:
+            check_serves(plan.pipeline, plan.deployment)
+        version = _write(plan, folder)
+    _log_summary(plan, served.deployment if served else None, folder, version)
+    return folder
+
+
+def _locked(folder: Path) -> AbstractContextManager[None]:
+    return staging.locked(folder) if folder.is_dir() else nullcontext()
+
+
+def _write(plan: Plan, folder: Path) -> int:
+    """Returns the new version's number."""
+    deployment = plan.deployment
+    with repository.staged(folder) as scratch:
+        with plan.bundle.unchanged():
             contents.write(plan, scratch)
-        if plan.deployment.backend == "python" or plan.pipeline:
+        if deployment.backend == "python" or plan.pipeline:
             wheel.write(scratch)
-        with staging.locked(folder) if folder.is_dir() else nullcontext():
-            # Another deploy may have finished.
-            _check_compatible(repository.check_destination(folder), plan.deployment, folder)
+        with _locked(folder):
+            repository.check_destination(folder)
+            if (now := repository.served_version(folder)) != deployment.replaced:
+                raise InputError(f"{folder} changed to version {now} during this deploy. Run it again.")
             version = repository.next_version(folder)
-            deployment = _with_history(plan.deployment, folder)
             deployment.write(scratch / TRANSFORMER)
             (scratch / TRANSFORMER / CONFIG).write_text(configs.transformer(plan, version))
             if plan.pipeline:
@@ -85,19 +104,7 @@ def deploy(
                 (scratch / TEXT_TO_IMAGE / CONFIG).write_text(configs.text_to_image(plan))
             container.write_dockerfile(scratch, folder, deployment)
             repository.publish(scratch, folder, version)
-    _log_summary(plan, previous, folder, version)
-    return folder
-
-
-def _served_images(folder: Path) -> int | None:
-    """The version of `text_to_image` that a version without a pipeline keeps."""
-    served = repository.served_version(folder)
-    return repository.model_versions(folder, served).get(TEXT_TO_IMAGE) if served else None
-
-
-def _with_history(deployment: Deployment, folder: Path) -> Deployment:
-    kept = None if deployment.pipeline else _served_images(folder)
-    return deployment.model_copy(update={"replaced": repository.served_version(folder), "text_to_image": kept})
+    return version
 
 
 def _as_flags(settings: Mapping[str, Any]) -> str:
@@ -106,58 +113,54 @@ def _as_flags(settings: Mapping[str, Any]) -> str:
         option = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{option}" if value else f"--no-{option}")
-        elif isinstance(value, dict):
-            words += [f"--{option} {name}={each}" for name, each in value.items()] or [f"--{option} none"]
         else:
-            words += [f"--{option} {each}" for each in (value if isinstance(value, list) else [value])]
+            words += [f"--{option} {item}" for item in (value if isinstance(value, list) else [value])]
     return " ".join(words)
 
 
-def _text_to_image_parts(bundle: Bundle, named: AnyPath | None) -> pipeline_files.PipelineFiles | None:
-    """The pipeline that was named, or else the one around the bundle's source, if it can make images."""
-    if bundle.manifest.source.family is None:
-        if named is not None:
-            raise InputError(f"--pipeline is for a diffusion transformer, and {bundle.path} is not one. Leave it out.")
-        return None
-    try:
-        if (family := bundle.manifest.family()).makes_video:
-            raise pipeline_files.NoPipeline(f"{family.class_name} makes videos")
-        return pipeline_files.find(bundle, named, edits=True)
-    except pipeline_files.NoPipeline as reason:
-        if named is not None:
-            raise InputError(f"--pipeline cannot serve text_to_image: {reason}.") from reason
-        log.warning("This version has no text_to_image model: %s.", reason)
-        return None
-
-
-def _check_compatible(previous: Deployment | None, deployment: Deployment, folder: Path) -> None:
+def _check_compatible(served: Served | None, plan: Plan, folder: Path) -> None:
     """All versions of a model share one config.pbtxt and the same clients, so their tensors must agree."""
-    images = None if deployment.pipeline else _served_images(folder)
-    if (deployment.pipeline or images) and deployment.output and (fewest := deployment.ranges["batch"][0]) > 1:
+    deployment = plan.deployment
+    if deployment.padded_text and (fewest := deployment.ranges["batch"][0]) > 1:
         raise InputError(f"{TEXT_TO_IMAGE} makes one image at a time, but the batch starts at {fewest}. Start it at 1.")
-    kept = Deployment.read(folder / TEXT_TO_IMAGE / str(images)) if images else None
-    if kept and kept.settings.cache_threshold:
-        raise InputError(
-            f"{TEXT_TO_IMAGE} in {folder} caches steps, so it runs its own version's weights and would not use these. "
-            "Deploy this version with its pipeline."
-        )
-    if kept and (kept.loras, kept.pipeline and kept.pipeline.loras) not in ((None, {}), (deployment.loras, {})):
-        raise InputError(
-            f"{TEXT_TO_IMAGE} in {folder} was deployed for other LoRAs than this version's. "
-            "Deploy this version with its pipeline."
-        )
-    if previous is None:
+    if served is None:
         return
-    old, new = (
-        {"the backend": each.backend, **each.inputs, "the output": each.output, "dynamic batching": each.batches}
-        | {f"the output {name}": spec for name, spec in each.module_outputs.items()}
-        for each in (previous, deployment)
-    )
-    for name in (name for name in old | new if old.get(name) != new.get(name)):
+    old, new = _tensors(served.deployment), _tensors(deployment)
+    if name := next((name for name in old | new if old.get(name) != new.get(name)), None):
         raise InputError(
             f"In {folder}, {name} is {old.get(name, 'absent')}, but in this version it would be "
             f"{new.get(name, 'absent')}. Deploy to a new folder."
         )
+    if served.images and not plan.pipeline:
+        _check_can_keep(served.images, plan, folder)
+
+
+def _tensors(deployment: Deployment) -> dict[str, object]:
+    """By the names that a message gives them."""
+    outputs = {f"the output {name}": spec for name, spec in deployment.module_outputs.items()}
+    return {
+        "the backend": deployment.backend,
+        **deployment.inputs,
+        "the output": deployment.output,
+        "dynamic batching": deployment.batches,
+        **outputs,
+    }
+
+
+def _check_can_keep(images: ServedImages, plan: Plan, folder: Path) -> None:
+    """Whether that version of `text_to_image`, unchanged, would make the new version's images."""
+    if images.deployment.settings.cache_threshold:
+        problem = "caches steps, so it runs its own version's weights and would not use these"
+    elif (images.deployment.loras or []) != (plan.deployment.loras or []):
+        problem = "was deployed for other LoRAs than this version's"
+    elif images.pipeline.loras or plan.loras.changes_text_encoders:
+        problem = "would need this version's LoRAs in its text encoders"
+    else:
+        return
+    raise InputError(
+        f"{TEXT_TO_IMAGE} in {folder} {problem}. "
+        f"Deploy it too, with --pipeline {shlex.quote(str(images.folder / PIPELINE))} or another."
+    )
 
 
 def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version: int) -> None:
@@ -181,8 +184,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             "a second copy only if a client calls it.",
             *(TEXT_TO_IMAGE, threshold, TRANSFORMER),
         )
-    if not plan.pipeline and (kept := _served_images(folder)):
-        log.warning("%s keeps the files of version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept)
+    if kept := deployment.text_to_image:
+        log.info("%s keeps the files of version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept)
     if deployment.tensorrt:
         log.info("The engine loads only in TensorRT %s, on %s.", deployment.tensorrt, deployment.gpu)
         built_for = (previous.tensorrt, previous.gpu) if previous and previous.tensorrt else None
@@ -196,6 +199,7 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
         )
     if flags := repository.plugin_flags(folder, str(folder.resolve())):
         log.info("Triton must be started with the plugin library:\n  %s", shlex.join(flags))
-    log.info("To start it in NVIDIA's container:\n  %s", container.command(folder))
+    with_key = f", with {KEY_VARIABLE} set" if (folder / TEXT_TO_IMAGE).is_dir() else ""
+    log.info("To start it in NVIDIA's container%s:\n  %s", with_key, container.command(folder))
     if deployment.backend == "python":
         log.info("To start it here:\n  trt-attn serve %s", shlex.quote(str(folder)))

@@ -9,7 +9,9 @@ from xxhash import xxh128
 
 from trt_attn import progress, staging
 from trt_attn.deployment.plan import Plan
+from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
 from trt_attn.formats import bundle, digests, engines, paths
+from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.repository import BUNDLE, PIPELINE, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
 from trt_attn.plugins import tensorrt
 from trt_attn.plugins.cuda.device import default_archs
@@ -31,7 +33,7 @@ def write(plan: Plan, scratch: Path) -> None:
     for source in {*files.values()} & {*unverified}:  # The rest are parsed, or must match a digest.
         paths.check_link(source, plan.bundle.path)
     if plan.pipeline:
-        files |= {Path(TEXT_TO_IMAGE, PIPELINE, name): plan.pipeline.folder / name for name in plan.pipeline.files}
+        files |= _write_pipeline_texts(plan.pipeline, scratch)
     if plan.deployment.backend == "tensorrt" and plan.engine and plan.engine.config.launcher == "library":
         files[Path(PLUGIN_LIBRARY)] = Path(tensorrt.library_path())
     plan.loras.write(scratch)  # First, since it may refuse one.
@@ -47,8 +49,38 @@ def write(plan: Plan, scratch: Path) -> None:
             (scratch / model / "model.py").write_text(_MODEL_PY.format(source_file))
             # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.
             (scratch / model / "__pycache__").touch()
+    if plan.deployment.backend == "python":
+        (scratch / TRANSFORMER / BUNDLE / bundle.MANIFEST).write_text(_without_paths(plan.bundle.manifest).to_json())
     if plan.deployment.backend == "onnxruntime":
         _write_graph(plan, scratch / TRANSFORMER)
+
+
+def _write_pipeline_texts(pipeline: PipelineFiles, scratch: Path) -> dict[Path, Path]:
+    """Returns the pipeline's other files, which are still to be copied."""
+    others = {}
+    for name in pipeline.files:
+        place = Path(TEXT_TO_IMAGE, PIPELINE, name)
+        if (text := pipeline.text(name)) is None:
+            others[place] = pipeline.folder / name
+        else:
+            (scratch / place).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / place).write_bytes(text)
+    return others
+
+
+def _without_paths(manifest: Manifest) -> Manifest:
+    """A server never reads a bundle's sources, so a repository keeps only their names."""
+    source = manifest.source
+    if source.path is None:
+        return manifest
+    names = {
+        "path": Path(source.path).name,
+        "loras": [lora.model_copy(update={"path": Path(lora.path).name}) for lora in source.loras],
+        "ip_adapters": [Path(path).name for path in source.ip_adapters],
+        "config": without_local_paths(source.config),
+        "given_config": without_local_paths(source.given_config),
+    }
+    return manifest.model_copy(update={"source": source.model_copy(update=names)})
 
 
 def _transformer_files(plan: Plan) -> dict[Path, Path]:
@@ -58,7 +90,7 @@ def _transformer_files(plan: Plan) -> dict[Path, Path]:
     if plan.deployment.backend == "onnxruntime":
         library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
         return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
-    files = [*(source / name for name in bundle.FILES), *engine, *plan.bundle.kernel_files()]
+    files = [source / bundle.GRAPH, source / bundle.WEIGHTS, *engine, *plan.bundle.kernel_files()]
     return {BUNDLE / file.relative_to(source): file for file in files}
 
 

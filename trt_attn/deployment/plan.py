@@ -9,17 +9,25 @@ import onnx_ir as ir
 from trt_attn.backends import choice
 from trt_attn.backends.choice import SIMULATED
 from trt_attn.backends.limits import Limits
-from trt_attn.backends.signature import OUTPUT
+from trt_attn.backends.signature import OUTPUT, unenforced_guard
 from trt_attn.backends.split import Split
+from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.deployment.interface import Interface
+from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import Loras
+from trt_attn.deployment.pipeline import LEFT_OUT, PipelineChoice, padded_text
+from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
-from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles, without_local_paths
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
-from trt_attn.formats.repository import Deployment, PipelineConfig, Settings
+from trt_attn.formats.repository import TEXT_TO_IMAGE, Deployment, PipelineConfig, Settings
+from trt_attn.lora.inputs import LoraInputs
+from trt_attn.models import PIPELINES
+from trt_attn.models.qwen_image import check_takes_references
 from trt_attn.plugins.cuda.variant import Target
+from trt_attn.serving.protocol import MAX_GUIDANCE
 
 log = logging.getLogger(__name__)
 
@@ -40,26 +48,28 @@ class Plan:
 
 
 def make_plan(
-    bundle: Bundle, backend: str | None, pipeline: PipelineFiles | None, asked: Settings, previous: Deployment | None
+    bundle: Bundle,
+    backend: str | None,
+    chosen: PipelineChoice,
+    lora_changes: LoraChanges,
+    asked: Settings,
+    served: Served | None,
 ) -> Plan:
-    """An option that is not in `asked` keeps its value from the `previous` version."""
-    settings = previous.settings.model_copy(update=asked.given()) if previous else asked
-    backend = backend or (previous.backend if previous else None)
+    """An option that is not in `asked` keeps its value from the `served` version."""
+    settings = served.settings.model_copy(update=asked.given()) if served else asked
+    backend = backend or (served.deployment.backend if served else None)
     runtime, cuda_graph = None if settings.runtime == "auto" else settings.runtime, bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
-    check_count("--instances", settings.instances, _MAX_INSTANCES)
-    check_count("--max-steps", settings.max_steps, 10_000)
-    check_count("--max-queue", settings.max_queue, 100_000)
-    check_threshold("--cache-threshold", settings.cache_threshold)
+    _check_numbers(settings)
     instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(each).arch for each in settings.arch or ()))
     model, options = bundle.load_model(), bundle.manifest.options
 
-    loras = Loras.read(bundle, settings.lora or {}, pipeline)
-    needs_python = settings.runtime or cuda_graph or settings.cache_threshold or loras.inputs
+    lora_inputs = LoraInputs.of(bundle.manifest)
+    needs_python = settings.runtime or cuda_graph or settings.cache_threshold or lora_inputs
     backend = backend or ("python" if needs_python else None)
-    if loras.inputs and backend != "python":
+    if lora_inputs and backend != "python":
         raise InputError(
             f"{bundle.path} has LoRA inputs, which the {backend} backend would need in every request. "
             "Deploy to a new folder with --backend python, or export without --max-lora-rank."
@@ -68,13 +78,32 @@ def make_plan(
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
     if settings.cache_threshold:
-        _check_can_cache(bundle, model, backend, engine, pipeline is not None)
-    _refuse_unused(asked, backend, pipeline is not None, options.portable)
+        _check_can_cache(bundle, model, backend, engine, chosen.to_copy is not None)
 
     interface = (
-        Interface.of_transformer(bundle, model.graph, engine, settings, pipeline)
+        Interface.of_transformer(bundle, model.graph, engine, settings, chosen.files)
         if bundle.manifest.source.family
         else Interface.of_module(bundle, model.graph, engine, settings)
+    )
+    padded = None
+    if chosen.files:
+        if PIPELINES[chosen.files.class_name].editing:
+            check_takes_references(bundle.manifest.source.config)
+        try:
+            longest_prompt = interface.limits.ranges["text_tokens"][1]
+            padded = padded_text(bundle, chosen.files, engine, longest_prompt, settings.max_sequence_length)
+        except NoPipeline as reason:
+            if not chosen.optional or settings.cache_threshold:
+                raise InputError(f"{TEXT_TO_IMAGE} cannot use this engine: {reason}.") from reason
+            log.warning(LEFT_OUT, reason)
+            chosen = PipelineChoice()
+    pipeline = chosen.to_copy
+    _refuse_unused(asked, backend, chosen, options.portable)
+
+    if served and pipeline:
+        lora_changes.check_can_gain_pipeline(served)
+    loras = Loras.read(
+        bundle, lora_changes.added, chosen.files, lora_changes.kept, served.repository if served else None
     )
     # Released versions of Triton's ONNX Runtime backend reject bf16.
     specs = interface.inputs | interface.outputs
@@ -87,9 +116,9 @@ def make_plan(
         module_outputs={} if bundle.manifest.source.family else {name: wire[name] for name in interface.outputs},
         # A matrix product's bits may depend on the batch around a sample, which `deterministic` rules out.
         # Two requests may want different LoRAs.
-        batches=interface.batches and not (options.deterministic or loras.inputs),
+        batches=interface.batches and not (options.deterministic or lora_inputs),
         dtype=options.dtype,
-        config=bundle.manifest.source.config,
+        config=without_local_paths(bundle.manifest.source.config),
         patch=bundle.manifest.patch,
         ranges=interface.limits.ranges,
         warm_up=interface.warm_up,
@@ -103,38 +132,60 @@ def make_plan(
                 variant=pipeline.variant,
                 max_steps=max_steps,
                 loras={name: loras.always_on.get(name) for name in loras.text_encoder},
+                named=chosen.named,
             )
             if pipeline
             else None
         ),
         sent_as_fp32=sent_as_fp32,
         settings=Settings(**settings.given()),
-        loras=list(loras.served) if loras.inputs else None,
+        loras=lora_changes.names if lora_inputs else None,
+        replaced=served.version if served else None,
+        text_to_image=served.images.version if served and served.images and not pipeline else None,
+        transformer_only=chosen.transformer_only,
+        padded_text=padded,
     )
     return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras)
 
 
-def _refuse_unused(asked: Settings, backend: str, images: bool, portable: bool) -> None:
+def _check_numbers(settings: Settings) -> None:
+    check_count("--instances", settings.instances, _MAX_INSTANCES)
+    check_count("--max-steps", settings.max_steps, 10_000)
+    check_count("--steps", settings.steps, settings.max_steps or _MAX_STEPS)
+    check_count("--max-sequence-length", settings.max_sequence_length, 100_000)
+    check_count("--max-queue", settings.max_queue, 100_000)
+    check_threshold("--cache-threshold", settings.cache_threshold)
+    guidance = settings.guidance
+    if guidance is not None and (type(guidance) not in (int, float) or not 0 <= guidance <= MAX_GUIDANCE):
+        raise InputError(f"--guidance is {guidance!r}; use a number from 0 to {MAX_GUIDANCE}.")
+
+
+def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portable: bool) -> None:
+    images = chosen.to_copy is not None
     has_limits = backend == "python" or images
     for option, unused, purpose in (
         ("--runtime", asked.runtime and backend != "python", "--backend python"),
         ("--cuda-graph", asked.cuda_graph and backend != "python", "--backend python"),
         ("--arch", asked.arch and (backend != "onnxruntime" or portable), "our kernels on --backend onnxruntime"),
-        ("--max-steps", asked.max_steps is not None and not images, "text_to_image"),
+        ("--max-steps", asked.max_steps is not None and not images, TEXT_TO_IMAGE),
+        ("--steps", asked.steps is not None and not images, TEXT_TO_IMAGE),
+        ("--guidance", asked.guidance is not None and not images, TEXT_TO_IMAGE),
+        ("--max-sequence-length", asked.max_sequence_length is not None and not chosen.files, TEXT_TO_IMAGE),
         *(
             (f"--{key}", x is not None and not has_limits, "--backend python and text_to_image")
             for key, x in asked.ranges.items()
         ),
     ):
         if unused:
-            raise InputError(f"{option} is for {purpose}, which this deployment does not have. Leave it out.")
+            remedy = "Leave it out, or give --pipeline" if TEXT_TO_IMAGE in purpose else "Leave it out"
+            raise InputError(f"{option} is for {purpose}, which this version does not have. {remedy}.")
 
 
 def _check_can_cache(bundle: Bundle, model: ir.Model, backend: str, engine: Engine | None, images: bool) -> None:
     """It may have been kept from the last version, so each remedy includes turning it off."""
     problem = None
     if not images:
-        problem = "is for text_to_image, which this version does not have. Deploy it too"
+        problem = "is for text_to_image, which this version does not have. Give --pipeline"
     elif backend != "python":
         problem = f"needs --backend python, not {backend}. Deploy to a new folder with that"
     elif engine and not engine.config.step_cache:
@@ -148,6 +199,11 @@ def _choose_backend(
     bundle: Bundle, backend: str | None, runtime: str | None, cuda_graph: bool
 ) -> tuple[str, Engine | None]:
     """Triton's backend, and the engine that goes into the repository."""
+    if backend == "onnxruntime" and (guard := unenforced_guard(bundle.manifest, {})):
+        raise InputError(
+            f"{bundle.path} is right only where {guard}, which Triton's ONNX Runtime backend cannot check. "
+            "Use --backend python."
+        )
     if backend == "onnxruntime" and (formats := bundle.manifest.formats()):
         if "nvfp4" in formats:
             raise InputError(
@@ -169,6 +225,9 @@ def _choose_backend(
         obstacle = f"{engine.path} is in three parts, for step caching", "Use --backend python."
     elif engine.config.weight_streaming and backend != "python":
         obstacle = f"{engine.path} streams weights, for which that backend sets no budget", "Use --backend python."
+    elif backend != "python" and (guard := unenforced_guard(bundle.manifest, engine_limits(bundle, *engine).ranges)):
+        problem = f"{engine.path} takes sizes that break {guard}, which that backend cannot check"
+        obstacle = problem, "Use --backend python, or build with narrower ranges."
 
     if obstacle and "tensorrt" in (backend, runtime):
         raise InputError("TensorRT could not load this deployment: {}. {}".format(*obstacle))

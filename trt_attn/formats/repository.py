@@ -13,6 +13,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats import model_config
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
+from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 
@@ -34,11 +35,13 @@ class Settings(Schema):
     text_tokens: str | int | None = None
     frames: str | int | None = None
     max_steps: int | None = None
+    steps: PositiveInt | None = None  # for a request that names none
+    guidance: NonNegativeFloat | None = None  # likewise
+    max_sequence_length: PositiveInt | None = None  # diffusers' keyword: how far a prompt is padded
     runtime: str | None = None
     cuda_graph: bool | None = None
     arch: list[str] | None = None
     cache_threshold: NonNegativeFloat | None = None  # With one above 0, `text_to_image` runs the transformer itself.
-    lora: dict[str, str] | None = None  # the file that each name was read from
     max_queue: PositiveInt | None = None
 
     def given(self) -> dict[str, Any]:
@@ -56,6 +59,8 @@ class PipelineConfig(Schema):
     max_steps: PositiveInt
     # The text encoder's adapters in its `loras` folder. One with a scale is always on, since its other half was merged.
     loras: dict[Annotated[str, Field(pattern=rf"^{LORA_NAME}(\+\d+)?$")], float | None] = {}
+    # Whether it came from --pipeline, and not from the bundle's source. Earlier releases did not record that.
+    named: bool | None = None
 
 
 class Deployment(Document):
@@ -85,6 +90,9 @@ class Deployment(Document):
     replaced: PositiveInt | None = None  # the version that was served before this one
     text_to_image: PositiveInt | None = None  # without a `pipeline`, the version of that model that it kept
     module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
+    transformer_only: bool | None = None  # Earlier releases did not record it.
+    # The shortest and the longest text that `text_to_image` sends. `transformer` takes those beside its `ranges`.
+    padded_text: tuple[PositiveInt, PositiveInt] | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -108,6 +116,14 @@ class Deployment(Document):
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         return {"sample": self.output} if self.output else self.module_outputs
+
+    @property
+    def max_sequence_length(self) -> int:
+        """What `text_to_image` calls its pipeline with. A version without `padded_text` pads within its `ranges`."""
+        if self.padded_text:
+            return self.padded_text[1]
+        fewest, most = self.ranges["text_tokens"]
+        return min(max(fewest, TEXT_TOKENS), most)
 
     def write(self, folder: Path) -> None:
         (folder / DEPLOYMENT).write_text(self.to_json())
@@ -182,11 +198,10 @@ def plugin_flags(repository: Path, seen_as: str) -> list[str]:
     return [f"--backend-config=tensorrt,{each}" for each in settings if (repository / PLUGIN_LIBRARY).is_file()]
 
 
-def check_destination(repository: Path) -> Deployment | None:
-    """Only a new folder, an empty one or a repository of ours may be written to. Returns what it serves now."""
+def check_destination(repository: Path) -> None:
+    """Only a new folder, an empty one or a repository of ours may be written to."""
     is_ours = any(repository.glob(f"{TRANSFORMER}/*/{DEPLOYMENT}"))
     staging.check_folder(repository, "a repository from trt-attn deploy", is_ours)
-    return latest(repository)
 
 
 @contextmanager
@@ -204,28 +219,45 @@ def staged(repository: Path) -> Iterator[Path]:
 
 
 def publish(scratch: Path, repository: Path, version: int) -> None:
-    """Move the staged files into the repository. Each model's version, or a whole new repository, is one rename.
+    """Move the staged files into the repository, so that after any rename it serves one whole version.
 
-    `transformer` goes last, since its version is the one that `serve` follows.
+    `transformer` goes last, since its version is the one that `serve` follows. A new repository is one rename.
     """
     target = repository if repository.is_dir() else scratch / "repository"
-    files = [entry for entry in scratch.iterdir() if entry.is_file()]
     target.mkdir(exist_ok=True)
-    for name in (name for name in reversed(MODELS) if (scratch / name).is_dir()):
-        config, model = (scratch / name / CONFIG).read_bytes(), target / name
-        (new_model := scratch / f"{name}.model").mkdir()
-        (new_model / CONFIG).write_bytes(config)
-        if not model.is_dir():
-            (scratch / name).rename(new_model / str(version))
-            new_model.rename(model)
-            continue
-        (scratch / name).rename(model / str(version))
-        if not (model / CONFIG).is_file() or (model / CONFIG).read_bytes() != config:
-            (new_model / CONFIG).replace(model / CONFIG)
-    for file in files:
+    for file in [entry for entry in scratch.iterdir() if entry.is_file()]:
         file.replace(target / file.name)
+    for model in reversed(MODELS):
+        if (scratch / model).is_dir():
+            _publish_model(scratch, target, model, version)
     if target != repository:
         target.rename(repository)
+
+
+def _publish_model(scratch: Path, repository: Path, model: str, version: int) -> None:
+    """A version and its configuration take effect together, with the last rename."""
+    staged_version, folder = scratch / model, repository / model
+    config = (staged_version / CONFIG).read_bytes()
+    (spare := scratch / f"{model}.model").mkdir()
+    if not folder.is_dir():
+        (spare / CONFIG).write_bytes(config)
+        staged_version.rename(spare / str(version))
+        spare.rename(folder)
+        return
+
+    def set_config(content: bytes) -> None:
+        if not (folder / CONFIG).is_file() or (folder / CONFIG).read_bytes() != content:
+            (spare / CONFIG).write_bytes(content)
+            (spare / CONFIG).replace(folder / CONFIG)
+
+    served = served_version(repository, model)
+    current = folder / CONFIG if (folder / CONFIG).is_file() else folder / str(served) / CONFIG
+    if served and current.read_bytes() != config:  # The old configuration must not reach the new version.
+        set_config(model_config.as_text(model_config.pinned(model_config.read(current), [served])).encode())
+    else:
+        set_config(config)
+    staged_version.rename(folder / str(version))
+    set_config(config)
 
 
 def next_version(repository: Path) -> int:

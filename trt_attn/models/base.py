@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import re
 import warnings
 from abc import ABC, abstractmethod
@@ -15,15 +16,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trt_attn.errors import InputError
-from trt_attn.models import ip_adapter
+from trt_attn.models import ip_adapter, pipelines
 from trt_attn.models.attention import FusedProcessor
 from trt_attn.models.editing import Editing
-from trt_attn.models.naming import Names
 from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.sizes import Size
 
 HEAD_DIM = 128  # of every published model
 TEXT_TOKENS = 512  # as the pipelines pad a prompt by default
+_DISTILLED_STEPS = 4  # on the model cards of FLUX.1-schnell and FLUX.2-klein
 MAX_DEPTH = 256  # of each list of layers
 TEXT, IMAGE = "encoder_hidden_states", "hidden_states"  # diffusers' names for the two token streams
 
@@ -66,6 +67,27 @@ class Pipeline:
     negative_prompt: str | None = None  # if guidance needs one
     editing: Editing | None = None  # if it takes images
     needs_image: bool = False
+    max_sequence_length: int = TEXT_TOKENS  # the pipeline's default for that keyword
+    pad_multiple: int | None = None  # of an encoded prompt's length; None if it is always `max_sequence_length`
+    # From the pipeline and its transformer's config: whether the pipeline's defaults are for a slower sibling model.
+    step_distilled: Callable[[Any, Mapping[str, Any]], bool] = lambda pipe, config: False
+
+    def default_steps(self, pipe: Any, config: Mapping[str, Any]) -> int:
+        """The model's own step count. `config` is the transformer's."""
+        return _DISTILLED_STEPS if self.step_distilled(pipe, config) else pipelines.default_steps(pipe)
+
+    def default_guidance(self, pipe: Any, config: Mapping[str, Any]) -> float | None:
+        """The model's own guidance, or None if that is the pipeline's default."""
+        return 1.0 if self.step_distilled(pipe, config) else None
+
+    def padded_lengths(self, longest_prompt: int, max_sequence_length: int | None = None) -> tuple[int, int]:
+        """The shortest and the longest text that the transformer gets for prompts of up to that many tokens."""
+        most = max_sequence_length or self.max_sequence_length
+        if self.pad_multiple is None:
+            return most, most
+        return min(self.pad_multiple, most), min(
+            math.ceil(longest_prompt / self.pad_multiple) * self.pad_multiple, most
+        )
 
     def arguments(
         self, pipe: Any, prompt: str, size: Size, steps: int, text_tokens: int, guidance: float | None = None
@@ -107,7 +129,6 @@ class Family(ABC):
     edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that need an image too
     # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
-    original_names: ClassVar[Names] = {}  # of its layers. The family's exporter has the table.
     resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
     takes_controlnet: ClassVar[bool] = False
     takes_ip_adapter: ClassVar[bool] = False

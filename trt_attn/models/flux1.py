@@ -20,6 +20,7 @@ _OPTIONS = "joint_attention_kwargs"
 _PIPELINE = Pipeline(
     lambda pipe, prompt: len(pipe.tokenizer_2(prompt).input_ids),  # CLIP is meant to see only the start.
     guided=lambda pipe: pipe.transformer.config.guidance_embeds,
+    step_distilled=lambda pipe, config: not config.get("guidance_embeds"),  # Only schnell has no guidance embedder.
 )
 
 

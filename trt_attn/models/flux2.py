@@ -34,7 +34,10 @@ class Flux2(Family):
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "Flux2Pipeline": Pipeline(_flux2_tokens, editing=_EDITING),
         "Flux2KleinPipeline": Pipeline(
-            _klein_tokens, guided=lambda pipe: not pipe.config.is_distilled, editing=_EDITING
+            _klein_tokens,
+            guided=lambda pipe: not pipe.config.is_distilled,
+            editing=_EDITING,
+            step_distilled=lambda pipe, config: pipe.config.is_distilled,
         ),
     }
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {

@@ -6,6 +6,7 @@ none: the graph drops it before the shared blocks.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -38,14 +39,15 @@ def _flux3_references(sizes: Sequence[Size]) -> list[Size]:
 
 
 _EDITING = Editing(_flux3_references, most_images=10, crops_back=True)
+_PIPELINE = Pipeline(_flux3_tokens, editing=_EDITING, max_sequence_length=8192, pad_multiple=80)
 
 
 class Flux3(Family):
     class_name = "Flux3Transformer2DModel"
     block_lists = ("txt_mode_blocks", "mode_blocks.image", "mode_blocks.image_cond", "single_transformer_blocks")
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "Flux3ModularPipeline": Pipeline(_flux3_tokens, editing=_EDITING),
-        "Flux3DistilledModularPipeline": Pipeline(_flux3_tokens, guided=lambda pipe: False, editing=_EDITING),
+        "Flux3ModularPipeline": _PIPELINE,
+        "Flux3DistilledModularPipeline": replace(_PIPELINE, guided=lambda pipe: False),
     }
     example_lengths: Mapping[str, int] = {"reference_tokens": 6}
 

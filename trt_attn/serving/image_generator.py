@@ -4,36 +4,74 @@ import io
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
+import diffusers
 import numpy as np
+import transformers
 from diffusers.utils import numpy_to_pil
 from PIL import Image
+from torch import nn
 
 from trt_attn.backends.limits import Limits
 from trt_attn.errors import RequirementError
+from trt_attn.formats.repository import Deployment, PipelineConfig
 from trt_attn.models import PIPELINES
-from trt_attn.models.base import TEXT_TOKENS
-from trt_attn.models.pipelines import default_steps, keywords, run_seeded
+from trt_attn.models.base import default_config
+from trt_attn.models.pipelines import keywords, load_without_weights, run_seeded
+from trt_attn.serving.protocol import MAX_GUIDANCE, MAX_PROMPT_BYTES
 from trt_attn.serving.refusals import FieldError, blaming
 from trt_attn.serving.uploads import Upload, open_uploads
 from trt_attn.sizes import Size, parse_size
 
-MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
 _TRUE_CFG = "true_cfg_scale"
 
 
 class ImageGenerator:
     """Makes one image at a time, and keeps nothing from one to the next. Only `generate` needs the weights."""
 
-    def __init__(self, pipe: Any, limits: Limits, max_steps: int) -> None:
+    def __init__(
+        self,
+        pipe: Any,
+        limits: Limits,
+        max_steps: int,
+        max_sequence_length: int | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+    ) -> None:
+        """The last three are by default the model's own. `steps` and `guidance` are for a request without them."""
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.size = limits.nearest_size(Size(1024, 1024))
         self.traits, self.keywords = PIPELINES[type(pipe).__name__], keywords(pipe)
-        fewest, most = limits.ranges["text_tokens"]
-        self.text_tokens = min(max(fewest, TEXT_TOKENS), most)
-        self.steps = min(default_steps(pipe), max_steps)
+        most = limits.ranges["text_tokens"][1]
+        self.max_sequence_length = max_sequence_length or self.traits.padded_lengths(most)[1]
+        self.longest_prompt = min(most, self.max_sequence_length)
+        self.steps = min(steps or self.traits.default_steps(pipe, pipe.transformer.config), max_steps)
+        self.guidance = self.traits.default_guidance(pipe, pipe.transformer.config) if guidance is None else guidance
         pipe.set_progress_bar_config(disable=True)
+
+    @classmethod
+    def of_deployment(cls, pipe: Any, deployment: Deployment, max_steps: int) -> Self:
+        """`deployment` is that of the version of `transformer` that `pipe` calls."""
+        limits, settings = Limits.of_deployment(deployment.ranges, deployment.patch), deployment.settings
+        return cls(pipe, limits, max_steps, deployment.max_sequence_length, settings.steps, settings.guidance)
+
+    @classmethod
+    def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:
+        """One that only checks requests, from the pipeline in `folder`. Raises RequirementError if that cannot load."""
+        transformer: Any = nn.Module()
+        config = default_config(deployment.config["_class_name"]) | deployment.config
+        transformer.config = diffusers.configuration_utils.FrozenDict(config)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.
+        try:
+            pipe = load_without_weights(getattr(diffusers, pipeline.class_name), folder, transformer)
+        except Exception as error:  # Those of diffusers and transformers share no base class.
+            raise RequirementError(f"Cannot load {folder}: {' '.join(str(error).split())}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        return cls.of_deployment(pipe, deployment, pipeline.max_steps)
 
     def arguments_for(
         self,
@@ -50,6 +88,7 @@ class ImageGenerator:
     ) -> tuple[dict[str, Any], int]:
         """The arguments and the seed for `generate`. Raises FieldError for what a pipeline would cut off or ignore."""
         steps = self.steps if steps is None else steps
+        guidance = self.guidance if guidance is None else guidance
         if not 1 <= steps <= self.max_steps:
             raise FieldError(
                 "steps", f"steps is {steps}; use 1 to {self.max_steps}, or deploy with a higher --max-steps."
@@ -65,7 +104,7 @@ class ImageGenerator:
         size, is_own = self._size(width, height, sizes)
         text = self._text("prompt", prompt, sizes)
         with blaming("guidance"):
-            arguments = self.traits.arguments(self.pipe, text, size, steps, self.text_tokens, guidance)
+            arguments = self.traits.arguments(self.pipe, text, size, steps, self.max_sequence_length, guidance)
         if is_own:
             del arguments["width"], arguments["height"]
         negative = None if negative_prompt is None else self._text("negative_prompt", negative_prompt, sizes)
@@ -143,8 +182,8 @@ class ImageGenerator:
             words = text.decode()
         except UnicodeDecodeError as error:
             raise FieldError(field, f"The {field} is not UTF-8 at byte {error.start}. Send it as that.") from error
-        if (tokens := self.traits.count_tokens(self.pipe, words)) > self.text_tokens:
-            raise FieldError(field, f"The {field} has {tokens} tokens; shorten it to at most {self.text_tokens}.")
+        if (tokens := self.traits.count_tokens(self.pipe, words)) > self.longest_prompt:
+            raise FieldError(field, f"The {field} has {tokens} tokens; shorten it to at most {self.longest_prompt}.")
         if images and self.traits.editing and (count := self.traits.editing.count_tokens):
             with blaming(field):
                 self.limits.check({"text_tokens": count(self.pipe, words, images)})

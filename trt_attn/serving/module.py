@@ -14,6 +14,7 @@ class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
         bundle = Bundle.open(self.folder / BUNDLE)
+        self.guards = bundle.manifest.source.guards
         backend = choose(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph)
         self.engine_limits, self.runner = backend.limits(), backend.open(bundle.load_model())
 
@@ -24,7 +25,7 @@ class TritonPythonModel(python_backend.Model):
         """Infinities pass both ways, since a module may use them, as in a mask."""
         try:
             feed = python_backend.inputs_of(request)
-            dimensions = measure_module(self.deployment.inputs, feed)
+            dimensions = measure_module(self.deployment.inputs, feed, self.guards)
             if self.engine_limits:
                 self.engine_limits.check(dimensions)
             return self.runner.infer(feed)

@@ -26,6 +26,7 @@ REQUEST = {
 }
 LORA = {"lora": _BYTES}  # `NAME[:SCALE],...`, optional, for both models of a bundle with LoRA inputs
 RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"], "version": REQUEST["seed"]}
+MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
 SAME_VERSION = "same_version"  # a parameter of `text_to_image`: call only the `transformer` with its own number
 QUEUE_FULL = "Exceeds maximum queue size"  # in Triton's message
 SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0)  # of the latency metrics

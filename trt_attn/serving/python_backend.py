@@ -73,9 +73,19 @@ class Model:
     def run(self, requests: list[Any]) -> list[Result]:
         raise NotImplementedError
 
+    def log_failure(self, error: Exception) -> None:
+        """For an error that is not one of ours, and so may be a bug."""
+        log.error("A request failed.", exc_info=error)
+
     def execute(self, requests: list[Any]) -> list[Any]:
         start = time.monotonic()
-        answers = [_answer(result) for result in self.run(requests)]
+        results = self.run(requests)
+        answers = [_answer(result) for result in results]
+        for result, (outcome, _) in zip(results, answers, strict=True):
+            if outcome == "error" and isinstance(result, TrtAttnError):
+                log.error("A request failed: %s", result)
+            elif isinstance(result, Exception) and not isinstance(result, TrtAttnError):
+                self.log_failure(result)
         if self._warm_ups:
             self._warm_ups -= 1
         else:
@@ -122,8 +132,6 @@ def _answer(result: Result) -> tuple[str, Any]:
     """The outcome, and Triton's response."""
     if not isinstance(result, Exception):
         return "success", triton.InferenceResponse(from_torch(result))
-    if not isinstance(result, TrtAttnError):
-        log.error("A request failed.", exc_info=result)
     outcome, code = next(each for kind, each in _FAILURES.items() if isinstance(result, kind))
     return outcome, triton.InferenceResponse(
         error=triton.TritonError(str(result) or type(result).__name__, getattr(triton.TritonError, code))

@@ -17,22 +17,19 @@ import transformers
 import triton_python_backend_utils as triton
 from torch import Tensor
 
-from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
-from trt_attn.lora import text_encoder
-from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import family_for
 from trt_attn.models.pipelines import load_pipeline
 from trt_attn.ops import dtypes
 from trt_attn.runtime.transformer import Transformer
-from trt_attn.serving import protocol, python_backend
+from trt_attn.serving import failures, protocol, python_backend
 from trt_attn.serving.image_generator import ImageGenerator
-from trt_attn.serving.loras import DeployedLoras, parse_choice
+from trt_attn.serving.loras import DeployedLoras, EncoderLoras, parse_choice
 from trt_attn.serving.python_backend import Result
 from trt_attn.serving.uploads import MAX_IMAGES
 
@@ -108,12 +105,12 @@ class TritonPythonModel(python_backend.Model):
             transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
         kind, dtype = getattr(diffusers, settings.class_name), dtypes.TORCH[deployment.dtype]
         pipe = load_pipeline(kind, self.folder / PIPELINE, transformer, dtype, settings.variant)
-        for name in settings.loras:
-            TextEncoderLora.read(repository.lora_file(self.folder, name), settings.class_name).load_into(pipe, name)
-        self.always_on = {name: scale for name, scale in settings.loras.items() if scale is not None}
+        self.encoder_loras = EncoderLoras(pipe, self.folder, settings.loras)
         self.pipe = pipe.to(device)
-        self.generator = ImageGenerator(self.pipe, self.limits, settings.max_steps)
+        self.generator = ImageGenerator.of_deployment(self.pipe, deployment, settings.max_steps)
         self.generator.warm_up(on_gpu=device.type == "cuda")
+        for library in (diffusers, transformers):  # Their messages may quote a prompt, as when CLIP truncates it.
+            library.utils.logging.set_verbosity(logging.CRITICAL)
         log.info("Running the text encoders and the VAE of %s on %s.", settings.class_name, device)
 
     def run(self, requests: list[Any]) -> list[Result]:
@@ -124,6 +121,10 @@ class TritonPythonModel(python_backend.Model):
             except Exception as error:
                 results.append(error)
         return results
+
+    def log_failure(self, error: Exception) -> None:
+        """Only the client gets the error's message, which may quote its prompt."""
+        log.error("A request failed with %s", failures.without_message(error))
 
     def _draw(self, inputs: dict[str, Tensor]) -> Result:
         self._choose_loras(python_backend.to_bytes(inputs.pop("lora", None)))
@@ -148,8 +149,7 @@ class TritonPythonModel(python_backend.Model):
         self.version = self._own_version() if protocol.SAME_VERSION in self.config["parameters"] else self._newest()
         if self.version != self.remote.version:  # Its limits may differ from those that this model was deployed with.
             deployment = Deployment.read(self.versions / str(self.version))
-            limits = Limits.of_deployment(deployment.ranges, deployment.patch)
-            self.generator = ImageGenerator(self.pipe, limits, self.generator.max_steps)
+            self.generator = ImageGenerator.of_deployment(self.pipe, deployment, self.generator.max_steps)
             self.remote.version = self.version
 
     def _own_version(self) -> int:
@@ -171,7 +171,7 @@ class TritonPythonModel(python_backend.Model):
     def _choose_loras(self, text: bytes) -> None:
         """An instance makes one image at a time, and each step tells `transformer` its choice again."""
         choice = parse_choice(text, self.deployment.loras or ())
-        text_encoder.activate(self.pipe, self.always_on | choice)
+        self.encoder_loras.apply(choice)
         if self.remote:
             self.remote.lora = {"lora": python_backend.from_bytes(text)} if choice else {}
         elif self.loras:

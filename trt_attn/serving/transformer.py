@@ -52,7 +52,10 @@ class TritonPythonModel(python_backend.Model):
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
-        self.limits.check(self.step.signature.measure(feed))
+        dimensions, padded = dict(self.step.signature.measure(feed)), self.deployment.padded_text
+        if padded and padded[0] <= dimensions["text_tokens"] <= padded[1]:  # --text-tokens does not count padding.
+            del dimensions["text_tokens"]
+        self.limits.check(dimensions)
         for name, tensor in feed.items():
             if not _finite(tensor):
                 raise InputError(f"{name} holds NaN or Inf, expected finite values.")

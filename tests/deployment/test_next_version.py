@@ -1,0 +1,159 @@
+"""A further `deploy` changes only what it is told to."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import trt_attn
+from tests.runtime.stand_ins import add_engine
+from trt_attn import TrtAttnError
+from trt_attn.deployment import wheel
+from trt_attn.formats import repository
+from trt_attn.serving.rollout import Release
+
+VAE = "vae/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def _no_wheel(monkeypatch):
+    """It takes most of a tiny deploy's time."""
+    monkeypatch.setattr(wheel, "write", lambda folder: None)
+
+
+@pytest.fixture
+def deploy(released):
+    def deploy(name="new", **options):
+        return trt_attn.deploy(released / "bundle", released / name, runtime="ort-cpu", **options)
+
+    return deploy
+
+
+def brighten(pipeline):
+    """Returns the VAE's new file."""
+    tensors = load_file(pipeline / VAE)
+    save_file(tensors | {"decoder.conv_out.bias": tensors["decoder.conv_out.bias"] + 0.25}, pipeline / VAE)
+    return (pipeline / VAE).read_bytes()
+
+
+def served_vae(folder):
+    return (Release.read(folder).path("text_to_image") / "pipeline" / VAE).read_bytes()
+
+
+def test_a_named_pipeline_is_kept_and_the_sources_is_followed(deploy, released):
+    source = released / "bundle/pipeline"
+    folder = deploy()
+    retrained = brighten(source)
+    assert served_vae(deploy()) == retrained
+    source.rename(other := released / "other")
+    assert served_vae(deploy(max_steps=3)) == retrained and served(folder) == (3, 3)
+
+    shutil.copytree(other, source)
+    named = brighten(other)
+    deploy(pipeline=other)
+    shutil.rmtree(other)
+    assert [served_vae(deploy()), served_vae(deploy())] == [named, named]
+    trt_attn.rollback(folder, to=2)
+    assert served_vae(deploy()) == retrained
+
+
+def served(folder):
+    return tuple(Release.read(folder).sources.values())
+
+
+def test_transformer_only_holds_until_a_pipeline_is_given(deploy, released):
+    deploy(transformer_only=True)
+    assert served(deploy()) == (2,)
+    with pytest.raises(TrtAttnError, match="--steps is for text_to_image.*give --pipeline"):
+        deploy(steps=4)
+    assert served(deploy(pipeline=released / "bundle/pipeline")) == (3, 3)
+    deploy(transformer_only=True)
+    assert served(folder := deploy(text_tokens="1..8")) == (3, 5)
+    assert repository.latest(folder).max_sequence_length == 512
+
+
+def test_a_released_repository_keeps_its_padding_and_a_pipeline_that_is_not_its_sources(deploy, released):
+    folder, source = released / "repository", released / "bundle/pipeline"
+    copy = shutil.copytree(folder, released / "copy")
+    named = brighten(copy / "text_to_image/1/pipeline")
+    assert served_vae(deploy("copy")) == named
+
+    assert repository.latest(folder).max_sequence_length == 16
+    assert repository.latest(deploy("repository", text_tokens="1..64")).max_sequence_length == 16
+    assert repository.latest(deploy("repository", max_sequence_length=512)).max_sequence_length == 512
+    retrained = brighten(source)
+    assert served_vae(deploy("repository")) == retrained
+
+
+def test_deploys_at_once_each_keep_the_others_option(deploy):
+    folder = deploy(transformer_only=True)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda options: deploy(**options), [{"instances": 2}, {"max_queue": 5}]))
+    settings = repository.latest(folder).settings
+    assert (settings.instances, settings.max_queue) == (2, 5)
+
+
+def test_an_engine_too_short_for_the_padding_makes_no_other_image_unasked(released, caplog):
+    def deploy(name, **options):
+        return repository.latest(trt_attn.deploy(bundle, released / name, backend="python", **options))
+
+    bundle, short = released / "bundle", "engine covers 1..16. Run .* --text-tokens 1..512, or .*-length 16"
+    with pytest.raises(TrtAttnError, match=short):
+        deploy("short", pipeline=bundle / "pipeline")
+    assert deploy("short").pipeline is None and "no text_to_image model: FluxPipeline encodes" in caplog.text
+    assert deploy("short", max_sequence_length=16).padded_text == deploy("short").padded_text == (16, 16)
+    add_engine(bundle, text_tokens="1..512")
+    assert deploy("long", text_tokens="1..8").padded_text == (512, 512)
+    add_engine(bundle, text_tokens="1..16")
+    with pytest.raises(TrtAttnError, match=short):
+        deploy("long", transformer_only=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 9, "max_steps": 8}, "--steps is 9; use a whole number from 1 to 8"),
+        ({"guidance": float("nan")}, "--guidance is nan"),
+        ({"max_sequence_length": 513}, "use at most 512 for FluxPipeline"),
+        ({"remove_lora": "ink"}, "--remove-lora names 'ink', but the served version has no LoRA"),
+        ({"remove_lora": "ink", "lora": "ink=ink.safetensors"}, "both name ink"),
+    ],
+)
+def test_a_bad_option_is_refused(deploy, released, options, message):
+    with pytest.raises(TrtAttnError, match=message):
+        deploy(**options)
+    assert not (released / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("tokenizer_2/tokenizer.json", "diffusers cannot load .*bundle/pipeline"),
+        ("text_encoder/config.json", "config.json is not valid JSON"),
+        (VAE, "is truncated or not a safetensors file"),
+    ],
+)
+def test_a_pipeline_that_the_server_could_not_load_is_refused(deploy, released, name, message):
+    file = released / "bundle/pipeline" / name
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(TrtAttnError, match=message):
+        deploy()
+    assert not (released / "new").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_are_stored_as_plain_utf8_without_local_paths(deploy, released, encoding):
+    source = released / "bundle/pipeline"
+    (source / "tokenizer/chat_template.jinja").write_text("é {{ messages }}")
+    files = [file for file in source.glob("**/*.j*") if file.parent.name != "transformer"]
+    expected = {file.relative_to(source): file.read_bytes() for file in files}
+    noted = source / "text_encoder/config.json"
+    settings = json.loads(expected.pop(noted.relative_to(source)))
+    noted.write_text(json.dumps(settings | {"_name_or_path": "C:\\Users\\me\\clip"}))
+    for file in files:
+        file.write_bytes(file.read_text().encode(encoding))
+    stored = deploy() / "text_to_image/1/pipeline"
+    assert {name: (stored / name).read_bytes() for name in expected} == expected
+    assert json.loads((stored / "text_encoder/config.json").read_text()) == settings | {"_name_or_path": "clip"}

@@ -1,0 +1,43 @@
+"""Which LoRAs a new version serves: those of the served version, with what `deploy` is told to add and remove."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from trt_attn.deployment.loras import NamedLoras, parse_names
+from trt_attn.deployment.served import Served
+from trt_attn.errors import InputError
+from trt_attn.formats.repository import TEXT_TO_IMAGE
+
+
+@dataclass(frozen=True)
+class LoraChanges:
+    added: dict[str, str]  # the file for each name, which replaces any served LoRA of that name
+    kept: list[str]
+    names: list[str]  # Both kinds. Their order is that of their sum, so it stays as it was.
+
+    @classmethod
+    def of(cls, lora: NamedLoras | None, remove_lora: str | Sequence[str] | None, served: Served | None) -> Self:
+        """From `--lora` and `--remove-lora`. Raises InputError for a name that is not served, or is in both."""
+        before = (served.deployment.loras if served else None) or []
+        added = {} if lora is None else parse_names(lora)
+        removed = [remove_lora] if isinstance(remove_lora, str) else list(remove_lora or ())
+        for name in removed:
+            if name in list(added):
+                raise InputError(f"--lora and --remove-lora both name {name}. To replace it, give only --lora.")
+            if name not in before:
+                raise InputError(
+                    f"--remove-lora names {name!r}, but the served version has {', '.join(before) or 'no LoRA'}. "
+                    "Correct it, or leave it out."
+                )
+        removes_all = lora in ("none", ["none"], ("none",))
+        remaining = [] if removes_all else [name for name in before if name not in removed]
+        return cls(added, [name for name in remaining if name not in added], list(dict.fromkeys([*remaining, *added])))
+
+    def check_can_gain_pipeline(self, served: Served) -> None:
+        """Without a pipeline, earlier releases did not store a LoRA's keys for the text encoders."""
+        if self.kept and served.images is None and served.deployment.transformer_only is None:
+            raise InputError(
+                f"The LoRAs {', '.join(self.kept)} were stored without any text-encoder keys, which {TEXT_TO_IMAGE} "
+                "would need. Give each again as --lora NAME=FILE, or give --lora none."
+            )

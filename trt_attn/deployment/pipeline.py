@@ -1,0 +1,151 @@
+"""Which text encoders and VAE a new version's `text_to_image` runs, and whether it could serve with them."""
+
+import logging
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trt_attn.deployment.served import Served, ServedImages
+from trt_attn.errors import InputError, RequirementError
+from trt_attn.exporter.checkpoint import pipeline_files
+from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
+from trt_attn.formats.bundle import MANIFEST, AnyPath, Bundle
+from trt_attn.formats.engines import Engine
+from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, Deployment
+from trt_attn.formats.tensor_files import read_header
+from trt_attn.models import PIPELINES
+
+log = logging.getLogger(__name__)
+
+LEFT_OUT = f"This version has no {TEXT_TO_IMAGE} model: %s."
+
+
+@dataclass(frozen=True)
+class PipelineChoice:
+    files: PipelineFiles | None = None  # what `text_to_image` will run
+    named: bool = False  # by --pipeline, now or for an earlier version
+    transformer_only: bool = False  # Any `files` are then the served version's, and stay where they are.
+    optional: bool = False  # whether it was only found beside the bundle's source, and no client relies on it
+
+    @property
+    def to_copy(self) -> PipelineFiles | None:
+        return None if self.transformer_only else self.files
+
+
+def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served: Served | None) -> PipelineChoice:
+    """The one that is named, or that was for the served version. Otherwise the one around the bundle's source."""
+    if transformer_only and named is not None:
+        raise InputError(f"--pipeline is for {TEXT_TO_IMAGE}, which --transformer-only leaves out. Give only one.")
+    if bundle.manifest.source.family is None:
+        if named is not None:
+            raise InputError(f"--pipeline is for a diffusion transformer, and {bundle.path} is not one. Leave it out.")
+        return PipelineChoice()
+    if named is not None:
+        try:
+            return PipelineChoice(_find(bundle, named), named=True)
+        except NoPipeline as reason:
+            raise InputError(f"--pipeline cannot serve {TEXT_TO_IMAGE}: {reason}.") from reason
+
+    images = served.images if served else None
+    if transformer_only or (served and served.transformer_only):
+        if not transformer_only:
+            log.info("Keeping the last version's --transformer-only; --pipeline ends that.")
+        return PipelineChoice(_stored(bundle, images) if images else None, transformer_only=True)
+    if served and images and _was_named(bundle, served, images):
+        log.info("Keeping the last version's --pipeline.")
+        return PipelineChoice(_stored(bundle, images), named=True)
+    try:
+        return PipelineChoice(_find(bundle, None), optional=images is None)
+    except NoPipeline as reason:
+        if images is None:
+            log.warning(LEFT_OUT, reason)
+            return PipelineChoice()
+    log.info("Keeping the last version's pipeline, since the bundle's source has none.")
+    return PipelineChoice(_stored(bundle, images))
+
+
+def _find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> PipelineFiles:
+    if (family := bundle.manifest.family()).makes_video:
+        raise NoPipeline(f"{family.class_name} makes videos")
+    return pipeline_files.find(bundle, named, source, edits=True)
+
+
+def _stored(bundle: Bundle, images: ServedImages) -> PipelineFiles:
+    try:
+        return _find(bundle, images.folder / PIPELINE)
+    except NoPipeline as reason:
+        raise InputError(
+            f"The served {TEXT_TO_IMAGE} cannot run this bundle: {reason}. Deploy to a new folder."
+        ) from reason
+
+
+def _was_named(bundle: Bundle, served: Served, images: ServedImages) -> bool:
+    """Where a release did not record that, a pipeline counts as named unless it equals a bundle's own."""
+    if images.pipeline.named is not None:
+        return images.pipeline.named
+    sources = [bundle.source]
+    if (manifest := served.folder / BUNDLE / MANIFEST).is_file():
+        sources.append(manifest.parent / str(Manifest.from_file(manifest, "Give --pipeline.").source.path))
+    stored = _stored(bundle, images)
+    for source in dict.fromkeys(sources):
+        with suppress(InputError):
+            if _find(bundle, None, source).has_same_content(stored):
+                return False
+    return True
+
+
+def padded_text(
+    bundle: Bundle, files: PipelineFiles, engine: Engine | None, longest_prompt: int, max_sequence_length: int | None
+) -> tuple[int, int]:
+    """The shortest and the longest text that `text_to_image` sends. Raises NoPipeline if the engine cannot take them.
+
+    Most models attend to a prompt's padding, so a shorter one would give another image.
+    """
+    traits = PIPELINES[files.class_name]
+    if max_sequence_length and max_sequence_length > traits.max_sequence_length:
+        raise InputError(
+            f"--max-sequence-length is {max_sequence_length}; use at most {traits.max_sequence_length} "
+            f"for {files.class_name}."
+        )
+    shortest, longest = traits.padded_lengths(longest_prompt, max_sequence_length)
+    if engine is None:
+        return shortest, longest
+    low, _, high = engine.config.bounds["text_tokens"]
+    if not low <= shortest <= high:
+        build = (
+            f"trt-attn build {shlex.quote(str(bundle.path))} --text-tokens {min(low, shortest)}..{max(high, longest)}"
+        )
+        shorter = f", or accept other images than diffusers' with --max-sequence-length {high}" * (high < shortest)
+        raise NoPipeline(
+            f"{files.class_name} encodes a short prompt as {shortest} tokens, but the engine covers {low}..{high}. "
+            f"Run {build}{shorter}"
+        )
+    return shortest, longest if longest <= high else high // shortest * shortest
+
+
+def check_serves(files: PipelineFiles, deployment: Deployment) -> None:
+    """Load all but the weights, as the server will, and check the weights' headers. Raises InputError if that fails."""
+    from trt_attn.serving.image_generator import ImageGenerator  # It imports diffusers, which is slow.
+
+    assert deployment.pipeline is not None
+    for name in files.files:
+        if name.suffix == ".safetensors":
+            read_header(files.folder / name)
+    try:
+        with files.readable() as folder:
+            generator = ImageGenerator.without_weights(folder, deployment.pipeline, deployment)
+    except RequirementError as error:
+        if isinstance(error.__cause__, ImportError):  # such as torchvision, which the Dockerfile installs
+            log.warning("The server needs a package that is missing here. %s", error)
+            return
+        cause = " ".join(str(error.__cause__).split()).replace(str(folder), str(files.folder)).rstrip(".")
+        raise InputError(f"diffusers cannot load {files.folder} ({cause}). Download it again.") from error
+    if (guidance := deployment.settings.guidance) and guidance > 1 and not generator.traits.guided(generator.pipe):
+        raise InputError(f"--guidance is {guidance:g}, but this model is distilled to take none. Give --guidance 1.")
+    log.info(
+        "A prompt may have %d tokens, and gets %d steps unless its request names others.",
+        generator.longest_prompt,
+        generator.steps,
+    )
