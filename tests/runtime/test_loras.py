@@ -1,10 +1,13 @@
 """LoRAs that are swapped at run time, against the same calls on diffusers' own transformer."""
 
+import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig
+from diffusers.models.model_loading_utils import load_state_dict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model_state_dict
@@ -12,12 +15,16 @@ from safetensors.torch import save_file
 
 import trt_attn
 from tests.exporter.models import original_tensors, seeded
+from tests.exporter.test_hub import hub  # noqa: F401
 from tests.exporter.test_lora import PIPELINES, TO_Q, linear_layers, lora_for, pipeline_around
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
+from trt_attn.deployment.loras import Loras
+from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
+from trt_attn.serving.loras import DeployedLoras
 from trt_attn.sizes import Size
 from trt_attn.tools.bench import step
 
@@ -103,6 +110,134 @@ def test_any_calls_give_what_diffusers_gives(model, arguments, calls):
         )
 
 
+# A layer's original name, its name in diffusers once Q, K and V are fused, and the layers that it holds.
+DOUBLE, SINGLE = "transformer_blocks.0", "single_transformer_blocks.0"
+LAYERS = [
+    ("double_blocks.0.img_attn.qkv", f"{DOUBLE}.attn.to_qkv", [f"{DOUBLE}.attn.to_{x}" for x in "qkv"]),
+    ("double_blocks.0.txt_attn.qkv", f"{DOUBLE}.attn.to_added_qkv", [f"{DOUBLE}.attn.add_{x}_proj" for x in "qkv"]),
+    ("single_blocks.0.linear1", None, [*(f"{SINGLE}.attn.to_{x}" for x in "qkv"), f"{SINGLE}.proj_mlp"]),
+    *(
+        (old, new, [new])
+        for old, new in {
+            "img_in": "x_embedder",
+            "double_blocks.0.img_mlp.2": f"{DOUBLE}.ff.net.2",
+            "single_blocks.0.linear2": f"{SINGLE}.proj_out",
+            "final_layer.adaLN_modulation.1": "norm_out.linear",
+            "final_layer.linear": "proj_out",
+        }.items()
+    ),
+]
+# The prefix, whether layers have their original names, what joins a name's parts, and the two factors' names.
+NAMINGS = {
+    "diffusers": ("transformer.", False, ".", "lora_A", "lora_B"),
+    "peft": ("base_model.model.", False, ".", "lora_A.default", "lora_B.default"),
+    "onetrainer": ("lora_transformer_", False, "_", "lora_down", "lora_up"),
+    "kohya": ("lora_unet_", True, "_", "lora_down", "lora_up"),
+    "ai-toolkit": ("diffusion_model.", True, ".", "lora_A", "lora_B"),
+    "comfyui": ("diffusion_model.", True, ".", "lora_down", "lora_up"),
+}
+
+
+def write_lora(folder, naming, layers, alpha, alpha_in, use_rslora, has_biases):
+    """Returns the file, and the model with `alpha / rank * up @ down` and the biases added by hand."""
+    prefix, is_original, joint, down_name, up_name = NAMINGS[naming]
+    model, tensors, generator = original(), {}, torch.Generator().manual_seed(0)
+    use_rslora = use_rslora and alpha_in not in ("nowhere", "tensors")
+    for (old, new, parts), rank in layers:
+        is_old = is_original or new is None
+        key, linears = prefix + (old if is_old else new).replace(".", joint), [*map(model.get_submodule, parts)]
+        heights = [linear.out_features for linear in linears]
+        down, up, bias = (
+            torch.randn(shape, generator=generator) / 8
+            for shape in ((rank, linears[0].in_features), (sum(heights), rank), (sum(heights),))
+        )
+        tensors |= {f"{key}.{down_name}.weight": down, f"{key}.{up_name}.weight": up}
+        tensors |= {f"{key}.alpha": torch.tensor(alpha)} if alpha_in == "tensors" else {}
+        tensors |= {f"{key}.diff_b": bias} if has_biases else {}
+        strength = 1 if alpha_in == "nowhere" else alpha / (rank**0.5 if use_rslora else rank)
+        for part, change in (("weight", strength * up @ down), ("bias", bias * has_biases)):
+            # The original final modulation gives shift and then scale, and diffusers' the other way round.
+            change = change.roll(len(change) // 2, 0) if is_old and "adaLN" in old else change
+            for linear, rows in zip(linears, change.split(heights), strict=True):
+                getattr(linear, part).add_(rows)
+    stated = {"lora_alpha": alpha, "use_rslora": use_rslora}
+    header = {
+        "header": {key: str(value) for key, value in stated.items()},
+        "metadata": {"lora_adapter_metadata": json.dumps({f"transformer.{key}": x for key, x in stated.items()})},
+    }.get(alpha_in)
+    save_file(tensors, file := folder / f"{'adapter_model' if alpha_in == 'config' else 'style'}.safetensors", header)
+    if alpha_in == "config":
+        (folder / "adapter_config.json").write_text(json.dumps(stated))
+    return file, model
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from(sorted(NAMINGS)),
+    st.lists(st.tuples(st.sampled_from(LAYERS), st.integers(1, 12)), min_size=1, unique_by=lambda pair: pair[0][0]),
+    st.sampled_from([1.0, 2.5, 6.0]),
+    st.sampled_from(["tensors", "header", "metadata", "config", "nowhere"]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from(["file", "folder", "state dict"]),
+)
+def test_merging_loading_and_deploying_all_give_the_files_arithmetic(
+    bundle, model, arguments, tmp_path_factory, naming, layers, alpha, alpha_in, use_rslora, has_biases, form
+):
+    folder = tmp_path_factory.mktemp("three ways")
+    file, by_hand = write_lora(folder, naming, layers, alpha, alpha_in, use_rslora, has_biases)
+    source, expected = folder if form == "folder" else file, by_hand(**arguments).sample
+
+    checkpoint = Checkpoint.open(bundle.with_name("checkpoint"), loras=[source])
+    merged = {name: checkpoint.tensor(name, torch.float32) for name in checkpoint.tensors}
+    torch.testing.assert_close(merged, dict(by_hand.state_dict()), rtol=0, atol=2e-6)
+
+    (pipe := pipeline_around(model, "Flux")).unload_lora_weights()
+    assert relative_error(run(pipe, arguments), expected) > 1e-3
+    pipe.load_lora_weights(load_state_dict(str(file)) if form == "state dict" and alpha_in != "config" else source)
+    assert relative_error(loaded := run(pipe, arguments), expected) < 5e-5
+
+    Loras.read(Bundle.open(bundle), {"style": str(source)}, None).write(folder / "version")
+    served = DeployedLoras(folder / "version" / "transformer", ["style"])
+    del model._modules["adapters"]  # A server's step has no pipeline to choose for it.
+    served.apply(model._step, {"style": 1.0})
+    assert torch.equal(run(pipe, arguments), loaded)
+    served.apply(model._step, {})
+
+
+def test_a_hub_id_gives_what_its_file_does(bundle, pipe, arguments, hub, monkeypatch):  # noqa: F811
+    (folder := hub.files / "v2").mkdir(parents=True)
+    file, by_hand = write_lora(folder, "peft", [(LAYERS[0], 4)], 6.0, "config", False, False)
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=f"v2/{entry.name}") for entry in folder.iterdir()])
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", lambda *_, **__: listing)
+    for source, options in (("owner/flux", {}), ("owner/flux", {"subfolder": "v2", "weight_name": file.name})):
+        pipe.load_lora_weights(source, **options)
+        assert relative_error(run(pipe, arguments), by_hand(**arguments).sample) < 5e-5
+    hub.go_offline()
+    name, hub_id = f"{DOUBLE}.attn.to_k.weight", f"owner/flux/v2/{file.name}"
+    checkpoint = Checkpoint.open(bundle.with_name("checkpoint"), loras=[f"{hub_id}:1"])
+    torch.testing.assert_close(checkpoint.tensor(name, torch.float32), by_hand.get_parameter(name), rtol=0, atol=1e-6)
+    assert Loras.read(Bundle.open(bundle), {"a": hub_id}, None).served["a"].settings.alpha == 6
+    for source, message in (("owner/flux", "cannot be listed offline"), ("owner/flux/b.safetensors", "did not serve")):
+        with pytest.raises(TrtAttnError, match=message):
+            pipe.load_lora_weights(source)
+
+
+def test_a_folder_may_hold_a_pickle_but_not_two_loras(pipe, arguments, tmp_path):
+    pipe.load_lora_weights(tensors := lora(4, 0, "to_q"))
+    expected = run(pipe, arguments)
+    torch.save(tensors, tmp_path / "pytorch_lora_weights.bin")
+    pipe.load_lora_weights(tmp_path)
+    assert torch.equal(run(pipe, arguments), expected)
+    torch.save({"a": SimpleNamespace()}, tmp_path / "code.pt")
+    with pytest.raises(TrtAttnError, match="holds more than tensors"):
+        pipe.load_lora_weights(tmp_path / "code.pt")
+    for name in "ab":
+        save_file(tensors, tmp_path / f"{name}.safetensors")
+    with pytest.raises(TrtAttnError, match="has 2 LoRAs: a.safetensors, b.safetensors"):
+        pipe.load_lora_weights(tmp_path)
+
+
 def test_a_then_b_then_a_gives_as_bits_and_unloading_the_bases(pipe, arguments):
     base, results = run(pipe, arguments), []
     pipe.load_lora_weights(lora(12, 0), adapter_name="a")
@@ -165,7 +300,7 @@ def test_each_way_of_stating_a_lora(pipe, arguments, tmp_path, make):
         ),
         (
             lambda pipe: pipe.load_lora_weights(lora(4, 0) | {TO_Q.replace("to_q", "norm_q.weight"): torch.ones(128)}),
-            "replaces norms.*--lora FILE",
+            "norm_q.weight is not a plain low-rank change.*--lora FILE",
         ),
         (lambda pipe: pipe.load_lora_weights(lora_for({"x_embedder": (256, 128)}, "transformer.")), "widens.*--lora"),
         (
@@ -174,8 +309,20 @@ def test_each_way_of_stating_a_lora(pipe, arguments, tmp_path, make):
             ),
             "NaN",
         ),
-        (lambda pipe: pipe.load_lora_weights(lora_for({"a.b": (8, 8)}, "unet.")), "found nothing for the transformer"),
-        (lambda pipe: pipe.load_lora_weights(lora(4, 0) | {f"{TO_Q}.dora_scale": torch.ones(256)}), "a DoRA.*--lora"),
+        (lambda pipe: pipe.load_lora_weights(lora_for({"a.b": (8, 8)}, "unet.")), "unet.a.b.* matches no linear layer"),
+        (
+            lambda pipe: pipe.load_lora_weights(lora(4, 0) | {f"{TO_Q}.dora_scale": torch.ones(256)}),
+            "not a plain low.*--lora",
+        ),
+        (lambda pipe: pipe.load_lora_weights({}), "has nothing for the transformer"),
+        (lambda pipe: pipe.load_lora_weights({"state": {}}), "entry 'state' is a dict"),
+        (lambda pipe: pipe.load_lora_weights("gone.safetensors"), "does not exist"),
+        (
+            lambda pipe: pipe.load_lora_weights(
+                lora(4, 0) | lora_for({"encoder.block.0.q": (8, 8)}, "text_encoder_2.")
+            ),
+            "text_encoder_2 is a bundle or is not loaded",
+        ),
         (lambda pipe: pipe.transformer.set_adapters("c"), "No adapter 'c' is loaded"),
         (lambda pipe: pipe.fuse_lora(), "Merge LoRAs as you export"),
     ],
@@ -190,22 +337,33 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(pipe, arguments, call,
     assert torch.equal(run(pipe, arguments), before)
 
 
-def test_what_diffusers_does_not_read_in_a_file_is_refused_or_reported(pipe, tmp_path, caplog):
+def test_what_diffusers_would_drop_from_a_file_is_refused(pipe, tmp_path):
     tensors, file = lora(4, 0, "to_q"), tmp_path / "lora.safetensors"
-    save_file(tensors | {f"{TO_Q}.dora_scale": torch.ones(256)}, file)
-    with pytest.raises(TrtAttnError, match="a DoRA"):
-        pipe.load_lora_weights(tmp_path, weight_name=file.name)
-    save_file(tensors, file, {"init_lora_weights": "pissa"})
-    with pytest.raises(TrtAttnError, match="changed base weights"):
-        pipe.load_lora_weights(file)
-    save_file(tensors | lora_for({"proj_out": (64, 256)}, ""), file, {"lora_alpha": "1"})
-    pipe.load_lora_weights(file)
-    assert "does not read the alpha of 1 in the header" in caplog.text
-    assert "leave out 2 tensors of this LoRA, such as proj_out" in caplog.text
-    extracted = lora_for({"double_blocks.0.img_attn.proj": (256, 256)}, "diffusion_model.")
-    extracted = {key.replace("_A", "_down").replace("_B", "_up"): x for key, x in extracted.items()}
-    pipe.load_lora_weights(extracted | {"diffusion_model.double_blocks.0.img_attn.norm.key_norm.diff": torch.ones(128)})
-    assert "leave out 1 tensors of this LoRA, such as diffusion_model" in caplog.text
+    norm = "diffusion_model.double_blocks.0.img_attn.norm.key_norm.diff"
+    for more, header, message in [
+        ({f"{TO_Q}.dora_scale": torch.ones(256)}, None, "to_q.* is not a plain low-rank change"),
+        ({norm: torch.ones(128)}, None, "key_norm.diff in .* is not a plain low-rank change"),
+        ({}, {"init_lora_weights": "pissa"}, "changed base weights"),
+    ]:
+        save_file(tensors | more, file, header)
+        with pytest.raises(TrtAttnError, match=message):
+            pipe.load_lora_weights(tmp_path, weight_name=file.name)
+    pipe.load_lora_weights(tensors | {norm: torch.zeros(128)})
+    assert pipe.get_active_adapters() == ["default_0"]
+
+
+def test_the_transformers_own_method_takes_alphas_and_files(pipe, arguments, tmp_path):
+    theirs, tensors = pipeline_around(original(), "Flux"), lora(4, 0, "attn", alpha=6.0)
+    theirs.load_lora_weights(dict(tensors))
+    converted, alphas = pipe.lora_state_dict(dict(tensors), return_alphas=True)
+    save_file(tensors, file := tmp_path / "lora.safetensors")
+    for load in (
+        lambda: pipe.load_lora_into_transformer(converted, alphas, pipe.transformer),
+        lambda: pipe.transformer.load_lora_adapter(file),
+    ):
+        load()
+        assert relative_error(run(pipe, arguments), run(theirs, arguments)) < 2e-5
+        pipe.unload_lora_weights()
 
 
 def test_an_adapter_that_only_another_of_the_pipelines_models_has(pipe, arguments):

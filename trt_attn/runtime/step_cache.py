@@ -126,8 +126,11 @@ def _schedule_of(timestep: Any) -> Tensor | None:
 
     The view's storage so identifies the image, and keeping the view keeps that address from being used again.
     """
-    is_view = isinstance(timestep, Tensor) and timestep.untyped_storage().nbytes() > timestep.itemsize
-    return timestep if is_view and timestep.ndim == 0 else None
+    if not isinstance(timestep, Tensor) or timestep.ndim:
+        return None
+    # Under inference_mode a view does not know its base.
+    is_view = timestep._base is not None or timestep.untyped_storage().nbytes() > timestep.itemsize
+    return timestep if is_view else None
 
 
 def _address(schedule: Tensor | None) -> int | None:
