@@ -7,7 +7,7 @@ They load on first use, so the kernels need neither diffusers nor an ONNX runtim
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trt_attn.errors import TrtAttnError
+from trt_attn.errors import TrtAttnError, explaining_os_errors
 
 if TYPE_CHECKING:
     from trt_attn import parallel, plugins
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trt_attn.tools.doctor import doctor
     from trt_attn.tools.kernels import kernels
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "TrtAttnError",
     "attention_merge",
@@ -69,6 +69,7 @@ _HOMES = {
     "serve": "serving",
     "unfuse": "parallel",
 }
+_STEPS = {"bench", "build", "compare", "demo", "deploy", "doctor", "export", "kernels", "load", "rollback", "serve"}
 
 
 def __getattr__(name: str) -> Any:
@@ -76,8 +77,12 @@ def __getattr__(name: str) -> Any:
         return import_module(f"trt_attn.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'trt_attn' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"trt_attn.{_HOMES[name]}"), name)
-    return globals()[name]
+    function = getattr(import_module(f"trt_attn.{_HOMES[name]}"), name)
+    if name in _STEPS:
+        function = explaining_os_errors()(function)
+        function.__module__ = __name__  # Pickle finds a function by its module and name.
+    globals()[name] = function
+    return function
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,32 @@
 """Errors that a user can fix. Each message gives the value found, the value expected and the fix."""
 
-from collections.abc import Collection
+import errno
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
+
+_CHECK_PATH = "Check the path."
+_REMEDIES = {
+    errno.EACCES: "Give this user access to it, or choose another path.",
+    errno.EPERM: "Give this user access to it, or choose another path.",
+    errno.EROFS: "Work in a folder that can be written to.",
+    errno.ENOSPC: "Free some space, or choose a folder on another disk.",
+    errno.EDQUOT: "Free some space, or choose a folder on another disk.",
+    errno.EFBIG: "Raise `ulimit -f`, or choose a file system that takes large files.",
+    errno.EMFILE: "Raise `ulimit -n`.",
+    errno.ENOMEM: "Free some memory.",
+    errno.EIO: "Check the disk or the network mount.",
+    errno.ESTALE: "Check the disk or the network mount.",
+    errno.EISDIR: "Give a file's name.",
+    errno.EEXIST: "Move it away, or choose another path.",
+    errno.ENAMETOOLONG: "Use a shorter path.",
+    errno.ELOOP: "Repair the link.",
+    errno.ENOENT: _CHECK_PATH,
+    errno.ENOTDIR: _CHECK_PATH,
+}
 
 
 class TrtAttnError(Exception):
@@ -17,6 +39,32 @@ class InputError(TrtAttnError, ValueError):
 
 class RequirementError(TrtAttnError, RuntimeError):
     """The machine or the backend cannot do what was asked."""
+
+
+class OperatingSystemError(TrtAttnError, OSError):
+    """The system refused a file, a socket or memory. It keeps the original error's `errno` and `filename`."""
+
+    def __str__(self) -> str:
+        cause = " ".join((self.strerror or super().__str__()).split()).rstrip(".")
+        paths = " to ".join(str(path) for path in (self.filename, self.filename2) if path is not None)
+        return f"{cause}{paths and ': '}{paths}. {_REMEDIES.get(self.errno or 0, '')}".strip()
+
+    @classmethod
+    def of(cls, error: OSError) -> "OperatingSystemError":
+        if error.errno is None:  # A library raised it, with only a message.
+            return cls(str(error) or type(error).__name__)
+        return cls(error.errno, error.strerror, error.filename, None, error.filename2)
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turns an OSError into an OperatingSystemError. It also works as a decorator."""
+    try:
+        yield
+    except (TrtAttnError, BrokenPipeError):  # A closed pipe is the reader's choice, as with `| head`.
+        raise
+    except OSError as error:
+        raise OperatingSystemError.of(error) from error
 
 
 def one_of(name: str, value: object, allowed: Collection[object]) -> None:

@@ -2,7 +2,9 @@
 
 import ctypes.util
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -18,6 +20,28 @@ from trt_attn.quantization.fp4_lowering import lower_fp4
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_SOURCE_LINE = re.compile(r"\S+\.(?:cc|cu|h):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])? )?")
+_NO_MEMORY = re.compile(r"Failed to allocate|bad_alloc|out of memory|ALLOC_FAILED", re.IGNORECASE)
+_LOAD_ADVICE = "Upgrade ONNX Runtime or use another backend; if model.onnx was edited, export the model again."
+RUN_ADVICE = "Check the inputs' sizes, and that any ids or indices are in range."
+
+
+class OnnxRuntimeError(RequirementError):
+    """ONNX Runtime could not load or run a graph."""
+
+
+@contextmanager
+def explaining_errors(action: str, advice: str) -> Iterator[None]:
+    """Around a call of ONNX Runtime, whose exceptions share no base class and quote its C++ source."""
+    try:
+        yield
+    except Exception as error:
+        cause = _SOURCE_LINE.sub("", _STATUS.sub("", " ".join(str(error).split()))).rstrip(".")
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(cause):
+            advice = "Free some memory, or use a smaller size or batch."
+        raise OnnxRuntimeError(f"ONNX Runtime could not {action}: {cause}. {advice}") from error
+
 
 def lacking_for_cuda() -> str | None:
     """What to install for the CUDA provider, if anything."""
@@ -32,15 +56,23 @@ def create_session(
     threads: int = 0,
     kernels: Path | None = None,
     settings: Mapping[str, object] | None = None,
+    low_memory: bool = False,
 ) -> ort.InferenceSession:
     """A session for `model`, whose external weights are in `folder`. The model is left as it is.
 
     On CUDA the fused ops need `kernels`, a folder that `cuda_kernels.store` has filled. `settings` are the provider's.
+    With `low_memory`, no weight is widened or packed ahead of its use, so each run is slower.
     """
     options = ort.SessionOptions()
     if kernels is not None:
         options.add_session_config_entry("trt_attn.kernels", _utf8(kernels))
-    options.register_custom_ops_library(_utf8(library_path()))
+    library = _utf8(library_path())
+    with explaining_errors("load the fused ops", "Install trt-attn again."):
+        options.register_custom_ops_library(library)
+    if low_memory:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors arrive as exceptions.
     # Idle workers would otherwise spin, and slow PyTorch's threads in the same process.
@@ -60,7 +92,9 @@ def create_session(
     if folder is not None:
         folder = _follow_link(proto, folder)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", _utf8(folder))
-    session = ort.InferenceSession(proto.SerializeToString(), options, [(provider, settings)], enable_fallback=False)
+    with explaining_errors("load the graph", _LOAD_ADVICE):
+        providers = [(provider, settings)]
+        session = ort.InferenceSession(proto.SerializeToString(), options, providers, enable_fallback=False)
     if provider not in session.get_providers():  # ONNX Runtime drops a provider that fails to load, and goes on.
         raise RequirementError(
             f"ONNX Runtime could not start {provider}. Install its libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
@@ -88,4 +122,6 @@ def run(session: ort.InferenceSession, feed: Mapping[str, torch.Tensor]) -> dict
     """Run on CPU tensors. They cross by DLPack, since `session.run` takes no bf16."""
     names = [output.name for output in session.get_outputs()]
     values = {name: ort.OrtValue.from_dlpack(tensor.detach().contiguous()) for name, tensor in feed.items()}
-    return dict(zip(names, map(torch.from_dlpack, session.run_with_ort_values(names, values)), strict=True))
+    with explaining_errors("run the graph", RUN_ADVICE):
+        outputs = session.run_with_ort_values(names, values)
+    return dict(zip(names, map(torch.from_dlpack, outputs), strict=True))

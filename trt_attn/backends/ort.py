@@ -135,7 +135,7 @@ class CudaRunner(DeviceRunner):
         return {name: (dtype, spec.sized(with_derived(sizes))) for name, (dtype, spec) in self._outputs.items()}
 
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
-        with self._own_stream_after(current):
+        with self._own_stream_after(current), session.explaining_errors("run the graph", session.RUN_ADVICE):
             for bind, tensors in ((self._binding.bind_input, inputs), (self._binding.bind_output, outputs)):
                 for name, x in tensors.items():
                     element_type = int(from_torch_dtype(x.dtype))
