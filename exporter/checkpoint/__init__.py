@@ -12,13 +12,13 @@ import torch
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import config as configs
-from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, quantized, single_file, sources
+from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, nvfp4_layout, quantized, single_file, sources
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
-from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight, read_header
 from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import checkpoint_files
+from trt_attn.formats.tensor_files import Stored, Weight, read_header
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.updates import Update
 from trt_attn.models import ip_adapter
@@ -57,16 +57,18 @@ class Checkpoint:
         parsed, given = [Lora.parse(each) for each in loras], dict(given_config or {})
         found = sources.locate(source, variant)
         stored, metadata = _read_headers(found.files)
+        layout = given.get(nvfp4_layout.SETTING)
         if found.config is None:
             family, stored = single_file.transformer_in(found.path, stored)
             markers = single_file.take_markers(family, stored)
-            tensors = single_file.renamed(family, original := quantized.with_scales(stored, metadata))
+            tensors = single_file.renamed(family, original := quantized.with_scales(stored, metadata, layout))
             shapes = {name: weight.shape for name, weight in tensors.items()}
-            config = configs.of_single_file(found.path, family, shapes, markers, given)
+            config = configs.of_single_file(found.path, family, shapes, markers, metadata[found.path], given)
         else:
             original = {}
             quantized.refuse_other_layouts(stored)
-            tensors = {name: each.select(ALL_ROWS) for name, each in quantized.with_scales(stored, metadata).items()}
+            scaled = quantized.with_scales(stored, metadata, layout, "quantization_config" in found.config)
+            tensors = {name: tensor.select(ALL_ROWS) for name, tensor in scaled.items()}
             config = configs.of_folder(found.path, found.config, given)
         config.pop(ip_adapter.CONFIG_KEY, None)
         tensors |= ip_adapters.read(ip_adapter_files, exporter_for(config), tensors)

@@ -5,16 +5,19 @@ import json
 import logging
 import math
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.tensor_files import read_json
+from trt_attn.exporter.checkpoint import nvfp4_layout
 from trt_attn.exporter.families.base import FamilyExporter, Shapes
 from trt_attn.formats.bundle import AnyPath
+from trt_attn.formats.tensor_files import parse_json, read_json
 from trt_attn.models import FAMILIES
 from trt_attn.models.base import HEAD_DIM, default_config
+from trt_attn.models.qwen_image import UNDECIDED
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,12 @@ def read_given(named: AnyPath) -> Config:
     path = Path(named).expanduser()
     if not (file := next(filter(os.path.isfile, (path, *_configs_in(path))), None)):
         raise InputError(f"--config {path} is not a file. {advice}")
-    return read_json(file, advice)
+    return _without_notes(read_json(file, advice))
+
+
+def _without_notes(config: Config) -> Config:
+    """diffusers notes where a model was loaded from, as `_name_or_path`, which a bundle should not pass on."""
+    return {key: value for key, value in config.items() if key[:1] != "_" or key in (_CLASS, "_diffusers_version")}
 
 
 def of_folder(folder: Path, own: Config, given: Config) -> Config:
@@ -48,13 +56,21 @@ def of_folder(folder: Path, own: Config, given: Config) -> Config:
     for key, default in default_config(name).items():
         if key in own and key not in given and not isinstance(default, bool):  # Any value is true or false there.
             _check_kind(str(folder / _FILE), key, own[key], default)
-    return own | _checked(given, name)
+    return _without_notes(own) | _checked(given, name)
 
 
-def of_single_file(path: Path, family: type[FamilyExporter], shapes: Shapes, markers: Config, given: Config) -> Config:
-    """`markers` are the settings that the file's marker tensors stand for.
+def of_single_file(
+    path: Path,
+    family: type[FamilyExporter],
+    shapes: Shapes,
+    markers: Config,
+    metadata: Mapping[str, str],
+    given: Config,
+) -> Config:
+    """`markers` are the settings that the file's marker tensors stand for, and `metadata` is its header's.
 
-    Raises InputError if the file's name or a config.json beside it speaks against a default that would be taken.
+    Raises InputError if its shapes, name or header, or a config.json beside it, speak against a default that would be
+    taken. A setting that nothing speaks for or against is listed under UNDECIDED, and the calls that need it refuse.
     """
     given, shown = _checked(given, family.class_name), _inferred(path, family, shapes) | markers
     if shown["attention_head_dim"] != HEAD_DIM and "axes_dims_rope" not in given:
@@ -63,29 +79,31 @@ def of_single_file(path: Path, family: type[FamilyExporter], shapes: Shapes, mar
             f"Pass its {_FILE} with --config."
         )
     assumed = {key: value for key, value in default_config(family.class_name).items() if key not in shown | given}
-    for file in _configs_in(path.parent):
-        for key, value in _of_this_model(file, family.class_name, shown).items():
+    for origin, nearby in _nearby_configs(path, metadata):
+        for key, value in _of_this_model(nearby, family.class_name, shown).items():
             if key in assumed and _plain(value) != _plain(assumed[key]):
                 raise InputError(
-                    f"{file} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
+                    f"{origin} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
                     f"If it is that file's, pass it with --config; if not, pass one with {_as_json(key, assumed[key])}."
                 )
-    for key in (key for key in markers if given.get(key) is False):
+    if denied := [key for key in markers if given.get(key) is False]:
         raise InputError(
-            f"{path.name} has ComfyUI's marker for {key}, but --config sets that to false, so it describes another "
-            f"model. Leave out --config, or take {key} out of it."
+            f"{path.name} has ComfyUI's marker for {denied[0]}, but --config sets that to false, so it describes "
+            f"another model. Leave out --config, or take {denied[0]} out of it."
         )
-    for twin in (each for each in family.twins if each.key in assumed and each.fits(shown)):
-        choice = f"pass --config with a file that holds {_as_json(twin.key, True)}"
-        if twin.is_named_in(path.name):
+    undecided = [twin for twin in family.twins if twin.key in assumed and twin.fits(shown)]
+    for twin in undecided:
+        if (named := twin.is_named_in(path.name)) or twin.needs:
             raise InputError(
-                f"{path.name} is named like {twin.name}, but nothing in it shows {twin.key}. "
-                f"If it is that model, {choice}; if it is {twin.usual}, make that false."
+                f"{path.name} is {'named' if named else 'shaped'} like {twin.name}, but nothing in it shows "
+                f"{twin.key}. If it is that model, pass --config with a file that holds {_as_json(twin.key, True)}; "
+                f"if it is {twin.usual}, make that false."
             )
-        log.warning(
-            "%s is taken for %s. %s has the same shapes: for that, %s.", path.name, twin.usual, twin.name, choice
+        log.info(
+            "%s does not show %s, so reference images will be refused unless --config gives it.", path.name, twin.key
         )
-    return {_CLASS: family.class_name} | shown | given
+    config = {_CLASS: family.class_name} | shown | given
+    return config | {UNDECIDED: [twin.key for twin in undecided]} if undecided else config
 
 
 def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Config:
@@ -107,14 +125,24 @@ def _configs_in(folder: Path) -> tuple[Path, Path]:
     return folder / "transformer" / _FILE, folder / _FILE
 
 
-def _of_this_model(file: Path, name: str, shown: Config) -> Config:
-    """The file's settings, unless it is unreadable or describes a model of another class or size."""
-    with suppress(InputError, OSError):
-        # A null is diffusers' default, and an equal number of channels is what that default means.
-        found = {key: value for key, value in read_json(file).items() if value is not None}
-        sizes = (key for key in shown if key in found and not isinstance(shown[key], bool))
-        if found.get(_CLASS, name) == name and all(_plain(found[key]) == _plain(shown[key]) for key in sizes):
-            return {key: value for key, value in found.items() if key != "out_channels"}
+def _nearby_configs(path: Path, metadata: Mapping[str, str]) -> Iterator[tuple[str, Config]]:
+    """Each readable configuration that may be the single file's, and where it is. ComfyUI reads one in the header."""
+    for file in _configs_in(path.parent):
+        with suppress(InputError, OSError):
+            yield str(file), read_json(file)
+    with suppress(InputError):
+        header = parse_json(metadata.get("config", "{}"), path)
+        if isinstance(own := header.get("transformer", header), dict):
+            yield f"The header of {path}", own
+
+
+def _of_this_model(config: Config, name: str, shown: Config) -> Config:
+    """Its settings, unless it describes a model of another class or size."""
+    # A null is diffusers' default, and an equal number of channels is what that default means.
+    found = {key: value for key, value in config.items() if value is not None}
+    sizes = (key for key in shown if key in found and not isinstance(shown[key], bool))
+    if found.get(_CLASS, name) == name and all(_plain(found[key]) == _plain(shown[key]) for key in sizes):
+        return {key: value for key, value in found.items() if key != "out_channels"}
     return {}
 
 
@@ -123,8 +151,9 @@ def _checked(given: Config, name: str) -> Config:
         raise InputError(f"--config describes {given[_CLASS]}, but the checkpoint is a {name}. Pass its own {_FILE}.")
     defaults = default_config(name)
     for key, value in given.items():
-        if key not in defaults and not (_is_metadata(key) or (_CLASS in given and _is_a_siblings(key))):
-            close = difflib.get_close_matches(key, defaults, 1)
+        is_about_the_file = _is_metadata(key) or key == nvfp4_layout.SETTING
+        if key not in defaults and not (is_about_the_file or (_CLASS in given and _is_a_siblings(key))):
+            close = difflib.get_close_matches(key, [*defaults, nvfp4_layout.SETTING], 1)
             advice = f"Did you mean {close[0]}?" if close else f"Its settings are: {', '.join(defaults)}."
             raise InputError(f"--config has {key}, which is no setting of {name}. {advice}")
         if key in defaults:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trt_attn.errors import InputError, RequirementError
-from trt_attn.exporter.checkpoint.tensor_files import DTYPES, Stored
+from trt_attn.formats.tensor_files import DTYPES, Stored
 
 
 @dataclass(frozen=True, kw_only=True)

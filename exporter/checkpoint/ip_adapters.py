@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.tensor_files import Weight, read_header
+from trt_attn.formats.tensor_files import Weight, read_header
 from trt_attn.models import Family, ip_adapter
 from trt_attn.models.naming import ALL_ROWS
 

@@ -1,6 +1,5 @@
 """Quantised layers as ModelOpt, ComfyUI and Black Forest Labs store them: a weight's codes, and scales beside it."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,11 +11,11 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint.tensor_files import Stored, parse_json
+from trt_attn.exporter.checkpoint import nvfp4_layout
+from trt_attn.exporter.checkpoint.nvfp4_layout import TILE_ROWS, rounded_up
+from trt_attn.formats.tensor_files import Stored, parse_json
 from trt_attn.quantization import QuantizedWeight
 from trt_attn.quantization.numbers import BLOCK
-
-log = logging.getLogger(__name__)
 
 _FORMATS = {"F8_E4M3": "fp8", "I8": "int8", "U8": "nvfp4"}  # by the codes' dtype
 _COMFY_FORMATS = ("float8_", "int8_tensorwise", "nvfp4")
@@ -33,7 +32,6 @@ _OTHER_LAYOUTS = {  # by a word in a tensor's name
     "_weight_qdata": "TorchAO's weights",
 }
 _ADVICE = "Use the model's 16-bit, FP8, INT8, NVFP4 or GGUF weights."
-_TILE_ROWS, _TILE_COLUMNS = 128, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +69,8 @@ class Quantized(Stored):
         return self._with_scales(codes, None).dequantize()
 
     def _with_scales(self, codes: Tensor, input_scale: float | None) -> QuantizedWeight:
+        if "weight_scale" not in self.beside:
+            self.check_needs_no_scale(codes)
         smoothing = self.beside.get("pre_quant_scale")
         scales = self._block_scales() if self.format == "nvfp4" else self._row_scales()
         codes, scales, overall = _without_zero_scales(codes, scales, self._number("weight_scale_2"))
@@ -97,10 +97,8 @@ class Quantized(Stored):
         stored, start, stop = self.beside["weight_scale"], self.first, self.first + self.shape[0]
         if not self.tiled:
             return stored.rows(start, stop).raw().view(torch.float8_e4m3fn)
-        # A tile holds 4 scales of each of 128 rows. Rows 32 apart lie side by side.
-        top, width = start - start % _TILE_ROWS, stored.shape[1]
-        tiles = stored.rows(top, _rounded_up(stop, _TILE_ROWS)).raw().view(-1, width // _TILE_COLUMNS, 32, 4, 4)
-        scales = tiles.permute(0, 3, 2, 1, 4).reshape(-1, width)
+        top = start - start % TILE_ROWS
+        scales = nvfp4_layout.untiled(stored.rows(top, rounded_up(stop, TILE_ROWS)).raw())
         return scales[start - top : stop - top, : self.shape[1] // BLOCK].contiguous().view(torch.float8_e4m3fn)
 
     def _number(self, word: str) -> float | None:
@@ -124,8 +122,16 @@ def refuse_other_layouts(tensors: Mapping[str, Stored]) -> None:
             raise InputError(f"{tensor} belongs to {_OTHER_LAYOUTS[word]}, which cannot be read. {_ADVICE}")
 
 
-def with_scales(stored: Mapping[str, Stored], metadata: Mapping[Path, Mapping[str, str]]) -> dict[str, Stored]:
-    """Join each quantised weight with the tensors that describe it. `metadata` has each file's."""
+def with_scales(
+    stored: Mapping[str, Stored],
+    metadata: Mapping[Path, Mapping[str, str]],
+    given_layout: object = None,
+    declared: bool = False,
+) -> dict[str, Stored]:
+    """Join each quantised weight with the tensors that describe it. `metadata` has each file's.
+
+    `given_layout` and `declared` are for NVFP4 without metadata: see `nvfp4_layout.is_comfyuis`.
+    """
     tensors, layers = {}, dict[str, dict[str, Stored]]()
     for name, tensor in stored.items():
         layer, _, word = name.rpartition(".")
@@ -137,18 +143,22 @@ def with_scales(stored: Mapping[str, Stored], metadata: Mapping[Path, Mapping[st
     for layer, beside in layers.items():
         if "weight_scale" in beside and f"{layer}.weight" not in tensors:
             raise InputError(f"{beside['weight_scale']} has no weight beside it. Download the checkpoint again.")
+    packed = {
+        layer: (weight, beside["weight_scale"])
+        for layer, beside in layers.items()
+        if beside.keys() >= {"weight_scale", "weight_scale_2"}
+        and (weight := tensors[f"{layer}.weight"]).dtype == "U8"
+        and len(weight.shape) == 2
+        and "quantization_config" not in metadata[weight.file]
+    }
+    tiled = packed and not settings and nvfp4_layout.is_comfyuis([*packed.values()], given_layout, declared)
+    unlisted = {layer: {"format": "nvfp4"} for layer in packed if tiled}
     for name, weight in tensors.items():
         if (layer := name.removesuffix(".weight")) != name:
-            own = settings.get(layer, settings.get(weight.name.removesuffix(".weight")))
+            own = settings.get(layer, settings.get(weight.name.removesuffix(".weight"), unlisted.get(layer)))
             if weight.dtype in ("I8", "U8") and settings and own is None:
                 raise InputError(f"{weight} is quantised, but the file's list of such layers lacks it. {_ADVICE}")
             tensors[name] = _layer(weight, layers.get(layer, {}), own, metadata[weight.file])
-    narrow = {name: x for name, x in tensors.items() if len(x.shape) == 2 and x.dtype.startswith("F8")}
-    bare = [x for name, x in narrow.items() if "weight_scale" not in layers.get(name.removesuffix(".weight"), {})]
-    if 0 < len(bare) < len(narrow):
-        log.warning(
-            "%d fp8 weights, such as %s, have no scale while others do. They are taken as they are.", len(bare), bare[0]
-        )
     return tensors
 
 
@@ -218,13 +228,8 @@ def _layer(
 
 
 def _check_block_scales(weight: Stored, scales: Stored, tiled: bool) -> None:
-    shape = weight.shape[0], 2 * weight.shape[1] // BLOCK
-    expected = (_rounded_up(shape[0], _TILE_ROWS), _rounded_up(shape[1], _TILE_COLUMNS)) if tiled else shape
+    expected = nvfp4_layout.scales_shape(weight, tiled)
     if scales.dtype not in ("F8_E4M3", "U8") or scales.shape != expected:
         raise InputError(
             f"{scales} is {scales.dtype} {list(scales.shape)}, but NVFP4 has F8_E4M3 {list(expected)}. {_ADVICE}"
         )
-
-
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

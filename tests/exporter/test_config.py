@@ -13,7 +13,9 @@ from tests.runtime.pipelines import bare_pipeline
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.config import read_given
+from trt_attn.formats.bundle import Bundle
 from trt_attn.models import family_for
+from trt_attn.sizes import Size
 
 MARKER = {"__index_timestep_zero__": torch.empty(0)}
 EDIT_2511 = "qwen_image_edit_2511_4step.safetensors"
@@ -28,7 +30,7 @@ def saved(model, path, extra=None):
     return path
 
 
-def test_a_marker_or_a_config_shows_zero_cond_t(tmp_path, caplog):
+def test_a_marker_or_a_config_shows_zero_cond_t(tmp_path):
     model = qwen(zero_cond_t=True)
     assert_reads_as(saved(model, tmp_path / EDIT_2511, MARKER), model)
     file = saved(model, tmp_path / EDIT_2511)
@@ -36,15 +38,29 @@ def test_a_marker_or_a_config_shows_zero_cond_t(tmp_path, caplog):
     for given in (read_given(tmp_path / "config.json"), read_given(tmp_path), {"zero_cond_t": True}):
         assert_reads_as(file, model, given_config=given)
     assert_reads_as(file, qwen(), given_config={"zero_cond_t": False})
-    assert "same shapes" not in caplog.text
 
 
-def test_an_unmarked_file_is_taken_for_the_usual_model_and_says_so(tmp_path, caplog):
+def test_an_unmarked_file_runs_from_text_and_refuses_references_until_a_config_tells(tmp_path):
     qwen(zero_cond_t=True, joint_attention_dim=8).save_config(tmp_path)  # another model's
-    assert_reads_as(saved(qwen(), tmp_path / "qwen_image_2512_step25110.safetensors"), qwen())
-    assert "taken for Qwen-Image or an earlier Edit. Qwen-Image-Edit-2511 has the same shapes" in caplog.text
-    assert '--config with a file that holds {"zero_cond_t": true}' in caplog.text
-    assert "Layered" not in caplog.text
+    file = saved(qwen(), tmp_path / "qwen_image_2512_step25110.safetensors")
+    assert_reads_as(file, qwen())
+    family = Bundle.open(trt_attn.export(file, tmp_path / "out")).manifest.family()
+    from_text = family.example_inputs(Size(64, 64), 1, 4, torch.Generator())
+    with_reference = from_text | {"img_shapes": [[(1, 2, 4), (1, 2, 4)]]}
+    for shapes in ([[(1, 4, 4)]], [(1, 4, 4)]):
+        assert len(family.graph_inputs(from_text | {"img_shapes": shapes})["cos"]) == 20
+    with pytest.raises(TrtAttnError, match="Reference images need zero_cond_t.*--config"):
+        family.graph_inputs(with_reference)
+    for value in (False, True):
+        told = family_for(Checkpoint.open(file, given_config={"zero_cond_t": value}).config)
+        assert ("modulate_index" in told.graph_inputs(with_reference)) == value
+
+
+def test_a_config_in_the_header_that_contradicts_a_default_stops_the_export(tmp_path):
+    header = {"config": json.dumps({"transformer": {"zero_cond_t": True}})}
+    save_file(original_tensors(qwen()), file := tmp_path / "model.safetensors", header)
+    with pytest.raises(TrtAttnError, match="The header of .* has zero_cond_t=true.*--config"):
+        Checkpoint.open(file)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +68,7 @@ def test_an_unmarked_file_is_taken_for_the_usual_model_and_says_so(tmp_path, cap
     [
         (EDIT_2511, {}, "is named like Qwen-Image-Edit-2511.*--config"),
         ("Qwen_Image_Layered.safetensors", {"use_additional_t_cond": True}, "named like Qwen-Image-Layered"),
+        ("finetune.safetensors", {"use_additional_t_cond": True}, "shaped like Qwen-Image-Layered.*use_layer3d_rope"),
     ],
 )
 def test_a_name_that_contradicts_the_default_stops_the_export(tmp_path, name, changes, message):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.exporter import quantized_files as files
 from tests.exporter.quantized_files import as_tensor, bfl_layer, comfy_layer, write_single_file
@@ -17,9 +17,9 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint, gguf_file, quantized
-from trt_attn.exporter.checkpoint.tensor_files import read_header
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.passes.quantize_weight import stored_weight
+from trt_attn.formats.tensor_files import read_header
 from trt_attn.ops.accuracy import relative_error
 
 TO_K = "transformer_blocks.1.attn.to_k.weight"
@@ -31,9 +31,9 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "model.safetensors"
 
 
-def assert_widens_to(path, expected, dtype="bf16"):
+def assert_widens_to(path, expected, dtype="bf16", **options):
     """Two orders of the same fp32 products differ in the last bit."""
-    checkpoint = Checkpoint.open(path)
+    checkpoint = Checkpoint.open(path, **options)
     names = checked_model(checkpoint, exporter_for(checkpoint.config), torch.bfloat16).state_dict()
     assert checkpoint.dtype(names) == dtype
     for name in names:
@@ -66,6 +66,58 @@ def test_a_single_file(path, monkeypatch, family, layer_of, format, options):
     assert stored.input_scale == (
         None if (layer_of, format) == (bfl_layer, "fp8") or format == "int8" else pytest.approx(0.02)
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "tells"), [("flux2", "", True), ("qwen", "model.diffusion_model.", True), ("qwen", "", False)]
+)
+def test_comfyuis_nvfp4_that_lost_its_metadata(path, monkeypatch, family, prefix, tells):
+    meant = write_single_file(path, family, comfy_layer, "nvfp4", in_header=True, prefix=prefix)
+    save_file({name: x.clone() for name, x in load_file(path).items()}, path)
+    expected = converted_by_diffusers(family, meant, monkeypatch)
+    if tells:
+        assert_widens_to(path, expected)
+    else:  # With diffusers' names, it could be ModelOpt's with swizzled scales.
+        with pytest.raises(TrtAttnError, match="no metadata.*--config.*nvfp4_layout"):
+            Checkpoint.open(path)
+        assert_widens_to(path, expected, given_config={"nvfp4_layout": "comfyui"})
+    with pytest.raises(TrtAttnError, match="sets nvfp4_layout to modelopt, but the scales .* are in tiles"):
+        Checkpoint.open(path, given_config={"nvfp4_layout": "modelopt"})
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([comfy_layer, bfl_layer]),
+    st.sampled_from([64, 128, 256]),
+    st.sampled_from([32, 64, 512]),
+    st.floats(0, 1.5),
+    st.floats(0, 1.5),
+)
+def test_nvfp4_without_metadata_is_right_or_refused(tmp_path_factory, layer_of, rows, columns, by_row, by_column):
+    def randn(*shape):
+        return torch.randn(shape, generator=generator)
+
+    generator = torch.Generator().manual_seed(0)
+    weight = randn(rows, columns) * (by_row * randn(rows, 1) + by_column * randn(columns)).exp()
+    own, _, meant = layer_of(weight, "nvfp4")
+    save_file({f"a.{word}": x for word, x in own.items()}, path := tmp_path_factory.mktemp("bare") / "a.safetensors")
+    try:
+        (layer,) = quantized.with_scales(read_header(path)[0], {path: {}}).values()
+    except TrtAttnError as error:
+        assert "nvfp4_layout" in str(error) and columns < 512
+    else:
+        torch.testing.assert_close(layer.read(), meant.float())
+
+
+def test_nvfp4_whose_values_tell_nothing_needs_a_config(path):
+    own, _, _ = bfl_layer(torch.ones(128, 64), "nvfp4")
+    save_file({f"a.{word}": x for word, x in own.items()}, path)
+    stored = read_header(path)[0]
+    for layout, message in ((None, "do not settle their layout"), ("comfy", "use one of: comfyui, modelopt")):
+        with pytest.raises(TrtAttnError, match=message):
+            quantized.with_scales(stored, {path: {}}, layout)
+    for layout in ("comfyui", "modelopt"):
+        assert quantized.with_scales(stored, {path: {}}, layout)["a.weight"].tiled == (layout == "comfyui")
 
 
 @settings(max_examples=25)

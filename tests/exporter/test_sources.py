@@ -217,12 +217,18 @@ def test_an_ambiguous_or_partial_single_file_is_refused(tmp_path, family, change
         Checkpoint.open(tmp_path / "model.safetensors")
 
 
-def test_an_fp8_weight_without_the_scale_that_others_have_is_named(tmp_path, caplog):
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_weight_without_a_scale_is_read_if_it_was_cast_and_refused_if_it_was_scaled(tmp_path, dtype):
     tensors = original_tensors(model_of("flux1"))
-    tensors |= {key: tensors[key].to(torch.float8_e4m3fn) for key in (f"{QKV}.weight", "img_in.weight")}
-    save_file(tensors | {f"{QKV}.scale_weight": torch.ones(1)}, tmp_path / "model.safetensors")
-    Checkpoint.open(tmp_path / "model.safetensors")
-    assert "1 fp8 weights, such as img_in.weight" in caplog.text
+    scaled = tensors[f"{QKV}.weight"].float()
+    tensors[f"{QKV}.weight"] = (scaled / scaled.abs().max() * torch.finfo(dtype).max).to(dtype)
+    tensors["img_in.weight"] = tensors["img_in.weight"].to(dtype)
+    save_file(tensors, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint.open(tmp_path / "model.safetensors")
+    assert checkpoint.tensor("x_embedder.weight", torch.float32).equal(tensors["img_in.weight"].float())
+    with pytest.raises(TrtAttnError, match=f"{QKV}.weight in .* reaches .* but has no weight_scale"):
+        for name in checkpoint.tensors:
+            checkpoint.tensor(name, torch.float32)
 
 
 def test_a_second_model_in_the_pipeline_is_pointed_out(tmp_path, caplog):

@@ -18,6 +18,7 @@ from trt_attn.sizes import Size
 MASK = "encoder_hidden_states_mask"
 AT_TIME_ZERO = "modulate_index"  # with zero_cond_t, true for the reference images' tokens
 ADDITIONAL = "additional_t_cond"  # with use_additional_t_cond, which of two embeddings is added to the time's
+UNDECIDED = "_undecided"  # in a configuration: the settings that its single file could not show
 
 
 def cos_and_sin(rotations: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
@@ -53,7 +54,7 @@ def _edit_plus_tokens(pipe: Any, prompt: str, sizes: Sequence[Size]) -> int:
     return _with_images(pipe, labels + prompt, _with_area(sizes, 384 * 384))
 
 
-_PIPELINE = Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ")
+_PIPELINE = Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ", pad_multiple=1)
 _EDIT = Editing(_with_area, count_tokens=_edit_tokens, text_tokens=1400)
 _EDIT_PLUS = Editing(_with_area, most_images=10, count_tokens=_edit_plus_tokens, text_tokens=210)
 
@@ -85,6 +86,8 @@ class QwenImage(Family):
         text, mask = arguments[TEXT], arguments.get(MASK)
         if not (shapes := arguments.get("img_shapes")):
             raise InputError("img_shapes is missing. Pass each image's (frames, rows, columns), as the pipeline does.")
+        if any(isinstance(sample[0], list | tuple) and len(sample) > 1 for sample in shapes):
+            check_takes_references(self.config)
         rotations = self._pos_embed(shapes, max_txt_seq_len=text.shape[1], device=text.device)
         mask = text.new_ones(text.shape[:2]) if mask is None else mask
         inputs = super().graph_inputs({**arguments, "img_shapes": None}) | {MASK: mask.bool()} | cos_and_sin(rotations)
@@ -95,6 +98,17 @@ class QwenImage(Family):
                 raise InputError(f"{ADDITIONAL} is {choice.tolist()}, expected 0 or 1 for each sample.")
             inputs[ADDITIONAL] = choice.bool().expand(len(text)) if choice.numel() == 1 else choice.bool()
         return inputs
+
+
+def check_takes_references(config: Mapping[str, Any]) -> None:
+    """Raises InputError if it is unknown how the model treats reference images. Any other family's config passes."""
+    # Qwen-Image-Layered also takes several images, but its shapes tell it from Qwen-Image-Edit-2511.
+    if "zero_cond_t" in config.get(UNDECIDED, ()) and not config.get("use_additional_t_cond"):
+        raise InputError(
+            "Reference images need zero_cond_t, which this bundle's checkpoint does not show. Export it again with "
+            '--config and a file that holds {"zero_cond_t": true} for Qwen-Image-Edit-2511 or its fine-tunes, or '
+            '{"zero_cond_t": false} for an earlier Edit.'
+        )
 
 
 def _reference_tokens(shapes: Any, image: Tensor) -> Tensor:

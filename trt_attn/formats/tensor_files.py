@@ -25,6 +25,7 @@ DTYPES = {
 }
 _NUMBERS = DTYPES | {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32}  # A LoRA's alpha can be any.
 _RAW = _NUMBERS | {"I8": torch.int8, "U8": torch.uint8}
+_TOP_CODES = {"F8_E4M3": (0x7D, 0x7E), "F8_E5M2": (0x7A, 0x7B)}  # the two largest finite values
 _PICKLE = "is a pickle file, which can run code when it is read. Use the model's .safetensors weights"
 _DOWNLOAD = "Download it again."
 _OTHER_FORMATS = {
@@ -97,10 +98,22 @@ class Stored:
         if self.dtype not in _NUMBERS:
             raise InputError(f"{self} is {self.dtype}; use weights in one of {', '.join(DTYPES)}.")
         values = self.raw(file)
+        if not self.scale:
+            self.check_needs_no_scale(values)
         values = values.float() if self.scale or values.itemsize == 1 else values
         if self.scale:
             values.view(self.shape[0], -1).mul_(self.scale.read().float().view(-1, 1))
         return values
+
+    def check_needs_no_scale(self, codes: torch.Tensor) -> None:
+        """For fp8 without a scale. Scaled codes fill the format's range, and no weight that was only cast does."""
+        if self.dtype in _TOP_CODES and codes.numel():
+            largest = (codes.view(torch.uint8) & 0x7F).max()
+            if largest.item() in _TOP_CODES[self.dtype]:
+                raise InputError(
+                    f"{self} reaches {largest.view(codes.dtype).item():g}, as scaled fp8 does, but has no weight_scale "
+                    "beside it. Use the checkpoint as it was published, with its scales."
+                )
 
     def __str__(self) -> str:
         return f"{self.name} in {self.file}"
