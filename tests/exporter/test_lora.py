@@ -1,6 +1,7 @@
 """Merged weights against diffusers' own loaders and `fuse_lora`."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -16,6 +17,9 @@ from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import Lora
 from trt_attn.exporter.families.flux1 import Exporter as Flux1
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import MergedLora
+from trt_attn.lora import merged
 
 PIPELINES = {"flux1": "Flux", "chroma": "Chroma", "flux2": "Flux2", "qwen": "QwenImage", "wan": "Wan"}
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -63,8 +67,8 @@ def assert_merges_to(expected, model, loras, folder):
     checkpoint = Checkpoint.open(folder / "base", loras=[f"{path}:{scale}" for path, scale in loras])
     changed = {name for name, x in model.state_dict().items() if not x.equal(expected[name])}
     assert changed and changed == checkpoint.updates.keys()
-    merged = {name: checkpoint.tensor(name, torch.float32) for name in expected}
-    torch.testing.assert_close(merged, dict(expected), rtol=0, atol=1e-6)
+    found = {name: checkpoint.tensor(name, torch.float32) for name in expected}
+    torch.testing.assert_close(found, dict(expected), rtol=0, atol=1e-6)
     return checkpoint
 
 
@@ -140,20 +144,26 @@ def test_a_mistyped_setting_is_refused(shared_checkpoint, tmp_path, settings):
         Checkpoint.open(shared_checkpoint, loras=[file])
 
 
-def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_path, caplog):
-    tensors = lora_for({"double_blocks.1.img_attn.qkv": (768, 256)}, "lora_unet_", kohya=True, alpha=2.0)
-    tensors |= lora_for({"text_model.encoder.layers.0.mlp.fc1": (8, 8)}, "lora_te1_", kohya=True)
-    save_file(tensors, file := tmp_path / "style.safetensors")
+def test_the_bundle_keeps_its_lora_when_the_next_training_run_overwrites_it(shared_checkpoint, tmp_path, caplog):
+    def train(seed):
+        tensors = lora_for({"double_blocks.1.img_attn.qkv": (768, 256)}, "lora_unet_", True, alpha=2.0, seed=seed)
+        save_file(tensors | lora_for({"text_model.encoder.layers.0.mlp.fc1": (8, 8)}, "lora_te1_", True), file)
+
+    file = tmp_path / "style.safetensors"
+    train(0)
     out = trt_attn.export(shared_checkpoint, tmp_path / "out", lora=f"{file}:0.75")
     assert "2 tensors of style.safetensors are for a text encoder" in caplog.text
-    assert json.loads((out / "manifest.json").read_text())["source"]["loras"] == [
-        {"path": str(file), "scale": 0.75, "left_out": [], "text_encoder_keys": 2}
-    ]
+    (record,) = json.loads((out / "manifest.json").read_text())["source"]["loras"]
+    assert (record["path"], record["scale"], record["text_encoder_keys"]) == (f"model.loras/0/{file.name}", 0.75, 2)
 
     options = {"backend": "ort-cpu", "size": 64}
+    train(1)
     assert trt_attn.compare(out, **options).passed
-    moved = shutil.move(file, tmp_path / "moved.safetensors")
+    moved = shutil.move(out / record["path"], tmp_path / "moved.safetensors")
     with pytest.raises(TrtAttnError, match="no longer at .*style.safetensors.*--lora FILE:0.75"):
+        trt_attn.compare(out, **options)
+    shutil.copy(file, out / record["path"])
+    with pytest.raises(TrtAttnError, match="style.safetensors has changed since the export"):
         trt_attn.compare(out, **options)
     assert trt_attn.compare(out, lora=[(moved, 0)], **options).first_failure == "transformer_blocks.1"
 
@@ -180,9 +190,14 @@ def test_the_bundle_has_the_lora_and_compare_applies_it(shared_checkpoint, tmp_p
         ({f"{TO_Q}.alpha": torch.tensor(torch.inf)}, "alpha of .*to_q .* is inf"),
         ({f"{TO_Q}.alpha": torch.tensor(1e9)}, "to_q.weight reaches .* with its LoRAs, which overflows fp16"),
         (
-            {f"{TO_Q}.lora_A.weight": None, f"{TO_Q}.lora_B.weight": None, "text_encoder.x.alpha": torch.ones(1)},
+            {f"{TO_Q}.lora_A.weight": None, f"{TO_Q}.lora_B.weight": None, f"{TO_Q}.bias": torch.ones(256)},
             "has nothing for the transformer",
         ),
+        (
+            lora_for(dict.fromkeys((f"transformer_blocks.1.attn.to_{x}" for x in "qkvx"), (256, 256)), "transformer."),
+            "to_x.* matches no linear layer",
+        ),
+        (lora_for({"context_embedder": (256, 4096)}, "transformer."), "does not fit context_embedder.weight"),
     ],
 )
 def test_a_bad_lora_is_refused_by_name(shared_checkpoint, tmp_path, changes, message):
@@ -202,9 +217,33 @@ def test_file_and_scale_read_back(tmp_path_factory, name, scale):
             Lora.parse(f"{path}:{bad}")
 
 
-def test_a_peft_adapter_parted_from_its_alpha_is_pointed_out(shared_checkpoint, tmp_path, caplog):
-    save_file(
-        lora_for({"transformer_blocks.0.attn.to_q": (256, 256)}, "base_model.model."), tmp_path / "style.safetensors"
-    )
+def test_a_peft_adapter_that_is_parted_from_its_alpha(shared_checkpoint, tmp_path, caplog):
+    tensors = lora_for({"transformer_blocks.0.attn.to_q": (256, 256)}, "base_model.model.")
+    for name in ("style", "adapter_model"):
+        save_file(tensors, tmp_path / f"{name}.safetensors")
     Checkpoint.open(shared_checkpoint, loras=[tmp_path / "style.safetensors"])
     assert "alpha is taken to equal the rank" in caplog.text
+    with pytest.raises(TrtAttnError, match="keeps its alpha in adapter_config.json, and that is missing"):
+        Checkpoint.open(shared_checkpoint, loras=[tmp_path / "adapter_model.safetensors"])
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 8}')
+    with pytest.raises(TrtAttnError, match="may or may not be its own"):
+        Checkpoint.open(shared_checkpoint, loras=[tmp_path / "style.safetensors"])
+
+
+def test_a_lora_that_is_overwritten_during_the_export_is_refused(shared_checkpoint, tmp_path):
+    save_file(lora_for({TO_Q: (256, 256)}, ""), file := tmp_path / "lora.safetensors")
+    (adapter,) = Checkpoint.open(shared_checkpoint, loras=[file]).adapters
+    save_file(lora_for({TO_Q: (256, 256)}, "", rank=5), file)
+    with pytest.raises(TrtAttnError, match="changed while it was being read"):
+        merged.keep(adapter, 1, tmp_path, 0)
+
+
+def test_an_earlier_releases_bundle_reads_the_original_unless_that_is_newer(shared_bundle, tmp_path):
+    bundle, file = Bundle.open(shared_bundle), tmp_path / "lora.safetensors"
+    record, exported_at = MergedLora(path=str(file), scale=1), (shared_bundle / "manifest.json").stat().st_mtime
+    file.touch()
+    os.utime(file, (exported_at - 5,) * 2)
+    assert merged.file_of(bundle, record) == file
+    os.utime(file, (exported_at + 5,) * 2)
+    with pytest.raises(TrtAttnError, match="newer than the bundle"):
+        merged.file_of(bundle, record)

@@ -1,6 +1,7 @@
 """Every other kind of adapter, against PEFT, diffusers or LyCORIS."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -164,7 +165,46 @@ def test_what_a_sibling_model_lacks_is_left_out_and_listed(file, caplog):
         "diffusion_model.blocks.0.cross_attn.k_img.lora_B.weight",
         "diffusion_model.patch_embedding.diff",
     ]
-    assert "no place for 2 changes in lora.safetensors" in caplog.text
+    assert f"no place for 2 changes in {file}" in caplog.text
+
+
+@pytest.mark.parametrize("naming", ["original", "diffusers"])
+@pytest.mark.parametrize(
+    ("trained_on", "family", "changes"),
+    [("flux1", "flux1", {"guidance_embeds": False}), ("flux1", "chroma", {}), ("chroma", "flux1", {})],
+    ids=["dev on schnell", "dev on chroma", "chroma on dev"],
+)
+def test_a_siblings_lora_on_every_layer_changes_the_layers_that_both_have(file, naming, trained_on, family, changes):
+    sibling, model = base(trained_on), base(family, **changes)
+    layers = linear_layers(original_tensors(sibling) if naming == "original" else sibling.state_dict(), ".")
+    save_file(lora_for(layers, "diffusion_model."), file)
+    model.save_pretrained(file.parent)
+    shared = linear_layers(sibling.state_dict(), ".").keys() & model.state_dict().keys()
+    assert Checkpoint.open(file.parent, loras=[file]).updates.keys() == shared
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "fused"),
+    [
+        ("flux1", {}, ["to_qkv", "to_added_qkv"]),
+        ("wan", {"image_dim": 16, "added_kv_proj_dim": 256}, ["to_qkv", "to_kv", "to_added_kv"]),
+    ],
+)
+def test_a_lora_on_fused_projections_is_split(file, family, changes, fused):
+    """PEFT also wraps the separate layers that fusing leaves behind, and they stay untrained."""
+    (model := base(family, **changes)).fuse_qkv_projections()
+    config = LoraConfig(r=4, lora_alpha=6, target_modules=[*fused, "to_k"], alpha_pattern={fused[1]: 2})
+    adapted = get_peft_model(model, config)
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name and ".to_k." not in name:
+            weight.detach().normal_(std=1 / 16)
+    adapted.save_pretrained(file.parent)
+    weights, expected = adapted.merge_and_unload().state_dict(), base(family, **changes).state_dict()
+    for name, weight in weights.items():
+        if match := re.fullmatch(r"(.*)\.to_(added_)?(q?kv)\.weight", name):
+            for letter, rows in zip(match[3], weight.chunk(len(match[3])), strict=True):
+                expected[f"{match[1]}.{f'add_{letter}_proj' if match[2] else f'to_{letter}'}.weight"] = rows
+    assert_merges_to(expected, base(family, **changes), [(file.with_name("adapter_model.safetensors"), 1)], file.parent)
 
 
 def test_one_update_under_two_namings_counts_once(file):

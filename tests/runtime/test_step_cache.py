@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import trt_attn
 from tests.exporter.models import CASES, seeded
-from tests.runtime.pipelines import feed_for, pipeline
+from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from tests.runtime.test_load import paint
 from trt_attn import TrtAttnError
@@ -218,6 +218,38 @@ def test_an_image_that_starts_late_takes_nothing_from_a_stopped_one(model, calls
     assert [skipped for _, skipped in run(model, [*calls[:2], later])] == [False, True, changed is None]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("stop_after", "error"),
+    [(3, KeyboardInterrupt), (4, RuntimeError)],
+    ids=["between the branches", "between steps"],
+)
+def test_image_to_image_takes_nothing_from_a_stopped_image_of_the_same_prompt(
+    model, calls, monkeypatch, mode, stop_after, error
+):
+    """Its calls could be the stopped image's next ones: same prompt, lower timesteps, and nearly the same latents."""
+    monkeypatch.setattr(model.step_cache, "threshold", float("inf"))
+    pipe, cache = bare_pipeline("FluxPipeline", transformer=model), model.step_cache
+    text, pooled, latents = (calls[0][x][:1] for x in ("encoder_hidden_states", "pooled_projections", "hidden_states"))
+    options = {"prompt_embeds": text, "pooled_prompt_embeds": pooled, "true_cfg_scale": 2, "output_type": "latent"}
+    options |= {"negative_prompt_embeds": -text, "negative_pooled_prompt_embeds": -pooled, "height": 64, "width": 64}
+
+    def draw(sigmas):
+        with mode():
+            return pipe(latents=8 * latents, sigmas=sigmas, **options).images
+
+    def stop(*_):
+        if cache.calls - start == stop_after:
+            raise error
+
+    expected, start = draw([0.5, 0.4, 0.3]), cache.calls
+    with model.register_forward_pre_hook(stop), pytest.raises(error):
+        draw([0.9, 0.8, 0.7, 0.6])
+    skipped = cache.skipped
+    assert torch.equal(draw([0.5, 0.4, 0.3]), expected)
+    assert cache.skipped - skipped == 4
+
+
 def test_the_cache_can_be_enabled_from_another_directory(shared_bundle, monkeypatch, tmp_path):
     monkeypatch.chdir(shared_bundle.parent)
     model = trt_attn.load(shared_bundle.name, backend="ort-cpu")
@@ -298,10 +330,18 @@ def test_a_bad_config_is_refused(model, monkeypatch, config, message):
         ("apply_sea_cache", diffusers.hooks.SeaCacheConfig()),
         ("apply_taylorseer_cache", diffusers.TaylorSeerCacheConfig()),
         ("apply_text_kv_cache", diffusers.hooks.TextKVCacheConfig()),
-        ("apply_layer_skip", diffusers.LayerSkipConfig([0])),
+        ("apply_taylorseer_cache", diffusers.TaylorSeerCacheConfig(cache_identifiers=[r"single.*\.1\.proj_mlp"])),
+        ("apply_layer_skip", diffusers.LayerSkipConfig([1])),
     ],
 )
 def test_diffusers_free_functions_are_refused_and_change_nothing(model, function, config):
-    with pytest.raises(TrtAttnError, match=f"no PyTorch blocks for {function}"):
+    with pytest.raises(TrtAttnError, match="A bundle has no PyTorch blocks"):
         getattr(diffusers.hooks, function)(model, config)
-    assert not {"forward", "_diffusers_hook"} & vars(model).keys()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_group_offloading_leaves_it_working(shared_bundle, calls):
+    model = trt_attn.load(shared_bundle, backend="ort-cpu")
+    expected = model(**calls[0]).sample
+    diffusers.hooks.apply_group_offloading(model, "cpu", num_blocks_per_group=1)
+    assert torch.equal(model(**calls[0]).sample, expected)

@@ -71,6 +71,8 @@ def test_each_naming_reaches_clip_and_t5_swapped_or_merged(pipe, encoders, namin
     assert_changed_by(pipe, encoders, 1)
     pipe.unload_lora_weights()
     text_encoder.merge(pipe, [(LoraFile.of_state_dict(tensors), 0.7)])
+    with pytest.raises(TrtAttnError, match="merged into it already"):
+        text_encoder.merge(pipe, [(LoraFile.of_state_dict(tensors), 0.7)])
     assert_changed_by(pipe, encoders, 0.7)
 
 

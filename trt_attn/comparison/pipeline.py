@@ -40,10 +40,11 @@ def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
     """On the CPU, with no transformer."""
     kind = _pipeline_class(files.class_name)
     try:
-        with _no_progress_bars():
-            pipe = pipelines.load_pipeline(kind, files.folder, None, dtype, files.variant)
+        with _no_progress_bars(), files.readable() as folder:
+            pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant)
     except Exception as error:  # Those of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
+    pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -56,8 +57,10 @@ class PromptRunner:
         self.pipe, self.settings = pipe, settings
         traits, size = family.pipelines[type(pipe).__name__], parse_size(settings.size)
         video = {"num_frames": settings.frames} if settings.frames else {}
+        guidance = traits.default_guidance(pipe, family.config)
         self.calls = [
-            traits.arguments(pipe, each, size, settings.steps, settings.text_tokens) | video for each in prompts
+            traits.arguments(pipe, prompt, size, settings.steps, settings.text_tokens, guidance) | video
+            for prompt in prompts
         ]
 
     def encode_prompts(self, empty_transformer: nn.Module, inputs: Mapping[str, TensorSpec]) -> None:

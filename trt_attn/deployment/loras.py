@@ -71,11 +71,8 @@ class Loras:
         for name in kept:
             if repository and name not in added:
                 loras._keep(name, repository)
-        for name, source in added.items():
-            file = LoraFile.open(locate(source))
-            loras.served[name] = Adapter.of_transformer(file, TransformerTarget(bundle.manifest.family()))
-            if file.text_encoder_keys:
-                loras.encoder_keys[name] = file.text_encoder_part()
+        if added:
+            loras._add(added, TransformerTarget(bundle.manifest.family()))
         for index, record in enumerate(bundle.manifest.source.loras):
             if record.text_encoder_keys:
                 loras.always_on[name := f"merged+{index}"] = record.scale
@@ -92,6 +89,13 @@ class Loras:
     def text_encoder(self) -> list[str]:
         """The names of those that `text_to_image` loads."""
         return list(self.encoder_keys) if self.has_pipeline else []
+
+    def _add(self, sources: Mapping[str, str], target: TransformerTarget) -> None:
+        for name, source in sources.items():
+            file = LoraFile.open(locate(source))
+            self.served[name] = Adapter.of_transformer(file, target)
+            if file.text_encoder_keys:
+                self.encoder_keys[name] = file.text_encoder_part()
 
     def _keep(self, name: str, repository: Path) -> None:
         version = served_version(repository)

@@ -13,7 +13,7 @@ import torch
 from trt_attn.errors import InputError
 from trt_attn.formats.tensor_files import parse_json, read_header, read_json
 from trt_attn.lora import keys
-from trt_attn.lora.settings import Settings, header_entries
+from trt_attn.lora.settings import FOR_STRENGTH, Settings, header_entries
 from trt_attn.lora.source import InMemory, Source
 
 log = logging.getLogger(__name__)
@@ -77,9 +77,12 @@ class LoraFile:
         return replace(self, tensors={key: self.tensors[key] for key in self.text_encoder_keys})
 
     def save(self, path: Path) -> None:
-        """Write one file that `open` reads with the same tensors and settings."""
+        """Write one file that `open` reads alike. Other settings are left out, since they may hold private paths."""
+        for model in {key.rpartition(".")[0] for key in self.stated}:
+            self.settings(model)  # It refuses those that cannot be honoured.
+        stated = {key: value for key, value in self.stated.items() if key.rpartition(".")[2] in FOR_STRENGTH}
         tensors = {key: source.read().clone() for key, source in self.tensors.items()}
-        safetensors.torch.save_file(tensors, path, {_DIFFUSERS_METADATA: json.dumps(dict(self.stated))})
+        safetensors.torch.save_file(tensors, path, {_DIFFUSERS_METADATA: json.dumps(stated)})
 
     def check_unchanged(self) -> None:
         """Call this after the last use of its tensors. Raises InputError if a file was overwritten since `open`."""

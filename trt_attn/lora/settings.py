@@ -11,6 +11,8 @@ from typing import Any
 from trt_attn.errors import InputError
 from trt_attn.lora.source import Source
 
+FOR_STRENGTH = ("peft_type", "r", "rank_pattern", "lora_alpha", "alpha", "alpha_pattern", "use_rslora")
+
 _KINDS = ("LORA", "LOKR", "LOHA")
 _SAME_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 # PEFT's variants are all switched on by a `use_*` or a `*_config`, except for these.

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -26,6 +27,8 @@ NAMES = ("text_encoder", "text_encoder_2")  # of a pipeline's components
 
 _UNUSED = re.compile(r"(^|_)(text_projection|lm_head|logit_scale)$")  # No pipeline reads these layers' results.
 _OF_CLIP = re.compile(r"(^|_)text_model_|^(encoder_layers_|embeddings_|final_layer_norm$)")
+
+_merged_into: WeakSet[nn.Module] = WeakSet()  # A second merge would double the change.
 
 
 class TextEncoders:
@@ -112,7 +115,10 @@ def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
         for encoder, adapter in encoders.adapters(lora, scale).items():
             for name, own in adapter.updates.items():
                 updates[encoder][name] += [update for update in own if not update.is_zero()]
+    if repeated := [name for name in updates if encoders.models[name] in _merged_into]:
+        raise InputError(f"This pipeline's {repeated[0]} has had LoRAs merged into it already. Load it again first.")
     for encoder, tensors in updates.items():
+        _merged_into.add(encoders.models[encoder])
         for name, own in tensors.items():
             if own:
                 _merge_into(encoders.models[encoder].get_parameter(name), own)
@@ -162,62 +168,3 @@ def _on_meta(folder: Path) -> nn.Module:
     except (OSError, ValueError, AttributeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"transformers cannot read {folder} ({cause}). Download it again.") from error
-
-
-# OLD
-import json
-from dataclasses import dataclass
-
-import safetensors.torch
-from torch import Tensor
-
-_PIPELINES, _ENCODER = ("FluxPipeline", "FluxKontextPipeline", "FluxFillPipeline"), "text_encoder"
-_FOR_CLIP = ("text_encoder.", "lora_te1_", "lora_te_")
-
-
-@dataclass(frozen=True)
-class TextEncoderLora:
-    path: Path
-    tensors: dict[str, Tensor]
-    metadata: dict[str, str] | None
-    others: list[str]  # keys for a text encoder that diffusers cannot apply
-
-    @classmethod
-    def read(cls, path: Path, pipeline: str | None) -> Self:
-        """For the pipeline class of that name."""
-        with safetensors.safe_open(path, "pt") as file:
-            own = list(filter(keys.is_for_text_encoder, file.keys()))
-            taken = [key for key in own if pipeline in _PIPELINES and key.startswith(_FOR_CLIP) and _is_plain(key)]
-            return cls(path, {key: file.get_tensor(key) for key in taken}, file.metadata(), sorted({*own} - {*taken}))
-
-    def save(self, path: Path) -> None:
-        safetensors.torch.save_file(self.tensors, path, self.metadata)
-
-    def load_into(self, pipe: Any, name: str) -> None:
-        """As the adapter `name`. Raises InputError if it does not fit that text encoder."""
-        try:
-            settings = json.loads((self.metadata or {}).get("lora_adapter_metadata", "null"))
-            tensors, alphas = pipe.lora_state_dict(dict(self.tensors), return_alphas=True)
-            with warnings.catch_warnings(action="ignore"):  # PEFT remarks on every adapter after the first.
-                pipe.load_lora_into_text_encoder(
-                    tensors, alphas, pipe.text_encoder, adapter_name=name, metadata=settings
-                )
-            pipe.text_encoder.peft_config[name]
-        except Exception as error:  # Those of diffusers and PEFT share no base class.
-            cause = " ".join(str(error).split())[:200]
-            raise InputError(
-                f"diffusers cannot load {self.path} into the text encoder ({cause}). Remove those keys."
-            ) from error
-
-
-def _is_plain(key: str) -> bool:
-    return key.endswith(".alpha") or (key.endswith(".weight") and ".lora" in key)
-
-
-def activate(pipe: Any, scales: Mapping[str, float]) -> None:
-    """Switch on those adapters that the text encoder has, and the others off."""
-    from diffusers.utils.peft_utils import set_weights_and_activate_adapters
-
-    if loaded := getattr(getattr(pipe, _ENCODER, None), "peft_config", None):
-        names = [name for name in scales if name in loaded]
-        set_weights_and_activate_adapters(pipe.text_encoder, names, [scales[name] for name in names])

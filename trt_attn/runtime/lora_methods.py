@@ -5,6 +5,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from trt_attn.backends.step import Step
@@ -113,7 +114,7 @@ class LoraMethods:
     def merge_into_text_encoders(self, pipe: Any) -> None:
         """Change the weights of the pipeline's text encoders by the keys for them in the bundle's merged LoRAs.
 
-        Call it once, before loading other LoRAs. Raises TrtAttnError if the keys do not fit those encoders.
+        Raises TrtAttnError if the keys do not fit those encoders, or if those have had keys merged already.
         """
         assert self._step.source is not None
         with (bundle := self._step.source.bundle).unchanged():
@@ -125,12 +126,16 @@ class LoraMethods:
     def _loaded(self) -> Mapping[str, Factors]:
         return self._modules["adapters"].loaded if "adapters" in self._modules else {}
 
+    @cached_property
+    def _lora_target(self) -> TransformerTarget:
+        return TransformerTarget(self._family)
+
     def _read_factors(self, lora: LoraFile) -> Factors | None:
         """The transformer's share, or None if `lora` has keys only for text encoders."""
         if lora.tensors and len(lora.text_encoder_keys) == len(lora.tensors):
             return None
         layers = self._adapters("load_lora_weights").inputs.layers
-        return Factors.of(Adapter.of_transformer(lora, TransformerTarget(self._family)), layers)
+        return Factors.of(Adapter.of_transformer(lora, self._lora_target), layers)
 
     def _load_factors(self, name: str, factors: Factors | None, hotswap: bool) -> None:
         self._adapters("load_lora_weights").load(name, factors or Factors({}, {}), hotswap)

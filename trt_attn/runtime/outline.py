@@ -17,18 +17,18 @@ ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.
 class RefusingRegistry(HookRegistry):
     """Takes group offloading's hooks, since there are no weights for them to move."""
 
+    def __init__(self, module: nn.Module, is_called: bool) -> None:
+        """A module that is called also takes the user's own hooks."""
+        super().__init__(module)
+        self._is_called = is_called
+
     def register_hook(self, hook: ModelHook, name: str) -> None:
         package, _, feature = type(hook).__module__.rpartition(".")
         is_users_own = package != "diffusers.hooks"
-        if not (feature == "group_offloading" or (is_users_own and self._is_run)):
+        if not (feature == "group_offloading" or (is_users_own and self._is_called)):
             advice = ENABLE_CACHE if "cache" in feature or "broadcast" in feature else USE_PYTORCH
             raise InputError(f"A bundle has no PyTorch blocks for {type(hook).__name__} to change. {advice}")
         super().register_hook(hook, name)
-
-    @property
-    def _is_run(self) -> bool:
-        """Of all these modules, only the transformer itself is ever called."""
-        return hasattr(self._module_ref, "anchor")
 
 
 def block_lists(family: Family) -> dict[str, nn.Module]:
@@ -38,5 +38,5 @@ def block_lists(family: Family) -> dict[str, nn.Module]:
     for blocks in lists.values():
         for module in blocks.modules():
             module._parameters, module._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)
-            module._diffusers_hook = RefusingRegistry(module)
+            module._diffusers_hook = RefusingRegistry(module, is_called=False)
     return lists

@@ -74,7 +74,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         config = default_config(family.class_name) | family.config
         self.register_to_config(**{key: value for key, value in config.items() if key != "self"})
         self._place(dtype, step.backend, step.device)
-        self._diffusers_hook = outline.RefusingRegistry(self)
+        self._diffusers_hook = outline.RefusingRegistry(self, is_called=True)
         self._modules |= outline.block_lists(self._family)
         lora_pipelines.take_over()
 
