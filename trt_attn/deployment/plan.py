@@ -12,6 +12,7 @@ from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import OUTPUT, unenforced_guard
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.backend import engine_limits
+from trt_attn.deployment.gpu_memory import with_gpu_needs
 from trt_attn.deployment.interface import Interface
 from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import Loras
@@ -145,6 +146,7 @@ def make_plan(
         transformer_only=chosen.transformer_only,
         padded_text=padded,
     )
+    deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files)
     return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras)
 
 

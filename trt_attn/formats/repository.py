@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from trt_attn import staging
 from trt_attn.errors import InputError
 from trt_attn.formats import model_config
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.models.base import TEXT_TOKENS
@@ -93,6 +94,7 @@ class Deployment(Document):
     transformer_only: bool | None = None  # Earlier releases did not record it.
     # The shortest and the longest text that `text_to_image` sends. `transformer` takes those beside its `ranges`.
     padded_text: tuple[PositiveInt, PositiveInt] | None = None
+    gpu_needs: GpuNeeds | None = None  # Earlier releases did not record it.
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

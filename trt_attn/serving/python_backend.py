@@ -21,6 +21,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE, Deployment
+from trt_attn.serving import gpu_memory
 from trt_attn.serving.metrics import ModelMetrics
 from trt_attn.serving.process import LOG_PREFIX
 
@@ -66,6 +67,8 @@ class Model:
         self.device = torch.device("cuda", int(arguments["model_instance_device_id"])) if on_gpu else None
         if self.device:
             torch.cuda.set_device(self.device)
+        self.place = self.device or torch.device(*("cuda", 0) if torch.cuda.is_available() else ("cpu",))
+        self.gpu_plan = gpu_memory.plan_on(self.place, self.deployment)
         self.config = json.loads(arguments["model_config"])
         self._metrics = ModelMetrics(arguments["model_name"], arguments["model_version"])
         self._warm_ups = len(self.config.get("model_warmup", ()))  # Triton sends them first. They are not counted.
@@ -97,8 +100,8 @@ class Model:
         """The bundle in that version of `transformer`."""
         from trt_attn.backends.choice import open_step  # It loads ONNX Runtime, which text_to_image seldom needs.
 
-        bundle = Bundle.open(version / BUNDLE)
-        return open_step(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph)
+        bundle, budget = Bundle.open(version / BUNDLE), self.gpu_plan.weight_budget
+        return open_step(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph, budget)
 
     @property
     def runtime_device(self) -> torch.device | None:

@@ -17,6 +17,7 @@ from trt_attn.formats import model_config, repository
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment
 from trt_attn.serving import network, protocol
+from trt_attn.serving.gpu_memory import GpuBudget
 from trt_attn.serving.mirror import Mirror
 from trt_attn.serving.process import Process
 
@@ -65,10 +66,18 @@ Prepare = Callable[[Release], Callable[[], None]]
 
 
 class Rollout:
-    def __init__(self, release: Release, mirror: Mirror, process: Process, address: str, prepare: Prepare) -> None:
+    def __init__(
+        self,
+        release: Release,
+        mirror: Mirror,
+        process: Process,
+        address: str,
+        prepare: Prepare,
+        budget: GpuBudget | None = None,
+    ) -> None:
         """Triton serves `release` now, and its HTTP port is at `address`."""
         self._release, self._mirror, self._process = release, mirror, process
-        self._address, self._prepare = address, prepare
+        self._address, self._prepare, self._budget = address, prepare, budget or GpuBudget(None)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="trt-attn rollout", daemon=True)
         self._thread.start()
@@ -106,6 +115,7 @@ class Rollout:
         if (new.version, new.sources, new.configs) == (old.version, old.sources, old.configs):
             return
         log.info("Loading version %d.", new.version)
+        self._budget.check_swap(*(Deployment.read(release.path(TRANSFORMER)) for release in (old, new)))
         switch_api = self._prepare(new)
         try:
             # Other settings would make Triton load the old weights again. Images then wait for the new ones instead.

@@ -26,6 +26,7 @@ from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, De
 from trt_attn.models import family_for
 from trt_attn.models.pipelines import load_pipeline
 from trt_attn.ops import dtypes
+from trt_attn.runtime.placement import place_pipeline
 from trt_attn.runtime.transformer import Transformer
 from trt_attn.serving import failures, protocol, python_backend
 from trt_attn.serving.image_generator import ImageGenerator
@@ -89,7 +90,7 @@ class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
         deployment, settings = self.deployment, protocol.pipeline_of(self.folder)
-        device = self.device or torch.device(*("cuda", 0) if torch.cuda.is_available() else ("cpu",))
+        device = self.place
         torch.backends.cudnn.allow_tf32 = False  # It is on by default, and TF32 is not fp32.
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
@@ -106,7 +107,8 @@ class TritonPythonModel(python_backend.Model):
         kind, dtype = getattr(diffusers, settings.class_name), dtypes.TORCH[deployment.dtype]
         pipe = load_pipeline(kind, self.folder / PIPELINE, transformer, dtype, settings.variant)
         self.encoder_loras = EncoderLoras(pipe, self.folder, settings.loras)
-        self.pipe = pipe.to(device)
+        place_pipeline(pipe, device, self.gpu_plan.text_encoders_on_host)
+        self.pipe = pipe
         self.generator = ImageGenerator.of_deployment(self.pipe, deployment, settings.max_steps)
         self.generator.warm_up(on_gpu=device.type == "cuda")
         for library in (diffusers, transformers):  # Their messages may quote a prompt, as when CLIP truncates it.
