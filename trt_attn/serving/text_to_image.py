@@ -28,7 +28,7 @@ from trt_attn.models.pipelines import load_pipeline
 from trt_attn.ops import dtypes
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.runtime.transformer import Transformer
-from trt_attn.serving import failures, protocol, python_backend
+from trt_attn.serving import failures, protocol, python_backend, spool
 from trt_attn.serving.image_generator import ImageGenerator
 from trt_attn.serving.loras import DeployedLoras, EncoderLoras, parse_choice
 from trt_attn.serving.python_backend import Result
@@ -134,6 +134,8 @@ class TritonPythonModel(python_backend.Model):
         fields: dict[str, Any] = {
             name: python_backend.to_bytes(x) if x.dtype == torch.uint8 else x.item() for name, x in inputs.items()
         }
+        if spooled := spool.read(self.request.parameters()):
+            images, fields["mask"] = spooled
         while True:
             self._begin()
             arguments, seed = self.generator.arguments_for(**fields, images=images)
