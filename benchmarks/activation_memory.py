@@ -1,21 +1,26 @@
-"""The memory that an engine's activations need, at a published model's width, as TensorRT-RTX's builder reports it.
+"""The memory that an engine's activations need, at a published model's width, as TensorRT-RTX's builder reports it
+and as the memory plan estimates it.
 
 Usage, from the repository's root: python -m benchmarks.activation_memory MODEL... [--size S] [--batch B]
 
-It needs no GPU and no checkpoint: blocks reuse their memory, so it builds two of them, with weights of zeros.
+It needs no GPU and no checkpoint: blocks reuse their memory, so it builds two or three, with weights of zeros.
 """
 
 import argparse
 import logging
 import re
+from contextlib import ExitStack
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import tensorrt_rtx
 
+from trt_attn.backends.gpu_needs import activation_bytes_per_token
+from trt_attn.backends.gpu_plan import tokens_in
 from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
-from trt_attn.backends.tensorrt import builder
+from trt_attn.backends.tensorrt import builder, logger
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.exporter.assembly import assemble
@@ -25,11 +30,11 @@ from trt_attn.formats.bundle import WEIGHTS
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.models.base import Ranges
 
-_SINGLES, _WAN = {"num_layers": 0, "num_single_layers": 2}, {"_class_name": "WanTransformer3DModel", "num_layers": 2}
+_BOTH, _WAN = {"num_layers": 1, "num_single_layers": 2}, {"_class_name": "WanTransformer3DModel", "num_layers": 2}
 MODELS = {
-    "flux1": {"_class_name": "FluxTransformer2DModel", **_SINGLES},
-    "flux2-dev": {"_class_name": "Flux2Transformer2DModel", **_SINGLES},
-    "chroma": {"_class_name": "ChromaTransformer2DModel", **_SINGLES},
+    "flux1": {"_class_name": "FluxTransformer2DModel", **_BOTH},
+    "flux2-dev": {"_class_name": "Flux2Transformer2DModel", **_BOTH},
+    "chroma": {"_class_name": "ChromaTransformer2DModel", **_BOTH},
     "qwen": {"_class_name": "QwenImageTransformer2DModel", "num_layers": 2},
     "wan-14b": _WAN,
     "wan-1.3b": _WAN | {"num_attention_heads": 12, "ffn_dim": 8960},
@@ -37,28 +42,31 @@ MODELS = {
 }
 
 
-def measure(model: str, asked: dict[str, str]) -> tuple[Ranges, int]:
-    """The ranges, which are the family's unless `asked`, and the bytes."""
-    family, toolchain = exporter_for(MODELS[model]), Toolchain(tensorrt_rtx, None)
+def measure(config: dict[str, Any], asked: dict[str, str]) -> tuple[Ranges, int, int]:
+    """The ranges, which are the family's unless `asked`, the builder's bytes, and the plan's."""
+    family, toolchain = exporter_for(config), Toolchain(tensorrt_rtx, None)
     size, batch, text_tokens, frames = ranges = family.default_ranges._replace(**asked)
     assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
-    bounds = dimension_bounds(family.patch, size, batch, text_tokens) | video_bounds(family.patch, size, frames)
+    bounds = dimension_bounds(family.patch, size, batch, text_tokens)
+    bounds |= video_bounds(family.patch, size, frames) if family.makes_video else {}
     profile = profile_for({name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()}, bounds)
+    tokens = tokens_in({name: high for name, (_, _, high) in bounds.items()})
+    estimate = tokens * activation_bytes_per_token(assembly.model.graph, assembly.stages)
     Arrangement("stock", None).prepare(assembly.model, toolchain.gpu)
-    builder.log.handlers = [log := BufferingHandler(10**6)]
-    builder.log.setLevel(logging.DEBUG)
-    with TemporaryDirectory() as folder:
+    messages, level = BufferingHandler(10**6), logger.log.level
+    with TemporaryDirectory() as folder, ExitStack() as restore:
+        logger.log.addHandler(messages)
+        logger.log.setLevel(logging.DEBUG)
+        restore.callback(logger.log.removeHandler, messages)
+        restore.callback(logger.log.setLevel, level)
         with Path(folder, WEIGHTS).open("wb") as file:
             file.truncate(assembly.weights_bytes)
         builder.build_engine(assembly.model, Path(folder), toolchain, profile)
-    said = " ".join(record.getMessage() for record in log.buffer)
+    said = " ".join(record.getMessage() for record in messages.buffer)
     needed = int(re.findall(r"Total Activation Memory: (\d+)", said)[-1])
-    tokens = bounds["batch"][-1] * bounds["image_tokens"][-1]
-    if "latent_frames" in assembly.inputs["hidden_states"].shape:
-        tokens *= bounds["latent_frames"][-1]
     if needed < 2 * tokens * family.model().proj_out.in_features:  # seen with 340,000 tokens or more
         raise SystemExit(f"The builder reports {needed:,} bytes, less than one hidden state. Use smaller ranges.")
-    return ranges, needed
+    return ranges, needed, estimate
 
 
 def main() -> None:
@@ -68,8 +76,8 @@ def main() -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS)
     asked = vars(parser.parse_args())
     for model in asked.pop("models"):
-        ranges, needed = measure(model, asked)
-        print(f"{model}: {needed / 1e9:.1f} GB for {ranges}", flush=True)
+        ranges, needed, estimate = measure(MODELS[model], asked)
+        print(f"{model}: {needed / 1e9:.2f} GB, planned as {estimate / 1e9:.2f} GB, for {ranges}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The whole path on full TensorRT."""
 
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from tests.cases import CASES, assert_correct, case_id
 from trt_attn.backends.tensorrt.arrangement import LAUNCHERS, Arrangement
 from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt
+from trt_attn.formats import engines
 from trt_attn.ops.nodes import single_node_model
 
 pytestmark = pytest.mark.gpu
@@ -23,11 +25,20 @@ pytestmark = pytest.mark.gpu
 def test_engine_matches_diffusers(request, options):
     pytest.importorskip("tensorrt")
     bundle = request.getfixturevalue("bundle")
-    trt_attn.build(bundle, size="256..512", batch="1..2", **options)
+    assert engines.read_record(trt_attn.build(bundle, size="256..512", batch="1..2", **options)).run
     for size in ("256", "512x384"):
         report = trt_attn.compare(bundle, backend="tensorrt", size=size)
         assert report.passed, report
         assert report.layers[-1].kind == "model"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_demos_trained_model_on_its_tuned_path(request, tmp_path, streams):
+    pytest.importorskip("tensorrt")
+    bundle = shutil.copytree(request.getfixturevalue("trained_bundle"), tmp_path / "bundle")
+    options = {"attention": "plugin", "launcher": "library", "weight_streaming": streams}
+    assert engines.read_record(trt_attn.build(bundle, size="64..512", batch="1..2", **options)).run
+    assert trt_attn.compare(bundle, backend="tensorrt", prompt="a red circle", size=64, steps=8, min_psnr=40).passed
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

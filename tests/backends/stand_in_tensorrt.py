@@ -34,6 +34,9 @@ class World:
         self.trt, self.queue, self.folder, self.run_fused = trt, queue, folder, run_fused
         self.built, self.engine, self.context = [], None, None  # the graphs, and the last of each of those
         self.builds = lambda model: True
+        self.builders, self.timing_caches = 0, []  # how many were made, and the content given to each build
+        self.fault = lambda model, feed, calls: None  # gives a graph that an engine runs in its own graph's place
+        self.streamable_bytes, self.activation_bytes = 40 * 10**9, None
         self.described = None  # gives the inspector's entry for a MatMul
 
     def members(self):
@@ -81,10 +84,10 @@ class IOptimizationProfile(dict):
 
 
 class IBuilderConfig:
-    __slots__ = ("_flags", "_profile", "plugins_to_serialize", "profiling_verbosity", "progress_monitor")
+    __slots__ = ("_flags", "_profile", "_world", "plugins_to_serialize", "profiling_verbosity", "progress_monitor")
 
-    def __init__(self):
-        self._flags, self.plugins_to_serialize = set(), []
+    def __init__(self, world):
+        self._world, self._flags, self.plugins_to_serialize = world, set(), []
 
     def set_flag(self, flag):
         self._flags.add(flag)
@@ -99,21 +102,26 @@ class IBuilderConfig:
         self._profile = dict(profile)
 
     def create_timing_cache(self, serialised):
-        return SimpleNamespace(serialize=lambda: serialised + b"+")
+        """Each build adds a plus sign, and anything else is damage."""
+        return (
+            None if serialised.strip(b"+") else SimpleNamespace(given=serialised, serialize=lambda: serialised + b"+")
+        )
 
     def set_timing_cache(self, cache, ignore_mismatch):
-        pass
+        self._world.timing_caches.append(cache.given)
+        return True
 
 
 class Builder:
     def __init__(self, world, logger):
         self._world, self._logger = world, logger
+        world.builders += 1
 
     def create_network(self, flags):
         return INetworkDefinition()
 
     def create_builder_config(self):
-        return IBuilderConfig()
+        return IBuilderConfig(self._world)
 
     def create_optimization_profile(self):
         return IOptimizationProfile()
@@ -155,7 +163,7 @@ class ICudaEngine:
     def __init__(self, world, logger, profile, model, folder):
         self._world, self._logger, self._profile, self._model, self._folder = world, logger, profile, model, folder
         self._values = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
-        self.num_io_tensors = len(self._values)
+        self.num_io_tensors, self._calls = len(self._values), []
 
     def get_tensor_name(self, index):
         return list(self._values)[index]
@@ -167,8 +175,14 @@ class ICudaEngine:
         modes = self._world.trt.TensorIOMode
         return modes.INPUT if self._values[name].is_graph_input() else modes.OUTPUT
 
-    def get_weight_streaming_automatic_budget(self):
-        return 123
+    streamable_weights_size = property(lambda self: self._world.streamable_bytes)
+
+    @property
+    def device_memory_size_v2(self):
+        return self._activation_bytes(largest for _, _, largest in self._profile.values())
+
+    def _activation_bytes(self, shapes):
+        return sum(map(math.prod, shapes)) if self._world.activation_bytes is None else self._world.activation_bytes
 
     def create_engine_inspector(self):
         layers = [self._world.described(node) for node in self._model.graph if node.op_type == "MatMul"]
@@ -180,11 +194,17 @@ class ICudaEngine:
 
     @cached_property
     def _session(self):
-        model = self._model.clone()  # ONNX Runtime lacks the op that exists only in engines.
+        return self._session_of(self._model)
+
+    def _session_of(self, model):
+        model = model.clone()  # ONNX Runtime lacks the op that exists only in engines.
         lower(model, "onnx", [node for node in fused_nodes(model.graph) if node.op_type not in OPS])
         return session.create_session(model, self._folder)
 
     def _infer(self, feed, stream):
+        self._calls.append({name: tuple(x.shape) for name, x in feed.items()})
+        if faulty := self._world.fault(self._model, feed, self._calls):
+            return session.run(self._session_of(faulty), feed)
         if (run_fused := self._world.run_fused) is None:
             return session.run(self._session, feed)
         return run_graph(self._model, self._folder, feed, lambda node, inputs: run_fused(node, inputs, stream))
@@ -192,7 +212,7 @@ class ICudaEngine:
 
 class IExecutionContext:
     def __init__(self, engine):
-        self._engine, self._shapes, self._addresses, self._memory = engine, {}, {}, 0
+        self._engine, self._shapes, self._addresses, self._memory = engine, {}, {}, -1
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
@@ -215,10 +235,10 @@ class IExecutionContext:
         return True
 
     def update_device_memory_size_for_shapes(self):
-        return sum(map(math.prod, self._shapes.values()))
+        return self._engine._activation_bytes(self._shapes.values())
 
     def set_device_memory(self, address, size):
-        self._memory = size
+        self._memory = size if address else -1
 
     def execute_async_v3(self, stream_handle):
         engine, shapes, addresses = self._engine, dict(self._shapes), dict(self._addresses)

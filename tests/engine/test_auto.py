@@ -18,6 +18,7 @@ from trt_attn import TrtAttnError
 from trt_attn.backends import devices
 from trt_attn.backends.base import Unavailable
 from trt_attn.engine import auto_attention, library_proof
+from trt_attn.engine.gate import Gate
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
@@ -41,6 +42,7 @@ def record_of(folder, path):
 def cuda(monkeypatch):
     cuda = Cuda(monkeypatch)
     cuda.computes = lambda model: False
+    monkeypatch.setattr(Gate, "_device", lambda self: None)  # test_check.py runs engines that compute.
     return cuda
 
 

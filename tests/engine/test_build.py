@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import onnx_ir as ir
 import pytest
+import torch
 
 import trt_attn
 from tests.cases import attention
@@ -35,6 +36,8 @@ def builds(monkeypatch):
 def with_full_tensorrt(monkeypatch, gpu="A", version="11.4"):
     chain = toolchain.Toolchain(SimpleNamespace(__version__=version), device.Gpu(0, gpu, "sm_80", (13, 9)))
     monkeypatch.setattr(selfcheck, "failure", lambda *_: None)
+    monkeypatch.setattr(memory, "on_gpu", lambda index: memory.GpuMemory(80 * 10**9, 80 * 10**9))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # These engines are only bytes.
     monkeypatch.setattr(engine, "best_toolchain", lambda: chain)
     monkeypatch.setattr(engine, "full_tensorrt", lambda *_: chain)
 

@@ -38,7 +38,7 @@ def copy(quantized, tmp_path, monkeypatch, caplog):
 )
 def test_each_format_is_proved_on_its_gpu(copy, caplog, case, options, proof):
     path = trt_attn.build(copy(case), **options, **RANGES)
-    assert f"Its quantised GEMMs run as exported: {proof}." in caplog.text
+    assert f"Quantised GEMMs shown to run as exported: {proof}." in caplog.text
     assert engines.read_record(path).config.archs == [options["arch"]]
 
 
@@ -72,9 +72,33 @@ def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):
     assert not list(folder.glob("*.engine"))
 
 
-def test_a_log_that_lists_no_kernels_proves_nothing(quantized):
-    with pytest.raises(TrtAttnError, match="has no GEMM; 8 of 8"):
-        gemm_types.prove(quantized("int8").manifest.linears(), gemm_types.logged_kernels(["Layers:"]), "TensorRT")
+def test_a_log_that_lists_no_kernels_proves_nothing_and_costs_no_engine(quantized, caplog):
+    bundle = quantized("int8")
+    kernels = gemm_types.logged_kernels(["Layers:"])
+    gemm_types.prove(bundle.manifest.linears(), bundle.load_model().graph, kernels, "TensorRT")
+    assert "does not show the types of 8 of 8 quantised GEMMs" in caplog.text
+    assert "as exported" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kernels", "verdict"),
+    [
+        *(([(kind, "FP8")], "QUANTIZED") for kind in ("kgen", "correlation", "runtime_composite", "some_new_kind")),
+        ([("fused_mlp_cuda_tile", "FP8 BFloat16")], "QUANTIZED"),
+        ([("gemm", "FP8"), ("kgen", "BFloat16")], "QUANTIZED"),  # The second only converts the result.
+        ([("kgen", "FP8"), ("gemm", "BFloat16")], "WIDE"),  # The first widens the operand.
+        ([("kgen", "Half")], "WIDE"),
+        ([("gemm", "FP8"), ("gemm", "Float")], "WIDE"),
+        ([("kgen", "FP8"), ("kgen", "BFloat16")], "UNKNOWN"),
+        ([("fused_mlp_cuda_tile", "BFloat16", "quantizer")], "UNKNOWN"),
+        ([("gemm", "")], "UNKNOWN"),
+        ([], "UNKNOWN"),
+    ],
+    ids=str,
+)
+def test_a_kernel_is_judged_by_its_nodes_and_operands(kernels, verdict):
+    listed = [gemm_types.Kernel(kind, inputs.split(), ["product", *nodes]) for kind, inputs, *nodes in kernels]
+    assert gemm_types.judge("fp8", listed, "quantizer").name == verdict
 
 
 @pytest.mark.parametrize(
@@ -96,6 +120,7 @@ def test_a_gpu_that_lacks_the_format_is_refused_before_building(copy, monkeypatc
 def test_full_tensorrt_is_asked_through_its_inspector(copy, monkeypatch, caplog):
     """On the stand-in, whose inspector says what the test does."""
     folder, world = copy("int8"), pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+    small = {"size": "32..64", "batch": 1, "text_tokens": "1..4"}
 
     def described_as(datatype):
         inputs = [{"Format/Datatype": f"Row major linear {datatype} format"}]
@@ -103,10 +128,10 @@ def test_full_tensorrt_is_asked_through_its_inspector(copy, monkeypatch, caplog)
 
     world.described = described_as("FP16")
     with pytest.raises(TrtAttnError, match="in TensorRT's engine it runs in Row major linear FP16 format; 5 of 5"):
-        trt_attn.build(folder, attention="stock", **RANGES)
+        trt_attn.build(folder, attention="stock", **small)
     world.described = described_as("Int8")
-    trt_attn.build(folder, attention="stock", **RANGES)
-    assert "5 in int8" in caplog.text
+    trt_attn.build(folder, attention="stock", **small)
+    assert "5 in int8" in caplog.text and "the engine matches ort-cpu" in caplog.text
     pretend_gpu(monkeypatch, "sm_86")
     with pytest.raises(TrtAttnError, match="not sm_86"):
         trt_attn.build(copy("fp8"))

@@ -11,7 +11,7 @@ import torch
 from tests.backends.stand_in_tensorrt import World
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.plugins.tensorrt import bindings
-from trt_attn.backends import devices, timing
+from trt_attn.backends import devices, memory, timing
 from trt_attn.backends.profile import bounds_for, profile_for
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
@@ -41,6 +41,7 @@ class Cuda:
         self.seconds = lambda model: 1e-6 * len(model.graph)  # The fewest nodes win, unless a test says otherwise.
         self.current = self.stream(0)
         self.events = []
+        self.free_bytes = self.total_bytes = 80 * 10**9
         event = SimpleNamespace(
             record=lambda stream: self.events.append(f"{stream.cuda_stream} records"),
             synchronize=lambda: self.events.append("the host waits"),
@@ -57,6 +58,7 @@ class Cuda:
             monkeypatch.setattr(torch.cuda, name, member)
         monkeypatch.setattr(devices, "gpu_index", lambda place: 0)
         monkeypatch.setattr(devices, "cuda", lambda index: torch.device("cpu", 0))
+        monkeypatch.setattr(memory, "on_gpu", lambda index: memory.GpuMemory(self.free_bytes, self.total_bytes))
         monkeypatch.setattr(timing, "cuda_event_timer", lambda device: self._time)
 
     def queue(self, stream, work, model):

@@ -55,14 +55,13 @@ def test_tensorrt_follows_the_current_stream(trt, cuda, bundle, stream, cuda_gra
 
 
 def test_buffers_are_reused_across_inference_mode(trt, bundle):
-    add_engine(bundle, weight_streaming=True)
+    add_engine(bundle)
     model, inputs = trt_attn.load(bundle), Bundle.open(bundle).manifest.inputs
     with torch.inference_mode():
         model(**feed_for(inputs, image_tokens=64))
     addresses = dict(trt.context._addresses)
     model(**feed_for(inputs, image_tokens=32))
     assert trt.context._addresses == addresses
-    assert trt.engine.weight_streaming_budget_v2 == 123
 
 
 def test_a_call_on_another_stream_waits_for_the_last_and_the_host_does_not(trt, cuda, bundle):

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import torch
 
+from trt_attn.backends import gpu_plan, memory
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.lora.inputs import zeros_for
 
 
@@ -24,6 +26,7 @@ class Backend(ABC):
     name: str
     has_threads = False  # whether a run can be given a thread count
     bounds: Mapping[str, Sequence[int]] = {}  # the smallest and largest value of each dimension that has limits
+    weight_budget: int | None = None  # the bytes of streamed weights to keep on the GPU; by default, as many as fit
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self.bundle, self.device = bundle, device
@@ -52,9 +55,19 @@ class Backend(ABC):
         """Whether that piece runs a FusedQKNormRope and its FlashAttention as one kernel, which neither uses alone."""
         return False
 
-    @abstractmethod
-    def too_large(self) -> str | None:
-        """Why the whole model does not fit this machine, if it does not."""
+    def gpu_needs(self, bounds: Mapping[str, Sequence[int]]) -> GpuNeeds | None:
+        """For calls within those bounds. None if the model's tensors are not on a GPU."""
+        return None
+
+    def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
+        """Why the whole model does not fit this machine, if it does not: at those sizes, or even at its smallest."""
+        sizes = {name: ends[0] for name, ends in self.bounds.items()} | dict(dimensions or {})
+        if needs := self.gpu_needs({name: [size] for name, size in sizes.items()}):
+            try:
+                gpu_plan.plan(needs, memory.available_on_gpu(self.device.index), "it")
+            except gpu_plan.DoesNotFit as error:
+                return str(error).rstrip(".")
+        return None
 
     def limits(self) -> Limits | None:
         return None

@@ -21,11 +21,17 @@ SIMULATED = "%s rounds as %s does, but multiplies wider, so it is slower than wi
 
 
 def open_step(
-    bundle: Bundle, backend: str | None = None, device: devices.AnyDevice = None, cuda_graph: bool = False
+    bundle: Bundle,
+    backend: str | None = None,
+    device: devices.AnyDevice = None,
+    cuda_graph: bool = False,
+    weight_budget: int | None = None,
 ) -> Step:
-    """On the named backend, or else the best that can run here."""
+    """On the named backend, or else the best that can run here. `weight_budget` is as for `Backend`."""
     Signature.of(bundle, (model := bundle.load_model()).graph)  # It refuses a bundle that is no transformer.
-    return Step.open(choose(bundle, backend, device, cuda_graph), model)
+    chosen = choose(bundle, backend, device, cuda_graph)
+    chosen.weight_budget = weight_budget
+    return Step.open(chosen, model)
 
 
 def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_graph: bool) -> Backend:
@@ -37,7 +43,7 @@ def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_
     names = ["tensorrt"] if cuda_graph else [backend] if backend else BACKENDS
     chosen, passed_over = _first_available(bundle, names, place, cuda_graph)
     if reason := chosen.too_large():
-        raise RequirementError(f"The model does not fit on {chosen.name}: {reason}. Use a larger machine or GPU.")
+        raise RequirementError(f"The model does not fit on {chosen.name}: {reason}.")
     if not isinstance(chosen, TensorRT):  # An engine has weights of its own.
         bundle.verify()
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.

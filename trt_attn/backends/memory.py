@@ -1,13 +1,55 @@
 """Whether this machine has the memory to build or run a model."""
 
 import logging
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from cuda.bindings import driver
+
+from trt_attn.errors import InputError, RequirementError
 
 log = logging.getLogger(__name__)
 
+GPU_BYTES_VARIABLE = "TRT_ATTN_GPU_BYTES"
 _TIMES_WEIGHTS = 3  # A build holds the parsed weights, the builder's own copy and the serialised engine.
+
+
+class GpuMemory(NamedTuple):
+    free: int
+    total: int
+
+
+def on_gpu(index: int) -> GpuMemory:
+    """Asked of the driver, so that it needs no CUDA build of PyTorch, and leaves no context behind in `serve`."""
+    torch.cuda.empty_cache()
+    status, context = driver.cuDevicePrimaryCtxRetain(device := driver.CUdevice(index))
+    if status == driver.CUresult.CUDA_SUCCESS:
+        driver.cuCtxPushCurrent(context)
+        status, free, total = driver.cuMemGetInfo()
+        driver.cuCtxPopCurrent()
+        driver.cuDevicePrimaryCtxRelease(device)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RequirementError(f"Cannot read the memory of GPU {index} ({status.name}). See what nvidia-smi says.")
+    return GpuMemory(free, total)
+
+
+def stated_gpu_bytes() -> int | None:
+    """How much of each GPU to plan with, if the environment says."""
+    if (text := os.environ.get(GPU_BYTES_VARIABLE)) is None:
+        return None
+    try:
+        if (size := int(float(text))) >= 10**6:
+            return size
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"{GPU_BYTES_VARIABLE} is {text!r}; use a number of bytes, like 24e9, or unset it.")
+
+
+def available_on_gpu(index: int) -> int:
+    """The bytes to plan with."""
+    return stated_gpu_bytes() or on_gpu(index).free
 
 
 def available_memory() -> int:

@@ -11,11 +11,12 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
-from trt_attn.backends import devices, memory
+from trt_attn.backends import devices, gpu_needs, memory
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
 from trt_attn.backends.signature import with_derived
 from trt_attn.formats.bundle import KERNELS, Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.nodes import spec_of
 from trt_attn.plugins.cuda import device as driver
@@ -36,12 +37,10 @@ class OrtCpu(Backend):
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         return self.open(piece, threads)
 
-    def too_large(self) -> str | None:
+    def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
         # The provider holds the weights in fp32, and again packed for its matmul.
-        manifest = self.bundle.manifest
-        return memory.short_on(
-            self.device, _widened_bytes(self.bundle) * (2 if manifest.options.dtype == "fp32" else 4)
-        )
+        copies = 2 if self.bundle.manifest.options.dtype == "fp32" else 4
+        return memory.short_on(self.device, copies * gpu_needs.widened_bytes(self.bundle))
 
 
 class OrtCuda(Backend):
@@ -75,16 +74,8 @@ class OrtCuda(Backend):
         created = session.create_session(piece, self.bundle.path, session.CUDA, 0, self._kernels.folder, settings)
         return HostRunner(created, self._kernels)
 
-    def too_large(self) -> str | None:
-        return memory.short_on(self.device, _widened_bytes(self.bundle)) if self._resident else None
-
-
-def _widened_bytes(bundle: Bundle) -> int:
-    """Of the weights, once ONNX Runtime has widened the quantised ones to 16 bits."""
-    if not bundle.manifest.formats():
-        return bundle.manifest.weights_bytes
-    tensors = (value.const_value for value in bundle.load_model().graph.initializers.values())
-    return sum(max(each.nbytes, 2 * each.size) for each in tensors if each is not None)
+    def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds | None:
+        return gpu_needs.for_ort(self.bundle, self.bundle.load_model().graph, bounds) if self._resident else None
 
 
 class HostRunner(Runner):

@@ -43,12 +43,12 @@ class Split:
         head, body, tail = stages[: blocks[0] + 1], stages[blocks[0] + 1 : blocks[-1] + 1], stages[blocks[-1] + 1 :]
         first_input, first_output = first.inputs[_image_stream(first)], first.outputs[_image_stream(first)]
         graphs = {
-            HEAD: _part(model, head, [first_input, *_read_by([*body, *tail])]),
-            BODY: _part(model, body, _read_by(tail)),
-            TAIL: _part(model, tail, [OUTPUT]),
+            HEAD: part_of(model, head, [first_input, *read_by([*body, *tail])]),
+            BODY: part_of(model, body, read_by(tail)),
+            TAIL: part_of(model, tail, [OUTPUT]),
         }
         glue = [stage for stage in body if stage.kind == "glue"]
-        controlnet = [name for name in _read_by(glue) if name in bundle.manifest.inputs]
+        controlnet = [name for name in read_by(glue) if name in bundle.manifest.inputs]
         return cls(graphs, first_input, first_output, last.outputs[_image_stream(last)], controlnet)
 
 
@@ -56,14 +56,14 @@ def _image_stream(block: StageRecord) -> str:
     return next(name for name in block.outputs if name != TEXT)
 
 
-def _read_by(stages: Sequence[StageRecord]) -> list[str]:
+def read_by(stages: Sequence[StageRecord]) -> list[str]:
     return [value for stage in stages for value in stage.inputs.values()]
 
 
-def _part(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str]) -> ir.Model:
+def part_of(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str]) -> ir.Model:
     """The graph of those stages, with as outputs what they make of `wanted`."""
     made = {value for stage in stages for value in stage.outputs.values()}
-    inputs = [value for value in dict.fromkeys(_read_by(stages)) if value not in made]
+    inputs = [value for value in dict.fromkeys(read_by(stages)) if value not in made]
     return cut(model, inputs, [value for value in dict.fromkeys(wanted) if value in made])
 
 

@@ -33,6 +33,7 @@ from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
 from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
+from trt_attn.lora import merged
 from trt_attn.sizes import parse_size
 
 log = logging.getLogger(__name__)
@@ -227,12 +228,7 @@ def _checkpoint(bundle: Bundle, source: AnyPath | None, loras: Sequence[LoraSpec
     recorded = bundle.manifest.source
     if source is None and not bundle.source.exists():
         raise InputError(f"The checkpoint is no longer at {bundle.source}. Say where it is with --source.")
-    if not loras:
-        merged = [(bundle.path / each.path, each.scale) for each in recorded.loras]
-        for path, scale in merged:
-            if not path.exists():
-                raise InputError(f"A LoRA is no longer at {path}. Give each of them again, as --lora FILE:{scale:g}.")
-        loras = merged
+    loras = loras or merged.stored(bundle)
     source = bundle.source if source is None else source
     checkpoint = Checkpoint.behind(bundle, source, loras)
     ours, theirs = recorded.config, checkpoint.config

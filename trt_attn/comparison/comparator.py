@@ -90,7 +90,7 @@ class StageComparator(GraphComparator):
         return {name: found[value] for name, value in outputs.items()}
 
     def shipped(self, case: Case) -> None:
-        report, reason = self.results.report, self.backend.too_large()
+        report, reason = self.results.report, self.backend.too_large(self._dimensions(case.inputs))
         try:
             if not reason:
                 self._shipped(case)
@@ -100,6 +100,11 @@ class StageComparator(GraphComparator):
         if reason:
             what = "The whole graph's repeats were" if report.complete else "The as-shipped view was"
             report.notes.append(f"{what} not run: {reason.strip().rstrip('.')}.")
+
+    def _dimensions(self, feed: Feed) -> dict[str, int]:
+        specs = self.bundle.manifest.inputs
+        axes = (pair for name, spec in specs.items() for pair in zip(spec.shape, feed[name].shape, strict=True))
+        return {axis: size for axis, size in axes if isinstance(axis, str)}
 
     def _shipped(self, case: Case) -> None:
         """Also runs the inputs in a larger batch, since the other views see only one batch size."""

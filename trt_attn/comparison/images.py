@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from trt_attn import progress
-from trt_attn.backends import memory
+from trt_attn.backends import gpu_needs, gpu_plan, memory
 from trt_attn.backends.base import Backend
+from trt_attn.backends.gpu_plan import GpuPlan
 from trt_attn.backends.step import Step
 from trt_attn.comparison import similarity
 from trt_attn.comparison.inputs import shape_within
@@ -22,13 +23,13 @@ from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.lora import text_encoder
-from trt_attn.lora.text_encoder import TextEncoderLora
 from trt_attn.models import Family
 from trt_attn.models.base import TEXT_TOKENS
-from trt_attn.models.pipelines import default_steps
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
+from trt_attn.runtime.placement import place_pipeline
 from trt_attn.sizes import Size
 
 log = logging.getLogger(__name__)
@@ -110,19 +111,17 @@ class ImageComparison:
         size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, TEXT_TOKENS)
         if options.cache_threshold is not None and (reason := backend.why_unsplittable()):
             raise InputError(f"Cannot use --cache-threshold: {reason}.")
-        if reason := backend.too_large():
-            raise RequirementError(
-                f"--prompt runs the whole model, which does not fit on {backend.name}: {reason}. "
-                "Leave it out to check a block at a time."
-            )
+        plan = self._plan(files, size, text_tokens, frames)
+        backend.weight_budget = plan.weight_budget
         empty = checked_model(self.checkpoint, self.family, self.dtype)
         with progress.task("Loading the text encoders and the VAE"):
             pipe = load_pipeline(files, self.dtype)
-        self._adapt_text_encoder(pipe, files.class_name)
+        # The merged LoRAs' other halves, as on the server
+        text_encoder.merge(pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters])
         settings = ImageSettings(
             size=str(size),
             frames=4 * frames - 3 if self.family.makes_video else None,
-            steps=options.steps or default_steps(pipe),
+            steps=options.steps or self.family.pipelines[files.class_name].default_steps(pipe, self.family.config),
             text_tokens=text_tokens,
             seed=seed % 2**63,
             cache_threshold=None if options.cache_threshold is None else float(options.cache_threshold),
@@ -130,20 +129,28 @@ class ImageComparison:
         )
         runner = PromptRunner(pipe, self.family, options.prompts, settings)
         with progress.task("Encoding the prompts"):
-            pipe.to(self.device, silence_dtype_warnings=True)
+            place_pipeline(pipe, self.device, plan.text_encoders_on_host)
             runner.encode_prompts(empty, self.manifest.inputs)
         return runner
 
-    def _adapt_text_encoder(self, pipe: Any, class_name: str) -> None:
-        """With the merged LoRAs' other halves, as on the server."""
-        scales = {}
-        for index, (path, scale) in enumerate(self.checkpoint.loras):
-            if (own := TextEncoderLora.read(path, class_name)).tensors:
-                own.load_into(pipe, name := f"merged_{index}")
-                scales[name] = scale
-            if own.others:
-                self.notes.append(f"Neither side applies {len(own.others)} text-encoder tensors of {path.name}.")
-        text_encoder.activate(pipe, scales)
+    def _plan(self, files: pipeline_files.PipelineFiles, size: Size, text_tokens: int, frames: int) -> GpuPlan:
+        """Raises RequirementError if the bundle and the pipeline's other parts do not fit the machine together."""
+        backend, rows_and_columns = self.backend, size.grid(self.manifest.patch)
+        sizes = {"batch": 1, "text_tokens": text_tokens, "image_tokens": math.prod(rows_and_columns)}
+        sizes |= dict(zip(("latent_height", "latent_width"), (2 * count for count in rows_and_columns), strict=True))
+        sizes["latent_frames"] = frames
+        if reason := backend.too_large(sizes):
+            raise RequirementError(
+                f"--prompt runs the whole model, which does not fit on {backend.name}: {reason}. "
+                "Leave it out to check a block at a time."
+            )
+        if self.device.type != "cuda":
+            return GpuPlan({})
+        needs = backend.gpu_needs({name: [count] for name, count in sizes.items()})
+        needs = needs or GpuNeeds(weights=0, per_token=0, ranges={}, patch=self.manifest.patch)
+        parts = gpu_needs.for_pipeline(files.folder, files.files, backend.bundle, size.width * size.height)
+        available = memory.available_on_gpu(self.device.index)
+        return gpu_plan.plan(needs.model_copy(update={"pipeline": parts}), available, f"--prompt at {size}")
 
     def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:
         """As asked for, and, if that is with caching, without it too. Unlike `load`, this takes an edited bundle."""

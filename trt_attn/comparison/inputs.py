@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_attn.backends.example_inputs import typed_call
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
 from trt_attn.errors import InputError
-from trt_attn.exporter.pytorch_model import cast_floats
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest
 from trt_attn.models import Family
 from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.ops import dtypes
 from trt_attn.sizes import Size
 
 _SIZE, _BATCH, _TEXT_TOKENS, _LATENT_FRAMES = Size(256, 256), 1, 77, 2
@@ -40,7 +39,7 @@ class Inputs:
         size, batch, text_tokens, frames = shape_within(size, batch, manifest.patch, bounds)
         generator = torch.Generator().manual_seed(seed % 2**63)
         given = family.within(bounds).example_inputs(size, batch, text_tokens, generator, frames)
-        return cls(str(size), *_typed(manifest, family, given))
+        return cls(str(size), *typed_call(manifest, family, given))
 
     @classmethod
     def captured(cls, bundle: Bundle, family: Family, bounds: Bounds, path: Path) -> "Inputs":
@@ -49,7 +48,7 @@ class Inputs:
         try:
             if missing := [name for name in (IMAGE, TEXT) if not isinstance(given.get(name), Tensor)]:
                 raise InputError(f"{missing[0]} is missing.")
-            arguments, feed = _typed(manifest, family, given)
+            arguments, feed = typed_call(manifest, family, given)
             dimensions = signature.measure(feed := signature.fitted(feed))
             arguments = family.spelled_out(arguments)
         except InputError as error:
@@ -70,14 +69,6 @@ class Inputs:
 def _tokens(dimensions: Mapping[str, int]) -> int:
     sides = (dimensions.get(f"latent_{side}", 0) for side in ("frames", "height", "width"))
     return dimensions.get("image_tokens", math.prod(sides) // 4)
-
-
-def _typed(manifest: Manifest, family: Family, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
-    general = dtypes.TORCH[manifest.options.dtype]
-    floats = {name: dtype for name, dtype in own.items() if dtype.is_floating_point}
-    arguments = {name: cast_floats(x, floats.get(name, general)) for name, x in given.items()}
-    return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
 
 
 def shape_within(

@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 import trt_attn
-from trt_attn.backends import memory
+from trt_attn.backends import gpu_needs, gpu_plan, memory
 from trt_attn.backends.limits import OPTIONS
 from trt_attn.backends.profile import Bounds, NamedRanges, bounds_for, named_bounds, profile_for, profile_of
-from trt_attn.backends.signature import with_derived
+from trt_attn.backends.signature import check_module_profile, with_derived
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
 from trt_attn.backends.tensorrt.backend import engine_limits
@@ -29,6 +29,7 @@ from trt_attn.backends.tensorrt.toolchain import (
 from trt_attn.engine import auto_attention
 from trt_attn.engine.architectures import checked_archs
 from trt_attn.engine.block_timing import time_blocks
+from trt_attn.engine.gate import Gate
 from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
@@ -43,6 +44,7 @@ from trt_attn.plugins.cuda import compiler
 log = logging.getLogger(__name__)
 
 OWN_ATTENTION = "This engine uses TensorRT's own attention. %s"
+_BUILDER_BYTES = 2_000_000_000  # of GPU memory, for timing tactics and blocks
 
 
 def build(
@@ -70,7 +72,9 @@ def build(
     `frames` is for video models. `weight_streaming` lets whoever loads the engine keep weights in host memory.
     `step_cache` builds the model in the three parts that `enable_cache` needs.
     `arch`, like `sm_89`, builds with TensorRT-RTX for those GPUs. A quantised layer that would run wider is an error.
-    Raises TrtAttnError for a bad option, a promise that the engine could not keep, or a failed build.
+    Wherever the engine can run, it is stored only once it has matched ONNX Runtime at its smallest, tuned and largest
+    shapes. Raises TrtAttnError for a bad option, a promise that the engine could not keep, a GPU that is too small, a
+    failed build or a wrong engine. The bundle's engines are then unchanged.
     """
     opened, attention = Bundle.open(bundle), "auto" if attention is None else attention
     manifest = opened.manifest
@@ -81,7 +85,7 @@ def build(
     bounds = bounds_for(opened, size, batch, text_tokens, frames) | named
     if step_cache and manifest.source.family is None:
         raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
-    profile_for(manifest.inputs, bounds)  # It refuses a dimension that has no range.
+    check_module_profile(manifest, profile_for(manifest.inputs, bounds))  # They refuse a missing or wrong range.
     if manifest.source.family is None and size is None:
         _warn_of_pixel_defaults(manifest.inputs, bounds, named)
     gpus = [arch] if isinstance(arch, str) else list(arch or ())
@@ -89,7 +93,9 @@ def build(
     archs = checked_archs(opened, toolchain, gpus)
     model = opened.load_model()
     opened.verify()
-    graphs = list(Split.of(opened, model).graphs.values()) if step_cache else [model]
+    split = Split.of(opened, model) if step_cache else None
+    graphs = list(split.graphs.values()) if split else [model]
+    _check_fits(opened, model.graph, bounds, toolchain, weight_streaming)
     candidates = ["stock"] if archs else _candidates(model.graph, toolchain, attention, launcher)
     # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
@@ -102,9 +108,9 @@ def build(
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
     facts |= {"weight_streaming": bool(weight_streaming), "bounds": bounds}
-    timings, timing_cache = None, bytearray()
+    timings = None
     if len(candidates) > 1:
-        measure = partial(time_blocks, opened, model, bounds, toolchain, [*arrangements.values()], timing_cache)
+        measure = partial(time_blocks, opened, model, bounds, toolchain, [*arrangements.values()])
         timings = auto_attention.timings_for(opened, facts, candidates, launcher, measure)
     chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
     if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
@@ -118,18 +124,36 @@ def build(
     facts |= {"archs": archs} if archs else {}
     config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
+    gate = Gate(opened, toolchain, config, split)
     if (record := engines.stored(opened).get(path)) and record.config == config and engines.is_intact(path, record):
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
-        engines.prefer(path, record, timings)
+        engines.prefer(path, record, timings, record.run or gate.admit_stored(path))
         return path
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    options = chosen.launcher, weight_streaming, timing_cache, archs, manifest.linears()
-    plans = [build_engine(each, opened.path, toolchain, profile_of(each.graph, bounds), *options) for each in graphs]
-    engines.save(opened, plans, config, timings)
+    options = chosen.launcher, weight_streaming, archs, manifest.linears()
+    plans, run = gate.admit_new(
+        lambda: [
+            build_engine(part, opened.path, toolchain, profile_of(part.graph, bounds), *options) for part in graphs
+        ]
+    )
+    engines.save(opened, plans, config, timings, run)
     _report_plugins(graphs)
     covered = engine_limits(opened, path, config).flags() or "its fixed shapes"
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
+
+
+def _check_fits(
+    bundle: Bundle, graph: ir.Graph, bounds: Mapping[str, Bounds], toolchain: Toolchain, weight_streaming: bool
+) -> None:
+    """Raises RequirementError if the GPU could not build the engine and run it at its largest shapes."""
+    gpu = toolchain.gpu
+    needs = gpu_needs.for_new_engine(bundle, graph, bounds, gpu.arch if gpu else None, weight_streaming)
+    if gpu:
+        building = needs.model_copy(update={"builder": _BUILDER_BYTES, "ranges_set_by": "build"})
+        gpu_plan.plan(building, memory.available_on_gpu(gpu.index), "This build")
+    if needs.per_token:
+        log.info("At its largest shapes the engine will need %s, by estimate.", gpu_plan.least(needs))
 
 
 def _warn_of_pixel_defaults(

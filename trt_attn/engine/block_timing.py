@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import to_torch_dtype
-from torch import Tensor
 
 from trt_attn import progress
 from trt_attn.backends import devices, timing
+from trt_attn.backends.example_inputs import random_input
 from trt_attn.backends.profile import Bounds, profile_of
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.backend import build_runner
@@ -21,7 +20,8 @@ from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import BlockTiming
 from trt_attn.formats.manifest import StageRecord
-from trt_attn.ops.nodes import cut
+from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import cut, spec_of
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,6 @@ def time_blocks(
     bounds: Mapping[str, Bounds],
     toolchain: Toolchain,
     arrangements: Sequence[Arrangement],
-    timing_cache: bytearray,
 ) -> list[BlockTiming]:
     """Each block is built for the engine's ranges, and timed at the shapes that the engine is tuned for.
 
@@ -45,11 +44,13 @@ def time_blocks(
 
     def time_block(path: str, block: ir.Model) -> dict[str, float]:
         profile, runs = profile_of(block.graph, bounds), {}
-        feed = {str(value.name): _random(value, profile[str(value.name)][1]) for value in block.graph.inputs}
+        specs = {str(value.name): spec_of(value) for value in block.graph.inputs}
+        # Zeros would draw less power, and so run faster.
+        feed = {name: random_input(dtypes.to_torch(spec.dtype), profile[name][1]) for name, spec in specs.items()}
         with progress.task(f"Timing {path}", len(usable)) as advance:
             for each in list(usable):
                 try:
-                    runner = build_runner(block, profile, toolchain, each, bundle.path, timing_cache)
+                    runner = build_runner(block, profile, toolchain, each, bundle.path)
                     runner.infer(feed)
                     runs[each.attention] = runner.repeat
                 except (RequirementError, torch.OutOfMemoryError) as error:
@@ -79,11 +80,3 @@ def _one_of_each_kind(bundle: Bundle, model: ir.Model) -> list[tuple[str, int, i
         (alike[0].path, len(alike), cut(model, list(alike[0].inputs.values()), list(alike[0].outputs.values())))
         for alike in kinds.values()
     ] or [("the model", 1, model)]
-
-
-def _random(value: ir.Value, shape: Sequence[int]) -> Tensor:
-    """Zeros would draw less power and so run faster. A mask hides nothing, and an index is 0."""
-    assert value.dtype is not None
-    if (dtype := to_torch_dtype(value.dtype)).is_floating_point:
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
-    return torch.full(shape, dtype == torch.bool, dtype=dtype, device="cpu")

@@ -48,6 +48,11 @@ class BuildConfig(Schema):
             require(["latent_height", "latent_width"], self.bounds, "bounds.")
         return self
 
+    @property
+    def arch(self) -> str | None:
+        """Its GPU's, like sm_89."""
+        return self.gpu and self.gpu.rpartition("(")[2].rstrip(")")
+
     def matches(self, wanted: Mapping[str, Any]) -> bool:
         """Whether each of those fields has that value."""
         return all(getattr(self, name) == value for name, value in wanted.items())
@@ -72,11 +77,19 @@ class Timings(Schema):
         return {name: sum(each.count * each.seconds[name] for each in self.blocks) for name in complete}
 
 
+class GpuRun(Schema):
+    """What `build` saw when it ran and checked the engine."""
+
+    activation_bytes: NonNegativeInt  # that TensorRT asks for at the largest shapes
+    gpu_bytes: PositiveInt  # all of that GPU's memory
+
+
 class EngineRecord(Document):
     config: BuildConfig = Field(validation_alias="recipe", serialization_alias="recipe")
     bytes: int  # of the engine
     xxh128: Digest | None = None  # of the engine; release 0.1.0 recorded none
     timings: Timings | None = None
+    run: GpuRun | None = None  # None if the engine could not run where it was built
     plans: list[tuple[NonNegativeInt, PositiveInt]] | None = None  # the offset and bytes of each, if there are several
 
     @model_validator(mode="after")
@@ -101,7 +114,9 @@ def path_for(bundle: Bundle, config: BuildConfig) -> Path:
     )
 
 
-def save(bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Timings | None = None) -> Path:
+def save(
+    bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Timings | None = None, run: GpuRun | None = None
+) -> Path:
     """Store an engine, which is one buffer or with `step_cache` three, and its record. Returns the engine's path."""
     path, hasher, places = path_for(bundle, config), xxh128(), []
     # If an export replaced the bundle during the build, the engine may hold weights of both, and is dropped.
@@ -113,7 +128,7 @@ def save(bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Tim
             places.append((file.tell() - plan.nbytes, plan.nbytes))
         size = file.tell()
     several = places if config.step_cache else None
-    record = EngineRecord(config=config, bytes=size, xxh128=hasher.hexdigest(), timings=timings, plans=several)
+    record = EngineRecord(config=config, bytes=size, xxh128=hasher.hexdigest(), timings=timings, run=run, plans=several)
     with staging.whole_file(record_of(path), follow_symlinks=False) as file:
         file.write_text(record.to_json())
     return path
@@ -165,11 +180,18 @@ def is_intact(engine: Path, record: EngineRecord) -> bool:
     return record.xxh128 is None or record.xxh128 == digests.of_file(engine)
 
 
-def prefer(engine: Path, record: EngineRecord, timings: Timings | None) -> None:
-    """Make it the newest, and keep any timings that chose it."""
+def prefer(engine: Path, record: EngineRecord, timings: Timings | None, run: GpuRun | None) -> None:
+    """Make it the newest, and record any timings that chose it and any new run."""
+    updated = record.model_copy(update={"timings": timings or record.timings, "run": run or record.run})
     # A bundle may be read-only.
     with suppress(OSError), staging.whole_file(record_of(engine), follow_symlinks=False) as file:
-        file.write_text((record.model_copy(update={"timings": timings}) if timings else record).to_json())
+        file.write_text(updated.to_json())
+
+
+def remove(engine: Path) -> None:
+    """The record goes first, since an engine without one is never loaded."""
+    record_of(engine).unlink()
+    engine.unlink()
 
 
 def read_record(engine: Path) -> EngineRecord:

@@ -1,5 +1,7 @@
 """The demo's whole step against diffusers, with every fused node in a C++ library and the PTX interpreter."""
 
+import logging
+import re
 import shutil
 
 import onnx_ir as ir
@@ -14,6 +16,7 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Target
+from trt_attn.plugins.ort import session
 
 
 @pytest.fixture(scope="module")
@@ -63,14 +66,25 @@ def launched_on(stream):
 
 
 def test_through_the_tensorrt_library(monkeypatch, bundle, feed, best_kernels, assert_matches_diffusers, caplog):
-    """From `build`, whose launcher proves itself in another process, to `load`."""
+    """The main job: `build`, whose launcher proves itself in another process and which checks the engine, then `load`
+    and `compare`.
+    """
     tensorrt_on_cuda.pretend(monkeypatch)
-    trt_attn.build(bundle, attention="plugin", size="64..256", batch=1, text_tokens="1..8")
-    assert not caplog.text
+    monkeypatch.setattr(session, "lacking_for_cuda", lambda: "a GPU")  # The check's reference shares no kernel.
+    with caplog.at_level(logging.INFO, "trt_attn"):
+        trt_attn.build(bundle, attention="plugin", size="32..192", batch=1, text_tokens="1..8")
+    assert [record.message for record in caplog.records if record.levelno > logging.INFO] == []
+    assert re.findall(r"At its (\w+) shapes .* the engine matches ort-cpu", caplog.text) == ["smallest", "tuned"]
+    assert len(launched_on(tensorrt_on_cuda.STREAM)) == 3 * len(best_kernels)
+
+    stand_in.launches.clear()
     assert_matches_diffusers(trt_attn.load(bundle, backend="tensorrt")(**feed).sample)
     launched = launched_on(tensorrt_on_cuda.STREAM)  # Each pair runs as one: K's norm, then the rest.
     assert [f"q{name}" for name in launched[::2]] == best_kernels[::2]
     assert all(x.startswith(f"norm_rope_{y}") for x, y in zip(launched[1::2], best_kernels[1::2], strict=True))
+
+    report = trt_attn.compare(bundle, backend="tensorrt", size=32)
+    assert report.passed and report.complete and report.layers[-1].kind == "model"
 
 
 def test_through_orts_cuda_provider(trained_bundle, feed, best_kernels, assert_matches_diffusers, tmp_path):

@@ -1,25 +1,27 @@
 """A bundle on TensorRT: its newest engine, and small engines that are built in the same way."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 import torch
 
-from trt_attn.backends import devices, memory
+from trt_attn.backends import devices, gpu_needs, memory
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import Profile
-from trt_attn.backends.runner import Feed, Runner, Workspace
+from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt.arrangement import Arrangement
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.pairs import joined_nodes
-from trt_attn.backends.tensorrt.runner import EngineRunner
+from trt_attn.backends.tensorrt.runner import EngineRunner, load_plans
 from trt_attn.backends.tensorrt.toolchain import Toolchain, full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.plugins.cuda import device as driver
 
 
@@ -43,7 +45,6 @@ class TensorRT(Backend):
                 f"cuda_graph needs embedded kernels, but {engine.path} has --launcher cupy. Build without it."
             )
         self.engine, self.bounds, self._cuda_graph = engine, engine.config.bounds, cuda_graph
-        self._timing_cache = bytearray()  # Blocks are alike, so only the first of each kind has to time its tactics.
 
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
         if self.engine.config.step_cache:
@@ -61,23 +62,26 @@ class TensorRT(Backend):
         return f"{path} was built without --step-cache. {limits.remedy} {limits.flags()}, and load the bundle again"
 
     def _load(self) -> list[EngineRunner]:
-        """A runner for each TensorRT plan in the engine's file. They run in turn, so their activations share memory."""
         path, config = self.engine
-        options = config.launcher, config.weight_streaming, self._cuda_graph, str(path), Workspace()
         with engines.mapped(path) as plans:
-            return [EngineRunner(self._toolchain.trt, each, self.device, *options) for each in plans]
+            options = config, str(path), self._cuda_graph, self.weight_budget
+            return load_plans(self._toolchain.trt, plans, self.device, *options)
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path
-        return build_runner(piece, fixed_profile(feed), self._toolchain, arrangement, folder, self._timing_cache)
+        return build_runner(piece, fixed_profile(feed), self._toolchain, arrangement, folder)
 
     def joins_pairs(self, piece: ir.Model) -> bool:
         assert self._toolchain.gpu is not None
         return Arrangement.of(self.engine.config).joins_pairs and bool(joined_nodes(piece.graph, self._toolchain.gpu))
 
-    def too_large(self) -> str | None:
+    def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds:
+        return gpu_needs.for_engine(self.bundle, self.bundle.load_model().graph, self.engine, bounds)
+
+    def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
         path, config = self.engine
-        return memory.short_on(torch.device("cpu") if config.weight_streaming else self.device, path.stat().st_size)
+        on_host = config.weight_streaming and memory.short_on(torch.device("cpu"), path.stat().st_size)
+        return on_host or super().too_large(dimensions)
 
     def limits(self) -> Limits:
         return engine_limits(self.bundle, *self.engine)
@@ -89,15 +93,15 @@ def build_runner(
     toolchain: Toolchain,
     arrangement: Arrangement,
     folder: Path = Path(),
-    timing_cache: bytearray | None = None,
+    weight_streaming: bool = False,
 ) -> EngineRunner:
-    """Build and load a small graph, whose weights are in `folder`. The model is left as it is."""
+    """Build and load a part of a model, whose weights are in `folder`. The model is left as it is."""
     assert toolchain.gpu is not None
     device, model = devices.cuda(toolchain.gpu.index), model.clone()
     arrangement.prepare(model, toolchain.gpu)
     with torch.cuda.device(device):
-        serialised = build_engine(model, folder, toolchain, profile, arrangement.launcher, timing_cache=timing_cache)
-    return EngineRunner(toolchain.trt, serialised, device, arrangement.launcher)
+        serialised = build_engine(model, folder, toolchain, profile, arrangement.launcher, weight_streaming)
+    return EngineRunner(toolchain.trt, serialised, device, arrangement.launcher, weight_streaming)
 
 
 def fixed_profile(feed: Feed) -> Profile:

@@ -3,7 +3,6 @@
 import logging
 import signal
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,9 @@ import onnx_ir as ir
 
 from trt_attn import progress
 from trt_attn.backends.profile import Profile
-from trt_attn.backends.tensorrt import gemm_types
+from trt_attn.backends.tensorrt import gemm_types, timing_cache
+from trt_attn.backends.tensorrt.logger import logger_for
+from trt_attn.backends.tensorrt.passes import optimized
 from trt_attn.backends.tensorrt.shape_checks import tie_token_axes
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
@@ -40,19 +41,17 @@ def build_engine(
     profile: Profile,
     launcher: str | None = None,
     weight_streaming: bool = False,
-    timing_cache: bytearray | None = None,
     archs: Sequence[str] = (),
     linears: Sequence[LinearRecord] = (),
 ) -> Any:
     """Build a model that was prepared for `launcher`, and whose weights are in `folder`. Returns a buffer.
 
-    `timing_cache` is for several builds to share. It starts empty, and each adds to it. `archs` are TensorRT-RTX's
-    GPUs. Those of `linears` that are in this graph must become GEMMs in their formats.
+    `archs` are TensorRT-RTX's GPUs. Those of `linears` that are in this graph must become GEMMs in their formats.
     """
+    model = optimized(model, profile)
     trt, expected = toolchain.trt, [str(node.name) for node in fused_nodes(model.graph)]
     load_plugins(launcher)
-    logger = logger_for(trt)
-    builder = trt.Builder(logger)
+    logger, builder = logger_for(trt), toolchain.builder
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     with progress.task("Parsing the graph"), _interrupts_held():
@@ -80,15 +79,14 @@ def build_engine(
     for name, bounds in profile.items():
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
-    if toolchain.gpu is None:  # TensorRT-RTX times nothing.
-        timing_cache = None
-    if timing_cache is not None:
-        config.set_timing_cache(cache := config.create_timing_cache(bytes(timing_cache)), False)
 
     def build() -> Any:
-        logger.errors.clear()
-        logger.layers.clear()
-        with _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor:
+        with (
+            timing_cache.attached(config, toolchain),
+            _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor,
+        ):
+            logger.errors.clear()
+            logger.layers.clear()
             return builder.build_serialized_network(network, config)
 
     if (engine := build()) is None and toolchain.gpu is None and _lacks_attention_kernel(logger.errors):
@@ -102,22 +100,17 @@ def build_engine(
             layer.attention.decomposable = True
         engine = build()
     if engine is None:
-        cause = logger.errors[0] if logger.errors else "it gave no reason"
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
         if toolchain.gpu and _lacks_attention_kernel(logger.errors):
             advice = "It has no attention kernel for this model at these sizes. Build with --attention plugin."
-        raise RequirementError(f"{toolchain.name} could not build the engine: {cause} {advice}")
+        raise RequirementError(f"{toolchain.name} could not build the engine: {logger.cause} {advice}")
     if linears:
         if toolchain.gpu:
             kernels = gemm_types.inspected_kernels(trt, logger, engine, launcher == "library")
         else:
             kernels = gemm_types.logged_kernels(logger.layers)
-        gemm_types.prove(linears, kernels, toolchain.name)
-        counts = Counter(each.format for each in linears)
-        log.info("Its quantised GEMMs run as exported: %s.", " and ".join(f"{n} in {f}" for f, n in counts.items()))
-    if timing_cache is not None:
-        timing_cache[:] = memoryview(cache.serialize())
+        gemm_types.prove(linears, model.graph, kernels, toolchain.name)
     return engine
 
 
@@ -134,30 +127,6 @@ def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None
             f"Only {len(nodes) - len(missing)} of {len(nodes)} fused ops became plugin layers; {missing[0]} did not. "
             "Use TensorRT 11.3 or later."
         )
-
-
-_loggers: dict[str, Any] = {}
-
-
-def logger_for(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it sees for the life of the process."""
-
-    class Logger(trt.ILogger):
-        def __init__(self) -> None:
-            super().__init__()
-            self.errors: list[str] = []
-            self.layers: list[str] = []  # the messages that list an engine's kernels
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                self.errors.append(message)
-            elif "LayerType: " in message:
-                self.layers.append(message)
-            # The parser warns of every int64 input, and the runner binds each in its own dtype.
-            matters = severity == trt.ILogger.WARNING and "has Int64 binding" not in message
-            log.log(logging.WARNING if matters else logging.DEBUG, "TensorRT: %s", message)
-
-    return _loggers.setdefault(trt.__name__, Logger())
 
 
 @contextmanager

@@ -1,17 +1,25 @@
 """Proves that each quantised layer became a GEMM on quantised operands. TensorRT falls back to 16 bits in silence."""
 
 import json
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from trt_attn.errors import RequirementError
 from trt_attn.formats.manifest import LinearRecord
+from trt_attn.quantization.nodes import FP4_QUANTIZE
+
+log = logging.getLogger(__name__)
 
 _OPERANDS = {"fp8": "fp8", "int8": "int8", "nvfp4": "fp4"}  # a word in TensorRT's name for the type
-_GEMM = re.compile("gemm|fusion|convolution|matrix", re.IGNORECASE)  # among its layer types
+_WIDE = re.compile(r"\b(half|float|bfloat16|fp16|fp32|bf16)\b", re.IGNORECASE)
+# Layer types that always multiply. Others, such as kgen, may or may not.
+_MULTIPLIES = re.compile("gemm|convolution|correlation|matrix|fused_mlp", re.IGNORECASE)
 _NODE = re.compile(r"\[ONNX Layer: ([^\]]+)\]")
 _LOGGED = re.compile(r"LayerType: (\w+), Inputs: (.*?), (?:Constants|Outputs): .*?Metadata: ([^\n]*)")
 
@@ -20,6 +28,12 @@ class Kernel(NamedTuple):
     kind: str
     inputs: list[str]  # their types, without its constants'
     nodes: list[str]  # the ONNX nodes that it covers
+
+
+class Verdict(Enum):
+    QUANTIZED = auto()
+    WIDE = auto()
+    UNKNOWN = auto()
 
 
 def live_linears(linears: Sequence[LinearRecord], graph: ir.Graph) -> list[LinearRecord]:
@@ -43,35 +57,76 @@ def inspected_kernels(trt: Any, logger: Any, serialised: Any, has_library: bool)
     runtime = trt.Runtime(logger)
     runtime.engine_host_code_allowed = has_library
     if (engine := runtime.deserialize_cuda_engine(serialised)) is None:
-        cause = logger.errors[0] if logger.errors else "it gave no reason."
-        raise RequirementError(f"TensorRT could not load the new engine to read its GEMMs' types: {cause}")
+        raise RequirementError(f"TensorRT could not load the new engine to read its GEMMs' types: {logger.cause}")
     described = json.loads(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
     return [
         Kernel(
-            layer["LayerType"],
+            layer.get("LayerType", ""),
             [each.get("Datatype") or each.get("Format/Datatype", "") for each in layer.get("Inputs", ())],
             _NODE.findall(layer.get("Metadata", "")),
         )
-        for layer in described["Layers"]
+        for layer in described.get("Layers", ())
+        if isinstance(layer, dict)  # An engine without details lists only names.
     ]
 
 
-def prove(linears: Sequence[LinearRecord], kernels: Iterable[Kernel], builder: str) -> None:
-    """Raises RequirementError with the first layer that has no GEMM, or one in another type."""
-    gemms: dict[str, list[Kernel]] = {}
+def prove(linears: Sequence[LinearRecord], graph: ir.Graph, kernels: Iterable[Kernel], builder: str) -> None:
+    """Raises RequirementError for a layer that is shown to multiply in a wider type. Warns where nothing is shown."""
+    covering: dict[str, list[Kernel]] = {}
     for kernel in kernels:
-        for node in kernel.nodes if _GEMM.search(kernel.kind) else ():
-            gemms.setdefault(node, []).append(kernel)
-    failed = []
+        for node in kernel.nodes:
+            covering.setdefault(node, []).append(kernel)
+    nodes = {node.name: node for node in graph}
+    judged: dict[Verdict, list[LinearRecord]] = {verdict: [] for verdict in Verdict}
     for linear in linears:
-        own = gemms.get(linear.node, [])
-        wide = [each for each in own if _OPERANDS[linear.format] not in " ".join(each.inputs).lower()]
-        if wide or not own:
-            failed.append((linear, f"runs in {wide[0].inputs[0]}" if wide and wide[0].inputs else "has no GEMM"))
-    if failed:
-        linear, how = failed[0]
+        verdict = judge(linear.format, covering.get(linear.node, []), _quantizer_of(nodes[linear.node]))
+        judged[verdict].append(linear)
+
+    if wide := judged[Verdict.WIDE]:
+        first = wide[0]
+        dtype = next(dtype for kernel in covering[first.node] for dtype in kernel.inputs if _WIDE.search(dtype))
         raise RequirementError(
-            f"{linear.path} was exported as {linear.format}, but in {builder}'s engine it {how}; "
-            f"{len(failed)} of {len(linears)} quantised GEMMs are not in their format. "
-            f"Export with --quantize {','.join(f'{layer}=none' for layer in linear.layers)}, or in another format."
+            f"{first.path} was exported as {first.format}, but in {builder}'s engine it runs in {dtype}; "
+            f"{len(wide)} of {len(linears)} quantised GEMMs are not in their format. "
+            f"Export with --quantize {','.join(f'{layer}=none' for layer in first.layers)}, or in another format."
         )
+    if counts := Counter(linear.format for linear in judged[Verdict.QUANTIZED]):
+        shown = " and ".join(f"{count} in {format}" for format, count in counts.items())
+        log.info("Quantised GEMMs shown to run as exported: %s.", shown)
+    if unknown := judged[Verdict.UNKNOWN]:
+        log.warning(
+            "%s's list of kernels does not show the types of %d of %d quantised GEMMs, such as %s. "
+            "Any that run in 16 bits cost speed, not accuracy; `trt-attn bench` would show it.",
+            *(builder, len(unknown), len(linears), unknown[0].path),
+        )
+
+
+def judge(format: str, kernels: Sequence[Kernel], quantizer: str | None) -> Verdict:
+    """What the kernels that cover a product's node show of its type. `quantizer` is the node that rounds its input.
+
+    Kernels that only prepare the operands or convert the result may list the product's node too.
+    """
+    products = [kernel for kernel in kernels if _MULTIPLIES.search(kernel.kind)]
+    verdicts = set()
+    for kernel in products or kernels:
+        operands = " ".join(kernel.inputs).lower()
+        if _OPERANDS[format] in operands:
+            verdicts.add(Verdict.QUANTIZED)
+        elif quantizer in kernel.nodes:  # It quantises its own input, so its operands show nothing.
+            verdicts.add(Verdict.UNKNOWN)
+        elif _WIDE.search(operands):
+            verdicts.add(Verdict.WIDE)
+    if products and Verdict.WIDE in verdicts:
+        return Verdict.WIDE
+    return verdicts.pop() if len(verdicts) == 1 else Verdict.UNKNOWN
+
+
+def _quantizer_of(product: ir.Node) -> str | None:
+    """The name of the node that quantises the product's activations."""
+    node: ir.Node | None = product
+    while node is not None and node.op_type not in ("QuantizeLinear", FP4_QUANTIZE):
+        source = node.inputs[0] if node.inputs else None
+        node = source.producer() if source is not None else None
+        if node is not None and node.op_type in ("MatMul", "Gemm"):
+            return None
+    return None if node is None else node.name

@@ -1,20 +1,27 @@
 """Loads and runs a TensorRT engine. Nothing else deserialises one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from trt_attn.backends import memory
 from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Workspace
-from trt_attn.backends.tensorrt.builder import load_plugins, logger_for
+from trt_attn.backends.tensorrt.builder import load_plugins
+from trt_attn.backends.tensorrt.logger import logger_for
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.formats.engines import BuildConfig
 
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 _DTYPES |= {"INT8": torch.int8, "UINT8": torch.uint8, "INT32": torch.int32, "INT64": torch.int64}
+_SPARE_BYTES = 3_500_000_000  # that streamed weights leave free by default: a VAE's, to decode 1024 x 1024
 
 
 class EngineRunner(DeviceRunner):
-    """Its activations take the memory of the largest call so far, not that of the engine's largest shapes."""
+    """Its activations take the memory of the largest call so far, not that of the engine's largest shapes.
+
+    With `weight_streaming`, at most `weight_budget` bytes of weights stay on the GPU; by default, as many as fit.
+    """
 
     def __init__(
         self,
@@ -26,6 +33,7 @@ class EngineRunner(DeviceRunner):
         cuda_graph: bool = False,
         label: str = "the engine",
         workspace: Workspace | None = None,
+        weight_budget: int | None = None,
     ) -> None:
         super().__init__(device, workspace)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
@@ -36,8 +44,8 @@ class EngineRunner(DeviceRunner):
             self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
             self._runtime.engine_host_code_allowed = launcher == "library"  # The engine holds a copy of it.
             engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {label}")
-            if weight_streaming:
-                engine.weight_streaming_budget_v2 = engine.get_weight_streaming_automatic_budget()
+            self.resident_weights = self._stream_weights(engine, weight_budget, label) if weight_streaming else 0
+            self.activation_bytes: int = engine.device_memory_size_v2  # at the largest shapes
             context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         self._engine, self._context = engine, self._checked(context, f"make a context for {label}")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -46,6 +54,15 @@ class EngineRunner(DeviceRunner):
         self._shapes: dict[str, torch.Size] | None = None  # those that the context has
         self._addresses: list[int] | None = None  # likewise, once it has run with them
         self._graph: Any = None
+
+    def _stream_weights(self, engine: Any, budget: int | None, label: str) -> int:
+        """Returns the budget that was set. TensorRT's automatic one is cut to 32 bits by its Python bindings."""
+        if budget is None:
+            engine.weight_streaming_budget_v2 = 0  # The context's memory now includes the room to stage weights in.
+            budget = memory.on_gpu(self.device.index).free - engine.device_memory_size_v2 - _SPARE_BYTES
+        engine.weight_streaming_budget_v2 = budget = min(max(0, budget), engine.streamable_weights_size)
+        self._checked(not self._logger.errors, f"put {budget / 1e9:.1f} GB of the weights of {label} on the GPU")
+        return budget
 
     def _output_layouts(self, inputs: Feed) -> Mapping[str, Layout]:
         for name, tensor in inputs.items():
@@ -94,7 +111,8 @@ class EngineRunner(DeviceRunner):
         self._finished.synchronize()
         for name, tensor in tensors.items():
             self._checked(self._context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
-        if len(self._workspace.memory) < (size := self._context.update_device_memory_size_for_shapes()):
+        size = max(1, self._context.update_device_memory_size_for_shapes())  # An empty tensor has no address.
+        if len(self._workspace.memory) < size:
             self._workspace.memory = torch.empty(size, dtype=torch.uint8, device=self.device)
         self._context.set_device_memory(self._workspace.memory.data_ptr(), size)
 
@@ -104,8 +122,25 @@ class EngineRunner(DeviceRunner):
 
     def _checked(self, result: Any, action: str) -> Any:
         if result is None or result is False:
-            # A plugin logs its reason, and TensorRT then only that the plugin failed.
-            cause = self._logger.errors[0] if self._logger.errors else "it gave no reason."
+            cause = self._logger.cause
             advice = " Free some GPU memory, or build with smaller ranges." if "memory" in cause.lower() else ""
             raise RequirementError(f"TensorRT could not {action}: {cause}{advice}")
         return result
+
+
+def load_plans(
+    trt: Any,
+    plans: Sequence[Any],
+    device: torch.device,
+    config: BuildConfig,
+    label: str,
+    cuda_graph: bool = False,
+    weight_budget: int | None = None,
+) -> list[EngineRunner]:
+    """A runner for each of an engine's plans. They run in turn, so they share a workspace, and also `weight_budget`."""
+    runners, workspace = list[EngineRunner](), Workspace()
+    for plan in plans:
+        left = None if weight_budget is None else weight_budget - sum(runner.resident_weights for runner in runners)
+        options = config.launcher, config.weight_streaming, cuda_graph, label, workspace, left
+        runners.append(EngineRunner(trt, plan, device, *options))
+    return runners

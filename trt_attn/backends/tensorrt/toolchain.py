@@ -1,9 +1,11 @@
 """Which TensorRT builds the engine."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+from trt_attn.backends.tensorrt.logger import logger_for
 from trt_attn.errors import RequirementError, import_extra
 from trt_attn.plugins.cuda import device
 
@@ -20,6 +22,11 @@ class Toolchain:
     @property
     def name(self) -> str:
         return "TensorRT" if self.gpu else "TensorRT-RTX"
+
+    @cached_property
+    def builder(self) -> Any:
+        """One for all of this toolchain's engines, since making one loads TensorRT's kernel library."""
+        return self.trt.Builder(logger_for(self.trt))
 
     def rtx_archs(self) -> list[str]:
         """Those that TensorRT-RTX can be told to build for."""

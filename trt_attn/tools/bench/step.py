@@ -7,7 +7,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from trt_attn import progress, staging
+from trt_attn.backends.choice import open_backend
 from trt_attn.backends.limits import Limits, options_for
 from trt_attn.backends.signature import Signature
 from trt_attn.backends.tensorrt.backend import engine_limits
@@ -84,8 +85,8 @@ def run(
         job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), inputs.arguments)
         if name.endswith(SKIPPED) and (quick or isinstance(outcomes[name.removesuffix(SKIPPED)], str)):
             continue
-        if name in reasons:
-            outcomes[name] = reasons[name]
+        if reason := reasons.get(name) or (name in _BACKENDS and _too_large(bundle, name, dimensions)):
+            outcomes[name] = reason
         elif name == STOCK:
             options = _stock_options(engine, limits, dimensions, manifest.patch)
             with progress.task(f"Building and timing a {name}"), _scratch_view(bundle) as view:
@@ -105,6 +106,13 @@ def run(
         )
     _fill(report, outcomes)
     return report
+
+
+def _too_large(bundle: Bundle, backend: str, dimensions: dict[str, int]) -> str | None:
+    """A backend that cannot run at all says why in its row."""
+    with suppress(RequirementError):
+        return open_backend(bundle, backend).too_large(dimensions)
+    return None
 
 
 def _current_gpu() -> torch.device:
@@ -178,18 +186,13 @@ def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
         baseline = outcome.output if baseline is None else baseline
         error = relative_error(outcome.output, baseline)
         difference = error if math.isfinite(error) else None
-        report.rows.append(
-            Row(name, outcome.seconds, outcome.rounds, outcome.peak_bytes, difference, outcome.swap_seconds)
-        )
+        dtype = "fp32" if name.startswith("ort-cpu") else report.dtype  # That provider has no 16-bit arithmetic.
+        timing = outcome.seconds, outcome.rounds, outcome.peak_bytes
+        report.rows.append(Row(name, *timing, difference, outcome.swap_seconds, dtype))
         report.notes += [f"{name}: {warning}" for warning in outcome.warnings]
     if not report.rows:
         raise RequirementError(f"Nothing could be timed. {' '.join(report.why_skipped())}")
     seconds = {row.name: row.seconds for row in report.rows}
-    if {EAGER, "ort-cpu"} <= seconds.keys() and report.dtype != "fp32":
-        report.notes.append(
-            f"ort-cpu computes in fp32 and diffusers in {report.dtype}, which many CPUs emulate slowly, "
-            "so this ratio says little about a GPU."
-        )
     if STOCK in seconds and "tensorrt" in seconds:
         speedup = seconds[STOCK] / seconds["tensorrt"]
         met = speedup >= TARGET_SPEEDUP if report.size == str(TARGET_SIZE) else None

@@ -20,6 +20,7 @@ class Row:
     peak_bytes: int  # of GPU memory, or of resident memory on the CPU; with the weights
     difference: float | None  # the relative error of its output from the baseline's; None if that is not finite
     swap_seconds: float | None = None  # to swap a LoRA of the bundle's largest rank on every linear layer
+    computes_in: str = ""  # Speeds are compared only between rows with the same.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class StepReport:
         yield from (Text(sentence, "dim") for sentence in self.why_skipped())
         yield from (Text(note, "yellow") for note in self.notes)
         yield self._table()
+        if others := [row.name for row in self.rows if row.computes_in != self.rows[0].computes_in]:
+            yield Text(f"No speed is given for {others[0]}, which computes in another dtype than the first row.", "dim")
         for name, seconds in ((row.name, row.swap_seconds) for row in self.rows if row.swap_seconds):
             verdict = "met" if seconds <= TARGET_SWAP else "missed"
             judged = "" if name == "ort-cpu" else f" The target is {1e3 * TARGET_SWAP:.0f} ms: {verdict}."
@@ -78,13 +81,15 @@ class StepReport:
 
     def _table(self) -> Table:
         table, baseline = Table("Run with", box=None, pad_edge=False), self.rows[0]
-        for name in ("ms a step", "Speed", "Peak MiB", "Output differs by"):
+        for name in ("Computes in", "ms a step", "Speed", "Peak MiB", "Output differs by"):
             table.add_column(name, justify="right")
         for row in self.rows:
             if row.difference is None:
                 difference = Text("not finite", "bold red")
             else:
                 difference = Text("baseline" if row is baseline else f"{row.difference:.1e}")
-            speed = f"{baseline.seconds / row.seconds:.2f}x"
-            table.add_row(row.name, f"{row.seconds * 1e3:,.1f}", speed, f"{row.peak_bytes / 2**20:,.0f}", difference)
+            peers = [other for other in self.rows if other.computes_in == row.computes_in]
+            speed = f"{baseline.seconds / row.seconds:.2f}x" if baseline in peers and len(peers) > 1 else ""
+            cells = row.computes_in, f"{row.seconds * 1e3:,.1f}", speed, f"{row.peak_bytes / 2**20:,.0f}"
+            table.add_row(row.name, *cells, difference)
         return table

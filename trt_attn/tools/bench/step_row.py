@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import trt_attn
-from trt_attn.backends import memory
+from trt_attn.backends import gpu_needs, memory
 from trt_attn.backends.choice import BACKENDS
 from trt_attn.backends.timing import median_seconds, wall_clock
 from trt_attn.engine import OWN_ATTENTION
@@ -28,6 +28,7 @@ from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.pytorch_model import loaded_model
 from trt_attn.formats.bundle import Bundle
+from trt_attn.lora import merged
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.tools.bench.lora_swap import swapper
@@ -145,10 +146,9 @@ def _load(job: Job, bundle: Bundle, family: Family) -> Any:
             loaded.enable_cache(import_module("diffusers").FirstBlockCacheConfig(math.inf))
         return loaded
     manifest = bundle.manifest
-    if job.device.type == "cpu" and (needed := manifest.weights_bytes) > (free := memory.available_memory()):
-        raise RequirementError(f"the weights need {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} is free")
-    loras = [(bundle.path / each.path, each.scale) for each in manifest.source.loras]
-    checkpoint = Checkpoint.behind(bundle, bundle.source, loras)
+    if reason := memory.short_on(job.device, gpu_needs.widened_bytes(bundle)):
+        raise RequirementError(reason)
+    checkpoint = Checkpoint.behind(bundle, bundle.source, merged.stored(bundle))
     model = loaded_model(checkpoint, family, dtypes.TORCH[manifest.options.dtype], job.device)
     return torch.compile(model, dynamic=False) if job.name == COMPILED else model
 

@@ -1,0 +1,75 @@
+"""Seeded inputs for a bundle's graph, at any sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.example import Example
+from trt_attn.formats.manifest import Manifest
+from trt_attn.lora.inputs import zeros_for
+from trt_attn.models import Family
+from trt_attn.ops import dtypes
+from trt_attn.sizes import Size
+
+_LORA_SCALE = 0.02  # Factors of this size change a real model's layers by about a fifth.
+
+
+def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> dict[str, Tensor]:
+    """A value for every input of the graph, its LoRA inputs too, with those dynamic dimensions."""
+    manifest, generator = bundle.manifest, torch.Generator().manual_seed(0)
+    if manifest.source.family:
+        feed = _transformer_feed(manifest, dimensions, generator)
+    elif manifest.source.example:
+        example = Example.of(bundle).inputs
+        feed = {name: _resized(example[name], spec.sized(dimensions)) for name, spec in manifest.inputs.items()}
+    else:
+        specs = manifest.inputs.items()
+        feed = {name: random_input(dtypes.to_torch(spec.dtype), spec.sized(dimensions)) for name, spec in specs}
+    for name, zeros in zeros_for(graph).items():
+        feed[name] = (_LORA_SCALE * torch.randn(zeros.shape, generator=generator)).to(zeros.dtype)
+    return feed
+
+
+def typed_call(
+    manifest: Manifest, family: Family, given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The arguments of diffusers' `forward` in the bundle's dtypes, and the graph's inputs for them."""
+    own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
+
+    def cast(name: str, values: Any) -> Any:
+        dtype = own[name] if name in own and own[name].is_floating_point else dtypes.TORCH[manifest.options.dtype]
+        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+    arguments = {name: cast(name, values) for name, values in given.items()}
+    return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
+
+
+def random_input(dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """Floats are normal, a mask hides nothing, and an index is 0."""
+    if dtype.is_floating_point:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
+    return torch.full(shape, dtype == torch.bool, dtype=dtype, device="cpu")
+
+
+def _transformer_feed(
+    manifest: Manifest, dimensions: Mapping[str, int], generator: torch.Generator
+) -> dict[str, Tensor]:
+    if "latent_height" in dimensions:
+        size = Size(*(dimensions[f"latent_{side}"] * manifest.patch // 2 for side in ("width", "height")))
+    else:
+        size = Size.squarest(dimensions["image_tokens"], manifest.patch)
+    family = manifest.family().within({name: [length] for name, length in dimensions.items()})
+    batch, text_tokens, frames = dimensions["batch"], dimensions["text_tokens"], dimensions.get("latent_frames", 1)
+    return typed_call(manifest, family, family.example_inputs(size, batch, text_tokens, generator, frames))[1]
+
+
+def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut or repeated along each axis, so that token ids and masks keep valid values."""
+    for axis, size in enumerate(shape):
+        x = x.index_select(axis, torch.arange(size) % x.shape[axis])
+    return x

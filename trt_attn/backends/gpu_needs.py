@@ -1,0 +1,140 @@
+"""Works out what a bundle and its pipeline need of a GPU's memory, from their files' headers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trt_attn.backends.gpu_plan import tokens_in
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds, PipelineNeeds
+from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.tensor_files import read_header, read_json
+from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import lora_inputs
+from trt_attn.quantization.hardware import formats_for
+
+Bounds = Mapping[str, Sequence[int]]  # from each dimension's smallest value to its largest
+
+# Of an element of a block's weights. An NVFP4 model keeps its modulation layers in FP8, and has low-rank branches.
+_BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.71}
+_HIDDEN_STATES = 18  # how many of a block's width TensorRT reserves for each token; see docs/measurements.md
+_VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # at once, of the width of the decoder's last stage
+_DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
+
+
+def for_new_engine(bundle: Bundle, graph: ir.Graph, bounds: Bounds, arch: str | None, streams: bool) -> GpuNeeds:
+    """Of an engine that is not built yet. `arch` is its GPU's, like sm_89, if that is known."""
+    smaller = {format: _quantized_bytes(bundle, graph, format) for format in formats_for(arch)} if arch else {}
+    weights = bundle.manifest.weights_bytes
+    return _for_graph(bundle, graph, bounds, weights).model_copy(
+        update={
+            "quantized_weights": {format: size for format, size in smaller.items() if size < 0.9 * weights},
+            "streaming": "on" if streams else "off",
+        }
+    )
+
+
+def for_engine(bundle: Bundle, graph: ir.Graph, engine: engines.Engine, bounds: Bounds) -> GpuNeeds:
+    """Of calls within `bounds`. It scales TensorRT's own figure for the activations, if `build` recorded one."""
+    record = engines.read_record(engine.path)
+    needs = for_new_engine(bundle, graph, bounds, engine.config.arch, engine.config.weight_streaming)
+    known: dict[str, int] = {"weights": record.bytes}
+    if record.run and bundle.manifest.source.family:
+        largest = tokens_in({name: ends[-1] for name, ends in _used(bundle, engine.config.bounds).items()})
+        known["per_token"] = math.ceil(record.run.activation_bytes / largest) + _input_bytes_per_token(bundle)
+    return needs.model_copy(update=known)
+
+
+def for_ort(bundle: Bundle, graph: ir.Graph, bounds: Bounds) -> GpuNeeds:
+    return _for_graph(bundle, graph, bounds, widened_bytes(bundle))
+
+
+def for_pipeline(folder: Path, files: Sequence[Path], bundle: Bundle, most_pixels: int) -> PipelineNeeds:
+    """`files` are the pipeline's, relative to `folder`. Its parts are loaded in the bundle's dtype."""
+    itemsize = dtypes.TORCH[bundle.manifest.options.dtype].itemsize
+    encoders, vae = list[int](), list[int]()
+    for file in files:
+        if file.suffix == ".safetensors":
+            sizes = [itemsize * math.prod(tensor.shape) for tensor in read_header(folder / file)[0].values()]
+            (encoders if file.parts[0].startswith("text_encoder") else vae).extend(sizes)
+    config = folder / "vae" / "config.json"
+    frames = _DECODED_FRAMES if bundle.manifest.family().makes_video else 1
+    return PipelineNeeds(
+        text_encoders=sum(encoders),
+        largest_layer=max(encoders, default=0),
+        vae=sum(vae),
+        per_pixel=itemsize * decoder_elements_per_pixel(read_json(config)) if config.exists() else 0,
+        most_pixels=most_pixels * frames,
+    )
+
+
+def decoder_elements_per_pixel(config: Mapping[str, object]) -> int:
+    """The most that a VAE with that diffusers config holds at once while it decodes."""
+    if isinstance(channels := config.get("decoder_block_out_channels") or config.get("block_out_channels"), list):
+        return _VAE_FEATURE_MAPS["image"] * int(channels[0])
+    width = config.get("decoder_base_dim") or config.get("base_dim")
+    return _VAE_FEATURE_MAPS["video"] * (width if isinstance(width, int) else 128)
+
+
+def widened_bytes(bundle: Bundle) -> int:
+    """Of the weights, once any quantised ones are widened to 16 bits."""
+    if not bundle.manifest.formats():
+        return bundle.manifest.weights_bytes
+    tensors = [value.const_value for value in bundle.load_model().graph.initializers.values()]
+    return sum(max(tensor.nbytes, 2 * tensor.size) for tensor in tensors if tensor is not None)
+
+
+def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord]) -> int:
+    """A multiple of the blocks' width. Nothing is known of a module, which has no blocks, so that gives 0."""
+    values = ir.convenience.create_value_mapping(graph)
+    streams = [values[name] for stage in stages if stage.kind == "block" for name in stage.outputs.values()]
+    return _HIDDEN_STATES * max(map(_row_bytes, streams), default=0)
+
+
+def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) -> GpuNeeds:
+    manifest = bundle.manifest
+    return GpuNeeds(
+        weights=weights,
+        lora_inputs=sum(map(_row_bytes, lora_inputs(graph))),
+        per_token=activation_bytes_per_token(graph, manifest.stages) + _input_bytes_per_token(bundle),
+        ranges={name: (ends[0], ends[-1]) for name, ends in _used(bundle, bounds).items()},
+        patch=manifest.patch,
+    )
+
+
+def _used(bundle: Bundle, bounds: Bounds) -> Bounds:
+    dynamic = {name for spec in bundle.manifest.inputs.values() for name in spec.dynamic}
+    return {name: ends for name, ends in bounds.items() if name in dynamic}
+
+
+def _input_bytes_per_token(bundle: Bundle) -> int:
+    """A runner keeps a copy of each input. A ControlNet's residuals are each as large as a hidden state."""
+    specs = [spec for spec in bundle.manifest.inputs.values() if "image_tokens" in spec.shape]
+    return sum(
+        dtypes.to_torch(spec.dtype).itemsize * math.prod(size for size in spec.shape if isinstance(size, int))
+        for spec in specs
+    )
+
+
+def _row_bytes(value: ir.Value) -> int:
+    assert value.dtype is not None and value.shape is not None
+    return int(value.dtype.itemsize * math.prod(size for size in value.shape if isinstance(size, int)))
+
+
+def _quantized_bytes(bundle: Bundle, graph: ir.Graph, format: str) -> int:
+    """The size of the bundle's weights after an export with `--quantize format`."""
+    manifest = bundle.manifest
+    if manifest.source.family is None:
+        return manifest.weights_bytes
+    blocks, total = tuple(f"{stage.path}." for stage in manifest.stages if stage.kind == "block"), 0.0
+    for name, value in graph.initializers.items():
+        if (tensor := value.const_value) is None:
+            continue
+        size = float(tensor.nbytes)
+        if len(tensor.shape) == 2 and name.startswith(blocks):
+            size = min(size, tensor.size * _BYTES_PER_WEIGHT[format])
+        total += size
+    return int(total)

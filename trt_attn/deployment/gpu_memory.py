@@ -1,0 +1,56 @@
+"""What a deployment needs of each GPU's memory, with all of its instances."""
+
+import logging
+
+import onnx_ir as ir
+
+from trt_attn.backends import gpu_needs, gpu_plan, memory
+from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.engines import Engine
+from trt_attn.formats.gpu_needs import GpuNeeds
+from trt_attn.formats.repository import Deployment
+
+log = logging.getLogger(__name__)
+
+
+def with_gpu_needs(
+    deployment: Deployment, bundle: Bundle, graph: ir.Graph, engine: Engine | None, pipeline: PipelineFiles | None
+) -> Deployment:
+    """The deployment with its needs recorded. Raises RequirementError if the engine's kind of GPU is too small.
+
+    Without an engine that has run, the GPU is not known before `serve`.
+    """
+    needs = _needs(deployment, bundle, graph, engine, pipeline)
+    if engine and (run := engines.read_record(engine.path).run):
+        found = gpu_plan.plan(needs, memory.stated_gpu_bytes() or run.gpu_bytes, "This deployment")
+        log.info("On each %s it will need %s, by estimate.%s", engine.config.gpu, found, found.compromises())
+    return deployment.model_copy(update={"gpu_needs": needs})
+
+
+def _needs(
+    deployment: Deployment, bundle: Bundle, graph: ir.Graph, engine: Engine | None, pipeline: PipelineFiles | None
+) -> GpuNeeds:
+    ranges = dict(deployment.ranges)
+    if deployment.padded_text:
+        ranges["text_tokens"] = ranges["text_tokens"][0], max(ranges["text_tokens"][1], deployment.padded_text[1])
+    if engine and deployment.backend == "tensorrt":
+        # That backend shares one engine, but reserves the largest shapes' activations for every instance.
+        needs = gpu_needs.for_engine(bundle, graph, engine, engine.config.bounds)
+        own = {"shares_weights": True, "ranges_set_by": "build", "streaming": "unsupported"}
+    elif engine:
+        needs, own = gpu_needs.for_engine(bundle, graph, engine, ranges), {"ranges_set_by": "deploy"}
+    else:
+        needs, own = gpu_needs.for_ort(bundle, graph, ranges), {"ranges_set_by": "deploy"}
+        if deployment.runtime == "ort-cpu":
+            own |= {"weights": 0, "lora_inputs": 0, "per_token": 0}
+    if bundle.manifest.source.family is None:
+        own["ranges_set_by"] = None
+    if pipeline:
+        most_pixels = ranges["image_tokens"][1] * deployment.patch**2
+        own["pipeline"] = gpu_needs.for_pipeline(pipeline.folder, pipeline.files, bundle, most_pixels)
+    processes = (deployment.backend == "python") + (pipeline is not None)
+    return needs.model_copy(
+        update=own | {"instances": deployment.settings.instances or 1, "processes_per_instance": processes}
+    )

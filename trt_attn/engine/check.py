@@ -1,0 +1,189 @@
+"""Runs a new engine before it is stored. TensorRT's fusions can give NaN, some only after a change of shape."""
+
+import bisect
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from trt_attn import progress
+from trt_attn.backends.base import Backend
+from trt_attn.backends.example_inputs import feed_at
+from trt_attn.backends.gpu_plan import tokens_in
+from trt_attn.backends.profile import Bounds
+from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.signature import with_derived
+from trt_attn.backends.split import part_of, read_by
+from trt_attn.engine import reference
+from trt_attn.errors import RequirementError
+from trt_attn.formats.bundle import GRAPH, Bundle
+from trt_attn.ops.nodes import LORA_PREFIX
+
+log = logging.getLogger(__name__)
+
+_POINTS = "smallest", "tuned", "largest"  # as in `Bounds`
+
+
+@dataclass
+class _Call:
+    label: str  # like "its tuned shapes (batch 1, image_tokens 4096, text_tokens 512)"
+    feed: Feed
+    operations: float
+    backend: Backend | None = None  # that of its reference, if it has one
+    expected: reference.Values = field(default_factory=dict)
+
+
+class Failure(NamedTuple):
+    position: int  # in the order of calls
+    description: str  # a clause about the engine
+
+
+class EngineCheck:
+    """Making one computes the reference, so that a graph which cannot run is refused before the long build."""
+
+    def __init__(self, bundle: Bundle, bounds: Mapping[str, Bounds], device: torch.device) -> None:
+        self._bundle, self._model = bundle, bundle.load_model()
+        self._outputs = [str(value.name) for value in self._model.graph.outputs]
+        self._calls = self._distinct_calls(bounds)
+        self._order = [*self._calls, self._calls[0]]
+        for backend in reference.backends_for(bundle, device):
+            self._add_references(backend)
+        torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
+        values = [expected.value for call in self._calls for expected in call.expected.values()]
+        if any(not value.isfinite().any() for value in values):
+            advice = "Export with --dtype bf16" if bundle.manifest.options.dtype == "fp16" else "Check the checkpoint"
+            raise RequirementError(
+                f"{bundle.path / GRAPH} gives only NaN or Inf on ONNX Runtime, so an engine would too. {advice}; "
+                "`trt-attn compare --backend ort-cpu` names the layer."
+            )
+        self._expects_finite = all(value.isfinite().all() for value in values)
+
+    def run(self, runner: Runner) -> Failure | None:
+        """Run the smallest, tuned and largest shapes, and then the smallest again. Logs a pass."""
+        with progress.task("Running the engine"):
+            outputs = [_infer(runner, call, self._model.graph) for call in self._order]
+        for position, (call, actual) in enumerate(zip(self._order, outputs, strict=True)):
+            if fault := self._fault(actual, call.expected):
+                again = ", after running the others" * (position == len(self._calls) > 1)
+                return Failure(position, f"at {call.label}{again}, {fault}")
+        first, last = outputs[0], outputs[-1]
+        if self._bundle.manifest.options.deterministic and not all(map(_same_bits, first.values(), last.values())):
+            return Failure(len(self._calls), f"at {self._calls[0].label}, a second run gives other bits")
+        for call, actual in zip(self._calls, outputs, strict=False):
+            self._report(call, actual)
+        return None
+
+    def first_wrong_stage(self, failure: Failure, open_engine: Callable[[ir.Model], Runner]) -> str | None:
+        """Build engines that end ever later in the model, and repeat the calls up to the failing one on each.
+
+        Each starts at the model's inputs, so a fault in a fusion across blocks shows too. None if no such engine fails.
+        """
+        stages, calls = self._bundle.manifest.stages, self._order[: failure.position + 1]
+        if self._bundle.manifest.source.family is None:
+            return None
+        expected: reference.Values = {}
+        if backend := calls[-1].backend:
+            wanted = [value for stage in stages for value in stage.outputs.values()]
+            (expected,) = reference.compute(backend, self._model, [calls[-1].feed], wanted)
+
+        @cache
+        def is_wrong(count: int) -> bool:
+            piece = part_of(self._model, stages[:count], [*read_by(stages[count:]), *self._outputs])
+            with progress.task(f"Building and running the model up to {stages[count - 1].path}"):
+                runner = open_engine(piece)
+                outputs = [_infer(runner, call, piece.graph) for call in calls]
+            return self._fault(outputs[-1], expected) is not None
+
+        # The blocks of a kind share their kernels, so a fault is most often in an early one, where engines are small.
+        right, count = 0, 1
+        while not is_wrong(count):
+            if count == len(stages):
+                return None
+            right, count = count, min(2 * count, len(stages))
+        return stages[bisect.bisect_left(range(count), True, lo=right + 1, key=is_wrong) - 1].path
+
+    def _distinct_calls(self, bounds: Mapping[str, Bounds]) -> list[_Call]:
+        graph, inputs = self._model.graph, self._bundle.manifest.inputs
+        dynamic = [name for name in bounds if any(name in spec.shape for spec in inputs.values())]
+        weights = sum(value.const_value.size for value in graph.initializers.values() if value.const_value is not None)
+        calls: dict[str, _Call] = {}
+        for index, point in enumerate(_POINTS):
+            dimensions = with_derived({name: ends[index] for name, ends in bounds.items()})
+            sizes = ", ".join(f"{name} {dimensions[name]}" for name in dynamic)
+            if sizes not in calls:
+                feed = feed_at(self._bundle, graph, dimensions)
+                if self._bundle.manifest.source.family:
+                    tokens = tokens_in(dimensions)
+                else:  # Each position of a module's largest input counts as a token.
+                    tokens = max((x.numel() for x in feed.values()), default=1)
+                label = f"its {point} shapes ({sizes})" if sizes else "its fixed shapes"
+                calls[sizes] = _Call(label, feed, 2.0 * weights * tokens)
+        return list(calls.values())
+
+    def _add_references(self, backend: Backend) -> None:
+        """To the calls that have none yet, and that are not too slow on that backend."""
+        most = reference.MOST_OPERATIONS[backend.name]
+        if not (calls := [call for call in self._calls if call.backend is None and call.operations <= most]):
+            return
+        try:
+            results = reference.compute(backend, self._model, [call.feed for call in calls], self._outputs)
+        except RequirementError as error:
+            log.warning("%s cannot compute the engine's reference: %s", backend.name, error)
+            return
+        for call, expected in zip(calls, results, strict=True):
+            call.backend, call.expected = backend, expected
+
+    def _fault(self, outputs: Feed, expected: reference.Values) -> str | None:
+        for name, actual in outputs.items():
+            wanted = expected.get(name)
+            if wanted and actual.shape != wanted.value.shape:
+                return f"{name} has the shape {list(actual.shape)}, expected {list(wanted.value.shape)}"
+            if wanted:
+                broken = ~actual.isfinite() & wanted.value.isfinite()
+            else:  # Inside the graph, a mask may hold infinities.
+                broken = (~actual.isfinite() if name in self._outputs else actual.isnan()) & self._expects_finite
+            if broken.any():
+                return f"{name} has NaN or Inf"
+            if wanted and wanted.can_fail and not (verdict := wanted.verdict(actual)):
+                return f"the {verdict.measure} of {name} is {verdict.value:.3g}, above the limit of {verdict.limit:.3g}"
+        return None
+
+    def _report(self, call: _Call, outputs: Feed) -> None:
+        verdicts = [wanted.verdict(outputs[name]) for name, wanted in call.expected.items() if wanted.can_fail]
+        if verdicts and call.backend:
+            worst = max(verdicts, key=lambda verdict: verdict.value / verdict.limit)
+            facts = call.label, call.backend.name, worst.value, worst.limit
+            log.info("At %s, the engine matches %s: error %.2g, limit %.2g.", *facts)
+            return
+        reason = "the model magnifies rounding too much to compare" if call.backend else "it has no reference"
+        if not call.backend and call.operations > reference.MOST_OPERATIONS["ort-cpu"]:
+            reason = "a reference would take too long"
+        level = logging.INFO if call is self._calls[-1] and len(self._calls) > 1 else logging.WARNING
+        log.log(level, "At %s, the engine was checked only for NaN and Inf, since %s.", call.label, reason)
+
+
+def _infer(runner: Runner, call: _Call, graph: ir.Graph) -> Feed:
+    feed = {str(value.name): call.feed[str(value.name)] for value in graph.inputs}
+    try:
+        runner.hold({name: x for name, x in feed.items() if name.startswith(LORA_PREFIX)})
+        outputs = runner.infer({name: x for name, x in feed.items() if not name.startswith(LORA_PREFIX)})
+        return {name: x.cpu() for name, x in outputs.items()}
+    except torch.OutOfMemoryError as error:
+        raise RequirementError(
+            f"The GPU ran out of memory for the new engine at {call.label}, so it was not stored. "
+            "Build with a smaller --size or --batch, or with --weight-streaming."
+        ) from error
+    except RuntimeError as error:  # TensorRT's refusals, and faults that CUDA reports when the host waits
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise RequirementError(
+            f"The new engine does not run at {call.label}, so it was not stored: {cause}. Try another --attention."
+        ) from error
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first.nan_to_num(math.inf), second.nan_to_num(math.inf))

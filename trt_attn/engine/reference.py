@@ -1,0 +1,136 @@
+"""What an engine should give: the same graph on ONNX Runtime, a stage at a time, with a limit for each value.
+
+Two correct implementations round differently, and how far that carries depends on the model. So the graph runs twice,
+the second time with the input of every product moved by one unit in its last place. The limit follows the difference.
+"""
+
+import logging
+import random
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
+from torch import Tensor
+
+from trt_attn import progress
+from trt_attn.backends.base import Backend, Unavailable
+from trt_attn.backends.ort import OrtCpu, OrtCuda
+from trt_attn.backends.runner import Feed
+from trt_attn.formats.bundle import Bundle
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.accuracy import Verdict, relative_error, row_errors
+from trt_attn.ops.nodes import cut
+
+log = logging.getLogger(__name__)
+
+# The most floating-point operations, counted as two for each weight and token, that are worth waiting for.
+MOST_OPERATIONS = {"ort-cuda": 1e16, "ort-cpu": 2e14}
+_TIMES_NOISE, _LEAST_LIMIT = 3, 2e-3
+_TOKEN_FACTOR = 10  # times the limit for all tokens together
+_PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
+_FP8_STEP = 2**-4  # ONNX Runtime's CPU provider computes fp8 attention in fp32, so its rounding is added too.
+_DISTURBED = "trt_attn/disturbed"  # the name of a bool input
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One floating-point value of the graph. Elements that are not finite in `value` are not judged."""
+
+    value: Tensor
+    limit: float
+    token_limit: float
+
+    @classmethod
+    def between(cls, value: Tensor, disturbed: Tensor) -> "Expected":
+        error, token_error = _errors(disturbed, value)
+        limit = _TIMES_NOISE * error + max(2 * torch.finfo(value.dtype).eps, _LEAST_LIMIT)
+        return cls(value, limit, max(_TOKEN_FACTOR * limit, _TIMES_NOISE * token_error))
+
+    @property
+    def can_fail(self) -> bool:
+        """False if the model magnifies rounding so much that even zeros, with their error of 1, would nearly pass."""
+        return self.limit < 0.9
+
+    def verdict(self, actual: Tensor) -> Verdict:
+        error, token_error = _errors(actual, self.value)
+        whole, token = (
+            Verdict("error", error, self.limit),
+            Verdict("worst token's error", token_error, self.token_limit),
+        )
+        return token if whole and not token else whole
+
+
+Values = dict[str, Expected]
+
+
+def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
+    """The quickest first."""
+    try:
+        yield OrtCuda(bundle, device)
+    except Unavailable as reason:
+        log.debug("The reference runs on the CPU: %s.", reason)
+    yield OrtCpu(bundle, None)
+
+
+def stages_of(bundle: Bundle, model: ir.Model) -> Iterator[tuple[str, ir.Model]]:
+    """Each stage's path and graph, in running order. A module is one stage."""
+    if bundle.manifest.source.family is None:
+        yield "the module", model.clone()
+        return
+    for stage in bundle.manifest.stages:
+        yield stage.path, cut(model, list(stage.inputs.values()), list(stage.outputs.values()))
+
+
+def compute(backend: Backend, model: ir.Model, feeds: Sequence[Feed], wanted: Collection[str]) -> list[Values]:
+    """For each feed, the floating-point values named in `wanted`. Only one stage's weights are in memory at a time."""
+    stages = list(stages_of(backend.bundle, model))
+    last_read = {value.name: index for index, (_, stage) in enumerate(stages) for value in stage.graph.inputs}
+    runs = [{**feed, _DISTURBED: torch.tensor([flag])} for feed in feeds for flag in (False, True)]
+    results: list[Values] = [{} for _ in feeds]
+    with progress.task(f"Computing the engine's reference on {backend.name}", len(stages)) as advance:
+        for index, (path, stage) in enumerate(stages):
+            _add_disturbance(stage.graph, random.Random(path))
+            outputs = backend.run(stage, runs)
+            for result, plain, disturbed in zip(results, outputs[::2], outputs[1::2], strict=True):
+                judged = [name for name, x in plain.items() if name in wanted and x.is_floating_point()]
+                result |= {name: Expected.between(plain[name], disturbed[name]) for name in judged}
+            runs = [_still_read({**run, **new}, last_read, index) for run, new in zip(runs, outputs, strict=True)]
+            advance(1)
+    return results
+
+
+def _still_read(values: Feed, last_read: Mapping[str | None, int], index: int) -> dict[str, Tensor]:
+    return {name: x for name, x in values.items() if name == _DISTURBED or last_read.get(name, 0) > index}
+
+
+def _add_disturbance(graph: ir.Graph, signs: random.Random) -> None:
+    """Multiply one input of each product by 1, or by just above or below 1 if the new input `_DISTURBED` is true."""
+    graph.inputs.append(flag := ir.val(_DISTURBED, ir.DataType.BOOL, [1]))
+    for index, node in enumerate(list(graph)):
+        is_fp8 = node.op_type == FlashAttention.__name__ and node.attributes.get_string("precision") == "fp8"
+        position = 2 if is_fp8 else 0  # Attention's output is linear in V.
+        source = node.inputs[position] if is_fp8 or node.op_type in _PRODUCTS else None
+        if source is None or source.dtype is None or not source.dtype.is_floating_point():
+            continue
+        dtype, name = to_torch_dtype(source.dtype), f"{_DISTURBED}_{index}"
+        step = signs.choice((-1, 1)) * (_FP8_STEP if is_fp8 else torch.finfo(dtype).eps)
+        choices = [
+            ir.val(f"{name}/{label}", const_value=TorchTensor(torch.tensor([factor], dtype=dtype)))
+            for label, factor in (("on", 1 + step), ("off", 1))
+        ]
+        for choice in choices:
+            graph.register_initializer(choice)
+        factor, moved = ir.val(f"{name}/factor", source.dtype, [1]), ir.val(name, source.dtype, source.shape)
+        choose = ir.node("Where", [flag, *choices], outputs=[factor], name=f"{name}/Where")
+        graph.insert_before(node, [choose, ir.node("Mul", [source, factor], outputs=[moved], name=f"{name}/Mul")])
+        node.replace_input_with(position, moved)
+
+
+def _errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """The relative error of the whole, and of the worst row."""
+    finite = expected.isfinite()
+    actual, expected = (torch.atleast_1d(x.where(finite, 0)) for x in (actual, expected))
+    rows = row_errors(actual, expected) if expected.ndim == 3 else torch.zeros(1)  # [batch, tokens, channels]
+    return relative_error(actual, expected), rows.max().item()

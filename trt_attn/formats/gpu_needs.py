@@ -1,0 +1,35 @@
+"""What a model needs of a GPU's memory. A deployment stores it, so that `serve` can plan without reading the graph."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from trt_attn.formats.schema import Schema
+
+
+class PipelineNeeds(Schema):
+    """Of the parts around the transformer. Sizes are in bytes."""
+
+    text_encoders: NonNegativeInt
+    largest_layer: NonNegativeInt  # of the text encoders, which is on the GPU even while the rest wait on the host
+    vae: NonNegativeInt  # its weights
+    per_pixel: NonNegativeInt  # the VAE's activations
+    most_pixels: PositiveInt  # of one image, or of the frames that the VAE decodes at once
+
+
+class GpuNeeds(Schema):
+    """Sizes are in bytes. All but the weights' are estimates."""
+
+    weights: NonNegativeInt
+    quantized_weights: dict[str, NonNegativeInt] = {}  # what they would be in each smaller format that the GPU has
+    lora_inputs: NonNegativeInt = 0
+    per_token: NonNegativeInt  # the activations
+    ranges: dict[str, tuple[PositiveInt, PositiveInt]]  # of the graph's dynamic dimensions
+    patch: PositiveInt
+    ranges_set_by: Literal["build", "deploy"] | None = None  # the command that could narrow them
+    streaming: Literal["on", "off", "unsupported"] = "unsupported"
+    pipeline: PipelineNeeds | None = None
+    instances: PositiveInt = 1
+    shares_weights: bool = False  # between the instances
+    processes_per_instance: NonNegativeInt = 0  # with a CUDA context, besides the main process
+    builder: NonNegativeInt = 0  # for timing tactics

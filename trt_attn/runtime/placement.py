@@ -1,0 +1,20 @@
+"""Puts a pipeline's parts on a device, as the memory plan says."""
+
+from typing import Any
+
+import accelerate
+import torch
+from torch import nn
+
+
+def place_pipeline(pipe: Any, device: torch.device, text_encoders_on_host: bool) -> None:
+    """With `text_encoders_on_host`, each of their layers is copied to the device only while it runs.
+
+    Moving a whole encoder would not do: T5-XXL alone is larger than what NVFP4 FLUX.1 leaves free of 16 GB.
+    Load any LoRAs into the encoders first.
+    """
+    for name, part in pipe.components.items():
+        if text_encoders_on_host and name.startswith("text_encoder") and isinstance(part, nn.Module):
+            accelerate.cpu_offload(part, device, offload_buffers=True)
+        elif isinstance(part, nn.Module):
+            part.to(device)

@@ -1,0 +1,60 @@
+"""Shares out the GPUs' memory: `serve` checks that a version fits, and each of its models follows the same plan."""
+
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from trt_attn.backends import gpu_plan, memory
+from trt_attn.backends.gpu_plan import GpuPlan
+from trt_attn.errors import RequirementError
+from trt_attn.formats.repository import Deployment
+from trt_attn.plugins.cuda import device as driver
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GpuBudget:
+    """What was free, on the fullest GPU, before the server started. None where the models will not use one."""
+
+    available: int | None
+
+    @classmethod
+    def for_serving(cls, deployment: Deployment) -> Self:
+        """Raises RequirementError if that version does not fit."""
+        uses_gpus = deployment.gpu_needs and (deployment.backend != "python" or torch.cuda.is_available())
+        free = {gpu.index: memory.available_on_gpu(gpu.index) for gpu in driver.gpus()} if uses_gpus else {}
+        if not (free and deployment.gpu_needs):
+            return cls(None)
+        fullest = min(free, key=free.__getitem__)
+        subject = (
+            "This deployment" if len(free) == 1 else f"On GPU {fullest} (see CUDA_VISIBLE_DEVICES), this deployment"
+        )
+        found = gpu_plan.plan(deployment.gpu_needs, free[fullest], subject)
+        log.info("It will need %s, by estimate.%s", found, found.compromises())
+        return cls(free[fullest])
+
+    def environment(self) -> dict[str, str]:
+        """For the models, which load at the same time, and so cannot see what was free."""
+        return {} if self.available is None else {memory.GPU_BYTES_VARIABLE: str(self.available)}
+
+    def check_swap(self, old: Deployment, new: Deployment) -> None:
+        """Both versions are loaded for a while. Raises RequirementError if they would not fit together."""
+        if self.available is None or not (old.gpu_needs and new.gpu_needs):
+            return
+        plans = [gpu_plan.plan(version.gpu_needs, self.available, "It") for version in (old, new) if version.gpu_needs]
+        if (needed := sum(plan.total for plan in plans) - gpu_plan.PROCESS_BYTES) > self.available:  # one tritonserver
+            raise RequirementError(
+                f"Beside the version being served it needs about {gpu_plan.gigabytes(needed)} of GPU memory, but the "
+                f"GPU has {gpu_plan.gigabytes(self.available)} for both. Restart the server to load it."
+            )
+
+
+def plan_on(device: torch.device, deployment: Deployment) -> GpuPlan:
+    """For one of a version's Python models. Under a tritonserver that `serve` did not start, the GPU is all its own."""
+    if device.type != "cuda" or deployment.gpu_needs is None:
+        return GpuPlan({})
+    available = memory.stated_gpu_bytes() or memory.on_gpu(device.index).total
+    return gpu_plan.plan(deployment.gpu_needs, available, "This deployment")
