@@ -1,0 +1,54 @@
+"""Keeps a product's batch axis, so that TensorRT computes the bias, the gate and the residual in the GEMM's epilogue.
+
+Given more than one sample, or a range, TensorRT flattens the `x` of `x @ W` to a matrix. The reshape back then parts
+the GEMM from what follows, which becomes a kernel of its own. A 2-D Gemm ends in the same reshape.
+"""
+
+import onnx_ir as ir
+
+from trt_attn.backends.tensorrt.passes.products import Product, Sizes, is_quantized_result, products, replace
+from trt_attn.ops.nodes import node_inputs
+from trt_attn.quantization.nodes import TypedWriter
+
+_LOW_RANK = 256  # A matrix with no more rows than this costs little to copy, beside the product's result.
+
+
+def keep_batch_axis(graph: ir.Graph, sizes: Sizes) -> int:
+    """Rewrite each product of many tokens that has an epilogue, and return how many."""
+    count = 0
+    for product in products(graph):
+        if not (product.fills_tiles(sizes) and _gains_from_epilogue(product)):
+            continue
+        if product.rows <= _LOW_RANK and product.columns > _LOW_RANK:
+            _repeat_matrix(product)
+        elif product.is_constant:
+            _put_matrix_first(product)
+        else:
+            continue
+        count += 1
+    return count
+
+
+def _gains_from_epilogue(product: Product) -> bool:
+    """False where a kernel that is needed anyway can do the sum: one that scales a quantised GEMM, or reads a part."""
+    if not (epilogue := product.epilogue()):
+        return False
+    readers = epilogue[-1].successors()
+    is_read_in_parts = bool(readers) and all(node.op_type in ("Slice", "Split") for node in readers)
+    return not is_read_in_parts and not any(is_quantized_result(x) for node in epilogue for x in node_inputs(node))
+
+
+def _put_matrix_first(product: Product) -> None:
+    """`(W.T @ x.T).T`. TensorRT folds the three transposes into the GEMM's strides."""
+    g = TypedWriter(str(product.node.name))
+    result = g("MatMul", g("Transpose", product.matrix, perm=[1, 0]), g("Transpose", product.x, perm=[0, 2, 1]))
+    g("Transpose", result, perm=[0, 2, 1])
+    replace(product, g.nodes)
+
+
+def _repeat_matrix(product: Product) -> None:
+    """A copy for each sample. Transposes would spread to a low-rank branch's first product, and copy its input."""
+    g = TypedWriter(str(product.node.name))
+    shape = g("Concat", g("Shape", product.x, end=1, dtype=ir.DataType.INT64), [1, 1], axis=0)
+    g("MatMul", product.x, g("Expand", product.matrix, shape))
+    replace(product, g.nodes)
