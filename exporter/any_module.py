@@ -13,18 +13,21 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn import progress, staging
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.assembly import describe
-from trt_attn.exporter.module_checks import check_axes, warn_of_branches, warn_of_dropout
-from trt_attn.exporter.module_run import OneDtype, record
+from trt_attn.exporter.module_checks import check_axes, refuse_randomness
+from trt_attn.exporter.module_run import record, run_as_it_is, traced
+from trt_attn.exporter.module_sizes import checked_guards
 from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.passes.name_dimensions import name_dimensions
 from trt_attn.exporter.tracing import quiet
 from trt_attn.formats import bundle, digests
+from trt_attn.formats.guards import Guard
 from trt_attn.formats.manifest import Digests, ExportOptions, Manifest, Source, StageRecord
 from trt_attn.formats.module_call import Arguments, split_arguments
 from trt_attn.formats.schema import TensorSpec
@@ -53,13 +56,15 @@ def write_bundle(
     staging.check_space(folder, sum(tensor.nbytes for tensor in module.state_dict().values()), "The bundle")
     calls = _Calls(lambda path: {"precision": special.get(path, general), "deterministic": deterministic})
     with progress.task("Tracing the module"), quiet():
-        model = _trace(module, arguments, keywords, dynamic_shapes, calls)
+        model, programs = _trace(module, arguments, keywords, dynamic_shapes, calls)
+    refuse_randomness(module, model.graph)
+    with progress.task("Running the module"):
+        result = _result(module, (arguments, keywords))
 
     try:  # A rule for modules that make no fused call would be ignored.
         precision_rules(precision, calls.paths)
     except InputError as error:
         raise InputError(f"Only modules with fused attention take a precision: {error}") from error
-    warn_of_dropout(module)
     graph = model.graph
     counts = count_fusions(graph, {name: ["FlashAttention"] for name in calls.fused})
     total = len(calls.fused) + len(calls.left)
@@ -76,8 +81,13 @@ def write_bundle(
 
     (folder / bundle.WEIGHTS).touch()
     ir.save(model, folder / bundle.GRAPH, external_data=bundle.WEIGHTS)
+    inputs = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
+    with progress.task("Checking other sizes"), quiet():
+        guards = checked_guards(module, (arguments, keywords), inputs, *programs, folder)
+    if guards:
+        log.info("The bundle takes only sizes where %s.", "; ".join(map(str, guards)))
     manifest = Manifest(
-        source=_source(module, (arguments, keywords), graph, folder),
+        source=_source(module, (arguments, keywords), result, graph, guards, folder),
         options=ExportOptions(
             dtype=dtype,
             precision=general or dtype,
@@ -85,7 +95,7 @@ def write_bundle(
             portable=bool(portable),
             block_precision={path: special[path] for path in calls.fused if path in special},
         ),
-        inputs={str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs},
+        inputs=inputs,
         patch=1,
         fusion={"attention_modules": total, **counts, "left": calls.left},
         stages=[StageRecord(path="", kind="module", ops=ops)],
@@ -95,14 +105,27 @@ def write_bundle(
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
 
-def _source(module: nn.Module, arguments: Arguments, graph: ir.Graph, folder: Path) -> Source:
+def _result(module: nn.Module, arguments: Arguments) -> Any:
+    try:
+        return run_as_it_is(module, arguments)
+    except TrtAttnError:
+        raise
+    except Exception as error:  # The trace ran on no real values.
+        raise InputError(
+            f"{type(module).__name__} fails on the example ({_cause(error)}). Give inputs on which it runs."
+        ) from error
+
+
+def _source(
+    module: nn.Module, arguments: Arguments, result: Any, graph: ir.Graph, guards: list[Guard], folder: Path
+) -> Source:
     """Also records the module's outputs in the folder."""
-    source = Source(path=None, family=None, module=type(module).__name__)
+    source = Source(path=None, family=None, module=type(module).__name__, guards=guards)
     inputs, outputs = ([str(value.name) for value in each] for each in (graph.inputs, graph.outputs))
     try:
         with progress.task("Recording the module's outputs"):
-            call, example = record(module, arguments, inputs, outputs)
-    except Exception as error:  # The trace ran on no real values, and may have needed less memory.
+            call, example = record(module, arguments, result, inputs, outputs)
+    except Exception as error:  # The call may hold objects, and the run in a wider dtype may not fit in memory.
         log.warning(
             "No outputs were recorded for compare, and load will take the graph's own inputs, %s. The cause: %s",
             *(", ".join(inputs), str(error).strip().partition("\n")[0]),
@@ -111,7 +134,9 @@ def _source(module: nn.Module, arguments: Arguments, graph: ir.Graph, folder: Pa
     return source.model_copy(update={"call": call, "example": example.save(folder)})
 
 
-def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any, calls: "_Calls") -> ir.Model:
+def _trace(
+    module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any, calls: "_Calls"
+) -> tuple[ir.Model, tuple[ExportedProgram, ExportedProgram]]:
     """Traces twice. The first shows every call, even those inside PyTorch's own functions; the second fuses them."""
     try:
         bound = inspect.signature(module.forward).bind(*arguments, **keywords).arguments
@@ -121,12 +146,11 @@ def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any
             by_name = dict(zip(bound, dynamic_shapes or (), strict=False))
         check_axes(bound, by_name)
         unnamed = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-        with torch.no_grad(), OneDtype():
-            first = torch.export.export(module, arguments, keywords, dynamic_shapes=unnamed)
-            traced = first.module(check_guards=False)
-        calls.take_over(traced, type(module).__name__)
+        first = traced(module, (arguments, keywords), unnamed)
+        fused = first.module(check_guards=False)
+        calls.take_over(fused, type(module).__name__)
         program = torch.onnx.export(
-            traced,
+            fused,
             arguments,
             kwargs=keywords,
             dynamic_shapes=dynamic_shapes,
@@ -134,18 +158,17 @@ def _trace(module: nn.Module, arguments: Any, keywords: Any, dynamic_shapes: Any
             optimize=False,
             verbose=False,
         )
+        assert program is not None and program.exported_program is not None
+        model = program.model
+        for node, name in zip(fused_nodes(model.graph), calls.fused, strict=True):
+            node.name = f"{name}/{node.op_type}"
+        name_dimensions(model.graph, tree_leaves((arguments, keywords)), bound, by_name)
+        onnxscript.optimizer.optimize_ir(model)
     except Exception as error:
         cause = _cause(error)
         raise InputError(f"Cannot export {type(module).__name__} with these inputs and options: {cause}") from error
-    warn_of_branches(first, type(module).__name__)
-    assert program is not None
-    model = program.model
-    for node, name in zip(fused_nodes(model.graph), calls.fused, strict=True):
-        node.name = f"{name}/{node.op_type}"
-    name_dimensions(model.graph, tree_leaves((arguments, keywords)), bound, by_name)
-    onnxscript.optimizer.optimize_ir(model)
     passes.ClearMetadataAndDocStringPass()(model)
-    return model
+    return model, (first, program.exported_program)
 
 
 def _cause(error: BaseException) -> str:
@@ -170,12 +193,12 @@ class _Calls:
         self.paths: list[str] = []  # of the modules that make them
         self.left: dict[str, str] = {}  # and the reason for each
 
-    def take_over(self, traced: fx.GraphModule, root: str) -> None:
+    def take_over(self, whole: fx.GraphModule, root: str) -> None:
         def attention(name: str, path: str, *args: Any, **kwargs: Any) -> Tensor:
             return self._attend(name, path, *args, **kwargs)
 
         seen: Counter[str] = Counter()
-        for part in [each for each in traced.modules() if isinstance(each, fx.GraphModule)]:
+        for part in [each for each in whole.modules() if isinstance(each, fx.GraphModule)]:
             part.graph.eliminate_dead_code()
             for node in part.graph.nodes:
                 if node.target is torch.ops.aten.scaled_dot_product_attention.default:
@@ -198,9 +221,14 @@ class _Calls:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if reason := _obstacle(q, k, v, dropout_p, scale):
+        if dropout_p:
+            raise InputError(
+                f"the attention in {name} has dropout {dropout_p}, so the bundle's results would be random. "
+                "Call eval() on the module, or pass dropout_p=0."
+            )
+        if reason := _obstacle(q, k, v, scale):
             self.left[name] = reason
-            return _written_out(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+            return _written_out(q, k, v, attn_mask, is_causal, scale, enable_gqa)
         self.paths.append(path)
         self.fused[name] = dtypes.name_of(v.dtype)
         rank = max(x.ndim for x in (q, k, v))
@@ -215,10 +243,8 @@ class _Calls:
         return out.transpose(1, 2).contiguous()[(0,) * (4 - rank)]
 
 
-def _obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | None) -> str | None:
+def _obstacle(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> str | None:
     """Why FlashAttention cannot serve a call, if it cannot."""
-    if dropout_p:
-        return f"it has dropout {dropout_p}; call eval() on the module, or pass dropout_p=0"
     if (dtype := dtypes.name_of(v.dtype)) not in FLOATS:
         return f"its inputs are {dtype}, not one of {', '.join(FLOATS)}"
     if (rank := max(x.ndim for x in (q, k, v))) > 4:
@@ -229,10 +255,10 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, scale: float | 
 
 
 def _written_out(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float | None, gqa: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, gqa: bool
 ) -> Tensor:
     """PyTorch's own steps for attention. ONNX's Attention op takes few of the calls that ours cannot."""
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
     steps = torch.ops.aten._scaled_dot_product_attention_math
-    return steps(q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=gqa)[0]
+    return steps(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)[0]

@@ -1,11 +1,10 @@
-"""What a trace of a module would lose without a word."""
+"""Refuses the modules whose graph could not do what they do."""
 
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+import onnx_ir as ir
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
@@ -14,9 +13,7 @@ from trt_attn.exporter.passes.name_dimensions import named_axes
 
 log = logging.getLogger(__name__)
 
-_SIZE = r"[\w\[\]'.]+\.size\(\)\[\d+\]"
-# Each call checks that two axes agree. The other conditions only choose a memory layout or an index's width.
-_HARMLESS = re.compile(rf"{_SIZE} == {_SIZE}|.* != 1|.* <=? 214748364[78]")
+_RANDOM_OPS = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
 
 def check_axes(arguments: Mapping[str, Any], dynamic_shapes: Any) -> None:
@@ -30,34 +27,40 @@ def check_axes(arguments: Mapping[str, Any], dynamic_shapes: Any) -> None:
         elif x.shape[axis] < 2:
             raise InputError(
                 f"{name} is {x.shape[axis]} in the example, so PyTorch would fix it at that. Give an example with 2 or "
-                "more; the bundle still takes 1."
+                "more; the bundle still takes 1 if the module treats that like any other size."
             )
 
 
-def warn_of_branches(program: torch.export.ExportedProgram, module: str) -> None:
-    """A trace holds one side of each `if` on a size, and the graph takes that side at every size."""
-    guards = (re.sub(r"\bL\['(\w+)'\]", r"\1", each) for each in program._guards_code)
-    if conditions := [each for each in dict.fromkeys(guards) if not _HARMLESS.fullmatch(each)]:
-        log.warning(
-            "%s was traced for sizes where %s. At any other the bundle may differ from it, so check such a size with "
-            "trt_attn.compare(DIR, source=module, inputs=inputs).",
-            *(module, " and ".join(conditions)),
+def refuse_randomness(module: nn.Module, graph: ir.Graph) -> None:
+    """A runtime draws its own random numbers, which no seed of PyTorch's controls."""
+    if not any(node.op_type in _RANDOM_OPS or _drops_out(node) for node in graph.all_nodes()):
+        return
+    name = type(module).__name__
+    if any(part.training for part in module.modules()):
+        dropouts = (path for path, part in module.named_modules() if isinstance(part, nn.Dropout) and part.training)
+        raise InputError(
+            f"{name} is in training mode, and has dropout or other randomness on ({next(dropouts, 'in its code')}), "
+            "so the bundle's results would be random. Call eval() on the module first."
         )
+    raise InputError(
+        f"{name} draws random numbers, so the bundle's results could not be repeated. "
+        "Turn its dropout off, or pass the noise as an argument."
+    )
 
 
-def warn_of_dropout(module: nn.Module) -> None:
-    paths = (path for path, each in module.named_modules() if isinstance(each, nn.Dropout) and each.training and each.p)
-    if (path := next(paths, None)) is not None:
-        log.warning("The dropout %s is on, so the bundle's results are random. Call eval() on the module first.", path)
+def _drops_out(node: ir.Node) -> bool:
+    if node.op_type != "Dropout" or len(node.inputs) < 3 or node.inputs[2] is None:
+        return False
+    constants = (ir.convenience.get_const_tensor(value) for value in node.inputs[1:] if value is not None)
+    return all(constant is None or constant.numpy().any() for constant in constants)  # its ratio, and training_mode
 
 
-def warn_of_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-    """Both have the module's arguments and buffers by name, and `after` has been through a call."""
+def refuse_writes(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """Both have the module's arguments and buffers by name. `after` has fresh copies that have been through a call."""
     if changed := [name for name in before if not _same(before[name], after[name])]:
-        log.warning(
-            "A call of the module changes %s, and a call of the bundle does not. If a later call or the caller reads "
-            "that, as with a cache, export a module that returns it.",
-            ", ".join(changed[:3]) + (" and more" if changed[3:] else ""),
+        raise InputError(
+            f"A call of the module changes {', '.join(changed[:3])}{' and more' if changed[3:] else ''}, which a call "
+            "of a bundle cannot. Call eval() on the module, or wrap it in one that works on copies and returns them."
         )
 
 
@@ -68,5 +71,7 @@ def _same(first: Any, second: Any) -> bool:
 
 def _same_leaf(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
+        if not second.is_inference() and second._version:  # It was written to, if only with the values that it had.
+            return False
         return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
     return first is second or (type(first) is type(second) and bool(first == second))

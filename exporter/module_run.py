@@ -1,4 +1,4 @@
-"""Runs any module in PyTorch, as it is and in a wider dtype, and leaves it unchanged."""
+"""Traces any module, or runs it in PyTorch as it is or in a wider dtype, and leaves it unchanged."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.device import running_pytorch
-from trt_attn.exporter.module_checks import warn_of_changes
+from trt_attn.exporter.module_checks import refuse_writes
 from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.formats.example import Example
 from trt_attn.formats.module_call import Arguments, ModuleCall
@@ -24,16 +25,30 @@ _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal
 _FROM_CONFIG = ("output_attentions", "output_hidden_states", "return_dict")  # where transformers keeps their defaults
 
 
-def record(
-    module: nn.Module, arguments: Arguments, inputs: Sequence[str], outputs: Sequence[str]
-) -> tuple[ModuleCall, Example]:
-    """`inputs` and `outputs` name the graph's. Raises InputError if the call holds what JSON cannot."""
+def traced(module: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
+    with torch.no_grad(), OneDtype():
+        return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
+
+
+def run_as_it_is(module: nn.Module, arguments: Arguments) -> Any:
+    """The module's result. Raises InputError if the call writes to an argument or a buffer."""
     result, changed, buffers = _run(module, arguments, _as_it_is(module))
+    refuse_writes(dict(module.named_buffers()) | _by_name(module, arguments), buffers | _by_name(module, changed))
+    return result
+
+
+def run_widened(module: nn.Module, arguments: Arguments) -> Any:
+    tensors = (*module.parameters(), *(x for x in tree_leaves(arguments) if isinstance(x, Tensor)))
+    is_narrow = any(x.is_floating_point() and x.itemsize < 4 for x in tensors)
+    return _run(module, arguments, _Widened(torch.float32 if is_narrow else torch.float64))[0]
+
+
+def record(
+    module: nn.Module, arguments: Arguments, result: Any, inputs: Sequence[str], outputs: Sequence[str]
+) -> tuple[ModuleCall, Example]:
+    """`inputs` and `outputs` name the graph's. Raises InputError if the call or its result holds what JSON cannot."""
     parameters = inspect.signature(module.forward).parameters.values()
-    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    positional += [f"argument {index}" for index in range(len(positional), len(arguments[0]))]
-    given, after = (dict(zip(positional, each[0], strict=False)) | each[1] for each in (arguments, changed))
-    warn_of_changes(dict(module.named_buffers()) | given, buffers | after)
+    positional, given = _positional_names(module, arguments), _by_name(module, arguments)
     defaults = {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
     if hasattr(module, "config_class"):
         defaults |= {name: getattr(module.config, name, None) for name in _FROM_CONFIG if defaults.get(name) is None}
@@ -47,14 +62,23 @@ def record(
 
 def run_example(module: nn.Module, call: ModuleCall, arguments: Arguments) -> Example:
     """Raises InputError if the module's result is not laid out as the exported one's."""
-    return _example(module, call, arguments, _run(module, arguments, _as_it_is(module))[0])
+    return _example(module, call, arguments, run_as_it_is(module, arguments))
+
+
+def _positional_names(module: nn.Module, arguments: Arguments) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [parameter.name for parameter in parameters if parameter.kind in kinds]
+    return names + [f"argument {index}" for index in range(len(names), len(arguments[0]))]
+
+
+def _by_name(module: nn.Module, arguments: Arguments) -> dict[str, Any]:
+    return dict(zip(_positional_names(module, arguments), arguments[0], strict=False)) | arguments[1]
 
 
 def _example(module: nn.Module, call: ModuleCall, arguments: Arguments, result: Any) -> Example:
     feed, baseline = call.feed(*arguments), call.outputs(result)
-    floats = [x for x in (*module.parameters(), *feed.values()) if x.is_floating_point()]
-    wider = torch.float32 if any(x.itemsize < 4 for x in floats) else torch.float64
-    reference = call.outputs(_run(module, arguments, _Widened(wider))[0])
+    reference = call.outputs(run_widened(module, arguments))
     return Example(*({name: x.detach().cpu() for name, x in each.items()} for each in (feed, baseline, reference)))
 
 

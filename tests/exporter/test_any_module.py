@@ -64,19 +64,18 @@ def test_every_form_of_call_is_fused_or_reported(tmp_path, caplog):
             sdpa(q[None], k[None], v[None], is_causal=True),
             sdpa(q.double(), k.double(), v.double()),
             sdpa(q, k, v, scale=0.0),
-            sdpa(q, k, v, dropout_p=0.5),
         )
 
     q, k, v = qkv()
     out = trt_attn.export(Calls(forms), (q, k, v), tmp_path / "out")
     onnx.checker.check_model(out / "model.onnx", full_check=True)
     fusion = Bundle.open(out).manifest.fusion
-    assert (fusion["attention_modules"], fusion["FlashAttention"]) == (12, 7)
-    reasons = ["16 wide", "5 dimensions", "float64", "scale is 0", "dropout 0.5"]
+    assert (fusion["attention_modules"], fusion["FlashAttention"]) == (11, 7)
+    reasons = ["16 wide", "5 dimensions", "float64", "scale is 0"]
     for (name, reason), expected in zip(fusion["left"].items(), reasons, strict=True):
         assert expected in reason
         assert f"Left the attention in {name} unfused: {reason}." in caplog.text
-    torch.testing.assert_close(trt_attn.load(out)(q, k, v)[:-1], forms(q, k, v)[:-1])
+    torch.testing.assert_close(trt_attn.load(out)(q, k, v), forms(q, k, v))
 
 
 def test_q_and_k_are_cast_to_vs_dtype_and_the_options_reach_the_node(tmp_path):
@@ -108,6 +107,10 @@ def test_a_modules_bundle_is_portable_and_builds(tmp_path, monkeypatch):
         (sdpa, {"precision": "bf16"}, "precision bf16 does not suit fp32"),
         (sdpa, {"precision": "tf32"}, "Unknown precision 'tf32'"),
         (lambda q, k, v: q if q.sum() > 0 else k, {}, "Cannot export Calls .*branches on a tensor's values"),
+        (lambda q, k, v: sdpa(q, k, v, dropout_p=0.5), {}, "attention in Calls has dropout 0.5.*Call eval"),
+        (lambda q, k, v: nn.functional.dropout(q, 0.5), {}, "in training mode, and has dropout.*Call eval"),
+        (lambda q, k, v: q.mul_(1) + k, {}, "A call of the module changes q, which a call of a bundle cannot"),
+        (lambda q, k, v: q[(k[0, 0, 0] * 99).long()], {}, r"fails on the example \(index .* out of bounds"),
     ],
 )
 def test_refusals_leave_nothing(tmp_path, function, options, message):

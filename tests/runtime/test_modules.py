@@ -100,7 +100,7 @@ def test_fluxs_vae_decoder_with_its_attention_in_fp32(tmp_path, monkeypatch):
     assert relative_error(vae.decode(latents).sample, exact) < 2 * relative_error(plain, exact)
 
 
-def test_t5_with_a_mask(tmp_path, no_gpu, caplog):
+def test_t5_with_a_mask(tmp_path, no_gpu):
     from transformers import T5Config, T5EncoderModel
 
     torch.manual_seed(0)
@@ -114,7 +114,7 @@ def test_t5_with_a_mask(tmp_path, no_gpu, caplog):
     dynamic = {name: {0: "batch", 1: "length"} for name in tokens(1, 1)}
     out = trt_attn.export(model, tokens(2, 12), tmp_path / "t5", dynamic_shapes=dynamic)
     assert Bundle.open(out).manifest.fusion["FlashAttention"] == 2
-    assert [each.message for each in caplog.records if each.name.endswith("module_checks")] == []
+    assert Bundle.open(out).manifest.source.guards == []
     assert trt_attn.build(out, range={"length": "1..512"}).stat().st_size
     for shape in ((1, 1), (3, 200)):  # The longer one passes the last bucket of relative positions.
         assert trt_attn.compare(out, source=model, inputs=tokens(*shape)).passed
@@ -185,15 +185,14 @@ class Calling(nn.Module):
         return self.function(x, cache)
 
 
-def test_a_branch_on_a_size_a_write_to_a_cache_and_an_ignored_axis_are_warned_of(tmp_path, caplog):
+def test_a_write_to_a_cache_is_refused_and_an_ignored_axis_is_warned_of(tmp_path, caplog):
     def function(x, cache):
         cache[0] = x
-        return 2 * x if x.shape[0] > 4 else -x
+        return -x
 
     dynamic = {"x": {0: "rows", -1: "width"}, "cache": [None]}
-    trt_attn.export(Calling(function), (randn(3, 8), [None]), tmp_path / "bundle", dynamic_shapes=dynamic)
-    assert "Calling was traced for sizes where x.size()[0] <= 4. At any other" in caplog.text
-    assert "A call of the module changes cache, and a call of the bundle does not" in caplog.text
+    with pytest.raises(TrtAttnError, match="A call of the module changes cache, which a call of a bundle cannot"):
+        trt_attn.export(Calling(function), (randn(3, 8), [None]), tmp_path / "bundle", dynamic_shapes=dynamic)
     assert "width on axis -1 of a tensor of shape [3, 8], which has no effect" in caplog.text
 
 
@@ -224,12 +223,21 @@ def test_a_lora_for_a_text_encoder_that_is_a_bundle_is_refused(shared):
         pipe.load_lora_into_text_encoder(lora, None, pipe.text_encoder, "text_encoder")
 
 
-def test_recording_leaves_the_module_and_its_inputs_as_they_were(tmp_path, caplog):
-    module, x = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(8), nn.Dropout(0.5)), randn(4, 8)
-    trt_attn.export(module, x, tmp_path / "bundle")
-    assert "changes 1.running_mean, 1.running_var" in caplog.text and "The dropout 2 is on" in caplog.text
-    assert x.equal(randn(4, 8)) and not module[1].running_mean.any()
-    assert Example.of(Bundle.open(tmp_path / "bundle")).inputs["input"].equal(x)
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Sequential(nn.ReLU(inplace=True)).eval(), "changes input, "),
+        (nn.Sequential(nn.BatchNorm1d(8)), "changes 0.running_mean, 0.running_var.*Call eval"),
+        (nn.Sequential(nn.Identity(), nn.Dropout(0.5)), r"training mode, and has dropout .* \(1\)"),
+        (Calling(lambda x, _: x + torch.randn_like(x)).eval(), "draws random numbers.*pass the noise as an argument"),
+    ],
+)
+def test_state_and_randomness_are_refused_and_leave_the_module_and_its_inputs_as_they_were(tmp_path, module, message):
+    x, before = randn(4, 8), {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    with pytest.raises(TrtAttnError, match=message):
+        trt_attn.export(module, x, tmp_path / "bundle")
+    assert x.equal(randn(4, 8))
+    torch.testing.assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

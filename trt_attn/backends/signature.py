@@ -1,19 +1,24 @@
 """The tensors that a graph takes and gives."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.guards import Guard, dimensions_in
+from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of
 
 OUTPUT = "sample"
 Dimensions = dict[str, int]  # the value of each dynamic dimension in one call
+_MOST_COMBINATIONS = 1 << 24  # of sizes, for which a guard is evaluated
 
 
 def with_derived(sizes: Mapping[str, int]) -> Dimensions:
@@ -98,8 +103,10 @@ class Signature:
         return found
 
 
-def measure_module(inputs: Mapping[str, TensorSpec], feed: Mapping[str, Tensor]) -> Dimensions:
-    """Check that the tensors fit a module's inputs, and each other. A dimension's name has no meaning here."""
+def measure_module(
+    inputs: Mapping[str, TensorSpec], feed: Mapping[str, Tensor], guards: Sequence[Guard] = ()
+) -> Dimensions:
+    """Check that the tensors fit a module's inputs, each other and its guards. Names have no meaning here."""
     found: dict[str, tuple[int, str]] = {}
     for name, spec in inputs.items():
         x = feed[name]
@@ -115,7 +122,42 @@ def measure_module(inputs: Mapping[str, TensorSpec], feed: Mapping[str, Tensor])
         for size, each in zip(x.shape, spec.shape, strict=True):
             if isinstance(each, str) and (first := found.setdefault(each, (size, name)))[0] != size:
                 raise InputError(f"{name} has {each} = {size}, but {first[1]} has {first[0]}. Make them agree.")
-    return {dimension: size for dimension, (size, _) in found.items()}
+    sizes = {dimension: size for dimension, (size, _) in found.items()}
+    _check_guards(guards, sizes, "The inputs have", "Pass such sizes")
+    return sizes
+
+
+def check_module_profile(manifest: Manifest, profile: Mapping[str, Sequence[Sequence[int]]]) -> None:
+    """Raises InputError unless an engine's smallest, tuned and largest shapes each satisfy the module's guards."""
+    for index, point in enumerate(("smallest", "tuned", "largest")):
+        axes = (zip(spec.shape, profile[name][index], strict=True) for name, spec in manifest.inputs.items())
+        sizes = {name: size for pairs in axes for name, size in pairs if isinstance(name, str)}
+        _check_guards(manifest.source.guards, sizes, f"The {point} shape has", "Give --range such sizes")
+
+
+def unenforced_guard(manifest: Manifest, ranges: Mapping[str, Sequence[int]]) -> Guard | None:
+    """A guard that a size within those ranges may break, so that only a caller who checks it may run the graph.
+
+    Each range runs from its first value to its last. A dimension that has none takes any size.
+    """
+    for guard in manifest.source.guards:
+        if not ranges.keys() >= {*(names := dimensions_in(guard))}:
+            return guard
+        spans = [range(ranges[name][0], ranges[name][-1] + 1) for name in names]
+        if math.prod(map(len, spans)) > _MOST_COMBINATIONS:
+            return guard
+        if not guard.holds(dict(zip(names, np.ix_(*spans), strict=True))).all():
+            return guard
+    return None
+
+
+def _check_guards(guards: Sequence[Guard], sizes: Mapping[str, int], subject: str, remedy: str) -> None:
+    if broken := next((guard for guard in guards if not guard.holds(sizes)), None):
+        found = " and ".join(f"{name} = {sizes[name]}" for name in dimensions_in(broken))
+        raise InputError(
+            f"{subject} {found}, but the graph computes what the module does only where {broken}. "
+            f"{remedy}, or export another bundle with an example of this size."
+        )
 
 
 def _misfits(size: int, wanted: int | str) -> bool:

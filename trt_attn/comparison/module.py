@@ -31,7 +31,7 @@ from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node, single_node_
 _FEW = 100  # elements, among which PyTorch's own error may be far below its usual size by chance
 _WRONG = (
     "Its fused ops are right, so the fault is in its weights or its standard ONNX ops. Check that this is the module "
-    "that was exported, in eval() mode. If its code branches on a size, export it with an example on this side of that."
+    "that was exported, in eval() mode."
 )
 
 
@@ -44,7 +44,7 @@ def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -
     call = bundle.manifest.module_call(bundle.load_model().graph)
     recorded = Example.of(bundle) if inputs is None else None
     arguments = call.arguments_for(recorded.inputs) if recorded else split_arguments(inputs)
-    dimensions = measure_module(bundle.manifest.inputs, call.feed(*arguments))
+    dimensions = measure_module(bundle.manifest.inputs, call.feed(*arguments), bundle.manifest.source.guards)
     if limits := backend.limits():
         limits.check(dimensions)
     if module is None and recorded:

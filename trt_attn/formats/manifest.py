@@ -10,6 +10,7 @@ import onnx_ir as ir
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.formats.digests import Digest
+from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.module_call import ModuleCall
 from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
 from trt_attn.models import Family, family_for
@@ -34,6 +35,7 @@ class MergedLora(Schema):
     scale: float
     left_out: list[str] = []  # tensors that the model has no place for, one for each change
     text_encoder_keys: NonNegativeInt = 0  # how many it has, which are not merged
+    xxh128: Digest | None = None  # of the bundle's copy. Earlier releases kept no copy, only the original's path.
 
 
 class Source(Schema):
@@ -49,6 +51,7 @@ class Source(Schema):
     module: str = ""  # the module's class
     call: ModuleCall | None = None
     example: Digest | None = None  # of the file with that call's tensors
+    guards: list[Guard] = []  # on a module's dynamic dimensions
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -188,6 +191,10 @@ class Manifest(Document):
             expect("source.config._class_name", self.source.config["_class_name"], [self.source.family])
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
+        dynamic = [name for spec in self.inputs.values() for name in spec.dynamic]
+        for index, guard in enumerate(self.source.guards):
+            for name in dimensions_in(guard):
+                expect(f"source.guards.{index}", name, dynamic)
         recorded = {layer: each.format for each in self.linears() for layer in each.layers}
         for layer in self.options.quantize | recorded:
             expect(f"options.quantize.{layer}", self.options.quantize.get(layer), [recorded.get(layer, UNQUANTIZED)])

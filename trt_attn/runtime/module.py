@@ -1,6 +1,6 @@
 """What takes the place of any exported module."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import onnx_ir as ir
 import torch
@@ -9,7 +9,6 @@ from trt_attn.backends.base import Backend
 from trt_attn.backends.signature import measure_module
 from trt_attn.errors import InputError
 from trt_attn.formats.nested import decoded
-from trt_attn.runtime.lora_origin import pipeline_call
 from trt_attn.runtime.weightless import Weightless
 
 
@@ -33,20 +32,19 @@ class Module(Weightless):
     def extra_repr(self) -> str:
         return f"{self._manifest.source.module} in {self._manifest.options.dtype} on {self.backend} ({self._device})"
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """This is the first that a text encoder hears of a LoRA."""
-        if pipeline_call("_load_lora_into_text_encoder"):
-            raise InputError(
-                f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so "
-                "only the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before export."
-            )
-        return super().named_modules(*args, **kwargs)
+    @property
+    def text_model(self) -> NoReturn:
+        """diffusers looks for this attribute before it loads a LoRA into a text encoder."""
+        raise InputError(
+            f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so "
+            "only the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before export."
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         feed = self._call.feed(args, kwargs)
         for name in (name for name, x in feed.items() if x.requires_grad and torch.is_grad_enabled()):
             raise InputError(f"{name} requires a gradient, but a bundle has none. Call it in torch.no_grad().")
-        dimensions = measure_module(self._manifest.inputs, feed)
+        dimensions = measure_module(self._manifest.inputs, feed, self._manifest.source.guards)
         if self._limits:
             self._limits.check(dimensions)
         outputs, device = self._runner.infer(feed), next(iter(feed.values()), self.anchor).device

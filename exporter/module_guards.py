@@ -1,0 +1,175 @@
+"""Reads what a trace assumed about a module's sizes out of PyTorch's tracer."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from trt_attn.errors import InputError
+from trt_attn.formats.guards import Expression, Guard, dimensions_in
+from trt_attn.formats.schema import TensorSpec
+
+_OPS = {  # by the name of SymPy's or PyTorch's class
+    "Or": "or",
+    "And": "and",
+    "Not": "not",
+    "Equality": "==",
+    "Unequality": "!=",
+    "StrictLessThan": "<",
+    "LessThan": "<=",
+    "StrictGreaterThan": ">",
+    "GreaterThan": ">=",
+    "Add": "+",
+    "Mul": "*",
+    "IntTrueDiv": "/",
+    "FloatTrueDiv": "/",
+    "FloorDiv": "//",
+    "CleanDiv": "//",
+    "Mod": "%",
+    "PythonMod": "%",
+    "Pow": "**",
+    "PowByNatural": "**",
+    "FloatPow": "**",
+    "Min": "min",
+    "Max": "max",
+    "Abs": "abs",
+    "TruncToInt": "trunc",
+    "TruncToFloat": "trunc",
+    "FloorToInt": "floor",
+    "floor": "floor",
+    "CeilToInt": "ceil",
+    "ceiling": "ceil",
+    "RoundToInt": "round",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+    "OpaqueUnaryFn_log2": "log2",
+}
+# This code works out an op's strides, and is no part of the graph.
+_STRIDES = re.compile(r"torch/(_prims_common/|_refs/|_subclasses/|_ops\.py)")
+# diffusers' Upsample2D calls contiguous() for a large batch or tensor.
+_ONLY_CONTIGUOUS = "diffusers/models/upsampling.py"
+
+
+@dataclass
+class TraceGuards:
+    required: list[Guard] = field(default_factory=list)
+    incidental: list[Guard] = field(default_factory=list)  # those that should only have chosen a memory layout
+    derived: dict[str, Expression] = field(default_factory=dict)  # the dimensions that follow from others
+
+
+def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec], decomposed: bool = False) -> TraceGuards:
+    """On the dimensions of `inputs`, the graph's. Raises InputError for a guard that a manifest cannot hold.
+
+    A `decomposed` program is the ONNX exporter's, which does not record where its guards came from.
+    """
+    axes, found = list(_axes(program, inputs)), TraceGuards()
+    environment = next((size.node.shape_env for _, size in axes if isinstance(size, torch.SymInt)), None)
+    terms = [(name, size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)) for name, size in axes]
+    names = _symbol_names(terms)
+
+    def add(guards: list[Guard], guard: Expression) -> None:
+        if isinstance(guard, Guard) and guard.op == "and":
+            for part in guard.args:
+                add(guards, part)
+        elif isinstance(guard, Guard) and dimensions_in(guard) and guard not in guards:
+            guards.append(guard)
+
+    for name, term in terms:
+        if (value := _converted(term, names)) != name:
+            add(found.required, Guard.of("==", name, value))
+            if isinstance(name, str) and dimensions_in(value) and name not in dimensions_in(value):
+                found.derived[name] = value
+    for condition, origin in _conditions(environment) if environment else ():
+        incidental = _excludes_0_or_1(condition) if decomposed else _is_about_layout(condition, origin)
+        try:
+            add(found.incidental if incidental else found.required, _converted(condition, names))
+        except InputError:
+            if not incidental:
+                raise
+    return found
+
+
+def _axes(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> Iterator[tuple[str | int, Any]]:
+    """Each axis of each input: its name or size in the graph, and its size in the trace."""
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    values = (node.meta["val"] for node in nodes if node.name in program.graph_signature.user_inputs)
+    traced = [value for value in values if isinstance(value, torch.Tensor | torch.SymInt)]
+    for spec, value in zip(inputs.values(), traced, strict=True):
+        if isinstance(value, torch.Tensor):
+            yield from zip(spec.shape, value.shape, strict=True)
+
+
+def _symbol_names(terms: list[tuple[str | int, sympy.Expr]]) -> dict[sympy.Symbol, Expression]:
+    names: dict[sympy.Symbol, Expression] = {term: name for name, term in reversed(terms) if term.is_Symbol}
+    for name, term in terms:  # A derived Dim, like 2 * k + 1, need not have an axis for its k.
+        if len(unnamed := term.free_symbols - names.keys()) == 1:
+            offset, product = term.as_coeff_Add()
+            factor, symbol = product.as_coeff_Mul()
+            if symbol in unnamed:
+                names[symbol] = Guard.of("//", Guard.of("+", name, -int(offset)) if offset else name, int(factor))
+    return names
+
+
+def _conditions(environment: ShapeEnv) -> Iterator[tuple[sympy.Basic, str]]:
+    """Each condition on the inputs' sizes, and the source line that asked for it, if that is known."""
+    asked = [(guard.expr, str(guard.sloc.framework_loc)) for guard in environment.guards]
+    asked += [(check.expr, "") for checks in environment.deferred_runtime_asserts.values() for check in checks]
+    asked = [(environment.replace(condition), origin) for condition, origin in asked]
+    # An unbacked symbol is a size that depends on values, and no branch can have been taken on it.
+    yield from (pair for pair in asked if not free_unbacked_symbols(pair[0]))
+
+    # A Dim's min and max decide branches without a guard. Other bounds only repeat a guard.
+    for symbol, bounds in environment.var_to_range.items():
+        if symbol in environment.replacements or free_unbacked_symbols(symbol):
+            continue
+        for bound, outside, relation in ((bounds.lower, -1, sympy.Ge), (bounds.upper, 1, sympy.Le)):
+            if isinstance(bound, sympy.Integer) and bound + outside > 1:
+                alone = (condition for condition, _ in asked if condition.free_symbols == {symbol})
+                if not any(_excludes(condition, symbol, bound + outside) for condition in alone):
+                    yield relation(symbol, bound), ""
+
+
+def _excludes(condition: sympy.Basic, symbol: sympy.Symbol, size: sympy.Integer) -> bool:
+    try:
+        return condition.subs(symbol, size) is sympy.false
+    except ZeroDivisionError:
+        return False
+
+
+def _is_about_layout(condition: sympy.Basic, origin: str) -> bool:
+    if _STRIDES.search(origin):
+        is_stride_order = "_prims_common" in origin and not isinstance(condition, sympy.Eq)
+        return is_stride_order or isinstance(condition, sympy.Ne) or _excludes_0_or_1(condition)
+    return _ONLY_CONTIGUOUS in origin
+
+
+def _excludes_0_or_1(condition: sympy.Basic) -> bool:
+    """Whether it only says that a size is not one of those, which broadcast or have arbitrary strides."""
+    if not isinstance(condition, sympy.Rel):
+        return False
+    size, limit = (condition := condition.canonical).args
+    if isinstance(condition, sympy.Ne):
+        return limit in (0, 1) and _OPS.get(type(size).__name__) != "%"
+    return isinstance(condition, sympy.Gt) and limit in (0, 1)
+
+
+def _converted(term: sympy.Basic, names: Mapping[sympy.Symbol, Expression]) -> Expression:
+    kind = type(term).__name__
+    if term in names:
+        return names[term]
+    if term is sympy.true or term is sympy.false:
+        return int(bool(term))
+    if term.is_Number:
+        return int(term) if term.is_Integer else float(term)
+    if kind in ("ToFloat", "Identity"):
+        return _converted(term.args[0], names)
+    if kind not in _OPS:
+        raise InputError(
+            f"The module's code depends on its sizes through {term}, which a bundle cannot check. "
+            "Take those sizes out of dynamic_shapes."
+        )
+    return Guard.of(_OPS[kind], *(_converted(argument, names) for argument in term.args))
