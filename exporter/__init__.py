@@ -27,8 +27,9 @@ from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.manifest import UNQUANTIZED, Digests, Manifest, MergedLora, Source
+from trt_attn.formats.manifest import UNQUANTIZED, Digests, Manifest, Source
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.lora import merged
 from trt_attn.ops import dtypes, lowering
 from trt_attn.ops.nodes import count_fusions, new_model
 
@@ -163,13 +164,8 @@ def write_bundle(
             path=recorded(checkpoint.path),
             variant=checkpoint.variant,
             loras=[
-                MergedLora(
-                    path=recorded(path),
-                    scale=scale,
-                    left_out=each.left_out,
-                    text_encoder_keys=len(each.text_encoder_keys),
-                )
-                for (path, scale), each in zip(checkpoint.loras, checkpoint.adapters, strict=True)
+                merged.keep(adapter, lora.scale, folder, index)
+                for index, (lora, adapter) in enumerate(zip(checkpoint.loras, checkpoint.adapters, strict=True))
             ],
             ip_adapters=list(map(recorded, checkpoint.ip_adapter_files)),
             given_config=checkpoint.given_config,
@@ -185,12 +181,6 @@ def write_bundle(
         xxh128=Digests(graph=digests.of_file(folder / bundle.GRAPH), weights=weights.hasher.hexdigest()),
     )
     (folder / bundle.MANIFEST).write_text(manifest.to_json())
-    for merged in (each for each in manifest.source.loras if each.text_encoder_keys):
-        log.warning(
-            "%d tensors of %s are for a text encoder, and are not in the bundle. `deploy` applies those for FLUX.1's "
-            "CLIP; in a pipeline of your own, load them into the text encoder.",
-            *(merged.text_encoder_keys, Path(merged.path).name),
-        )
     if formats:
         _report_linears(manifest)
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
+import trt_attn
 from trt_attn import TrtAttnError
 from trt_attn.formats.bundle import Bundle, replacing
 
@@ -62,6 +64,44 @@ def test_replacing_keeps_the_users_files_and_drops_stale_engines_and_kernels(bun
     after = contents(bundle)
     assert after.keys() == {"kernels", "notes.txt", "mine.engine", "manifest.json", "model.onnx", "model.onnx.data"}
     assert after["model.onnx"] == b"new"
+
+
+def with_engine_and_kernel(folder):
+    files = ["tensorrt-0.engine", "tensorrt-0.engine.json", "kernels/sm_80/a.launch", "kernels/sm_80/a-sm_80-0.cubin"]
+    (folder / "kernels/sm_80").mkdir(parents=True)
+    for name in files:
+        (folder / name).write_text("built")
+    return [folder / name for name in files]
+
+
+def test_the_same_export_keeps_engines_and_kernels_and_records_only_its_source(bundle, shared_checkpoint, tmp_path):
+    built, moved = with_engine_and_kernel(bundle), shutil.copytree(shared_checkpoint, tmp_path / "moved")
+    config = json.loads((moved / "config.json").read_text()) | {"_name_or_path": str(tmp_path / "private")}
+    (moved / "config.json").write_text(json.dumps(config))
+    (bundle / "model.onnx.data").write_bytes(b"damaged")
+    trt_attn.export(moved, bundle, config=moved)
+    assert all(file.exists() for file in built)
+    (opened := Bundle.open(bundle)).verify()
+    assert opened.source == moved
+    assert (bundle / "manifest.json").read_text().count(str(tmp_path)) == 1
+    assert b"site-packages" not in (bundle / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest["xxh128"].update(weights="0" * 32),
+        lambda manifest: manifest["xxh128"].update(graph="0" * 32),
+        lambda manifest: manifest["options"].update(deterministic=True),
+        lambda manifest: manifest.pop("xxh128"),
+    ],
+)
+def test_any_change_of_the_model_drops_them(bundle, change):
+    built, manifest = with_engine_and_kernel(bundle), json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    with replacing(bundle) as content:
+        (content / "manifest.json").write_text(json.dumps(manifest))
+    assert not any(file.exists() for file in built)
 
 
 def test_an_interrupt_leaves_the_old_bundle(bundle):

@@ -19,6 +19,7 @@ from trt_attn.staging import AnyPath as AnyPath
 
 GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
 EXAMPLE = "model.example.safetensors"  # only for a module
+LORAS = "model.loras"  # a copy of each merged LoRA
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
 _PENDING = ".trt-attn-pending"
@@ -197,7 +198,8 @@ def _finish_replacement(folder: Path) -> None:
         if not _has_pending(folder):
             return
         entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: entry.name == MANIFEST)
-        for stale in (*_engine_files(folder), *_kernel_files(folder)) if entries else ():
+        is_another_model = entries and not _same_model(folder, folder / _PENDING)
+        for stale in (*_engine_files(folder), *_kernel_files(folder)) if is_another_model else ():
             if stale.parent.resolve().is_relative_to(folder.resolve()):  # A linked folder is not the bundle's.
                 stale.unlink()
         for entry in entries:
@@ -206,7 +208,19 @@ def _finish_replacement(folder: Path) -> None:
             elif entry.is_dir():
                 shutil.rmtree(old, ignore_errors=True)
             entry.replace(old)
+        if entries and f'"{LORAS}/'.encode() not in (folder / MANIFEST).read_bytes():
+            shutil.rmtree(folder / LORAS, ignore_errors=True)  # It follows no link.
         (folder / _PENDING).rmdir()
+
+
+def _same_model(*folders: Path) -> bool:
+    """Whether both manifests have the same graph, weights and options, and so suit the same engines and kernels."""
+    try:
+        old, new = (Manifest.from_file(folder / MANIFEST, _REMEDY) for folder in folders)
+    except InputError:
+        return False
+    same_files = old.xxh128 is not None and (old.xxh128, old.weights_bytes) == (new.xxh128, new.weights_bytes)
+    return same_files and old.options == new.options
 
 
 def _engine_files(folder: Path) -> list[Path]:
