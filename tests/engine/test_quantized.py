@@ -54,9 +54,11 @@ def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, arch
         builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=[arch], linears=[record])
 
 
-def test_a_masked_attention_too_small_for_tensorrts_kernel_builds_with_a_warning(copy, caplog):
-    trt_attn.build(copy("nvfp4"), arch="sm_120", size="64..128", text_tokens="1..8")
-    assert "no fused attention kernel" in caplog.text and "14 in nvfp4" in caplog.text
+def test_a_masked_attention_too_small_for_tensorrts_kernel_is_refused_rather_than_rounded(copy):
+    with pytest.raises(
+        TrtAttnError, match="no attention kernel for so few heads and tokens. Build with a larger --size"
+    ):
+        trt_attn.build(copy("nvfp4"), arch="sm_120", size="64..128", text_tokens="1..8")
 
 
 def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # The most floating-point operations, counted as two for each weight and token, that are worth waiting for.
 MOST_OPERATIONS = {"ort-cuda": 1e16, "ort-cpu": 2e14}
-_TIMES_NOISE, _LEAST_LIMIT = 3, 2e-3
+_TIMES_NOISE, _LEAST_LIMIT = 2, 2e-3
 _TOKEN_FACTOR = 10  # times the limit for all tokens together
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 _FP8_STEP = 2**-4  # ONNX Runtime's CPU provider computes fp8 attention in fp32, so its rounding is added too.

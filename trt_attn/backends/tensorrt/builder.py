@@ -1,6 +1,5 @@
 """From an ONNX graph to a serialised engine. TensorRT and TensorRT-RTX share this interface."""
 
-import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,8 +22,6 @@ from trt_attn.formats.manifest import LinearRecord
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins import tensorrt as plugins
 from trt_attn.plugins.tensorrt import library
-
-log = logging.getLogger(__name__)
 
 
 def load_plugins(launcher: str | None) -> None:
@@ -80,30 +77,19 @@ def build_engine(
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
 
-    def build() -> Any:
-        with (
-            timing_cache.attached(config, toolchain),
-            _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor,
-        ):
-            logger.errors.clear()
-            logger.layers.clear()
-            return builder.build_serialized_network(network, config)
-
-    if (engine := build()) is None and toolchain.gpu is None and _lacks_attention_kernel(logger.errors):
-        log.warning(
-            "%s has no fused attention kernel for this model at these sizes, so it tries separate products. "
-            "They hold the whole score matrix, and may round it to 16 bits. A larger --size may have a kernel.",
-            toolchain.name,
-        )
-        for layer in (layer for layer in network if layer.type == trt.LayerType.ATTENTION_INPUT):
-            layer.__class__ = trt.IAttentionInputLayer  # TensorRT's own way to downcast a layer
-            layer.attention.decomposable = True
-        engine = build()
+    with (
+        timing_cache.attached(config, toolchain),
+        _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor,
+    ):
+        logger.errors.clear()
+        logger.layers.clear()
+        engine = builder.build_serialized_network(network, config)
     if engine is None:
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
-        if toolchain.gpu and _lacks_attention_kernel(logger.errors):
-            advice = "It has no attention kernel for this model at these sizes. Build with --attention plugin."
+        if any("decomposable" in error for error in logger.errors):  # As separate products, scores would be 16-bit.
+            remedy = "--attention plugin" if toolchain.gpu else "a larger --size"
+            advice = f"It has no attention kernel for so few heads and tokens. Build with {remedy}."
         raise RequirementError(f"{toolchain.name} could not build the engine: {logger.cause} {advice}")
     if linears:
         if toolchain.gpu:
@@ -112,11 +98,6 @@ def build_engine(
             kernels = gemm_types.logged_kernels(logger.layers)
         gemm_types.prove(linears, model.graph, kernels, toolchain.name)
     return engine
-
-
-def _lacks_attention_kernel(errors: Iterable[str]) -> bool:
-    """Only the builder knows: it has none where there are very few heads and tokens."""
-    return any("decomposable" in error for error in errors)
 
 
 def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None:
