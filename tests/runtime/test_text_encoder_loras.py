@@ -155,3 +155,16 @@ def test_chroma_takes_a_flux_loras_t5_keys_and_has_no_clip(encoders, model, tmp_
     flux = bare_pipeline("FluxPipeline", transformer=model, **copy.deepcopy(encoders))
     flux.load_lora_weights(file)
     assert torch.equal(encoded(chroma.text_encoder), encoded(flux.text_encoder_2))
+
+
+@pytest.mark.parametrize("prefix", ["text_encoder.model.", "text_encoders.qwen3_4b.transformer.model.", "lora_te."])
+def test_a_language_model_whose_pipeline_has_no_loader_for_it(model, prefix):
+    encoder, layer = pipeline("klein in fp16").text_encoder.float(), "layers.0.mlp.up_proj"
+    klein = bare_pipeline("Flux2KleinPipeline", transformer=model, text_encoder=copy.deepcopy(encoder))
+    weight = encoder.model.get_submodule(layer).weight
+    klein.load_lora_weights(tensors := lora_for({layer: weight.shape}, prefix), adapter_name="a")
+    klein.set_adapters("a", 3)
+    before, (down, up) = encoded(encoder.model), tensors.values()
+    weight.data += 3 * up @ down
+    expected = encoded(encoder.model)
+    assert relative_error(encoded(klein.text_encoder.model), expected) < 1e-5 < relative_error(before, expected) / 100

@@ -73,7 +73,7 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
         pipe.load_lora_weights(files[name], adapter_name=name.upper())
     feed, images, samples = feed_for(deployment.inputs), {}, {}
     for text, scales in CHOICES.items():
-        pipe.set_adapters([name.upper() for name in scales], [*scales.values()])
+        pipe.set_adapters(["INK", "POP"], [scales.get("ink", 0), scales.get("pop", 0)])
         images[text] = generator.generate(*generator.arguments_for(b"a boat", **REQUEST))
         samples[text] = to_numpy(model(**feed).sample).tobytes()
     assert len({*images.values()}) == len(CHOICES)
