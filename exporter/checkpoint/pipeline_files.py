@@ -47,6 +47,8 @@ class PipelineFiles:
             settings = parse_json(text, file)
             if (cleaned := without_local_paths(settings)) != settings:
                 text = json.dumps(cleaned, indent=2) + "\n"
+        elif name.name in ("tokenizer.json", "vocab.json"):
+            parse_json(text, file)  # The tokenizers' own errors do not name the file.
         return text.encode()
 
     @contextmanager

@@ -128,16 +128,18 @@ def test_a_bad_option_is_refused(deploy, released, options, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "old", "new", "message"),
     [
-        ("tokenizer_2/tokenizer.json", "diffusers cannot load .*bundle/pipeline"),
-        ("text_encoder/config.json", "config.json is not valid JSON"),
-        (VAE, "is truncated or not a safetensors file"),
+        ("tokenizer_2/tokenizer.json", b"{", b"{,", "tokenizer_2/tokenizer.json is not valid JSON"),
+        ("tokenizer_2/tokenizer.json", b'"model"', b'"other"', "diffusers cannot load .*bundle/pipeline"),
+        ("text_encoder/config.json", b'"vocab_size": 128', b'"vocab_size": "128"', "text_encoder/config.json: .*vocab"),
+        ("vae/config.json", b'"silu"', b'"sulu"', "vae/config.json: .*sulu"),
+        (VAE, b"{", b"[", "is truncated or not a safetensors file"),
     ],
 )
-def test_a_pipeline_that_the_server_could_not_load_is_refused(deploy, released, name, message):
+def test_a_pipeline_that_the_server_could_not_load_is_refused(deploy, released, name, old, new, message):
     file = released / "bundle/pipeline" / name
-    file.write_bytes(file.read_bytes()[:-9])
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
     with pytest.raises(TrtAttnError, match=message):
         deploy()
     assert not (released / "new").exists()

@@ -102,6 +102,22 @@ def test_a_deploy_that_is_killed_at_any_rename_leaves_each_version_its_own_confi
     assert after.version == 3 + rolled_back and repository.latest(states[-2]).settings.instances is None
 
 
+def test_edits_to_a_configuration_stay_unless_an_option_changes_that_field(deploy, released, caplog):
+    file = released / "repository/transformer/config.pbtxt"
+    file.write_text(file.read_text().replace("count: 1", "count: 4") + 'metric_tags { key: "team" value: "ads" }')
+
+    def edits():
+        config = config_of(released / "repository")
+        return config.instance_group[0].count, dict(config.metric_tags)
+
+    folder = deploy(max_queue=3)
+    assert edits() == (4, {"team": "ads"}) and config_of(folder).HasField("dynamic_batching")
+    trt_attn.rollback(folder)
+    assert edits() == (4, {"team": "ads"}) and not config_of(folder).HasField("dynamic_batching")
+    deploy(instances=2)
+    assert edits() == (2, {"team": "ads"}) and "its own instance_group" in caplog.text
+
+
 def test_the_queues_bound_reaches_both_models_and_is_kept(deploy, released):
     def bounds():
         configs = Release.read(released / "repository").configs.values()

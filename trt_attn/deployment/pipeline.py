@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_attn.deployment.served import Served, ServedImages
-from trt_attn.errors import InputError, RequirementError
+from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
 from trt_attn.formats.bundle import MANIFEST, AnyPath, Bundle
@@ -16,6 +16,7 @@ from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, Deployment
 from trt_attn.formats.tensor_files import read_header
 from trt_attn.models import PIPELINES
+from trt_attn.models.pipelines import check_configs
 
 log = logging.getLogger(__name__)
 
@@ -133,15 +134,17 @@ def check_serves(files: PipelineFiles, deployment: Deployment) -> None:
     for name in files.files:
         if name.suffix == ".safetensors":
             read_header(files.folder / name)
-    try:
-        with files.readable() as folder:
+    with files.readable() as folder:
+        try:
+            check_configs(folder)
             generator = ImageGenerator.without_weights(folder, deployment.pipeline, deployment)
-    except RequirementError as error:
-        if isinstance(error.__cause__, ImportError):  # such as torchvision, which the Dockerfile installs
-            log.warning("The server needs a package that is missing here. %s", error)
-            return
-        cause = " ".join(str(error.__cause__).split()).replace(str(folder), str(files.folder)).rstrip(".")
-        raise InputError(f"diffusers cannot load {files.folder} ({cause}). Download it again.") from error
+        except TrtAttnError as error:
+            cause = " ".join(str(error).split()).removeprefix(f"Cannot load {folder}: ")
+            cause = cause.replace(str(folder), str(files.folder)).rstrip(".")
+            if isinstance(error.__cause__, ImportError):  # such as torchvision, which the Dockerfile installs
+                log.warning("The server will need a package that is missing here: %s.", cause)
+                return
+            raise InputError(f"diffusers cannot load {files.folder} ({cause}). Download it again.") from error
     if (guidance := deployment.settings.guidance) and guidance > 1 and not generator.traits.guided(generator.pipe):
         raise InputError(f"--guidance is {guidance:g}, but this model is distilled to take none. Give --guidance 1.")
     log.info(

@@ -29,8 +29,8 @@ def rollback(repository: AnyPath, *, to: int | None = None) -> int:
         chosen = layout.model_versions(folder, version)
         for model, number in chosen.items():
             Deployment.read(folder / model / str(number))
-            config = model_config.pinned(model_config.read(folder / model / str(number) / CONFIG), [number])
-            (scratch / model).write_text(model_config.as_text(config))
+            config = layout.with_edits(folder, model, model_config.read(folder / model / str(number) / CONFIG))
+            (scratch / model).write_text(model_config.as_text(model_config.pinned(config, [number])))
         for model in chosen:
             (scratch / model).replace(folder / model / CONFIG)
     log.info("%s now serves version %d. A running server changes over once it has loaded it.", folder, version)

@@ -50,13 +50,32 @@ def pinned(config: ModelConfig, versions: Iterable[int]) -> ModelConfig:
     return copy
 
 
+def differences(first: ModelConfig, second: ModelConfig) -> list[str]:
+    """The top-level fields in which they differ, apart from the choice of versions."""
+    names = (field.name for field in first.DESCRIPTOR.fields if field.name != "version_policy")
+    return [name for name in names if _only(first, name) != _only(second, name)]
+
+
+def with_fields(config: ModelConfig, source: ModelConfig, names: Iterable[str]) -> ModelConfig:
+    """A copy that has those top-level fields as in `source`."""
+    copy = copied(config)
+    for name in names:
+        copy.ClearField(name)
+        copy.MergeFrom(_only(source, name))
+    return copy
+
+
+def _only(config: ModelConfig, name: str) -> ModelConfig:
+    copy = copied(config)
+    for field, _ in config.ListFields():
+        if field.name != name:
+            copy.ClearField(field.name)
+    return copy
+
+
 def keeps_loaded(old: ModelConfig, new: ModelConfig) -> bool:
     """Whether Triton takes the change without loading each version again."""
-    copies = copied(old), copied(new)
-    for copy in copies:
-        copy.ClearField("version_policy")
-        copy.ClearField("instance_group")
-    return bool(copies[0] == copies[1])
+    return {*differences(old, new)} <= {"instance_group"}
 
 
 def bound_queue(config: ModelConfig, most: int) -> None:

@@ -1,5 +1,6 @@
 """A Triton model repository: the folder that `deploy` writes and `serve` starts. docs/deploy.md has the format."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_mo
 from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
+
+log = logging.getLogger(__name__)
 
 TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
 CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
@@ -186,6 +189,25 @@ def config_for(repository: Path, model: str, version: int) -> ModelConfig:
     return model_config.read(repository / model / ("" if is_current else str(version)) / CONFIG)
 
 
+def with_edits(repository: Path, model: str, config: ModelConfig) -> ModelConfig:
+    """Another version's configuration, with what the user has changed in the model's own config.pbtxt.
+
+    A field in which the two versions differ is the new version's.
+    """
+    file = repository / model / CONFIG
+    try:
+        edited = model_config.read(file)
+        original = model_config.read(repository / model / str(served_version(repository, model)) / CONFIG)
+    except InputError:  # A new model has neither file, and `rollback` repairs a damaged one.
+        return config
+    edits, changes = model_config.differences(original, edited), model_config.differences(original, config)
+    if kept := [name for name in edits if name not in changes]:
+        log.info("Keeping your edits to %s in %s.", ", ".join(kept), file)
+    if replaced := [name for name in edits if name in changes]:
+        log.warning("This version has its own %s, in place of your edits in %s.", ", ".join(replaced), file)
+    return model_config.with_fields(config, edited, kept)
+
+
 def server_flags(repository: Path, seen_as: str) -> list[str]:
     """For a tritonserver that sees the repository under that path."""
     # A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
@@ -239,7 +261,7 @@ def publish(scratch: Path, repository: Path, version: int) -> None:
 def _publish_model(scratch: Path, repository: Path, model: str, version: int) -> None:
     """A version and its configuration take effect together, with the last rename."""
     staged_version, folder = scratch / model, repository / model
-    config = (staged_version / CONFIG).read_bytes()
+    config = model_config.as_text(with_edits(repository, model, model_config.read(staged_version / CONFIG))).encode()
     (spare := scratch / f"{model}.model").mkdir()
     if not folder.is_dir():
         (spare / CONFIG).write_bytes(config)

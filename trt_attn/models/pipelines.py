@@ -1,6 +1,7 @@
 """Loading and calling diffusers' two kinds of pipeline in one way. FLUX.3 has only the modular kind."""
 
 import inspect
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -57,6 +58,23 @@ def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any
             pipe = kind.from_pretrained(folder, **dict.fromkeys(heavy))
     pipe.transformer = transformer
     return pipe
+
+
+def check_configs(folder: Path) -> None:
+    """Raises InputError for a text encoder's or a VAE's config.json that its library rejects. It reads no weights."""
+    import diffusers
+    import transformers
+
+    for file in folder.glob("*/config.json"):
+        config = json.loads(file.read_bytes())
+        try:
+            if "_class_name" in config:
+                with torch.device("meta"):
+                    getattr(diffusers, config["_class_name"]).from_config(config)
+            elif "model_type" in config:
+                transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+        except Exception as error:  # Those of diffusers and transformers share no base class.
+            raise InputError(f"{file.parent.name}/{file.name}: {error}") from error
 
 
 def _modular_without_parts(kind: Any, folder: Path) -> Any:

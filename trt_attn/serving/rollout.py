@@ -34,6 +34,7 @@ class Release:
     version: int
     sources: dict[str, int]  # the version folder of each model
     configs: dict[str, ModelConfig]
+    deployment: Deployment  # of `transformer`, whose folder the user may delete while it is still loaded
     chosen_at: int  # so that a version which failed to load is tried again if `rollback` names it again
 
     @classmethod
@@ -42,10 +43,12 @@ class Release:
             version = repository.served_version(folder) or repository.stored_versions(folder)[-1]
             sources = repository.model_versions(folder, version)
             configs = {model: repository.config_for(folder, model, number) for model, number in sources.items()}
+            deployment = Deployment.read(folder / TRANSFORMER / str(version))
             if TEXT_TO_IMAGE in configs:
-                protocol.complete(configs[TEXT_TO_IMAGE], Deployment.read(folder / TRANSFORMER / str(version)))
+                protocol.complete(configs[TEXT_TO_IMAGE], deployment)
                 configs[TEXT_TO_IMAGE].parameters[protocol.SAME_VERSION].string_value = "true"
-            return cls(folder, version, sources, configs, (folder / TRANSFORMER / CONFIG).stat().st_mtime_ns)
+            chosen_at = (folder / TRANSFORMER / CONFIG).stat().st_mtime_ns
+            return cls(folder, version, sources, configs, deployment, chosen_at)
 
     def path(self, model: str) -> Path:
         return self.folder / model / str(self.sources[model])
@@ -73,11 +76,11 @@ class Rollout:
         process: Process,
         address: str,
         prepare: Prepare,
-        budget: GpuBudget | None = None,
+        budget: GpuBudget,
     ) -> None:
         """Triton serves `release` now, and its HTTP port is at `address`."""
         self._release, self._mirror, self._process = release, mirror, process
-        self._address, self._prepare, self._budget = address, prepare, budget or GpuBudget(None)
+        self._address, self._prepare, self._budget = address, prepare, budget
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="trt-attn rollout", daemon=True)
         self._thread.start()
@@ -115,7 +118,7 @@ class Rollout:
         if (new.version, new.sources, new.configs) == (old.version, old.sources, old.configs):
             return
         log.info("Loading version %d.", new.version)
-        self._budget.check_swap(*(Deployment.read(release.path(TRANSFORMER)) for release in (old, new)))
+        self._budget.check_swap(old.deployment, new.deployment)
         switch_api = self._prepare(new)
         try:
             # Other settings would make Triton load the old weights again. Images then wait for the new ones instead.
