@@ -83,6 +83,7 @@ def prepare(scratch: Path, max_queue: int) -> SimpleNamespace:
         save_file(lora_for(layers, "transformer.", seed=seed), file)
     first = trt_attn.export(index.parent, scratch / "bundle", max_lora_rank=8)
     limits = {"size": "64..1088", "text_tokens": f"1..{TEXT_TOKENS}", "max_steps": MAX_STEPS, "max_queue": max_queue}
+    limits |= {"max_sequence_length": TEXT_TOKENS}
     repository = trt_attn.deploy(first, scratch / "repository", runtime="ort-cpu", lora=loras, **limits)
     bundles = {1: first, 2: with_other_weights(first, scratch)}
     return SimpleNamespace(pipeline=index.parent, loras=loras, bundles=bundles, repository=repository)

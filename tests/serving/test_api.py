@@ -4,19 +4,22 @@ The model is the demo's, as a Kontext pipeline, so it both draws what a prompt s
 """
 
 import base64
+import gc
 import http.client
 import io
 import json
 import logging
 import os
 import re
+import select
 import shutil
 import socket
 import subprocess
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import openai
 import psutil
@@ -34,7 +37,7 @@ from tests.tools.shape_reader import read
 from trt_attn import serving
 from trt_attn.formats import repository
 from trt_attn.serving import api
-from trt_attn.serving.api import answers
+from trt_attn.serving.api import answers, arrivals, queue
 from trt_attn.serving.api.model import ImageModel
 from trt_attn.serving.refusals import FieldError
 
@@ -48,14 +51,14 @@ class Lines(logging.Handler):
         self.text = ""
 
     def emit(self, record):
-        self.text += f"{record.getMessage()}\n"
+        self.text += f"{self.format(record)}\n"
 
 
 @pytest.fixture(scope="module")
 def started():
     servers, logger = [], logging.getLogger("trt_attn.serving")
     logger.addHandler(lines := Lines())
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     yield servers, lines
     logger.removeHandler(lines)
     logger.setLevel(logging.NOTSET)
@@ -72,7 +75,13 @@ def server(started, tmp_path_factory, trained_bundle, trained_pipeline):
     root = tmp_path_factory.mktemp("api")
     index = shutil.copytree(trained_pipeline, root / "kontext") / "model_index.json"
     index.write_text(index.read_text().replace("FluxPipeline", "FluxKontextPipeline"))
-    limits = {"size": "64..1040", "text_tokens": "1..16", "max_steps": LONG, "max_queue": QUEUE}
+    limits = {
+        "size": "64..1040",
+        "text_tokens": "1..16",
+        "max_sequence_length": 16,
+        "max_steps": LONG,
+        "max_queue": QUEUE,
+    }
     folder = trt_attn.deploy(trained_bundle, root / "repository", pipeline=index.parent, runtime="ort-cpu", **limits)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The VAE's bits may depend on it.
@@ -137,6 +146,18 @@ def busy(server, stops=False):
         yield
     if not stops:
         until(lambda: left() > before)
+
+
+def edit(server, image, prompt="a red circle"):
+    return server.client.images.edit(image=image, prompt=prompt, size="64x64", extra_body={"steps": 1})
+
+
+def stall(server, route, sent, announced):
+    """A connection that has sent only part of its body."""
+    connection = http.client.HTTPConnection(server.api, timeout=120)
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Length": announced}
+    connection.request("POST", f"/v1/images/{route}", b" " * sent, headers)
+    return closing(connection)
 
 
 def test_it_draws_what_is_asked_and_gives_each_seed(server):
@@ -246,7 +267,7 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             elsewhere.accept()
 
 
-def test_uploads_arrive_intact_and_only_two_are_decoded_at_once(server, monkeypatch):
+def test_uploads_arrive_intact_and_are_decoded_one_at_a_time(server, monkeypatch):
     def check_pixels(_, arguments):
         seen.append(arguments["image"][0].content)
         release.wait(200)
@@ -258,11 +279,110 @@ def test_uploads_arrive_intact_and_only_two_are_decoded_at_once(server, monkeypa
     with ThreadPoolExecutor(3) as pool:
         try:
             edits = [pool.submit(server.client.images.edit, prompt="a", **x) for x in (inline, inline, {"image": png})]
-            until(lambda: len(seen) >= 2 and server._api._service._decoders.statistics().tasks_waiting)
-            assert len(seen) == 2
+            until(lambda: seen and server._api._service._decoder.statistics().tasks_waiting == 2)
+            assert len(seen) == 1
         finally:
             release.set()
     assert seen == [png] * 3 and all("seen" in str(each.exception()) for each in edits)
+
+
+@pytest.mark.parametrize(("route", "size", "count"), [("edits", 49 * 2**20, 3), ("generations", 2**18 - 64, 128)])
+def test_stalled_uploads_hold_no_place_and_lose_their_memory_to_others(server, monkeypatch, route, size, count):
+    room = getattr(server._api._service, f"_{route}")
+    monkeypatch.setattr(arrivals, "_STALL_SECONDS", 1000)
+    png = saved(Image.radial_gradient("L")) + bytes(4 * 2**20)
+
+    def ask():
+        """For the edit, a refusal that comes only after its whole body has been read."""
+        if route == "generations":
+            return generate(server)
+        with pytest.raises(openai.BadRequestError, match="at most 1"):
+            edit(server, [png, png])
+
+    with ExitStack() as held:
+        stalled = [held.enter_context(stall(server, route, size, size + 1)) for _ in range(count)]
+        until(lambda: room.total_bytes == count * size)
+        assert metric(server, "trt_attn_api_queue_length") == 0
+        with pytest.raises(openai.RateLimitError, match="arriving at once"):  # So far they are only the older uploads.
+            ask()
+        assert route == "generations" or generate(server).data
+        monkeypatch.setattr(arrivals, "_STALL_SECONDS", 0)
+        ask()
+        (dropped,) = select.select([connection.sock for connection in stalled], [], [], 120)[0]
+        assert dropped.recv(12) == b"HTTP/1.1 429"
+    until(lambda: room.total_bytes == 0)
+
+
+def test_a_body_that_never_arrives_gets_408(server, monkeypatch):
+    monkeypatch.setattr(arrivals, "_READ_SECONDS", 0.1)
+    with stall(server, "edits", 1, 2) as connection:
+        assert connection.getresponse().status == 408
+
+
+def test_the_queue_bounds_its_images_bytes_and_a_refused_upload_is_freed_at_once(server, monkeypatch):
+    png = saved(Image.radial_gradient("L")) + bytes(4 * 2**20)
+    form = b"".join(
+        b"--b\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n" % part
+        for part in [(b'"prompt"', b"a"), (b'"size"', b"64x64"), (b'"image"; filename="a"', png)]
+    )
+    url = {"image_url": "data:image/png;base64," + base64.b64encode(png).decode()}
+    cases = [(form + b"--b--", 429), (form.replace(b"64x64", b"65x64") + b"--b--", 400), (b"[[]," * 2**20, 400)]
+    cases += [(form.replace(b"IDAT", b"IDAT!") + b"--b--", 400)]
+    cases += [(json.dumps({"prompt": "a", "images": [url], "size": "64x64"}).encode(), 429)]
+    cases += [(json.dumps({"prompt": "a", "images": [url, {}]}).encode(), 400)]
+    monkeypatch.setattr(queue, "_MOST_UPLOAD_BYTES", len(png) - 1)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for body, status in cases:
+            kind = "multipart/form-data; boundary=b" if body.startswith(b"--b") else "application/json"
+            assert send(server, "POST", "/v1/images/edits", body, {"Content-Type": kind})[0] == status
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < len(png) and peak < 4 * max(len(body) for body, _ in cases)
+    assert generate(server).data
+
+
+def test_an_edits_files_wait_in_the_spool_and_are_gone_once_its_client_leaves(server):
+    spool, png = server._api._service._spool, saved(Image.radial_gradient("L"))
+    body = json.dumps(
+        {"prompt": "a", "size": "64x64", "images": [{"image_url": f"data:;base64,{base64.b64encode(png).decode()}"}]}
+    )
+    with busy(server):
+        with closing(http.client.HTTPConnection(server.api)) as connection:
+            connection.request("POST", "/v1/images/edits", body, {"Authorization": f"Bearer {KEY}"})
+            until(lambda: [file.read_bytes() for file in spool.glob("*/*")] == [png])
+        until(lambda: not any(spool.iterdir()))
+
+
+def test_prompts_stay_out_of_the_log(server, monkeypatch, capfd):
+    prompt = "red cross blue square"
+
+    def check(_, body):
+        raise ValueError(body.fields.prompt)
+
+    assert generate(server, prompt).data
+    for bad in (prompt * 9, [prompt]):
+        with pytest.raises(openai.BadRequestError):
+            generate(server, bad)
+    send(server, "GET", f"/v1/images/generations?prompt={prompt.replace(' ', '+')}")
+    monkeypatch.setattr(ImageModel, "check", check)
+    with pytest.raises(openai.InternalServerError):
+        generate(server, prompt)
+    assert "A request failed with ValueError" in server.log.text and "in check" in server.log.text
+    assert not re.search("cross.blue", server.log.text + "".join(capfd.readouterr()))
+
+
+def test_a_web_page_needs_the_key_and_cannot_go_around_it_to_triton(server):
+    page = {"Origin": "https://elsewhere.example", "Host": "elsewhere.example"}
+    assert send(server, "GET", "/v1/models", headers=page)[0] == 200
+    assert send(server, "GET", "/v1/models", headers=page | {"Authorization": ""})[0] == 401
+    body = json.dumps({"inputs": [{"name": "prompt", "datatype": "UINT8", "shape": [1], "data": [97]}]})
+    with closing(http.client.HTTPConnection(server.http, timeout=120)) as triton:
+        triton.request("POST", "/v2/models/text_to_image/infer", body, {"Origin": page["Origin"]})
+        assert triton.getresponse().status == 403
 
 
 def test_no_body_gets_anything_but_an_error_in_openais_shape(server):
@@ -312,15 +432,19 @@ def test_both_queues_are_bounded_and_a_client_that_leaves_stops_costing_steps(se
         until(lambda: sum(each.done() for each in asked) == len(asked) - QUEUE)
         return [each.exception() for each in asked if each.done()], [each for each in asked if not each.done()]
 
-    before, steps = counts(), steps_run(server)
+    before, steps, png = counts(), steps_run(server), saved(Image.radial_gradient("L"))
     with ThreadPoolExecutor(20) as pool:
         with busy(server):
             refused, waiting = split([pool.submit(generate, server) for _ in range(10)])
             assert {(type(each), each.code) for each in refused} == {(openai.RateLimitError, "queue_full")}
             assert all(int(each.response.headers["Retry-After"]) >= 1 for each in refused)
             assert metric(server, "trt_attn_api_queue_length") == QUEUE
-            with pytest.raises(openai.RateLimitError):  # Its prompt is too long, but is never tokenized.
+            with pytest.raises(openai.BadRequestError, match="tokens; shorten it"):
                 generate(server, "a red circle " * 9)
+            with pytest.raises(openai.BadRequestError, match="damaged"):
+                edit(server, png[:-600])
+            with pytest.raises(openai.RateLimitError, match="queue is full"):
+                edit(server, png)
         assert [len(each.result().data) for each in waiting] == [1] * QUEUE
         assert {x: n - before[x] for x, n in counts().items()} == {"success": QUEUE, "overloaded": 9, "cancelled": 1}
         assert steps_run(server) - steps < LONG

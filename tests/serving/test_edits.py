@@ -1,6 +1,7 @@
 """What `text_to_image` does with images to edit, beside each pipeline's own behaviour, without a server."""
 
 import io
+import json
 from functools import cache
 
 import diffusers
@@ -17,6 +18,7 @@ from tests.runtime.pipelines import flux3_pipeline, pipeline
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.models.pipelines import load_without_weights
+from trt_attn.serving import spool
 from trt_attn.serving.image_generator import ImageGenerator, with_pixels
 from trt_attn.serving.uploads import Upload
 from trt_attn.sizes import Size
@@ -58,7 +60,8 @@ def editor(name):
 
 
 def generator_for(name, **ranges):
-    return ImageGenerator(editor(name), Limits(RANGES | ranges, 16, "it", "Use"), max_steps=2)
+    limits, padded = Limits(RANGES | ranges, 16, "it", "Use"), ranges.get("text_tokens", (None, None))[1]
+    return ImageGenerator(editor(name), limits, max_steps=2, max_sequence_length=padded)
 
 
 def saved(picture, kind="PNG", **options):
@@ -101,7 +104,7 @@ def test_the_tokens_that_images_will_add_are_known_beforehand(name, monkeypatch)
         assert seen["size"] == editing.references(sizes)[0]
         assert not editing.count_tokens or seen["tokens"] == editing.count_tokens(pipe, "a boat", sizes)
 
-    generator.text_tokens = 512 if editing.count_tokens else 40
+    generator.max_sequence_length = 512 if editing.count_tokens else 40
     pipe.system_message = "short"
     check()
 
@@ -148,6 +151,22 @@ def test_the_size_that_is_left_out_fits_the_deployment(width, height, most):
     assert abs(found.width - scale * width) <= 32 + 16 * width / height
 
 
+def test_the_spool_keeps_the_files_order_and_gives_only_a_requests_own(tmp_path, monkeypatch):
+    def read(name):
+        return spool.read(json.dumps({spool.PARAMETER: name}))
+
+    monkeypatch.setenv(spool.FOLDER_VARIABLE, str(tmp_path))
+    images = [bytes([index]) for index in range(12)]
+    for mask in (None, b"mask"):
+        with spool.subfolder(tmp_path) as folder:
+            spool.write(folder, images, mask)
+            assert read(folder.name) == (images, mask)
+            for name in (str(folder), f"../{tmp_path.name}/{folder.name}", "*", "0" * 32, 7):
+                with pytest.raises(TrtAttnError, match="for the OpenAI API alone"):
+                    read(name)
+    assert spool.read("{}") is None and not any(tmp_path.iterdir())
+
+
 def test_files_as_cameras_and_editors_save_them_give_the_same_pixels():
     grey = Image.linear_gradient("L").resize((64, 48))
     expected, deep = grey.convert("RGB"), Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
@@ -177,7 +196,7 @@ def test_a_pipeline_without_its_weights_checks_a_request_alike(name, tmp_path):
         "seed": 1,
         "images": [saved(Image.new("LA", (64, 64)))] * (name == "fill"),
     }
-    found, expected = (each.arguments_for(**fields)[0] for each in (ImageGenerator(pipe, whole.limits, 2), whole))
+    found, expected = (each.arguments_for(**fields)[0] for each in (ImageGenerator(pipe, whole.limits, 2, 400), whole))
     assert found | {"image": 0, "mask_image": 0} == expected | {"image": 0, "mask_image": 0}
 
 

@@ -1,5 +1,7 @@
 """Starting and stopping the real tritonserver."""
 
+import http.client
+import json
 import logging
 import os
 import re
@@ -9,10 +11,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import trt_attn
 from tests.runtime.pipelines import feed_for
@@ -20,6 +26,7 @@ from tests.serving.client import openai_client, sample
 from trt_attn import TrtAttnError, serving, staging
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, network, process
+from trt_attn.serving.web_pages import PageFilter
 
 ANY_PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0, "api_port": 0}
 HOME = network.resolve("127.0.0.1")
@@ -106,14 +113,74 @@ def test_a_server_that_dies_is_an_error(folder):
             server.wait()
 
 
-def test_losing_a_model_that_serves_is_an_error(folder, monkeypatch):
+def test_losing_a_model_that_serves_is_an_error_that_quotes_no_request(folder, shared_bundle, monkeypatch, caplog):
     monkeypatch.setattr(process, "_ZOMBIE_SECONDS", 0.5)
-    (folder / "transformer/1/model.py").write_text(IDLE)
+    prints = "        print('a private prompt\\ntrt-attn: private too', flush=True)\n        return"
+    (folder / "transformer/1/model.py").write_text(IDLE.replace("        return", prints))
+    caplog.set_level(logging.INFO, "trt_attn.serving")
     with trt_attn.serve(folder, **ANY_PORTS) as server:
+        with pytest.raises(KeyError, match="outputs|sample"):  # The model ran, and gave nothing.
+            sample(server, "grpc", feed_for(Bundle.open(shared_bundle).manifest.inputs))
         for stub in psutil.Process(server.pid).children():
             stub.kill()
-        with pytest.raises(TrtAttnError, match="a Python model's process died"):
+        with pytest.raises(TrtAttnError, match="a Python model's process died") as caught:
             server.wait()
+    assert "private" not in str(caught.value) + caplog.text
+
+
+def test_without_a_key_no_port_answers_a_web_page(folder, monkeypatch):
+    def ask(connection, method, route, headers=None, body=None):
+        connection.request(method, route, body, headers or {})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+    (folder / "transformer/1/model.py").write_text(IDLE)
+    monkeypatch.setenv("TRT_ATTN_ALLOWED_HOSTS", "other.example, Images.example")
+    pages = [{"Origin": "https://elsewhere.example"}, {"Origin": "null"}, {"Host": "elsewhere.example:8000"}]
+    with trt_attn.serve(folder, **ANY_PORTS) as server:
+        for address, method, route, status in [
+            (server.api, "POST", "/v1/images/generations", 404),
+            (server.api, "POST", "/v1/images/edits", 404),
+            (server.api, "GET", "/v1/models", 200),
+            (server.api, "GET", "/metrics", 200),
+            (server.http, "POST", "/v2/repository/index", 200),
+            (server.http, "POST", "/v2/models/transformer/infer", 400),
+            (server.metrics, "GET", "/metrics", 200),
+        ]:
+            body = "{}" + " " * 2**20 if method == "POST" else None
+            with closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+                for page in pages:  # Each follows an ordinary request on the same connection.
+                    assert ask(connection, method, route, {"Host": "images.example"}, body)[0] == status
+                    refused, answer = ask(connection, method, route, page, body)
+                    assert refused == 403 and "web page" in str(json.loads(answer)["error"])
+        for address, route in [(server.api, "/health/ready"), (server.http, "/v2/health/ready")]:
+            with closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+                assert ask(connection, "GET", route, pages[-1])[0] == 200
+        with closing(http.client.HTTPConnection(server.http, timeout=120)) as connection:
+            in_chunks = ask(connection, "POST", "/v2/repository/index", body=iter([b"{", b"}"]))
+            assert in_chunks == ask(connection, "POST", "/v2/repository/index") and "transformer" in in_chunks[1]
+        with pytest.raises(openai.PermissionDeniedError, match="add it to TRT_ATTN_ALLOWED_HOSTS"):
+            openai_client(server).models.list(extra_headers=pages[-1])
+        tritons = [
+            found.laddr.port for found in psutil.Process(server.pid).net_connections() if found.status == "LISTEN"
+        ]
+        assert {str(port) for port in tritons} == {server.grpc.rpartition(":")[2]}
+
+
+@given(
+    st.ip_addresses().map(lambda address: network.bracketed(str(address)))
+    | st.sampled_from(
+        ["localhost", "LocalHost.", "gpu-box", "a.localhost", "host.docker.internal", "a.svc.cluster.local"]
+    )
+    | st.just("given.example"),
+    st.sampled_from(["", ":8003"]),
+    st.sampled_from(["{}.evil.example", "{}@evil.example", "evil.example/{}", "evil.example#{}", "evil.example, {}"]),
+)
+def test_only_a_host_that_no_site_can_have_passes(name, port, disguise):
+    pages = PageFilter.for_host("given.example")
+    assert pages.refusal(name + port, None) is None
+    assert pages.refusal(name + port, f"http://{name}{port}")
+    assert pages.refusal(disguise.format(name) + port, None)
 
 
 def test_it_follows_rollback_and_outlives_a_version_that_cannot_load(folder, shared_bundle, caplog):
@@ -180,7 +247,7 @@ def test_the_image_gets_torchvision_for_any_version_with_a_processor(folder, sha
     assert "torchvision" in (trt_attn.deploy(shared_bundle, folder) / "Dockerfile").read_text()
 
 
-def test_a_key_keeps_triton_on_loopback(deployed, monkeypatch):
+def test_beyond_loopback_it_needs_a_key_or_no_auth(deployed, monkeypatch):
     """It stops at the server's launch, so nothing listens beyond loopback."""
 
     def launch(_, flags, __):
@@ -189,10 +256,18 @@ def test_a_key_keeps_triton_on_loopback(deployed, monkeypatch):
     listen, asked = network.listen, {}
     monkeypatch.setattr(serving, "Process", launch)
     monkeypatch.setattr(network, "listen", lambda name, at, _: asked.update({name: str(at)}) or listen(name, HOME, 0))
+    for host in ("0.0.0.0", "::", "0", "192.0.2.1"):
+        with pytest.raises(TrtAttnError, match="could use this server. Set TRT_ATTN_API_KEY .* or pass --no-auth"):
+            trt_attn.serve(deployed, host=host)
+    assert not asked
+    with pytest.raises((InterruptedError, TrtAttnError), match="--grpc-address=0.0.0.0 "):
+        trt_attn.serve(deployed, host="0.0.0.0", no_auth=True)
+    assert asked == dict.fromkeys(("api", "http", "grpc", "metrics"), "0.0.0.0")
     monkeypatch.setenv("TRT_ATTN_API_KEY", "key")
-    with pytest.raises(InterruptedError, match="(-address=127.0.0.1 .*){3}"):
-        trt_attn.serve(deployed, host="0.0.0.0")
-    assert asked == {"api": "0.0.0.0"} | dict.fromkeys(("http", "grpc", "metrics"), "127.0.0.1")
+    for no_auth in (False, True):
+        with pytest.raises((InterruptedError, TrtAttnError), match="--grpc-address=127.0.0.1 "):
+            trt_attn.serve(deployed, host="0.0.0.0", no_auth=no_auth)
+        assert asked == {"api": "0.0.0.0"} | dict.fromkeys(("http", "grpc", "metrics"), "127.0.0.1")
     monkeypatch.setenv("TRT_ATTN_API_KEY", "")
     with pytest.raises(TrtAttnError, match="TRT_ATTN_API_KEY is empty"):
         trt_attn.serve(deployed, **ANY_PORTS)
@@ -216,7 +291,10 @@ def test_a_taken_port_is_named(deployed, name):
             trt_attn.serve(deployed, **ANY_PORTS | {name: port})
 
 
-def test_bad_input_is_refused(deployed, folder):
+def test_bad_input_is_refused(deployed, folder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TrtAttnError, match="HOSTS has 'https://a.example'. Give only"):
+        patch.setenv("TRT_ATTN_ALLOWED_HOSTS", "https://a.example")
+        trt_attn.serve(deployed, **ANY_PORTS)
     with pytest.raises(TrtAttnError, match="--grpc-port is 70000"):
         trt_attn.serve(deployed, **ANY_PORTS | {"grpc_port": 70000})
     record = folder / "transformer/1/deployment.json"

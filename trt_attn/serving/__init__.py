@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Self
 from trt_attn import progress, staging
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository as layout
-from trt_attn.serving import binary, network, protocol
+from trt_attn.serving import binary, network, protocol, spool
+from trt_attn.serving.gpu_memory import GpuBudget
 from trt_attn.serving.mirror import Mirror
 from trt_attn.serving.process import STOP_SECONDS, Process
 from trt_attn.serving.relay import Relay
@@ -100,7 +101,7 @@ def serve(
     must be a loopback address, unless `no_auth` opens every port to all who can reach it.
 
     Returns the `Server` once its models are ready. Raises `TrtAttnError` if it would be open to a network without
-    `no_auth`, a port is taken, or a model does not load.
+    `no_auth`, a port is taken, the deployment does not fit the GPU, or a model does not load.
     """
     public, key, pages = network.resolve(host), _api_key(), PageFilter.for_host(host)
     if not (public.is_loopback or key or no_auth):
@@ -116,6 +117,7 @@ def serve(
     layout.stored_versions(folder)
     release = Release.read(folder.resolve())
     deployment = layout.Deployment.read(release.path(layout.TRANSFORMER))
+    budget = GpuBudget.for_serving(deployment)
 
     with ExitStack() as cleanup:
         wanted = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
@@ -137,6 +139,7 @@ def serve(
         cleanup.callback(Relay({path: listeners[name] for name, path in unix_sockets.items()}, pages).stop)
         found = binary.locate(deployment.backend, scratch)
         environment = {name: value for name, value in found.environment.items() if name != KEY_VARIABLE}
+        environment |= budget.environment() | {spool.FOLDER_VARIABLE: str(scratch / spool.FOLDER)}
         listeners["grpc"].close()  # Triton listens there itself. No browser can speak gRPC.
         process = Process(replace(found, environment=environment), flags, mirror.folder)
         cleanup.callback(process.stop, within=0)
@@ -150,7 +153,7 @@ def serve(
                     raise RequirementError(f"tritonserver did not start: {process.cause()} (--debug shows its log)")
         switch_api()
         process.start_serving()
-        rollout = Rollout(release, mirror, process, addresses["http"], api.prepare)
+        rollout = Rollout(release, mirror, process, addresses["http"], api.prepare, budget)
         cleanup.callback(rollout.stop)
         log.info("Ready with version %d.", release.version)
         log.info(

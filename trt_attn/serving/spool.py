@@ -1,4 +1,4 @@
-"""Hands an edit's files from the API to `text_to_image` in a folder, because gRPC and Triton would copy them six times.
+"""Hands an edit's files from the API to `text_to_image` in a folder, since gRPC and Triton would keep many copies.
 
 The request names only its own subfolder, which no other client of Triton can guess.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 
 from trt_attn.errors import InputError
 
-FOLDER_VARIABLE = "TRT_ATTN_SPOOL"  # `serve` sets it for Triton's models.
+FOLDER = "uploads"  # in the scratch folder of `serve`
+FOLDER_VARIABLE = "TRT_ATTN_SPOOL"  # its path, for Triton's models.
 PARAMETER = "spooled_uploads"  # of a request to Triton
 _NAME_BYTES = 16
 
@@ -40,7 +41,7 @@ def read(parameters: str) -> tuple[list[bytes], bytes | None] | None:
     """The images and the mask that a request's parameters (JSON) name, or None if they name none."""
     if (name := json.loads(parameters or "{}").get(PARAMETER)) is None:
         return None
-    if FOLDER_VARIABLE in os.environ and re.fullmatch("[0-9a-f]" * 2 * _NAME_BYTES, str(name)):
+    if FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name):
         folder = Path(os.environ[FOLDER_VARIABLE], name)
         if images := [file.read_bytes() for file in sorted(folder.glob("image-*"))]:
             return images, mask.read_bytes() if (mask := folder / "mask").exists() else None

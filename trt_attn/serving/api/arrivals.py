@@ -1,5 +1,6 @@
 """Receives requests' bodies into a bounded amount of memory, in which a stalled upload cannot keep others out."""
 
+import mmap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,17 +17,26 @@ _STALL_SECONDS, _PROGRESS_BYTES = 0.5, 2**16  # An upload has stalled if it take
 class Arrival:
     """One request's body, from its first byte until the request has been checked."""
 
-    def __init__(self) -> None:
-        self.content = bytearray()
-        self.counted_bytes = 0
+    def __init__(self, most_bytes: int) -> None:
+        # A mapping takes memory only where it is written, and returns all of it. Growing buffers fragment the heap.
+        self._buffer = mmap.mmap(-1, most_bytes, flags=mmap.MAP_PRIVATE)
+        self.size = self.counted_bytes = 0
         self.is_complete = False
         self.progressed_at = time.monotonic()
         self.reading = anyio.CancelScope()  # Cancelling it refuses the request.
 
     def add(self, chunk: bytes) -> None:
-        if (len(self.content) + len(chunk)) // _PROGRESS_BYTES > len(self.content) // _PROGRESS_BYTES:
+        if (self.size + len(chunk)) // _PROGRESS_BYTES > self.size // _PROGRESS_BYTES:
             self.progressed_at = time.monotonic()
-        self.content += chunk
+        self.size += self._buffer.write(chunk)
+
+    def take(self) -> bytes:
+        """The body, which can be taken only once."""
+        with self._buffer:
+            return self._buffer[: self.size]
+
+    def discard(self) -> None:
+        self._buffer.close()
 
 
 class Arrivals:
@@ -41,20 +51,20 @@ class Arrivals:
     @contextmanager
     def room(self) -> Iterator[Arrival]:
         """Room for one body, which counts toward the total until the block ends."""
-        self._arrivals.append(arrival := Arrival())
+        self._arrivals.append(arrival := Arrival(self._most_body_bytes))
         try:
             yield arrival
         finally:
             self._release(arrival)
 
     async def receive(self, request: Request, arrival: Arrival) -> None:
-        """Fills `arrival.content`. Raises ApiError if the body is too large or too slow, or has lost its room."""
+        """Fills `arrival`. Raises ApiError if the body is too large or too slow, or has lost its room."""
         self._check_size(int(request.headers.get("content-length", 0)))
         with anyio.move_on_after(_READ_SECONDS) as timeout, arrival.reading:
             async for chunk in request.stream():
                 if arrival.reading.cancel_called:
                     break
-                self._check_size(len(arrival.content) + len(chunk))
+                self._check_size(arrival.size + len(chunk))
                 arrival.add(chunk)
                 self._count(arrival)
         if arrival.reading.cancel_called:
@@ -69,7 +79,7 @@ class Arrivals:
 
     def _count(self, arrival: Arrival) -> None:
         """Past the total, refuses stalled uploads first, and then the newest, so that the oldest get to finish."""
-        counted = max(len(arrival.content), self._least_counted)
+        counted = max(arrival.size, self._least_counted)
         self.total_bytes += counted - arrival.counted_bytes
         arrival.counted_bytes = counted
         while self.total_bytes > self._most_total_bytes:
@@ -83,4 +93,4 @@ class Arrivals:
         if arrival in self._arrivals:
             self._arrivals.remove(arrival)
             self.total_bytes -= arrival.counted_bytes
-            arrival.content = bytearray()
+            arrival.discard()

@@ -32,13 +32,17 @@ class Body:
     images: list[bytes] = field(default_factory=list)
     mask: bytes | None = None
 
+    @property
+    def upload_bytes(self) -> int:
+        return sum(map(len, self.images)) + len(self.mask or b"")
 
-def parse_generation(content: bytearray) -> Body:
+
+def parse_generation(content: bytes) -> Body:
     return Body(Fields.parse(_json(content), is_text=False))
 
 
-async def parse_edit(content: bytearray, content_type: str) -> Body:
-    """A form with files, or JSON with `data:` URLs. Empties `content`, so that the upload is not held twice."""
+async def parse_edit(content: bytes, content_type: str) -> Body:
+    """A form with files, or JSON with `data:` URLs."""
     if content_type.lower().startswith("multipart/form-data"):
         body = await _form(content, content_type)
     else:
@@ -48,7 +52,7 @@ async def parse_edit(content: bytearray, content_type: str) -> Body:
     return body
 
 
-def _json(text: bytearray) -> dict[str, Any]:
+def _json(text: bytes) -> dict[str, Any]:
     # Parsed, a body of empty lists would take twenty times its size.
     if sum(map(text.count, b",[{")) > _MAX_JSON_VALUES:
         raise InputError(f"The body has over {_MAX_JSON_VALUES:,} commas and brackets. Send a JSON object of fields.")
@@ -61,9 +65,8 @@ def _json(text: bytearray) -> dict[str, Any]:
     return content
 
 
-def _from_json(content: bytearray) -> Body:
+def _from_json(content: bytes) -> Body:
     given = _json(content)
-    content.clear()
     images, mask = given.pop("images", None) or [], given.pop("mask", None)
     if "image" in given or not isinstance(images, list):
         raise FieldError("images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.')
@@ -74,12 +77,12 @@ def _from_json(content: bytearray) -> Body:
     )
 
 
-async def _form(content: bytearray, content_type: str) -> Body:
+async def _form(content: bytes, content_type: str) -> Body:
     limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": MAX_TEXT_BYTES}
     # Latin-1 keeps the bytes. Starlette would fall back to it silently, and garble a prompt that is not UTF-8.
     headers = Headers({"content-type": f"{content_type}; charset=latin-1"})
     try:
-        form = await MultiPartParser(headers, _drain(content), **limits).parse()
+        form = await MultiPartParser(headers, _pieces(content), **limits).parse()
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"Cannot read the form: {error}") from error
     try:
@@ -88,11 +91,10 @@ async def _form(content: bytearray, content_type: str) -> Body:
         await form.close()
 
 
-async def _drain(content: bytearray) -> AsyncGenerator[bytes, None]:
+async def _pieces(content: bytes) -> AsyncGenerator[bytes, None]:
     for start in range(0, len(content), _PIECE):
-        yield bytes(content[start : start + _PIECE])
+        yield content[start : start + _PIECE]
         await anyio.lowlevel.checkpoint()
-    content.clear()
 
 
 async def _from_form(form: FormData) -> Body:

@@ -2,17 +2,9 @@
 
 from typing import Any
 
-import diffusers
-import transformers
-from torch import nn
-
-from trt_attn.backends.limits import Limits
-from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE, DEPLOYMENT, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
 from trt_attn.lora.inputs import LoraInputs
-from trt_attn.models.base import default_config
-from trt_attn.models.pipelines import load_without_weights
 from trt_attn.serving.api.bodies import Body
 from trt_attn.serving.image_generator import ImageGenerator
 from trt_attn.serving.loras import DeployedLoras, parse_choice
@@ -29,19 +21,7 @@ class ImageModel:
         self.version, self.created = release.version, int((weights / DEPLOYMENT).stat().st_mtime)
         self.max_queue: int = release.configs[TEXT_TO_IMAGE].dynamic_batching.default_queue_policy.max_queue_size
 
-        transformer: Any = nn.Module()
-        config = default_config(deployment.config["_class_name"]) | deployment.config
-        transformer.config = diffusers.configuration_utils.FrozenDict(config)
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.
-        try:
-            pipe = load_without_weights(getattr(diffusers, settings.class_name), images / PIPELINE, transformer)
-        except Exception as error:  # Those of diffusers and transformers share no base class.
-            raise RequirementError(f"Cannot load {images / PIPELINE}: {' '.join(str(error).split())}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
-        limits = Limits.of_deployment(deployment.ranges, deployment.patch)
-        self._generator = ImageGenerator(pipe, limits, settings.max_steps)
+        self._generator = ImageGenerator.without_weights(images / PIPELINE, settings, deployment)
         self.needs_image, self.needs_mask = self._generator.traits.needs_image, "mask_image" in self._generator.keywords
         self._loras = DeployedLoras(weights, deployment.loras or ())
         self._lora_inputs = LoraInputs.of(Bundle.open(weights / BUNDLE).manifest) if deployment.loras else None
@@ -64,7 +44,7 @@ class ImageModel:
         }
 
     def check(self, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The inputs for Triton, less the seed, and the pipeline's arguments. Raises FieldError as Triton would."""
+        """Triton's inputs, less the seed and files, and the pipeline's arguments. Raises FieldError as Triton would."""
         fields = body.fields
         inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale"}, exclude_none=True)
         inputs.update(fields.sides(), prompt=_utf8(fields.prompt))
@@ -76,9 +56,7 @@ class ImageModel:
             self._loras.check(self._lora_inputs, choice := parse_choice(text, self._loras.names))
         if choice:
             inputs["lora"] = text
-        if body.images:
-            inputs |= {"image": b"".join(body.images), "image_lengths": [len(each) for each in body.images]}
-        return inputs | ({} if body.mask is None else {"mask": body.mask}), arguments
+        return inputs, arguments
 
     def check_pixels(self, arguments: dict[str, Any]) -> None:
         """Decodes the images in what `check` gave, which may take a while. Raises FieldError for a damaged one."""

@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Coroutine
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,7 +13,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving import uploads
+from trt_attn.serving import spool, uploads
 from trt_attn.serving.api import answers, bodies
 from trt_attn.serving.api.arrivals import Arrivals
 from trt_attn.serving.api.errors import ApiError, unavailable
@@ -31,13 +32,9 @@ _STOPPING = "The server is stopping. Send the request to another, or again later
 
 @dataclass(frozen=True)
 class _CheckedRequest:
-    fields: Fields
-    inputs: dict[str, Any]  # Triton's, less the seed
+    body: bodies.Body
+    inputs: dict[str, Any]  # Triton's, less the seed and the files
     wants_image: bool
-
-    @property
-    def upload_bytes(self) -> int:
-        return len(self.inputs.get("image", b"")) + len(self.inputs.get("mask", b""))
 
 
 class Service:
@@ -45,6 +42,7 @@ class Service:
 
     def __init__(self, triton: Triton, scratch: Path) -> None:
         self.triton, self.queue, self.files = triton, Queue(), answers.Files(scratch / "images")
+        self._spool = scratch / spool.FOLDER
         self.model: ImageModel | None = None
         self.started = self.stopping = False
         self.out_of_time = asyncio.Event()
@@ -77,37 +75,42 @@ class Service:
         self.model_named(None)
         checked = await self._while_wanted((self._check_edit if is_edit else self._check_generation)(request))
         self.check_ready()
-        with self.queue.place(checked.upload_bytes):
-            pictures = await self._while_wanted(self._draw(checked.inputs, checked.fields), request)
+        fields, spooled = checked.body.fields, None
+        with self.queue.place(checked.body.upload_bytes), ExitStack() as files:
+            if is_edit:
+                folder = files.enter_context(spool.subfolder(self._spool))
+                await to_thread.run_sync(spool.write, folder, checked.body.images, checked.body.mask)
+                checked, spooled = replace(checked, body=bodies.Body(fields)), folder.name  # This frees the upload.
+            pictures = await self._while_wanted(self._draw(checked.inputs, fields, spooled), request)
         if checked.wants_image:
-            return await to_thread.run_sync(answers.as_image, pictures[0], checked.fields)
-        return await to_thread.run_sync(answers.as_json, pictures, checked.fields, self.files, str(request.base_url))
+            return await to_thread.run_sync(answers.as_image, pictures[0], fields)
+        return await to_thread.run_sync(answers.as_json, pictures, fields, self.files, str(request.base_url))
 
     async def _check_generation(self, request: Request) -> _CheckedRequest:
         with self._generations.room() as arrival:
             await self._generations.receive(request, arrival)
-            body = bodies.parse_generation(arrival.content)
+            body = bodies.parse_generation(arrival.take())
         model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
-        return _CheckedRequest(body.fields, model.check(body)[0], wants_image)
+        return _CheckedRequest(body, model.check(body)[0], wants_image)
 
     async def _check_edit(self, request: Request) -> _CheckedRequest:
         with self._edits.room() as arrival:
             await self._edits.receive(request, arrival)
             async with self._parsing:
-                body = await bodies.parse_edit(arrival.content, request.headers.get("content-type", ""))
+                body = await bodies.parse_edit(arrival.take(), request.headers.get("content-type", ""))
             model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
             inputs, arguments = model.check(body)
             await to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoder)
-        return _CheckedRequest(body.fields, inputs, wants_image)
+        return _CheckedRequest(body, inputs, wants_image)
 
-    async def _draw(self, inputs: dict[str, Any], fields: Fields) -> list[Picture]:
+    async def _draw(self, inputs: dict[str, Any], fields: Fields, spooled: str | None) -> list[Picture]:
         """All by one version: if it changes on the way, the earlier ones are drawn again."""
         first = secrets.randbits(_SEED_BITS) if fields.seed is None else fields.seed
         seeds, drawn = range(first, first + fields.n), dict[int, Picture]()
         async with self.queue.turn():
             while missing := [seed for seed in seeds if seed not in drawn]:
                 try:
-                    newest = await self.triton.draw(inputs, missing[0])
+                    newest = await self.triton.draw(inputs, missing[0], spooled)
                 except QueueFull as error:
                     raise self.queue.full() from error
                 drawn = {seed: picture for seed, picture in drawn.items() if picture.version == newest.version}

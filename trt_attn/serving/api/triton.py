@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving import protocol
+from trt_attn.serving import protocol, spool
 from trt_attn.serving.api.errors import ApiError, unavailable
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,11 @@ class Triton:
         groups = self._stub.ModelConfig(request, timeout=30).config.instance_group
         return sum(group.count * max(1, len(group.gpus)) for group in groups)
 
-    async def draw(self, inputs: Mapping[str, Any], seed: int) -> Picture:
+    async def draw(self, inputs: Mapping[str, Any], seed: int, spooled: str | None) -> Picture:
+        """`spooled` names the spool's subfolder with the files to edit."""
         request, tries = _request({**inputs, "seed": seed}), 0
+        if spooled:
+            request.parameters[spool.PARAMETER].string_param = spooled
         while True:
             try:
                 response = await self._infer(request)
@@ -86,5 +89,5 @@ def _request(inputs: Mapping[str, Any]) -> Any:
         dtype = (protocol.REQUEST | protocol.LORA)[name].dtype
         array = np.frombuffer(value, np.uint8) if dtype == "uint8" else np.array(value, _NUMPY[dtype], ndmin=1)
         request.inputs.add(name=name, datatype=dtype.upper(), shape=array.shape)
-        request.raw_input_contents.append(value if dtype == "uint8" else array.tobytes())
+        request.raw_input_contents.append(array.tobytes())
     return request
