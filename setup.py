@@ -8,6 +8,17 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("plugins/csrc")
+EXPORTS = SOURCES / "exports.map"
+LINK_FLAGS = [
+    "-pthread",
+    "-ldl",
+    # The host may have loaded an older libstdc++ than the compiler's, so each library has a private copy of what it
+    # uses. libgcc_s stays shared: a process needs a single unwinder, and its interface is far older.
+    "-static-libstdc++",
+    f"-Wl,--version-script={EXPORTS},--gc-sections",
+    # TensorRT's registry and ONNX Runtime's domains point into the libraries until the process ends.
+    "-Wl,-z,nodelete",
+]
 
 
 class BuildPlainLibraries(build_ext):
@@ -33,10 +44,10 @@ def library(name: str, folders: list[str], *link_flags: str) -> Extension:
     return Extension(
         f"trt_attn.plugins.{name}",
         sources=sorted(str(file) for folder in folders for file in SOURCES.glob(f"{folder}/*.cc")),
-        depends=sorted(map(str, SOURCES.glob("*/*.h"))),
+        depends=sorted(map(str, [*SOURCES.glob("*/*.h"), EXPORTS])),
         include_dirs=[str(SOURCES)],
         extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", "-Wextra"],
-        extra_link_args=["-pthread", "-ldl", *link_flags],
+        extra_link_args=[*LINK_FLAGS, *link_flags],
         language="c++",
     )
 
@@ -44,12 +55,8 @@ def library(name: str, folders: list[str], *link_flags: str) -> Extension:
 setup(
     ext_modules=[
         library("ort.libtrt_attn_ops", ["core", "cpu", "ort"]),
-        # csrc/tensorrt/library.cc says why it never unloads, and why it looks for TensorRT's wheel.
-        library(
-            "tensorrt.libtrt_attn_plugins",
-            ["core", "tensorrt"],
-            "-Wl,-z,nodelete,-rpath,$ORIGIN/../../../tensorrt_libs",
-        ),
+        # csrc/tensorrt/library.cc says why it looks for TensorRT's wheel.
+        library("tensorrt.libtrt_attn_plugins", ["core", "tensorrt"], "-Wl,-rpath,$ORIGIN/../../../tensorrt_libs"),
     ],
     cmdclass={"build_ext": BuildPlainLibraries},
 )

@@ -6,9 +6,14 @@
 //   a second engine.
 //
 // So the first copy to be opened registers the ops in the global registry, which every other registry searches, and
-// getCreators then returns only a placeholder with a new name. The library is linked never to unload.
+// getCreators then gives a load only a placeholder, since an empty list fails too. The library is linked never to unload.
+//
+// Each load needs a placeholder of its own: engines load as /proc/self/fd/N, so two of them can get one copy of the
+// library. deregisterLibrary calls getCreators again, and corrupts the heap if the list has a creator that its registry
+// lacks. Nothing tells which load is being undone, so that call gets an empty list, and the placeholder stays.
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "tensorrt/host.h"
 #include "tensorrt/plugin.h"
@@ -95,11 +100,14 @@ std::vector<IPluginRegistry*> RegisterGlobally() {
   return complete;
 }
 
-// The address tells the copies of this library apart.
-const Creators& NewPlaceholder() {
+// Whether this thread is in loadLibrary, which calls setLoggerFinder before getCreators. deregisterLibrary does not.
+thread_local bool loading = false;
+
+// The name has an address in this library, so that two loaded copies give different names.
+const Creators* NewPlaceholder() {
   static std::atomic<uint64_t> count;
   const std::string name = "Loaded_" + std::to_string(reinterpret_cast<uintptr_t>(&count)) + "_" + std::to_string(count++);
-  return *new Creators{new Creator(name)};
+  return new Creators{new Creator(name)};
 }
 
 // The global registry of the TensorRT whose code is at that address, which may be one that we cannot register in.
@@ -126,16 +134,18 @@ EXPORTED bool trt_attn_register() noexcept {
   return registered;
 }
 
-// loadLibrary requires it. Errors go to the global logger, which a plain dlopen can reach too.
-EXPORTED void setLoggerFinder(void*) noexcept {}
+// The finder is not kept: errors go to the global logger, which a plain dlopen can reach too.
+EXPORTED void setLoggerFinder(void*) noexcept { loading = true; }
 
 EXPORTED v_1_0::IPluginCreatorInterface* const* getCreators(int32_t& count) noexcept {
   void* const caller = __builtin_return_address(0);
+  const bool is_load = std::exchange(loading, false);
   const Creators* creators = nullptr;
   AsStatus("listing the plugins", [&] {
     const std::vector<IPluginRegistry*> complete = RegisterGlobally();
     const bool registered = std::count(complete.begin(), complete.end(), RegistryOf(caller));
-    creators = registered ? &NewPlaceholder() : &OpCreators();
+    if (!registered) creators = &OpCreators();
+    else if (is_load) creators = NewPlaceholder();
   });
   count = creators ? creators->size() : 0;
   return creators ? creators->data() : nullptr;

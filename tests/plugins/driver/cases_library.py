@@ -227,6 +227,21 @@ def test_an_empty_batch_launches_nothing(trt):
     assert not stand_in.launches
 
 
+@pytest.mark.parametrize("case", [attention(), attention(keys=0, precision="fp8")], ids=case_id)
+def test_a_workspace_of_zero_bytes_may_be_null(trt, case):
+    layer = layer_of(trt, case, QKV)
+    assert (layer.workspace_bytes, torch.empty(0).data_ptr()) == (0, 0)
+    assert_correct(case.op, case.inputs(), layer.run())
+
+
+def test_a_null_workspace_is_refused_where_one_is_needed(trt, capfd):
+    layer = layer_of(trt, attention(precision="fp8"))
+    layer.workspace_bytes = 0
+    with pytest.raises(Refused, match="enqueue"):
+        layer.run()
+    assert "needs a workspace, and got none" in capfd.readouterr().err
+
+
 def test_the_proof_catches_a_wrong_launch(trt, monkeypatch):
     monkeypatch.setenv("STAND_IN_FAULTS", "wrong:rope")
     with pytest.raises(TrtAttnError, match="FusedQKNormRope's misrounded of q is nan"):
