@@ -6,9 +6,10 @@ work completes only at its wait, so nothing is hidden by lucky timing. It raises
 - any instruction, mode or directive that it does not model, when the PTX is loaded;
 - out-of-bounds and misaligned access, reads of unwritten memory, and writes to an input;
 - shared-memory races between warps, missing waits and fences, divergent warp-wide instructions, and deadlock;
+- an arrival at an mbarrier by some lanes, while others of the warp may still be waiting or using shared memory;
 - wrong transaction counts, tensor maps that the driver would refuse, and a block that exits before its peer is done.
 
-It cannot show speed, the hardware's exact rounding, races between the lanes of one warp, or faults in ptxas.
+It cannot show speed, the hardware's exact rounding, other races between the lanes of one warp, or faults in ptxas.
 
     parser.py   text to instructions         arithmetic.py  register instructions
     decode.py   opcode table and operands    transfers.py   loads, stores and copies

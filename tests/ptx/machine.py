@@ -14,6 +14,7 @@ class _Step(NamedTuple):
     run: object
     whole_warp: bool
     guard: object
+    converges: bool  # whether each lane waits there for the others
 
 
 class _Registers(dict):
@@ -43,6 +44,11 @@ class Warp:
         self.parked = {}  # pc: the lanes of another path
         self.done = False
         self.blocked_until = None  # a function that says when the warp may go on
+        self.polling = False  # whether it is blocked in a try_wait, which the hardware ends after a while
+        self.timeouts = 0  # how often it has
+        # On a GPU, lanes may fall behind each other until they next converge. These have since then waited at an
+        # mbarrier or used shared memory.
+        self.lagging = False
         self.copies, self.products = [[]], [[]]  # cp.async and wgmma groups in flight; the last is uncommitted
         self.stores = [[]]  # likewise, of bulk copies out of shared memory
         self.initialised = 0  # its clock at the last fence.mbarrier_init
@@ -77,6 +83,9 @@ class Warp:
     def active_values(self, values):
         return values if self.mask is None else values[self.mask]
 
+    def may_lag(self):
+        self.lagging = True if self.mask is None else self.lagging | self.mask
+
     def branch(self, pc):
         """Send the active lanes to `pc`, or out of the kernel if it is None."""
         staying = None if self.mask is None else ~self.mask if self.path is None else self.path & ~self.mask
@@ -97,7 +106,7 @@ class Warp:
         while not self.done and self.blocked_until is None:
             if self.parked:
                 self._converge(steps)
-            run, whole_warp, guard = steps[self.pc]
+            run, whole_warp, guard, converges = steps[self.pc]
             self.pc += 1
             self.mask = self.path
             if guard is not None:
@@ -107,6 +116,8 @@ class Warp:
                 self.mask = None if count == 32 else passing
             if whole_warp and self.mask is not None:
                 raise Trap("only part of the warp reached a warp-wide instruction")
+            if converges:
+                self.lagging = False
             run(self)
 
     def _converge(self, steps):
@@ -172,13 +183,17 @@ class Cluster:
             block.visited_at[warp.index] = warp.now
         return block
 
-    def run(self, reverse):
+    def run(self, reverse, retry):
         warps = [warp for block in self.blocks for warp in block.warps][:: -1 if reverse else 1]
         while waiting := [warp for warp in warps if not warp.done]:
             warp = next((warp for warp in waiting if warp.blocked_until is None or warp.blocked_until()), None)
+            if warp is None and retry:
+                warp = min((warp for warp in waiting if warp.polling), key=lambda warp: warp.timeouts, default=None)
+                if warp is not None:
+                    warp.timeouts += 1
             if warp is None:
                 raise Trap(self._deadlock(waiting))
-            warp.blocked_until = None
+            warp.blocked_until, warp.polling = None, False
             try:
                 warp.run()
                 if warp.done and any(warp.copies + warp.products + warp.stores):
@@ -201,15 +216,21 @@ class Program:
         self.kernel = parse(ptx)
         self.cluster = self.kernel.cluster or cluster
         self.steps = [
-            _Step(*decode(self.kernel, each), each.guard and source(self.kernel, each.guard, "pred"))
-            for each in self.kernel.instructions
+            _Step(
+                *decode(self.kernel, instruction),
+                guard=instruction.guard and source(self.kernel, instruction.guard, "pred"),
+                converges=instruction.opcode.startswith("bar") or ".sync" in instruction.opcode,
+            )
+            for instruction in self.kernel.instructions
         ]
 
-    def launch(self, memory, arguments, blocks, threads, shared_bytes=0, *, reverse=False, only=None, profile=None):
+    def launch(
+        self, memory, arguments, blocks, threads, shared_bytes=0, *, reverse=False, only=None, profile=None, retry=False
+    ):
         """Run a one-dimensional grid, or `only` the clusters that start at some of its blocks.
 
         `arguments` are NumPy scalars, each as wide as its parameter, and `TiledMap`s. `reverse` gives the last warp
-        priority, and runs the last block first.
+        priority, and runs the last block first. With `retry`, a deadlock at an mbarrier is left for the kernel to find.
         """
         sizes = list(self.kernel.parameters.values())
         if [argument.itemsize for argument in arguments] != sizes:
@@ -224,7 +245,7 @@ class Program:
             firsts = [index for index in (range(blocks) if only is None else only) if index % size == 0]
             for first in reversed(firsts) if reverse else firsts:
                 memory.sectors = None if profile is None else set()
-                Cluster(launch, range(first, first + size), blocks, shared_bytes, profile).run(reverse)
+                Cluster(launch, range(first, first + size), blocks, shared_bytes, profile).run(reverse, retry)
                 if profile is not None:
                     profile.global_bytes += 32 * len(memory.sectors)
                     profile.distinct_bytes += 32 * len(memory.sectors - sectors)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from tests.ptx.arithmetic import compute
-from tests.ptx.decode import address, opcode, source, target
+from tests.ptx.decode import LANES, address, opcode, source, target
 from tests.ptx.memory import SharedMemory, Trap
 
 
@@ -55,6 +55,19 @@ def branch(kernel, operands, promised_uniform):
 @opcode(r"ret")
 def finish(kernel, operands):
     return lambda warp: warp.branch(None)
+
+
+@opcode(r"trap")
+def abort(kernel, operands):
+    def run(warp):
+        raise Trap("the kernel trapped")
+
+    return run
+
+
+@opcode(r"nanosleep\.u32")
+def sleep(kernel, operands):
+    return lambda warp: None
 
 
 @opcode(r"bar\.(sync|arrive)", whole_warp=True)
@@ -161,6 +174,18 @@ def invalidate_mbarrier(kernel, operands):
     return run
 
 
+def _check_no_lane_lags(warp, arriving):
+    """An arrival by some lanes speaks for the whole warp, and lets others move on.
+
+    A lane that is still reading shared memory would then get new data. One that is still polling a barrier could sleep
+    through its phase and the next, which has the parity that it began with, and so wait for ever.
+    """
+    others = np.ones(32, bool)
+    others[warp.active_values(LANES)[arriving]] = False
+    if (others & warp.lagging).any():
+        raise Trap("missing __syncwarp: lanes arrive at an mbarrier while others may still wait or use shared memory")
+
+
 @opcode(r"mbarrier\.arrive(\.expect_tx)?(?:\.release\.cta)?\.shared(?:::cta|(::cluster))?\.b64")
 def arrive_at_mbarrier(kernel, operands, expecting, anywhere):
     """Each active lane arrives, at a barrier of its own choice. The third operand counts bytes, or else arrivals."""
@@ -174,6 +199,7 @@ def arrive_at_mbarrier(kernel, operands, expecting, anywhere):
             block = warp.block.cluster.visit(warp, each >> SharedMemory.RANK_SHIFT) if anywhere else None
             own = amounts[addresses == each]
             counts = (len(own), int(own.sum())) if expecting else (int(own.sum()),)
+            _check_no_lane_lags(warp, addresses == each)
             arrivals.append((mbarrier(warp, np.array([each]), block), counts))
         clock = warp.release()
         for barrier, counts in arrivals:
@@ -210,12 +236,13 @@ def wait_at_mbarrier(kernel, operands):
             raise Trap(f"a parity of {bit}")
         over = barrier.phase % 2 != bit
         write(warp, np.full(32, over))
+        warp.may_lag()
         if over:
             warp.acquire(barrier.released)
             while barrier.copies and barrier.copies[0][0] < barrier.phase:
                 barrier.copies.pop(0)[1]()
         else:
-            warp.blocked_until = lambda: barrier.phase % 2 != bit
+            warp.blocked_until, warp.polling = lambda: barrier.phase % 2 != bit, True
 
     return run
 

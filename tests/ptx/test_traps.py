@@ -28,6 +28,11 @@ TEMPLATE = """
 """
 SWAP = "st.shared.b32 [%r1], %r0; {} xor.b32 %r2, %r1, 128; ld.shared.b32 %r3, [%r2]; st.global.b32 [%rd3], %r3;"
 
+# An mbarrier, a wait that passes at once, and an arrival by lane 0 of each warp.
+MBARRIER = "setp.eq.u32 %p0, %r0, 0; @%p0 mbarrier.init.shared.b64 [smem+512], 64; bar.sync 0;"
+WAIT = "mbarrier.try_wait.parity.shared.b64 %p1, [smem+512], 1;"
+ARRIVE = "and.b32 %r4, %r0, 31; setp.eq.u32 %p2, %r4, 0; @%p2 mbarrier.arrive.shared.b64 _, [smem+512];"
+
 
 def run(body, **options):
     memory, out = GlobalMemory(), torch.zeros(64, dtype=torch.int32)
@@ -62,6 +67,11 @@ def run(body, **options):
         (SWAP.format("bar.sync 0; st.shared.b32 [%r1], %r0;"), "missing barrier"),
         ("setp.lt.u32 %p0, %r0, 32; @%p0 bar.sync 0;", "deadlock"),
         ("setp.lt.u32 %p0, %r0, 5; @%p0 bra END; bar.sync 0; END:", "only part of the warp"),
+        (MBARRIER + WAIT + ARRIVE, "missing __syncwarp"),
+        (MBARRIER + "bar.warp.sync -1;" + WAIT + "fence.proxy.async;" + ARRIVE, "missing __syncwarp"),
+        (MBARRIER + "st.shared.b32 [%r1], %r0;" + ARRIVE, "missing __syncwarp"),
+        ("st.shared.b32 [%r1], %r0;" + MBARRIER + "ld.shared.b32 %r2, [%r1];" + ARRIVE, "missing __syncwarp"),
+        ("trap;", "the kernel trapped"),
     ],
 )
 def test_traps(body, trap):
@@ -72,6 +82,20 @@ def test_traps(body, trap):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_barrier_passes_data_between_warps(reverse):
     assert run(SWAP.format("bar.sync 0;"), reverse=reverse) == [thread ^ 32 for thread in range(64)]
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        WAIT + "bar.warp.sync -1;" + ARRIVE,
+        WAIT + "shfl.sync.bfly.b32 %r3, %r0, 1, 31, -1;" + ARRIVE,
+        WAIT + "mbarrier.arrive.shared.b64 _, [smem+512];",
+        "setp.eq.u32 %p2, %laneid, 0; @%p2 " + WAIT + ARRIVE,
+    ],
+    ids=["__syncwarp", "a shuffle", "every lane arrives", "only the lane that arrives has waited"],
+)
+def test_an_arrival_that_leaves_no_lane_behind(release):
+    assert run(MBARRIER + release + "st.global.b32 [%rd3], %r0;") == list(range(64))
 
 
 def test_lanes_that_loop_apart_join_again_and_labels_are_scoped():

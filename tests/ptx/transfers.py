@@ -18,6 +18,7 @@ def vector(operand, count):
 
 
 def shared_words(warp, addresses, size):
+    warp.may_lag()
     words = warp.block.shared.words(addresses, size)
     warp.block.shared.count_banks(warp, words, warp.mask)
     return words

@@ -46,6 +46,23 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// A wait lasts about as long as one tile takes. Past kEagerRetries, retry n first sleeps for n ns, so the last comes
+// after about 20 s. Counting retries, unlike reading a clock, leaves out any time for which the block was preempted.
+constexpr u32 kEagerRetries = 1024, kMostRetries = 200000;
+
+// The producer's wait, which ends a deadlock with a trap: wherever a consumer is stuck, the producer runs out of empty
+// stages. The consumers' own waits have no bound, since with a trap in their loop ptxas spills and serialises wgmma.
+DEVICE void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
+  _Pragma("unroll 1") for (u32 retries = 0;; ++retries) {
+    u32 over;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(over) : "r"(barrier), "r"(parity) : "memory");
+    if (__builtin_expect(over, 1)) return;
+    if (retries > kEagerRetries) __nanosleep(retries);
+    if (retries > kMostRetries) __trap();
+  }
+}
+
 // kStages tiles, each with a barrier for "full" and one for "empty". The n-th tile of a sequence uses stage n %
 // kStages.
 template <class Tile>
@@ -66,7 +83,7 @@ struct Pipeline {
   // `copy(tile)` starts the copies. Each thread's arrival follows when its own have landed.
   template <class Copy>
   DEVICE void produce(u32 n, Copy copy) const {
-    mbarrier_wait(empty(n), n / kStages % 2 ^ 1);
+    mbarrier_wait_or_trap(empty(n), n / kStages % 2 ^ 1);
     copy(tile(n));
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(n)) : "memory");
   }

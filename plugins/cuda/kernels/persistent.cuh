@@ -91,9 +91,10 @@ DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Qu
 // A consumer with no rows keeps the pipelines and the other consumers going.
 DEVICE void stand_by(Consumer& self, const Block& block, const MaskView& masks) {
   _Pragma("unroll 1") for (KeyCursor at(masks, block); at.key < block.keys; at.advance(masks, block), ++self.n) {
-    self.shared.k.consumer_wait(self.n), self.shared.k.consumer_release(self.n);
-    self.ping_pong.sync(), self.ping_pong.arrive();
-    self.shared.v.consumer_wait(self.n), self.shared.v.consumer_release(self.n);
+    self.shared.k.consumer_skip(self.n);
+    self.ping_pong.sync();
+    self.ping_pong.arrive();
+    self.shared.v.consumer_skip(self.n);
   }
 }
 

@@ -35,9 +35,7 @@ struct Sources {
     shared.q.produce<T>(round, q_map, {block.head * kHeadDim, block.first_row, block.batch});
   }
 
-  DEVICE void skip_queries(const Shared& shared, u32 round) const {
-    shared.q.consumer_wait(round), shared.q.consumer_release(round);
-  }
+  DEVICE void skip_queries(const Shared& shared, u32 round) const { shared.q.consumer_skip(round); }
 
   DEVICE void load_queries(const Shared& shared, u32 round, const Block&, Queries& rows) const {
     read_queries(shared.q.consumer_wait(round), rows);

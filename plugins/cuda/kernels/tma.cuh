@@ -95,14 +95,22 @@ struct TmaPipeline {
     UNROLL for (int stage = 0; stage < kDepth * (kBlocks > 1); ++stage) wait_until_empty(n + stage);
   }
 
-  DEVICE void wait_until_empty(u32 n) const { mbarrier_wait(empty(n), n / kDepth % 2 ^ 1); }
+  DEVICE void wait_until_empty(u32 n) const { mbarrier_wait_or_trap(empty(n), n / kDepth % 2 ^ 1); }
 
   DEVICE Tile consumer_wait(u32 n) const {
     mbarrier_wait(full(n), n / kDepth % 2);
     return tile(n);
   }
 
-  // Once the warp has finished reading that tile. Lane i tells block i.
+  // Passes over a tile. Each lane polls for itself, and one that was still polling when the stage filled again would
+  // miss its phase and wait for ever.
+  DEVICE void consumer_skip(u32 n) const {
+    consumer_wait(n);
+    __syncwarp();  // every lane has seen the phase
+    consumer_release(n);
+  }
+
+  // Once the warp has finished reading that tile, and has converged since. Lane i tells block i.
   DEVICE void consumer_release(u32 n) const {
     if constexpr (kBlocks == 1) {
       asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"

@@ -1,7 +1,7 @@
 """Counts the warp instructions of an attention kernel's main loop, for each million operations at head size 128.
 
 The main loops are the shortest ones that hold a matrix product or, in a producer warpgroup, a copy. What only a ragged
-or masked tile runs is left out.
+or masked tile runs is left out, and so are a wait's retries.
 """
 
 import re
@@ -34,7 +34,8 @@ def length(loop: list[str], rescaling: bool) -> int:
         if (branch := re.search(r"BRA.*\((\.L\w+)\)", instruction)) and branch[1] in loop[start:]:
             between = " ".join(loop[start + 1 : (end := loop.index(branch[1]))])
             usual = between.count("EX2") > 8 or re.search("MMA|UTMALDG|LDGSTS|SYNCS", between)
-            if not (usual or (rescaling and "FMUL" in between)):
+            retries = "NANOSLEEP" in between and not re.search("MMA|UTMALDG|LDGSTS", between)
+            if retries or not (usual or (rescaling and "FMUL" in between)):
                 skipped.update(range(start + 1, end))
     return sum(index not in skipped and not each.startswith(".L") for index, each in enumerate(loop))
 

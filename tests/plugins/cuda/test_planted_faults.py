@@ -1,5 +1,6 @@
 """Faults planted in the real kernel source are caught, so a pass in the interpreter means something."""
 
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -85,12 +86,12 @@ def test_wrong_synchronisation_or_addressing_traps(file, right, wrong, trap, rev
         ("wgmma.cuh", 'ments);\n  asm volatile("wgmma.fence.sync.aligned;"', 'ments); asm(""', "missing wgmma.fence"),
         ("hopper.cuh", "mbarrier_wait(full(n), n / kStages % 2);", "", "missing (wait|barrier)"),
         ("hopper.cuh", "wait(full(n), n / kStages % 2);", "wait(full(n), 0);", "missing (wait|barrier)|deadlock"),
-        ("hopper.cuh", "mbarrier_wait(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
+        ("hopper.cuh", "mbarrier_wait_or_trap(empty(n), n / kStages % 2 ^ 1);", "", "missing (wait|barrier)"),
         ("hopper.cuh", "empty(n), 4 * kConsumers", "empty(n), 4", "missing (wait|barrier)|deadlock"),
         ("hopper.cuh", "    __syncthreads();", "", "missing barrier"),
         ("hopper.cuh", "if (id == kConsumers) arrive();", "", "deadlock"),
         (WGMMA, "wgmma_wait<!kFirst>(scores);", "wgmma_wait<1>(scores);", "wgmma is still writing"),
-        (WGMMA, "      wgmma_wait<0>(output);", "", "missing (wait|barrier)"),
+        (WGMMA, "      wgmma_wait<0>(output);", "__syncwarp();", "missing (wait|barrier)"),
         (
             WGMMA,
             "ping_pong.arrive();",
@@ -125,10 +126,17 @@ def test_faults_in_the_hopper_pipeline_trap(file, right, wrong, trap):
         (
             TMA,
             "wgmma_wait<0>(output);\n        shared.v.consumer_release(n - 1);",
-            "shared.v.consumer_release(n - 1); wgmma_wait<0>(output);",
+            "__syncwarp(); shared.v.consumer_release(n - 1); wgmma_wait<0>(output);",
             "missing (wait|barrier)",
         ),
         ("persistent.cuh", "shared.k.producer_tail(n), shared.v.producer_tail(n);", "", "exited while its peer"),
+        ("tma.cuh", "__syncwarp();  // every lane", "//", "missing __syncwarp"),
+        (
+            "sources.cuh",
+            "__syncwarp();\n    shared.q.consumer_release",
+            "shared.q.consumer_release",
+            "missing __syncwarp",
+        ),
     ],
     ids=[
         "too many bytes",
@@ -143,11 +151,30 @@ def test_faults_in_the_hopper_pipeline_trap(file, right, wrong, trap):
         "a stage reused before the peer is done",
         "V released early",
         "exit before the peer",
+        "a skipped tile released before every lane has seen it",
+        "Q released before every lane has read it",
     ],
 )
 def test_faults_in_the_tma_pipeline_trap(file, right, wrong, trap):
     with pytest.raises(Trap, match=trap):
         run_with_fault(attention(heads=2, queries=140, keys=600), file, right, wrong, kernel=TMA)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "file", "right", "wrong"),
+    [
+        (TMA, "hopper.cuh", "if (id == kConsumers) arrive();", ""),
+        (TMA, "tma.cuh", '"n"(Tile::kBytes)', '"n"(Tile::kBytes + 16)'),
+        (WGMMA, "hopper.cuh", "if (id == kConsumers) arrive();", ""),
+    ],
+)
+def test_a_kernel_ends_its_own_deadlock_with_a_trap(kernel, file, right, wrong):
+    case = attention(keys=420)
+    variant = first_of(kernel, case.op, case.inputs())
+    ptx, bounds = re.subn(r", 20000[01];", ", 50;", faulty_ptx(variant, file, right, wrong))  # That is kMostRetries.
+    assert bounds
+    with pytest.raises(Trap, match="the kernel trapped"):
+        interpret(case.op, case.inputs(), variant, ptx=ptx, retry=True)
 
 
 @pytest.mark.parametrize(
@@ -193,8 +220,9 @@ def test_the_self_checks_sample_reaches_the_rescale_and_the_main_loop(arch, file
         (None, TMA, "if (!kFirst && max_changed) softmax.rescale(output);", ""),
         (("bool", (47,)), "attention.cuh", "visible - u32(visible) % kBlockN", "visible + (visible > key) * kBlockN"),
         (("bool", (47,)), "attention.cuh", "{ score = scaled(score, scale.of[half]); }", "{ score = 0; }"),
+        (None, "sources.cuh", "block.first_row, block.batch}", "block.first_row, block.batch + int(round > 1)}"),
     ],
-    ids=["the rescale", "a hidden tile", "a tile that the mask leaves alone"],
+    ids=["the rescale", "a hidden tile", "a tile that the mask leaves alone", "a cluster's third tile"],
 )
 def test_the_self_checks_sample_reaches_the_persistent_kernels_paths(mask, file, right, wrong):
     case = attention(mask=mask)
