@@ -8,6 +8,7 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.accuracy import TIMES_PYTORCH, relative_error
 from trt_attn.ops.backward import FlashAttentionBackward
 from trt_attn.ops.contract import Spec
+from trt_attn.ops.split_lse import with_lse
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins import pytorch  # noqa: F401 (it attaches the kernels)
 
@@ -40,7 +41,8 @@ def backward_node(case):
     """The backward op of a case of attention, and its inputs."""
     q, k, v, *masks = case.specs
     rows = Spec("fp32", (q.shape[0], q.shape[2], q.shape[1]))
-    return FlashAttentionBackward(**case.op.attributes()), (q, k, v, q, rows, rows, *masks)
+    _, lse = with_lse(case.op, *masks).outputs(case.specs)
+    return FlashAttentionBackward(**case.op.attributes()), (q, k, v, q, lse, rows, *masks)
 
 
 def backward_problem(case):

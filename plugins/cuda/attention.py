@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from trt_attn.errors import RequirementError
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import Spec
+from trt_attn.ops.split_lse import FlashAttentionSplitLse
 from trt_attn.plugins.cuda.variant import (
     Launch,
     Prepass,
@@ -107,6 +108,7 @@ class Problem:
     def variant(self, kernel: str, tile: Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
         """The variant, if its shared memory fits."""
         op, mask, cluster = self.op, self.mask, constants.get("kCluster", 1)
+        split_lse = isinstance(op, FlashAttentionSplitLse)
         definitions = define(
             {"T": self.dtype, "Mask": mask or "void"},
             {"HAS_MASK": bool(mask), "MASK_IS_BOOL": mask == "bool", "HAS_LSE": bool(op.partial)}
@@ -117,6 +119,7 @@ class Problem:
             kScale=op.scale_for(self.head_dim),
             kCausal=bool(op.causal),
             kPartial=bool(op.partial),
+            kSplitLse=split_lse,
             kFp32Precision=self.fp32_precision,
             kKeyMask=self.key_mask,
             kBlockM=tile.block_m,
@@ -130,6 +133,7 @@ class Problem:
         sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.block_m}x{tile.block_n}{stages}"
         masked = f"{mask}keymask" if self.key_mask else f"{mask}mask"
         features = {"exact": self.fp32_precision, "causal": op.causal, masked: mask, "partial": op.partial}
+        features["splitlse"] = split_lse
         features["qglobal"] = not constants.get("kQInShared", constants.get("kResidentInShared", True))
         name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
         launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))

@@ -9,6 +9,7 @@ from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
 from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward, QKNormRopeBackward
 from trt_attn.ops.contract import Op, Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.ops.split_lse import FlashAttentionSplitLse
 from trt_attn.plugins.cuda import attention, backward, merge, pair, qk_norm_rope
 from trt_attn.plugins.cuda.variant import Target, Variant
 
@@ -43,6 +44,7 @@ def _attention(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> li
 _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
     FusedQKNormRope: qk_norm_rope.variants,
     FlashAttention: _attention,
+    FlashAttentionSplitLse: _attention,
     AttentionMerge: merge.variants,
     NormRopeAttention: pair.variants,
     AttentionDelta: backward.delta_variants,

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases import attention, case_id
+from tests.finite_masks import HIDDEN, assert_like_pytorch, finite_mask_problem, output_and_gradients
 from tests.gradients import errors, gradients, in_pytorch, incoming
 from tests.parallel.test_failures import assert_all_refuse
 from tests.parallel.test_ring import SHAPES, attend
@@ -56,6 +57,32 @@ def test_the_error_is_that_of_one_device(ranks, size, head_ranks, case, options)
     found = joined(ranks.run(size, ring_gradients, case, head_ranks=head_ranks, **options))
     for (ours, *_), (alone, *_) in zip(errors(case, found), errors(case, gradients(case)), strict=True):
         assert ours <= 1.02 * alone
+
+
+def with_a_finite_mask(group, problem, order, head_ranks):
+    split = Split(problem[0].shape[1], group=group, order=order)
+
+    def attention(q, k, v, mask):
+        own = (split.take(x, 1) for x in (q, k, v))
+        return split.gather(ring_attention(*own, group=group, mask=mask, order=order, head_ranks=head_ranks), 1)
+
+    return attention(*problem[:4]), *output_and_gradients(attention, *problem)
+
+
+@given(
+    st.sampled_from([(1, 1), (2, 1), (2, 2), (3, 1), (4, 1), (4, 2)]),
+    st.sampled_from(["contiguous", "zigzag"]),
+    st.sampled_from(HIDDEN),
+    st.sampled_from([(23, 9), (23, 23), (3, 2)]),
+    st.booleans(),
+)
+def test_rows_that_a_finite_mask_hides_wholly(ranks, shape, order, hidden, lengths, key_mask):
+    """The slices differ in length, so the mean of the ranks' means of V is not the mean of V."""
+    problem = finite_mask_problem(*hidden, *lengths, key_mask)
+    by_rank = ranks.run(shape[0], with_a_finite_mask, problem, order, shape[1])
+    inferred, trained = by_rank[0][:2]
+    assert torch.equal(inferred, trained)
+    assert_like_pytorch(problem, [trained, *joined(outcome[2:] for outcome in by_rank)])
 
 
 def packed_gradients(group, case, bounds, order, head_ranks):

@@ -6,10 +6,11 @@ from trt_attn.ops.backward import BACKWARD_OPS
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
 from trt_attn.ops.registry import OPS
+from trt_attn.ops.split_lse import FlashAttentionSplitLse
 
 __all__ = ["OPS", "TORCH_OPS", "AttentionMerge", "FlashAttention", "FusedQKNormRope"]
 
-TORCH_OPS = (*OPS.values(), *BACKWARD_OPS)
+TORCH_OPS = (*OPS.values(), FlashAttentionSplitLse, *BACKWARD_OPS)
 
 for _kind in TORCH_OPS:
     torch_ops.define(_kind)

@@ -1,7 +1,6 @@
 """Connects the `torch.library` operators to their backward ops, or to an error that says why there is none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from trt_attn.ops.backward import AttentionDelta, BackwardOp, FlashAttentionBack
 from trt_attn.ops.contract import DOMAIN, Op
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
+from trt_attn.ops.split_lse import with_lse
 
 _RING = "to train on keys that are split over ranks, use trt_attn.parallel.ring_attention"
 
@@ -61,7 +61,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: FlashAttention, *inputs: Tensor) -> Tensor:
-        out, lse = torch_ops.run(replace(op, partial=1), inputs)
+        out, lse = torch_ops.run(with_lse(op, *inputs[3:]), inputs)
         rounded = out.to(inputs[0].dtype)
         ctx.op = op
         ctx.save_for_backward(out, lse, *inputs)

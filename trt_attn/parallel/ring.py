@@ -16,6 +16,7 @@ from trt_attn.ops import FlashAttention, dtypes, torch_ops
 from trt_attn.ops.autograd import WithoutGradient, why_no_gradient
 from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward
 from trt_attn.ops.contract import Spec
+from trt_attn.ops.split_lse import is_additive, merge_split, with_lse
 from trt_attn.parallel.peers import Peers, Transfer
 from trt_attn.parallel.schedule import Heads, Schedule, Span, Task
 from trt_attn.parallel.ulysses import Ulysses, take_heads
@@ -161,11 +162,15 @@ class _Accumulator:
         more = self.remaining[span] > 0 or self.stays_partial
         mask = None if self.mask is None else _mask_of(task, self.mask)
         op = replace(self.op, causal=task.causal, partial=more or earlier is not None)
-        result = flash_attention(self.queries[span], k, v, mask, **op.attributes())
+        if op.partial and is_additive(mask):
+            result = tuple(torch_ops.call(with_lse(op, mask), [self.queries[span], k, v, mask]))
+        else:
+            result = flash_attention(self.queries[span], k, v, mask, **op.attributes())
         if earlier is None:
             return result
+        merge = merge_split if is_additive(mask) else attention_merge
         out_dtype = torch.float32 if more else k.dtype
-        return attention_merge([earlier, result], out_dtype=out_dtype, partial=more, deterministic=op.deterministic)
+        return merge([earlier, result], out_dtype=out_dtype, partial=more, deterministic=op.deterministic)
 
     def result(self) -> Tensor:
         outs = [
@@ -175,9 +180,16 @@ class _Accumulator:
 
     def partial_result(self) -> tuple[Tensor, Tensor]:
         """With `stays_partial`, the fp32 output and its log-sum-exp."""
-        pairs = [self.partials.get(span) or _without_keys(q) for span, q in self.queries.items()]
-        outs, lses = zip(*pairs or [_without_keys(self.like)], strict=True)
+        pairs = [self.partials.get(span) or self._without_keys(q) for span, q in self.queries.items()]
+        outs, lses = zip(*pairs or [self._without_keys(self.like)], strict=True)
         return _joined(outs, 1), _joined(lses, 2)
+
+    def _without_keys(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        out = q.new_zeros(q.shape, dtype=torch.float32)
+        lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
+        if is_additive(self.mask):
+            lse = torch.stack([torch.full_like(lse, torch.finfo(lse.dtype).min), lse], -1)
+        return out, lse
 
 
 def refuse_create_graph(what: str) -> None:
@@ -198,11 +210,6 @@ def check_mask(mask: Tensor, batch: int, queries: int, keys: int, heads: int | N
     except InputError as error:
         advice = " Give every rank the mask of the whole sequence." if "has shape" in str(error) else ""
         raise InputError(f"{error}{advice}") from None
-
-
-def _without_keys(q: Tensor) -> tuple[Tensor, Tensor]:
-    out = q.new_zeros(q.shape, dtype=torch.float32)
-    return out, out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -184,8 +184,15 @@ class AttentionTask {
         Transpose(&out_[panel * padded_dim_ + d][lane], kPanel, rows_ + d, padded_dim_);
       WriteRow(outputs_[0], QueryStart(first_ + i), dim_, rows_ + i % kRows * padded_dim_);
       if (!op_.partial) continue;
-      const float lse = peak_[panel][lane] + std::log(total_[panel][lane]);
-      WriteRow(outputs_[1], (batch_ * heads_ + head_) * queries_ + first_ + i, 1, &lse);
+      const int64_t row = (batch_ * heads_ + head_) * queries_ + first_ + i;
+      const float peak = peak_[panel][lane], log_sum = std::log(total_[panel][lane]);
+      float* lse = static_cast<float*>(outputs_[1].data);
+      if (IsSplit(outputs_[1])) {
+        lse[2 * row] = std::max(peak, -__FLT_MAX__);
+        lse[2 * row + 1] = log_sum;
+      } else {
+        lse[row] = peak + log_sum;
+      }
     }
   }
 

@@ -150,18 +150,20 @@ class AttentionBackwardTask {
   // Turns the scores into P, and dP into dS. Columns past the keys become zero, up to the end of a block of rows of dK.
   void SoftmaxBackward(int64_t head, Range queries, Range keys) {
     const int64_t first_row = (batch_ * heads_ + head) * inputs_[0].shape[1] + queries.first;
-    const float* lse = static_cast<const float*>(inputs_[4].data) + first_row;
+    const bool split = IsSplit(inputs_[4]);
+    const float* lse = static_cast<const float*>(inputs_[4].data) + (split ? 2 : 1) * first_row;
     const float* delta = static_cast<const float*>(inputs_[5].data) + first_row;
     std::optional<MaskRows> mask;
     if (inputs_.size() == 7) mask.emplace(inputs_[6], batch_, head);
     for (int64_t i = 0; i < queries.size(); ++i) {
       float *p = p_[i], *ds = ds_[i];
       const int64_t until_diagonal = std::max<int64_t>(0, queries.first + i + 1 - keys.first);
-      const int64_t count = lse[i] == -INFINITY ? 0 : op_.causal ? std::min(keys.size(), until_diagonal) : keys.size();
+      const float offset = split ? lse[2 * i] : 0, shift = split ? lse[2 * i + 1] : lse[i];
+      const int64_t count = shift == -INFINITY ? 0 : op_.causal ? std::min(keys.size(), until_diagonal) : keys.size();
       if (mask && count) mask->Read(queries.first + i, keys.first, count, mask_row_.data);
-      const float shift = lse[i], mean = delta[i], *added = mask_row_.data;
+      const float mean = delta[i], *added = mask_row_.data;
       for (int64_t key = 0; key < count; key += kLanes) {
-        const Vec weight = Exp(Load(p + key) + Load(added + key) - shift);
+        const Vec weight = Exp(Load(p + key) + Load(added + key) - offset - shift);
         Store(p + key, weight), Store(ds + key, weight * (Load(ds + key) - mean));
       }
       const int64_t end = RoundUp(keys.size(), kGemmRows);

@@ -1,9 +1,16 @@
-// The attributes of the ops in trt_attn/ops/backward/. Only PyTorch runs them, and it has checked their tensors.
+// The attributes of the ops in trt_attn/ops/backward/ and split_lse.py. Only PyTorch runs them, and it has checked their
+// tensors.
 #pragma once
 
 #include "core/contract.h"
 
 namespace trt_attn {
+
+// (q, k, v, mask) -> (out, lse), with two terms of lse for each row
+struct FlashAttentionSplitLse : FlashAttention {
+  static constexpr const char* kName = "FlashAttentionSplitLse";
+  static constexpr size_t kOutputs = 2;
+};
 
 // (out, d_out) -> delta
 struct AttentionDelta {
@@ -14,7 +21,7 @@ struct AttentionDelta {
   void Fields(F&&) {}
 };
 
-// (q, k, v, d_out, lse, delta [, mask]) -> (dq, dk, dv)
+// (q, k, v, d_out, lse, delta [, mask]) -> (dq, dk, dv). With an additive mask, lse has two terms for each row.
 struct FlashAttentionBackward : FlashAttention {
   static constexpr const char* kName = "FlashAttentionBackward";
   static constexpr size_t kOutputs = 3;
@@ -35,8 +42,11 @@ struct QKNormRopeBackward : FusedQKNormRope {
 };
 
 template <class F>
-void ForEachBackwardOp(F&& visit) {
-  visit(AttentionDelta{}), visit(FlashAttentionBackward{}), visit(QKNormRopeBackward{});
+void ForEachTorchOnlyOp(F&& visit) {
+  visit(FlashAttentionSplitLse{});
+  visit(AttentionDelta{});
+  visit(FlashAttentionBackward{});
+  visit(QKNormRopeBackward{});
 }
 
 }  // namespace trt_attn

@@ -70,6 +70,11 @@ void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& ou
   ChosenCpuKernels().merge(op, inputs, outputs, Guarded(parallel));
 }
 
+void RunOnCpu(const FlashAttentionSplitLse& op, const Tensors& inputs, const Tensors& outputs,
+              const ParallelFor& parallel, int64_t) {
+  ChosenCpuKernels().attention(op, inputs, outputs, Guarded(parallel));
+}
+
 void RunOnCpu(const QKNormRopeBackward& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
               int64_t) {
   ChosenCpuKernels().qk_norm_rope_backward(op, inputs, outputs, Guarded(parallel));

@@ -15,7 +15,9 @@ using ParallelFor = std::function<void(size_t count, const std::function<void(si
 void RunOnCpu(const FusedQKNormRope& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
-// The backward pass shares out its work by the number of `threads` behind `parallel`.
+// The ops that only PyTorch runs also get the number of `threads` behind `parallel`, to share out their work by.
+void RunOnCpu(const FlashAttentionSplitLse& op, const Tensors& inputs, const Tensors& outputs,
+              const ParallelFor& parallel, int64_t threads);
 void RunOnCpu(const QKNormRopeBackward& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
               int64_t threads);
 void RunOnCpu(const AttentionDelta& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,

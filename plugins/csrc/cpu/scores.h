@@ -10,6 +10,9 @@ inline float ScaleOf(const FlashAttention& op, int64_t head_dim) {
   return op.scale ? op.scale : static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim)));
 }
 
+// Whether an lse is [batch, heads, queries, 2]: each row's largest score, and the log-sum-exp of its scores less that.
+inline bool IsSplit(const Tensor& lse) { return lse.shape.size() == 4; }
+
 // One head's mask.
 class MaskRows {
  public:

@@ -91,7 +91,7 @@ extern "C" __attribute__((visibility("default"))) const char* trt_attn_run_on_cp
       RunForward(WithAttributes(op, given), inputs, first + num_inputs, threads);
       found = true;
     });
-    ForEachBackwardOp([&](auto op) {
+    ForEachTorchOnlyOp([&](auto op) {
       if (std::strcmp(op_type, op.kName)) return;
       RunOnCpu(WithAttributes(op, given), inputs, Unpack(first + num_inputs, op.kOutputs), OnThreads(threads), threads);
       found = true;

@@ -1,7 +1,8 @@
 // What the attention kernels share: their arguments, a block's share of the work, masking, online softmax and output.
 //
-// The variant defines T, Mask (void if none), kHeads, kKvHeads, kHeadDim, kScale, kCausal, kPartial, kFp32Precision
-// (precision=fp32), kKeyMask (see MaskView), kBlockM (queries a block), kBlockN (keys a tile) and kBlockD (output channels a block).
+// The variant defines T, Mask (void if none), kHeads, kKvHeads, kHeadDim, kScale, kCausal, kPartial, kSplitLse (see
+// ops/split_lse.py), kFp32Precision (precision=fp32), kKeyMask (see MaskView), kBlockM (queries a block), kBlockN (keys a
+// tile) and kBlockD (output channels a block).
 #pragma once
 
 #include "tiles.cuh"
@@ -103,6 +104,7 @@ struct BoolConstant {
 // The fast path folds the scale into the exponent's FMA. That needs a positive scale and nothing added to the scores.
 constexpr bool kAdditive = !kSame<Mask, void> && !kSame<Mask, bool>;
 constexpr bool kScaleFirst = kFp32Precision || kAdditive || kScale < 0;
+static_assert(kAdditive || !kSplitLse);  // So its row_max is in base e.
 
 // Kernels that must give the same bits may not leave it to the compiler whether this fuses with what follows.
 DEVICE float scaled(float score, float scale) {
@@ -303,9 +305,11 @@ struct OnlineSoftmax {
       Out* target = out + block.q_offset(row) + block.first_column;
       const int columns = row < block.queries ? kHeadDim - block.first_column : 0;
       store_row(output, half, factor, target, columns, quad_lane);
-      if (kPartial && row < block.queries && quad_lane == 0 && block.first_column == 0)
-        lse[(i64(block.batch) * kHeads + block.head) * block.queries + row] =
-            row_max[half] * (kToLog2 / kLog2e) + logf(sum / kOffsetGain);
+      if (kPartial && row < block.queries && quad_lane == 0 && block.first_column == 0) {
+        const i64 at = (i64(block.batch) * kHeads + block.head) * block.queries + row;
+        if constexpr (kSplitLse) reinterpret_cast<float2*>(lse)[at] = {row_max[half], logf(sum / kOffsetGain)};
+        else lse[at] = row_max[half] * (kToLog2 / kLog2e) + logf(sum / kOffsetGain);
+      }
     }
   }
 };

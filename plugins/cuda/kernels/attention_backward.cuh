@@ -10,6 +10,8 @@
 // with P = exp(S - lse) and dS = P * (dP - delta). That is 7 products, where adding to dQ with atomics would take 5. Both
 // kinds of block run in one launch. Each sum goes 16 terms at a time in ascending order, whatever the tile sizes.
 //
+// With an additive mask, lse has two terms for each query (see ops/split_lse.py), and P = exp((S - offset) - rest).
+//
 // The variant defines what attention.cuh needs, and kStages.
 #pragma once
 
@@ -35,7 +37,14 @@ struct Tensors {
   Out *dq, *dk, *dv;
 };
 
-// One step's streamed tiles: that for S, that for dP, and with kForKeys the queries' lse and then their delta.
+// What the kernels know of each query. With an additive mask, kLse is what remains of lse beyond kOffset.
+enum Statistic { kLse, kDelta, kOffset };
+
+DEVICE const float* statistic(const Tensors& x, Statistic which, i64 query) {
+  return which == kDelta ? x.delta + query : kAdditive ? x.lse + 2 * query + (which == kLse) : x.lse + query;
+}
+
+// One step's streamed tiles: that for S, that for dP, and with kForKeys each Statistic of the queries in turn.
 struct Stage {
   static constexpr int kBytes = 2 * StreamedTile::kBytes + 1024;
   u32 base;
@@ -112,11 +121,16 @@ struct BackwardBlock {
     stage.first().copy_async<kThreads, kPitch>((kForKeys ? x.q : x.k) + at, left, kHeadChunks);
     stage.second().copy_async<kThreads, kPitch>((kForKeys ? x.d_out : x.v) + at, left, kHeadChunks);
     static_assert(2 * kBlockN <= kThreads);
-    if (const u32 thread = threadIdx.x % kThreads; kForKeys && thread < 2 * kBlockN) {
+    if constexpr (kForKeys) {
+      const u32 thread = threadIdx.x % kThreads;
       const int column = thread % kBlockN;
-      const float* source = (thread < kBlockN ? x.lse : x.delta) + lse_offset(step.head, step.first + column);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(stage.statistics() + 4 * thread), "l"(source),
-                   "r"(column < left ? 4 : 0) : "memory");
+      const auto copy = [&](Statistic which, u32 slot) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(stage.statistics() + 4 * slot),
+                     "l"(statistic(x, which, lse_offset(step.head, step.first + column))), "r"(column < left ? 4 : 0)
+                     : "memory");
+      };
+      if (thread < 2 * kBlockN) copy(thread < kBlockN ? kLse : kDelta, thread);
+      if (kAdditive && thread < kBlockN) copy(kOffset, kOffset * kBlockN + thread);
     }
   }
 
@@ -134,15 +148,17 @@ template <bool kForKeys>
 struct SoftmaxBackward {
   // As in the forward pass, the fast path folds the scale into the exponent's FMA.
   static constexpr bool kFolded = !kFp32Precision && !kAdditive;
-  int row;                   // the first of the lane's two
-  float shift[2], delta[2];  // of those rows, if they are queries
+  int row;                              // the first of the lane's two
+  float shift[2], delta[2], offset[2];  // of those rows, if they are queries
 
   DEVICE SoftmaxBackward(const BackwardBlock<kForKeys>& block, const Tensors& x, int local_row)
       : row(block.first_row + local_row + lane_index() / 4) {
     if constexpr (!kForKeys) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const i64 at = block.lse_offset(block.head, min(row + 8 * half, block.queries - 1));
-        shift[half] = shift_for(x.lse[at]), delta[half] = x.delta[at];
+        shift[half] = shift_for(*statistic(x, kLse, at));
+        delta[half] = *statistic(x, kDelta, at);
+        if constexpr (kAdditive) offset[half] = *statistic(x, kOffset, at);
       }
     }
   }
@@ -153,10 +169,10 @@ struct SoftmaxBackward {
     return kFolded ? __fmul_rn(lse, -kLog2e) : -lse;
   }
 
-  // Those of the lane's two columns in a group: their lse, or with kDelta their delta.
-  template <bool kDelta>
+  // A statistic of the lane's two columns in a group.
+  template <Statistic kWhich>
   DEVICE static float2 of_columns(Stage stage, int group) {
-    const u32 address = stage.statistics() + 4 * (kDelta * kBlockN + 8 * group) + lane_index() % 4 * 8;
+    const u32 address = stage.statistics() + 4 * (kWhich * kBlockN + 8 * group) + lane_index() % 4 * 8;
     float2 pair;
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
     return pair;
@@ -167,8 +183,12 @@ struct SoftmaxBackward {
                            Stage stage, Step step) const {
     const int first = step.first + lane_index() % 4 * 2;
     UNROLL for (int group = 0; group < scores.kGroups; ++group) {
-      float2 shifts = {};
-      if constexpr (kForKeys) shifts = of_columns<false>(stage, group), shifts = {shift_for(shifts.x), shift_for(shifts.y)};
+      float2 shifts = {}, offsets = {};
+      if constexpr (kForKeys) {
+        const float2 lse = of_columns<kLse>(stage, group);
+        shifts = {shift_for(lse.x), shift_for(lse.y)};
+        if constexpr (kAdditive) offsets = of_columns<kOffset>(stage, group);
+      }
       const auto to_p = [&](float& score, int half, int column) {
         const float own_shift = !kForKeys ? shift[half] : column % 2 ? shifts.y : shifts.x;
         float exponent = kFolded ? fmaf(score, kScale * kLog2e, own_shift) : __fmul_rn(score, kScale);
@@ -178,7 +198,8 @@ struct SoftmaxBackward {
 #if MASK_IS_BOOL
         exponent = value ? exponent : -infinity();
 #else
-        exponent = fmaf(score, kScale, to_float(value));
+        const float own_offset = !kForKeys ? offset[half] : column % 2 ? offsets.y : offsets.x;
+        exponent = __fadd_rn(fmaf(score, kScale, to_float(value)), -own_offset);
 #endif
 #endif
         score = exp2_fast(kFolded ? exponent : __fmul_rn(__fadd_rn(exponent, own_shift), kLog2e));
@@ -197,7 +218,7 @@ struct SoftmaxBackward {
   // Turns dP into dS.
   DEVICE void differentiate(Accumulator<kBlockN>& dp, const Accumulator<kBlockN>& p, Stage stage) const {
     UNROLL for (int group = 0; group < dp.kGroups; ++group) {
-      const float2 deltas = kForKeys ? of_columns<true>(stage, group) : float2{};
+      const float2 deltas = kForKeys ? of_columns<kDelta>(stage, group) : float2{};
       UNROLL for (int i = 0; i < 4; ++i) {
         const float own_delta = !kForKeys ? delta[i / 2] : i % 2 ? deltas.y : deltas.x;
         dp.x[group][i] = __fmul_rn(p.x[group][i], dp.x[group][i] - own_delta);

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.cases import assert_correct, attention, case_id, rope
+from tests.finite_masks import assert_like_pytorch, finite_mask_problem, output_and_gradients
 from tests.gradients import (
     ATTENTION_GRADIENT_CASES,
     GRADIENT_CASES,
@@ -23,6 +24,7 @@ from trt_attn import TrtAttnError
 from trt_attn.ops import TORCH_OPS, torch_ops
 from trt_attn.ops.backward import BACKWARD_OPS, AttentionDelta, QKNormRopeBackward
 from trt_attn.ops.contract import Spec
+from trt_attn.ops.split_lse import with_lse
 from trt_attn.plugins import pytorch
 from trt_attn.plugins.cuda import selfcheck
 from trt_attn.plugins.cuda.plan import plan
@@ -84,6 +86,41 @@ def test_after_the_cuda_forward_pass_when_few_keys_take_all_the_weight(arch, mon
         found = gradients(case)
     assert len(mode.launched) == 3
     assert_gradients_correct(case, found)
+
+
+@pytest.mark.parametrize(
+    ("arch", "hidden", "key_mask"),
+    [
+        ("sm_89", ("fp32", "fp32", -1e4), False),
+        ("sm_90a", ("bf16", "bf16", -1e9), False),
+        ("sm_90a", ("bf16", "bf16", "min"), True),
+    ],
+)
+def test_rows_that_a_finite_mask_hides_wholly(arch, hidden, key_mask, monkeypatch):
+    problem = finite_mask_problem(*hidden, padding=70 if key_mask else 23, key_mask=key_mask)
+    with BackwardOnCuda(monkeypatch, arch, TORCH_OPS) as mode:
+        found = output_and_gradients(pytorch.flash_attention, *problem)
+    assert len(mode.launched) == 3
+    assert_like_pytorch(problem, found)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_split_lse_passes_the_self_checks_test_and_changes_no_bit_of_the_output(precision):
+    case = attention(keys=150, mask=("bf16", (33, 150)), precision=precision, partial=1)
+    op, inputs = with_lse(case.op, case.specs[3]), case.inputs()
+    out, lse = interpret(op, inputs, arch="sm_90a")
+    assert_correct(op, inputs, [out, lse])
+    assert not op.tolerance_checks(inputs)[1](lse + 0.1)
+    assert torch.equal(out, interpret(case.op, inputs, arch="sm_90a")[0])
+
+
+def test_pytorchs_ops_that_stand_in_round_a_finite_mask_as_the_forward_kernel_did(monkeypatch):
+    mode, problem = BackwardOnCuda(monkeypatch, "sm_90a"), finite_mask_problem("fp32", "fp32", -1e9)
+    monkeypatch.setattr(selfcheck, "failure", lambda *_: "wrong")
+    with mode:
+        found = output_and_gradients(pytorch.flash_attention, *problem)
+    assert mode.launched == []
+    assert_like_pytorch(problem, found)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
     assert (masked.name, compiler.compile_variant(masked).spilled_bytes) == (f"{plain.name}_boolkeymask", 0)
 
 
-BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0])]
+BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0], OTHERS[3])]
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
 PAIRS += [  # with Qwen-Image's mask, and with that of a Chroma bundle from release 0.1.0
     Case(case.op, (*case.specs, Spec(*mask)))

@@ -4,7 +4,7 @@ delta = rowsum(dO * O)    dS = P * (dO V^T - delta)    dQ = scale dS K    dK = s
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.backward.base import BackwardOp
 from trt_attn.ops.contract import FLOATS, FLUX_HEAD_DIM, FLUX_HEADS, Node, Spec
 from trt_attn.ops.flash_attention import FlashAttention
+from trt_attn.ops.split_lse import is_additive, with_lse
 
 T = TypeVar("T")
 
@@ -59,7 +60,10 @@ class AttentionDelta(BackwardOp):
 
 @dataclass(frozen=True, kw_only=True)
 class FlashAttentionBackward(BackwardOp):
-    """`lse` and `delta` may be those of more keys than `k` has. With `partial`, the gradients stay in fp32."""
+    """`lse` is from `with_lse`. It and `delta` may be those of more keys than `k` has.
+
+    With `partial`, the gradients stay in fp32.
+    """
 
     INPUTS = ("q", "k", "v", "d_out", "lse", "delta", "mask")
     INPUT_COUNTS = (6, 7)
@@ -88,7 +92,7 @@ class FlashAttentionBackward(BackwardOp):
 
     def inputs_for(self, forward_inputs: Sequence[Tensor], d_out: Tensor) -> list[Tensor]:
         """With `lse` and `delta` from the reference."""
-        out, lse = replace(self.forward, partial=1).reference(forward_inputs)
+        out, lse = with_lse(self.forward, *forward_inputs[3:]).reference(forward_inputs)
         (delta,) = AttentionDelta().reference([out, d_out])
         return [*forward_inputs[:3], d_out, lse.float(), delta.float().contiguous(), *forward_inputs[3:]]
 
@@ -104,8 +108,9 @@ class FlashAttentionBackward(BackwardOp):
     def _check(self, inputs: Sequence[Spec]) -> None:
         if self.precision == "fp8":
             raise self._error("precision fp8 has no gradient; use the default")
-        _, rows = replace(self.forward, partial=1).checked(self.forward_inputs(inputs)).outputs(inputs)
-        for name, spec, expected in zip(self.INPUTS[3:], inputs[3:], (inputs[0], rows, rows), strict=False):
+        _, lse = with_lse(self.forward, *inputs[6:]).checked(self.forward_inputs(inputs)).outputs(inputs)
+        delta = Spec("fp32", lse.shape[:3])
+        for name, spec, expected in zip(self.INPUTS[3:], inputs[3:], (inputs[0], lse, delta), strict=False):
             self._expect(name, spec, expected)
 
     def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
@@ -113,10 +118,12 @@ class FlashAttentionBackward(BackwardOp):
         q, k, v, d_out, lse, delta, *masks = inputs
         group, scale = q.shape[2] // k.shape[2], self.forward.scale_for(q.shape[3])
         k, v = (x.repeat_interleave(group, 2).transpose(1, 2) for x in (k, v))
+        offset, lse = lse.unbind(-1) if any(map(is_additive, masks)) else (torch.zeros_like(lse), lse)
         shift = lse.masked_fill(lse.isneginf(), torch.inf)
         dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
-        for rows, scores in self.forward.scores(q, k, masks):
-            p, d_rows = (scores - shift[:, :, rows, None]).exp(), d_out[:, rows].transpose(1, 2)
+        for rows, scores in with_lse(self.forward, *masks).scores(q, k, masks):
+            p = (scores - offset[:, :, rows, None] - shift[:, :, rows, None]).exp()
+            d_rows = d_out[:, rows].transpose(1, 2)
             ds = operand(p * (d_rows @ v.mT - delta[:, :, rows, None]))
             dq[:, rows] = (ds @ k).transpose(1, 2) * scale
             dk += ds.mT @ q[:, rows].transpose(1, 2) * scale
@@ -134,4 +141,5 @@ class FlashAttentionBackward(BackwardOp):
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
         q, k, v, *masks = self.forward._sample_shapes(self.forward_inputs(inputs))
-        return [q, k, v, q, *[(q[0], q[2], q[1])] * 2, *masks]
+        delta = (q[0], q[2], q[1])
+        return [q, k, v, q, (*delta, *inputs[4].shape[3:]), delta, *masks]
