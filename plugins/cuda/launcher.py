@@ -1,6 +1,5 @@
 """Launches a variant through CuPy, on the caller's stream."""
 
-import ctypes
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -49,8 +48,7 @@ def _encoded(layout: TensorMap, address: int, device: int) -> np.ndarray:
     """CuPy passes an array of one element by value."""
     if not has_context():  # CuPy would make one current only at the launch.
         _cupy().cuda.runtime.setDevice(device)
-    encoded = trial.encode_tensor_map(address, *layout[1:])
-    return np.frombuffer(ctypes.string_at(encoded.getPtr(), 128), "V128")
+    return np.frombuffer(trial.encode_tensor_map(address, *layout[1:]), f"V{trial.TENSOR_MAP_BYTES}")
 
 
 def launch(

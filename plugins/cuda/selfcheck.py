@@ -24,7 +24,7 @@ from trt_attn.plugins.cuda.variant import Variant, steps
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = 120
+_TIMEOUT = 2 * trial.KERNEL_SECONDS  # for the whole child process
 _verdicts: dict[Path, str | None] = {}  # This process's, with the timeouts and any that could not be stored.
 
 
@@ -56,27 +56,57 @@ def failure(op: Op, inputs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str |
     machine = hashlib.sha256(f"{gpu.name} {gpu.driver_version}".encode()).hexdigest()[:12]
     path = compiler.cache_path(variant).with_suffix(f".{machine}.verdict")
     if path not in _verdicts:
-        _verdicts[path] = _stored_or_checked(path, partial(_check, op.checked(inputs), inputs, variant, gpu))
+        _verdicts[path] = _stored_or_checked(
+            variant.name, path, partial(_check, op.checked(inputs), inputs, variant, gpu)
+        )
     return _verdicts[path]
 
 
-def _stored_or_checked(path: Path, check: Callable[[], str | None]) -> str | None:
+def _stored_or_checked(name: str, path: Path, check: Callable[[], str | None]) -> str | None:
     with suppress(OSError):
         if verdict := path.read_text():
             return None if verdict == "passed" else verdict
     try:
         reason = check()
     except subprocess.TimeoutExpired:
-        return f"no result within {_TIMEOUT} s"  # Not stored: the GPU may only have been busy.
-    with suppress(OSError), staging.whole_file(path) as file:  # The compiler has warned of an unwritable cache.
-        file.write_text(reason or "passed")
+        return f"no result within {_TIMEOUT} s"  # Not stored: the child was slow to get the GPU, which may be busy.
+    except trial.ContextLost as error:
+        advice = (
+            "Start it again, and that kernel will not be used."
+            if _store(path, str(error))
+            else "Set TRT_ATTN_CACHE to a writable folder, so that the failure can be remembered."
+        )
+        raise RequirementError(
+            f"{name} hung or faulted in its self-check ({error}), which leaves this process without a GPU. {advice}"
+        ) from error
+    _store(path, reason or "passed")
     return reason
+
+
+def _store(path: Path, verdict: str) -> bool:
+    """False if the cache cannot be written, of which the compiler has warned."""
+    try:
+        with staging.whole_file(path) as file:
+            file.write_text(verdict)
+    except OSError:
+        return False
+    return True
 
 
 def forget_verdicts() -> None:
     _verdicts.clear()
     for path in compiler.cache_folder().glob("*.verdict"):
         path.unlink(missing_ok=True)
+
+
+def crowded_grid(kernel: Variant, blocks: int) -> int:
+    """A persistent grid in which each cluster takes at least three tiles of queries, and so reaches its steady state.
+
+    `blocks` is the launch's, which has a cluster for each consumer of each tile. csrc/core/cuda_launcher.cc agrees.
+    """
+    consumers = kernel.threads // 128 - 1
+    tiles = blocks // kernel.cluster // consumers
+    return max(1, tiles * 3 // 10) * kernel.cluster  # Not a third, so that there is often a last wave to split.
 
 
 def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | None:
@@ -94,14 +124,16 @@ def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | N
     )
     work: list[trial.Step] = []
     for kernel, (blocks, scalars, maps), reads, writes in launches:
-        if kernel.persistent:  # Too few blocks, so that some take a second tile. csrc/core/cuda_launcher.cc agrees.
-            blocks = max(1, blocks // kernel.cluster * 3 // 8) * kernel.cluster
+        if kernel.persistent:
+            blocks = crowded_grid(kernel, blocks)
         function = compiler.compile_variant(kernel).cubin, kernel.name, blocks, kernel.threads, kernel.shared_bytes
         work.append((*function, list(reads), scalars, writes, list(map(tuple, maps))))
     try:
         results = _run_apart(gpu.index, buffers, work, wanted)
     except trial.NoContext as error:
         raise RequirementError(f"Cannot use {gpu.name} ({error}). Check its free memory with nvidia-smi.") from error
+    except trial.ContextLost:
+        raise
     except RuntimeError as error:
         return str(error)
     checks = op.tolerance_checks(inputs)
@@ -119,6 +151,8 @@ def _run_apart(device: int, buffers: list[bytes], work: Sequence[trial.Step], wa
             return pickle.loads(child.stdout)
         if child.returncode == trial.KERNEL_FAILED:
             raise RuntimeError(child.stderr.decode(errors="replace").strip().splitlines()[-1])
+        if -child.returncode == signal.SIGALRM:
+            raise RuntimeError(f"it was still running after {trial.KERNEL_SECONDS} s")
         if -child.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL):
             raise RuntimeError(f"the driver crashed with {signal.Signals(-child.returncode).name}")
     log.info("A second process cannot use the GPU, so the self-check runs in this one.")

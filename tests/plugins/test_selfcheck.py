@@ -1,14 +1,32 @@
-"""What the self-check remembers. tests/plugins/driver runs the check itself."""
+"""What the self-check launches and remembers. tests/plugins/driver runs the check itself."""
 
+import math
 import subprocess
 
-from tests.cases import rope
+import pytest
+
+from tests.cases import attention, pair, rope
+from trt_attn.ops.dtypes import spec_of
 from trt_attn.plugins.cuda import device, selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
 
-def test_a_timeout_is_remembered_by_the_process_but_not_on_disk(monkeypatch, tmp_path, caplog):
+@pytest.mark.parametrize("heads", [1, 2, 3, 5, 24])
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "pair", "pair with text"])
+def test_each_cluster_of_a_persistent_kernel_takes_at_least_three_tiles(kind, heads):
+    if "pair" in kind:
+        case = pair(rope(heads=heads, dim=64, text=1 if "text" in kind else None))
+    else:
+        case = attention(heads=heads, precision=kind)
+    variant, sample = plan(case.op, case.specs, Target.of("sm_90a"))[0], case.op.sample_inputs(case.specs)
+    batch, queries, _, _ = case.op.outputs(list(map(spec_of, sample)))[0].shape
+    clusters = selfcheck.crowded_grid(variant, variant.launch([x.shape for x in sample]).blocks) // variant.cluster
+    assert variant.persistent and queries >= 500
+    assert batch * heads * math.ceil(queries / 256) >= 3 * clusters > 0
+
+
+def test_a_gpu_that_is_slow_to_start_is_remembered_by_the_process_but_not_on_disk(monkeypatch, tmp_path, caplog):
     case, gpu, tried = rope(), device.Gpu(0, "Busy", "sm_80", (13, 0)), []
     variants = plan(case.op, case.specs, Target.of(gpu.arch))
 

@@ -17,8 +17,8 @@ from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
 
-# Whole tiles of text and of image, one where they meet, and a ragged end.
-_SAMPLE_IMAGE, _SAMPLE_TEXT = 270, 150
+# Whole tiles of text and of image, one where they meet, and a ragged end. In all, FlashAttention's queries.
+_SAMPLE_IMAGE, _SAMPLE_TEXT = 380, 150
 
 
 @dataclass(frozen=True, kw_only=True)

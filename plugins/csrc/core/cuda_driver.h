@@ -42,6 +42,7 @@ class Function {
     if (const int status = call_(arguments...))
       throw std::runtime_error(std::string(name_) + " failed with CUDA error " + std::to_string(status));
   }
+  bool Succeeds(Arguments... arguments) const { return call_ && !call_(arguments...); }
   void IgnoringErrors(Arguments... arguments) const {
     if (call_) call_(arguments...);
   }
@@ -55,7 +56,10 @@ struct Driver {
   Function<Handle*> CurrentContext{"cuCtxGetCurrent"};
   Function<Handle> SetCurrentContext{"cuCtxSetCurrent"};
   Function<Handle, Handle*> StreamContext{"cuStreamGetCtx"};
+  Function<Handle> Synchronize{"cuStreamSynchronize"};
+  Function<int*> Version{"cuDriverGetVersion"};
   Function<int*> CurrentDevice{"cuCtxGetDevice"};
+  Function<char*, int, int> DeviceName{"cuDeviceGetName"};
   Function<int*, int, int> DeviceAttribute{"cuDeviceGetAttribute"};
   Function<Handle*, const void*> LoadModule{"cuModuleLoadData"};
   Function<Handle> UnloadModule{"cuModuleUnload"};

@@ -53,6 +53,12 @@ int32_t MaxBlocks(const StoredKernel& kernel, cuda::Handle function) {
   return clusters * cluster;
 }
 
+// As crowded_grid in plugins/cuda/selfcheck.py.
+int32_t CrowdedGrid(const StoredKernel& kernel, int32_t blocks) {
+  const unsigned consumers = std::max(2u, kernel.threads / 128) - 1, tiles = blocks / kernel.cluster / consumers;
+  return std::max(1u, tiles * 3 / 10) * kernel.cluster;
+}
+
 // The driver describes no empty tensor. A kernel copies nothing from one, so its map stays blank.
 cuda::TensorMap Encode(const StoredTensorMap& map, cuda::Address tensor, const Tensors& inputs) {
   constexpr int kNotInterleaved = 0, kL2Promotion128 = 2, kFillWithZeros = 0;
@@ -97,7 +103,7 @@ void LoadedVariant::Launch(const Tensors& inputs, const Tensors& outputs, cuda::
     const StoredKernel& kernel = stored_.kernels[index];
     int32_t blocks = Int32(kernel.blocks(inputs));
     if (!blocks) continue;
-    if (crowded && kernel.persistent) blocks = std::max(1u, blocks / kernel.cluster * 3 / 8) * kernel.cluster;
+    if (crowded && kernel.persistent) blocks = CrowdedGrid(kernel, blocks);
     blocks = std::min(blocks, kernels_[index].max_blocks);
     std::vector<int32_t> scalars(kernel.arguments.size());
     std::vector<cuda::TensorMap> maps;

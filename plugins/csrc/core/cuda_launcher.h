@@ -20,8 +20,9 @@ class LoadedVariant {
 
   const StoredVariant& stored() const { return stored_; }
 
-  // `workspace` has stored().WorkspaceBytes(inputs). Nothing is allocated or awaited, so a stream may be capturing.
-  // For a self-check, a `crowded` persistent grid has so few blocks that some take a second tile.
+  // `workspace` has stored().WorkspaceBytes(inputs), and may be null if that is 0. Nothing is allocated or awaited, so
+  // a stream may be capturing.
+  // For a self-check, a `crowded` persistent grid has so few clusters that each takes at least three tiles.
   void Launch(const Tensors& inputs, const Tensors& outputs, cuda::Address workspace, cuda::Handle stream,
               bool crowded = false) const;
 

@@ -5,6 +5,8 @@
 #include <fstream>
 #include <mutex>
 
+#include "ort/verdicts.h"
+
 namespace trt_attn {
 namespace {
 
@@ -34,9 +36,18 @@ std::pair<fs::path, LaunchFile> FindLaunchFile(const std::string& folder, const 
                            ", and name DIR/kernels in the session's config entry trt_attn.kernels");
 }
 
+// After a kernel has faulted or trapped, every call in its context fails until the process ends.
+bool ContextWorks() { return cuda::driver().Synchronize.Succeeds(nullptr); }
+
 CudaPlan FirstThatPasses(const LaunchFile& file, const fs::path& folder, const Reference& reference) {
+  if (!ContextWorks()) throw std::runtime_error("an earlier CUDA error has left this process without a GPU; start it again");
   std::string failures;
   for (const StoredVariant& stored : file.variants) {
+    const StoredVerdict verdict(stored);
+    if (const std::string reason = verdict.Read(); !reason.empty()) {
+      failures += " " + stored.name() + " (in an earlier run: " + reason + ");";
+      continue;
+    }
     try {
       CudaPlan plan{file, LoadedVariant(stored, [&](const std::string& name) { return Read(folder / name); })};
       SelfCheck(plan, reference);
@@ -45,6 +56,13 @@ CudaPlan FirstThatPasses(const LaunchFile& file, const fs::path& folder, const R
                      failures.c_str());
       return plan;
     } catch (const std::runtime_error& error) {
+      if (!ContextWorks()) {
+        const char* advice = verdict.Write(error.what())
+                                 ? "start it again, and that kernel will not be used"
+                                 : "set TRT_ATTN_CACHE to a writable folder, so that the failure can be remembered";
+        throw std::runtime_error(stored.name() + " hung or faulted in its self-check (" + error.what() +
+                                 "), which leaves this process without a GPU; " + advice);
+      }
       failures += " " + stored.name() + " (" + error.what() + ");";
     }
   }

@@ -1,6 +1,5 @@
 """A GPU and a CuPy that forward to the interpreter, for the thin code between the launch plan and the driver."""
 
-import ctypes
 from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
@@ -57,8 +56,7 @@ class InterpretedCuPy:
 
 
 def _encode(address, element_bytes, sizes, strides, box, swizzle, offset):
-    data = ctypes.create_string_buffer(bytes(TiledMap(address + offset, element_bytes, sizes, strides, box, swizzle)))
-    return SimpleNamespace(getPtr=lambda: ctypes.addressof(data))
+    return bytes(TiledMap(address + offset, element_bytes, sizes, strides, box, swizzle))
 
 
 class _Function:

@@ -8,6 +8,8 @@ from tests.plugins.driver import stand_in
 from tests.plugins.driver.ort_on_cuda import STREAM, open_session, run, stored_model
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.nodes import single_node_model
+from trt_attn.plugins.cuda import selfcheck
+from trt_attn.plugins.ort import cuda_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +56,37 @@ def test_a_failed_self_check_gives_the_next_variant_and_a_warning(tmp_path, monk
     assert_correct(case.op, case.inputs(), run(open_session(stored_model(case, tmp_path), tmp_path), case))
     assert stand_in.launches[-1][0].endswith("t64")
     assert "self-check failed for" in capfd.readouterr().err
+
+
+def test_a_trap_stops_the_process_and_the_next_one_uses_another_kernel(tmp_path, monkeypatch, capfd, request):
+    request.addfinalizer(selfcheck.forget_verdicts)
+    request.addfinalizer(stand_in.sticky_errors.clear)
+    monkeypatch.setenv("STAND_IN_FAULTS", "trap:t128")
+    model = stored_model(case := rope(), tmp_path)
+    with pytest.raises(Exception, match="t128 hung or faulted in its self-check .* start it again, and that kernel"):
+        run(open_session(model, tmp_path), case)
+    with pytest.raises(Exception, match="an earlier CUDA error"):  # No other kernel takes the blame.
+        run(open_session(model, tmp_path), case)
+    for state in (stand_in.sticky_errors, stand_in.allocations):
+        state.clear()
+    assert_correct(case.op, case.inputs(), run(open_session(model, tmp_path), case))
+    assert [name[-4:] for name, _ in stand_in.launches] == ["t128", "_t64", "_t64"]
+    assert "in an earlier run" in capfd.readouterr().err
+
+    selfcheck.forget_verdicts()  # as doctor does
+    monkeypatch.delenv("STAND_IN_FAULTS")
+    run(open_session(model, tmp_path), case)
+    assert stand_in.launches[-1][0].endswith("t128")
+
+
+def test_the_self_check_crowds_a_persistent_grid_as_pythons_does(tmp_path):
+    case = attention()
+    cuda_kernels.store((model := single_node_model(case.op, case.specs)).graph, tmp_path, "sm_90")
+    assert_correct(case.op, case.inputs(), run(open_session(model, tmp_path), case))
+    sample = case.op.sample_inputs(case.specs)
+    variant = variants(case.op, sample, "sm_90a")[0]
+    assert [name for name, _ in stand_in.launches] == [variant.name] * 2
+    assert stand_in.grids[-2] == selfcheck.crowded_grid(variant, variant.launch([x.shape for x in sample]).blocks)
 
 
 def test_it_stops_if_no_variant_passes(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The self-check, with the real cuda-bindings and a real child process."""
 
+import ctypes
 import os
 import sys
 
@@ -10,7 +11,7 @@ from tests.gradients import backward_node
 from tests.plugins.cuda.stand_ins import InterpretedCuPy
 from tests.plugins.driver import stand_in
 from trt_attn import TrtAttnError
-from trt_attn.plugins.cuda import catalogue, device, launcher, selfcheck
+from trt_attn.plugins.cuda import catalogue, device, launcher, selfcheck, trial
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.tools import doctor
@@ -20,6 +21,8 @@ from trt_attn.tools import doctor
 def _no_verdicts():
     selfcheck.forget_verdicts()
     stand_in.launches.clear()
+    yield
+    stand_in.sticky_errors.clear()
 
 
 def first(case, gpu=None):
@@ -47,7 +50,13 @@ def test_a_right_kernel_passes_in_another_process(case, caplog):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("wrong", "misrounded of q is nan"), ("crash", "CUDA_ERROR_ILLEGAL_ADDRESS")]
+    ("fault", "reason"),
+    [
+        ("wrong", "misrounded of q is nan"),
+        ("crash", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+        ("trap", "CUDA_ERROR_LAUNCH_FAILED"),
+        ("hang", "still running after 90 s"),
+    ],
 )
 def test_a_failure_gives_the_next_variant_and_a_warning_each_time(monkeypatch, caplog, fault, reason):
     monkeypatch.setenv("STAND_IN_FAULTS", f"{fault}:t128")
@@ -102,6 +111,26 @@ def test_without_a_second_process_the_check_runs_in_this_one(monkeypatch, python
     assert len(stand_in.launches) == 1
     assert not stand_in.allocations
     stand_in.launches.clear()
+
+
+def test_a_trap_in_this_process_stops_it_and_the_next_one_uses_another_kernel(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "executable", "")
+    monkeypatch.setenv("STAND_IN_FAULTS", "trap:t128")
+    with pytest.raises(TrtAttnError, match="t128 hung or faulted in its self-check .* Start it again"):
+        first(rope())
+    with pytest.raises(TrtAttnError, match="Cannot use Stand-in H"):  # No other kernel takes the blame.
+        first(rope())
+    for state in (stand_in.sticky_errors, stand_in.allocations, selfcheck._verdicts):
+        state.clear()
+    assert first(rope()).endswith("t64")
+    assert [name[-4:] for name, _ in stand_in.launches] == ["t128", "_t64"]
+    assert "CUDA_ERROR_LAUNCH_FAILED" in caplog.text
+
+
+def test_tensor_maps_are_aligned_to_64_bytes():
+    """The stand-in refuses any other, as the driver may."""
+    maps = [trial.encode_tensor_map(4096, 2, (64, rows), (128,), (64, 8), 128, 0) for rows in range(16)]
+    assert {ctypes.addressof(encoded) % 64 for encoded in maps} == {0}
 
 
 @pytest.mark.parametrize("fault", ["exclusive:0", "full:"])

@@ -1,12 +1,15 @@
 """The CUDA calls that libraries.py forwards. Device memory is host memory, and a cubin runs as its cached PTX.
 
 STAND_IN_FAULTS lists faults to plant: `wrong:TEXT` and `crash:TEXT` for kernels with TEXT in their name,
-`full:` for a GPU with no room for a module, and `exclusive:PID` for a GPU that only that process may use.
+`trap:TEXT` for ones that also spoil the context, `hang:TEXT` for ones that never end (time passes at once, up to the
+process's alarm), `full:` for a GPU with no room for a module, and
+`exclusive:PID` for a GPU that only that process may use.
 """
 
 import ctypes
 import inspect
 import os
+import signal
 import struct
 import threading
 import zipfile
@@ -19,11 +22,13 @@ import numpy as np
 from tests.ptx import GlobalMemory, Program, TiledMap, Trap
 from tests.ptx.launches import host_arguments
 
-INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, ILLEGAL_ADDRESS = 1, 2, 46, 700
+INVALID_VALUE, OUT_OF_MEMORY, UNAVAILABLE, ILLEGAL_ADDRESS, LAUNCH_FAILED = 1, 2, 46, 700, 719
 
 SM_COUNT = 4
 
 launches = []  # (kernel name, stream)
+grids = []  # the blocks of each launch
+sticky_errors = []  # While there is one, every driver call that needs the context returns it.
 allocations = {}  # the driver's, by address: the array that owns it
 modules = [None]  # the cubins that were loaded
 _arenas, _extents, _functions = {}, {}, [None]
@@ -32,6 +37,8 @@ _load = lru_cache(maxsize=4)(Program)
 
 
 def call(name, *words):
+    if sticky_errors and name.startswith(("cuMem", "cuModule", "cuLaunch", "cuStream", "cuFunc")):
+        return sticky_errors[0]
     function = globals()[name.removesuffix("_v2")]
     return function(*words[: len(inspect.signature(function).parameters)]) or 0
 
@@ -53,7 +60,9 @@ def _nothing():
     pass
 
 
-cuInit = cuCtxPushCurrent = cuCtxPopCurrent = cuDevicePrimaryCtxRelease = cuModuleUnload = _nothing
+cuInit = cuCtxPushCurrent = cuCtxPopCurrent = cuDevicePrimaryCtxRelease = cuModuleUnload = cuStreamSynchronize = (
+    _nothing
+)
 
 
 def cuDriverGetVersion(out):
@@ -167,7 +176,7 @@ def cuTensorMapEncodeTiled(out, dtype, rank, address, sizes, strides, box, steps
 
     assert (_int(interleave), _int(fill), set(array(steps, ctypes.c_uint32))) == (0, 0, {1})
     axes = array(sizes, ctypes.c_uint64), array(strides, ctypes.c_uint64, _int(rank) - 1), array(box, ctypes.c_uint32)
-    if 0 in axes[0]:
+    if 0 in axes[0] or out % 64:
         return INVALID_VALUE
     encoded = TiledMap(address, (1, 2, 4)[_int(dtype)], *axes, (0, 32, 64, 128)[_int(swizzle)])
     ctypes.memmove(out, bytes(encoded), encoded.itemsize)
@@ -184,6 +193,12 @@ def cuLaunchKernel(function, blocks, _y, _z, threads, _ty, _tz, shared, stream, 
     ]
     arguments = host_arguments(memory, values, _bytes_from)
     launches.append((name, stream))
+    grids.append(_int(blocks))
+    if any(text in name for text in _faults("trap")):
+        return sticky_errors.append(LAUNCH_FAILED)  # The launch itself succeeds.
+    if any(text in name for text in _faults("hang")):
+        assert signal.alarm(0), "nothing would end this wait"
+        signal.raise_signal(signal.SIGALRM)
     if any(text in name for text in _faults("crash")):
         return ILLEGAL_ADDRESS
     try:  # A "wrong" kernel leaves its last cluster undone.
