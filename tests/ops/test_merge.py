@@ -13,6 +13,7 @@ from trt_attn import TrtAttnError, attention_merge, flash_attention
 from trt_attn.backends.tensorrt import builder, toolchain
 from trt_attn.ops import AttentionMerge, FlashAttention
 from trt_attn.ops.accuracy import relative_error
+from trt_attn.ops.contract import Spec
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
 from trt_attn.plugins.cuda import device
@@ -108,6 +109,19 @@ def test_it_exports_as_a_chain_that_rounds_only_at_its_end():
     assert torch.equal(*session.run(session.create_session(model), feed).values(), InPieces()(*inputs))
     assert lower(model) == 11
     assert_correct(case.op, inputs, list(session.run(session.create_session(model), feed).values()))
+
+
+@pytest.mark.parametrize("short", [(2, 3), (2,), (3,), (1, 3)], ids=["a partial", "an out", "an lse", "every lse"])
+def test_the_lowered_form_refuses_lengths_that_disagree_at_run_time(short):
+    case = merge("fp32")
+    specs = [Spec("fp32", (2, 3, f"n{index}") if index % 2 else (2, f"n{index}", 3, 64)) for index in range(4)]
+    lower(model := single_node_model(case.op, specs))
+    created, inputs = session.create_session(model), case.inputs()
+    feed = dict(zip(case.op.INPUTS, inputs, strict=False))
+    assert_correct(case.op, inputs, list(session.run(created, feed).values()))
+    feed |= {case.op.INPUTS[index]: inputs[index].narrow(1 + index % 2, 0, 1).contiguous() for index in short}
+    with pytest.raises(Exception, match="Concat"):
+        session.run(created, feed)
 
 
 def test_tensorrt_builds_the_lowered_form(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Any
 
 import onnx_ir as ir
@@ -79,24 +78,25 @@ class AttentionMerge(Op):
         return [accuracy.as_close_as(dtypes.TORCH[self.out_dtype], out), *map(accuracy.log_sum_exp, lse)]
 
     def lower(self, g: NodeWriter, inputs: list[ir.Value], specs: Sequence[Spec], runtime: Runtime) -> list[ir.Value]:
-        outs, lses = inputs[::2], inputs[1::2]
+        def stacked(tensors: Sequence[ir.Value]) -> ir.Value:
+            return g("Concat", *(g("Unsqueeze", x, [0]) for x in tensors), axis=0)
 
-        def by_row(x: ir.Value) -> ir.Value:
-            return g("Unsqueeze", g("Transpose", x, perm=[0, 2, 1]), [3])
+        # Where arithmetic would broadcast sizes that disagree at run time, Concat refuses them. So the partials are
+        # stacked, and each lse goes through a Concat with a channel of its out.
+        outs = stacked(inputs[::2])
+        lses = g("Unsqueeze", g("Transpose", stacked(inputs[1::2]), perm=[0, 1, 3, 2]), [4])
+        lses = g("Slice", g("Concat", lses, g("Slice", outs, [0], [1], [4]), axis=4), [0], [1], [4])
 
-        row_max = reduce(partial(g, "Max"), lses)
+        row_max = g("ReduceMax", lses, [0], keepdims=0)
         empty = g("Equal", row_max, -math.inf)
-        shift = g("Where", empty, 0.0, row_max)
-        weights = [g("Exp", g("Sub", lse, shift)) for lse in lses]
-        row_sum = g("Where", empty, 1.0, reduce(partial(g, "Add"), weights))
-        terms = [
-            g("Where", g("Equal", by_row(lse), -math.inf), 0.0, g("Mul", out, by_row(weight)))
-            for out, lse, weight in zip(outs, lses, weights, strict=True)
-        ]
-        out = g("Div", reduce(partial(g, "Add"), terms), by_row(row_sum))
-        return (
-            [out, g("Add", row_max, g("Log", row_sum))] if self.partial else [g.cast(out, dtypes.ONNX[self.out_dtype])]
-        )
+        weights = g("Exp", g("Sub", lses, g("Where", empty, 0.0, row_max)))
+        row_sum = g("Where", empty, 1.0, g("ReduceSum", weights, [0], keepdims=0))
+        terms = g("Where", g("Equal", lses, -math.inf), 0.0, g("Mul", outs, weights))
+        out = g("Div", g("ReduceSum", terms, [0], keepdims=0), row_sum)
+        if not self.partial:
+            return [g.cast(out, dtypes.ONNX[self.out_dtype])]
+        lse = g("Squeeze", g("Add", row_max, g("Log", row_sum)), [3])
+        return [out, g("Transpose", lse, perm=[0, 2, 1])]
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
         heads, head_dim = inputs[0].shape[2:]
