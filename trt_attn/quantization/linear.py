@@ -11,7 +11,7 @@ from trt_attn.quantization import numbers
 from trt_attn.quantization.numbers import BLOCK, LARGEST
 from trt_attn.quantization.weights import QuantizedWeight
 
-# A scale for each token or each row is applied after the GEMM, whose operand is then its codes times one of these.
+# Every fp32 scale of FP8 and INT8 is applied outside the GEMM, whose operand is then its codes times one of these.
 # As powers of two they round nothing. They keep activations under 2 and weights under 1/2, so that fp16 holds the sum.
 INPUT_UNIT = {"fp8": 2.0**-8, "int8": 2.0**-6, "nvfp4": 2.0**-11}
 WEIGHT_UNIT = {"fp8": 2.0**-10, "int8": 2.0**-8}
@@ -33,16 +33,16 @@ class QuantizedLinear:
     low_rank: LowRank | None = None
 
     @property
-    def scales_rows(self) -> bool:
-        """Whether each row has an fp32 scale of its own."""
-        return self.weight.scales.ndim == 1
+    def scales_result(self) -> bool:
+        """Whether the weight's scales multiply the GEMM's result. NVFP4's are operands of the GEMM."""
+        return self.weight.format != "nvfp4"
 
     def input_scales(self) -> tuple[float, float | None]:
         """The scale at which the input is quantised, and any constant that it is divided by first."""
         constant, unit = self.weight.input_scale, INPUT_UNIT[self.weight.format]
         if constant is None:
             return unit, None
-        return (unit, constant / unit) if self.scales_rows else (constant, None)
+        return (unit, constant / unit) if self.scales_result else (constant, None)
 
     def __call__(self, x: Tensor) -> Tensor:
         """It rounds as the graph does if `x` is in `dtype`. A wider `x` gets the same codes, and no other rounding."""
@@ -58,9 +58,9 @@ class QuantizedLinear:
         else:
             factors = None if divisor is None else values.new_tensor(divisor)
         operands = fake_quantize(values if factors is None else values / factors, weight.format, scale).to(x.dtype)
-        if self.scales_rows:
+        if self.scales_result:
             unit = WEIGHT_UNIT[weight.format]
-            y = linear(operands, weight.codes.to(x) * unit) * (weight.scales.to(x.device) / unit)
+            y = linear(operands, weight.codes.to(x) * unit) * (weight.row_scales().to(x.device) / unit)
         else:
             y = linear(operands, weight.scaled_codes(x.device).to(x.dtype))
         y = (y if factors is None else y * factors).to(x.dtype)

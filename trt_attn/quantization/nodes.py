@@ -80,11 +80,11 @@ def write_product(
         zero = g("Constant", value=ir.tensor(np.zeros((), CODES[weight.format].numpy())))
         quantized = g("QuantizeLinear", values, scale, zero, dtype=CODES[weight.format])
         operands = g("DequantizeLinear", quantized, scale, zero, dtype=FLOAT)
-        # Given a scale for each row, DQ would make TensorRT's GEMM write fp32, which is twice the traffic.
-        unit = WEIGHT_UNIT[weight.format] if linear.scales_rows else stored["scales"]
-        codes = g("DequantizeLinear", stored["codes"], unit, dtype=FLOAT)
+        # Given a scale for each row, DQ would make TensorRT's GEMM write fp32, which is twice the traffic. Given one
+        # for the tensor, TensorRT before 11.5 is reported to give NaN when it merges FP8 GEMMs that share an input.
+        codes = g("DequantizeLinear", stored["codes"], WEIGHT_UNIT[weight.format], dtype=FLOAT)
     y = product = _times_transposed(g, g.cast(operands, dtype), g.cast(codes, dtype))
-    if linear.scales_rows:
+    if linear.scales_result:
         y = g("Mul", g.cast(y), g("Div", stored["scales"], WEIGHT_UNIT[weight.format]))
     if factors is not None:
         y = g.cast(g("Mul", g.cast(y), factors), dtype)
