@@ -39,6 +39,15 @@ def test_case(case):
     check(run_lowered, case)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if case.op.name == "FusedQKNormRope" and not case.op.deterministic and not is_empty(case)],
+    ids=case_id,
+)
+def test_tensorrts_form_of_norm_and_rope_meets_the_same_limits(case):
+    check(lambda op, inputs: run_lowered(op, inputs, "tensorrt"), case)
+
+
 @given(
     dtype=st.sampled_from(["bf16", "fp16"]),
     additive=st.booleans(),

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import trt_attn
-from tests.cases import attention
-from trt_attn.backends.tensorrt import builder, toolchain
+from tests.backends.kernel_list import kernels_of
+from tests.cases import attention, rope
+from trt_attn.backends.tensorrt import builder, logger, toolchain
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.lowering import lower
@@ -24,7 +25,7 @@ TOKENS = 16384
 @pytest.fixture
 def activation_bytes(monkeypatch, caplog):
     monkeypatch.setattr(device, "gpus", tuple)
-    caplog.set_level(logging.DEBUG, builder.log.name)
+    caplog.set_level(logging.DEBUG, logger.log.name)
     return lambda: int(re.findall(r"Total Activation Memory: (\d+)", caplog.text)[-1])
 
 
@@ -81,6 +82,14 @@ def test_attentions_with_operands_in_common_build_and_keep_their_values(activati
     found = session.run(session.create_session(model), dict(zip("qkv", inputs, strict=True)))
     (expected,) = case.op.reference(inputs)
     assert [relative_error(x, expected) < torch.finfo(x.dtype).eps for x in found.values()] == [True] * 4
+
+
+@pytest.mark.parametrize("text", [0, 128])
+def test_q_and_k_pass_between_tensorrts_kernels_in_16_bits(tmp_path, text):
+    case = rope(batch=1, heads=8, text=text, tokens=1024)
+    lower(model := single_node_model(case.op, case.specs), "tensorrt")
+    written = [x for kernel in kernels_of(model, {}, tmp_path) for x in kernel.outputs]
+    assert max(x.nbytes for x in written if x.dtype == "Float") <= 4 * 8 * 1024  # one number for each head of a token
 
 
 @pytest.mark.parametrize("case", ["qwen", "chroma", "klein in fp16"])

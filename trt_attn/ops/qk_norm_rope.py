@@ -133,27 +133,39 @@ class FusedQKNormRope(Op):
         dtype = dtypes.ONNX[specs[0].dtype]
         streams = [inputs[5:], inputs[:3]] if len(inputs) == 8 else [inputs[:3]]
         cos, sin = (g("Unsqueeze", table, [1]) for table in inputs[3:5])
-        half, end = self.head_dim // 2, self.head_dim
         outputs, column = [], 0
         for index, heads in enumerate(self.head_counts):
-            parts, by_head = [], [0, 0, heads, self.head_dim]
-            for packed, *weights in streams:
-                x = g("Slice", packed, [column], [column + heads * self.head_dim], [2])
-                if index < 2:
-                    x = g("Reshape", x, by_head) if self.norm == "per_head" else x
-                    x = g("RMSNormalization", g.cast(x), g.cast(weights[index]), epsilon=self.eps)
-                parts.append(g("Reshape", x, by_head))
-            x = g("Concat", *parts, axis=1)
-            if index < 2:
-                slices = [(0, half, 1), (half, end, 1)] if self.rope == "half" else [(0, end, 2), (1, end, 2)]
-                a, b = (g("Slice", x, [start], [stop], [3], [step]) for start, stop, step in slices)
-                rotated = [g("Sub", g("Mul", a, cos), g("Mul", b, sin)), g("Add", g("Mul", a, sin), g("Mul", b, cos))]
-                axis = 3 if self.rope == "half" else 4
-                x = g("Concat", *(g("Unsqueeze", part, [axis]) for part in rotated), axis=axis)
-                x = g.cast(g("Reshape", x, by_head), dtype)
-            outputs.append(x)
+            by_head, columns = [0, 0, heads, self.head_dim], ([column], [column + heads * self.head_dim], [2])
+            parts = [g("Reshape", g("Slice", stream[0], *columns), by_head) for stream in streams]
             column += heads * self.head_dim
+            if index == 2:
+                outputs.append(g("Concat", *parts, axis=1))
+                continue
+            weights = (g("Reshape", g.cast(stream[1 + index]), [-1, self.head_dim]) for stream in streams)
+            pairs = [self._normalised_pairs(g, x, weight, runtime) for x, weight in zip(parts, weights, strict=True)]
+            a, b = (g("Concat", *sides, axis=1) for sides in zip(*pairs, strict=True))
+            rotated = [g("Sub", g("Mul", a, cos), g("Mul", b, sin)), g("Add", g("Mul", a, sin), g("Mul", b, cos))]
+            axis = 3 if self.rope == "half" else 4
+            x = g("Concat", *(g("Unsqueeze", g.cast(side, dtype), [axis]) for side in rotated), axis=axis)
+            outputs.append(g("Reshape", x, by_head))
         return outputs
+
+    def _normalised_pairs(self, g: NodeWriter, x: ir.Value, weight: ir.Value, runtime: Runtime) -> list[ir.Value]:
+        """The two sides of RoPE's pairs, in fp32. `x` is `[B, S, heads, head_dim]`, and `weight` a matrix."""
+        axes, wide = [3] if self.norm == "per_head" else [2, 3], g.cast(x)
+        if runtime != "tensorrt":
+            weight = g("Squeeze", weight, [0]) if self.norm == "per_head" else weight
+            return self._pairs(g, g("RMSNormalization", wide, weight, axis=axes[0], epsilon=self.eps))
+        # TensorRT sums in one kernel and rotates in another. Had they a cast in common, it would pass from one to the
+        # other in fp32. So the sides are cut from the 16-bit tensor, and nothing is rounded that was not already.
+        scale = g("Reciprocal", g("Sqrt", g("Add", g("ReduceMean", g("Mul", wide, wide), axes), self.eps)))
+        sides = zip(self._pairs(g, x), self._pairs(g, weight), strict=True)
+        return [g("Mul", g("Mul", g.cast(side), scale), factors) for side, factors in sides]
+
+    def _pairs(self, g: NodeWriter, x: ir.Value) -> list[ir.Value]:
+        half, end = self.head_dim // 2, self.head_dim
+        slices = [(0, half, 1), (half, end, 1)] if self.rope == "half" else [(0, end, 2), (1, end, 2)]
+        return [g("Slice", x, [start], [stop], [-1], [step]) for start, stop, step in slices]
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
         leading = {1: (), 2: (5 * len(inputs[::5]),), 3: (2, 5)}  # by rank: weights, tables, packed rows
