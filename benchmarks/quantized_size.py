@@ -4,7 +4,7 @@ Usage, from the repository's root:
     python -m benchmarks.quantized_size SCRATCH_FOLDER [--depth 19+38] [--formats fp8 nvfp4] [--dense]
                                                        [--calibrate PIXELS] [--build]
 
-The weights are zeros in a sparse file, unless --dense writes random ones. --calibrate adds one seeded call of that
+The weights are zeros in a sparse file, unless --dense writes random ones. --calibrate adds two seeded calls of that
 size. --build also has TensorRT-RTX prove each GEMM's type, for 1024x1024; it needs 3 times the weights in memory.
 """
 
@@ -34,7 +34,8 @@ def write_capture(source: Path, pixels: int, file: Path) -> None:
 
     family = family_for(Checkpoint.open(source).config)
     with trt_attn.capture(model := Model(), file, step="all"):
-        model(**family.example_inputs(Size(pixels, pixels), 1, 512, torch.Generator().manual_seed(0)))
+        for seed in range(2):  # A single call is refused.
+            model(**family.example_inputs(Size(pixels, pixels), 1, 512, torch.Generator().manual_seed(seed)))
 
 
 def main() -> None:

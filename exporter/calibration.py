@@ -1,6 +1,5 @@
 """Measures the range of each linear layer's input on captured calls, with one block's weights in memory at a time."""
 
-import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -19,8 +18,6 @@ from trt_attn.formats.captures import read_calls
 from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
-
-log = logging.getLogger(__name__)
 
 _WAITING_BYTES = 192 << 20  # of the calls that share one reading of the weights
 _WAITING_CALLS = 32
@@ -48,11 +45,11 @@ class Calibration:
         timesteps = {
             time for file in self.counts for call in calls(file) for time in call["timestep"].unique().tolist()
         }
-        if len(timesteps) < _FEW_TIMESTEPS:
-            log.warning(
-                "The calibration has only %d different timesteps, and any larger activation at another will be "
-                'clipped. Capture them all: trt_attn.capture(pipe, FILE, step="all")',
-                len(timesteps),
+        # A file of several calls has every step of its runs, however few those are.
+        if len(timesteps) < _FEW_TIMESTEPS and max(self.counts.values()) == 1:
+            raise InputError(
+                f"The calibration has single calls at {len(timesteps)} of the schedule's steps, so larger activations "
+                'at the others would be clipped. Capture a few prompts with trt_attn.capture(pipe, FILE, step="all").'
             )
         amax: dict[str, Tensor] = {}
 
@@ -117,9 +114,9 @@ def _run_some(model: StreamedModel, file: Path, calls: Iterator[Call], advance: 
 
 
 def _check_finite(amax: Mapping[str, Tensor], file: Path, dtype: str) -> None:
-    for path in (path for path, each in amax.items() if not each.isfinite().all()):
+    if overflowed := [path for path, ranges in amax.items() if not ranges.isfinite().all()]:
         advice = "Export with --dtype bf16, which has more range" if dtype == "fp16" else "Capture it again"
-        raise InputError(f"On {file}, the input of {path} holds NaN or Inf in {dtype}. {advice}.")
+        raise InputError(f"On {file}, the input of {overflowed[0]} holds NaN or Inf in {dtype}. {advice}.")
 
 
 def _misfit(file: Path, cause: str) -> InputError:

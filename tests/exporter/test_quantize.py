@@ -256,9 +256,7 @@ def test_calibration_measures_what_hooks_on_the_whole_model_see(quantized):
         assert (record.smoothed, record.rank) == (record.format == "int8", 16 * (record.format == "nvfp4"))
 
 
-def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(
-    quantized, tmp_path, monkeypatch, caplog
-):
+def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(quantized, tmp_path, monkeypatch):
     bundle, path = quantized("nvfp4"), "transformer_blocks.5.img_mlp.net.2"
     checkpoint, capture = Checkpoint.open(bundle.source), bundle.source / "capture"
 
@@ -267,16 +265,19 @@ def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(
         inputs = family.stages(checked_options(dtype, None, False, False))[0].inputs
         return calibration.Calibration(files).measure(checkpoint, family, dtype, inputs, [path])[path]
 
-    def changed(**changes):
+    def changed(calls=2, **changes):
         module = type("Model", (torch.nn.Module,), {"forward": lambda self, **_: None})()
         with trt_attn.capture(module, tmp_path / "changed", step="all"):
-            module(**next(read_calls(capture)) | changes)
+            for _ in range(calls):
+                module(**next(read_calls(capture)) | changes)
         return tmp_path / "changed"
 
     together = measured(capture)
     monkeypatch.setattr(calibration, "_WAITING_CALLS", 3)
-    assert measured(capture, changed()).equal(together) and not caplog.text
-    assert (measured(changed()) < together).any() and "only 1 different timesteps" in caplog.text
+    assert measured(capture, changed()).equal(together)
+    assert (measured(changed()) < together).any()  # A model of one step has one timestep.
+    with pytest.raises(TrtAttnError, match="single calls at 1 of the schedule's steps.*would be clipped"):
+        measured(changed(calls=1))
     with pytest.raises(TrtAttnError, match=r"does not fit this model: hidden_states is \[1, 16, 7\]"):
         measured(changed(hidden_states=torch.ones(1, 16, 7)))
     with pytest.raises(TrtAttnError, match="does not fit this model: .*pooled_projections"):
