@@ -19,10 +19,11 @@ def keep_batch_axis(graph: ir.Graph, sizes: Sizes) -> int:
     for product in products(graph):
         if not (product.fills_tiles(sizes) and _gains_from_epilogue(product)):
             continue
-        if product.rows <= _LOW_RANK and product.columns > _LOW_RANK:
-            _repeat_matrix(product)
-        elif product.is_constant:
+        source = product.x.producer()
+        if product.is_constant and not (source and source.op_type == "MatMul"):
             _put_matrix_first(product)
+        elif product.rows <= _LOW_RANK and product.rows < product.columns:
+            _repeat_matrix(product)
         else:
             continue
         count += 1
@@ -31,11 +32,8 @@ def keep_batch_axis(graph: ir.Graph, sizes: Sizes) -> int:
 
 def _gains_from_epilogue(product: Product) -> bool:
     """False where a kernel that is needed anyway can do the sum: one that scales a quantised GEMM, or reads a part."""
-    if not (epilogue := product.epilogue()):
-        return False
-    readers = epilogue[-1].successors()
-    is_read_in_parts = bool(readers) and all(node.op_type in ("Slice", "Split") for node in readers)
-    return not is_read_in_parts and not any(is_quantized_result(x) for node in epilogue for x in node_inputs(node))
+    terms = [term for node in product.epilogue() for term in node_inputs(node)]
+    return bool(terms) and not product.is_read_in_parts() and not any(map(is_quantized_result, terms))
 
 
 def _put_matrix_first(product: Product) -> None:

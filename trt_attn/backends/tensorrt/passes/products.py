@@ -19,11 +19,18 @@ class Product:
     """A MatMul or a Gemm, in 16 or 32 bits."""
 
     node: ir.Node
-    x: ir.Value
     x_shape: Shape
-    matrix: ir.Value  # [K, N], unless a Gemm transposes it
     rows: int  # K
     columns: int  # N
+
+    @property
+    def x(self) -> ir.Value:
+        return node_inputs(self.node)[0]
+
+    @property
+    def matrix(self) -> ir.Value:
+        """[K, N], unless a Gemm transposes it."""
+        return node_inputs(self.node)[1]
 
     @property
     def result(self) -> ir.Value:
@@ -52,6 +59,11 @@ class Product:
             value = readers[0].outputs[0]
         return nodes
 
+    def is_read_in_parts(self) -> bool:
+        """Whether only slices read it after its epilogue. TensorRT then does the epilogue where it reads each."""
+        readers = [self.node, *self.epilogue()][-1].successors()
+        return bool(readers) and all(node.op_type in ("Slice", "Split") for node in readers)
+
     def bias(self) -> ir.Value | None:
         """The stored vector that its epilogue starts by adding, if there is one and the sum is no graph's output."""
         first = self.epilogue()[:1]
@@ -73,13 +85,13 @@ def products(graph: ir.Graph) -> list[Product]:
             continue
         x, matrix = node_inputs(node)[:2]
         x_shape, matrix_shape = _shape(x), _shape(matrix)
-        if x_shape is None or matrix_shape is None or len(matrix_shape) != 2:
+        if x_shape is None or matrix_shape is None or len(x_shape) < 2 or len(matrix_shape) != 2:
             continue
         rows, columns = reversed(matrix_shape) if node.attributes.get_int("transB") else matrix_shape
-        is_float = x.dtype is not None and x.dtype.is_floating_point()
+        is_float = x.dtype is not None and x.dtype == matrix.dtype and x.dtype.is_floating_point()
         is_quantized = _is_dequantized(x) or _is_dequantized(matrix)
         if is_float and not is_quantized and isinstance(rows, int) and isinstance(columns, int):
-            found.append(Product(node, x, x_shape, matrix, rows, columns))
+            found.append(Product(node, x_shape, rows, columns))
     return found
 
 

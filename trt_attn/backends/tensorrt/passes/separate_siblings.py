@@ -29,7 +29,11 @@ def _to_separate(siblings: list[Product], sizes: Sizes) -> list[Product]:
     if 0 < len(weights) < len(siblings):  # A LoRA's second product takes the epilogue, so the weights may merge.
         return [product for product in siblings if not product.is_constant and product.node.op_type == "MatMul"]
     activated = [product for product in weights if product.activation() and product.fills_tiles(sizes)]
-    return activated if len(activated) < len(weights) else []
+    others = [product for product in weights if product not in activated]
+    if not activated or not others:
+        return []
+    # TensorRT flattens those that `keep_batch_axis` leaves alone, and would merge them with any other that is flat.
+    return others if all(product.is_read_in_parts() for product in others) else activated
 
 
 def _reshape_input(product: Product) -> None:
@@ -37,7 +41,8 @@ def _reshape_input(product: Product) -> None:
     g, x, rank = TypedWriter(str(product.node.name)), product.x, len(product.x_shape)
     rows = g("Unsqueeze", x, [0]) if rank == 2 else g("Flatten", x, axis=rank - 1)
     result = g("MatMul", rows, product.matrix)
-    if (bias := product.bias()) is not None:  # After the reshape, TensorRT would add it in a kernel of its own.
+    bias = product.bias() if product.activation() else None
+    if bias is not None:  # After the reshape, TensorRT would add it in a kernel of its own.
         result = g("Add", result, bias)
         (addition,) = product.result.consumers()
         addition.outputs[0].replace_all_uses_with(product.result)

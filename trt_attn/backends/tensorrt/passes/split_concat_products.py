@@ -29,11 +29,11 @@ def split_concat_products(graph: ir.Graph) -> int:
         sums = [reader for reader in readers if reader and reader.x is joined and reader.node.op_type == "MatMul"]
         if not sums or len(sums) < len(joined.uses()) or joined.is_graph_output():
             continue
-        widths = [part.shape[-1] if part.shape else None for part in parts]
+        widths = [part.shape[-1] for part in parts if part.shape and isinstance(part.shape[-1], int)]
         if (
             concat.attributes.get_int("axis") in (-1, len(sums[0].x_shape) - 1)
             and joined.dtype != ir.DataType.FLOAT16
-            and all(isinstance(width, int) for width in widths)
+            and len(widths) == len(parts)
             and max(activations.get(part, 0) for part in parts) > sum(product.columns for product in sums)
         ):
             for product in sums:

@@ -21,7 +21,8 @@ def unpack_inputs_at_once(graph: ir.Graph) -> int:
         spans = [span for node in slices if (span := _span(node, size))]
         if len(spans) < max(2, len(slices)) or any(node.graph is not graph for node in slices):
             continue
-        g, width = TypedWriter(f"{packed.name}/unpack"), math.gcd(size, *(edge for span in spans for edge in span))
+        width = math.gcd(size, *(edge for span in spans for edge in span))
+        g = TypedWriter(f"{packed.name}/unpack")
         rows = g("Reshape", packed, [-1, width])
         for node, (start, stop) in zip(slices, spans, strict=True):
             node.outputs[0].replace_all_uses_with(g("Slice", rows, [start // width], [stop // width], [0]))
