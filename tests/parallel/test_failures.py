@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import timedelta
 from unittest import mock
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from trt_attn import TrtAttnError, flash_attention
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import Spec
-from trt_attn.parallel import Split, ring, ring_attention
+from trt_attn.parallel import Split, ring, ring_attention, split
 from trt_attn.parallel.peers import Peers
 from trt_attn.plugins.pytorch import check_covered
 
@@ -47,6 +48,8 @@ def assert_all_refuse(outcomes, message):
         (GOOD, qkv(1, 6, 2, 8, names="kv"), "disagree on K/V heads"),
         (GOOD, qkv(1, 6, 4, 16), "disagree on the head size"),
         (GOOD, {"mask": torch.ones(18)}, "disagree on mask (None on rank 0, 2; fp32 [18] on rank 1)"),
+        (GOOD | {"mask": torch.arange(18) != 3}, {"mask": torch.arange(18) != 4}, "checksum of the mask's values"),
+        (GOOD | {"mask": torch.eye(18)}, {"mask": torch.eye(18).flip(0)}, "checksum of the mask's values"),
         *(
             (GOOD, {name: value}, f"disagree on {name}")
             for name, value in {
@@ -89,6 +92,51 @@ def test_every_rank_raises_and_the_group_goes_on(ranks, usual, odd, message):
     assert all(torch.equal(out, GOOD["v"]) for out in ranks.run(3, call, GOOD, {}))
 
 
+def change_a_mask_in_place(group, inference):
+    with torch.inference_mode(inference):
+        mask = torch.ones(12, dtype=torch.bool)
+        ring_attention(**GOOD, group=group, mask=mask)
+        mask[group.rank()] = False
+        ring_attention(**GOOD, group=group, mask=mask)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_mask_is_compared_again_once_it_has_changed(ranks, inference):
+    assert_all_refuse(ranks.outcomes(2, change_a_mask_in_place, inference), "checksum of the mask's values")
+
+
+def cut_and_attend(group, cut, projected, also_in_use, options):
+    with mock.patch.object(split, "_splits", WeakSet()):  # without those that earlier tests' tracebacks hold
+        others = [Split(14, group=group, order=order) for order in also_in_use]
+        x = Split(14, group=group, order=cut).take(torch.ones(1, 14, 1, 8), 1)
+        q = 2 * x if projected else x
+        return len(others), ring_attention(q, q, q, group=group, **options)
+
+
+@pytest.mark.parametrize(
+    ("cut", "projected", "also_in_use", "options"),
+    [
+        ("zigzag", False, [], {"causal": True}),
+        ("zigzag", True, [], {"causal": True}),
+        ("zigzag", True, [], {"mask": torch.ones(14, dtype=torch.bool)}),
+        ("contiguous", True, [], {"causal": True, "order": "zigzag"}),
+        ("zigzag", False, ["contiguous"], {"causal": True}),
+    ],
+)
+def test_another_order_than_the_splits_is_refused(ranks, cut, projected, also_in_use, options):
+    assert_all_refuse(ranks.outcomes(2, cut_and_attend, cut, projected, also_in_use, options), f"Pass order={cut!r}")
+
+
+@pytest.mark.parametrize(
+    ("size", "also_in_use", "options"),
+    [(2, [], {}), (1, [], {"causal": True}), (2, ["contiguous"], {"causal": True, "order": "zigzag"})],
+    ids=["the order changes nothing", "one rank", "both orders in use"],
+)
+def test_an_order_that_is_right_or_harmless_is_not_refused(ranks, size, also_in_use, options):
+    for _, out in ranks.run(size, cut_and_attend, "zigzag", True, also_in_use, options):
+        torch.testing.assert_close(out, torch.full((1, 14 // size, 1, 8), 2.0))
+
+
 def run_out_of_memory(group, head_ranks):
     with mock.patch.object(ring, "flash_attention", side_effect=torch.OutOfMemoryError):
         ring_attention(**GOOD, group=group, head_ranks=head_ranks)
@@ -101,8 +149,8 @@ def test_the_group_goes_on_after_an_error_midway_on_all_ranks(ranks, head_ranks)
 
 
 def there_and_back(group, x):
-    split = Split(torch.tensor(len(x)), group=group)
-    return split.gather(split.take(x, 0), 0)
+    shares = Split(torch.tensor(len(x)), group=group)
+    return shares.gather(shares.take(x, 0), 0)
 
 
 def test_a_dtype_that_the_backend_lacks_is_gathered(ranks):

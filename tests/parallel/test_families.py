@@ -128,10 +128,11 @@ def test_a_lora_that_is_added_after_fuse(ranks, case, lora):
         assert_small(errors)
 
 
-def with_weights_outside(group):
+def with_weights_outside(group, apart=False):
     """As in trainers that patch a layer. The weight before the model is each rank's own, and no concern of ours."""
     model, inputs = build("flux2")
     inside, before = (torch.linspace(1, 2, size).requires_grad_() for size in (32, model.config.in_channels))
+    inside.data += apart * group.rank()
     model.transformer_blocks[0].attn.to_v.register_forward_hook(lambda _, __, out: out * inside)
     hidden_states = inputs.pop("hidden_states")
 
@@ -146,6 +147,10 @@ def with_weights_outside(group):
 
 def test_weights_that_are_not_the_models_own_get_whole_gradients(ranks):
     assert max(ranks.run(2, with_weights_outside)) <= FP32_ERROR
+
+
+def test_such_weights_that_differ_between_ranks_are_refused(ranks):
+    assert_all_refuse(ranks.outcomes(2, with_weights_outside, True), "outside the transformer, of shape [32], holds")
 
 
 def under_ddp(world):

@@ -266,6 +266,27 @@ def test_every_rank_refuses(ranks, how, message):
     assert_all_refuse(ranks.outcomes(2, bad_call, how), message)
 
 
+def with_other_weights(group, change, calls_before):
+    model, inputs = build("flux1")
+    fuse(model, group)
+    for _ in range(calls_before):
+        model(**inputs)
+    if group.rank() == 1:
+        for name, weight in model.named_parameters():
+            if "attn.to_" in name and weight.ndim == 2:
+                weight.data *= 1 + change  # As PEFT merges, which autograd's version counters do not see.
+    return model(**inputs).sample
+
+
+@pytest.mark.parametrize("calls_before", [0, 2])
+def test_frozen_weights_that_differ_between_ranks_are_refused(ranks, calls_before):
+    assert_all_refuse(ranks.outcomes(2, with_other_weights, 0.03, calls_before), "weight holds other values on rank 1")
+
+
+def test_weights_that_differ_by_a_rounding_are_not_refused(ranks):
+    assert torch.equal(*ranks.run(2, with_other_weights, 2**-8, 0))
+
+
 def test_fusing_again_replaces_and_unfuse_restores():
     model, inputs = build("flux2")
     before, expected = model.attn_processors, model(**inputs).sample

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops import FlashAttention, dtypes, torch_ops
+from trt_attn.parallel.digests import mask_digest
 from trt_attn.parallel.peers import CallInfo, Peers, summary
 from trt_attn.parallel.ring import Ring, needs_gradient
 from trt_attn.parallel.schedule import ORDERS, check_head_ranks, schedule_for
-from trt_attn.parallel.split import sequence_lengths
+from trt_attn.parallel.split import check_order, sequence_lengths
 from trt_attn.plugins.pytorch import check_covered
 
 # The views to `bshd` and back.
@@ -81,10 +82,14 @@ def ring_attention(
             raise InputError(
                 f"causal needs Q and K cut alike, but they have {lengths[0]} and {lengths[1]} tokens here."
             )
+        if op.causal or mask is not None:  # Otherwise the order of the tokens changes nothing.
+            check_order(peers, order, "q", q, lengths[0])
+            check_order(peers, order, "k", k, lengths[1])
         sizes = {"the batch size": batch, "the number of sequences": len(lengths[0])}
         sizes |= {"heads": heads, "K/V heads": kv_heads, "the head size": head_dim}
         options = {"layout": layout, "order": order, "head_ranks": int(head_ranks), **op.attributes()}
         tensors = {"dtype": specs[0].dtype, "device": q.device.type, "mask": None if mask is None else summary(mask)}
+        tensors["the checksum of the mask's values"] = None if mask is None else mask_digest(mask)
         options["whether q, k or v requires a gradient"] = needs_gradient([q, k, v])
         return tensors | options | sizes, lengths
 

@@ -13,7 +13,8 @@ from trt_attn.models.attention import FusedProcessor
 from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.models.flux1 import RESIDUALS
 from trt_attn.models.flux3 import REFERENCE
-from trt_attn.parallel.gradients import trainable
+from trt_attn.parallel.digests import weight_differences
+from trt_attn.parallel.gradients import MOST_TRAINED_DIFFERENCE, WholeGradients, trainable
 from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import CallInfo, Peers, summary
 from trt_attn.parallel.ring import needs_gradient
@@ -27,6 +28,8 @@ _COMPUTED: tuple[str, ...] = (IMAGE, TEXT, "pooled_projections", "encoder_hidden
 _COMPUTED += tuple(f"{name}[0]" for name in RESIDUALS)
 _MOST_DIFFERENCE = 0.1
 _MOST_COMPARED = 2**23  # elements of one tensor
+_MOST_WEIGHT_DIFFERENCE = 0.01  # Above one step of bf16, by which a LoRA merged on another kind of GPU may differ.
+_WEIGHT_SHARES = 17  # A prime, so that each share has every kind of layer of the repeated blocks.
 
 
 def family_of(model: object, call: str = "fuse") -> type[Family]:
@@ -89,6 +92,38 @@ def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: 
     peers.agree(call, like, compare)
 
 
+class WeightAgreement:
+    """Raises on every rank unless the ranks hold the same weights, judged by some values of each.
+
+    Reading all of a large model's takes the host milliseconds. So once they have agreed, and while their number stays
+    the same, each call takes the next of `_WEIGHT_SHARES` shares. Another checkpoint or LoRA changes some in each.
+    """
+
+    def __init__(self, peers: Peers, gradients: WholeGradients) -> None:
+        self._peers, self._gradients = peers, gradients
+        self._agreed_count: int | None = None
+        self._share = 0
+
+    def check(self, model: Any, device: torch.device) -> None:
+        """After `agree_on_call`, which has compared the number of weights."""
+        named = list(model.named_parameters())
+        self._share = (self._share + 1) % _WEIGHT_SHARES
+        weights = dict(named[self._share :: _WEIGHT_SHARES] if len(named) == self._agreed_count else named)
+        limits = [
+            MOST_TRAINED_DIFFERENCE if self._gradients.is_trained(weight) else _MOST_WEIGHT_DIFFERENCE
+            for weight in weights.values()
+        ]
+        differ = weight_differences(self._peers, weights, device) > torch.tensor(limits, device="cpu")
+        self._agreed_count = None if differ.any() else len(named)
+        if differ.any():
+            rank, index = differ.nonzero()[0].tolist()
+            raise InputError(
+                f"{list(weights)[index]} holds other values on rank {rank} than on rank 0, but the ranks run one "
+                "model. Load the same checkpoint and LoRAs on each, seed them alike before you add an adapter, and "
+                "take the same optimizer steps."
+            )
+
+
 def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     check_call(model, (), given)
     for name in LAYOUTS[family_of(model)].required:
@@ -123,6 +158,7 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
         "the model's width": model.proj_out.in_features,
         "img_shapes": str(given.get("img_shapes")),
         "the LoRAs": _active_loras(model),
+        "the number of weights": sum(1 for _ in model.parameters()),
         "the cache": cache and [type(cache).__name__, *(x for x in vars(cache).values() if isinstance(x, int | float))],
         "autocast": torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type)),
         "the weights that require a gradient": len(trainable(model)),

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_attn.ops.autograd import WithoutGradient
+from trt_attn.parallel.digests import is_sharded, weight_differences
 from trt_attn.parallel.peers import Peers
 
 _INPUT = "trt_attn_input"  # marks the autograd node through which an input's gradient leaves the model
-_COMPARED = 16  # elements of each weight
-_MOST_DIFFERENCE = 0.1  # Stochastic rounding on each rank stays below it, and another seed gives about 1.
+MOST_TRAINED_DIFFERENCE = 0.1  # Stochastic rounding on each rank stays below it, and another seed gives about 1.
 
 
 class WholeGradients:
@@ -42,10 +42,13 @@ class WholeGradients:
             return x
         weights = trainable(model)
         own = set(map(id, weights.values()))
-        for index, weight in enumerate(each for each in _leaves(x) if id(each) not in own):
-            weights[f"Weight {index} outside the transformer, of shape {list(weight.shape)},"] = weight
+        outside = {
+            f"Weight {index} outside the transformer, of shape {list(weight.shape)},": weight
+            for index, weight in enumerate(leaf for leaf in _leaves(x) if id(leaf) not in own)
+        }
+        weights |= outside
         self.peers.agree("Training", x, lambda: ({"the weights that require a gradient": len(weights)}, None))
-        if refusal := _why_not_whole(weights) or self._why_not_alike(weights, x.device):
+        if refusal := _why_not_whole(weights) or self._why_not_alike(outside, x.device):
             return WithoutGradient.apply(refusal, torch.clone, x)
         for weight in weights.values():
             if weight not in self._hooks:
@@ -53,20 +56,19 @@ class WholeGradients:
         x.register_hook(partial(torch.mul, other=self.peers.size))
         return x
 
+    def is_trained(self, weight: Tensor) -> bool:
+        """Whether a backward pass may have reached that weight since `fuse`."""
+        return weight in self._hooks
+
     def remove(self) -> None:
         for hook in list(self._hooks.values()):
             hook.remove()
         self._hooks.clear()
 
     def _why_not_alike(self, weights: dict[str, Tensor], device: torch.device) -> str | None:
-        samples = torch.zeros(len(weights), _COMPARED, device=device)
-        for row, weight in zip(samples, weights.values(), strict=True):
-            if type(weight.detach()) is Tensor and not weight.is_meta:  # neither quantised nor offloaded
-                some = weight.detach().flatten()[:: weight.numel() // _COMPARED + 1]
-                row[: len(some)] = some
-        every = torch.stack(self.peers.all_gather(samples))
-        differ = (every - every[0]).norm(dim=2) > _MOST_DIFFERENCE * every[0].norm(dim=1)
-        for rank, index in differ.nonzero()[:1].tolist():
+        differ = weight_differences(self.peers, weights, device) > MOST_TRAINED_DIFFERENCE
+        if differ.any():
+            rank, index = differ.nonzero()[0].tolist()
             return (
                 f"{list(weights)[index]} holds other values on rank {rank} than on rank 0, but the ranks train one "
                 "model. Seed every rank alike before you add an adapter, and take the same optimizer steps on each."
@@ -93,7 +95,7 @@ def _leaves(output: Tensor) -> Iterator[Tensor]:
 
 def _why_not_whole(weights: dict[str, Tensor]) -> str | None:
     for name, weight in weights.items():
-        if any(hasattr(weight, mark) for mark in ("placements", "_is_flat_param", "_fsdp_flattened")):
+        if is_sharded(weight):
             return (
                 f"{name} is sharded, by FSDP or tensor parallelism, and has no gradient in a model that is fused "
                 "over a group. Call fuse without a group, or train whole weights."

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trt_attn.errors import InputError
 from trt_attn.models.base import IMAGE
 from trt_attn.ops import FlashAttention
-from trt_attn.parallel.checks import agree_on_call, family_of
+from trt_attn.parallel.checks import WeightAgreement, agree_on_call, family_of
 from trt_attn.parallel.gradients import WholeGradients
 from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import Peers
@@ -40,6 +40,7 @@ class Sharding:
         family = family_of(model)
         self.peers, self.head_ranks, self.op, self.layout = peers, head_ranks, op, LAYOUTS[family]
         self._gradients = WholeGradients(peers)
+        self._weights = WeightAgreement(peers, self._gradients)
         self._running: _Call | None = None
         # Gradient checkpointing runs a block again after its call, with the same rotary tables.
         self._by_table: Any = WeakIdKeyDictionary()
@@ -79,6 +80,7 @@ class Sharding:
         """The ranks agree here, so that no attention layer makes the host wait."""
         given = _by_name(model, args, kwargs)
         agree_on_call(self.peers, model, given, {"head_ranks": self.head_ranks, **self.op.attributes()})
+        self._weights.check(model, given[IMAGE].device)
         lengths = self.layout.lengths(model, given)
         if (mask := self.layout.mask(given, tokens := sum(lengths.values()))) is not None:
             check_mask(mask, len(given[IMAGE]), tokens, tokens, None)

@@ -1,18 +1,25 @@
 """Cuts whole tensors into the slices that `ring_attention` takes, and puts slices together again."""
 
+import gc
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.ops.dtypes import name_of
 from trt_attn.parallel.peers import CallInfo, Peers
 from trt_attn.parallel.ring import refuse_create_graph
 from trt_attn.parallel.schedule import ORDERS, even_shards, runs_of
+
+# Slices look alike in either order, so `check_order` goes by the Splits that are in use.
+_splits: "WeakSet[Split]" = WeakSet()
+_split_of_slice: Any = WeakIdKeyDictionary()  # This also keeps a Split for as long as its slices.
 
 
 class Split:
@@ -31,6 +38,7 @@ class Split:
         by_sequence = [map(len, even_shards(length, self._peers.size)) for length in self._whole]
         self._lengths = tuple(zip(*by_sequence, strict=True))
         self._runs = runs_of(self._lengths, order)
+        _splits.add(self)
 
     @property
     def cu_seqlens(self) -> list[int]:
@@ -43,7 +51,10 @@ class Split:
         firsts = [0, *accumulate(self._whole)]
         runs = self._runs[self._peers.rank]
         pieces = [x.narrow(dim, firsts[run.sequence] + run.start, run.length) for run in runs]
-        return torch.cat(pieces or [x.narrow(dim, 0, 0)], dim)
+        own = torch.cat(pieces or [x.narrow(dim, 0, 0)], dim)
+        if not torch.compiler.is_compiling():
+            _split_of_slice[own] = self
+        return own
 
     @torch.compiler.disable
     def gather(self, x: Tensor, dim: int) -> Tensor:
@@ -83,6 +94,32 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, whole: Tensor) -> tuple[None, Tensor, None]:
         refuse_create_graph("A sequence that is split over ranks")
         return None, ctx.split.take(whole, ctx.dim), None
+
+
+def check_order(peers: Peers, order: str, name: str, x: Tensor, lengths: Sequence[int]) -> None:
+    """Raise InputError if `x`, this rank's slice of sequences with those `lengths` here, was cut in another order.
+
+    `x` has usually been computed from a slice. It is then judged by the Splits in use that give such lengths.
+    """
+
+    def is_other_order() -> bool:
+        splits = [_split_of_slice[x]] if x in _split_of_slice else list(_splits)
+        orders = {
+            split._order
+            for split in splits
+            if split._peers.group is peers.group and split._lengths[peers.rank] == tuple(lengths)
+        }
+        return bool(orders) and order not in orders
+
+    if peers.size == 1 or not any(lengths) or not is_other_order():
+        return
+    gc.collect()  # A Split that is only waiting to be collected is not in use.
+    if is_other_order():
+        (other,) = set(ORDERS) - {order}
+        raise InputError(
+            f"order is {order!r}, but {name} has the tokens of a Split whose order is {other!r}, so causality or the "
+            f"mask would hide the wrong keys. Pass order={other!r}, or cut {name} with Split(..., order={order!r})."
+        )
 
 
 def sequence_lengths(cu_seqlens: Any) -> list[int]:
