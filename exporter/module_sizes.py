@@ -125,7 +125,7 @@ class _SizeSpace:
             f"{reasons}. Adaptive pooling and area interpolation can cause that. Take that axis out of dynamic_shapes."
         )
 
-    def satisfying(self, guards: list[Guard], sizes: Sizes) -> Sizes | None:
+    def satisfying(self, guards: list[Guard], sizes: Sizes) -> dict[str, Any] | None:
         """`sizes`, with one that is above 1 changed to another small one so that the guards hold."""
         for name in (name for name in self.free if sizes[name] > 1):
             values = np.arange(2, 2 * sizes[name] + 8)
@@ -211,7 +211,7 @@ class _Probe:
             # An example of zeros or ones would hide most differences.
             return x + torch.rand(x.shape, generator=generator).to(x) if is_dummy else x
 
-        return tree_map_only(Tensor, resized, self.arguments)  # type: ignore[no-any-return]
+        return tree_map_only(Tensor, resized, self.arguments)
 
 
 def _example_sizes(arguments: Arguments, inputs: Mapping[str, TensorSpec]) -> dict[str, int]:
