@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import logging
 import shutil
 
@@ -93,6 +94,25 @@ def test_a_second_deploy_serves_diffusers_image_and_logs_no_prompt(schnell, tmp_
         with pytest.raises(openai.BadRequestError, match="shorten it to at most 100"):
             served_image(PROMPT * 2)
     assert "successfully loaded 'text_to_image'" in caplog.text and "purple" not in caplog.text
+
+
+def test_a_lora_that_text_to_image_could_not_apply_whole_is_refused(schnell, tmp_path):
+    pipe, bundle = schnell
+    layer = "transformer_blocks.0.attn.to_q"
+    save_file(lora_for({layer: (pipe.transformer.inner_dim,) * 2}, "transformer."), ink := tmp_path / "ink.safetensors")
+    trt_attn.deploy(bundle, tmp_path / "whole")
+    with pytest.raises(TrtAttnError, match="deployed for other LoRAs .* --pipeline"):
+        trt_attn.deploy(bundle, tmp_path / "whole", transformer_only=True, lora={"ink": ink})
+
+    folder = trt_attn.deploy(bundle, tmp_path / "earlier", transformer_only=True, lora={"ink": ink})
+    record = json.loads((file := folder / "transformer/1/deployment.json").read_text())
+    del record["transformer_only"], record["padded_text"]  # as an earlier release wrote it
+    record["settings"]["lora"] = {"ink": "/gone/ink.safetensors"}
+    file.write_text(json.dumps(record))
+    after = repository.latest(trt_attn.deploy(bundle, folder))
+    assert (after.loras, after.pipeline) == (["ink"], None) and "/gone" not in after.to_json()
+    with pytest.raises(TrtAttnError, match="ink were stored without any text-encoder keys"):
+        trt_attn.deploy(bundle, folder, pipeline=bundle.parent / "pipeline")
 
 
 def clip_shape(pipe):

@@ -34,10 +34,16 @@ class LoraChanges:
         remaining = [] if removes_all else [name for name in before if name not in removed]
         return cls(added, [name for name in remaining if name not in added], list(dict.fromkeys([*remaining, *added])))
 
-    def check_can_gain_pipeline(self, served: Served) -> None:
-        """Without a pipeline, earlier releases did not store a LoRA's keys for the text encoders."""
-        if self.kept and served.images is None and served.deployment.transformer_only is None:
+    def incomplete(self, served: Served | None, has_pipeline: bool) -> list[str]:
+        """The kept ones whose text-encoder keys may be lost. Raises InputError if a pipeline would need those."""
+        if served is None:
+            return []
+        # Without a pipeline, earlier releases did not store such keys.
+        all_lost = served.images is None and served.deployment.transformer_only is None
+        names = [name for name in self.kept if all_lost or name in served.deployment.incomplete_loras]
+        if names and has_pipeline:
             raise InputError(
-                f"The LoRAs {', '.join(self.kept)} were stored without any text-encoder keys, which {TEXT_TO_IMAGE} "
+                f"The LoRAs {', '.join(names)} were stored without any text-encoder keys, which {TEXT_TO_IMAGE} "
                 "would need. Give each again as --lora NAME=FILE, or give --lora none."
             )
+        return names

@@ -101,8 +101,7 @@ def make_plan(
     pipeline = chosen.to_copy
     _refuse_unused(asked, backend, chosen, options.portable)
 
-    if served and pipeline:
-        lora_changes.check_can_gain_pipeline(served)
+    incomplete_loras = lora_changes.incomplete(served, has_pipeline=pipeline is not None)
     loras = Loras.read(
         bundle, lora_changes.added, chosen.files, lora_changes.kept, served.repository if served else None
     )
@@ -141,6 +140,7 @@ def make_plan(
         sent_as_fp32=sent_as_fp32,
         settings=Settings(**settings.given()),
         loras=lora_changes.names if lora_inputs else None,
+        incomplete_loras=incomplete_loras,
         replaced=served.version if served else None,
         text_to_image=served.images.version if served and served.images and not pipeline else None,
         transformer_only=chosen.transformer_only,

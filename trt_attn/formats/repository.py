@@ -91,6 +91,7 @@ class Deployment(Document):
     settings: Settings
     # The names that a request may choose; None if the graph has no LoRA inputs.
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
+    incomplete_loras: list[str] = []  # those kept from an earlier release that stored no text-encoder keys for them
     replaced: PositiveInt | None = None  # the version that was served before this one
     text_to_image: PositiveInt | None = None  # without a `pipeline`, the version of that model that it kept
     module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
