@@ -144,7 +144,7 @@ def test_without_a_key_no_port_answers_a_web_page(folder, monkeypatch):
             (server.api, "GET", "/v1/models", 200),
             (server.api, "GET", "/metrics", 200),
             (server.http, "POST", "/v2/repository/index", 200),
-            (server.http, "POST", "/v2/models/transformer/infer", 400),
+            (server.http, "POST", "/v2/logging", 200),
             (server.metrics, "GET", "/metrics", 200),
         ]:
             body = "{}" + " " * 2**20 if method == "POST" else None
