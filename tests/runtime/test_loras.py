@@ -23,6 +23,11 @@ from trt_attn.deployment.loras import Loras
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
+from trt_attn.lora.adapter import Adapter
+from trt_attn.lora.factors import Factors
+from trt_attn.lora.file import LoraFile
+from trt_attn.lora.targets import TransformerTarget
+from trt_attn.models import family_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving.loras import DeployedLoras
 from trt_attn.sizes import Size
@@ -194,7 +199,11 @@ def test_merging_loading_and_deploying_all_give_the_files_arithmetic(
 
     (pipe := pipeline_around(model, "Flux")).unload_lora_weights()
     assert relative_error(run(pipe, arguments), expected) > 1e-3
-    pipe.load_lora_weights(load_state_dict(str(file)) if form == "state dict" and alpha_in != "config" else source)
+    if form == "state dict":
+        stated = json.loads((folder / "adapter_config.json").read_text()) if alpha_in == "config" else None
+        pipe.load_lora_weights(load_state_dict(str(file)), metadata=stated)
+    else:
+        pipe.load_lora_weights(source)
     assert relative_error(loaded := run(pipe, arguments), expected) < 5e-5
 
     Loras.read(Bundle.open(bundle), {"style": str(source)}, None).write(folder / "version")
@@ -227,8 +236,10 @@ def test_a_folder_may_hold_a_pickle_but_not_two_loras(pipe, arguments, tmp_path)
     pipe.load_lora_weights(tensors := lora(4, 0, "to_q"))
     expected = run(pipe, arguments)
     torch.save(tensors, tmp_path / "pytorch_lora_weights.bin")
-    pipe.load_lora_weights(tmp_path)
-    assert torch.equal(run(pipe, arguments), expected)
+    save_file(tensors, tmp_path / "renamed.bin")
+    for source in (tmp_path, tmp_path / "renamed.bin"):
+        pipe.load_lora_weights(source)
+        assert torch.equal(run(pipe, arguments), expected)
     torch.save({"a": SimpleNamespace()}, tmp_path / "code.pt")
     with pytest.raises(TrtAttnError, match="holds more than tensors"):
         pipe.load_lora_weights(tmp_path / "code.pt")
@@ -350,6 +361,14 @@ def test_what_diffusers_would_drop_from_a_file_is_refused(pipe, tmp_path):
             pipe.load_lora_weights(tmp_path, weight_name=file.name)
     pipe.load_lora_weights(tensors | {norm: torch.zeros(128)})
     assert pipe.get_active_adapters() == ["default_0"]
+
+
+def test_the_whole_difference_of_an_output_layer_is_low_rank():
+    change, family = torch.randn(64, 256), family_for({"_class_name": "WanTransformer3DModel"})
+    file = LoraFile.of_state_dict({"diffusion_model.head.head.diff": change})
+    adapter = Adapter.of_transformer(file, TransformerTarget(family, {"proj_out.weight": (64, 256)}))
+    up, down, strength = Factors.of(adapter, ["proj_out"]).weights["proj_out"]
+    assert torch.equal(strength * up @ down, change)
 
 
 def test_the_transformers_own_method_takes_alphas_and_files(pipe, arguments, tmp_path):

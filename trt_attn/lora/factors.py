@@ -12,11 +12,12 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.lora.adapter import Adapter
-from trt_attn.lora.deltas import LowRank, matrix
+from trt_attn.lora.deltas import Delta, LowRank, Whole, matrix
 from trt_attn.lora.source import Source
 from trt_attn.lora.updates import Update, row_numbers
 
 _MERGE = "Merge it instead: trt-attn export SOURCE -o DIR --lora FILE"
+_FEW_ROWS = 64  # of an output layer. Its whole difference has at most that rank; Wan's distilling LoRAs have one.
 
 
 class LayerFactors(NamedTuple):
@@ -42,7 +43,7 @@ class Factors:
             layer, _, part = name.rpartition(".")
             updates = [update for update in updates if not update.is_zero()]
             for update in updates:
-                is_low_rank = part == "bias" or (isinstance(update.delta, LowRank) and len(updates) == 1)
+                is_low_rank = part == "bias" or (len(updates) == 1 and _is_low_rank(update.delta))
                 if type(update) is not Update or not is_low_rank or layer not in layers:
                     raise InputError(f"{update.origin} is not a plain low-rank change of a linear layer. {_MERGE}")
                 if part == "bias":
@@ -52,6 +53,9 @@ class Factors:
                 elif isinstance(delta := update.delta, LowRank):
                     up, down = _checked(delta.up)[row_numbers(update.spans)], _checked(delta.down).clone()
                     weights[layer] = LayerFactors(up, down, torch.tensor(update.strength))
+                else:
+                    change = update.changes()(slice(None))
+                    weights[layer] = LayerFactors(torch.eye(len(change)), change, torch.tensor(1.0))
         return cls(weights, biases)
 
     @cached_property
@@ -77,6 +81,10 @@ class Factors:
         for layer, factors in self.weights.items():
             yield from ((f"{layer}.{part}", x) for part, x in factors._asdict().items())
         yield from ((f"{layer}.bias", x) for layer, x in self.biases.items())
+
+
+def _is_low_rank(delta: Delta) -> bool:
+    return isinstance(delta, LowRank) or (isinstance(delta, Whole) and delta.shape[0] <= _FEW_ROWS)
 
 
 def _checked(source: Source) -> Tensor:

@@ -19,7 +19,6 @@ from trt_attn.lora.source import InMemory, Source
 log = logging.getLogger(__name__)
 
 PEFT_STEM, PEFT_CONFIG = "adapter_model", "adapter_config.json"
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _DIFFUSERS_METADATA = "lora_adapter_metadata"
 
 
@@ -38,7 +37,7 @@ class LoraFile:
     def open(cls, path: Path) -> Self:
         """Raises InputError if the file is damaged, or if its alpha is known to be elsewhere."""
         files, config = {path: _state_of(path)}, path.with_name(PEFT_CONFIG)
-        tensors, header = (_in_memory(_unpickled(path)), {}) if path.suffix in PICKLE_SUFFIXES else read_header(path)
+        tensors, header = (_in_memory(_unpickled(path)), {}) if _is_pickle(path) else read_header(path)
         if path.stem == PEFT_STEM and config.is_file() and not header.get(_DIFFUSERS_METADATA):
             files[config] = _state_of(config)
             return cls(str(path), tensors, read_json(config), "peft", files)
@@ -113,6 +112,13 @@ def _in_memory(state_dict: Mapping[str, Any]) -> dict[str, InMemory]:
         if not isinstance(key, str) or not isinstance(value, torch.Tensor | int | float):
             raise InputError(f"The LoRA's entry {key!r} is a {type(value).__name__}; expected tensors by their names.")
     return {key: InMemory(key, torch.as_tensor(value)) for key, value in state_dict.items()}
+
+
+def _is_pickle(path: Path) -> bool:
+    """By its content, since files get renamed. A safetensors header's length can begin like a pickle."""
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] != b"{"
 
 
 def _unpickled(path: Path) -> Mapping[str, Any]:

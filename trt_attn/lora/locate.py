@@ -7,12 +7,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.lora.file import PEFT_CONFIG, PEFT_STEM, PICKLE_SUFFIXES
+from trt_attn.lora.file import PEFT_CONFIG, PEFT_STEM
 from trt_attn.staging import AnyPath
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
-_SUFFIXES = (".safetensors", ".sft", *PICKLE_SUFFIXES)
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_SUFFIXES = (".safetensors", ".sft", *_PICKLE_SUFFIXES)
 _USUAL_STEMS = ("pytorch_lora_weights", PEFT_STEM)
 _TRAINING_STATE = re.compile(r"optimizer|scheduler|checkpoint-\d+/")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>[^@]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
@@ -62,7 +63,7 @@ def _download(repo: str, inside: PurePosixPath, options: dict[str, Any]) -> Path
         files = [PurePosixPath(sibling.rfilename) for sibling in info.siblings or ()]
         inside /= _only_lora((str(file.relative_to(inside)) for file in files if file.is_relative_to(inside)), repo)
     file = Path(hf_hub_download(repo, str(inside), **options))
-    same_commit = options | {"revision": file.parents[len(inside.parts) - 1].name}
+    same_commit: dict[str, Any] = options | {"revision": file.parents[len(inside.parts) - 1].name}
     with suppress(errors.EntryNotFoundError):
         hf_hub_download(repo, str(inside.with_name(PEFT_CONFIG)), **same_commit)
     return file
@@ -70,7 +71,7 @@ def _download(repo: str, inside: PurePosixPath, options: dict[str, Any]) -> Path
 
 def _only_lora(names: Iterable[str], place: object) -> str:
     weights = sorted(name for name in names if name.endswith(_SUFFIXES) and not _TRAINING_STATE.search(name))
-    weights = [name for name in weights if not name.endswith(PICKLE_SUFFIXES)] or weights
+    weights = [name for name in weights if not name.endswith(_PICKLE_SUFFIXES)] or weights
     weights = [name for name in weights if name.rpartition(".")[0] in _USUAL_STEMS] or weights
     if not weights:
         raise InputError(f"{place} has no .safetensors file. Pass the LoRA's file or its folder.")
