@@ -53,7 +53,7 @@ def export_again(bundle):
 
 
 def deploy(bundle, **options):
-    return trt_attn.deploy(bundle, bundle.parent / "new", backend="python", **options)
+    return trt_attn.deploy(bundle, bundle.parent / "new", backend="python", max_sequence_length=16, **options)
 
 
 def in_hub_cache(folder, cache, shared):
@@ -109,7 +109,7 @@ def test_an_engines_names_are_replaced_and_not_written_through(bundle, private):
     for file in (engine, engines.record_of(engine)):
         file.unlink()
         file.symlink_to(private / "notes.txt")
-    engines.prefer(engine, record, None)
+    engines.prefer(engine, record, None, None)
     assert add_engine(bundle) in engines.stored(Bundle.open(bundle))
 
 
@@ -223,7 +223,8 @@ def test_parts_and_weights_may_be_shared_by_links(released, bundle):
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_bundle_and_its_pipeline_work_from_the_hub_cache(released, bundle, shared):
     cached = in_hub_cache(bundle, released / "hub", shared)
-    version = trt_attn.deploy(cached, released / "new", backend="python") / "text_to_image/1/pipeline"
+    folder = trt_attn.deploy(cached, released / "new", backend="python", max_sequence_length=16)
+    version = folder / "text_to_image/1/pipeline"
     assert (version / "vae/config.json").read_bytes() == (bundle / "pipeline/vae/config.json").read_bytes()
     assert shared or trt_attn.build(cached, size=32, batch=1, text_tokens=1).stat().st_size > 100_000
     assert trt_attn.compare(cached, backend="ort-cpu", size=32).passed
