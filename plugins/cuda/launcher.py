@@ -48,7 +48,8 @@ def _encoded(layout: TensorMap, address: int, device: int) -> np.ndarray:
     """CuPy passes an array of one element by value."""
     if not has_context():  # CuPy would make one current only at the launch.
         _cupy().cuda.runtime.setDevice(device)
-    return np.frombuffer(trial.encode_tensor_map(address, *layout[1:]), f"V{trial.TENSOR_MAP_BYTES}")
+    encoded = trial.encode_tensor_map(address, *layout[1:])
+    return np.frombuffer(memoryview(encoded), f"V{trial.TENSOR_MAP_BYTES}")
 
 
 def launch(

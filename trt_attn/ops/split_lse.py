@@ -24,8 +24,8 @@ Partial = tuple[Tensor, Tensor]  # out and lse
 class FlashAttentionSplitLse(FlashAttention):
     """Only PyTorch runs it, so it is not in the registry. `out` has the bits of FlashAttention's with `partial=1`."""
 
-    INPUT_COUNTS = (4,)
-    OUTPUT_COUNTS = (2,)
+    INPUT_COUNTS = (4,)  # type: ignore[assignment]
+    OUTPUT_COUNTS = (2,)  # type: ignore[assignment]
     TORCH_NAME = "_flash_attention_split_lse"
 
     def outputs(self, inputs: Sequence[Spec]) -> list[Spec]:

@@ -89,7 +89,7 @@ def ring_attention(
         sizes |= {"heads": heads, "K/V heads": kv_heads, "the head size": head_dim}
         options = {"layout": layout, "order": order, "head_ranks": int(head_ranks), **op.attributes()}
         tensors = {"dtype": specs[0].dtype, "device": q.device.type, "mask": None if mask is None else summary(mask)}
-        tensors["the checksum of the mask's values"] = None if mask is None else mask_digest(mask)
+        options["the checksum of the mask's values"] = None if mask is None else mask_digest(mask)
         options["whether q, k or v requires a gradient"] = needs_gradient([q, k, v])
         return tensors | options | sizes, lengths
 

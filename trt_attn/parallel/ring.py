@@ -163,7 +163,7 @@ class _Accumulator:
         mask = None if self.mask is None else _mask_of(task, self.mask)
         op = replace(self.op, causal=task.causal, partial=more or earlier is not None)
         if op.partial and is_additive(mask):
-            result = tuple(torch_ops.call(with_lse(op, mask), [self.queries[span], k, v, mask]))
+            result: Any = tuple(torch_ops.call(with_lse(op, mask), [self.queries[span], k, v, mask]))
         else:
             result = flash_attention(self.queries[span], k, v, mask, **op.attributes())
         if earlier is None:

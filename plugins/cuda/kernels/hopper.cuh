@@ -50,7 +50,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 // after about 20 s. Counting retries, unlike reading a clock, leaves out any time for which the block was preempted.
 constexpr u32 kEagerRetries = 1024, kMostRetries = 200000;
 
-// The producer's wait, which ends a deadlock with a trap: wherever a consumer is stuck, the producer runs out of empty
+// The producer's wait, which ends a deadlock with a trap: once a consumer is stuck, the producer runs out of empty
 // stages. The consumers' own waits have no bound, since with a trap in their loop ptxas spills and serialises wgmma.
 DEVICE void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
   _Pragma("unroll 1") for (u32 retries = 0;; ++retries) {
