@@ -1,6 +1,7 @@
 """`build` on quantised bundles, with the real TensorRT-RTX unless a test says otherwise."""
 
 import logging
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -9,14 +10,20 @@ import pytest
 import torch
 
 import trt_attn
+from tests.cases import assert_correct, attention
 from tests.formats.edits import forget_digests
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.quantization.test_linear import forms, model_of
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError, engine
 from trt_attn.backends.tensorrt import builder, gemm_types, toolchain
+from trt_attn.backends.tensorrt.logger import logger_for
+from trt_attn.backends.tensorrt.wide_attention import widen_attention
 from trt_attn.formats import engines
+from trt_attn.ops.lowering import lower
+from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
+from trt_attn.plugins.ort import session
 
 RANGES = {"size": "256..1024", "batch": "1..2"}
 
@@ -54,11 +61,25 @@ def test_every_form_that_a_checkpoint_may_bring_is_a_quantised_gemm(format, arch
         builder.build_engine(model, tmp_path, toolchain.rtx_toolchain(), profile, archs=[arch], linears=[record])
 
 
-def test_a_masked_attention_too_small_for_tensorrts_kernel_is_refused_rather_than_rounded(copy):
-    with pytest.raises(
-        TrtAttnError, match="no attention kernel for so few heads and tokens. Build with a larger --size"
-    ):
-        trt_attn.build(copy("nvfp4"), arch="sm_120", size="64..128", text_tokens="1..8")
+def test_a_masked_attention_too_small_for_tensorrts_kernel_keeps_its_scores_in_fp32(copy, caplog):
+    trt_attn.build(copy("nvfp4"), arch="sm_120", size="64..128", text_tokens="1..8")
+    assert "no fused attention kernel" in caplog.text and "14 in nvfp4" in caplog.text
+    lines = "\n".join(logger_for(toolchain.rtx_toolchain().trt).layers).splitlines()
+    products = [line for line in lines if "LayerType: gemm" in line and "/Attention_" in line]
+    assert len(products) == 2 * 6  # The first of each block's two makes the scores.
+    assert {re.search(r"Outputs: .*?Datatype: (\w+)", line)[1] for line in products[::2]} == {"Float"}
+
+
+@pytest.mark.parametrize(
+    "case", [attention(), attention(mask=("bool", (1, 1, 1, 47)), causal=1), attention("fp16", mask=("fp16", (33, 47)))]
+)
+def test_attention_as_separate_products_is_still_right(case):
+    lower(model := single_node_model(case.op, case.specs), "tensorrt")
+    widen_attention(model)
+    inputs = case.inputs()
+    outputs = session.run(session.create_session(model), dict(zip(case.op.INPUTS, inputs, strict=False)))
+    assert "Attention" not in {node.op_type for node in model.graph}
+    assert_correct(case.op, inputs, list(outputs.values()))
 
 
 def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):

@@ -11,6 +11,7 @@ import trt_attn
 from tests.formats.edits import edit_json, forget_digests
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from trt_attn import TrtAttnError, engine
+from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import FILES, Bundle, replacing
 
@@ -70,7 +71,8 @@ def test_a_damaged_engine_does_not_deploy(bundle, tmp_path, backend):
 
 def test_a_damaged_engine_does_not_load_and_is_built_again(bundle, monkeypatch):
     pretend_tensorrt(monkeypatch, Cuda(monkeypatch), bundle)
-    options = {"size": 64, "attention": "plugin", "launcher": "aot"}
+    monkeypatch.setattr("trt_attn.engine.build_engine", build_engine)  # Its engine must run, to be stored.
+    options = {"size": 32, "batch": 1, "text_tokens": 2, "attention": "plugin", "launcher": "aot"}
     built = (engine := trt_attn.build(bundle, **options)).read_bytes()
     flip_a_bit(engine, 5)
     with pytest.raises(TrtAttnError, match="engine has changed since the build"):

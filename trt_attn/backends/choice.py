@@ -28,7 +28,7 @@ def open_step(
     weight_budget: int | None = None,
 ) -> Step:
     """On the named backend, or else the best that can run here. `weight_budget` is as for `Backend`."""
-    Signature.of(bundle, (model := bundle.load_model()).graph)  # It refuses a bundle that is no transformer.
+    Signature.of(bundle, (model := bundle.shared_model).graph)  # It refuses a bundle that is no transformer.
     chosen = choose(bundle, backend, device, cuda_graph)
     chosen.weight_budget = weight_budget
     return Step.open(chosen, model)

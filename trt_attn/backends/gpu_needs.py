@@ -83,7 +83,7 @@ def widened_bytes(bundle: Bundle) -> int:
     """Of the weights, once any quantised ones are widened to 16 bits."""
     if not bundle.manifest.formats():
         return bundle.manifest.weights_bytes
-    tensors = [value.const_value for value in bundle.load_model().graph.initializers.values()]
+    tensors = [value.const_value for value in bundle.shared_model.graph.initializers.values()]
     return sum(max(tensor.nbytes, 2 * tensor.size) for tensor in tensors if tensor is not None)
 
 

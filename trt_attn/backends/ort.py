@@ -75,7 +75,7 @@ class OrtCuda(Backend):
         return HostRunner(created, self._kernels)
 
     def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds | None:
-        return gpu_needs.for_ort(self.bundle, self.bundle.load_model().graph, bounds) if self._resident else None
+        return gpu_needs.for_ort(self.bundle, self.bundle.shared_model.graph, bounds) if self._resident else None
 
 
 class HostRunner(Runner):

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -118,6 +119,11 @@ class Bundle:
             if self.strict:
                 self.verify(GRAPH)
         return model
+
+    @cached_property
+    def shared_model(self) -> ir.Model:
+        """One result of `load_model` for all callers that only read it."""
+        return self.load_model()
 
     def verify(self, name: str = WEIGHTS, digest: str | None = None) -> None:
         """Raises InputError if the graph or the weights are not as they were exported.

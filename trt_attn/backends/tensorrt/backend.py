@@ -76,7 +76,7 @@ class TensorRT(Backend):
         return Arrangement.of(self.engine.config).joins_pairs and bool(joined_nodes(piece.graph, self._toolchain.gpu))
 
     def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds:
-        return gpu_needs.for_engine(self.bundle, self.bundle.load_model().graph, self.engine, bounds)
+        return gpu_needs.for_engine(self.bundle, self.bundle.shared_model.graph, self.engine, bounds)
 
     def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
         path, config = self.engine

@@ -1,5 +1,6 @@
 """From an ONNX graph to a serialised engine. TensorRT and TensorRT-RTX share this interface."""
 
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,12 +17,15 @@ from trt_attn.backends.tensorrt.logger import logger_for
 from trt_attn.backends.tensorrt.passes import optimized
 from trt_attn.backends.tensorrt.shape_checks import tie_token_axes
 from trt_attn.backends.tensorrt.toolchain import Toolchain
+from trt_attn.backends.tensorrt.wide_attention import widen_attention
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import GRAPH
 from trt_attn.formats.manifest import LinearRecord
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins import tensorrt as plugins
 from trt_attn.plugins.tensorrt import library
+
+log = logging.getLogger(__name__)
 
 
 def load_plugins(launcher: str | None) -> None:
@@ -45,18 +49,10 @@ def build_engine(
 
     `archs` are TensorRT-RTX's GPUs. Those of `linears` that are in this graph must become GEMMs in their formats.
     """
-    model = optimized(model, profile)
-    trt, expected = toolchain.trt, [str(node.name) for node in fused_nodes(model.graph)]
+    model, trt = optimized(model, profile), toolchain.trt
     load_plugins(launcher)
     logger, builder = logger_for(trt), toolchain.builder
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger)
-    with progress.task("Parsing the graph"), _interrupts_held():
-        parsed = parser.parse(ir.to_proto(model).SerializeToString(), str(folder.resolve() / GRAPH))
-    if not parsed:
-        raise RequirementError(f"{toolchain.name} cannot parse the graph: {parser.get_error(0)}")
-    verify_plugin_layers(expected, (layer for layer in network if layer.type == trt.LayerType.PLUGIN_V3))
-    tie_token_axes(trt, network)
+    network, _parser = _parsed(model, folder, toolchain)
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # It is on by default, and TF32 is not fp32.
@@ -77,19 +73,29 @@ def build_engine(
         shapes.set_shape(name, *bounds)
     config.add_optimization_profile(shapes)
 
-    with (
-        timing_cache.attached(config, toolchain),
-        _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor,
-    ):
-        logger.errors.clear()
-        logger.layers.clear()
-        engine = builder.build_serialized_network(network, config)
+    def build() -> Any:
+        with (
+            timing_cache.attached(config, toolchain),
+            _monitor(trt, f"Building with {toolchain.name}") as config.progress_monitor,
+        ):
+            logger.errors.clear()
+            logger.layers.clear()
+            return builder.build_serialized_network(network, config)
+
+    if (engine := build()) is None and toolchain.gpu is None and _lacks_attention_kernel(logger.errors):
+        log.warning(
+            "%s has no fused attention kernel for this model at these sizes, so it uses separate products in fp32, "
+            "which are slower and hold the whole score matrix. A larger --size may have a kernel.",
+            toolchain.name,
+        )
+        widen_attention(model)
+        network, _parser = _parsed(model, folder, toolchain)
+        engine = build()
     if engine is None:
         short = any("memory" in error.lower() for error in logger.errors)
         advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
-        if any("decomposable" in error for error in logger.errors):  # As separate products, scores would be 16-bit.
-            remedy = "--attention plugin" if toolchain.gpu else "a larger --size"
-            advice = f"It has no attention kernel for so few heads and tokens. Build with {remedy}."
+        if toolchain.gpu and _lacks_attention_kernel(logger.errors):
+            advice = "It has no attention kernel for this model at these sizes. Build with --attention plugin."
         raise RequirementError(f"{toolchain.name} could not build the engine: {logger.cause} {advice}")
     if linears:
         if toolchain.gpu:
@@ -98,6 +104,26 @@ def build_engine(
             kernels = gemm_types.logged_kernels(logger.layers)
         gemm_types.prove(linears, model.graph, kernels, toolchain.name)
     return engine
+
+
+def _parsed(model: ir.Model, folder: Path, toolchain: Toolchain) -> tuple[Any, Any]:
+    """The network, and its parser, which owns the weights and so must outlive the build."""
+    trt = toolchain.trt
+    network = toolchain.builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger_for(trt))
+    with progress.task("Parsing the graph"), _interrupts_held():
+        parsed = parser.parse(ir.to_proto(model).SerializeToString(), str(folder.resolve() / GRAPH))
+    if not parsed:
+        raise RequirementError(f"{toolchain.name} cannot parse the graph: {parser.get_error(0)}")
+    expected = [str(node.name) for node in fused_nodes(model.graph)]
+    verify_plugin_layers(expected, (layer for layer in network if layer.type == trt.LayerType.PLUGIN_V3))
+    tie_token_axes(trt, network)
+    return network, parser
+
+
+def _lacks_attention_kernel(errors: Iterable[str]) -> bool:
+    """Only the builder knows: it has none where there are very few heads and tokens."""
+    return any("decomposable" in error for error in errors)
 
 
 def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None:
