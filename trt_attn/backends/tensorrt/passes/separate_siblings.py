@@ -46,7 +46,8 @@ def _reshape_input(product: Product) -> None:
         result = g("Add", result, bias)
         (addition,) = product.result.consumers()
         addition.outputs[0].replace_all_uses_with(product.result)
-        product.node.graph.remove(addition, safe=True)
+        assert addition.graph is not None
+        addition.graph.remove(addition, safe=True)
     shape = g("Concat", g("Shape", x, end=rank - 1, dtype=ir.DataType.INT64), [product.columns], axis=0)
     g("Reshape", result, shape, allowzero=1)
     product.result.shape = ir.Shape([*product.x_shape[:-1], product.columns])
