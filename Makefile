@@ -49,7 +49,7 @@ wheel-check: $(INSTALLED)
 install: $(INSTALLED)
 
 # nvidia-pytriton is only for the tritonserver inside it, and its requirements would hold numpy below 2.
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard plugins/csrc/*/*)
+$(INSTALLED): pyproject.toml setup.py constraints.txt plugins/csrc/exports.map $(wildcard plugins/csrc/*/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "trt-attn needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt $(CUDA_TORCH) --editable '.[$(EXTRAS)]'

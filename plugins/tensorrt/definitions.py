@@ -14,8 +14,8 @@ import tensorrt.plugin as trtp
 
 from trt_attn.errors import InputError
 from trt_attn.ops import OPS
+from trt_attn.ops.attributes import plugin_namespace
 from trt_attn.ops.contract import Op, Spec, attribute_types
-from trt_attn.ops.nodes import plugin_namespace
 from trt_attn.plugins.cuda import compiler, device, launcher
 from trt_attn.plugins.tensorrt import layers
 

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.ops.attributes import node_attributes, plugin_namespace
 from trt_attn.ops.contract import DOMAIN, VERSION, Op, Spec
-from trt_attn.ops.nodes import fused_nodes, node_attributes, plugin_namespace, read_node
+from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.cuda import attention, compiler, selfcheck
 from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.plan import plan

@@ -8,8 +8,9 @@ from tests.cases import rope
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from trt_attn.backends.tensorrt.pairs import join_pairs, joined_nodes
 from trt_attn.ops import FlashAttention
+from trt_attn.ops.attributes import node_attributes
 from trt_attn.ops.contract import DOMAIN
-from trt_attn.ops.nodes import distinct_nodes, node_attributes, read_node, single_node_model
+from trt_attn.ops.nodes import distinct_nodes, read_node, single_node_model
 from trt_attn.plugins.cuda import selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target

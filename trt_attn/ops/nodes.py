@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any
 
 import onnx_ir as ir
 
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
+from trt_attn.ops.attributes import node_attributes
 from trt_attn.ops.contract import DOMAIN, MODULE_OPS, VERSION, Node, Op, Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.registry import OPS
@@ -17,17 +17,6 @@ OPSET = 23  # The first with Attention and RMSNormalization, which the lowering 
 LORA_PREFIX = "lora/"  # of an input's name, before its stage's path
 IR_VERSION = 11
 TENSORRT_DOMAIN = "trt"  # of the op that quantises activations to NVFP4
-
-
-def plugin_namespace(num_inputs: int, num_outputs: int) -> str:
-    """TensorRT's Python plugins have no optional tensors, so each form of an op has a namespace of its own."""
-    return f"{DOMAIN}_{num_inputs}in_{num_outputs}out"
-
-
-def node_attributes(op: Op, num_inputs: int) -> dict[str, Any]:
-    """Every attribute of a checked op, and those by which TensorRT's parser finds its plugin."""
-    namespace = plugin_namespace(num_inputs, len(op.output_names))
-    return op.attributes() | {"plugin_namespace": namespace, "plugin_version": str(VERSION), "aot": 1}
 
 
 def fused_nodes(graph: ir.Graph) -> list[ir.Node]:

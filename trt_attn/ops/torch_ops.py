@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
+from trt_attn.ops.attributes import node_attributes
 from trt_attn.ops.contract import DOMAIN, VERSION, Op, attribute_types
-from trt_attn.ops.nodes import node_attributes
 
 # Computes an op on contiguous inputs, into outputs that are already allocated.
 Kernel = Callable[[Op, Sequence[Tensor], Sequence[Tensor]], None]

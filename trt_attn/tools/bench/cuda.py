@@ -16,9 +16,10 @@ from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tens
 from trt_attn.backends.timing import cuda_event_timer, median_seconds
 from trt_attn.errors import RequirementError
 from trt_attn.ops import FlashAttention
+from trt_attn.ops.attributes import node_attributes
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.dtypes import spec_of
-from trt_attn.ops.nodes import node_attributes, single_node_model
+from trt_attn.ops.nodes import single_node_model
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
 from trt_attn.ops.torch_ops import call
