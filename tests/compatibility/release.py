@@ -1,4 +1,4 @@
-"""What generate.py stored of release 0.1.0."""
+"""What generate.py stored of each release."""
 
 import json
 import tarfile
@@ -9,13 +9,10 @@ from safetensors.torch import load_file
 from trt_attn.formats.captures import read_capture
 from trt_attn.ops.accuracy import relative_error
 
-_FOLDER = Path(__file__).with_name("0.1.0")
-INTERFACE = json.loads((_FOLDER / "interface.json").read_text())
 
-
-def unpack(folder):
-    """It then holds `bundle` (with its `pipeline`, an engine and kernels), `repository` and `capture.safetensors`."""
-    with tarfile.open(_FOLDER / "files.tar.xz") as archive:
+def unpack(folder, release="0.1.0"):
+    """It then holds `bundle` (with its `pipeline` and an engine), `repository` and `capture.safetensors`."""
+    with tarfile.open(Path(__file__).parent / release / "files.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
