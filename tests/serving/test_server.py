@@ -159,12 +159,20 @@ def test_without_a_key_no_port_answers_a_web_page(folder, monkeypatch):
         with closing(http.client.HTTPConnection(server.http, timeout=120)) as connection:
             in_chunks = ask(connection, "POST", "/v2/repository/index", body=iter([b"{", b"}"]))
             assert in_chunks == ask(connection, "POST", "/v2/repository/index") and "transformer" in in_chunks[1]
+            assert ask(connection, "POST", "/v2/repository/index", pages[0], iter([b"{", b"}"]))[0] == 403
+        with closing(http.client.HTTPConnection(server.http, timeout=120)) as connection:
+            assert ask(connection, "POST", "/v2/repository/index", {"Content-Length": "many"})[0] == 400
         with pytest.raises(openai.PermissionDeniedError, match="add it to TRT_ATTN_ALLOWED_HOSTS"):
             openai_client(server).models.list(extra_headers=pages[-1])
         tritons = [
             found.laddr.port for found in psutil.Process(server.pid).net_connections() if found.status == "LISTEN"
         ]
         assert {str(port) for port in tritons} == {server.grpc.rpartition(":")[2]}
+
+        with closing(http.client.HTTPConnection(server.http, timeout=120)) as idle:
+            assert ask(idle, "GET", "/v2")[0] == 200
+            server.stop()
+        assert server._process._child.returncode == 0  # It did not wait for that connection until it was killed.
 
 
 @given(

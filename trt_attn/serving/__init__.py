@@ -41,9 +41,15 @@ class Server:
     """A server that is ready. As a context manager, it stops on the way out."""
 
     def __init__(
-        self, process: Process, api: "Api", rollout: Rollout, addresses: dict[str, str], cleanup: ExitStack
+        self,
+        process: Process,
+        api: "Api",
+        relay: Relay,
+        rollout: Rollout,
+        addresses: dict[str, str],
+        cleanup: ExitStack,
     ) -> None:
-        self._process, self._api, self._rollout, self._cleanup = process, api, rollout, cleanup
+        self._process, self._api, self._relay, self._rollout, self._cleanup = process, api, relay, rollout, cleanup
         self.pid = process.pid  # Triton's
         self.http, self.grpc, self.metrics = addresses["http"], addresses["grpc"], addresses["metrics"]  # HOST:PORT
         self.api = addresses["api"]
@@ -75,6 +81,7 @@ class Server:
             self._api.stop(deadline)
             self._rollout.stop()
             self._rollout.finish_images(deadline)
+            self._relay.finish()
             self._process.stop(within=deadline - time.monotonic())
 
     def __enter__(self) -> Self:
@@ -136,7 +143,8 @@ def serve(
             f"--grpc-address={network.bracketed(str(private))}",
             *(f"--{name}-port={ports[name]}" for name in wanted),
         ]
-        cleanup.callback(Relay({path: listeners[name] for name, path in unix_sockets.items()}, pages).stop)
+        relay = Relay({path: listeners[name] for name, path in unix_sockets.items()}, pages)
+        cleanup.callback(relay.stop)
         found = binary.locate(deployment.backend, scratch)
         environment = {name: value for name, value in found.environment.items() if name != KEY_VARIABLE}
         environment |= budget.environment() | {spool.FOLDER_VARIABLE: str(scratch / spool.FOLDER)}
@@ -164,7 +172,7 @@ def serve(
         else:
             program = protocol.example(deployment, addresses["grpc"])
             log.info("To send a request:\n\n%s - <<'END'\n%sEND\n", shlex.quote(sys.executable), program)
-        return Server(process, api, rollout, addresses, cleanup.pop_all())
+        return Server(process, api, relay, rollout, addresses, cleanup.pop_all())
 
 
 def _api_key() -> str | None:

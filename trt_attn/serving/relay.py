@@ -22,7 +22,7 @@ _BUFFER_BYTES = 2**18
 _SEND_SECONDS = 2  # after Triton has ended, for its last answers to leave
 _HEALTH_PROBE = b"GET /v2/health/"  # A load balancer may send any Host.
 _UNTIL_CLOSED = sys.maxsize
-_BROKEN_CONNECTION = (OSError, EOFError, ValueError, asyncio.LimitOverrunError, http.client.HTTPException)
+_CRLF = b"\r\n"
 
 
 class Relay:
@@ -30,8 +30,19 @@ class Relay:
         """Relays from each listener to the Unix socket at its path, on a thread of its own."""
         self._pages, self._loop, self._stopping = pages, asyncio.new_event_loop(), asyncio.Event()
         self._connections: set[asyncio.Task[None]] = set()
+        self._between_requests: set[asyncio.Task[None]] = set()  # those of `_relay_requests` that wait for a next one
+        self._finishing = False
         self._thread = threading.Thread(target=self._run, args=(listeners,), name="trt-attn relay", daemon=True)
         self._thread.start()
+
+    def finish(self) -> None:
+        """Close each connection once its request has been answered. Triton does not exit while one is open."""
+        self._loop.call_soon_threadsafe(self._finish)
+
+    def _finish(self) -> None:
+        self._finishing = True
+        for task in self._between_requests:
+            task.cancel()
 
     def stop(self) -> None:
         """Call this once, after Triton has ended."""
@@ -74,20 +85,55 @@ class Relay:
     async def _relay_requests(
         self, from_client: asyncio.StreamReader, to_triton: asyncio.StreamWriter, to_client: asyncio.StreamWriter
     ) -> None:
-        """Checks every request, since a browser reuses connections. Closing `to_triton` ends the other direction."""
-        with closing(to_triton), suppress(*_BROKEN_CONNECTION):
-            while True:
-                head = await from_client.readuntil(b"\r\n\r\n")
+        """Checks every request, since browsers and proxies reuse connections."""
+        try:
+            while not self._finishing:
+                head = await self._next_head(from_client)
                 headers = http.client.parse_headers(io.BytesIO(head.partition(b"\r\n")[2]))
-                length = int(headers.get("content-length", 0))
                 refusal = self._pages.refusal(headers["host"], headers["origin"])
                 if refusal and not head.startswith(_HEALTH_PROBE):
-                    to_client.write(_forbidden(refusal))
-                    await _copy(from_client, None, length)  # Closing on unread bytes would reset the connection.
+                    to_client.write(_error(HTTPStatus.FORBIDDEN, refusal))
+                    await _copy_body(headers, from_client, None)  # Closing on unread bytes would reset the connection.
                     return
                 to_triton.write(head)
-                # No browser sends a body in chunks, so the rest of such a connection needs no checks.
-                await _copy(from_client, to_triton, _UNTIL_CLOSED if "transfer-encoding" in headers else length)
+                await _copy_body(headers, from_client, to_triton)
+        except (ValueError, asyncio.LimitOverrunError, http.client.HTTPException):
+            to_client.write(_error(HTTPStatus.BAD_REQUEST, "The request's headers or chunks are not valid HTTP."))
+        except (OSError, EOFError):
+            pass  # One side has closed.
+        finally:
+            with suppress(OSError):
+                to_triton.write_eof()  # Triton then closes after its last answer, which the client may still read.
+
+    async def _next_head(self, from_client: asyncio.StreamReader) -> bytes:
+        """A request's first line and headers. `finish` cancels the wait for them."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._between_requests.add(task)
+        try:
+            return await from_client.readuntil(_CRLF * 2)
+        finally:
+            self._between_requests.discard(task)
+
+
+async def _copy_body(
+    headers: http.client.HTTPMessage, source: asyncio.StreamReader, destination: asyncio.StreamWriter | None
+) -> None:
+    """Copies exactly one request's body. With no destination it is dropped."""
+    if "chunked" not in headers.get("transfer-encoding", "").lower():
+        await _copy(source, destination, int(headers.get("content-length", 0)))
+        return
+
+    async def copy_line() -> bytes:
+        line = await source.readuntil(_CRLF)
+        if destination:
+            destination.write(line)
+        return line
+
+    while chunk_bytes := int((await copy_line()).partition(b";")[0], 16):
+        await _copy(source, destination, chunk_bytes + len(_CRLF))
+    while await copy_line() != _CRLF:  # Trailers end with an empty line.
+        pass
 
 
 async def _copy(source: asyncio.StreamReader, destination: asyncio.StreamWriter | None, length: int) -> None:
@@ -99,8 +145,8 @@ async def _copy(source: asyncio.StreamReader, destination: asyncio.StreamWriter 
             await destination.drain()
 
 
-def _forbidden(message: str) -> bytes:
+def _error(status: HTTPStatus, message: str) -> bytes:
     """A response in the shape of Triton's errors."""
-    body, status = json.dumps({"error": message}), HTTPStatus.FORBIDDEN
+    body = json.dumps({"error": message})
     head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nConnection: close\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
