@@ -139,6 +139,8 @@ def _files(bundle: Bundle, index_file: Path, index: dict[str, Any]) -> PipelineF
     parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
     folder, files = index_file.parent, [Path(index_file.name)]
     for name in _part_names(index, index_file):
+        if (folder / name).is_dir():
+            list((folder / name).iterdir())  # This raises PermissionError, where `rglob` would find no files.
         found = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
         weights = {
             file: (match := _VARIANT.search(file.name)) and match[1] for file in found if "safetensors" in file.name

@@ -31,7 +31,8 @@ def test_its_engine_is_found_and_runs(released, monkeypatch):
 
 
 def test_its_engine_deploys(released):
-    folder = trt_attn.deploy(released / "bundle", released / "new", backend="tensorrt")
+    folder = trt_attn.deploy(released / "bundle", released / "new", backend="tensorrt", max_sequence_length=16)
+    assert repository.latest(folder).padded_text == (16, 16) and repository.versions(folder / "text_to_image") == [1]
     assert (folder / "transformer/1/model.plan").read_bytes() == next(released.glob("bundle/*.engine")).read_bytes()
 
 

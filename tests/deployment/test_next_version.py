@@ -1,6 +1,8 @@
 """A further `deploy` changes only what it is told to."""
 
+import errno
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,14 +76,16 @@ def test_transformer_only_holds_until_a_pipeline_is_given(deploy, released):
     assert repository.latest(folder).max_sequence_length == 512
 
 
-def test_a_released_repository_keeps_its_padding_and_a_pipeline_that_is_not_its_sources(deploy, released):
+def test_a_released_repository_keeps_its_padding_and_a_pipeline_that_is_not_its_sources(deploy, released, caplog):
     folder, source = released / "repository", released / "bundle/pipeline"
     copy = shutil.copytree(folder, released / "copy")
     named = brighten(copy / "text_to_image/1/pipeline")
     assert served_vae(deploy("copy")) == named
 
     assert repository.latest(folder).max_sequence_length == 16
+    assert "Prompts still" not in caplog.text
     assert repository.latest(deploy("repository", text_tokens="1..64")).max_sequence_length == 16
+    assert "only 16 tokens" in caplog.text and "give --max-sequence-length 512" in caplog.text
     assert repository.latest(deploy("repository", max_sequence_length=512)).max_sequence_length == 512
     retrained = brighten(source)
     assert served_vae(deploy("repository")) == retrained
@@ -95,19 +99,20 @@ def test_deploys_at_once_each_keep_the_others_option(deploy):
     assert (settings.instances, settings.max_queue) == (2, 5)
 
 
-def test_an_engine_too_short_for_the_padding_makes_no_other_image_unasked(released, caplog):
+def test_an_engine_too_short_for_the_padding_makes_no_other_image_unasked(released):
     def deploy(name, **options):
         return repository.latest(trt_attn.deploy(bundle, released / name, backend="python", **options))
 
     bundle, short = released / "bundle", "engine covers 1..16. Run .* --text-tokens 1..512, or .*-length 16"
-    with pytest.raises(TrtAttnError, match=short):
-        deploy("short", pipeline=bundle / "pipeline")
-    assert deploy("short").pipeline is None and "no text_to_image model: FluxPipeline encodes" in caplog.text
+    for pipeline in (None, bundle / "pipeline"):
+        with pytest.raises(TrtAttnError, match=f"{short}, or leave text_to_image out with --transformer-only"):
+            deploy("short", pipeline=pipeline)
+    assert deploy("alone", transformer_only=True).pipeline is None
     assert deploy("short", max_sequence_length=16).padded_text == deploy("short").padded_text == (16, 16)
     add_engine(bundle, text_tokens="1..512")
     assert deploy("long", text_tokens="1..8").padded_text == (512, 512)
     add_engine(bundle, text_tokens="1..16")
-    with pytest.raises(TrtAttnError, match=short):
+    with pytest.raises(TrtAttnError, match=rf"{short}\.$"):
         deploy("long", transformer_only=True)
 
 
@@ -143,6 +148,21 @@ def test_a_pipeline_that_the_server_could_not_load_is_refused(deploy, released, 
     with pytest.raises(TrtAttnError, match=message):
         deploy()
     assert not (released / "new").exists()
+
+
+def test_a_part_that_cannot_be_listed_is_not_called_empty(deploy, released, monkeypatch):
+    def refusing(list_folder):
+        def refuse(path="."):
+            if path == released / "bundle/pipeline/vae":
+                raise PermissionError(errno.EACCES, "Permission denied", path)
+            return list_folder(path)
+
+        return refuse
+
+    for name in ("listdir", "scandir"):  # Permissions do not bind root, as whom the tests may run.
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    with pytest.raises(TrtAttnError, match="^Permission denied: .*pipeline/vae. Give this user access"):
+        deploy(pipeline=released / "bundle/pipeline")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.repository import LORA_NAME, TEXT_TO_IMAGE, TRANSFORMER, lora_file, model_versions, served_version
+from trt_attn.formats.repository import LORA_NAME, TEXT_TO_IMAGE, TRANSFORMER, lora_file
 from trt_attn.lora import merged
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
@@ -59,9 +60,9 @@ class Loras:
         added: Mapping[str, str],
         pipeline: PipelineFiles | None,
         kept: Sequence[str] = (),
-        repository: Path | None = None,
+        previous: Served | None = None,
     ) -> "Loras":
-        """The `kept` ones come from the version that `repository` serves, since their own files may have changed."""
+        """The `kept` ones come from the `previous` version, since their own files may have changed."""
         loras = cls(LoraInputs.of(bundle.manifest), has_pipeline=pipeline is not None)
         if (added or kept) and loras.inputs is None:
             raise InputError(
@@ -69,8 +70,8 @@ class Loras:
                 "Export it with --max-lora-rank 32, or give --lora none."
             )
         for name in kept:
-            if repository and name not in added:
-                loras._keep(name, repository)
+            if previous and name not in added:
+                loras._keep(name, previous)
         if added:
             loras._add(added, TransformerTarget(bundle.manifest.family()))
         for index, record in enumerate(bundle.manifest.source.loras):
@@ -97,14 +98,11 @@ class Loras:
             if file.text_encoder_keys:
                 self.encoder_keys[name] = file.text_encoder_part()
 
-    def _keep(self, name: str, repository: Path) -> None:
-        version = served_version(repository)
-        assert version is not None
-        folders = {model: repository / model / str(n) for model, n in model_versions(repository, version).items()}
-        self.served[name] = lora_file(folders[TRANSFORMER], name)
-        places = [_encoder_file(folders[TRANSFORMER], name)]
-        if TEXT_TO_IMAGE in folders:  # Earlier releases stored the text-encoder keys only there.
-            places.append(lora_file(folders[TEXT_TO_IMAGE], name))
+    def _keep(self, name: str, previous: Served) -> None:
+        self.served[name] = lora_file(previous.folder, name)
+        places = [_encoder_file(previous.folder, name)]
+        if previous.images:  # Earlier releases stored the text-encoder keys only there.
+            places.append(lora_file(previous.images.folder, name))
         if file := next(filter(Path.is_file, places), None):
             self.encoder_keys[name] = LoraFile.open(file)
 

@@ -20,15 +20,12 @@ from trt_attn.models.pipelines import check_configs
 
 log = logging.getLogger(__name__)
 
-LEFT_OUT = f"This version has no {TEXT_TO_IMAGE} model: %s."
-
 
 @dataclass(frozen=True)
 class PipelineChoice:
     files: PipelineFiles | None = None  # what `text_to_image` will run
     named: bool = False  # by --pipeline, now or for an earlier version
     transformer_only: bool = False  # Any `files` are then the served version's, and stay where they are.
-    optional: bool = False  # whether it was only found beside the bundle's source, and no client relies on it
 
     @property
     def to_copy(self) -> PipelineFiles | None:
@@ -58,10 +55,10 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
         log.info("Keeping the last version's --pipeline.")
         return PipelineChoice(_stored(bundle, images), named=True)
     try:
-        return PipelineChoice(_find(bundle, None), optional=images is None)
+        return PipelineChoice(_find(bundle, None))
     except NoPipeline as reason:
         if images is None:
-            log.warning(LEFT_OUT, reason)
+            log.warning("This version has no %s model: %s.", TEXT_TO_IMAGE, reason)
             return PipelineChoice()
     log.info("Keeping the last version's pipeline, since the bundle's source has none.")
     return PipelineChoice(_stored(bundle, images))
@@ -98,9 +95,14 @@ def _was_named(bundle: Bundle, served: Served, images: ServedImages) -> bool:
 
 
 def padded_text(
-    bundle: Bundle, files: PipelineFiles, engine: Engine | None, longest_prompt: int, max_sequence_length: int | None
+    bundle: Bundle,
+    files: PipelineFiles,
+    engine: Engine | None,
+    longest_prompt: int,
+    max_sequence_length: int | None,
+    can_leave_out: bool,
 ) -> tuple[int, int]:
-    """The shortest and the longest text that `text_to_image` sends. Raises NoPipeline if the engine cannot take them.
+    """The shortest and the longest text that `text_to_image` sends. Raises InputError if the engine cannot take them.
 
     Most models attend to a prompt's padding, so a shorter one would give another image.
     """
@@ -118,10 +120,14 @@ def padded_text(
         build = (
             f"trt-attn build {shlex.quote(str(bundle.path))} --text-tokens {min(low, shortest)}..{max(high, longest)}"
         )
-        shorter = f", or accept other images than diffusers' with --max-sequence-length {high}" * (high < shortest)
-        raise NoPipeline(
+        remedies = [f"Run {build}"]
+        if high < shortest:
+            remedies.append(f"accept other images than diffusers' with --max-sequence-length {high}")
+        if can_leave_out:
+            remedies.append(f"leave {TEXT_TO_IMAGE} out with --transformer-only")
+        raise InputError(
             f"{files.class_name} encodes a short prompt as {shortest} tokens, but the engine covers {low}..{high}. "
-            f"Run {build}{shorter}"
+            f"{', or '.join(remedies)}."
         )
     return shortest, longest if longest <= high else high // shortest * shortest
 

@@ -16,10 +16,10 @@ from trt_attn.deployment.gpu_memory import with_gpu_needs
 from trt_attn.deployment.interface import Interface
 from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import Loras
-from trt_attn.deployment.pipeline import LEFT_OUT, PipelineChoice, padded_text
+from trt_attn.deployment.pipeline import PipelineChoice, padded_text
 from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
-from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles, without_local_paths
+from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
@@ -90,21 +90,16 @@ def make_plan(
     if chosen.files:
         if PIPELINES[chosen.files.class_name].editing:
             check_takes_references(bundle.manifest.source.config)
-        try:
-            longest_prompt = interface.limits.ranges["text_tokens"][1]
-            padded = padded_text(bundle, chosen.files, engine, longest_prompt, settings.max_sequence_length)
-        except NoPipeline as reason:
-            if not chosen.optional or settings.cache_threshold:
-                raise InputError(f"{TEXT_TO_IMAGE} cannot use this engine: {reason}.") from reason
-            log.warning(LEFT_OUT, reason)
-            chosen = PipelineChoice()
+        longest_prompt, length = interface.limits.ranges["text_tokens"][1], settings.max_sequence_length
+        can_leave_out = served is None or served.images is None
+        padded = padded_text(bundle, chosen.files, engine, longest_prompt, length, can_leave_out)
+        if asked.text_tokens and not asked.max_sequence_length:
+            _warn_of_shorter_prompts(chosen.files, longest_prompt, length)
     pipeline = chosen.to_copy
     _refuse_unused(asked, backend, chosen, options.portable)
 
     incomplete_loras = lora_changes.incomplete(served, has_pipeline=pipeline is not None)
-    loras = Loras.read(
-        bundle, lora_changes.added, chosen.files, lora_changes.kept, served.repository if served else None
-    )
+    loras = Loras.read(bundle, lora_changes.added, chosen.files, lora_changes.kept, served)
     # Released versions of Triton's ONNX Runtime backend reject bf16.
     specs = interface.inputs | interface.outputs
     sent_as_fp32 = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
@@ -160,6 +155,17 @@ def _check_numbers(settings: Settings) -> None:
     guidance = settings.guidance
     if guidance is not None and (type(guidance) not in (int, float) or not 0 <= guidance <= MAX_GUIDANCE):
         raise InputError(f"--guidance is {guidance!r}; use a number from 0 to {MAX_GUIDANCE}.")
+
+
+def _warn_of_shorter_prompts(files: PipelineFiles, longest_prompt: int, kept_length: int | None) -> None:
+    """A wider --text-tokens does not lengthen the padding, since that would change every image."""
+    own_length = PIPELINES[files.class_name].max_sequence_length
+    if kept_length and kept_length < min(longest_prompt, own_length):
+        log.warning(
+            "Prompts still may have only %d tokens, the last version's --max-sequence-length. "
+            "For more, give --max-sequence-length %d, which changes images to diffusers' own.",
+            *(kept_length, own_length),
+        )
 
 
 def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portable: bool) -> None:

@@ -47,10 +47,6 @@ class Served:
         return int(self.folder.name)
 
     @property
-    def repository(self) -> Path:
-        return self.folder.parents[1]
-
-    @property
     def transformer_only(self) -> bool:
         recorded = self.deployment.transformer_only
         return self.deployment.pipeline is None if recorded is None else recorded
