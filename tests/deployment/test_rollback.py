@@ -1,5 +1,6 @@
 """`rollback` on disk. tests/serving/test_server.py has it under a running server."""
 
+import errno
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import trt_attn
 from tests.deployment.test_deploy import config_of, snapshot
 from trt_attn import TrtAttnError
-from trt_attn.formats import repository
+from trt_attn.formats import model_config, repository
 from trt_attn.serving.rollout import Release
 
 
@@ -100,6 +101,28 @@ def test_a_deploy_that_is_killed_at_any_rename_leaves_each_version_its_own_confi
     trt_attn.deploy(released / "bundle", states[-2], max_steps=5)
     after = Release.read(states[-2])
     assert after.version == 3 + rolled_back and repository.latest(states[-2]).settings.instances is None
+
+
+def test_a_configuration_that_cannot_be_read_is_not_replaced(deploy, monkeypatch):
+    folder, read_bytes = deploy(), Path.read_bytes
+    unchanged = snapshot(folder)
+
+    def refuse(path):
+        if path == folder / "transformer/config.pbtxt":
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    with pytest.raises(TrtAttnError, match="^Permission denied: .*config.pbtxt. Give this user access"):
+        trt_attn.rollback(folder, to=1)
+    assert snapshot(folder) == unchanged
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_reads_alike_from_any_editor(released, encoding):
+    before = model_config.read(file := released / "repository/transformer/config.pbtxt")
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert model_config.read(file) == before
 
 
 def test_edits_to_a_configuration_stay_unless_an_option_changes_that_field(deploy, released, caplog):

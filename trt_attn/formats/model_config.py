@@ -1,5 +1,6 @@
 """A Triton model's config.pbtxt, read and written through Triton's own schema."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ def new(**fields: Any) -> ModelConfig:
 
 
 def read(file: Path) -> ModelConfig:
+    """Users edit these files, and an editor may add a byte order mark or save UTF-16."""
     try:
-        return text_format.Parse(file.read_bytes(), new())
-    except (OSError, ValueError, text_format.ParseError) as error:
+        content = file.read_bytes()
+        return text_format.Parse(content.decode(json.detect_encoding(content)), new())
+    except (FileNotFoundError, ValueError, text_format.ParseError) as error:
         raise InputError(
             f"{file} is missing or damaged ({error}). Correct it, or run trt-attn rollback with --to VERSION."
         ) from error
