@@ -102,9 +102,15 @@ class Pipeline:
             arguments[self.guidance] = guidance
         if self.negative_prompt and (guidance is None or guidance > 1):
             arguments["negative_prompt"] = self.negative_prompt
-        if "max_area" in inspect.signature(pipe.__call__).parameters:  # Kontext scales every result to this.
+        if "max_area" in _call_parameters(type(pipe)):  # Kontext scales every result to this.
             arguments["max_area"] = size.width * size.height
         return arguments | size._asdict()
+
+
+@cache
+def _call_parameters(kind: type) -> frozenset[str]:
+    """Cached, since the server checks each request's arguments before it may answer 429."""
+    return frozenset(inspect.signature(kind.__call__).parameters)
 
 
 @cache
