@@ -12,6 +12,7 @@ import torch
 import trt_attn
 from tests.test_cli import run_here
 from trt_attn import TrtAttnError
+from trt_attn.errors import explaining_os_errors
 from trt_attn.ops.nodes import new_model
 from trt_attn.plugins.ort import session
 
@@ -21,7 +22,8 @@ def test_a_path_that_the_system_refuses(shared_checkpoint, tmp_path, monkeypatch
     with pytest.raises(TrtAttnError, match=r"^Not a directory: .*file/in\. Check the path\.$") as caught:
         trt_attn.export(shared_checkpoint, tmp_path / "file/in/out")
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
-        assert isinstance(error, OSError) and (error.errno, str(error)) == (errno.ENOTDIR, str(caught.value))
+        assert isinstance(error, NotADirectoryError)
+        assert (error.errno, str(error)) == (errno.ENOTDIR, str(caught.value))
     assert run_here(monkeypatch, "export", shared_checkpoint, "-o", tmp_path / "file/in/out") == 2
     assert capsys.readouterr().err == f"Error: {caught.value}\n"
 
@@ -32,8 +34,19 @@ def test_a_bundle_that_may_not_be_read(shared_bundle, monkeypatch, step):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
     monkeypatch.setattr(Path, "read_bytes", refuse)
-    with pytest.raises(TrtAttnError, match=r"^Permission denied: .*manifest.json. Give this user access"):
+    with pytest.raises(TrtAttnError, match=r"^Permission denied: .*manifest.json. Give this user access") as caught:
         getattr(trt_attn, step)(shared_bundle)
+    assert isinstance(caught.value, PermissionError)
+
+
+def test_a_librarys_error_without_an_errno_keeps_its_builtin_class():
+    class NotCached(FileNotFoundError):
+        pass
+
+    with pytest.raises(FileNotFoundError, match=r"^No such model\.$") as caught, explaining_os_errors():
+        raise NotCached("No such model")
+    again = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(again, TrtAttnError) and isinstance(again, FileNotFoundError) and str(again) == "No such model."
 
 
 def test_a_step_can_still_be_sent_to_another_process():

@@ -3,10 +3,12 @@
 import errno
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _CHECK_PATH = "Check the path."
 _REMEDIES = {
@@ -42,18 +44,33 @@ class RequirementError(TrtAttnError, RuntimeError):
 
 
 class OperatingSystemError(TrtAttnError, OSError):
-    """The system refused a file, a socket or memory. It keeps the original error's `errno` and `filename`."""
+    """The system refused a file, a socket or memory. It keeps the original error's `errno` and `filename`.
+
+    `of` also keeps its built-in class, so `except PermissionError` and the like catch it.
+    """
+
+    _builtin: type[OSError] = OSError
 
     def __str__(self) -> str:
         cause = " ".join((self.strerror or super().__str__()).split()).rstrip(".")
         paths = " to ".join(str(path) for path in (self.filename, self.filename2) if path is not None)
         return f"{cause}{paths and ': '}{paths}. {_REMEDIES.get(self.errno or 0, '')}".strip()
 
-    @classmethod
-    def of(cls, error: OSError) -> "OperatingSystemError":
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle cannot find the subclasses by name."""
+        return OperatingSystemError.of, (self._builtin(*super().__reduce__()[1]),)
+
+    @staticmethod
+    def of(error: OSError) -> "OperatingSystemError":
+        kind = _subclass_for(next(base for base in type(error).__mro__ if base.__module__ == "builtins"))
         if error.errno is None:  # A library raised it, with only a message.
-            return cls(str(error) or type(error).__name__)
-        return cls(error.errno, error.strerror, error.filename, None, error.filename2)
+            return kind(str(error) or type(error).__name__)
+        return kind(error.errno, error.strerror, error.filename, None, error.filename2)
+
+
+@cache
+def _subclass_for(builtin: type) -> type[OperatingSystemError]:
+    return type(builtin.__name__, (OperatingSystemError, builtin), {"_builtin": builtin})
 
 
 @contextmanager
