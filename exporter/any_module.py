@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trt_attn import progress, staging
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.assembly import describe
-from trt_attn.exporter.module_checks import check_axes, refuse_randomness
+from trt_attn.exporter.module_checks import check_axes, refuse_randomness, refuse_state
 from trt_attn.exporter.module_run import record, run_as_it_is, traced
 from trt_attn.exporter.module_sizes import checked_guards
 from trt_attn.exporter.options import Rules, precision_rules
@@ -60,6 +60,7 @@ def write_bundle(
     refuse_randomness(module, model.graph)
     with progress.task("Running the module"):
         result = _result(module, (arguments, keywords))
+        refuse_state(module, result, _result(module, (arguments, keywords)))
 
     try:  # A rule for modules that make no fused call would be ignored.
         precision_rules(precision, calls.paths)

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.passes.name_dimensions import named_axes
@@ -62,6 +64,26 @@ def refuse_writes(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
             f"A call of the module changes {', '.join(changed[:3])}{' and more' if changed[3:] else ''}, which a call "
             "of a bundle cannot. Call eval() on the module, or wrap it in one that works on copies and returns them."
         )
+
+
+def refuse_state(module: nn.Module, first: Any, second: Any) -> None:
+    """Those are the results of two calls on the example. A trace takes plain attributes for constants."""
+    ours, theirs = ([x for x in tree_leaves(result) if isinstance(x, Tensor)] for result in (first, second))
+    if [x.shape for x in ours] != [x.shape for x in theirs] or not all(map(_close, ours, theirs)):
+        raise InputError(
+            f"{type(module).__name__} gives another result when it is called again, so it keeps state or draws random "
+            "numbers outside PyTorch, which a bundle cannot. Turn its caches off, or pass such values as arguments."
+        )
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    """Some GPU kernels sum in another order each time."""
+    if is_fake(first) or is_fake(second):  # A global cache has kept a tensor of the trace, which has no values.
+        return True
+    if not first.is_floating_point():
+        return first.is_cuda or torch.equal(first, second)
+    ours, theirs = (x.float().nan_to_num(0, 0, 0) for x in (first, second))
+    return not (ours - theirs).norm() > torch.finfo(first.dtype).eps ** 0.5 * ours.norm()
 
 
 def _same(first: Any, second: Any) -> bool:

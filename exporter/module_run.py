@@ -26,8 +26,15 @@ _FROM_CONFIG = ("output_attentions", "output_hidden_states", "return_dict")  # w
 
 
 def traced(module: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
-    with torch.no_grad(), OneDtype():
-        return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
+    """PyTorch restores the attributes that a trace changes, but leaves those that it adds, with their fake tensors."""
+    known = {part: set(vars(part)) for part in module.modules()}
+    try:
+        with torch.no_grad(), OneDtype():
+            return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
+    finally:
+        for part, names in known.items():
+            for name in vars(part).keys() - names:
+                del vars(part)[name]
 
 
 def run_as_it_is(module: nn.Module, arguments: Arguments) -> Any:

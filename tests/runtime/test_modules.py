@@ -1,5 +1,6 @@
 """The bundle of any module, through build, load and compare."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -185,6 +186,32 @@ class Calling(nn.Module):
         return self.function(x, cache)
 
 
+STEPS = itertools.count(1)
+
+
+class Remembering(nn.Module):
+    """Its state is a plain attribute."""
+
+    earlier = 0
+
+    def forward(self, x):
+        result, self.earlier = x + self.earlier, x
+        return result
+
+
+def test_a_table_that_is_made_on_first_use_is_no_state(tmp_path):
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if not hasattr(self, "table"):
+                self.table = torch.arange(8.0)
+            return x + self.table
+
+    module, x = Lazy().eval(), randn(4, 8)
+    bundle = trt_attn.export(module, x, tmp_path / "bundle", dynamic_shapes={"x": {0: "rows"}})
+    for model in (trt_attn.load(bundle), module):
+        assert torch.equal(model(x[:3]), x[:3] + torch.arange(8.0))
+
+
 def test_a_write_to_a_cache_is_refused_and_an_ignored_axis_is_warned_of(tmp_path, caplog):
     def function(x, cache):
         cache[0] = x
@@ -230,6 +257,8 @@ def test_a_lora_for_a_text_encoder_that_is_a_bundle_is_refused(shared):
         (nn.Sequential(nn.BatchNorm1d(8)), "changes 0.running_mean, 0.running_var.*Call eval"),
         (nn.Sequential(nn.Identity(), nn.Dropout(0.5)), r"training mode, and has dropout .* \(1\)"),
         (Calling(lambda x, _: x + torch.randn_like(x)).eval(), "draws random numbers.*pass the noise as an argument"),
+        (Remembering().eval(), "another result when it is called again"),
+        (Calling(lambda x, _: x * next(STEPS)).eval(), "another result when it is called"),
     ],
 )
 def test_state_and_randomness_are_refused_and_leave_the_module_and_its_inputs_as_they_were(tmp_path, module, message):
