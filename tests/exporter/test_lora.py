@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -236,6 +237,23 @@ def test_a_lora_that_is_overwritten_during_the_export_is_refused(shared_checkpoi
     save_file(lora_for({TO_Q: (256, 256)}, "", rank=5), file)
     with pytest.raises(TrtAttnError, match="changed while it was being read"):
         merged.keep(adapter, 1, tmp_path, 0)
+
+
+@pytest.mark.parametrize("origin", ["header", "diffusers", "peft"])
+def test_the_bundles_copy_keeps_the_alpha_and_none_of_the_trainers_paths(shared_checkpoint, tmp_path, origin):
+    settings = {"lora_alpha": 8, "base_model_name_or_path": "/private/flux"}
+    in_diffusers = json.dumps({f"transformer.{key}": value for key, value in settings.items()})
+    header = {"header": {"lora_alpha": "8"}, "diffusers": {"lora_adapter_metadata": in_diffusers}, "peft": {}}[origin]
+    tensors, file = lora_for({TO_Q: (256, 256)}, ""), tmp_path / "adapter_model.safetensors"
+    save_file(tensors, file, header | {"ss_dataset_dirs": "/private/photos"})
+    if origin == "peft":
+        (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    (adapter,) = Checkpoint.open(shared_checkpoint, loras=[file]).adapters
+    copied = tmp_path / "bundle" / merged.keep(adapter, 1, tmp_path / "bundle", 0).path
+    assert not any(b"private" in kept.read_bytes() for kept in copied.parent.iterdir())
+    torch.testing.assert_close(safetensors.torch.load_file(copied), tensors, rtol=0, atol=0)
+    (again,) = Checkpoint.open(shared_checkpoint, loras=[copied]).adapters
+    assert (again.settings.alpha, again.settings.origin) == (8, origin)
 
 
 def test_an_earlier_releases_bundle_reads_the_original_unless_that_is_newer(shared_bundle, tmp_path):

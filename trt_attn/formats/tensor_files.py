@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -156,6 +157,16 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         name: Stored(name, path, 8 + length + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }, metadata
+
+
+def copy_with_metadata(path: Path, destination: Path, metadata: dict[str, str]) -> None:
+    """Copy a file that `read_header` has accepted, with other metadata. Its tensors are never all in memory."""
+    with path.open("rb") as file, destination.open("wb") as copy:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little"))) | {"__metadata__": metadata}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)  # so that the tensors stay aligned
+        copy.write(len(text).to_bytes(8, "little") + text)
+        shutil.copyfileobj(file, copy)
 
 
 def read_json(path: Path, advice: str = _DOWNLOAD) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,9 +12,9 @@ import safetensors.torch
 import torch
 
 from trt_attn.errors import InputError
-from trt_attn.formats.tensor_files import parse_json, read_header, read_json
+from trt_attn.formats.tensor_files import copy_with_metadata, parse_json, read_header, read_json
 from trt_attn.lora import keys
-from trt_attn.lora.settings import FOR_STRENGTH, Settings, header_entries
+from trt_attn.lora.settings import FOR_STRENGTH, IN_HEADER, Settings, header_entries
 from trt_attn.lora.source import InMemory, Source
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,22 @@ class LoraFile:
         stated = {key: value for key, value in self.stated.items() if key.rpartition(".")[2] in FOR_STRENGTH}
         tensors = {key: source.read().clone() for key, source in self.tensors.items()}
         safetensors.torch.save_file(tensors, path, {_DIFFUSERS_METADATA: json.dumps(stated)})
+
+    def copy_into(self, folder: Path) -> Path:
+        """A copy that diffusers and PEFT read as they do the original. Trainers' paths and captions are left out."""
+        self.check_unchanged()
+        weights, *configs = self.files
+        stated = {key: value for key, value in self.stated.items() if not key.endswith("base_model_name_or_path")}
+        if _is_pickle(weights):
+            shutil.copyfile(weights, folder / weights.name)
+        else:
+            header = {key: value for key, value in read_header(weights)[1].items() if key in IN_HEADER}
+            header |= {_DIFFUSERS_METADATA: json.dumps(stated)} if self.origin == "diffusers" else {}
+            copy_with_metadata(weights, folder / weights.name, {"format": "pt"} | header)
+        if configs:
+            (folder / PEFT_CONFIG).write_text(json.dumps(stated, indent=2))
+        self.check_unchanged()
+        return folder / weights.name
 
     def check_unchanged(self) -> None:
         """Call this after the last use of its tensors. Raises InputError if a file was overwritten since `open`."""

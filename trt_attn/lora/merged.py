@@ -1,7 +1,6 @@
 """A bundle's copies of its merged LoRAs. The next training run may overwrite the originals."""
 
 import logging
-import shutil
 from pathlib import Path
 
 from trt_attn.errors import InputError
@@ -16,8 +15,7 @@ log = logging.getLogger(__name__)
 def keep(adapter: Adapter, scale: float, bundle_folder: Path, index: int) -> MergedLora:
     """Copy a LoRA that has been merged into the new bundle, and return its entry for the manifest."""
     (folder := bundle_folder / LORAS / str(index)).mkdir(parents=True)
-    weights, *_ = [shutil.copyfile(file, folder / file.name) for file in adapter.file.files]
-    adapter.file.check_unchanged()
+    weights = adapter.file.copy_into(folder)
     if adapter.text_encoder_keys:
         log.warning(
             "%d tensors of %s are for a text encoder, which is not part of the graph. `deploy` and `compare` apply "

@@ -20,8 +20,8 @@ _OTHER_VARIANTS = ("alora_invocation_tokens", "layer_replication", "target_param
 _ACCEPTED = ("use_rslora", "use_dora", "use_effective_conv2d", "runtime_config", "megatron_config")
 # These only tune init_lora_weights, and stay in an adapter that PEFT has converted to a plain one.
 _FOR_THE_START = ("eva_config", "corda_config", "loftq_config", "lora_ga_config")
-_IN_HEADER = {"alpha": "lora_alpha", "network_alpha": "lora_alpha"}
-_IN_HEADER |= {name: name for name in ("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")}
+IN_HEADER = {"alpha": "lora_alpha", "network_alpha": "lora_alpha"}
+IN_HEADER |= {name: name for name in ("lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")}
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ class Settings:
 def header_entries(place: object, metadata: Mapping[str, str]) -> dict[str, Any]:
     """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
     entries: dict[str, Any] = {}
-    for key in sorted(_IN_HEADER.keys() & metadata.keys()):
+    for key in sorted(IN_HEADER.keys() & metadata.keys()):
         if (value := metadata[key]) in ("None", "null", ""):  # Trainers write every argument, set or not.
             continue
         with suppress(ValueError):  # A word such as pissa stays text.
             value = json.loads(value.lower() if value in ("True", "False") else value)
-        if entries.setdefault(_IN_HEADER[key], value) != value:
+        if entries.setdefault(IN_HEADER[key], value) != value:
             raise InputError(f"The header of {place} has two alphas, {entries['lora_alpha']} and {value}. Keep one.")
     return entries
