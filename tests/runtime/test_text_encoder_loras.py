@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 import trt_attn
 from tests.exporter.test_lora import lora_for
-from tests.runtime.pipelines import bare_pipeline, pipeline
+from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from trt_attn import TrtAttnError
+from trt_attn.formats.bundle import Bundle
 from trt_attn.lora import text_encoder
 from trt_attn.lora.file import LoraFile
 from trt_attn.ops.accuracy import relative_error
@@ -74,6 +75,31 @@ def test_each_naming_reaches_clip_and_t5_swapped_or_merged(pipe, encoders, namin
     with pytest.raises(TrtAttnError, match="merged into it already"):
         text_encoder.merge(pipe, [(LoraFile.of_state_dict(tensors), 0.7)])
     assert_changed_by(pipe, encoders, 0.7)
+
+
+@pytest.mark.parametrize("change", ["meta", torch.float8_e4m3fn], ids=["offloaded", "quantised"])
+def test_a_merge_that_one_encoder_cannot_take_changes_neither(pipe, encoders, change):
+    loras = [(LoraFile.of_state_dict(lora(encoders)), 0.7)]
+    pipe.text_encoder_2.to(change)
+    with pytest.raises(TrtAttnError, match="text_encoder_2 is quantised or offloaded"):
+        text_encoder.merge(pipe, loras)
+    pipe.text_encoder_2 = copy.deepcopy(encoders["text_encoder_2"])
+    text_encoder.merge(pipe, loras)
+    assert_changed_by(pipe, encoders, 0.7)
+
+
+def test_a_merged_loras_keys_must_be_applied_or_declined(shared_checkpoint, encoders, tmp_path):
+    save_file(lora(encoders), file := tmp_path / "lora.safetensors")
+    bundle = trt_attn.export(shared_checkpoint, tmp_path / "bundle", lora=[(file, 0.7)])
+    applying, declining = (trt_attn.load(bundle, backend="ort-cpu") for _ in range(2))
+    feed = feed_for(Bundle.open(bundle).manifest.inputs)
+    with pytest.raises(TrtAttnError, match="also changes a text encoder.*merge_into_text_encoders"):
+        applying(**feed)
+    pipe = bare_pipeline("FluxPipeline", transformer=applying, **copy.deepcopy(encoders))
+    applying.merge_into_text_encoders(pipe)
+    assert_changed_by(pipe, encoders, 0.7)
+    declining.ignore_text_encoder_keys()
+    assert torch.equal(applying(**feed).sample, declining(**feed).sample)
 
 
 def test_the_pipelines_calls_reach_t5(pipe, encoders):

@@ -118,6 +118,13 @@ def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
     if repeated := [name for name in updates if encoders.models[name] in _merged_into]:
         raise InputError(f"This pipeline's {repeated[0]} has had LoRAs merged into it already. Load it again first.")
     for encoder, tensors in updates.items():
+        weights = map(encoders.models[encoder].get_parameter, tensors)
+        if any(weight.is_meta or weight.itemsize == 1 for weight in weights):
+            raise InputError(
+                f"This pipeline's {encoder} is quantised or offloaded, so a LoRA cannot be merged into it. "
+                "Load it in 16 or 32 bits, and merge before you offload it."
+            )
+    for encoder, tensors in updates.items():
         _merged_into.add(encoders.models[encoder])
         for name, own in tensors.items():
             if own:

@@ -31,4 +31,6 @@ def load(
     # It imports diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
-    return Transformer(opened.manifest.family(), opened.manifest.options.dtype, step)
+    transformer = Transformer(opened.manifest.family(), opened.manifest.options.dtype, step)
+    transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in opened.manifest.source.loras)
+    return transformer

@@ -43,6 +43,7 @@ class LoraMethods:
     _modules: dict[str, Any]
     _lora_lock: threading.Lock
     step_cache: StepCache | None
+    _has_unapplied_keys = False  # those for text encoders, in a merged LoRA; `load` sets it
     _pipelines_adapters: Collection[str] = ()  # while a pipeline calls: the names that any of its models has
 
     @property
@@ -121,6 +122,11 @@ class LoraMethods:
             records = [record for record in bundle.manifest.source.loras if record.text_encoder_keys]
             loras = [(LoraFile.open(merged.file_of(bundle, record)), record.scale) for record in records]
             text_encoder.merge(pipe, loras)
+        self._has_unapplied_keys = False
+
+    def ignore_text_encoder_keys(self) -> None:
+        """Run without `merge_into_text_encoders`: the encoders have those keys already, or they are not wanted."""
+        self._has_unapplied_keys = False
 
     @property
     def _loaded(self) -> Mapping[str, Factors]:
@@ -176,6 +182,12 @@ class LoraMethods:
     @contextmanager
     def _with_loras(self, arguments: dict[str, Any]) -> Iterator[None]:
         """Takes `scale` out of the call's `arguments`. Threads may give different ones, so they take turns."""
+        if self._has_unapplied_keys:
+            raise InputError(
+                "A LoRA that was merged into this bundle also changes a text encoder, which is not part of the graph. "
+                "Call pipe.transformer.merge_into_text_encoders(pipe) once, before any prompt is encoded, or "
+                "pipe.transformer.ignore_text_encoder_keys() to go without."
+            )
         scale = 1.0
         for name, value in arguments.items():
             if self._step.lora_inputs and name.endswith("attention_kwargs") and isinstance(value, Mapping):

@@ -142,6 +142,7 @@ def _load(job: Job, bundle: Bundle, family: Family) -> Any:
     if job.name not in (EAGER, COMPILED):
         backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED)
         loaded = trt_attn.load(job.bundle, backend=backend, device=job.device)
+        loaded.ignore_text_encoder_keys()
         if job.name.endswith(SKIPPED):  # Only the first step is then computed.
             loaded.enable_cache(import_module("diffusers").FirstBlockCacheConfig(math.inf))
         return loaded
