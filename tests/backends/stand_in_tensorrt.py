@@ -23,6 +23,7 @@ from tests.plugins.node_by_node import run_graph
 from tests.plugins.tensorrt.builder import TYPES
 from trt_attn.ops import OPS, dtypes
 from trt_attn.ops.lowering import lower
+from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.plugins.ort import session
 
@@ -199,6 +200,7 @@ class ICudaEngine:
     def _session_of(self, model):
         model = model.clone()  # ONNX Runtime lacks the op that exists only in engines.
         lower(model, "onnx", [node for node in fused_nodes(model.graph) if node.op_type not in OPS])
+        _expand_masks(model.graph)
         return session.create_session(model, self._folder)
 
     def _infer(self, feed, stream):
@@ -208,6 +210,15 @@ class ICudaEngine:
         if (run_fused := self._world.run_fused) is None:
             return session.run(self._session, feed)
         return run_graph(self._model, self._folder, feed, lambda node, inputs: run_fused(node, inputs, stream))
+
+
+def _expand_masks(graph):
+    """TensorRT broadcasts an attention's mask over the queries and keys, and ONNX Runtime does not."""
+    for node in [node for node in graph if node.op_type == "Attention" and len(node.inputs) > 3]:
+        g = NodeWriter(f"{node.name}/mask")
+        lengths = g("Concat", *(g("Shape", x, start=2, end=3) for x in node.inputs[:2]), axis=0)
+        node.replace_input_with(3, g("Expand", node.inputs[3], lengths))
+        graph.insert_before(node, g.nodes)
 
 
 class IExecutionContext:

@@ -31,7 +31,8 @@ def flux():
     """Gives the needs of FLUX.1-dev with T5-XXL, CLIP and its VAE, on Triton's Python backend."""
     family = exporter_for({"_class_name": "FluxTransformer2DModel", "num_layers": 0, "num_single_layers": 1})
     assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
-    per_token = gpu_needs.activation_bytes_per_token(assembly.model.graph, assembly.stages)
+    graph, stages = assembly.model.graph, assembly.stages
+    per_token = {name: gpu_needs.activation_bytes_per_token(graph, stages, [name]) for name in BUNDLE_BYTES}
     per_pixel = 2 * gpu_needs.decoder_elements_per_pixel(FLUX_VAE)
 
     def needs(format, size="1024", batch="1", **changes):
@@ -44,7 +45,8 @@ def flux():
             most_pixels=256 * ranges["image_tokens"][1],
         )
         weights = BUNDLE_BYTES[format]
-        known = {"weights": weights, "per_token": per_token, "ranges": ranges, "patch": 16, "pipeline": pipeline}
+        known = {"weights": weights, "per_token": per_token[format], "quantized_per_token": per_token}
+        known |= {"ranges": ranges, "patch": 16, "pipeline": pipeline}
         known |= {"quantized_weights": {name: size for name, size in BUNDLE_BYTES.items() if size < weights}}
         known |= {"ranges_set_by": "deploy", "streaming": "off", "processes_per_instance": 2}
         return GpuNeeds(**known | changes)
@@ -76,6 +78,12 @@ def test_the_error_has_the_numbers_and_the_smallest_change(flux, format, options
     with pytest.raises(TrtAttnError, match=f"It would fit after {remedy}") as caught:
         gpu_plan.plan(flux(format, **options), gigabytes * GB, "It")
     assert re.match(rf"It needs about .* GB for weights, .* GB for the VAE.* has {gigabytes}.0 GB", str(caught.value))
+
+
+def test_nvfp4_is_not_offered_where_its_activations_take_what_its_weights_save(flux):
+    large = {"size": "2048", "batch": "8", "ranges_set_by": None, "streaming": "unsupported"}
+    with pytest.raises(TrtAttnError, match="Use a GPU with more memory"):
+        gpu_plan.plan(needs := flux("fp8", **large), gpu_plan.least(needs).total - 1, "It")
 
 
 def test_a_gpu_that_nothing_fits_gets_no_false_hope(flux):

@@ -16,10 +16,12 @@ from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.quantization.test_linear import forms, model_of
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError, engine
-from trt_attn.backends.tensorrt import builder, gemm_types, toolchain
+from trt_attn.backends import gpu_needs, gpu_plan
+from trt_attn.backends.tensorrt import builder, gemm_types, logger, toolchain
 from trt_attn.backends.tensorrt.logger import logger_for
 from trt_attn.backends.tensorrt.wide_attention import widen_attention
 from trt_attn.formats import engines
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
@@ -44,9 +46,15 @@ def copy(quantized, tmp_path, monkeypatch, caplog):
     ],
 )
 def test_each_format_is_proved_on_its_gpu(copy, caplog, case, options, proof):
-    path = trt_attn.build(copy(case), **options, **RANGES)
+    caplog.set_level(logging.DEBUG, logger.log.name)
+    path = trt_attn.build(folder := copy(case), **options, **RANGES)
     assert f"Quantised GEMMs shown to run as exported: {proof}." in caplog.text
-    assert engines.read_record(path).config.archs == [options["arch"]]
+    config, bundle = engines.read_record(path).config, Bundle.open(folder)
+    assert config.archs == [options["arch"]]
+    if case == "nvfp4":  # It needs the most. With one head, the others' figures are largely their rotary tables.
+        needs = gpu_needs.for_new_engine(bundle, bundle.load_model().graph, config.bounds, None, False)
+        reported = max(map(int, re.findall(r"Total Activation Memory: (\d+)", caplog.text)))
+        assert reported <= gpu_plan.most(needs).parts["activations"] <= 2 * reported
 
 
 @pytest.mark.parametrize(("format", "arch"), [("fp8", "sm_89"), ("int8", "sm_80"), ("nvfp4", "sm_120")])

@@ -13,6 +13,7 @@ from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from trt_attn import TrtAttnError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import Manifest
 from trt_attn.plugins.ort import session
 from trt_attn.tools.bench import step, step_row
 from trt_attn.tools.bench.peak_memory import PeakMemory
@@ -188,6 +189,17 @@ def test_the_target_is_judged_at_its_size(gpu, bundle, monkeypatch, stock, outco
     add_engine(bundle, size="512..2048")
     expected = f"{stock:.3f}x the speed of a plugin-free one. The target is 1.10x at 1024x1024: {outcome}."
     assert expected in printed(gpu.bench())
+
+
+def test_no_speed_is_given_between_a_quantised_engine_and_diffusers(gpu, bundle, monkeypatch):
+    monkeypatch.setattr(
+        step, "measure", lambda job: Measurement(7 if job.name == EAGER else 1, 3, MIB, torch.ones(1), [])
+    )
+    monkeypatch.setattr(Manifest, "formats", lambda self: ["fp8"])
+    add_engine(bundle)
+    report = gpu.bench()
+    assert [row.computes_in for row in report.rows] == ["bf16", "bf16", "bf16+fp8", "bf16+fp8"]  # ort-cuda is second.
+    assert printed(report).count("7.00x") == 1 and report.target.measured == 1
 
 
 def test_tensorrt_builds_from_the_scratch_view(bundle):

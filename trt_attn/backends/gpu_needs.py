@@ -21,6 +21,7 @@ Bounds = Mapping[str, Sequence[int]]  # from each dimension's smallest value to 
 # Of an element of a block's weights. An NVFP4 model keeps its modulation layers in FP8, and has low-rank branches.
 _BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.71}
 _HIDDEN_STATES = 18  # how many of a block's width TensorRT reserves for each token; see docs/measurements.md
+_NVFP4_HIDDEN_STATES = 26  # Its quantisers read their inputs in fp32.
 _VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # at once, of the width of the decoder's last stage
 _DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
 
@@ -32,6 +33,7 @@ def for_new_engine(bundle: Bundle, graph: ir.Graph, bounds: Bounds, arch: str | 
     return _for_graph(bundle, graph, bounds, weights).model_copy(
         update={
             "quantized_weights": {format: size for format, size in smaller.items() if size < 0.9 * weights},
+            "quantized_per_token": {format: _bytes_per_token(bundle, graph, [format]) for format in smaller},
             "streaming": "on" if streams else "off",
         }
     )
@@ -87,11 +89,16 @@ def widened_bytes(bundle: Bundle) -> int:
     return sum(max(tensor.nbytes, 2 * tensor.size) for tensor in tensors if tensor is not None)
 
 
-def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord]) -> int:
+def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], formats: Sequence[str] = ()) -> int:
     """A multiple of the blocks' width. Nothing is known of a module, which has no blocks, so that gives 0."""
     values = ir.convenience.create_value_mapping(graph)
     streams = [values[name] for stage in stages if stage.kind == "block" for name in stage.outputs.values()]
-    return _HIDDEN_STATES * max(map(_row_bytes, streams), default=0)
+    hidden_states = _NVFP4_HIDDEN_STATES if "nvfp4" in formats else _HIDDEN_STATES
+    return hidden_states * max(map(_row_bytes, streams), default=0)
+
+
+def _bytes_per_token(bundle: Bundle, graph: ir.Graph, formats: Sequence[str]) -> int:
+    return activation_bytes_per_token(graph, bundle.manifest.stages, formats) + _input_bytes_per_token(bundle)
 
 
 def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) -> GpuNeeds:
@@ -99,7 +106,7 @@ def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) ->
     return GpuNeeds(
         weights=weights,
         lora_inputs=sum(map(_row_bytes, lora_inputs(graph))),
-        per_token=activation_bytes_per_token(graph, manifest.stages) + _input_bytes_per_token(bundle),
+        per_token=_bytes_per_token(bundle, graph, manifest.formats()),
         ranges={name: (ends[0], ends[-1]) for name, ends in _used(bundle, bounds).items()},
         patch=manifest.patch,
     )

@@ -170,7 +170,10 @@ def _changes(needs: GpuNeeds) -> Iterator[list[_Change]]:
         yield [narrowing("batch", batch=batch) for batch in below("batch")[-16:]]
         yield [narrowing("frames", latent_frames=frames) for frames in below("latent_frames")]
         yield [narrowing("size", **highs) for highs in _smaller_sizes(needs.ranges, needs.patch)]
-    yield [setting("export", f"--quantize {name}", weights=size) for name, size in needs.quantized_weights.items()]
+    yield [
+        setting("export", f"--quantize {name}", weights=size, per_token=needs.quantized_per_token[name])
+        for name, size in needs.quantized_weights.items()
+    ]
 
 
 def _smaller_sizes(ranges: Mapping[str, tuple[int, int]], patch: int) -> Iterator[dict[str, int]]:

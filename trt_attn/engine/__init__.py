@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.lowering import NOTICE, check_promise
@@ -95,7 +96,9 @@ def build(
     opened.verify()
     split = Split.of(opened, model) if step_cache else None
     graphs = list(split.graphs.values()) if split else [model]
-    _check_fits(opened, model.graph, bounds, toolchain, weight_streaming)
+    own_arch = toolchain.gpu.arch if toolchain.gpu else None
+    needs = gpu_needs.for_new_engine(opened, model.graph, bounds, own_arch, weight_streaming)
+    check_fits = cache(partial(_check_fits, needs, toolchain))  # Reusing an engine needs no room on the GPU.
     candidates = ["stock"] if archs else _candidates(model.graph, toolchain, attention, launcher)
     # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
@@ -108,9 +111,13 @@ def build(
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
     facts |= {"weight_streaming": bool(weight_streaming), "bounds": bounds}
+
+    def measure() -> list[engines.BlockTiming]:
+        check_fits()
+        return time_blocks(opened, model, bounds, toolchain, [*arrangements.values()])
+
     timings = None
     if len(candidates) > 1:
-        measure = partial(time_blocks, opened, model, bounds, toolchain, [*arrangements.values()])
         timings = auto_attention.timings_for(opened, facts, candidates, launcher, measure)
     chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
     if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
@@ -127,8 +134,11 @@ def build(
     gate = Gate(opened, toolchain, config, split)
     if (record := engines.stored(opened).get(path)) and record.config == config and engines.is_intact(path, record):
         log.info("Reusing %s: the model, options, TensorRT version and GPU all match.", path)
+        if record.run is None:
+            check_fits()
         engines.prefer(path, record, timings, record.run or gate.admit_stored(path))
         return path
+    check_fits()
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
     options = chosen.launcher, weight_streaming, archs, manifest.linears()
     plans, run = gate.admit_new(
@@ -143,13 +153,9 @@ def build(
     return path
 
 
-def _check_fits(
-    bundle: Bundle, graph: ir.Graph, bounds: Mapping[str, Bounds], toolchain: Toolchain, weight_streaming: bool
-) -> None:
+def _check_fits(needs: GpuNeeds, toolchain: Toolchain) -> None:
     """Raises RequirementError if the GPU could not build the engine and run it at its largest shapes."""
-    gpu = toolchain.gpu
-    needs = gpu_needs.for_new_engine(bundle, graph, bounds, gpu.arch if gpu else None, weight_streaming)
-    if gpu:
+    if gpu := toolchain.gpu:
         building = needs.model_copy(update={"builder": _BUILDER_BYTES, "ranges_set_by": "build"})
         gpu_plan.plan(building, memory.available_on_gpu(gpu.index), "This build")
     if needs.per_token:

@@ -14,13 +14,12 @@ import torch
 from trt_attn import progress
 from trt_attn.backends.base import Backend
 from trt_attn.backends.example_inputs import feed_at
-from trt_attn.backends.gpu_plan import tokens_in
-from trt_attn.backends.profile import Bounds
+from trt_attn.backends.profile import Bounds, Profile, profile_for
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import with_derived
 from trt_attn.backends.split import part_of, read_by
 from trt_attn.engine import reference
-from trt_attn.errors import RequirementError
+from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.ops.nodes import LORA_PREFIX
 
@@ -44,7 +43,7 @@ class Failure(NamedTuple):
 
 
 class EngineCheck:
-    """Making one computes the reference, so that a graph which cannot run is refused before the long build."""
+    """Making one computes the reference, so that a graph which gives NaN is refused before the long build."""
 
     def __init__(self, bundle: Bundle, bounds: Mapping[str, Bounds], device: torch.device) -> None:
         self._bundle, self._model = bundle, bundle.load_model()
@@ -54,14 +53,15 @@ class EngineCheck:
         for backend in reference.backends_for(bundle, device):
             self._add_references(backend)
         torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
-        values = [expected.value for call in self._calls for expected in call.expected.values()]
-        if any(not value.isfinite().any() for value in values):
+        finite = [expected.value.isfinite() for call in self._calls for expected in call.expected.values()]
+        self._expects_finite = all(mask.all() for mask in finite)
+        # A module may mean its infinities, or give NaN only where its example was cut down to padding.
+        if not self._expects_finite and (bundle.manifest.source.family or not any(mask.any() for mask in finite)):
             advice = "Export with --dtype bf16" if bundle.manifest.options.dtype == "fp16" else "Check the checkpoint"
             raise RequirementError(
-                f"{bundle.path / GRAPH} gives only NaN or Inf on ONNX Runtime, so an engine would too. {advice}; "
+                f"{bundle.path / GRAPH} gives NaN or Inf on ONNX Runtime, so an engine would too. {advice}; "
                 "`trt-attn compare --backend ort-cpu` names the layer."
             )
-        self._expects_finite = all(value.isfinite().all() for value in values)
 
     def run(self, runner: Runner) -> Failure | None:
         """Run the smallest, tuned and largest shapes, and then the smallest again. Logs a pass."""
@@ -109,34 +109,37 @@ class EngineCheck:
 
     def _distinct_calls(self, bounds: Mapping[str, Bounds]) -> list[_Call]:
         graph, inputs = self._model.graph, self._bundle.manifest.inputs
-        dynamic = [name for name in bounds if any(name in spec.shape for spec in inputs.values())]
-        weights = sum(value.const_value.size for value in graph.initializers.values() if value.const_value is not None)
+        dynamic = dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic)
         calls: dict[str, _Call] = {}
         for index, point in enumerate(_POINTS):
             dimensions = with_derived({name: ends[index] for name, ends in bounds.items()})
             sizes = ", ".join(f"{name} {dimensions[name]}" for name in dynamic)
             if sizes not in calls:
                 feed = feed_at(self._bundle, graph, dimensions)
-                if self._bundle.manifest.source.family:
-                    tokens = tokens_in(dimensions)
-                else:  # Each position of a module's largest input counts as a token.
-                    tokens = max((x.numel() for x in feed.values()), default=1)
+                _check_within(feed, profile_for(inputs, bounds))
                 label = f"its {point} shapes ({sizes})" if sizes else "its fixed shapes"
-                calls[sizes] = _Call(label, feed, 2.0 * weights * tokens)
+                calls[sizes] = _Call(label, feed, reference.operations(self._bundle, graph, dimensions, feed))
         return list(calls.values())
 
     def _add_references(self, backend: Backend) -> None:
-        """To the calls that have none yet, and that are not too slow on that backend."""
-        most = reference.MOST_OPERATIONS[backend.name]
-        if not (calls := [call for call in self._calls if call.backend is None and call.operations <= most]):
-            return
-        try:
-            results = reference.compute(backend, self._model, [call.feed for call in calls], self._outputs)
-        except RequirementError as error:
-            log.warning("%s cannot compute the engine's reference: %s", backend.name, error)
-            return
-        for call, expected in zip(calls, results, strict=True):
-            call.backend, call.expected = backend, expected
+        """To the calls that have none yet, and that are not too slow on that backend.
+
+        They run together, so that each stage is loaded once. After a failure, most likely for lack of memory, the
+        largest is left out.
+        """
+        most, failure = reference.MOST_OPERATIONS[backend.name], None
+        calls = [call for call in self._calls if call.backend is None and call.operations <= most]
+        while calls:
+            try:
+                results = reference.compute(backend, self._model, [call.feed for call in calls], self._outputs)
+            except RequirementError as error:
+                failure = f"{backend.name} cannot compute the engine's reference at {calls.pop().label}: {error}"
+                continue
+            for call, expected in zip(calls, results, strict=True):
+                call.backend, call.expected = backend, expected
+            break
+        if failure:
+            log.warning("%s", failure)
 
     def _fault(self, outputs: Feed, expected: reference.Values) -> str | None:
         for name, actual in outputs.items():
@@ -160,11 +163,28 @@ class EngineCheck:
             facts = call.label, call.backend.name, worst.value, worst.limit
             log.info("At %s, the engine matches %s: error %.2g, limit %.2g.", *facts)
             return
-        reason = "the model magnifies rounding too much to compare" if call.backend else "it has no reference"
-        if not call.backend and call.operations > reference.MOST_OPERATIONS["ort-cpu"]:
-            reason = "a reference would take too long"
         level = logging.INFO if call is self._calls[-1] and len(self._calls) > 1 else logging.WARNING
-        log.log(level, "At %s, the engine was checked only for NaN and Inf, since %s.", call.label, reason)
+        log.log(level, "At %s, the engine was checked only for NaN and Inf, since %s.", call.label, _why_unjudged(call))
+
+
+def _check_within(feed: Feed, profile: Profile) -> None:
+    """A model may take fewer sizes than its graph does, as Wan beside CLIP takes only prompts of 512 tokens."""
+    for name, (smallest, _, largest) in profile.items():
+        shape = list(feed[name].shape)
+        if not all(low <= size <= high for low, size, high in zip(smallest, shape, largest, strict=True)):
+            raise InputError(
+                f"The model takes {name} in the shape {shape}, but these ranges cover {smallest} to {largest}. "
+                "Widen them, or leave them out."
+            )
+
+
+def _why_unjudged(call: _Call) -> str:
+    if call.backend is None:
+        too_slow = call.operations > reference.MOST_OPERATIONS["ort-cpu"]
+        return "a reference would take too long" if too_slow else "it has no reference"
+    if any(expected.value.isfinite().any() for expected in call.expected.values()):
+        return "the model magnifies rounding too much to compare"
+    return "the model gives no finite floating-point value there"
 
 
 def _infer(runner: Runner, call: _Call, graph: ir.Graph) -> Feed:

@@ -15,7 +15,7 @@ from trt_attn.backends.profile import profile_of
 from trt_attn.backends.runner import Runner
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt import timing_cache
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, Arrangement
+from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, Arrangement, why_unsuited
 from trt_attn.backends.tensorrt.backend import build_runner
 from trt_attn.backends.tensorrt.runner import load_plans
 from trt_attn.backends.tensorrt.toolchain import Toolchain
@@ -24,6 +24,7 @@ from trt_attn.errors import RequirementError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import BuildConfig, GpuRun
+from trt_attn.ops.nodes import fused_nodes
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,11 @@ class Gate:
 
     def _run(self, check: EngineCheck, plans: Sequence[Any], device: torch.device) -> GpuRun | Failure:
         runners = load_plans(self.toolchain.trt, plans, device, self.config, "the new engine")
-        return check.run(SplitRunner(self.split, runners) if self.split else runners[0]) or GpuRun(
-            activation_bytes=max(runner.activation_bytes for runner in runners),
-            gpu_bytes=memory.on_gpu(device.index).total,
-        )
+        failure = check.run(SplitRunner(self.split, runners) if self.split else runners[0])
+        activation_bytes = max(runner.activation_bytes for runner in runners)
+        del runners
+        torch.cuda.empty_cache()  # PyTorch would keep the largest shapes' activations for the life of the process.
+        return failure or GpuRun(activation_bytes=activation_bytes, gpu_bytes=memory.on_gpu(device.index).total)
 
     def _refuse(self, check: EngineCheck, failure: Failure, consequence: str) -> NoReturn:
         log.warning("The engine is wrong: %s. Looking for the first wrong block.", failure.description)
@@ -84,10 +86,13 @@ class Gate:
             place = f"The first wrong block could not be found ({str(error).rstrip('.')})."
         finally:
             timing_cache.forget(self.toolchain)
-        others = " or ".join(attention for attention in ATTENTIONS if attention != self.config.attention)
+        remedy, graph = "narrower ranges, or a newer TensorRT", self.bundle.shared_model.graph
+        others = [name for name in ATTENTIONS if name != self.config.attention and not why_unsuited(graph, name)]
+        if others and fused_nodes(graph):
+            remedy = f"--attention {' or '.join(others)}, {remedy}"
         raise RequirementError(
             f"TensorRT {self.config.version} built a wrong engine: {failure.description}. {place} {consequence} "
-            f"Try --attention {others}, narrower ranges, or a newer TensorRT."
+            f"Try {remedy}."
         )
 
     def _open_part(self, part: ir.Model) -> Runner:

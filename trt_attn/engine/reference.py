@@ -16,6 +16,7 @@ from torch import Tensor
 
 from trt_attn import progress
 from trt_attn.backends.base import Backend, Unavailable
+from trt_attn.backends.gpu_plan import tokens_in
 from trt_attn.backends.ort import OrtCpu, OrtCuda
 from trt_attn.backends.runner import Feed
 from trt_attn.formats.bundle import Bundle
@@ -25,7 +26,7 @@ from trt_attn.ops.nodes import cut
 
 log = logging.getLogger(__name__)
 
-# The most floating-point operations, counted as two for each weight and token, that are worth waiting for.
+# The most `operations` that are worth waiting for.
 MOST_OPERATIONS = {"ort-cuda": 1e16, "ort-cpu": 2e14}
 _TIMES_NOISE, _LEAST_LIMIT = 2, 2e-3
 _TOKEN_FACTOR = 10  # times the limit for all tokens together
@@ -50,8 +51,8 @@ class Expected:
 
     @property
     def can_fail(self) -> bool:
-        """False if the model magnifies rounding so much that even zeros, with their error of 1, would nearly pass."""
-        return self.limit < 0.9
+        """False if nothing is judged, or if even zeros, with their error of 1, would nearly pass."""
+        return self.limit < 0.9 and bool(self.value.isfinite().any())
 
     def verdict(self, actual: Tensor) -> Verdict:
         error, token_error = _errors(actual, self.value)
@@ -71,7 +72,29 @@ def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
         yield OrtCuda(bundle, device)
     except Unavailable as reason:
         log.debug("The reference runs on the CPU: %s.", reason)
-    yield OrtCpu(bundle, None)
+    on_cpu = OrtCpu(bundle, None)
+    # A module runs whole, and a process that exhausts the host's memory is killed without a message.
+    if bundle.manifest.source.family is None and (shortage := on_cpu.too_large()):
+        log.info("The engine's reference cannot run on the CPU: %s.", shortage)
+    else:
+        yield on_cpu
+
+
+def operations(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], feed: Feed) -> float:
+    """An estimate for one call: two for each weight and token, and attention's, which are most of a video's."""
+    weights = sum(value.const_value.size for value in graph.initializers.values() if value.const_value is not None)
+    if bundle.manifest.source.family is None:
+        return 2.0 * weights * max(map(_tokens_of, feed.values()), default=1)
+    values, tokens = ir.convenience.create_value_mapping(graph), tokens_in(dimensions)
+    blocks = [stage for stage in bundle.manifest.stages if stage.kind == "block"]
+    shapes = [values[next(iter(block.outputs.values()))].shape for block in blocks]
+    channels = sum(shape[-1] for shape in shapes if shape and isinstance(shape[-1], int))
+    return 2.0 * weights * tokens + 4.0 * channels * tokens**2 / dimensions["batch"]
+
+
+def _tokens_of(x: Tensor) -> int:
+    """For a module's input. A sequence's shorter axis is taken for its channels; otherwise every element counts."""
+    return x.numel() // max(1, min(x.shape[1:])) if x.ndim == 3 and x.is_floating_point() else x.numel()
 
 
 def stages_of(bundle: Bundle, model: ir.Model) -> Iterator[tuple[str, ir.Model]]:

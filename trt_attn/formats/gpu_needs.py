@@ -22,6 +22,7 @@ class GpuNeeds(Schema):
 
     weights: NonNegativeInt
     quantized_weights: dict[str, NonNegativeInt] = {}  # what they would be in each smaller format that the GPU has
+    quantized_per_token: dict[str, NonNegativeInt] = {}  # the same for `per_token`
     lora_inputs: NonNegativeInt = 0
     per_token: NonNegativeInt  # the activations
     ranges: dict[str, tuple[PositiveInt, PositiveInt]]  # of the graph's dynamic dimensions

@@ -21,6 +21,7 @@ class EngineRunner(DeviceRunner):
     """Its activations take the memory of the largest call so far, not that of the engine's largest shapes.
 
     With `weight_streaming`, at most `weight_budget` bytes of weights stay on the GPU; by default, as many as fit.
+    `already_resident` bytes of that are taken by the engine's other plans.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class EngineRunner(DeviceRunner):
         label: str = "the engine",
         workspace: Workspace | None = None,
         weight_budget: int | None = None,
+        already_resident: int = 0,
     ) -> None:
         super().__init__(device, workspace)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
@@ -44,7 +46,9 @@ class EngineRunner(DeviceRunner):
             self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
             self._runtime.engine_host_code_allowed = launcher == "library"  # The engine holds a copy of it.
             engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {label}")
-            self.resident_weights = self._stream_weights(engine, weight_budget, label) if weight_streaming else 0
+            self.resident_weights = 0
+            if weight_streaming:
+                self.resident_weights = self._stream_weights(engine, weight_budget, already_resident, label)
             self.activation_bytes: int = engine.device_memory_size_v2  # at the largest shapes
             context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         self._engine, self._context = engine, self._checked(context, f"make a context for {label}")
@@ -55,12 +59,14 @@ class EngineRunner(DeviceRunner):
         self._addresses: list[int] | None = None  # likewise, once it has run with them
         self._graph: Any = None
 
-    def _stream_weights(self, engine: Any, budget: int | None, label: str) -> int:
+    def _stream_weights(self, engine: Any, budget: int | None, already_resident: int, label: str) -> int:
         """Returns the budget that was set. TensorRT's automatic one is cut to 32 bits by its Python bindings."""
         if budget is None:
             engine.weight_streaming_budget_v2 = 0  # The context's memory now includes the room to stage weights in.
-            budget = memory.on_gpu(self.device.index).free - engine.device_memory_size_v2 - _SPARE_BYTES
-        engine.weight_streaming_budget_v2 = budget = min(max(0, budget), engine.streamable_weights_size)
+            available = memory.stated_gpu_bytes() or memory.on_gpu(self.device.index).free + already_resident
+            budget = available - engine.device_memory_size_v2 - _SPARE_BYTES
+        budget = min(max(0, budget - already_resident), engine.streamable_weights_size)
+        engine.weight_streaming_budget_v2 = budget
         self._checked(not self._logger.errors, f"put {budget / 1e9:.1f} GB of the weights of {label} on the GPU")
         return budget
 
@@ -140,7 +146,7 @@ def load_plans(
     """A runner for each of an engine's plans. They run in turn, so they share a workspace, and also `weight_budget`."""
     runners, workspace = list[EngineRunner](), Workspace()
     for plan in plans:
-        left = None if weight_budget is None else weight_budget - sum(runner.resident_weights for runner in runners)
-        options = config.launcher, config.weight_streaming, cuda_graph, label, workspace, left
+        resident = sum(runner.resident_weights for runner in runners)
+        options = config.launcher, config.weight_streaming, cuda_graph, label, workspace, weight_budget, resident
         runners.append(EngineRunner(trt, plan, device, *options))
     return runners

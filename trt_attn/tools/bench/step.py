@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -104,7 +104,7 @@ def run(
         report.notes.append(
             f"The bundle has {formats} layers, which ONNX Runtime only simulates and diffusers' rows lack."
         )
-    _fill(report, outcomes)
+    _fill(report, outcomes, manifest.formats())
     return report
 
 
@@ -177,7 +177,14 @@ def _scratch_view(bundle: Bundle) -> Iterator[Path]:
         yield view
 
 
-def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
+def _arithmetic_of(row: str, dtype: str, formats: Sequence[str]) -> str:
+    """ONNX Runtime's CPU provider has no 16-bit arithmetic, and only TensorRT multiplies in the quantised formats."""
+    if (name := row.removesuffix(SKIPPED)) == "ort-cpu":
+        return "fp32"
+    return "+".join([dtype, *formats]) if name in (STOCK, "tensorrt") else dtype
+
+
+def _fill(report: StepReport, outcomes: dict[str, Outcome], formats: Sequence[str]) -> None:
     baseline = None
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):
@@ -186,7 +193,7 @@ def _fill(report: StepReport, outcomes: dict[str, Outcome]) -> None:
         baseline = outcome.output if baseline is None else baseline
         error = relative_error(outcome.output, baseline)
         difference = error if math.isfinite(error) else None
-        dtype = "fp32" if name.startswith("ort-cpu") else report.dtype  # That provider has no 16-bit arithmetic.
+        dtype = _arithmetic_of(name, report.dtype, formats)
         timing = outcome.seconds, outcome.rounds, outcome.peak_bytes
         report.rows.append(Row(name, *timing, difference, outcome.swap_seconds, dtype))
         report.notes += [f"{name}: {warning}" for warning in outcome.warnings]
