@@ -102,15 +102,15 @@ class Pipeline:
             arguments[self.guidance] = guidance
         if self.negative_prompt and (guidance is None or guidance > 1):
             arguments["negative_prompt"] = self.negative_prompt
-        if "max_area" in _call_parameters(type(pipe)):  # Kontext scales every result to this.
+        if "max_area" in _parameter_names(type(pipe).__call__):  # Kontext scales every result to this.
             arguments["max_area"] = size.width * size.height
         return arguments | size._asdict()
 
 
 @cache
-def _call_parameters(kind: type) -> frozenset[str]:
+def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
     """Cached, since the server checks each request's arguments before it may answer 429."""
-    return frozenset(inspect.signature(kind.__call__).parameters)
+    return frozenset(inspect.signature(function).parameters)
 
 
 @cache
