@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 import trt_attn
+from tests.seeded_models import seeded_flux
 from trt_attn.backends.timing import describe_cpu, median_seconds, wall_clock
 from trt_attn.formats.bundle import Bundle
 from trt_attn.sizes import parse_size
 from trt_attn.tools.bench.lora_swap import swapper
-from trt_attn.tools.demo_models import seeded_flux
 
 _WIDTHS = {"num_attention_heads": 24, "joint_attention_dim": 4096, "pooled_projection_dim": 768}
 _TARGET = 0.05

@@ -22,12 +22,12 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import trt_attn
 from tests.runtime.pipelines import feed_for
+from tests.seeded_models import seeded_flux
 from tests.serving.client import to_numpy
 from trt_attn.backends.choice import open_step
 from trt_attn.backends.step import Step
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import Server
-from trt_attn.tools.demo_models import seeded_flux
 
 OVERHEAD, SLOW_SECONDS, MEMORY_GROWTH = 0.10, 0.1, 0.05
 PROTOCOLS = ("grpc", "http")

@@ -1,6 +1,6 @@
 """What step caching costs and saves in one step of a model with FLUX.1's 19 + 38 blocks.
 
-    python benchmarks/step_cache.py [BUNDLE] [--size 256x256] [--backend NAME] [--rounds 30]
+    python -m benchmarks.step_cache [BUNDLE] [--size 256x256] [--backend NAME] [--rounds 30]
 
 Without a bundle it exports a narrow model with random weights. For TensorRT, give one that has `build --step-cache`:
 its uncached step then runs in three parts too. The three kinds of step take turns, in one process.
@@ -15,11 +15,11 @@ import torch
 from diffusers import FirstBlockCacheConfig
 
 import trt_attn
+from tests.seeded_models import seeded_flux
 from trt_attn.backends.timing import describe_cpu, median_seconds, wall_clock
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import family_for
 from trt_attn.sizes import parse_size
-from trt_attn.tools.demo_models import seeded_flux
 
 TARGETS = {"computed, caching on": 1.02, "skipped": 0.05}  # of an uncached step
 

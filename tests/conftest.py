@@ -64,7 +64,7 @@ def shared_checkpoint(tmp_path_factory):
     """A small FLUX with seeded random weights, in shards. Not to be changed."""
 
     def save(folder):
-        from trt_attn.tools.demo_models import seeded_flux
+        from tests.seeded_models import seeded_flux
 
         seeded_flux().save_pretrained(folder, max_shard_size="8MB")
 
@@ -88,7 +88,7 @@ def shared_pipeline(tmp_path_factory):
     """A pipeline whose transformer is that model. Not to be changed."""
 
     def save(folder):
-        from trt_attn.tools.demo_models import seeded_pipeline
+        from tests.seeded_models import seeded_pipeline
 
         seeded_pipeline().save_pretrained(folder)
 

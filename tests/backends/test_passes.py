@@ -12,6 +12,7 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 import trt_attn
 from tests.backends.kernel_list import kernels_of
 from tests.quantization.test_linear import forms, model_of, on_ort, tokens
+from tests.seeded_models import seeded_flux
 from trt_attn.backends.tensorrt.passes import optimized
 from trt_attn.backends.tensorrt.passes.keep_batch_axis import keep_batch_axis
 from trt_attn.backends.tensorrt.passes.move_scales_outside import move_scales_outside
@@ -24,7 +25,6 @@ from trt_attn.ops.nodes import new_model
 from trt_attn.plugins.ort import session
 from trt_attn.quantization.nodes import E4M3, FLOAT, TypedWriter
 from trt_attn.sizes import Size
-from trt_attn.tools.demo_models import seeded_flux
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 MANY = {"tokens": 256}

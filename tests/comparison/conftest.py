@@ -22,7 +22,7 @@ def variant(tmp_path_factory, tmp_path):
 
     def get(name):
         def make(folder):
-            from trt_attn.tools.demo_models import seeded_flux
+            from tests.seeded_models import seeded_flux
 
             changes, options = VARIANTS[name]
             seeded_flux(1, num_single_layers=0, **changes).save_pretrained(folder / "checkpoint")

@@ -20,7 +20,7 @@ from trt_attn.formats.captures import read_capture
 def pipeline():
     from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
 
-    from trt_attn.tools.demo_models import seeded_flux
+    from tests.seeded_models import seeded_flux
 
     pipeline = FluxPipeline(FlowMatchEulerDiscreteScheduler(), None, None, None, None, None, seeded_flux())
     pipeline.set_progress_bar_config(disable=True)

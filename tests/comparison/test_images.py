@@ -25,6 +25,7 @@ from tests.comparison.test_reports import Elements, printed
 from tests.exporter.models import original_tensors
 from tests.runtime.pipelines import pipeline
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
+from tests.seeded_models import seeded_flux
 from tests.test_cli import run_here
 from trt_attn import TrtAttnError
 from trt_attn.backends import memory
@@ -33,7 +34,6 @@ from trt_attn.comparison import images, remedies, similarity
 from trt_attn.comparison.pipeline import PromptRunner
 from trt_attn.comparison.report import ImageResult, Score
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.tools.demo_models import seeded_flux
 
 PROMPT, MARKUP = "a red boat", "<script>alert('é')</script> [bold] & {{ 1 }}"
 

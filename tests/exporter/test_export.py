@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import trt_attn
+from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.exporter import assembly
 from trt_attn.exporter.families import shared
@@ -18,7 +19,6 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
-from trt_attn.tools.demo_models import seeded_flux
 
 MODULES = [f"{kind}transformer_blocks.{index}.attn" for kind in ("", "single_") for index in (0, 1)]
 

@@ -77,7 +77,7 @@ def test_tensorrt_builds_it(exported, case, tmp_path, monkeypatch):
 
 
 def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):
-    from trt_attn.tools.demo_models import seeded_flux
+    from tests.seeded_models import seeded_flux
 
     bundle = Bundle.open(shared_bundle)
     arguments, reference = example(bundle, Size(64, 64), 1, 9), example(bundle, Size(48, 80), 1, 9)

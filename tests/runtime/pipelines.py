@@ -5,8 +5,8 @@ import inspect
 import torch
 
 from tests.exporter.models import CASES, seeded
+from tests.seeded_models import SMALL_VAE, letter_tokenizer, seeded_pipeline, seeding
 from trt_attn.ops import dtypes
-from trt_attn.tools.demo_models import SMALL_VAE, letter_tokenizer, seeded_pipeline, seeding
 
 _CHAT = "{% for m in messages %}[{{ m.content if m.content is string else m.content[0].text[-600:] }}]{% endfor %}"
 

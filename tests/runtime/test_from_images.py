@@ -12,12 +12,12 @@ import trt_attn
 from tests.exporter.models import CASES, ip_adapter, seeded
 from tests.runtime.pipelines import bare_pipeline, pipeline
 from tests.runtime.test_load import loaded_with_example
+from tests.seeded_models import seeding
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import bounds_for
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.tools.demo_models import seeding
 
 PICTURE = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
 LIMIT = 1e-4

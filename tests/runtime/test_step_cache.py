@@ -19,6 +19,7 @@ from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from tests.runtime.test_load import paint
+from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.backends.ort import CudaRunner
 from trt_attn.formats import engines
@@ -29,7 +30,6 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import session
 from trt_attn.runtime import step_cache
 from trt_attn.sizes import Size
-from trt_attn.tools.demo_models import seeded_flux
 
 # How far each step's latents lie from the first's. Small moves add up, since a skipped step is not remembered.
 PATH = [0, 0.002, 0.004, 0.6, 0.602, 1.5, 1.5]

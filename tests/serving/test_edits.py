@@ -15,6 +15,7 @@ from PIL import ExifTags, Image
 
 from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import flux3_pipeline, pipeline
+from tests.seeded_models import letter_tokenizer
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.models.pipelines import load_without_weights
@@ -22,7 +23,6 @@ from trt_attn.serving import spool
 from trt_attn.serving.image_generator import ImageGenerator, with_pixels
 from trt_attn.serving.uploads import Upload
 from trt_attn.sizes import Size
-from trt_attn.tools.demo_models import letter_tokenizer
 
 RANGES = {"image_tokens": (1, 40_000), "text_tokens": (1, 2048)}
 
