@@ -39,7 +39,7 @@ def world(monkeypatch, cuda, bundle):
 
 def test_build_refuses_before_it_builds_anything(world, cuda, bundle, monkeypatch):
     cuda.free_bytes = 2_800_000_000
-    with pytest.raises(TrtAttnError, match="This build needs about 2.9 GB .* 2.8 GB .* build with --batch 1..2[.;]"):
+    with pytest.raises(TrtAttnError, match="This build needs about 3.0 GB .* 2.8 GB .* build with --batch 1..2[.;]"):
         trt_attn.build(bundle)
     assert not world.built
     monkeypatch.setenv(memory.GPU_BYTES_VARIABLE, "2e9")

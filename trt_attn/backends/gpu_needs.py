@@ -20,8 +20,8 @@ Bounds = Mapping[str, Sequence[int]]  # from each dimension's smallest value to 
 
 # Of an element of a block's weights. An NVFP4 model keeps its modulation layers in FP8, and has low-rank branches.
 _BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.71}
-_HIDDEN_STATES = 18  # how many of a block's width TensorRT reserves for each token; see docs/measurements.md
-_NVFP4_HIDDEN_STATES = 26  # Its quantisers read their inputs in fp32.
+_HIDDEN_STATES = 20  # how many of a block's width TensorRT reserves for each token; see docs/measurements.md
+_NVFP4_HIDDEN_STATES = 28  # Its quantisers read their inputs in fp32.
 _VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # at once, of the width of the decoder's last stage
 _DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
 
