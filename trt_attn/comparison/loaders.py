@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import Lora
-from trt_attn.exporter.checkpoint.tensor_files import Stored, Weight
+from trt_attn.formats.tensor_files import Stored, Weight
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.deltas import Delta, RowReader, Whole
 from trt_attn.lora.updates import KohyaDora, PeftDora, Replacement, Update
