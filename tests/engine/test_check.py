@@ -118,6 +118,19 @@ def test_ranges_that_leave_out_what_the_model_takes_are_refused_before_the_build
     assert not world.built
 
 
+@pytest.mark.parametrize("factor", [2, torch.nan])
+def test_a_wrong_reference_on_the_gpu_costs_no_sound_engine(world, bundle, monkeypatch, caplog, factor):
+    class WrongGpu(OrtCpu):
+        name = "ort-cuda"
+
+        def open(self, model, threads=0):
+            return super().open(scaled(model, "sample", factor) or model, threads)
+
+    monkeypatch.setattr(reference, "OrtCuda", lambda bundle, device: WrongGpu(bundle, None))
+    trt_attn.build(bundle, **OPTIONS)
+    assert "the CPU decides" in caplog.text and caplog.text.count("the engine matches ort-cpu") == 3
+
+
 def test_the_three_parts_of_a_step_cache_are_checked_together(world, bundle):
     plant(world, bundle, "single_transformer_blocks.0", torch.nan)
     with pytest.raises(TrtAttnError, match="block is single_transformer_blocks.0"):

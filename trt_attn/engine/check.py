@@ -50,9 +50,13 @@ class EngineCheck:
         self._outputs = [str(value.name) for value in self._model.graph.outputs]
         self._calls = self._distinct_calls(bounds)
         self._order = [*self._calls, self._calls[0]]
-        for backend in reference.backends_for(bundle, device):
+        self._backends = {backend.name: backend for backend in reference.backends_for(bundle, device)}
+        for backend in self._backends.values():
             self._add_references(backend)
         torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
+        for call in self._calls:
+            if not all(expected.value.isfinite().all() for expected in call.expected.values()):
+                self._ask_the_cpu(call)
         finite = [expected.value.isfinite() for call in self._calls for expected in call.expected.values()]
         self._expects_finite = all(mask.all() for mask in finite)
         # A module may mean its infinities, or give NaN only where its example was cut down to padding.
@@ -68,6 +72,8 @@ class EngineCheck:
         with progress.task("Running the engine"):
             outputs = [_infer(runner, call, self._model.graph) for call in self._order]
         for position, (call, actual) in enumerate(zip(self._order, outputs, strict=True)):
+            if self._fault(actual, call.expected):
+                self._ask_the_cpu(call)
             if fault := self._fault(actual, call.expected):
                 again = ", after running the others" * (position == len(self._calls) > 1)
                 return Failure(position, f"at {call.label}{again}, {fault}")
@@ -140,6 +146,17 @@ class EngineCheck:
             break
         if failure:
             log.warning("%s", failure)
+
+    def _ask_the_cpu(self, call: _Call) -> None:
+        """Replace the GPU's references before a refusal at that call, since they may be what is wrong."""
+        cpu = self._backends.get("ort-cpu")
+        if not cpu or call.backend in (None, cpu) or call.operations > reference.MOST_OPERATIONS[cpu.name]:
+            return
+        log.info("At %s, the reference on the GPU is in doubt, so the CPU decides.", call.label)
+        for other in self._calls:
+            if other.backend is not cpu:
+                other.backend, other.expected = None, {}
+        self._add_references(cpu)
 
     def _fault(self, outputs: Feed, expected: reference.Values) -> str | None:
         for name, actual in outputs.items():
