@@ -21,7 +21,7 @@ from trt_attn.backends.gpu_needs import activation_bytes_per_token
 from trt_attn.backends.gpu_plan import tokens_in
 from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
 from trt_attn.backends.tensorrt import builder, logger
-from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
@@ -52,7 +52,7 @@ def measure(config: dict[str, Any], asked: dict[str, str]) -> tuple[Ranges, int,
     profile = profile_for({name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()}, bounds)
     tokens = tokens_in({name: high for name, (_, _, high) in bounds.items()})
     estimate = tokens * activation_bytes_per_token(assembly.model.graph, assembly.stages)
-    Arrangement("stock", None).prepare(assembly.model, toolchain.gpu)
+    AttentionBuildOptions("stock", None).prepare(assembly.model, toolchain.gpu)
     messages, level = BufferingHandler(10**6), logger.log.level
     with TemporaryDirectory() as folder, ExitStack() as restore:
         logger.log.addHandler(messages)

@@ -188,8 +188,8 @@ def _cause(error: BaseException) -> str:
 class _Calls:
     """The attention calls of one module, in running order, named by the module that makes each."""
 
-    def __init__(self, promises: Callable[[str], dict[str, Any]]) -> None:
-        self.promises = promises
+    def __init__(self, op_attributes: Callable[[str], dict[str, Any]]) -> None:
+        self.op_attributes = op_attributes
         self.fused: dict[str, str] = {}  # and the dtype of each
         self.paths: list[str] = []  # of the modules that make them
         self.left: dict[str, str] = {}  # and the reason for each
@@ -240,7 +240,7 @@ class _Calls:
         q = q.expand(batch, kv_heads if q.shape[1] == 1 else -1, -1, -1)
         k, v = (x.expand(batch, kv_heads, -1, -1) for x in (k, v))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = flash_attention(q, k, v, attn_mask, scale=scale, causal=is_causal, **self.promises(path))
+        out = flash_attention(q, k, v, attn_mask, scale=scale, causal=is_causal, **self.op_attributes(path))
         return out.transpose(1, 2).contiguous()[(0,) * (4 - rank)]
 
 

@@ -38,11 +38,11 @@ def checked_options(
         controlnet=controlnet and str(controlnet),
     )
     if portable:
-        check_promise(FlashAttention(**promises(options)), name, "onnx", "This --portable export")
+        check_promise(FlashAttention(**op_attributes(options)), name, "onnx", "This --portable export")
     return options
 
 
-def promises(options: ExportOptions, block: str = "") -> dict[str, Any]:
+def op_attributes(options: ExportOptions, block: str = "") -> dict[str, Any]:
     """The attributes that both ops carry: in general, or in the block of that path."""
     return {"precision": options.block_precision.get(block, options.precision), "deterministic": options.deterministic}
 

@@ -8,7 +8,7 @@ import pytest
 
 import trt_attn
 from tests.cases import CASES, assert_correct, case_id
-from trt_attn.backends.tensorrt.arrangement import LAUNCHERS, Arrangement
+from trt_attn.backends.tensorrt.attention_options import LAUNCHERS, AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt
 from trt_attn.formats import engines
@@ -48,7 +48,7 @@ def test_one_op_engine(case, launcher):
     inputs = case.inputs()
     feed = {name: tensor.cuda() for name, tensor in zip(case.op.INPUTS, inputs, strict=False)}
     model, toolchain = single_node_model(case.op, case.specs), full_tensorrt("This test", "")
-    outputs = build_runner(model, fixed_profile(feed), toolchain, Arrangement("plugin", launcher)).infer(feed)
+    outputs = build_runner(model, fixed_profile(feed), toolchain, AttentionBuildOptions("plugin", launcher)).infer(feed)
     assert_correct(case.op, inputs, [outputs[name].cpu() for name in case.op.output_names])
 
 

@@ -91,19 +91,25 @@ def of_single_file(
             f"{path.name} has ComfyUI's marker for {denied[0]}, but --config sets that to false, so it describes "
             f"another model. Leave out --config, or take {denied[0]} out of it."
         )
-    undecided = [twin for twin in family.twins if twin.key in assumed and twin.fits(shown)]
-    for twin in undecided:
-        if (named := twin.is_named_in(path.name)) or twin.needs:
+    undecided = [
+        model_variant
+        for model_variant in family.model_variants
+        if model_variant.key in assumed and model_variant.fits(shown)
+    ]
+    for model_variant in undecided:
+        if (named := model_variant.is_named_in(path.name)) or model_variant.needs:
             raise InputError(
-                f"{path.name} is {'named' if named else 'shaped'} like {twin.name}, but nothing in it shows "
-                f"{twin.key}. If it is that model, pass --config with a file that holds {_as_json(twin.key, True)}; "
-                f"if it is {twin.usual}, make that false."
+                f"{path.name} is {'named' if named else 'shaped'} like {model_variant.name}, but nothing in it shows "
+                f"{model_variant.key}. If it is that model, pass --config with a file that holds {_as_json(model_variant.key, True)}; "
+                f"if it is {model_variant.usual}, make that false."
             )
         log.info(
-            "%s does not show %s, so reference images will be refused unless --config gives it.", path.name, twin.key
+            "%s does not show %s, so reference images will be refused unless --config gives it.",
+            path.name,
+            model_variant.key,
         )
     config = {_CLASS: family.class_name} | shown | given
-    return config | {UNDECIDED: [twin.key for twin in undecided]} if undecided else config
+    return config | {UNDECIDED: [model_variant.key for model_variant in undecided]} if undecided else config
 
 
 def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Config:

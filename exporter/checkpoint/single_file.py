@@ -42,7 +42,9 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
 
 def take_markers(family: type[FamilyExporter], tensors: dict[str, Stored]) -> dict[str, Any]:
     """Remove the tensors that only mark a setting, and return those settings."""
-    return {twin.key: True for twin in family.twins if tensors.pop(twin.marker, None)}
+    return {
+        model_variant.key: True for model_variant in family.model_variants if tensors.pop(model_variant.marker, None)
+    }
 
 
 def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict[str, Weight]:

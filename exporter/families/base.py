@@ -55,7 +55,7 @@ class Stage:
         return f"{self.path}." if self.kind == "block" else ""
 
 
-class Twin(NamedTuple):
+class ModelVariant(NamedTuple):
     """A published model that has the shapes of a more usual one, and differs in one switch of its configuration."""
 
     name: str
@@ -75,7 +75,7 @@ class Twin(NamedTuple):
 class FamilyExporter(Family):
     signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
     original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
-    twins: ClassVar[tuple[Twin, ...]] = ()
+    model_variants: ClassVar[tuple[ModelVariant, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
     # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
     sensitive_blocks: ClassVar[int] = 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trt_attn.exporter.families import shared
-from trt_attn.exporter.families.base import FamilyExporter, Shapes, Stage, StageModule, Twin
+from trt_attn.exporter.families.base import FamilyExporter, ModelVariant, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import stream
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary
@@ -58,15 +58,15 @@ def _edit_block(
 
 class Exporter(QwenImage, FamilyExporter):
     signatures = ("transformer_blocks.0.img_mod.1.weight",)
-    twins = (
-        Twin(
+    model_variants = (
+        ModelVariant(
             "Qwen-Image-Edit-2511",
             "Qwen-Image or an earlier Edit",
             "zero_cond_t",
             r"(?<!\d)2511(?!\d)",
             marker="__index_timestep_zero__",
         ),
-        Twin(
+        ModelVariant(
             "Qwen-Image-Layered",
             "a model with plain RoPE",
             "use_layer3d_rope",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Shapes, Stage, StageModule
-from trt_attn.exporter.options import promises
+from trt_attn.exporter.options import op_attributes
 from trt_attn.formats.manifest import ExportOptions
 from trt_attn.models.attention import Rotary, projections
 from trt_attn.models.base import IMAGE, TEXT
@@ -39,7 +39,7 @@ class ExportProcessor:
     """
 
     def __init__(self, options: ExportOptions) -> None:
-        self.promises = promises(options)
+        self.op_attributes = op_attributes(options)
 
     def __call__(self, attn: Any, image: Tensor, text: Tensor | None, mask: Any, rotary: Rotary) -> Any:
         if text is None:
@@ -55,16 +55,16 @@ class ExportProcessor:
         if txt_qkv is not None:
             inputs += [txt_qkv, attn.norm_added_q.weight, attn.norm_added_k.weight]
         heads = {"num_heads": attn.heads, "num_kv_heads": attn.heads, "head_dim": attn.inner_dim // attn.heads}
-        q, k, v = call(FusedQKNormRope(**heads, eps=attn.norm_q.eps, **attributes, **self.promises), inputs)
+        q, k, v = call(FusedQKNormRope(**heads, eps=attn.norm_q.eps, **attributes, **self.op_attributes), inputs)
         return self.attention(q, k, v, mask).flatten(2)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-        return flash_attention(q, k, v, mask, **self.promises)
+        return flash_attention(q, k, v, mask, **self.op_attributes)
 
     def cross(self, attn: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention with no RoPE and no mask. Each tensor has its heads side by side."""
         q, k, v = (each.unflatten(2, (attn.heads, -1)) for each in (query, key, value))
-        return flash_attention(q, k, v, **self.promises).flatten(2)
+        return flash_attention(q, k, v, **self.op_attributes).flatten(2)
 
 
 def fused_block(blocks: nn.ModuleList, processor: object, function: Callable[..., Any]) -> StageModule:

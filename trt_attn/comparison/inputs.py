@@ -50,7 +50,7 @@ class Inputs:
                 raise InputError(f"{missing[0]} is missing.")
             arguments, feed = typed_call(manifest, family, given)
             dimensions = signature.measure(feed := signature.fitted(feed))
-            arguments = family.spelled_out(arguments)
+            arguments = family.normalize_arguments(arguments)
         except InputError as error:
             raise InputError(f"{path} does not fit this bundle; capture a pipeline of its model. {error}") from error
         # A pipeline leaves out a mask that hides nothing. PyTorch gets the graph's, so that each piece has its inputs.

@@ -23,7 +23,7 @@ from trt_attn.comparison.quantized import SimulatedModel
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
 from trt_attn.exporter.device import moved, release_memory
 from trt_attn.exporter.families.base import FamilyExporter
-from trt_attn.exporter.options import promises
+from trt_attn.exporter.options import op_attributes
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.formats.manifest import Manifest, StageRecord
 from trt_attn.models.attention import projections
@@ -196,7 +196,7 @@ class LayerwiseComparison:
                 baseline = self._call(self.baseline, record, arguments)
             tables = {name[-3:]: x for name, x in given.items() if name.rpartition(".")[2] in ("cos", "sin")}
             tolerance = self.comparator.tolerances[path]
-            asked = promises(self.comparator.options, path)
+            asked = op_attributes(self.comparator.options, path)
             with self.baseline.arithmetic():
                 ops = []
                 for op in record.ops:

@@ -15,7 +15,13 @@ from trt_attn.backends.limits import OPTIONS
 from trt_attn.backends.profile import Bounds, NamedRanges, bounds_for, named_bounds, profile_for, profile_of
 from trt_attn.backends.signature import check_module_profile, with_derived
 from trt_attn.backends.split import Split
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, LAUNCHERS, Arrangement, lowered_nodes, plugin_nodes
+from trt_attn.backends.tensorrt.attention_options import (
+    ATTENTIONS,
+    LAUNCHERS,
+    AttentionBuildOptions,
+    lowered_nodes,
+    plugin_nodes,
+)
 from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.pairs import joined_nodes
@@ -107,7 +113,7 @@ def build(
         if toolchain.gpu and "plugin" in candidates and launcher in ("auto", "library"):
             nodes += joined_nodes(model.graph, toolchain.gpu)
         launcher = proven_launcher(launcher, nodes, toolchain)
-    arrangements = {each: Arrangement(each, None if each == "stock" else launcher) for each in candidates}
+    arrangements = {each: AttentionBuildOptions(each, None if each == "stock" else launcher) for each in candidates}
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
     facts |= {"weight_streaming": bool(weight_streaming), "bounds": bounds}

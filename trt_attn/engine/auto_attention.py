@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from trt_attn.backends.base import Unavailable
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, lowered_nodes, plugin_nodes, why_unsuited
+from trt_attn.backends.tensorrt.attention_options import ATTENTIONS, lowered_nodes, plugin_nodes, why_unsuited
 from trt_attn.errors import RequirementError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle

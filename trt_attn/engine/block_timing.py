@@ -13,7 +13,7 @@ from trt_attn import progress
 from trt_attn.backends import devices, timing
 from trt_attn.backends.example_inputs import random_input
 from trt_attn.backends.profile import Bounds, profile_of
-from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner
 from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.errors import RequirementError
@@ -33,7 +33,7 @@ def time_blocks(
     model: ir.Model,
     bounds: Mapping[str, Bounds],
     toolchain: Toolchain,
-    arrangements: Sequence[Arrangement],
+    arrangements: Sequence[AttentionBuildOptions],
 ) -> list[BlockTiming]:
     """Each block is built for the engine's ranges, and timed at the shapes that the engine is tuned for.
 

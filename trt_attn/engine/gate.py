@@ -15,7 +15,7 @@ from trt_attn.backends.profile import profile_of
 from trt_attn.backends.runner import Runner
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt import timing_cache
-from trt_attn.backends.tensorrt.arrangement import ATTENTIONS, Arrangement, why_unsuited
+from trt_attn.backends.tensorrt.attention_options import ATTENTIONS, AttentionBuildOptions, why_unsuited
 from trt_attn.backends.tensorrt.backend import build_runner
 from trt_attn.backends.tensorrt.runner import load_plans
 from trt_attn.backends.tensorrt.toolchain import Toolchain
@@ -97,5 +97,7 @@ class Gate:
 
     def _open_part(self, part: ir.Model) -> Runner:
         torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
-        profile, arrangement = profile_of(part.graph, self.config.bounds), Arrangement.of(self.config)
-        return build_runner(part, profile, self.toolchain, arrangement, self.bundle.path, self.config.weight_streaming)
+        profile, build_options = profile_of(part.graph, self.config.bounds), AttentionBuildOptions.of(self.config)
+        return build_runner(
+            part, profile, self.toolchain, build_options, self.bundle.path, self.config.weight_streaming
+        )

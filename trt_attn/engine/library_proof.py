@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from trt_attn import progress, staging
 from trt_attn.backends import devices
-from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner
 from trt_attn.backends.tensorrt.toolchain import Toolchain, full_tensorrt
 from trt_attn.errors import RequirementError
@@ -70,7 +70,7 @@ def prove(nodes: Sequence[Node], gpu: Gpu) -> None:
             largest = [2 * size if dynamic else size for size, dynamic in axes]
             profile[name] = [list(tensor.shape), list(tensor.shape), largest]
         model = single_node_model(op, declared)
-        outputs = build_runner(model, profile, toolchain, Arrangement("plugin", "library")).infer(feed)
+        outputs = build_runner(model, profile, toolchain, AttentionBuildOptions("plugin", "library")).infer(feed)
         for name, check in zip(op.output_names, op.tolerance_checks(inputs), strict=True):
             if not (verdict := check(outputs[name].cpu())):
                 raise RequirementError(

@@ -46,7 +46,7 @@ class FusedProcessor:
     across_ranks: AcrossRanks | None = None
 
     @property
-    def promises(self) -> dict[str, Any]:
+    def op_attributes(self) -> dict[str, Any]:
         return {"precision": self.precision, "deterministic": self.deterministic}
 
     def project(self, attn: Any, x: Tensor, name: str = "qkv") -> Tensor:
@@ -82,19 +82,19 @@ class FusedProcessor:
                 f"This rank has {width / 3:g} channels of Q, expected whole heads of {head_dim}; "
                 f"use a tensor-parallel degree that divides the {attn.heads} heads."
             )
-        attributes = self.promises | {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
+        attributes = self.op_attributes | {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
         q, k, v = fused_qk_norm_rope(*inputs, **attributes, eps=attn.norm_q.eps, norm=self.NORM)
         if self.across_ranks is not None:
             return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
         return self.attention(q, k, v, mask).flatten(2)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.promises)
+        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.op_attributes)
 
     def cross(self, attn: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention with no RoPE and no mask, over keys that every rank has. Each tensor has its heads side by side."""
         q, k, v = (each.unflatten(2, (attn.heads, -1)) for each in (query, key, value))
-        return flash_attention(q, k, v, **self.promises).flatten(2)
+        return flash_attention(q, k, v, **self.op_attributes).flatten(2)
 
     def project_out(self, attn: Any, out: Tensor) -> Tensor:
         """A graph needs no dropout, nor the contiguous input that some quantised layers do."""

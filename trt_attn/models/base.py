@@ -232,8 +232,8 @@ class Family(ABC):
     ) -> dict[str, Any]:
         """Plausible fp32 arguments for the model's `forward`. `frames` counts a video model's latent frames."""
 
-    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The same call, in the form in which PyTorch's blocks get all that the graph's do."""
+    def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Fill in the optional arguments that the graph always takes."""
         return dict(arguments)
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

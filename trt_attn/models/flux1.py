@@ -86,7 +86,7 @@ class Flux1(Family):
             inputs[_OPTIONS] = {EMBEDS: [torch.randn(batch, *each, generator=generator) for each in sizes]}
         return inputs
 
-    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if self.ip_adapters and (arguments.get(_OPTIONS) or {}).get(EMBEDS) is None:
             raise InputError(f"{EMBEDS} is missing, and diffusers cannot run a model with an IP-Adapter without it.")
         return dict(arguments)

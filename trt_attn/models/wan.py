@@ -71,7 +71,7 @@ class Wan(Family):
             inputs[CLIP] = torch.randn(*shape, config.image_dim, generator=generator)
         return inputs
 
-    def spelled_out(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         if not self.has_token_times:
             return {**arguments, "timestep": self.graph_inputs(arguments)["timestep"]}
         return {**arguments, "timestep": self.graph_inputs(arguments)["timestep"][:, :, ::2, ::2].flatten(1)}

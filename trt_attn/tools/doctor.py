@@ -17,7 +17,7 @@ from torch import Tensor
 
 import trt_attn
 from trt_attn import progress
-from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.engine.library_proof import prove_in_subprocess
@@ -151,7 +151,9 @@ def _plugin_library() -> str:
 
 def _in_tensorrt(launcher: str, qkv: Sequence[Tensor]) -> list[Tensor]:
     model, feed = single_node_model(_OP, [dtypes.spec_of(x) for x in qkv]), dict(zip(_OP.INPUTS, qkv, strict=False))
-    runner = build_runner(model, fixed_profile(feed), full_tensorrt("This check", ""), Arrangement("plugin", launcher))
+    runner = build_runner(
+        model, fixed_profile(feed), full_tensorrt("This check", ""), AttentionBuildOptions("plugin", launcher)
+    )
     return list(runner.infer(feed).values())
 
 

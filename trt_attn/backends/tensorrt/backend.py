@@ -13,7 +13,7 @@ from trt_attn.backends.limits import Limits
 from trt_attn.backends.profile import Profile
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.split import Split, SplitRunner
-from trt_attn.backends.tensorrt.arrangement import Arrangement
+from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.backends.tensorrt.runner import EngineRunner, load_plans
@@ -68,12 +68,14 @@ class TensorRT(Backend):
             return load_plans(self._toolchain.trt, plans, self.device, *options)
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
-        arrangement, folder = Arrangement.of(self.engine.config), self.bundle.path
-        return build_runner(piece, fixed_profile(feed), self._toolchain, arrangement, folder)
+        build_options, folder = AttentionBuildOptions.of(self.engine.config), self.bundle.path
+        return build_runner(piece, fixed_profile(feed), self._toolchain, build_options, folder)
 
     def joins_pairs(self, piece: ir.Model) -> bool:
         assert self._toolchain.gpu is not None
-        return Arrangement.of(self.engine.config).joins_pairs and bool(joined_nodes(piece.graph, self._toolchain.gpu))
+        return AttentionBuildOptions.of(self.engine.config).joins_pairs and bool(
+            joined_nodes(piece.graph, self._toolchain.gpu)
+        )
 
     def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds:
         return gpu_needs.for_engine(self.bundle, self.bundle.shared_model.graph, self.engine, bounds)
@@ -91,17 +93,17 @@ def build_runner(
     model: ir.Model,
     profile: Profile,
     toolchain: Toolchain,
-    arrangement: Arrangement,
+    build_options: AttentionBuildOptions,
     folder: Path = Path(),
     weight_streaming: bool = False,
 ) -> EngineRunner:
     """Build and load a part of a model, whose weights are in `folder`. The model is left as it is."""
     assert toolchain.gpu is not None
     device, model = devices.cuda(toolchain.gpu.index), model.clone()
-    arrangement.prepare(model, toolchain.gpu)
+    build_options.prepare(model, toolchain.gpu)
     with torch.cuda.device(device):
-        serialised = build_engine(model, folder, toolchain, profile, arrangement.launcher, weight_streaming)
-    return EngineRunner(toolchain.trt, serialised, device, arrangement.launcher, weight_streaming)
+        serialised = build_engine(model, folder, toolchain, profile, build_options.launcher, weight_streaming)
+    return EngineRunner(toolchain.trt, serialised, device, build_options.launcher, weight_streaming)
 
 
 def fixed_profile(feed: Feed) -> Profile:
@@ -110,11 +112,11 @@ def fixed_profile(feed: Feed) -> Profile:
 
 def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> Limits:
     """Its remedy builds the same kind of engine again. What `--attention auto` chose is timed anew."""
-    command, arrangement = ["trt-attn", "build", str(bundle.path)], Arrangement.of(config)
+    command, build_options = ["trt-attn", "build", str(bundle.path)], AttentionBuildOptions.of(config)
     if engines.read_record(engine).timings is None:
-        command += ["--attention", arrangement.attention]
-    if arrangement.launcher in ("aot", "cupy"):
-        command += ["--launcher", arrangement.launcher]
+        command += ["--attention", build_options.attention]
+    if build_options.launcher in ("aot", "cupy"):
+        command += ["--launcher", build_options.launcher]
     if config.weight_streaming:
         command += ["--weight-streaming"]
     if config.step_cache:

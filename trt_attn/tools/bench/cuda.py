@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trt_attn import progress
-from trt_attn.backends.tensorrt.arrangement import LAUNCHERS, Arrangement
+from trt_attn.backends.tensorrt.attention_options import LAUNCHERS, AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.backends.timing import cuda_event_timer, median_seconds
@@ -167,9 +167,9 @@ def attention_block(inputs: Sequence[Tensor]) -> ir.Model:
 
 def _engine_runs(inputs: list[Tensor]) -> Runs:
     feed, toolchain = dict(zip(ROPE.INPUTS, inputs, strict=True)), full_tensorrt("Timing engines", "")
-    arrangements = {f"{_OURS}, {launcher}": Arrangement("plugin", launcher) for launcher in LAUNCHERS}
+    arrangements = {f"{_OURS}, {launcher}": AttentionBuildOptions("plugin", launcher) for launcher in LAUNCHERS}
     runs: Runs = {}
-    for name, each in (arrangements | {"no plugins": Arrangement("stock", None)}).items():
+    for name, each in (arrangements | {"no plugins": AttentionBuildOptions("stock", None)}).items():
         runner = build_runner(attention_block(inputs), fixed_profile(feed), toolchain, each)
         runner.infer(feed)
         runs[name] = runner.repeat

@@ -20,7 +20,7 @@ ATTENTIONS = ("plugin", "native", "stock")
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class AttentionBuildOptions:
     attention: str
     launcher: str | None  # None for stock
 
