@@ -20,7 +20,7 @@ class Size(NamedTuple):
 
     @classmethod
     def squarest(cls, tokens: int, patch: int) -> "Size":
-        """With exactly that many tokens, and no higher than it is wide."""
+        """The squarest size that has exactly `tokens` tokens and is no higher than it is wide."""
         rows = next(rows for rows in range(math.isqrt(tokens), 0, -1) if tokens % rows == 0)
         return cls(tokens // rows * patch, rows * patch)
 
@@ -52,7 +52,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_range(text: str | int, parse: Callable[[str], T], measure: Callable[[T], int]) -> tuple[T, T]:
-    """`LOW..HIGH`, or one value for both."""
+    """Parse `LOW..HIGH`, or one value for both ends. Raises InputError if LOW is the larger by `measure`."""
     first, dots, second = str(text).partition("..")
     low, high = parse(first), parse(second if dots else first)
     if measure(low) > measure(high):

@@ -42,7 +42,7 @@ def check_outputs(
 
 
 def check_writable(path: Path) -> None:
-    """Raises InputError unless `whole_file` can write there. A pipe is not opened, since that would end its reader."""
+    """Raises InputError unless `whole_file` can write `path`. A pipe is not opened, since that would end its reader."""
     try:
         if path.is_dir() or path.is_socket():
             raise InputError(f"{path} is a {'folder' if path.is_dir() else 'socket'}; give a file name.")
@@ -67,6 +67,7 @@ def check_folder(folder: Path, kind: str, is_of_kind: bool) -> None:
 
 
 def check_space(folder: Path, needed: int, what: str, remedy: str = "Free some space") -> None:
+    """Raises RequirementError, naming `what`, if the disk of `folder` has fewer than `needed` bytes free."""
     if needed > (free := shutil.disk_usage(folder).free):
         raise RequirementError(
             f"{what} needs {needed / 1e9:.1f} GB, but its disk has {free / 1e9:.1f} GB free. "
@@ -76,26 +77,28 @@ def check_space(folder: Path, needed: int, what: str, remedy: str = "Free some s
 
 @contextmanager
 def whole_file(path: Path, follow_symlinks: bool = True) -> Iterator[Path]:
-    """A temporary file to write, whose content goes to `path` if the block succeeds.
+    """Yield a temporary file to write, whose content goes to `path` if the block succeeds.
 
     A symlink, a pipe or a device is written through, and stays what it is. Without `follow_symlinks` the name itself
     is replaced: that is for a bundle's own files, where a link may lead to a file that others share.
     """
-    if target := _rename_target(path) if follow_symlinks else path:
+    target = _rename_target(path) if follow_symlinks else path
+    if target:
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(target.parent) as folder:
             yield folder / path.name
             (folder / path.name).replace(target)
     else:
         with tempfile.TemporaryDirectory(prefix="trt-attn-") as name:
-            yield (file := Path(name, "output.tmp"))
+            file = Path(name, "output.tmp")
+            yield file
             with file.open("rb") as content, path.open("ab") as stream:
                 shutil.copyfileobj(content, stream)
 
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder to fill and then rename. It is removed on the way out, or after a kill by a later run."""
+    """Yield a hidden folder to fill and then rename. It is removed on exit or, after a kill, by a later run."""
     for leftover in parent.glob(f"{PREFIX}*"):
         with suppress(OSError), locked(leftover, wait=False):
             if any(leftover.iterdir()):  # An empty one may be too new to have its lock yet.
@@ -136,7 +139,7 @@ def _rename_target(path: Path) -> Path | None:
 
 
 def _file_id(path: Path) -> object:
-    """Equal for all names of one file."""
+    """A key that is equal for all names of one file."""
     try:
         status = path.stat()
     except OSError:

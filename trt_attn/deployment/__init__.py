@@ -57,17 +57,22 @@ def deploy(
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
     """
-    opened, folder = Bundle.open(bundle), Path(output).expanduser()
+    opened = Bundle.open(bundle)
+    folder = Path(output).expanduser()
     archs = [arch] if isinstance(arch, str) else list(arch or ())
     ranges = {"size": size, "batch": batch, "text_tokens": text_tokens, "frames": frames}
-    given: dict[str, Any] = {name: x if x is None or type(x) is int else str(x) for name, x in ranges.items()}
-    given |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
-    given |= {"steps": steps, "guidance": guidance, "max_sequence_length": max_sequence_length, "max_queue": max_queue}
-    # The plan checks them, and names the option.
-    asked = Settings.model_construct(**given, arch=archs or None, cache_threshold=cache_threshold)
+    options: dict[str, Any] = {
+        name: value if value is None or type(value) is int else str(value) for name, value in ranges.items()
+    }
+    options |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
+    options |= {"steps": steps, "guidance": guidance, "max_sequence_length": max_sequence_length}
+    options |= {"max_queue": max_queue}
+    # Not validated here: `make_plan` checks the values, and names the option at fault.
+    asked = Settings.model_construct(**options, arch=archs or None, cache_threshold=cache_threshold)
     with _locked(folder / TRANSFORMER):  # Deploys take turns, since each builds on the last. `serve` is not held up.
         served = Served.read(folder)
-        if served and (kept := {name: x for name, x in served.settings.given().items() if name not in asked.given()}):
+        last_settings = served.settings.given() if served else {}
+        if kept := {name: value for name, value in last_settings.items() if name not in asked.given()}:
             log.info("Keeping the last version's %s.", _as_flags(kept))
         with opened.unchanged():
             chosen = choose(opened, pipeline, transformer_only, served)
@@ -85,7 +90,7 @@ def _locked(folder: Path) -> AbstractContextManager[None]:
 
 
 def _write(plan: Plan, folder: Path) -> int:
-    """Returns the new version's number."""
+    """Write the planned version into the repository, and return its number."""
     deployment = plan.deployment
     with repository.staged(folder) as scratch:
         with plan.bundle.unchanged():
@@ -136,7 +141,7 @@ def _check_compatible(served: Served | None, plan: Plan, folder: Path) -> None:
 
 
 def _tensors(deployment: Deployment) -> dict[str, object]:
-    """By the names that a message gives them."""
+    """What all versions must agree on, keyed by the names that the error message uses."""
     outputs = {f"the output {name}": spec for name, spec in deployment.module_outputs.items()}
     return {
         "the backend": deployment.backend,
@@ -148,7 +153,7 @@ def _tensors(deployment: Deployment) -> dict[str, object]:
 
 
 def _check_can_keep(images: ServedImages, plan: Plan, folder: Path) -> None:
-    """Whether that version of `text_to_image`, unchanged, would make the new version's images."""
+    """Raises InputError unless the served `text_to_image`, unchanged, would make the new version's images."""
     if images.deployment.settings.cache_threshold:
         problem = "caches steps, so it runs its own version's weights and would not use these"
     elif (images.deployment.loras or []) != (plan.deployment.loras or []):

@@ -27,12 +27,13 @@ def transformer(plan: Plan, version: int) -> str:
     if most := deployment.settings.max_queue:  # Not by default, since a bounded queue can delay a step.
         model_config.bound_queue(config, most)
 
-    # With a cache, it loads its weights only if it is called. For a module, zeros may not be valid inputs.
+    # With a step cache, the model loads its weights only if it is called. For a module, zeros may not be valid inputs.
     if not (deployment.settings.cache_threshold or deployment.module_outputs):
         warm_up = config.model_warmup.add(name="zeros", batch_size=1)
         for name, spec in deployment.inputs.items():
             zeros = warm_up.inputs[name]
-            zeros.data_type, zeros.zero_data = model_config.tensor(spec)["data_type"], True
+            zeros.data_type = model_config.tensor(spec)["data_type"]
+            zeros.zero_data = True
             zeros.dims.extend(spec.sized(deployment.warm_up)[first_axis:] or [1])
 
     if deployment.backend == "onnxruntime":
@@ -45,7 +46,10 @@ def transformer(plan: Plan, version: int) -> str:
 
 
 def text_to_image(plan: Plan) -> str:
-    """It has no batching, which could change an image, and no warm-up request: `transformer` may still be loading."""
+    """The config.pbtxt of `text_to_image`.
+
+    It has no batching, which could change an image, and no warm-up request, since `transformer` may still be loading.
+    """
     config = _model("python", plan.instances)
     protocol.complete(config, plan.deployment)
     return model_config.as_text(config)

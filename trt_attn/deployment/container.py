@@ -17,17 +17,17 @@ _SERVE = ["trt-attn", "serve", _MOUNT, "--host", _EVERY_INTERFACE, "--api-port",
 
 
 def write_dockerfile(scratch: Path, folder: Path, deployment: Deployment) -> None:
-    """Into `scratch`, whose top-level files are about to join those of the repository `folder`.
+    """Write the Dockerfile into `scratch`, whose top-level files are about to join those of the repository `folder`.
 
-    The image holds the software, and the repository is mounted, so that `deploy` and `rollback` reach a running one.
-    The image's own command opens no port without a key.
+    The image holds the software, and the repository is mounted, so that `deploy` and `rollback` reach a running
+    container. The image's own command opens no port without a key.
     """
     lines = ["# Each trt-attn deploy writes this file again.", f"FROM {IMAGE}"]
     if any((place / WHEEL).is_file() for place in (scratch, folder)):
         packages = [f"./{WHEEL}"]
         if deployment.backend == "python" and deployment.tensorrt:
             packages = [f"./{WHEEL}[cupy,tensorrt]", f"tensorrt-cu13=={deployment.tensorrt}"]
-        # Qwen's processors need it, in Qwen-Image-Edit and FLUX.3. A rollback may go to any version.
+        # Qwen's processors need torchvision, in Qwen-Image-Edit and FLUX.3. A rollback may go to any version.
         processors = f"{repository.TEXT_TO_IMAGE}/**/{repository.PIPELINE}/*/*processor_config.json"
         if any(any(place.glob(processors)) for place in (scratch, folder)):
             packages.append("torchvision")
@@ -48,7 +48,7 @@ def write_dockerfile(scratch: Path, folder: Path, deployment: Deployment) -> Non
 
 
 def _tritonserver(folder: Path, opened: tuple[str, ...]) -> list[str]:
-    """Triton alone. Only the ports in `opened` can be reached from outside the container."""
+    """The command for Triton alone. Only the ports in `opened` can be reached from outside the container."""
     addresses = [
         f"--{name}-address={_EVERY_INTERFACE if name in opened else _LOOPBACK}" for name in ("http", "grpc", "metrics")
     ]
@@ -56,7 +56,7 @@ def _tritonserver(folder: Path, opened: tuple[str, ...]) -> list[str]:
 
 
 def command(folder: Path) -> str:
-    """Builds the image and runs it. Like `serve`, it publishes ports on loopback only."""
+    """The shell command that builds the image and runs it. Like `serve`, it publishes ports on loopback only."""
     # --volume cannot take a path with a colon. --mount is CSV, where a quoted field can hold anything.
     source = f"source={folder.resolve()}"
     if "," in source or '"' in source:

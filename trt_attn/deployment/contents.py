@@ -27,7 +27,8 @@ _MODEL_PY = "from trt_attn.serving.{} import TritonPythonModel  # noqa: F401\n"
 def write(plan: Plan, scratch: Path) -> None:
     """Fill a folder for each model, except for its configuration and its deployment.json."""
     files = {Path(TRANSFORMER, name): source for name, source in _transformer_files(plan).items()}
-    weights, engine = plan.bundle.path / bundle.WEIGHTS, plan.engine.path if plan.engine else None
+    weights = plan.bundle.path / bundle.WEIGHTS
+    engine = plan.engine.path if plan.engine else None
     unverified = plan.bundle.kernel_files() + ([] if plan.bundle.manifest.xxh128 else [weights])
     unverified += [engine] if engine and engines.read_record(engine).xxh128 is None else []
     for source in {*files.values()} & {*unverified}:  # The rest are parsed, or must match a digest.
@@ -36,7 +37,7 @@ def write(plan: Plan, scratch: Path) -> None:
         files |= _write_pipeline_texts(plan.pipeline, scratch)
     if plan.deployment.backend == "tensorrt" and plan.engine and plan.engine.config.launcher == "library":
         files[Path(PLUGIN_LIBRARY)] = Path(tensorrt.library_path())
-    plan.loras.write(scratch)  # First, since it may refuse one.
+    plan.loras.write(scratch)  # Before the copy, since this may refuse a LoRA.
     copied = _copy(files, scratch)
     if weights in copied:
         plan.bundle.verify(bundle.WEIGHTS, copied[weights])
@@ -56,7 +57,7 @@ def write(plan: Plan, scratch: Path) -> None:
 
 
 def _write_pipeline_texts(pipeline: PipelineFiles, scratch: Path) -> dict[Path, Path]:
-    """Returns the pipeline's other files, which are still to be copied."""
+    """Write the pipeline's text files. Returns its other files, still to be copied, as sources by destination."""
     others = {}
     for name in pipeline.files:
         place = Path(TEXT_TO_IMAGE, PIPELINE, name)
@@ -84,19 +85,21 @@ def _without_paths(manifest: Manifest) -> Manifest:
 
 
 def _transformer_files(plan: Plan) -> dict[Path, Path]:
-    source, engine = plan.bundle.path, [plan.engine.path, engines.record_of(plan.engine.path)] if plan.engine else []
+    source = plan.bundle.path
+    engine_files = [plan.engine.path, engines.record_of(plan.engine.path)] if plan.engine else []
     if plan.deployment.backend == "tensorrt":
-        return {Path("model.plan"): engine[0]}
+        return {Path("model.plan"): engine_files[0]}
     if plan.deployment.backend == "onnxruntime":
         library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
         return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
-    files = [source / bundle.GRAPH, source / bundle.WEIGHTS, *engine, *plan.bundle.kernel_files()]
+    files = [source / bundle.GRAPH, source / bundle.WEIGHTS, *engine_files, *plan.bundle.kernel_files()]
     return {BUNDLE / file.relative_to(source): file for file in files}
 
 
 def _copy(files: dict[Path, Path], scratch: Path) -> dict[Path, str]:
-    """Returns the digest of what was read from each source."""
-    total, found = sum(source.stat().st_size for source in files.values()), {}
+    """Copy `files`, which maps destinations to sources. Returns the digest of what was read from each source."""
+    total = sum(source.stat().st_size for source in files.values())
+    source_digests = {}
     staging.check_space(scratch, total, "This version", "Remove old versions")
     with progress.task("Copying the model", total) as advance:
         for name, source in files.items():
@@ -106,13 +109,14 @@ def _copy(files: dict[Path, Path], scratch: Path) -> dict[Path, str]:
                 for chunk in digests.chunks(source):
                     hasher.update(chunk)
                     advance(copy.write(chunk))
-            found[source] = hasher.hexdigest()
-    return found
+            source_digests[source] = hasher.hexdigest()
+    return source_digests
 
 
 def _write_graph(plan: Plan, folder: Path) -> None:
     """Write the graph for the ONNX Runtime backend, and its kernels beside the op library, which looks there."""
-    model, deployment = plan.model.clone(), plan.deployment
+    model = plan.model.clone()
+    deployment = plan.deployment
     if not plan.bundle.manifest.options.portable:
         stored = sorted({file.parent.name for file in plan.bundle.kernel_files()})
         archs = plan.archs or stored or default_archs()

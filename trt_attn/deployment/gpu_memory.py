@@ -24,8 +24,8 @@ def with_gpu_needs(
     """
     needs = _needs(deployment, bundle, graph, engine, pipeline)
     if engine and (run := engines.read_record(engine.path).run):
-        found = gpu_plan.plan(needs, memory.stated_gpu_bytes() or run.gpu_bytes, "This deployment")
-        log.info("On each %s it will need %s, by estimate.%s", engine.config.gpu, found, found.compromises())
+        plan = gpu_plan.plan(needs, memory.stated_gpu_bytes() or run.gpu_bytes, "This deployment")
+        log.info("On each %s it will need %s, by estimate.%s", engine.config.gpu, plan, plan.compromises())
     return deployment.model_copy(update={"gpu_needs": needs})
 
 
@@ -38,19 +38,21 @@ def _needs(
     if engine and deployment.backend == "tensorrt":
         # That backend shares one engine, but reserves the largest shapes' activations for every instance.
         needs = gpu_needs.for_engine(bundle, graph, engine, engine.config.bounds)
-        own = {"shares_weights": True, "ranges_set_by": "build", "streaming": "unsupported"}
+        overrides = {"shares_weights": True, "ranges_set_by": "build", "streaming": "unsupported"}
     elif engine:
-        needs, own = gpu_needs.for_engine(bundle, graph, engine, ranges), {"ranges_set_by": "deploy"}
+        needs = gpu_needs.for_engine(bundle, graph, engine, ranges)
+        overrides = {"ranges_set_by": "deploy"}
     else:
-        needs, own = gpu_needs.for_ort(bundle, graph, ranges), {"ranges_set_by": "deploy"}
+        needs = gpu_needs.for_ort(bundle, graph, ranges)
+        overrides = {"ranges_set_by": "deploy"}
         if deployment.runtime == "ort-cpu":
-            own |= {"weights": 0, "lora_inputs": 0, "per_token": 0}
+            overrides |= {"weights": 0, "lora_inputs": 0, "per_token": 0}
     if bundle.manifest.source.family is None:
-        own["ranges_set_by"] = None
+        overrides["ranges_set_by"] = None
     if pipeline:
         most_pixels = ranges["image_tokens"][1] * deployment.patch**2
-        own["pipeline"] = gpu_needs.for_pipeline(pipeline.folder, pipeline.files, bundle, most_pixels)
+        overrides["pipeline"] = gpu_needs.for_pipeline(pipeline.folder, pipeline.files, bundle, most_pixels)
     processes = (deployment.backend == "python") + (pipeline is not None)
     return needs.model_copy(
-        update=own | {"instances": deployment.settings.instances or 1, "processes_per_instance": processes}
+        update=overrides | {"instances": deployment.settings.instances or 1, "processes_per_instance": processes}
     )

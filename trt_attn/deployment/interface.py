@@ -48,9 +48,15 @@ class Interface:
 
     @classmethod
     def of_module(cls, bundle: Bundle, graph: ir.Graph, engine: Engine | None, settings: Settings) -> Self:
-        """Only an engine limits its sizes. Nothing shows that its samples are independent, so none are joined."""
-        for option in (option for option, text in settings.ranges.items() if text is not None):
-            raise InputError(f"--{option} is for a diffusion transformer. Limit a module's sizes with build --range.")
+        """A module's interface. Only an engine limits its sizes.
+
+        Requests are never joined, since nothing shows that the module's samples are independent.
+        """
+        for option, text in settings.ranges.items():
+            if text is not None:
+                raise InputError(
+                    f"--{option} is for a diffusion transformer. Limit a module's sizes with build --range."
+                )
         inputs = bundle.manifest.inputs
         outputs = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.outputs}
         for name, spec in (inputs | outputs).items():
@@ -74,11 +80,13 @@ def _tuned_for(engine: Engine) -> Dimensions:
 def _limits(
     bundle: Bundle, signature: Signature, engine: Engine | None, settings: Settings, pipeline: PipelineFiles | None
 ) -> Limits:
-    """What was asked; otherwise what the engine covers; otherwise anything up to `build`'s defaults."""
-    patch, ranges = bundle.manifest.patch, settings.ranges
+    """The ranges that were asked for, or else those of the engine, or else anything up to `build`'s defaults."""
+    patch = bundle.manifest.patch
+    ranges = settings.ranges
     largest = str(default_ranges(bundle).size).rpartition("..")[2]
     size = f"{patch}..{largest}" if settings.size is None else settings.size
-    text_tokens, editing = settings.text_tokens, PIPELINES[pipeline.class_name].editing if pipeline else None
+    text_tokens = settings.text_tokens
+    editing = PIPELINES[pipeline.class_name].editing if pipeline else None
     if text_tokens is None and editing and editing.text_tokens:  # Its text encoder sees the images too.
         longest = int(str(default_ranges(bundle).text_tokens).rpartition("..")[2])
         text_tokens = f"1..{max(longest, TEXT_TOKENS + editing.text_tokens * min(editing.most_images, 3))}"
@@ -90,5 +98,5 @@ def _limits(
     covered = engine_limits(bundle, *engine)
     ends = {name: covered.ranges[name] if ranges.get(OPTIONS.get(name, "")) is None else ends[name] for name in ends}
     for side in (0, 1):
-        covered.check({name: each[side] for name, each in ends.items()})
+        covered.check({name: low_high[side] for name, low_high in ends.items()})
     return replace(limits, ranges=ends)

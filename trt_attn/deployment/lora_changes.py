@@ -14,11 +14,11 @@ from trt_attn.formats.repository import TEXT_TO_IMAGE
 class LoraChanges:
     added: dict[str, str]  # the file for each name, which replaces any served LoRA of that name
     kept: list[str]
-    names: list[str]  # Both kinds. Their order is that of their sum, so it stays as it was.
+    names: list[str]  # Added and kept. LoRAs are summed in this order, so it stays as it was.
 
     @classmethod
     def of(cls, lora: NamedLoras | None, remove_lora: str | Sequence[str] | None, served: Served | None) -> Self:
-        """From `--lora` and `--remove-lora`. Raises InputError for a name that is not served, or is in both."""
+        """Read `--lora` and `--remove-lora`. Raises InputError for a removed name that is not served, or is added."""
         before = (served.deployment.loras if served else None) or []
         added = {} if lora is None else parse_names(lora)
         removed = [remove_lora] if isinstance(remove_lora, str) else list(remove_lora or ())
@@ -35,7 +35,7 @@ class LoraChanges:
         return cls(added, [name for name in remaining if name not in added], list(dict.fromkeys([*remaining, *added])))
 
     def incomplete(self, served: Served | None, has_pipeline: bool) -> list[str]:
-        """The kept ones whose text-encoder keys may be lost. Raises InputError if a pipeline would need those."""
+        """The kept LoRAs whose text-encoder keys may be lost. Raises InputError if a pipeline would need the keys."""
         if served is None:
             return []
         # Without a pipeline, earlier releases did not store such keys.

@@ -1,4 +1,4 @@
-"""The LoRAs of a new version: those that requests choose, and the text-encoder halves of those and of merged ones."""
+"""The LoRAs of a new version: those that requests choose, and the text-encoder keys of chosen and merged LoRAs."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ def parse_names(given: NamedLoras) -> dict[str, str]:
         pairs = [(name, str(file)) for name, file in given.items()]
     else:
         entries = [given] if isinstance(given, str) else list(given)
-        pairs = [] if entries == ["none"] else [tuple(str(each).partition("=")[::2]) for each in entries]  # type: ignore[misc]
+        pairs = [] if entries == ["none"] else [tuple(str(entry).partition("=")[::2]) for entry in entries]  # type: ignore[misc]
     files: dict[str, str] = {}
     for name, file in pairs:
         if not (file and isinstance(name, str) and re.fullmatch(LORA_NAME, name)):
@@ -48,9 +48,9 @@ def parse_names(given: NamedLoras) -> dict[str, str]:
 @dataclass
 class Loras:
     inputs: LoraInputs | None
-    served: dict[str, Adapter | Path] = field(default_factory=dict)  # A kept one is its stored factors' file.
-    encoder_keys: dict[str, LoraFile] = field(default_factory=dict)  # of the served ones and of the merged ones
-    always_on: dict[str, float] = field(default_factory=dict)  # the scales of the merged ones among those
+    served: dict[str, Adapter | Path] = field(default_factory=dict)  # for a kept LoRA, its stored factors' file
+    encoder_keys: dict[str, LoraFile] = field(default_factory=dict)  # of the served and the merged LoRAs
+    always_on: dict[str, float] = field(default_factory=dict)  # the scale of each merged LoRA with such keys
     has_pipeline: bool = False
 
     @classmethod
@@ -62,7 +62,7 @@ class Loras:
         kept: Sequence[str] = (),
         previous: Served | None = None,
     ) -> "Loras":
-        """The `kept` ones come from the `previous` version, since their own files may have changed."""
+        """Open and check the LoRAs. The `kept` ones come from the `previous` version, as their files may change."""
         loras = cls(LoraInputs.of(bundle.manifest), has_pipeline=pipeline is not None)
         if (added or kept) and loras.inputs is None:
             raise InputError(
@@ -76,7 +76,8 @@ class Loras:
             loras._add(added, TransformerTarget(bundle.manifest.family()))
         for index, record in enumerate(bundle.manifest.source.loras):
             if record.text_encoder_keys:
-                loras.always_on[name := f"merged+{index}"] = record.scale
+                name = f"merged+{index}"
+                loras.always_on[name] = record.scale
                 if pipeline:
                     loras.encoder_keys[name] = LoraFile.open(merged.file_of(bundle, record)).text_encoder_part()
         loras._check_encoder_keys(pipeline)
@@ -88,7 +89,7 @@ class Loras:
 
     @property
     def text_encoder(self) -> list[str]:
-        """The names of those that `text_to_image` loads."""
+        """The names of the LoRAs that `text_to_image` loads into its text encoders."""
         return list(self.encoder_keys) if self.has_pipeline else []
 
     def _add(self, sources: Mapping[str, str], target: TransformerTarget) -> None:
@@ -107,7 +108,7 @@ class Loras:
             self.encoder_keys[name] = LoraFile.open(file)
 
     def _check_encoder_keys(self, pipeline: PipelineFiles | None) -> None:
-        """The server would otherwise find out only as it loads the version."""
+        """Check the text-encoder keys now. The server would otherwise find a fault only as it loads the version."""
         if not self.changes_text_encoders:
             return
         if pipeline is None:
@@ -126,15 +127,17 @@ class Loras:
                     update.changes()(slice(1))  # Reading its factors refuses NaN.
 
     def write(self, scratch: Path) -> None:
-        """One at a time. Raises InputError for one that the graph cannot take."""
+        """Write the LoRAs into `scratch`, one at a time. Raises InputError for one that the graph cannot take."""
         for name, source in self.served.items():
-            (file := lora_file(scratch / TRANSFORMER, name)).parent.mkdir(parents=True, exist_ok=True)
+            file = lora_file(scratch / TRANSFORMER, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
             self._factors(name, source).save(file)
         for name, keys in self.encoder_keys.items():
             if name in self.served:  # A later version may have a pipeline, even if this one has none.
                 keys.save(_encoder_file(scratch / TRANSFORMER, name))
             if self.has_pipeline:
-                (file := lora_file(scratch / TEXT_TO_IMAGE, name)).parent.mkdir(parents=True, exist_ok=True)
+                file = lora_file(scratch / TEXT_TO_IMAGE, name)
+                file.parent.mkdir(parents=True, exist_ok=True)
                 keys.save(file)
             keys.check_unchanged()
 
@@ -154,5 +157,5 @@ class Loras:
 
 
 def _encoder_file(version: Path, name: str) -> Path:
-    """In a version of `transformer`. No LoRA's name has a dot."""
+    """The file of a LoRA's text-encoder keys in a version of `transformer`. It cannot clash: no LoRA name has a dot."""
     return lora_file(version, f"{name}.text_encoder")

@@ -33,7 +33,7 @@ class PipelineChoice:
 
 
 def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served: Served | None) -> PipelineChoice:
-    """The one that is named, or that was for the served version. Otherwise the one around the bundle's source."""
+    """Choose the pipeline that --pipeline names, now or for the served version, or else that of the bundle's source."""
     if transformer_only and named is not None:
         raise InputError(f"--pipeline is for {TEXT_TO_IMAGE}, which --transformer-only leaves out. Give only one.")
     if bundle.manifest.source.family is None:
@@ -80,7 +80,7 @@ def _stored(bundle: Bundle, images: ServedImages) -> PipelineFiles:
 
 
 def _was_named(bundle: Bundle, served: Served, images: ServedImages) -> bool:
-    """Where a release did not record that, a pipeline counts as named unless it equals a bundle's own."""
+    """Whether --pipeline named the served pipeline. If unrecorded, assume so unless it equals a bundle's own."""
     if images.pipeline.named is not None:
         return images.pipeline.named
     sources = [bundle.source]
@@ -104,7 +104,7 @@ def padded_text(
 ) -> tuple[int, int]:
     """The shortest and the longest text that `text_to_image` sends. Raises InputError if the engine cannot take them.
 
-    Most models attend to a prompt's padding, so a shorter one would give another image.
+    Most models attend to a prompt's padding, so shorter padding would give another image.
     """
     traits = PIPELINES[files.class_name]
     if max_sequence_length and max_sequence_length > traits.max_sequence_length:

@@ -56,16 +56,19 @@ def make_plan(
     asked: Settings,
     served: Served | None,
 ) -> Plan:
-    """An option that is not in `asked` keeps its value from the `served` version."""
+    """Decide and check the new version. An option that is not in `asked` keeps its value from the `served` version."""
     settings = served.settings.model_copy(update=asked.given()) if served else asked
     backend = backend or (served.deployment.backend if served else None)
-    runtime, cuda_graph = None if settings.runtime == "auto" else settings.runtime, bool(settings.cuda_graph)
+    runtime = None if settings.runtime == "auto" else settings.runtime
+    cuda_graph = bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     _check_numbers(settings)
-    instances, max_steps = settings.instances or 1, settings.max_steps or _MAX_STEPS
-    archs = list(dict.fromkeys(Target.of(each).arch for each in settings.arch or ()))
-    model, options = bundle.load_model(), bundle.manifest.options
+    instances = settings.instances or 1
+    max_steps = settings.max_steps or _MAX_STEPS
+    archs = list(dict.fromkeys(Target.of(arch).arch for arch in settings.arch or ()))
+    model = bundle.load_model()
+    options = bundle.manifest.options
 
     lora_inputs = LoraInputs.of(bundle.manifest)
     needs_python = settings.runtime or cuda_graph or settings.cache_threshold or lora_inputs
@@ -90,7 +93,8 @@ def make_plan(
     if chosen.files:
         if PIPELINES[chosen.files.class_name].editing:
             check_takes_references(bundle.manifest.source.config)
-        longest_prompt, length = interface.limits.ranges["text_tokens"][1], settings.max_sequence_length
+        longest_prompt = interface.limits.ranges["text_tokens"][1]
+        length = settings.max_sequence_length
         can_leave_out = served is None or served.images is None
         padded = padded_text(bundle, chosen.files, engine, longest_prompt, length, can_leave_out)
         if asked.text_tokens and not asked.max_sequence_length:
@@ -159,12 +163,12 @@ def _check_numbers(settings: Settings) -> None:
 
 def _warn_of_shorter_prompts(files: PipelineFiles, longest_prompt: int, kept_length: int | None) -> None:
     """A wider --text-tokens does not lengthen the padding, since that would change every image."""
-    own_length = PIPELINES[files.class_name].max_sequence_length
-    if kept_length and kept_length < min(longest_prompt, own_length):
+    model_length = PIPELINES[files.class_name].max_sequence_length
+    if kept_length and kept_length < min(longest_prompt, model_length):
         log.warning(
             "Prompts still may have only %d tokens, the last version's --max-sequence-length. "
             "For more, give --max-sequence-length %d, which changes images to diffusers' own.",
-            *(kept_length, own_length),
+            *(kept_length, model_length),
         )
 
 
@@ -180,8 +184,8 @@ def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portab
         ("--guidance", asked.guidance is not None and not images, TEXT_TO_IMAGE),
         ("--max-sequence-length", asked.max_sequence_length is not None and not chosen.files, TEXT_TO_IMAGE),
         *(
-            (f"--{key}", x is not None and not has_limits, "--backend python and text_to_image")
-            for key, x in asked.ranges.items()
+            (f"--{key}", value is not None and not has_limits, "--backend python and text_to_image")
+            for key, value in asked.ranges.items()
         ),
     ):
         if unused:
@@ -190,7 +194,7 @@ def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portab
 
 
 def _check_can_cache(bundle: Bundle, model: ir.Model, backend: str, engine: Engine | None, images: bool) -> None:
-    """It may have been kept from the last version, so each remedy includes turning it off."""
+    """Check --cache-threshold. It may have been kept from the last version, so each remedy includes turning it off."""
     problem = None
     if not images:
         problem = "is for text_to_image, which this version does not have. Give --pipeline"
@@ -225,8 +229,8 @@ def _choose_backend(
     obstacle = None
     if engine is None:
         gpus = [record.config.gpu for record in engines.stored(bundle).values()]
-        found = "only engines of other weights" if any(gpus) else "only a TensorRT-RTX engine" if gpus else "no engine"
-        obstacle = f"{bundle.path} has {found}", f"On a GPU machine with TensorRT, run: {build}"
+        holds = "only engines of other weights" if any(gpus) else "only a TensorRT-RTX engine" if gpus else "no engine"
+        obstacle = f"{bundle.path} has {holds}", f"On a GPU machine with TensorRT, run: {build}"
     elif engine.config.launcher == "cupy" and (backend != "python" or cuda_graph):
         obstacle = f"{engine.path} launches its kernels from Python", f"Build it without --launcher cupy: {build}"
     elif engine.config.step_cache and backend != "python":

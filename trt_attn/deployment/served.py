@@ -31,7 +31,7 @@ class Served:
 
     @classmethod
     def read(cls, destination: Path) -> Self | None:
-        """None for a new or empty folder. Raises InputError for any other folder that is not a repository."""
+        """Read the served version; None for a new or empty folder. Raises InputError for any other non-repository."""
         repository.check_destination(destination)
         if (version := repository.served_version(destination)) is None:
             return None
@@ -53,11 +53,15 @@ class Served:
 
     @property
     def settings(self) -> Settings:
-        """Earlier releases padded prompts only as far as --text-tokens. That length is kept, and so are the images."""
+        """The served version's settings.
+
+        Earlier releases padded prompts only as far as --text-tokens. That length is kept, so that images do not change.
+        """
         settings = self.deployment.settings
         if self.images is None or self.deployment.padded_text:
             return settings
-        traits, length = PIPELINES[self.images.pipeline.class_name], self.deployment.max_sequence_length
+        traits = PIPELINES[self.images.pipeline.class_name]
+        length = self.deployment.max_sequence_length
         if traits.pad_multiple is None and length < traits.max_sequence_length:
             return settings.model_copy(update={"max_sequence_length": length})
         return settings

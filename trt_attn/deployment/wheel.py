@@ -24,7 +24,8 @@ def write(folder: Path) -> None:
             if file.is_file() and not {"__pycache__", "csrc"} & set(file.relative_to(root).parts):
                 files[f"{package.__name__.replace('.', '/')}/{file.relative_to(root)}"] = file.read_bytes()
 
-    info, installed = f"trt_attn-{trt_attn.__version__}.dist-info", metadata.distribution("trt-attn")
+    info = f"trt_attn-{trt_attn.__version__}.dist-info"
+    installed = metadata.distribution("trt-attn")
     lines = ["Metadata-Version: 2.1", "Name: trt-attn", f"Version: {trt_attn.__version__}"]
     for key in ("Requires-Python", "Requires-Dist", "Provides-Extra"):
         lines += [f"{key}: {value}" for value in installed.metadata.get_all(key, [])]
@@ -37,7 +38,7 @@ def write(folder: Path) -> None:
         for name, content in files.items():
             wheel.writestr(name, content)
     # Without a build's label, such as +cpu, since the container may have a GPU.
-    pins = {name: each.version.partition("+")[0] for name in _PINNED for each in metadata.distributions(name=name)}
+    pins = {name: dist.version.partition("+")[0] for name in _PINNED for dist in metadata.distributions(name=name)}
     (folder / PINS).write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
 
 

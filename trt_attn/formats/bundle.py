@@ -32,18 +32,18 @@ class Bundle:
     path: Path
     manifest: Manifest
     strict: bool = True
-    _state: object = field(default=None, repr=False)  # of its files, when it was opened
+    _state: object = field(default=None, repr=False)  # `_state_of` the folder, when the bundle was opened
 
     @classmethod
     def open(cls, path: AnyPath, strict: bool = True) -> "Bundle":
         """Read and check the manifest. Raises InputError if `path` is not a whole bundle.
 
-        Without `strict`, the graph may differ from what was exported. That is for `compare`, which says where.
+        Without `strict`, the graph may differ from what was exported. `compare` uses this to show where.
         """
         folder = Path(path).expanduser()
         try:
             _finish_replacement(folder)
-        except OSError as error:  # It is read-only here, so the new files must be whole where they wait.
+        except OSError as error:  # The folder is read-only, so read the pending files in place, if all are there.
             if all((folder / _PENDING / name).is_file() for name in FILES):
                 folder = folder / _PENDING
             elif _is_replacing(folder):
@@ -54,8 +54,8 @@ class Bundle:
         state = _state_of(folder)
         with _unchanged(folder, state):
             if not is_bundle(folder):
-                found = f"has no trt-attn {MANIFEST}" if folder.is_dir() else "is not a folder"
-                raise InputError(f"{folder} {found}, so it is not a bundle. Make one: trt-attn export SOURCE -o DIR")
+                problem = f"has no trt-attn {MANIFEST}" if folder.is_dir() else "is not a folder"
+                raise InputError(f"{folder} {problem}, so it is not a bundle. Make one: trt-attn export SOURCE -o DIR")
             manifest = Manifest.from_file(folder / MANIFEST, _REMEDY)
             for name in (GRAPH, WEIGHTS):
                 if not (folder / name).is_file():
@@ -72,29 +72,29 @@ class Bundle:
         return self.path / str(self.manifest.source.path)
 
     def files(self) -> list[Path]:
-        """Its own, with its engines and kernels."""
+        """The bundle's own files, including its engines and kernels."""
         names = (*FILES, EXAMPLE) if self.manifest.source.example else FILES
         return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files()]
 
     def source_files(self) -> list[Path]:
-        """Those of the checkpoint and the adapters that it was exported from."""
-        loras = [self.path / each.path for each in self.manifest.source.loras]
+        """The files of the checkpoint and the adapters that the bundle was exported from."""
+        loras = [self.path / lora.path for lora in self.manifest.source.loras]
         return checkpoint_files(self.source, loras + self.ip_adapter_files())
 
     def ip_adapter_files(self) -> list[Path]:
-        return [self.path / each for each in self.manifest.source.ip_adapters]
+        return [self.path / adapter for adapter in self.manifest.source.ip_adapters]
 
     def kernel_files(self) -> list[Path]:
         return _kernel_files(self.path)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around any reading of its files. Raises InputError at the end if they are no longer those that it opened."""
+        """Wrap any reading of the bundle's files. Raises InputError at the end if they have changed since `open`."""
         with _unchanged(self.path, self._state):
             yield
 
     def load_model(self) -> ir.Model:
-        """The graph, with its weights left on disk. Raises InputError if it is damaged, or the manifest is untrue."""
+        """Load the graph, leaving its weights on disk. Raises InputError if it is damaged or the manifest disagrees."""
         with self.unchanged():
             try:
                 model = ir.load(self.path / GRAPH)
@@ -128,7 +128,7 @@ class Bundle:
     def verify(self, name: str = WEIGHTS, digest: str | None = None) -> None:
         """Raises InputError if the graph or the weights are not as they were exported.
 
-        It reads the file, unless the caller just has and gives its `digest`. Release 0.1.0 recorded none to check.
+        Hashes the file `name`, unless the caller passes its `digest`. Release 0.1.0 recorded no digests to check.
         """
         if recorded := self.manifest.xxh128:
             key, expected = ("graph", recorded.graph) if name == GRAPH else ("weights", recorded.weights)
@@ -140,7 +140,7 @@ class Bundle:
                     )
 
     def digest(self) -> str:
-        """What identifies the model in its engines' records. It reads the weights only if their digest is unknown."""
+        """The model's identity in engine records. Reads the weights only if the manifest lacks their digest."""
         with self.unchanged():
             hasher = hashlib.sha256((self.path / GRAPH).read_bytes())
             if self.manifest.xxh128 is None:
@@ -150,14 +150,18 @@ class Bundle:
 
 
 def is_bundle(folder: Path) -> bool:
-    """True even for a damaged one, so that it can be exported again. Other programs write a manifest.json too."""
-    file, marks = folder / MANIFEST, (Manifest.HEADER["format"], "weights_bytes")
+    """Whether `folder` holds a bundle, even a damaged one, so that it can be exported again.
+
+    The file name alone does not tell, since other programs write a manifest.json too.
+    """
+    file = folder / MANIFEST
+    marks = (Manifest.HEADER["format"], "weights_bytes")
     text = file.read_bytes().replace(b"\0", b"") if file.is_file() else b""  # Some editors save as UTF-16.
     return any(f'"{mark}"'.encode() in text for mark in marks)
 
 
 def check_destination(folder: Path) -> None:
-    """Only a new folder, an empty one or a bundle may be written to."""
+    """Raises InputError unless `folder` is new, empty or a bundle."""
     _finish_replacement(folder)
     staging.check_folder(folder, "a bundle", is_bundle(folder))
     if (pending := folder / _PENDING).is_dir() and not pending.is_symlink() and not _has_pending(folder):
@@ -166,7 +170,7 @@ def check_destination(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A folder to fill, whose content becomes the bundle if the block succeeds.
+    """Yield a folder to fill, whose content becomes the bundle if the block succeeds.
 
     An existing folder stays in place, since it may be a mount point or hold the user's own files. One rename commits
     the new content, which then moves in; whoever opens the bundle next finishes that move if it was cut short.
@@ -175,7 +179,8 @@ def replacing(folder: Path) -> Iterator[Path]:
     existed = folder.exists()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with staging.scratch_folder(folder if existed else folder.parent) as scratch:
-        (content := scratch / "bundle").mkdir()
+        content = scratch / "bundle"
+        content.mkdir()
         yield content
         check_destination(folder)
         with suppress(FileNotFoundError, IsADirectoryError):
@@ -185,7 +190,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _has_pending(folder: Path) -> bool:
-    """The manifest is the last file to move in, so a folder that holds only other files is not an export's."""
+    """Whether an export left the pending folder. Its manifest moves out last, so it has one unless it is empty."""
     pending = folder / _PENDING
     try:
         return not pending.is_symlink() and (is_bundle(pending) or not any(pending.iterdir()))
@@ -205,17 +210,19 @@ def _finish_replacement(folder: Path) -> None:
             return
         entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: entry.name == MANIFEST)
         is_another_model = entries and not _same_model(folder, folder / _PENDING)
-        for stale in (*_engine_files(folder), *_kernel_files(folder)) if is_another_model else ():
+        stale_files = (*_engine_files(folder), *_kernel_files(folder)) if is_another_model else ()
+        for stale in stale_files:
             if stale.parent.resolve().is_relative_to(folder.resolve()):  # A linked folder is not the bundle's.
                 stale.unlink()
         for entry in entries:
-            if (old := folder / entry.name).is_symlink() and entry.is_dir():
+            old = folder / entry.name
+            if old.is_symlink() and entry.is_dir():
                 old.unlink()
             elif entry.is_dir():
                 shutil.rmtree(old, ignore_errors=True)
             entry.replace(old)
         if entries and f'"{LORAS}/'.encode() not in (folder / MANIFEST).read_bytes():
-            shutil.rmtree(folder / LORAS, ignore_errors=True)  # It follows no link.
+            shutil.rmtree(folder / LORAS, ignore_errors=True)  # rmtree follows no symlink.
         (folder / _PENDING).rmdir()
 
 
@@ -238,14 +245,17 @@ def _kernel_files(folder: Path) -> list[Path]:
 
 
 def _state_of(folder: Path) -> object:
-    """Any replacement or edit of its three files changes this."""
-    found = (file.stat() for name in FILES if (file := folder / name).exists())
-    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
+    """A value that changes whenever the graph, the weights or the manifest is replaced or edited."""
+    statuses = (file.stat() for name in FILES if (file := folder / name).exists())
+    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 @contextmanager
 def _unchanged(folder: Path, state: object) -> Iterator[None]:
-    """Readers take no lock, so they never hold up an export. A change also explains any error in the block."""
+    """Raises InputError if the files no longer match `state`, in place of any error that the block raised.
+
+    Readers check this and take no lock, so that they never hold up an export.
+    """
 
     def check(cause: Exception | None) -> None:
         if _is_replacing(folder) or _state_of(folder) != state:

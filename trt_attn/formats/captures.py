@@ -46,7 +46,8 @@ def capture(pipeline: Any, file: AnyPath, *, step: int | Literal["all"] = 0) -> 
     With `step="all"`, every call in the block is saved when it ends, however many prompts it runs.
     Raises InputError if `file` belongs to a model, or if the block ends before that step.
     """
-    module, path = getattr(pipeline, "transformer", pipeline), Path(file).expanduser()
+    module = getattr(pipeline, "transformer", pipeline)
+    path = Path(file).expanduser()
     if not isinstance(module, nn.Module):
         raise InputError(f"capture got a {type(pipeline).__name__}; pass a diffusers pipeline, or its transformer.")
     if step != "all" and (not isinstance(step, Integral) or step < 0):
@@ -61,8 +62,8 @@ def capture(pipeline: Any, file: AnyPath, *, step: int | Literal["all"] = 0) -> 
 def _one_step(module: nn.Module, second: object, path: Path, step: int) -> Iterator[None]:
     timesteps: list[Tensor] = []
 
-    def watch(called: nn.Module, *given: Any) -> None:
-        arguments = _by_name(called, *given)
+    def watch(called: nn.Module, *hook_args: Any) -> None:
+        arguments = _by_name(called, *hook_args)
         if len(timesteps) <= step and not (timesteps and torch.equal(timesteps[-1], arguments["timestep"].cpu())):
             timesteps.append(arguments["timestep"].cpu().clone())
             if len(timesteps) > step:
@@ -71,8 +72,9 @@ def _one_step(module: nn.Module, second: object, path: Path, step: int) -> Itera
                     log.warning("Step %d ran on transformer_2, so replay %s on that model's bundle.", step, path)
 
     with ExitStack() as hooks:
-        for each in (each for each in (module, second) if isinstance(each, nn.Module)):
-            hooks.enter_context(each.register_forward_pre_hook(watch, with_kwargs=True))
+        for transformer in (module, second):
+            if isinstance(transformer, nn.Module):
+                hooks.enter_context(transformer.register_forward_pre_hook(watch, with_kwargs=True))
         yield
     if len(timesteps) <= step:
         ran = "1 step" if len(timesteps) == 1 else f"{len(timesteps)} steps"
@@ -85,7 +87,7 @@ def _one_step(module: nn.Module, second: object, path: Path, step: int) -> Itera
 @contextmanager
 def _all_steps(module: nn.Module, second: object, path: Path) -> Iterator[None]:
     calls = _Calls()
-    with module.register_forward_pre_hook(lambda *given: calls.add(_by_name(*given)), with_kwargs=True):
+    with module.register_forward_pre_hook(lambda *hook_args: calls.add(_by_name(*hook_args)), with_kwargs=True):
         yield
     if not calls.layouts:
         raise InputError("Nothing was captured, since the transformer did not run. Run the pipeline inside the block.")
@@ -102,7 +104,7 @@ def _by_name(called: nn.Module, positional: tuple[Any, ...], keywords: dict[str,
 
 
 def _model_files(pipeline: Any, path: Path) -> Iterator[Path]:
-    """What the pipeline may have been loaded from. It keeps no list, so any weights or bundle at `path` count."""
+    """The files that the pipeline may have come from. It keeps no list, so any weights or bundle at `path` count."""
     if folder := getattr(getattr(pipeline, "config", None), "_name_or_path", None):
         yield from (file for file in checkpoint_files(Path(folder)) if file.suffix != ".safetensors")
     if not path.is_file():
@@ -116,7 +118,7 @@ def _model_files(pipeline: Any, path: Path) -> Iterator[Path]:
 
 
 class _Calls:
-    """A tensor that an argument has in several calls, such as a prompt's embeddings, is kept once."""
+    """The captured calls. A tensor that an argument repeats across calls, such as prompt embeddings, is stored once."""
 
     def __init__(self) -> None:
         self.layouts: list[dict[str, Any]] = []
@@ -124,8 +126,8 @@ class _Calls:
         self._keys: dict[tuple[Any, ...], str] = {}
 
     def add(self, arguments: Mapping[str, Any]) -> None:
-        wanted = {name: x for name, x in arguments.items() if name != "return_dict"}
-        self.layouts.append({name: encoded(name, x, self._keep) for name, x in wanted.items()})
+        saved = {name: value for name, value in arguments.items() if name != "return_dict"}
+        self.layouts.append({name: encoded(name, value, self._keep) for name, value in saved.items()})
 
     def save(self, path: Path) -> None:
         first, *later = self.layouts
@@ -142,7 +144,8 @@ class _Calls:
 
 
 def _save(arguments: Mapping[str, Any], path: Path) -> None:
-    (calls := _Calls()).add(arguments)
+    calls = _Calls()
+    calls.add(arguments)
     calls.save(path)
 
 
@@ -152,7 +155,7 @@ def read_capture(path: Path) -> dict[str, Any]:
 
 
 def read_calls(path: Path) -> Iterator[dict[str, Any]]:
-    """The same for each call, read when it is reached."""
+    """Yield each call's arguments by name, reading lazily. Raises InputError if the file is not a whole capture."""
     if not path.is_file():
         raise InputError(f"{path} is not a file of captured inputs. {_ADVICE}")
 

@@ -20,7 +20,7 @@ def chunks(file: Path) -> Iterator[bytes]:
 
 
 def of_file(file: Path, hasher: Any = None) -> str:
-    """Its digest, or that of `hasher` once it has read the file."""
+    """Return the file's XXH128 digest or, given a `hasher`, that hasher's digest after feeding it the file."""
     hasher = hasher or xxh128()
     size = file.stat().st_size
     task = progress.task(f"Hashing {file.name}", size) if size > 1 << 28 else nullcontext(lambda _: None)

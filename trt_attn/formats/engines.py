@@ -35,9 +35,9 @@ class BuildConfig(Schema):
     trt_attn: str  # our version
     attention: Literal["plugin", "native", "stock"]
     launcher: Literal["library", "aot", "cupy"] | None  # None without plugins
-    kernels: str | None  # their fingerprint
+    kernels: str | None  # the kernels' fingerprint
     weight_streaming: bool
-    step_cache: bool = False  # Its file then has three TensorRT plans: the model's head, body and tail.
+    step_cache: bool = False  # The engine's file then has three TensorRT plans: the model's head, body and tail.
     archs: list[str] = []  # the GPUs that TensorRT-RTX was told to build for
     bounds: dict[str, tuple[PositiveInt, PositiveInt, PositiveInt]]  # min, opt and max of each dynamic dimension
 
@@ -50,17 +50,17 @@ class BuildConfig(Schema):
 
     @property
     def arch(self) -> str | None:
-        """Its GPU's, like sm_89."""
+        """The architecture of the engine's GPU, like sm_89."""
         return self.gpu and self.gpu.rpartition("(")[2].rstrip(")")
 
     def matches(self, wanted: Mapping[str, Any]) -> bool:
-        """Whether each of those fields has that value."""
+        """Whether every field named in `wanted` has the value given there."""
         return all(getattr(self, name) == value for name, value in wanted.items())
 
 
 class BlockTiming(Schema):
     path: str
-    count: PositiveInt  # of the blocks that are like it
+    count: PositiveInt  # how many blocks are like the one at `path`
     seconds: dict[str, float]  # for each arrangement
 
 
@@ -68,13 +68,13 @@ class Timings(Schema):
     """What `--attention auto` measured."""
 
     launcher: str
-    kernels: str  # their fingerprint
+    kernels: str  # the kernels' fingerprint
     blocks: list[BlockTiming] = Field(min_length=1)
 
     def totals(self) -> dict[str, float]:
-        """The seconds for all blocks, of each arrangement that ran every kind."""
-        complete = [name for name in self.blocks[0].seconds if all(name in each.seconds for each in self.blocks)]
-        return {name: sum(each.count * each.seconds[name] for each in self.blocks) for name in complete}
+        """The seconds for all blocks, for each arrangement that was timed on every kind of block."""
+        complete = [name for name in self.blocks[0].seconds if all(name in block.seconds for block in self.blocks)]
+        return {name: sum(block.count * block.seconds[name] for block in self.blocks) for name in complete}
 
 
 class GpuRun(Schema):
@@ -96,7 +96,7 @@ class EngineRecord(Document):
     def _plans_fit(self) -> Self:
         if len(self.plans or ()) != (3 if self.config.step_cache else 0):
             raise ValueError("plans must have 3 entries if recipe.step_cache is true, and otherwise none")
-        if any(at + size > self.bytes for at, size in self.plans or ()):
+        if any(offset + size > self.bytes for offset, size in self.plans or ()):
             raise ValueError(f"plans go past the engine's {self.bytes} bytes")
         return self
 
@@ -118,17 +118,21 @@ def save(
     bundle: Bundle, plans: Sequence[Any], config: BuildConfig, timings: Timings | None = None, run: GpuRun | None = None
 ) -> Path:
     """Store an engine, which is one buffer or with `step_cache` three, and its record. Returns the engine's path."""
-    path, hasher, places = path_for(bundle, config), xxh128(), []
+    path = path_for(bundle, config)
+    hasher = xxh128()
+    spans = []
     # If an export replaced the bundle during the build, the engine may hold weights of both, and is dropped.
     with staging.whole_file(path, follow_symlinks=False) as name, bundle.unchanged(), name.open("wb") as file:
-        for plan in (memoryview(each) for each in plans):
+        for plan in (memoryview(buffer) for buffer in plans):
             for content in (bytes(-file.tell() % _ALIGNMENT), plan):
                 file.write(content)
                 hasher.update(content)
-            places.append((file.tell() - plan.nbytes, plan.nbytes))
+            spans.append((file.tell() - plan.nbytes, plan.nbytes))
         size = file.tell()
-    several = places if config.step_cache else None
-    record = EngineRecord(config=config, bytes=size, xxh128=hasher.hexdigest(), timings=timings, run=run, plans=several)
+    plan_spans = spans if config.step_cache else None
+    record = EngineRecord(
+        config=config, bytes=size, xxh128=hasher.hexdigest(), timings=timings, run=run, plans=plan_spans
+    )
     with staging.whole_file(record_of(path), follow_symlinks=False) as file:
         file.write_text(record.to_json())
     return path
@@ -136,19 +140,27 @@ def save(
 
 @contextmanager
 def mapped(engine: Path) -> Iterator[list[memoryview]]:
-    """Each TensorRT plan in an engine's file. Raises InputError if it is damaged, which TensorRT may not notice."""
-    described = read_record(engine)
+    """Memory-map an engine's file, and yield a view of each TensorRT plan in it.
+
+    Raises InputError if the file is damaged, which TensorRT may not notice.
+    """
+    record = read_record(engine)
     with ExitStack() as stack:
         file = stack.enter_context(engine.open("rb"))
         whole = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         view = stack.enter_context(memoryview(whole))
         verify(engine, xxh128(view).hexdigest())
-        yield [stack.enter_context(view[at : at + size]) for at, size in described.plans or [(0, described.bytes)]]
+        spans = record.plans or [(0, record.bytes)]
+        yield [stack.enter_context(view[offset : offset + size]) for offset, size in spans]
 
 
 def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
-    """The whole engines, with a warning for each damaged one. The one that `build` last made or reused comes last."""
-    engines, remedy = {}, "That engine is passed over; remove it, or build it again."
+    """The record of each complete engine, by path. Warns of each damaged engine.
+
+    The engine that `build` last made or reused comes last.
+    """
+    engines = {}
+    remedy = "That engine is passed over; remove it, or build it again."
     paths = [path for path in bundle.path.glob(f"{ENGINE_PREFIX}-*.engine") if record_of(path).exists()]
     for path in sorted(paths, key=lambda path: record_of(path).lstat().st_mtime_ns):
         try:
@@ -156,7 +168,8 @@ def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
         except InputError as error:
             log.warning("%s", error)
             continue
-        if (size := path.stat().st_size if path.exists() else 0) == record.bytes:
+        size = path.stat().st_size if path.exists() else 0
+        if size == record.bytes:
             engines[path] = record
         else:
             log.warning("%s has %d bytes, but %s says %d. %s", path, size, record_of(path).name, record.bytes, remedy)
@@ -164,10 +177,10 @@ def stored(bundle: Bundle) -> dict[Path, EngineRecord]:
 
 
 def newest(bundle: Bundle, suits: Callable[[BuildConfig], bool]) -> Engine | None:
-    """The last engine that suits, and was built from this graph and these weights."""
+    """The newest engine that `suits` accepts and that was built from this graph and these weights, or None."""
     candidates = [Engine(path, record.config) for path, record in stored(bundle).items() if suits(record.config)]
     digest = bundle.digest() if candidates else None
-    return next((each for each in reversed(candidates) if each.config.model == digest), None)
+    return next((engine for engine in reversed(candidates) if engine.config.model == digest), None)
 
 
 def verify(engine: Path, digest: str) -> None:
@@ -181,7 +194,7 @@ def is_intact(engine: Path, record: EngineRecord) -> bool:
 
 
 def prefer(engine: Path, record: EngineRecord, timings: Timings | None, run: GpuRun | None) -> None:
-    """Make it the newest, and record any timings that chose it and any new run."""
+    """Mark the engine as the newest, and record any `timings` that chose it and any new `run`."""
     updated = record.model_copy(update={"timings": timings or record.timings, "run": run or record.run})
     # A bundle may be read-only.
     with suppress(OSError), staging.whole_file(record_of(engine), follow_symlinks=False) as file:
@@ -189,7 +202,7 @@ def prefer(engine: Path, record: EngineRecord, timings: Timings | None, run: Gpu
 
 
 def remove(engine: Path) -> None:
-    """The record goes first, since an engine without one is never loaded."""
+    """Delete an engine and its record. The record goes first, since an engine without one is never loaded."""
     record_of(engine).unlink()
     engine.unlink()
 

@@ -16,15 +16,15 @@ from trt_attn.formats.bundle import EXAMPLE, Bundle
 
 @dataclass(frozen=True)
 class Example:
-    """Each tensor has its name in the graph. In the file, `inputs/`, `baseline/` or `reference/` comes before that."""
+    """Tensors by their names in the graph. The file prefixes the names with `inputs/`, `baseline/` or `reference/`."""
 
     inputs: Mapping[str, Tensor]
     baseline: Mapping[str, Tensor]  # the module's outputs
     reference: Mapping[str, Tensor]  # the same, computed in a wider dtype
 
     def save(self, folder: Path) -> str:
-        """Returns the file's digest."""
-        tensors = {f"{part}/{name}": x for part, each in vars(self).items() for name, x in each.items()}
+        """Write the example into `folder`, and return the file's digest."""
+        tensors = {f"{part}/{name}": x for part, by_name in vars(self).items() for name, x in by_name.items()}
         copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
         save_file(copies, folder / EXAMPLE)
         (folder / EXAMPLE).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
@@ -32,8 +32,9 @@ class Example:
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        """Raises InputError if it has none, or a damaged one."""
-        file, digest = bundle.path / EXAMPLE, bundle.manifest.source.example
+        """Read the bundle's example. Raises InputError if it is missing or damaged."""
+        file = bundle.path / EXAMPLE
+        digest = bundle.manifest.source.example
         advice = "Export it again, or in Python: trt_attn.compare(DIR, source=module, inputs=example_inputs)"
         if digest is None:
             raise InputError(f"{bundle.path} came from a module, and has no recorded outputs to compare with. {advice}")

@@ -8,7 +8,7 @@ from trt_attn.formats.schema import Schema
 
 
 class PipelineNeeds(Schema):
-    """Of the parts around the transformer. Sizes are in bytes."""
+    """The memory needs of the pipeline's parts around the transformer, in bytes."""
 
     text_encoders: NonNegativeInt
     largest_layer: NonNegativeInt  # of the text encoders, which is on the GPU even while the rest wait on the host
@@ -18,16 +18,16 @@ class PipelineNeeds(Schema):
 
 
 class GpuNeeds(Schema):
-    """Sizes are in bytes. All but the weights' are estimates."""
+    """A model's memory needs, in bytes. All sizes but those of the weights are estimates."""
 
     weights: NonNegativeInt
-    quantized_weights: dict[str, NonNegativeInt] = {}  # what they would be in each smaller format that the GPU has
+    quantized_weights: dict[str, NonNegativeInt] = {}  # `weights` in each smaller format that the GPU has
     quantized_per_token: dict[str, NonNegativeInt] = {}  # the same for `per_token`
     lora_inputs: NonNegativeInt = 0
     per_token: NonNegativeInt  # the activations
     ranges: dict[str, tuple[PositiveInt, PositiveInt]]  # of the graph's dynamic dimensions
     patch: PositiveInt
-    ranges_set_by: Literal["build", "deploy"] | None = None  # the command that could narrow them
+    ranges_set_by: Literal["build", "deploy"] | None = None  # the command that could narrow `ranges`
     streaming: Literal["on", "off", "unsupported"] = "unsupported"
     pipeline: PipelineNeeds | None = None
     instances: PositiveInt = 1

@@ -21,18 +21,20 @@ def check_external_data(model: ir.Model, file: str, size: int) -> None:
 
 
 def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
-    found = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
-    stated, rank = dict(manifest.inputs), manifest.options.max_lora_rank
-    for stage in (each for each in manifest.stages if each.lora and rank):
-        size = sum(sum(slot.sizes(rank or 0)) for slot in stage.lora)
-        stated[LORA_PREFIX + stage.path] = TensorSpec(dtype=manifest.options.dtype, shape=[size])
-    for name in stated | found:
+    actual = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
+    stated = dict(manifest.inputs)
+    rank = manifest.options.max_lora_rank
+    for stage in manifest.stages:
+        if stage.lora and rank:
+            size = sum(sum(slot.sizes(rank)) for slot in stage.lora)
+            stated[LORA_PREFIX + stage.path] = TensorSpec(dtype=manifest.options.dtype, shape=[size])
+    for name in stated | actual:
         key = f"{name}, by stages and options.max_lora_rank," if name.startswith(LORA_PREFIX) else f"inputs.{name}"
-        _expect(key, stated.get(name, "missing"), "the graph", found.get(name, "no such input"))
+        _expect(key, stated.get(name, "missing"), "the graph", actual.get(name, "no such input"))
     if not graph.outputs:
         raise ValueError("the graph has no output")
     if call := manifest.source.call:
-        _expect("source.call", call.names(), "the graph", ([*found], [str(value.name) for value in graph.outputs]))
+        _expect("source.call", call.names(), "the graph", ([*actual], [str(value.name) for value in graph.outputs]))
 
 
 def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
@@ -63,16 +65,17 @@ def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
 
 def check_linears(manifest: Manifest, graph: ir.Graph) -> None:
     """The quantised weights must be those that the manifest records, since `build` proves only those."""
-    found = {name: value.dtype for name, value in graph.initializers.items() if name.endswith(".codes")}
-    values, nodes = ir.convenience.create_value_mapping(graph), {node.name for node in graph}
+    code_dtypes = {name: value.dtype for name, value in graph.initializers.items() if name.endswith(".codes")}
+    values = ir.convenience.create_value_mapping(graph)
+    nodes = {node.name for node in graph}
     for record in manifest.linears():
         name = f"{record.path}.codes"
-        _expect(f"the format of {record.path}", CODES[record.format], name, found.pop(name, "no such tensor"))
+        _expect(f"the format of {record.path}", CODES[record.format], name, code_dtypes.pop(name, "no such tensor"))
         for key, known in {"node": nodes, "input": values, "output": values}.items():
             if (stated := getattr(record, key)) not in known:
                 raise ValueError(f"the {key} of {record.path} is {stated!r}, which the graph does not have")
-    if found:
-        raise ValueError(f"stages has no record of {next(iter(found))}")
+    if code_dtypes:
+        raise ValueError(f"stages has no record of {next(iter(code_dtypes))}")
 
 
 def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
@@ -84,8 +87,9 @@ def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
         pieces |= {f"stages.{index}.ops.{number}": op for number, op in enumerate(stage.ops)}
         for key, piece in pieces.items():
             for side, names in {"inputs": piece.inputs, "outputs": piece.outputs}.items():
-                for name in (name for name in names if names[name] not in values):
-                    raise ValueError(f"{key}.{side}.{name} is {names[name]!r}, which the graph does not have")
+                for name in names:
+                    if names[name] not in values:
+                        raise ValueError(f"{key}.{side}.{name} is {names[name]!r}, which the graph does not have")
             if not piece.path.startswith(stage.path):
                 raise ValueError(f"stages.{index}.path is {stage.path!r}, but it holds {piece.path}")
         for name, value in stage.inputs.items():
@@ -102,11 +106,11 @@ def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
 
 
 def _sources(outputs: list[ir.Value], known: set[str]) -> set[str]:
-    """Those of the `known` values that the outputs are computed from."""
+    """The names in `known` of the values that `outputs` are computed from."""
     seen, waiting = set(outputs), list(outputs)
     while waiting:
         if (value := waiting.pop()).name not in known and (node := value.producer()):
-            new = {each for each in node.inputs if each is not None} - seen
+            new = {operand for operand in node.inputs if operand is not None} - seen
             seen |= new
             waiting += new
     return known & {str(value.name) for value in seen}
@@ -119,7 +123,8 @@ def _expect(key: str, stated: object, where: str, found: object) -> None:
 
 def _tensors(model: ir.Model) -> Iterator[object]:
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for each in (graph, *graph.subgraphs()):
-            yield from (value.const_value for value in each.initializers.values())
-        for attribute in (each for node in graph.all_nodes() for each in node.attributes.values()):
-            yield from (attribute.value or ()) if attribute.type == ir.AttributeType.TENSORS else [attribute.value]
+        for scope in (graph, *graph.subgraphs()):
+            yield from (value.const_value for value in scope.initializers.values())
+        for node in graph.all_nodes():
+            for attribute in node.attributes.values():
+                yield from (attribute.value or ()) if attribute.type == ir.AttributeType.TENSORS else [attribute.value]

@@ -58,7 +58,7 @@ class Guard(Schema):
         return cls(op=op, args=list(args))
 
     def holds(self, sizes: Sizes) -> Any:
-        """A bool, or an array of them."""
+        """Whether the condition holds at `sizes`: a bool, or an array of bools if the sizes are arrays."""
         return evaluate(self, sizes) != 0
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ Expression = Guard | str | int | float
 
 
 def evaluate(term: Expression, sizes: Sizes) -> Any:
-    """In float64, which is exact for any tensor's number of elements. A division by zero gives Inf or NaN."""
+    """Evaluate `term` in float64, which is exact for any tensor's element count. Division by zero gives Inf or NaN."""
     if not isinstance(term, Guard):
         return np.float64(sizes[term] if isinstance(term, str) else term)
     values = [evaluate(argument, sizes) for argument in term.args]

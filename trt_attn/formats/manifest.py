@@ -34,7 +34,7 @@ class MergedLora(Schema):
     path: SourcePath
     scale: float
     left_out: list[str] = []  # tensors that the model has no place for, one for each change
-    text_encoder_keys: NonNegativeInt = 0  # how many it has, which are not merged
+    text_encoder_keys: NonNegativeInt = 0  # how many text-encoder keys the LoRA has; they are not merged
     xxh128: Digest | None = None  # of the bundle's copy. Earlier releases kept no copy, only the original's path.
 
 
@@ -50,7 +50,7 @@ class Source(Schema):
     config: dict[str, Any] = {}
     module: str = ""  # the module's class
     call: ModuleCall | None = None
-    example: Digest | None = None  # of the file with that call's tensors
+    example: Digest | None = None  # of the file with the tensors of `call`
     guards: list[Guard] = []  # on a module's dynamic dimensions
 
     @model_validator(mode="after")
@@ -65,7 +65,7 @@ class Source(Schema):
 
 
 def _controlnet_text(value: object) -> str:
-    """From Python it may be given as a number."""
+    """Check the controlnet option and return it as text. Python callers may give a number."""
     if not re.fullmatch(r"\d+(,\d+)?(,repeat)?", str(value).replace(" ", "")):
         raise ValueError(f"is {value!r}, expected N,M[,repeat]")
     return str(value)
@@ -86,7 +86,7 @@ class ExportOptions(Schema):
 class OpRecord(Schema):
     """A fused node, before any lowering. `inputs` and `outputs` map the schema's names to the graph's values."""
 
-    path: str  # of its attention module, and then `#2` or the like if that has had an op of this type
+    path: str  # of its attention module, plus `#2` or the like if the module has an earlier op of this type
     op_type: str
     attributes: dict[str, Any]
     inputs: dict[str, str]
@@ -140,8 +140,9 @@ class LoraSlot(Schema):
     columns: PositiveInt
 
     def shapes(self, max_rank: int) -> list[tuple[int, ...]]:
-        """Of `down`, `up` and `bias`, which lie in that order. The rank is padded for the tensor cores' loads."""
-        rank, rows = -(-len(self.layers) * max_rank // 16) * 16, sum(self.layers.values())
+        """The shapes of `down`, `up` and `bias`, in stored order. The rank is padded for the tensor cores' loads."""
+        rank = -(-len(self.layers) * max_rank // 16) * 16
+        rows = sum(self.layers.values())
         return [(rank, self.columns), (rank, rows), (rows,)]
 
     def sizes(self, max_rank: int) -> list[int]:
@@ -195,24 +196,24 @@ class Manifest(Document):
         for index, guard in enumerate(self.source.guards):
             for name in dimensions_in(guard):
                 expect(f"source.guards.{index}", name, dynamic)
-        recorded = {layer: each.format for each in self.linears() for layer in each.layers}
+        recorded = {layer: linear.format for linear in self.linears() for layer in linear.layers}
         for layer in self.options.quantize | recorded:
             expect(f"options.quantize.{layer}", self.options.quantize.get(layer), [recorded.get(layer, UNQUANTIZED)])
         return self
 
     def linears(self) -> list[LinearRecord]:
-        return [each for stage in self.stages for each in stage.linears]
+        return [linear for stage in self.stages for linear in stage.linears]
 
     def formats(self) -> list[str]:
-        """Those that any linear layer is quantised to."""
+        """The formats that any linear layer is quantised to."""
         return [format for format in FORMATS if format in self.options.quantize.values()]
 
     def family(self) -> Family:
-        """For the bundle of a checkpoint."""
+        """The model's family. Only for a bundle that was exported from a checkpoint."""
         return family_for(self.source.config, self.options.controlnet).for_graph(self.inputs)
 
     def module_call(self, graph: ir.Graph) -> ModuleCall:
-        """For the bundle of a module."""
+        """How the module is called. Only for a bundle that was exported from a module."""
         return self.source.call or ModuleCall.flat([*self.inputs], [str(value.name) for value in graph.outputs])
 
     def expected_ops(self) -> dict[str, list[str]]:

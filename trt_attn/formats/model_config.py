@@ -18,7 +18,10 @@ def new(**fields: Any) -> ModelConfig:
 
 
 def read(file: Path) -> ModelConfig:
-    """Users edit these files, and an editor may add a byte order mark or save UTF-16."""
+    """Parse a config.pbtxt. Raises InputError if it is missing or damaged.
+
+    Users edit these files, and an editor may add a byte order mark or save UTF-16.
+    """
     try:
         content = file.read_bytes()
         return text_format.Parse(content.decode(json.detect_encoding(content)), new())
@@ -42,25 +45,27 @@ def tensor(spec: TensorSpec, first_axis: int = 0) -> dict[str, Any]:
 
 
 def copied(config: ModelConfig) -> ModelConfig:
-    (copy := new()).CopyFrom(config)
+    copy = new()
+    copy.CopyFrom(config)
     return copy
 
 
 def pinned(config: ModelConfig, versions: Iterable[int]) -> ModelConfig:
-    """A copy that makes Triton load those versions and no other."""
-    (copy := copied(config)).ClearField("version_policy")
+    """A copy of `config` that makes Triton load only `versions`."""
+    copy = copied(config)
+    copy.ClearField("version_policy")
     copy.version_policy.specific.versions.extend(sorted(versions))
     return copy
 
 
 def differences(first: ModelConfig, second: ModelConfig) -> list[str]:
-    """The top-level fields in which they differ, apart from the choice of versions."""
+    """The top-level fields in which two configurations differ, apart from the choice of versions."""
     names = (field.name for field in first.DESCRIPTOR.fields if field.name != "version_policy")
     return [name for name in names if _only(first, name) != _only(second, name)]
 
 
 def with_fields(config: ModelConfig, source: ModelConfig, names: Iterable[str]) -> ModelConfig:
-    """A copy that has those top-level fields as in `source`."""
+    """A copy of `config` whose top-level fields `names` come from `source`."""
     copy = copied(config)
     for name in names:
         copy.ClearField(name)
@@ -77,12 +82,15 @@ def _only(config: ModelConfig, name: str) -> ModelConfig:
 
 
 def keeps_loaded(old: ModelConfig, new: ModelConfig) -> bool:
-    """Whether Triton takes the change without loading each version again."""
+    """Whether Triton can go from `old` to `new` without loading each version again."""
     return {*differences(old, new)} <= {"instance_group"}
 
 
 def bound_queue(config: ModelConfig, most: int) -> None:
-    """Only the dynamic batcher has a bounded queue. Without a `max_batch_size` it joins no requests."""
+    """Let at most `most` requests wait.
+
+    This turns on the dynamic batcher, which alone has a bounded queue. Without a `max_batch_size` it joins no requests.
+    """
     config.dynamic_batching.default_queue_policy.max_queue_size = most
     if config.backend == "python":  # On a GPU backend this would also lower the priority of the model's CUDA stream.
         # The batcher sleeps for 0.5 s if it wakes before the instance that woke it is free. This makes that rarer.

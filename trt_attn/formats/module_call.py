@@ -14,7 +14,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keywords
 
 
 class _Name(str):
-    """Of a tensor in the graph."""
+    """The name of a tensor in the graph."""
 
 
 class ModuleCall(Schema):
@@ -25,14 +25,14 @@ class ModuleCall(Schema):
 
     @classmethod
     def flat(cls, inputs: Sequence[str], outputs: Sequence[str]) -> Self:
-        """For a bundle that recorded none: the graph's inputs, and its one output or a tuple of them."""
+        """The call for a bundle that recorded none: it takes the graph's inputs, and returns its output or a tuple."""
         results = [{"tensor": name} for name in outputs]
         arguments = {name: {"tensor": name} for name in inputs}
         result = results[0] if len(results) == 1 else {"tuple": results}
         return cls.model_validate({"positional": inputs, "arguments": arguments, "result": result})
 
     def names(self) -> tuple[list[str], list[str]]:
-        """Of the graph's inputs, and of its outputs."""
+        """The names of the graph's inputs, and those of its outputs."""
         inputs: list[str] = []
         outputs: list[str] = []
         for value in self.arguments.values():
@@ -41,17 +41,18 @@ class ModuleCall(Schema):
         return inputs, outputs
 
     def feed(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The graph's inputs. Raises InputError for an argument that it cannot honour."""
+        """Map a call's arguments to the graph's inputs. Raises InputError for one that the graph cannot honour."""
         if len(positional) > len(self.positional):
             raise InputError(f"Got {len(positional)} arguments, expected at most: {', '.join(self.positional)}.")
-        given = dict(zip(self.positional, positional, strict=False))
-        for name in given.keys() & keywords.keys():
-            raise InputError(f"{name} is given twice. Leave one out.")
+        by_position = dict(zip(self.positional, positional, strict=False))
+        if repeated := by_position.keys() & keywords.keys():
+            raise InputError(f"{next(iter(repeated))} is given twice. Leave one out.")
         defaults = {name: decoded(value, _Name) for name, value in self.defaults.items()}
         expected = defaults | {name: decoded(value, _Name) for name, value in self.arguments.items()}
-        return dict(_paired("", expected, defaults | given | dict(keywords)))
+        return dict(_paired("", expected, defaults | by_position | dict(keywords)))
 
     def arguments_for(self, feed: Mapping[str, Tensor]) -> Arguments:
+        """The inverse of `feed`: the module's arguments for these inputs of the graph."""
         keywords = {name: decoded(value, feed.__getitem__) for name, value in self.arguments.items()}
         count = next((index for index, name in enumerate(self.positional) if name not in keywords), None)
         return tuple(keywords.pop(name) for name in self.positional[:count]), keywords
@@ -62,7 +63,7 @@ class ModuleCall(Schema):
 
 
 def split_arguments(inputs: Any) -> Arguments:
-    """From a tensor, a tuple of arguments or a dict of keywords."""
+    """Return positional and keyword arguments, from a tensor, a tuple of arguments or a dict of keywords."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
@@ -74,8 +75,8 @@ def _paired(path: str, expected: Any, given: Any) -> Iterator[tuple[str, Tensor]
     if isinstance(expected, _Name) and isinstance(given, Tensor):
         yield str(expected), given
     elif isinstance(expected, dict) and isinstance(given, Mapping):
-        for key in (key for key in expected if key not in given):
-            raise InputError(f"{prefix}{key} is missing, and the module was exported with it. Pass it.")
+        if missing := [key for key in expected if key not in given]:
+            raise InputError(f"{prefix}{missing[0]} is missing, and the module was exported with it. Pass it.")
         for key, value in given.items():
             yield from _paired(f"{prefix}{key}", expected.get(key), value)
     elif isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(expected) == len(given):

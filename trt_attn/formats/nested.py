@@ -29,13 +29,13 @@ Value = Nested | bool | int | float | str | None
 
 
 def encoded(path: str, value: Any, name_of: Callable[[str, Tensor], str]) -> Any:
-    """As plain JSON values. `name_of` gets each tensor in turn, with its path, like `kwargs.mask` or `states.0`."""
+    """Encode `value` as JSON values. `name_of` names each tensor, given its path, like `kwargs.mask` or `states.0`."""
     if isinstance(value, Tensor):
         return {"tensor": name_of(path, value)}
     if isinstance(value, Mapping):
-        return {"dict": {key: encoded(f"{path}.{key}", each, name_of) for key, each in value.items()}}
+        return {"dict": {key: encoded(f"{path}.{key}", item, name_of) for key, item in value.items()}}
     if isinstance(value, list | tuple):
-        items = [encoded(f"{path}.{index}", each, name_of) for index, each in enumerate(value)]
+        items = [encoded(f"{path}.{index}", item, name_of) for index, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -43,12 +43,12 @@ def encoded(path: str, value: Any, name_of: Callable[[str, Tensor], str]) -> Any
 
 
 def decoded(value: Value, tensor: Callable[[str], Any], mapping: Callable[[dict[str, Any]], Any] = dict) -> Any:
-    """`tensor` gives what stands for each name."""
+    """The inverse of `encoded`. `tensor` maps each tensor's name to its value, and `mapping` converts each dict."""
     if not isinstance(value, Nested):
         return value
     if "tensor" in value.model_fields_set:
         return tensor(value.tensor)
     if "entries" in value.model_fields_set:
-        return mapping({key: decoded(each, tensor, mapping) for key, each in value.entries.items()})
-    items = [decoded(each, tensor, mapping) for each in value.items or value.fixed_items]
+        return mapping({key: decoded(item, tensor, mapping) for key, item in value.entries.items()})
+    items = [decoded(item, tensor, mapping) for item in value.items or value.fixed_items]
     return items if "items" in value.model_fields_set else tuple(items)

@@ -14,14 +14,14 @@ _MODEL_PATTERNS = ("*config.json", "*.index*.json", "*.safetensors")
 
 
 def is_plain_name(name: object) -> bool:
-    """Whether it names an entry of a folder, and nothing above or below that."""
+    """Whether `name` is that of a folder's own entry, and not a path that leads above or below it."""
     return isinstance(name, str) and name not in ("", ".", "..") and not {"/", "\0"} & {*name}
 
 
 def check_link(file: Path, folder: Path) -> None:
-    """For a file under `folder` that is about to be published. Raises InputError if symlinks make it any other file.
+    """Raises InputError if `file`, which is about to be published, leads out of `folder` through symlinks.
 
-    They may lead to the blobs of a Hugging Face cache, to a model's or a tokenizer's folder, or to a model's weights.
+    Links may lead to the blobs of a Hugging Face cache, to a model's or a tokenizer's folder, or to a model's weights.
     """
     target = Path(os.path.realpath(file))
     if target.is_relative_to(folder.resolve()) or target.name.endswith(_MODEL_SUFFIXES):
@@ -34,13 +34,13 @@ def check_link(file: Path, folder: Path) -> None:
 
 
 def _is_part(folder: Path) -> bool:
-    """Many programs keep secrets in a config.json, so that alone does not show a model."""
+    """Whether `folder` holds a pipeline component. A config.json is not enough: many programs keep secrets in one."""
     has_model = (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
     return has_model or any((folder / f"{kind}_config.json").is_file() for kind in _OTHER_PARTS)
 
 
 def pipeline_indexes(folder: Path) -> list[Path]:
-    """The files that make it a pipeline's folder. It may have one for each kind of pipeline."""
+    """The index files that mark `folder` as a pipeline's. There may be one for each kind of pipeline."""
     return [folder / name for name in _INDEXES if (folder / name).is_file()]
 
 
@@ -48,7 +48,8 @@ def checkpoint_files(source: Path, loras: Iterable[Path] = ()) -> list[Path]:
     """The weights and settings of a checkpoint's file or folder, of the pipeline around it, and of its LoRAs."""
     files = [source, *(file for path in loras for file in (path, path.with_name("adapter_config.json")))]
     files += [file for pattern in _MODEL_PATTERNS for file in source.glob(pattern)]
-    for root in (each for each in (source, source.parent) if pipeline_indexes(each)):
-        patterns = [*_INDEXES, "tokenizer*/*", *(f"*/{each}" for each in _MODEL_PATTERNS)]
-        files += [file for pattern in patterns for file in root.glob(pattern)]
+    for root in (source, source.parent):
+        if pipeline_indexes(root):
+            patterns = [*_INDEXES, "tokenizer*/*", *(f"*/{pattern}" for pattern in _MODEL_PATTERNS)]
+            files += [file for pattern in patterns for file in root.glob(pattern)]
     return [file for file in files if file.is_file()]

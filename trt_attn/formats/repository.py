@@ -45,7 +45,7 @@ class Settings(Schema):
     runtime: str | None = None
     cuda_graph: bool | None = None
     arch: list[str] | None = None
-    cache_threshold: NonNegativeFloat | None = None  # With one above 0, `text_to_image` runs the transformer itself.
+    cache_threshold: NonNegativeFloat | None = None  # If it is above 0, `text_to_image` runs the transformer itself.
     max_queue: PositiveInt | None = None
 
     def given(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class Settings(Schema):
 
     @property
     def ranges(self) -> dict[str, str | int | None]:
-        """By the name of the command line's option."""
+        """The range settings, keyed by their command-line options."""
         return {"size": self.size, "batch": self.batch, "text-tokens": self.text_tokens, "frames": self.frames}
 
 
@@ -61,9 +61,9 @@ class PipelineConfig(Schema):
     class_name: Word = Field(validation_alias="class", serialization_alias="class")
     variant: Word | None
     max_steps: PositiveInt
-    # The text encoder's adapters in its `loras` folder. One with a scale is always on, since its other half was merged.
+    # The text encoder's adapters in its `loras` folder. One with a scale is always on: its transformer half was merged.
     loras: dict[Annotated[str, Field(pattern=rf"^{LORA_NAME}(\+\d+)?$")], float | None] = {}
-    # Whether it came from --pipeline, and not from the bundle's source. Earlier releases did not record that.
+    # Whether the pipeline came from --pipeline, and not from the bundle's source. Earlier releases did not record that.
     named: bool | None = None
 
 
@@ -80,23 +80,23 @@ class Deployment(Document):
     config: dict[str, Any]  # the diffusers model's
     patch: PositiveInt
     ranges: dict[str, tuple[PositiveInt, PositiveInt]]  # the smallest and largest value of each dynamic dimension
-    warm_up: dict[str, PositiveInt]  # a value for each
+    warm_up: dict[str, PositiveInt]  # a value for each dynamic dimension
     runtime: str | None  # on the Python backend, the `backend` for `load`
     cuda_graph: bool
     tensorrt: str | None  # the version that built the engine, if there is one
-    gpu: str | None  # the kind that it was built for
+    gpu: str | None  # the kind that the engine was built for
     pipeline: PipelineConfig | None  # for `text_to_image`
     # The inputs and the output that are `dtype` inside the graph, but fp32 in requests.
     sent_as_fp32: list[str] = Field(validation_alias="widened", serialization_alias="widened")
     settings: Settings
     # The names that a request may choose; None if the graph has no LoRA inputs.
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
-    incomplete_loras: list[str] = []  # those kept from an earlier release that stored no text-encoder keys for them
+    incomplete_loras: list[str] = []  # LoRAs kept from an earlier release that stored no text-encoder keys for them
     replaced: PositiveInt | None = None  # the version that was served before this one
-    text_to_image: PositiveInt | None = None  # without a `pipeline`, the version of that model that it kept
+    text_to_image: PositiveInt | None = None  # without a `pipeline`, the older version of that model that stays
     module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
     transformer_only: bool | None = None  # Earlier releases did not record it.
-    # The shortest and the longest text that `text_to_image` sends. `transformer` takes those beside its `ranges`.
+    # The shortest and the longest text that `text_to_image` sends. `transformer` takes these lengths beside `ranges`.
     padded_text: tuple[PositiveInt, PositiveInt] | None = None
     gpu_needs: GpuNeeds | None = None  # Earlier releases did not record it.
 
@@ -125,7 +125,7 @@ class Deployment(Document):
 
     @property
     def max_sequence_length(self) -> int:
-        """What `text_to_image` calls its pipeline with. A version without `padded_text` pads within its `ranges`."""
+        """The length that `text_to_image` passes to its pipeline. Without `padded_text`, it lies within `ranges`."""
         if self.padded_text:
             return self.padded_text[1]
         fewest, most = self.ranges["text_tokens"]
@@ -150,50 +150,54 @@ def versions(model: Path) -> list[int]:
 
 
 def stored_versions(repository: Path) -> list[int]:
-    """Those of `transformer`, oldest first. Raises InputError if there is none."""
+    """The version numbers of `transformer`, oldest first. Raises InputError if there is none."""
     if not (stored := versions(repository / TRANSFORMER)):
-        found = f"has no version of {TRANSFORMER}" if repository.is_dir() else "is not a folder"
-        raise InputError(f"{repository} {found}, so it is not a repository. Make one: trt-attn deploy DIR -o REPO")
+        problem = f"has no version of {TRANSFORMER}" if repository.is_dir() else "is not a folder"
+        raise InputError(f"{repository} {problem}, so it is not a repository. Make one: trt-attn deploy DIR -o REPO")
     return stored
 
 
 def served_version(repository: Path, model: str = TRANSFORMER) -> int | None:
-    """The newest, unless `rollback` has named another in the model's configuration."""
-    stored, file = versions(repository / model), repository / model / CONFIG
-    if not (stored and file.exists() and (named := model_config.read(file).version_policy.specific.versions)):
+    """The model's newest version, unless `rollback` has pinned another in its configuration. None if it has none.
+
+    Raises InputError if the pinned version is gone.
+    """
+    stored = versions(repository / model)
+    file = repository / model / CONFIG
+    if not (stored and file.exists() and (pinned := model_config.read(file).version_policy.specific.versions)):
         return max(stored, default=None)
-    if max(named) not in stored:
+    if max(pinned) not in stored:
         raise InputError(
-            f"{file} names version {max(named)}, which is gone. Run trt-attn rollback with --to {stored[-1]}."
+            f"{file} names version {max(pinned)}, which is gone. Run trt-attn rollback with --to {stored[-1]}."
         )
-    return int(max(named))
+    return int(max(pinned))
 
 
 def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
-    """That of the version which was last deployed, or rolled back to."""
+    """The `Deployment` of the version that was last deployed or rolled back to, or None."""
     version = served_version(repository, model)
     return None if version is None else Deployment.read(repository / model / str(version))
 
 
 def model_versions(repository: Path, version: int) -> dict[str, int]:
-    """The folder of each model that makes up a version. `transformer` is last, since writing it commits a change."""
-    older = [each for each in versions(repository / TEXT_TO_IMAGE) if each <= version]
+    """Each model's folder number for `version`. `transformer` is last, since writing it commits a change."""
+    older = [number for number in versions(repository / TEXT_TO_IMAGE) if number <= version]
     deployment = Deployment.read(repository / TRANSFORMER / str(version))
     if version not in older and deployment.replaced:  # Release 0.1.0 recorded neither, and always kept the newest.
-        older = [each for each in older if each == deployment.text_to_image]
+        older = [number for number in older if number == deployment.text_to_image]
     return ({TEXT_TO_IMAGE: older[-1]} if older else {}) | {TRANSFORMER: version}
 
 
 def config_for(repository: Path, model: str, version: int) -> ModelConfig:
-    """The model's own, which the user may have edited, if it is for that version. Otherwise the version's copy."""
+    """The model's own configuration, which the user may edit, if `version` is served. Otherwise the version's copy."""
     is_current = served_version(repository, model) == version
     return model_config.read(repository / model / ("" if is_current else str(version)) / CONFIG)
 
 
 def with_edits(repository: Path, model: str, config: ModelConfig) -> ModelConfig:
-    """Another version's configuration, with what the user has changed in the model's own config.pbtxt.
+    """Return `config`, another version's configuration, with the user's edits to the model's own config.pbtxt.
 
-    A field in which the two versions differ is the new version's.
+    Where the two versions differ in a field, `config` wins over the edit.
     """
     file = repository / model / CONFIG
     try:
@@ -201,7 +205,8 @@ def with_edits(repository: Path, model: str, config: ModelConfig) -> ModelConfig
         original = model_config.read(repository / model / str(served_version(repository, model)) / CONFIG)
     except InputError:  # A new model has neither file, and `rollback` repairs a damaged one.
         return config
-    edits, changes = model_config.differences(original, edited), model_config.differences(original, config)
+    edits = model_config.differences(original, edited)
+    changes = model_config.differences(original, config)
     if kept := [name for name in edits if name not in changes]:
         log.info("Keeping your edits to %s in %s.", ", ".join(kept), file)
     if replaced := [name for name in edits if name in changes]:
@@ -210,31 +215,34 @@ def with_edits(repository: Path, model: str, config: ModelConfig) -> ModelConfig
 
 
 def server_flags(repository: Path, seen_as: str) -> list[str]:
-    """For a tritonserver that sees the repository under that path."""
+    """The flags for a tritonserver that sees the repository at the path `seen_as`."""
     # A new version loads beside the old one, which serves until then. Triton must not guess at the configuration.
     flags = ["--model-control-mode=poll", "--repository-poll-secs=1", "--disable-auto-complete-config"]
-    flags += ["--strict-readiness=false"]  # Otherwise it is "not ready" while a new version loads.
+    flags += ["--strict-readiness=false"]  # Otherwise Triton is "not ready" while a new version loads.
     return [f"--model-repository={seen_as}", *flags, *plugin_flags(repository, seen_as)]
 
 
 def plugin_flags(repository: Path, seen_as: str) -> list[str]:
-    """The second lets an engine hold host code, as one with a copy of the library does."""
+    """The flags that load the repository's plugin library, if it has one.
+
+    `version-compatible` lets an engine hold host code, as an engine with a copy of the library does.
+    """
     settings = (f"plugins={seen_as}/{PLUGIN_LIBRARY}", "version-compatible=true")
-    return [f"--backend-config=tensorrt,{each}" for each in settings if (repository / PLUGIN_LIBRARY).is_file()]
+    return [f"--backend-config=tensorrt,{setting}" for setting in settings if (repository / PLUGIN_LIBRARY).is_file()]
 
 
 def check_destination(repository: Path) -> None:
-    """Only a new folder, an empty one or a repository of ours may be written to."""
+    """Raises InputError unless `repository` is new, empty or a repository that `deploy` wrote."""
     is_ours = any(repository.glob(f"{TRANSFORMER}/*/{DEPLOYMENT}"))
     staging.check_folder(repository, "a repository from trt-attn deploy", is_ours)
 
 
 @contextmanager
 def staged(repository: Path) -> Iterator[Path]:
-    """A folder to fill with each model's new version, under the model's name, and with any files for the top level.
+    """Yield a folder to fill with each model's new version, under the model's name, and with any top-level files.
 
-    Triton loads every folder in a repository as a model. So this one lies beside the repository, unless that is a
-    mount point or its parent is read-only.
+    Triton loads every folder in a repository as a model. So this folder lies beside the repository, unless the
+    repository is a mount point or its parent is read-only.
     """
     parent = repository.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
@@ -261,9 +269,11 @@ def publish(scratch: Path, repository: Path, version: int) -> None:
 
 def _publish_model(scratch: Path, repository: Path, model: str, version: int) -> None:
     """A version and its configuration take effect together, with the last rename."""
-    staged_version, folder = scratch / model, repository / model
+    staged_version = scratch / model
+    folder = repository / model
     config = model_config.as_text(with_edits(repository, model, model_config.read(staged_version / CONFIG))).encode()
-    (spare := scratch / f"{model}.model").mkdir()
+    spare = scratch / f"{model}.model"
+    spare.mkdir()
     if not folder.is_dir():
         (spare / CONFIG).write_bytes(config)
         staged_version.rename(spare / str(version))

@@ -30,7 +30,7 @@ class Document(Schema):
 
     @classmethod
     def from_file(cls, file: Path, remedy: str) -> Self:
-        """Raises InputError with the file, the key and `remedy`."""
+        """Read and check a JSON file. Raises InputError that names the file and the bad key, and ends with `remedy`."""
         if not file.is_file():
             raise InputError(f"{file} is missing. {remedy}")
         try:
@@ -45,12 +45,13 @@ class Document(Schema):
         if not isinstance(content, dict):
             raise InputError(f"{file} is damaged: it holds {shortened(content)}, expected an object. {remedy}")
         for key, expected in cls.HEADER.items():
-            if type(found := content.get(key)) is type(expected):
-                if found == expected:
+            value = content.get(key)
+            if type(value) is type(expected):
+                if value == expected:
                     continue
-                if key == "format_version" and str(found).isdecimal():
-                    raise InputError(f"{file} has format version {found}, expected {expected}. Upgrade trt-attn.")
-            problem = f"{shortened(found)}, expected {expected!r}" if key in content else "missing"
+                if key == "format_version" and str(value).isdecimal():
+                    raise InputError(f"{file} has format version {value}, expected {expected}. Upgrade trt-attn.")
+            problem = f"{shortened(value)}, expected {expected!r}" if key in content else "missing"
             raise InputError(f"{file} is damaged: {key} is {problem}. {remedy}")
         try:
             return cls.model_validate_json(json.dumps(content), strict=True, by_name=False)
@@ -79,45 +80,49 @@ class TensorSpec(Schema):
 
 
 def require(keys: Iterable[str], found: Iterable[str], parent: str = "") -> None:
-    """For validators, where other values decide which keys there must be."""
+    """Raises ValueError if `found` lacks any of `keys`. For validators where other values decide the required keys."""
     if missing := sorted({*keys} - {*found}):
         raise ValueError(f"{parent}{missing[0]} is missing")
 
 
 def expect(key: str, found: object, allowed: Collection[str]) -> None:
-    """For validators, where the allowed values are not known as a type."""
+    """Raises ValueError unless `found` is in `allowed`. For validators where no type lists the allowed values."""
     if found not in list(allowed):
         raise ValueError(f"{key} is {shortened(found)}, expected one of: {', '.join(allowed)}")
 
 
 def check_model_config(config: Mapping[str, Any], parent: str) -> None:
-    """For validators. Of a diffusers config, only the keys that size tensors are checked."""
+    """Check a diffusers config's class name and the keys that size tensors. For validators, so it raises ValueError."""
     require(["_class_name"], config, parent)
-    if not (isinstance(name := config["_class_name"], str) and name.isidentifier()):
+    name = config["_class_name"]
+    if not (isinstance(name, str) and name.isidentifier()):
         raise ValueError(f"{parent}_class_name is {shortened(name)}, expected the name of a class")
     for key in ("num_layers", "num_single_layers", "num_attention_heads", "attention_head_dim", "in_channels"):
-        if type(found := config.get(key, 0)) is not int or found < 0:
-            raise ValueError(f"{parent}{key} is {shortened(found)}, expected a whole number")
+        value = config.get(key, 0)
+        if type(value) is not int or value < 0:
+            raise ValueError(f"{parent}{key} is {shortened(value)}, expected a whole number")
     for key in ("axes_dims_rope", "patch_size"):
-        sizes = found if isinstance(found := config.get(key, 1), list | tuple) else [found]
+        value = config.get(key, 1)
+        sizes = value if isinstance(value, list | tuple) else [value]
         if not sizes or any(type(size) is not int or size < 0 for size in sizes):
-            raise ValueError(f"{parent}{key} is {shortened(found)}, expected whole numbers")
+            raise ValueError(f"{parent}{key} is {shortened(value)}, expected whole numbers")
 
 
 def _first_problem(error: ValidationError, content: Any) -> str:
-    """A union fails once for each of its types. The one that got deepest is the one that was meant."""
+    """Describe one validation error. A union fails once for each of its types; the deepest failure is the one meant."""
 
     def keys_of(detail: Any) -> list[str]:
-        keys, value = [], content
+        keys = []
+        value = content
         for key in detail["loc"]:  # Pydantic's own names for a union's types lie between the file's keys.
             if (isinstance(value, dict) and key in value) or (isinstance(value, list) and key in range(len(value))):
                 keys.append(str(key))
                 value = value[key]
         return [*keys, str(detail["loc"][-1])] if detail["type"] == "missing" else keys
 
-    detail = max(error.errors(), key=lambda each: (len(keys_of(each)), each["type"] == "value_error"))
+    detail = max(error.errors(), key=lambda failure: (len(keys_of(failure)), failure["type"] == "value_error"))
     if detail["type"] == "value_error":
         return ".".join([*keys_of(detail), str(detail["ctx"]["error"])]).replace(".is ", " is ", 1)
     expected = detail["msg"].replace("Input should be", "expected").replace("a valid ", "")
-    found = "missing" if detail["type"] == "missing" else f"{shortened(detail['input'])}, {expected}"
-    return f"{'.'.join(keys_of(detail))} is {found}"
+    problem = "missing" if detail["type"] == "missing" else f"{shortened(detail['input'])}, {expected}"
+    return f"{'.'.join(keys_of(detail))} is {problem}"

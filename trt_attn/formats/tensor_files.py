@@ -50,7 +50,7 @@ class Stored:
 
     @property
     def computes_in(self) -> torch.dtype | None:
-        """The dtype that it shows the model to have. A quantised tensor shows none."""
+        """The model's compute dtype, as far as this tensor shows it. None for a quantised tensor."""
         return DTYPES[self.dtype] if DTYPES[self.dtype].itemsize > 1 else None
 
     def rows(self, start: int, stop: int) -> "Stored":
@@ -81,13 +81,13 @@ class Stored:
             return self._read(file)
 
     def runs(self, rows: int) -> Iterator[torch.Tensor]:
-        """The same, so many rows at a time. The file stays open, or the system would stop reading ahead."""
+        """As `read`, but `rows` rows at a time. The file stays open, or the system would stop reading ahead."""
         with self.file.open("rb") as file:
             for start in range(0, self.shape[0], rows):
                 yield self.rows(start, min(start + rows, self.shape[0]))._read(file)
 
     def raw(self, file: BufferedReader | None = None) -> torch.Tensor:
-        """As they are stored."""
+        """The values as they are stored, neither scaled nor widened."""
         values = torch.empty(math.prod(self.shape), dtype=_RAW[self.dtype])
         with nullcontext(file) if file else self.file.open("rb") as opened:
             opened.seek(self.offset)
@@ -107,7 +107,10 @@ class Stored:
         return values
 
     def check_needs_no_scale(self, codes: torch.Tensor) -> None:
-        """For fp8 without a scale. Scaled codes fill the format's range, and no weight that was only cast does."""
+        """Raises InputError if fp8 `codes` that have no scale look scaled.
+
+        Scaled codes fill the format's range, and no weight that was only cast does.
+        """
         if self.dtype in _TOP_CODES and codes.numel():
             largest = (codes.view(torch.uint8) & 0x7F).max()
             if largest.item() in _TOP_CODES[self.dtype]:
@@ -125,7 +128,7 @@ class Weight:
     """A tensor as diffusers has it: runs of stored rows, one after another."""
 
     parts: tuple[Stored, ...]
-    padding: int = 0  # columns of zeros after those
+    padding: int = 0  # columns of zeros after the stored columns
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,7 +141,7 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     with path.open("rb") as file:
         start = file.read(32)
         length = int.from_bytes(start[:8], "little")
-        # A header's length can begin like another format, so those count only if no header follows.
+        # A header's length can begin like another format, so look for those formats only if no header follows.
         if start[8:9] != b"{":
             _refuse_other_formats(path, start)
         elif length > MAX_HEADER:

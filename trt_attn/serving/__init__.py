@@ -49,13 +49,17 @@ class Server:
         addresses: dict[str, str],
         cleanup: ExitStack,
     ) -> None:
-        self._process, self._api, self._relay, self._rollout, self._cleanup = process, api, relay, rollout, cleanup
+        self._process, self._api, self._relay, self._rollout = process, api, relay, rollout
+        self._cleanup = cleanup
         self.pid = process.pid  # Triton's
         self.http, self.grpc, self.metrics = addresses["http"], addresses["grpc"], addresses["metrics"]  # HOST:PORT
         self.api = addresses["api"]
 
     def wait(self) -> None:
-        """Block while it serves. Raises `TrtAttnError` if it ends without `stop`, or a serving model's process dies."""
+        """Block until the server ends.
+
+        Raises `TrtAttnError` if the server ends without `stop`, or a serving model's process dies.
+        """
         warned = False
         while not self._process.ended(within=0.5):
             if self._process.has_dead_model():
@@ -76,7 +80,8 @@ class Server:
     def _stop(self, within: float) -> None:
         if not self._process.serving:
             return
-        self._process.serving, deadline = False, time.monotonic() + within
+        self._process.serving = False
+        deadline = time.monotonic() + within
         with self._cleanup:
             self._api.stop(deadline)
             self._rollout.stop()
@@ -110,7 +115,9 @@ def serve(
     Returns the `Server` once its models are ready. Raises `TrtAttnError` if it would be open to a network without
     `no_auth`, a port is taken, the deployment does not fit the GPU, or a model does not load.
     """
-    public, key, pages = network.resolve(host), _api_key(), PageFilter.for_host(host)
+    public = network.resolve(host)
+    key = _api_key()
+    pages = PageFilter.for_host(host)
     if not (public.is_loopback or key or no_auth):
         raise InputError(
             f"Anyone who can reach {public} could use this server. "
@@ -127,13 +134,14 @@ def serve(
     budget = GpuBudget.for_serving(deployment)
 
     with ExitStack() as cleanup:
-        wanted = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-        listeners = _take_ports(public, api_port, private, wanted, cleanup)
+        triton_ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+        listeners = _take_ports(public, api_port, private, triton_ports, cleanup)
         ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
         addresses = {name: network.reachable(public if name == "api" else private, ports[name]) for name in ports}
         scratch = Path(cleanup.enter_context(_scratch_folder()))
         cleanup.enter_context(staging.locked(scratch))  # systemd clears old files from /tmp, unless they are locked.
-        (mirror := Mirror(folder, scratch)).link_others()
+        mirror = Mirror(folder, scratch)
+        mirror.link_others()
         for model in layout.MODELS:
             release.show(mirror, model)
         flags = layout.server_flags(folder, ".")
@@ -141,15 +149,15 @@ def serve(
         flags += [f"--{name}-address=unix:{path}" for name, path in unix_sockets.items()]
         flags += [
             f"--grpc-address={network.bracketed(str(private))}",
-            *(f"--{name}-port={ports[name]}" for name in wanted),
+            *(f"--{name}-port={ports[name]}" for name in triton_ports),
         ]
         relay = Relay({path: listeners[name] for name, path in unix_sockets.items()}, pages)
         cleanup.callback(relay.stop)
-        found = binary.locate(deployment.backend, scratch)
-        environment = {name: value for name, value in found.environment.items() if name != KEY_VARIABLE}
+        tritonserver = binary.locate(deployment.backend, scratch)
+        environment = {name: value for name, value in tritonserver.environment.items() if name != KEY_VARIABLE}
         environment |= budget.environment() | {spool.FOLDER_VARIABLE: str(scratch / spool.FOLDER)}
         listeners["grpc"].close()  # Triton listens there itself. No browser can speak gRPC.
-        process = Process(replace(found, environment=environment), flags, mirror.folder)
+        process = Process(replace(tritonserver, environment=environment), flags, mirror.folder)
         cleanup.callback(process.stop, within=0)
         api = Api(listeners["api"], addresses, key, pages, scratch)
         cleanup.callback(api.stop, deadline=0)
@@ -176,16 +184,18 @@ def serve(
 
 
 def _api_key() -> str | None:
-    """An empty one is an error, so that a secret which failed to arrive does not open the server."""
-    if (key := os.environ.get(KEY_VARIABLE)) is None:
+    """The API key, or None if unset. An empty key is an error, so that a missing secret does not open the server."""
+    key = os.environ.get(KEY_VARIABLE)
+    if key is None:
         return None
-    if not ((key := key.strip()) and key.isascii() and key.isprintable()):
+    key = key.strip()
+    if not (key and key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} is {'not printable ASCII' if key else 'empty'}. Set a key, or unset it.")
     return key
 
 
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Its path must suit Unix sockets, and the Python backend, which hands it to a shell unquoted."""
+    """A temporary folder whose path suits Unix sockets and the Python backend, which hands it to a shell unquoted."""
     parent = tempfile.gettempdir()
     is_usable = shlex.quote(parent) == parent and len(parent) <= _LONGEST_TEMPORARY_PATH
     return tempfile.TemporaryDirectory(prefix="trt-attn-", dir=parent if is_usable else "/tmp")

@@ -21,7 +21,10 @@ class Binary:
 
 
 def locate(backend: str, scratch: Path) -> Binary:
-    """The one on PATH, or else the one in the nvidia-pytriton wheel, whose backend is put together in `scratch`."""
+    """Find tritonserver on PATH, or else in the nvidia-pytriton wheel, whose backend is assembled in `scratch`.
+
+    Raises RequirementError if there is no server that can run `backend` here.
+    """
     # The Python backend finds its packages from the first python3 on PATH.
     environment = os.environ | _prepend("PATH", Path(sys.executable).parent)
     if on_path := shutil.which("tritonserver"):
@@ -37,13 +40,15 @@ def locate(backend: str, scratch: Path) -> Binary:
             f"{shlex.quote(sys.executable)} {_INSTALL}"
         )
 
-    home, version = Path(spec.origin).with_name("tritonserver"), sysconfig.get_python_version()
+    home = Path(spec.origin).with_name("tritonserver")
+    version = sysconfig.get_python_version()
     stubs = home / "python_backend_stubs"
     if not (stubs / version).is_dir():
-        known = sorted((each.name for each in stubs.iterdir()), key=lambda name: (len(name), name))
+        known = sorted((stub.name for stub in stubs.iterdir()), key=lambda name: (len(name), name))
         raise RequirementError(f"nvidia-pytriton's server runs Python up to {known[-1]}, not {version}. Use that one.")
     libraries = Path(sysconfig.get_config_var("LIBDIR"))
-    if not (libraries / (library := f"libpython{version}.so.1.0")).exists():  # The server would hang, with no message.
+    library = f"libpython{version}.so.1.0"
+    if not (libraries / library).exists():  # The server would hang, with no message.
         raise RequirementError(
             f"Triton's Python backend needs {library}, and {libraries} has none. "
             f"Install it (apt install libpython{version}), or use a Python built with --enable-shared."

@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class GpuBudget:
-    """What was free, on the fullest GPU, before the server started. None where the models will not use one."""
+    """The bytes that were free on the fullest GPU before the server started. None if the models will use no GPU."""
 
     available: int | None
 
     @classmethod
     def for_serving(cls, deployment: Deployment) -> Self:
-        """Raises RequirementError if that version does not fit."""
+        """Measure the free memory. Raises RequirementError if `deployment` does not fit in it."""
         uses_gpus = deployment.gpu_needs and (deployment.backend != "python" or torch.cuda.is_available())
         free = {gpu.index: memory.available_on_gpu(gpu.index) for gpu in driver.gpus()} if uses_gpus else {}
         if not (free and deployment.gpu_needs):
@@ -32,12 +32,12 @@ class GpuBudget:
         subject = (
             "This deployment" if len(free) == 1 else f"On GPU {fullest} (see CUDA_VISIBLE_DEVICES), this deployment"
         )
-        found = gpu_plan.plan(deployment.gpu_needs, free[fullest], subject)
-        log.info("It will need %s, by estimate.%s", found, found.compromises())
+        plan = gpu_plan.plan(deployment.gpu_needs, free[fullest], subject)
+        log.info("It will need %s, by estimate.%s", plan, plan.compromises())
         return cls(free[fullest])
 
     def environment(self) -> dict[str, str]:
-        """For the models, which load at the same time, and so cannot see what was free."""
+        """The variables that pass the budget to the models, which load concurrently and so cannot measure it."""
         return {} if self.available is None else {memory.GPU_BYTES_VARIABLE: str(self.available)}
 
     def check_swap(self, old: Deployment, new: Deployment) -> None:
@@ -53,7 +53,10 @@ class GpuBudget:
 
 
 def plan_on(device: torch.device, deployment: Deployment) -> GpuPlan:
-    """For one of a version's Python models. Under a tritonserver that `serve` did not start, the GPU is all its own."""
+    """The memory plan for one of a version's Python models.
+
+    Under a tritonserver that `serve` did not start, the plan assumes the whole GPU.
+    """
     if device.type != "cuda" or deployment.gpu_needs is None:
         return GpuPlan({})
     available = memory.stated_gpu_bytes() or memory.on_gpu(device.index).total

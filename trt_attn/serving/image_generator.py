@@ -40,13 +40,14 @@ class ImageGenerator:
         steps: int | None = None,
         guidance: float | None = None,
     ) -> None:
-        """The last three are by default the model's own. `steps` and `guidance` are for a request without them."""
+        """`max_sequence_length`, `steps` and `guidance` default to the model's. A request may override the last two."""
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.size = limits.nearest_size(Size(1024, 1024))
-        self.traits, self.keywords = PIPELINES[type(pipe).__name__], keywords(pipe)
-        most = limits.ranges["text_tokens"][1]
-        self.max_sequence_length = max_sequence_length or self.traits.padded_lengths(most)[1]
-        self.longest_prompt = min(most, self.max_sequence_length)
+        self.traits = PIPELINES[type(pipe).__name__]
+        self.keywords = keywords(pipe)
+        most_text_tokens = limits.ranges["text_tokens"][1]
+        self.max_sequence_length = max_sequence_length or self.traits.padded_lengths(most_text_tokens)[1]
+        self.longest_prompt = min(most_text_tokens, self.max_sequence_length)
         self.steps = min(steps or self.traits.default_steps(pipe, pipe.transformer.config), max_steps)
         self.guidance = self.traits.default_guidance(pipe, pipe.transformer.config) if guidance is None else guidance
         pipe.set_progress_bar_config(disable=True)
@@ -54,12 +55,13 @@ class ImageGenerator:
     @classmethod
     def of_deployment(cls, pipe: Any, deployment: Deployment, max_steps: int) -> Self:
         """`deployment` is that of the version of `transformer` that `pipe` calls."""
-        limits, settings = Limits.of_deployment(deployment.ranges, deployment.patch), deployment.settings
+        limits = Limits.of_deployment(deployment.ranges, deployment.patch)
+        settings = deployment.settings
         return cls(pipe, limits, max_steps, deployment.max_sequence_length, settings.steps, settings.guidance)
 
     @classmethod
     def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:
-        """One that only checks requests, from the pipeline in `folder`. Raises RequirementError if that cannot load."""
+        """A generator that only checks requests. Raises RequirementError if the pipeline in `folder` cannot load."""
         transformer: Any = nn.Module()
         config = default_config(deployment.config["_class_name"]) | deployment.config
         transformer.config = diffusers.configuration_utils.FrozenDict(config)
@@ -67,7 +69,7 @@ class ImageGenerator:
         transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.
         try:
             pipe = load_without_weights(getattr(diffusers, pipeline.class_name), folder, transformer)
-        except Exception as error:  # Those of diffusers and transformers share no base class.
+        except Exception as error:  # The exceptions of diffusers and transformers share no base class.
             raise RequirementError(f"Cannot load {folder}: {' '.join(str(error).split())}") from error
         finally:
             transformers.logging.set_verbosity(verbosity)
@@ -100,12 +102,12 @@ class ImageGenerator:
             if scale is not None and not 0 <= scale <= MAX_GUIDANCE:
                 raise FieldError(name, f"{name} is {scale}; use 0 to {MAX_GUIDANCE}.")
         uploads = self._uploads(images, mask)
-        sizes = [each.size for each in uploads.get("image", ())]
-        size, is_own = self._size(width, height, sizes)
+        sizes = [upload.size for upload in uploads.get("image", ())]
+        size, pipeline_picks_size = self._size(width, height, sizes)
         text = self._text("prompt", prompt, sizes)
         with blaming("guidance"):
             arguments = self.traits.arguments(self.pipe, text, size, steps, self.max_sequence_length, guidance)
-        if is_own:
+        if pipeline_picks_size:
             del arguments["width"], arguments["height"]
         negative = None if negative_prompt is None else self._text("negative_prompt", negative_prompt, sizes)
         return arguments | self._negative(negative, guidance, true_cfg_scale) | uploads, seed
@@ -115,20 +117,25 @@ class ImageGenerator:
         image = run_seeded(self.pipe, with_pixels(arguments), seed)
         if not np.isfinite(image).all():
             raise RequirementError("The image is not finite, so it would be black. If the model is fp16, use bf16.")
-        numpy_to_pil(image)[0].save(png := io.BytesIO(), "PNG", compress_level=1)
+        png = io.BytesIO()
+        numpy_to_pil(image)[0].save(png, "PNG", compress_level=1)
         return png.getvalue()
 
     def warm_up(self, on_gpu: bool) -> None:
-        """One step, which also shows whether the text encoders and the VAE fit the graph."""
-        size, images = self.size if on_gpu else self.limits.nearest_size(Size(64, 64)), []
+        """Run one step, which also shows whether the text encoders and the VAE fit the graph."""
+        size = self.size if on_gpu else self.limits.nearest_size(Size(64, 64))
+        images = []
         if self.traits.needs_image:
-            Image.new("RGBA", size).save(blank := io.BytesIO(), "PNG")
+            blank = io.BytesIO()
+            Image.new("RGBA", size).save(blank, "PNG")
             images = [blank.getvalue()]
         width, height = (None, None) if images else size
         self.generate(*self.arguments_for(b"", width, height, steps=1, images=images))
 
     def _uploads(self, images: Sequence[bytes], mask: bytes | None) -> dict[str, Any]:
-        editing, name, takes_mask = self.traits.editing, type(self.pipe).__name__, "mask_image" in self.keywords
+        editing = self.traits.editing
+        name = type(self.pipe).__name__
+        takes_mask = "mask_image" in self.keywords
         if not images and self.traits.needs_image:
             raise FieldError("image", f"{name} only edits images. Send one, to /v1/images/edits.")
         if images and editing is None:
@@ -142,7 +149,8 @@ class ImageGenerator:
         opened, opened_mask = open_uploads(images, mask, editing.shortest_side)
         if not takes_mask:
             return {"image": opened}
-        if not (source := opened_mask or opened[0]).has_alpha:
+        source = opened_mask or opened[0]
+        if not source.has_alpha:
             raise FieldError(
                 "mask", f"{source.field} has no alpha channel. Send a mask that is transparent where to repaint."
             )
@@ -150,9 +158,10 @@ class ImageGenerator:
 
     def _size(self, width: int | None, height: int | None, images: Sequence[Size]) -> tuple[Size, bool]:
         """The result's size, and whether to leave it to the pipeline."""
-        editing, patch = self.traits.editing, self.limits.patch
+        editing = self.traits.editing
+        patch = self.limits.patch
         references = editing.references(images) if images and editing and editing.references else []
-        added = sum(each.tokens(patch) for each in references)
+        added = sum(reference.tokens(patch) for reference in references)
         if added and "reference_tokens" in self.limits.ranges:  # They have an input of their own.
             with blaming("image"):
                 self.limits.check({"reference_tokens": added})
@@ -172,8 +181,8 @@ class ImageGenerator:
             )
         with blaming("size"):
             self.limits.check({"image_tokens": tokens + added})
-        is_own = width is None and height is None and references[:1] == [size]
-        return size, is_own and editing is not None and editing.crops_back
+        is_reference_size = width is None and height is None and references[:1] == [size]
+        return size, is_reference_size and editing is not None and editing.crops_back
 
     def _text(self, field: str, text: bytes, images: Sequence[Size]) -> str:
         if len(text) > MAX_PROMPT_BYTES:
@@ -190,7 +199,7 @@ class ImageGenerator:
         return words
 
     def _negative(self, text: str | None, guidance: float | None, true_cfg_scale: float | None) -> dict[str, Any]:
-        """FLUX.1's guidance is distilled into it, so its negative prompt has a scale of its own."""
+        """The arguments for a negative prompt. FLUX.1's guidance is distilled, so that prompt has its own scale."""
         name = type(self.pipe).__name__
         has_own_scale = _TRUE_CFG in self.keywords and self.traits.guidance != _TRUE_CFG
         if true_cfg_scale is not None and not has_own_scale:
@@ -210,15 +219,15 @@ def with_pixels(arguments: Mapping[str, Any]) -> dict[str, Any]:
     decoded = dict(arguments)
     uploads: list[Upload] = arguments.get("image", [])
     if uploads:
-        decoded["image"] = uploads[0].colours() if len(uploads) == 1 else [each.colours() for each in uploads]
+        decoded["image"] = uploads[0].colours() if len(uploads) == 1 else [upload.colours() for upload in uploads]
     if "mask_image" in arguments:
         decoded["mask_image"] = arguments["mask_image"].transparent_part()
     return decoded
 
 
 def _fitted(size: Size, patch: int, fewest: int, most: int) -> Size:
-    """The nearest size of that shape in whole tokens, with about that many of them."""
+    """The size nearest to `size`, in whole tokens and of the same aspect, with about `fewest` to `most` tokens."""
     columns, rows = (max(1, round(side / patch)) for side in size)
     scale = math.sqrt(max(1, min(max(columns * rows, fewest), most)) / (columns * rows))
-    whole = math.ceil if scale > 1 else math.floor
-    return Size(*(patch * max(1, whole(round(count * scale, 6))) for count in (columns, rows)))
+    to_whole = math.ceil if scale > 1 else math.floor
+    return Size(*(patch * max(1, to_whole(round(count * scale, 6))) for count in (columns, rows)))

@@ -20,10 +20,14 @@ _MAX_BYTES = 4096
 
 
 def parse_choice(text: bytes, deployed: Sequence[str]) -> dict[str, float]:
-    """From `NAME[:SCALE],...` as bytes. The order is the deployment's, so that it cannot change the result's bits."""
+    """Parse `NAME[:SCALE],...` into scales by name. Raises InputError for a bad name or scale.
+
+    The names come in the order of `deployed`, so that the request's order cannot change the result's bits.
+    """
     if len(text) > _MAX_BYTES:
         raise InputError(f"lora has {len(text):,} bytes; the limit is {_MAX_BYTES:,}.")
-    words, chosen = text.decode(errors="replace"), dict[str, float]()
+    words = text.decode(errors="replace")
+    chosen = dict[str, float]()
     for word in words.split(",") if words.strip() else ():
         name, has_scale, scale = map(str.strip, word.partition(":"))
         if name not in deployed or name in chosen:
@@ -39,17 +43,17 @@ def parse_choice(text: bytes, deployed: Sequence[str]) -> dict[str, float]:
 
 
 class DeployedLoras:
-    """Their factors stay with the step, so a request carries only names and scales."""
+    """A version's LoRAs. Their factors stay with the step, so a request carries only names and scales."""
 
     def __init__(self, version: Path, names: Sequence[str]) -> None:
         """`version` is a folder of `transformer`."""
         self.names = names
         self._factors = {name: Factors.read(lora_file(version, name)) for name in names}
         for factors in self._factors.values():
-            _ = factors.largest  # It is cached, and reads every weight, which no request should wait for.
+            _ = factors.largest  # Cache this now: it reads every weight, which no request should wait for.
 
     def check(self, inputs: LoraInputs | None, choice: dict[str, float]) -> Selection:
-        """Raises InputError if they do not fit into the graph's inputs together."""
+        """Return the chosen factors and scales. Raises InputError if together they do not fit the graph's inputs."""
         selection = [(self._factors[name], scale) for name, scale in choice.items()]
         if inputs:
             inputs.check(selection, f"lora {' with '.join(choice)}")

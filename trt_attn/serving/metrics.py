@@ -1,4 +1,4 @@
-"""True counts for Triton's metrics port. Its own count every answer of a Python model as a success."""
+"""True counts for Triton's metrics port. Triton's own counters take every answer of a Python model as a success."""
 
 import triton_python_backend_utils as triton
 
@@ -9,7 +9,8 @@ OUTCOMES = ("success", "invalid", "cancelled", "unavailable", "error")
 
 class ModelMetrics:
     def __init__(self, model: str, version: str) -> None:
-        kinds, labels = triton.MetricFamily, {"model": model, "version": version}
+        kinds = triton.MetricFamily
+        labels = {"model": model, "version": version}
         # A family must outlive its metrics.
         self._families = requests, seconds = (
             triton.MetricFamily(

@@ -16,13 +16,14 @@ class TritonPythonModel(python_backend.Model):
         bundle = Bundle.open(self.folder / BUNDLE)
         self.guards = bundle.manifest.source.guards
         backend = choose(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph)
-        self.engine_limits, self.runner = backend.limits(), backend.open(bundle.load_model())
+        self.engine_limits = backend.limits()
+        self.runner = backend.open(bundle.load_model())
 
     def run(self, requests: list[Any]) -> list[Result]:
         return [self._result(request) for request in requests]
 
     def _result(self, request: Any) -> Result:
-        """Infinities pass both ways, since a module may use them, as in a mask."""
+        """Run one request. Inputs and outputs may hold infinities, since a module may use them, as in a mask."""
         try:
             feed = python_backend.inputs_of(request)
             dimensions = measure_module(self.deployment.inputs, feed, self.guards)

@@ -33,7 +33,7 @@ def reachable(address: Address, port: int) -> str:
 
 
 def listen(name: str, address: Address, port: int) -> socket.socket:
-    """On the port that `--NAME-port` gave. Raises RequirementError if it is taken, and otherwise InputError."""
+    """Listen on the port of `--NAME-port`. Raises RequirementError if it is taken, InputError for other failures."""
     if not 0 <= port <= 65535:
         raise InputError(f"--{name}-port is {port}; use 1 to 65535, or 0 for any free port.")
     family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -46,7 +46,7 @@ def listen(name: str, address: Address, port: int) -> socket.socket:
 
 
 def get(address: str, route: str) -> bytes | None:
-    """The body, if Triton answers with 200."""
+    """GET `route` from Triton. Returns the body, or None unless the answer is 200."""
     try:
         with closing(http.client.HTTPConnection(address, timeout=5)) as connection:
             connection.request("GET", route)

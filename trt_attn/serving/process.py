@@ -36,14 +36,14 @@ _EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); 
 class Process:
     def __init__(self, binary: Binary, flags: list[str], folder: Path) -> None:
         self._shm_prefix = f"trt_attn_{uuid.uuid4().hex[:12]}_"
-        self._tail: deque[str] = deque(maxlen=5)  # of the log, until it serves
+        self._tail: deque[str] = deque(maxlen=5)  # the log's last lines, kept until the server serves
         self._errors: deque[str] = deque(maxlen=20)
-        self._healthy_at = time.monotonic()  # when it last had no dead child
+        self._healthy_at = time.monotonic()  # when the server last had no dead child
         self._model_died = False
-        self.loading: set[str] = set()  # the models of which it is loading a version
+        self.loading: set[str] = set()  # the models of which Triton is loading a version
         self._resident: set[tuple[str, int]] = set()
-        self._failed_at: dict[tuple[str, int | None], float] = {}  # None for a configuration that it cannot use
-        self.serving = False  # Once it is, a model that fails to load is a warning, since the old version goes on.
+        self._failed_at: dict[tuple[str, int | None], float] = {}  # version None: an unusable configuration
+        self.serving = False  # Once True, a model that fails to load is a warning, since the old version goes on.
         flags = [*flags, f"--exit-timeout-secs={STOP_SECONDS}"]
         flags += [f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"]
         started: Future[subprocess.Popen[str]] = Future()
@@ -77,12 +77,16 @@ class Process:
 
     def _read(self, line: str) -> None:
         log.debug("tritonserver: %s", line)
-        level, text = match.groups() if (match := _LINE.match(line)) else ("", line)
+        match = _LINE.match(line)
+        level, text = match.groups() if match else ("", line)
         with suppress(ValueError):
             text = json.loads(text) if text.startswith('"') else text
         self._tail.append(text)
         if step := _LOAD_STEP.match(text):
-            (self.loading.add if step[1].startswith("loading") else self.loading.discard)(step[2])
+            if step[1].startswith("loading"):
+                self.loading.add(step[2])
+            else:
+                self.loading.discard(step[2])
         if step := _LOADING.match(text):
             self._resident |= {(step[1], int(step[2]))}
         if step := _UNLOADED.match(text):
@@ -91,21 +95,23 @@ class Process:
             self._failed_at[step[1], int(step[2]) if step[2] else None] = time.monotonic()
         if level and text.startswith(LOG_PREFIX):
             log.log(logging.INFO if level == "I" else logging.WARNING, "%s", text.removeprefix(LOG_PREFIX))
-        elif level == "E" and "CudaDriverHelper" not in text:  # That one only says that there is no GPU.
-            self._errors.append(text := text.partition("\n\nAt:")[0])
+        elif level == "E" and "CudaDriverHelper" not in text:  # That error only says that there is no GPU.
+            text = text.partition("\n\nAt:")[0]
+            self._errors.append(text)
             if self.serving:
                 log.warning("Triton: %s", text)
 
     def start_serving(self) -> None:
         """From now on a library in a model may print a prompt, so `cause` quotes only Triton's own errors."""
-        self.serving, self._tail = True, deque(maxlen=0)
+        self.serving = True
+        self._tail = deque(maxlen=0)
 
     def resident(self, model: str) -> set[int]:
         """The versions that are loading, are loaded, or still have requests to answer."""
         return {version for name, version in self._resident.copy() if name == model}
 
     def failed_to_load(self, model: str, version: int, since: float) -> bool:
-        return any(self._failed_at.get((model, each), -1) >= since for each in (version, None))
+        return any(self._failed_at.get((model, number), -1) >= since for number in (version, None))
 
     def ended(self, within: float = 0) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -121,7 +127,7 @@ class Process:
         return self._model_died
 
     def cause(self) -> str:
-        """Why it ended, once it has been stopped."""
+        """Why the server ended. Call this after `stop`."""
         status = self._child.returncode
         if self._model_died:
             last_line = f". The log ends: {self._tail[-1]}" if self._tail else ""
@@ -133,7 +139,7 @@ class Process:
         return "; ".join(" ".join(text.split()) for text in dict.fromkeys(reasons)) or f"it exited with {status}"
 
     def stop(self, within: float) -> None:
-        """SIGTERM, and after that many seconds SIGKILL. A second Ctrl-C skips the wait."""
+        """Send SIGTERM, and SIGKILL after `within` seconds. A second Ctrl-C skips the wait."""
         try:
             if within > 0 and not self.ended():
                 self._child.terminate()

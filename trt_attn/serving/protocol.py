@@ -33,7 +33,7 @@ SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 1
 
 
 def pipeline_of(version: Path) -> PipelineConfig:
-    """For a folder of `text_to_image`."""
+    """Read the pipeline's settings in a version folder of `text_to_image`. Raises InputError if they are damaged."""
     settings = Deployment.read(version).pipeline
     if settings is None or settings.class_name not in PIPELINES:
         raise InputError(
@@ -43,16 +43,19 @@ def pipeline_of(version: Path) -> PipelineConfig:
 
 
 def add_inputs(config: ModelConfig, specs: Mapping[str, TensorSpec]) -> None:
-    for name in (name for name in specs if all(each.name != name for each in config.input)):
-        config.input.add(name=name, optional=name != "prompt", **model_config.tensor(specs[name]))
+    for name in specs:
+        if all(tensor.name != name for tensor in config.input):
+            config.input.add(name=name, optional=name != "prompt", **model_config.tensor(specs[name]))
 
 
 def complete(config: ModelConfig, deployment: Deployment) -> None:
     """Add what a configuration of `text_to_image` lacks. It may be new, or from an earlier release."""
     add_inputs(config, REQUEST | (LORA if deployment.loras is not None else {}))
-    for name in (name for name in RESPONSE if all(each.name != name for each in config.output)):
-        config.output.add(name=name, **model_config.tensor(RESPONSE[name]))
-    if not config.HasField("dynamic_batching") or deployment.pipeline is None:  # The second keeps an older model.
+    for name in RESPONSE:
+        if all(tensor.name != name for tensor in config.output):
+            config.output.add(name=name, **model_config.tensor(RESPONSE[name]))
+    # A deployment without a pipeline keeps an older version of `text_to_image`.
+    if not config.HasField("dynamic_batching") or deployment.pipeline is None:
         model_config.bound_queue(config, deployment.settings.max_queue or MAX_QUEUE)
 
 

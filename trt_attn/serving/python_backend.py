@@ -54,7 +54,8 @@ _FAILURES = {  # The backend defines its error codes only after it has imported 
 class Model:
     def initialize(self, arguments: dict[str, str]) -> None:
         logger = logging.getLogger("trt_attn")
-        logger.handlers, logger.propagate = [_ToServerLog()], False
+        logger.handlers = [_ToServerLog()]
+        logger.propagate = False
         logger.setLevel(logging.INFO)
         # The backend starts Python in the C locale. This makes text files UTF-8. Paths are relative, and so ASCII.
         with suppress(locale.Error):
@@ -77,7 +78,7 @@ class Model:
         raise NotImplementedError
 
     def log_failure(self, error: Exception) -> None:
-        """For an error that is not one of ours, and so may be a bug."""
+        """Log an error that is not a `TrtAttnError`, and so may be a bug."""
         log.error("A request failed.", exc_info=error)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -97,10 +98,11 @@ class Model:
         return [response for _, response in answers]
 
     def open_step(self, version: Path) -> Step:
-        """The bundle in that version of `transformer`."""
-        from trt_attn.backends.choice import open_step  # It loads ONNX Runtime, which text_to_image seldom needs.
+        """Open the bundle in `version`, a folder of `transformer`."""
+        from trt_attn.backends.choice import open_step  # This loads ONNX Runtime, which text_to_image seldom needs.
 
-        bundle, budget = Bundle.open(version / BUNDLE), self.gpu_plan.weight_budget
+        bundle = Bundle.open(version / BUNDLE)
+        budget = self.gpu_plan.weight_budget
         return open_step(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph, budget)
 
     @property
@@ -109,7 +111,7 @@ class Model:
 
 
 def to_torch(tensor: Any) -> Tensor:
-    """It shares Triton's memory, which lasts only as long as the request or response."""
+    """View a Triton tensor in PyTorch. The memory is Triton's, and lasts only as long as the request or response."""
     return torch.from_dlpack(tensor.to_dlpack())
 
 
@@ -135,7 +137,7 @@ def _answer(result: Result) -> tuple[str, Any]:
     """The outcome, and Triton's response."""
     if not isinstance(result, Exception):
         return "success", triton.InferenceResponse(from_torch(result))
-    outcome, code = next(each for kind, each in _FAILURES.items() if isinstance(result, kind))
+    outcome, code = next(failure for kind, failure in _FAILURES.items() if isinstance(result, kind))
     return outcome, triton.InferenceResponse(
         error=triton.TritonError(str(result) or type(result).__name__, getattr(triton.TritonError, code))
     )

@@ -7,7 +7,7 @@ from trt_attn.errors import InputError
 
 
 class FieldError(InputError):
-    """`field` is the name in the OpenAI API."""
+    """A refusal of one field of a request. `field` is its name in the OpenAI API."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -16,6 +16,7 @@ class FieldError(InputError):
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
+    """Turn an InputError in the block into a FieldError for `field`."""
     try:
         yield
     except InputError as error:

@@ -28,9 +28,11 @@ _CRLF = b"\r\n"
 class Relay:
     def __init__(self, listeners: Mapping[Path, socket.socket], pages: PageFilter) -> None:
         """Relays from each listener to the Unix socket at its path, on a thread of its own."""
-        self._pages, self._loop, self._stopping = pages, asyncio.new_event_loop(), asyncio.Event()
+        self._pages = pages
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
         self._connections: set[asyncio.Task[None]] = set()
-        self._between_requests: set[asyncio.Task[None]] = set()  # those of `_relay_requests` that wait for a next one
+        self._between_requests: set[asyncio.Task[None]] = set()  # `_relay_requests` tasks that await a request
         self._finishing = False
         self._thread = threading.Thread(target=self._run, args=(listeners,), name="trt-attn relay", daemon=True)
         self._thread.start()
@@ -67,7 +69,8 @@ class Relay:
             await asyncio.wait(self._connections, timeout=_SEND_SECONDS)
 
     def _accept(self, path: Path, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
-        self._connections.add(connection := asyncio.create_task(self._relay(path, from_client, to_client)))
+        connection = asyncio.create_task(self._relay(path, from_client, to_client))
+        self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
 
     async def _relay(self, path: Path, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:

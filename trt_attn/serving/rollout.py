@@ -39,7 +39,7 @@ class Release:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        with staging.locked(folder):  # A deploy or a rollback holds it between its renames.
+        with staging.locked(folder):  # A deploy or a rollback holds this lock between its renames.
             version = repository.served_version(folder) or repository.stored_versions(folder)[-1]
             sources = repository.model_versions(folder, version)
             configs = {model: repository.config_for(folder, model, number) for model, number in sources.items()}
@@ -90,27 +90,32 @@ class Rollout:
         self._thread.join()
 
     def finish_images(self, deadline: float) -> None:
-        """After `stop`. Once Triton has had SIGTERM, it refuses the steps of the images under way."""
+        """Unload `text_to_image`, and wait for its images under way, but not past `deadline`.
+
+        Call this after `stop` and before SIGTERM, after which Triton would refuse those images' steps.
+        """
         self._mirror.hide(TEXT_TO_IMAGE)
         while time.monotonic() < deadline and self._process.resident(TEXT_TO_IMAGE):
             if self._process.ended(within=_WAIT_SECONDS):
                 return
 
     def _follow(self) -> None:
-        tried, reported = self._release, ""
+        tried = self._release
+        reported = ""
         while not self._stopping.wait(_POLL_SECONDS):
             try:
                 self._mirror.link_others()
                 if (wanted := Release.read(self._release.folder)) != tried:
-                    tried, reported = wanted, ""
+                    tried = wanted
+                    reported = ""
                     self._change_to(wanted)
             except _Stopped:
                 return
             except Exception as error:  # Whatever is wrong with the new version, the old one goes on.
                 log.debug("The repository could not be followed.", exc_info=error)
                 if str(error) != reported:
-                    cause = reported = str(error)
-                    cause = cause if isinstance(error, TrtAttnError) else f"{type(error).__name__}: {cause}"
+                    reported = str(error)
+                    cause = reported if isinstance(error, TrtAttnError) else f"{type(error).__name__}: {reported}"
                     log.warning("Still serving version %d: %s", self._release.version, cause)
 
     def _change_to(self, new: Release) -> None:
@@ -123,7 +128,7 @@ class Rollout:
         try:
             # Other settings would make Triton load the old weights again. Images then wait for the new ones instead.
             if model_config.keeps_loaded(old.configs[TRANSFORMER], new.configs[TRANSFORMER]):
-                both = {each.version: each.version for each in (old, new)}
+                both = {release.version: release.version for release in (old, new)}
                 self._mirror.show(TRANSFORMER, both, old.configs[TRANSFORMER])
                 self._wait_for_load(new, TRANSFORMER)
             else:  # With a step cache, `text_to_image` loads the weights itself.
@@ -139,7 +144,7 @@ class Rollout:
         log.info("Serving version %d.", new.version)
 
     def _replace(self, release: Release, model: str, when_loaded: Callable[[], None] = lambda: None) -> None:
-        """Returns once its other versions have answered their last requests."""
+        """Switch `model` to `release`. Returns once its other versions have answered their last requests."""
         release.show(self._mirror, model)
         kept = {release.version} if model in release.sources else set()
         if kept:

@@ -22,8 +22,9 @@ _NAME_BYTES = 16
 
 @contextmanager
 def subfolder(spool: Path) -> Iterator[Path]:
-    """A new one, which is deleted with its files when the block ends."""
-    (folder := spool / secrets.token_hex(_NAME_BYTES)).mkdir(parents=True)
+    """Yield a new subfolder of `spool`, which is deleted with its files when the block ends."""
+    folder = spool / secrets.token_hex(_NAME_BYTES)
+    folder.mkdir(parents=True)
     try:
         yield folder
     finally:
@@ -44,5 +45,6 @@ def read(parameters: str) -> tuple[list[bytes], bytes | None] | None:
     if FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name):
         folder = Path(os.environ[FOLDER_VARIABLE], name)
         if images := [file.read_bytes() for file in sorted(folder.glob("image-*"))]:
-            return images, mask.read_bytes() if (mask := folder / "mask").exists() else None
+            mask = folder / "mask"
+            return images, mask.read_bytes() if mask.exists() else None
     raise InputError(f"The parameter {PARAMETER} is for the OpenAI API alone. Send the file as the input image.")

@@ -47,7 +47,8 @@ class _RemoteRunner(Runner):
         specs |= {name: specs[name].model_copy(update={"dtype": deployment.dtype}) for name in deployment.sent_as_fp32}
         self.signature = Signature({name: specs[name] for name in deployment.inputs}, specs[OUTPUT])
         self.step = Step(f"Triton's {deployment.backend} backend", device, self.signature, self)
-        self.wire, self.pause = deployment.inputs, pause
+        self.wire = deployment.inputs
+        self.pause = pause
         self.lora: dict[str, Tensor] = {}  # the request's choice, which goes with each step
         self.version = 0  # for all steps of an image
 
@@ -89,14 +90,16 @@ def _ready(version: int, model: str = TRANSFORMER) -> bool:
 class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
-        deployment, settings = self.deployment, protocol.pipeline_of(self.folder)
+        deployment = self.deployment
+        settings = protocol.pipeline_of(self.folder)
         device = self.place
         torch.backends.cudnn.allow_tf32 = False  # It is on by default, and TF32 is not fp32.
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
-        self.versions, threshold = self.folder.parent.with_name(TRANSFORMER), deployment.settings.cache_threshold
+        self.versions = self.folder.parent.with_name(TRANSFORMER)
+        threshold = deployment.settings.cache_threshold
         self.request: Any = None
-        self.version = int(self.folder.name)  # of the weights that it last used
+        self.version = int(self.folder.name)  # of the weights that this model last used
         self.remote = None if threshold else _RemoteRunner(deployment, device, self._pause)
         self.step = step = self.remote.step if self.remote else self.open_step(self.versions / self.folder.name)
         self.loras = None if self.remote else DeployedLoras(self.versions / self.folder.name, deployment.loras or ())
@@ -104,8 +107,9 @@ class TritonPythonModel(python_backend.Model):
         transformer.register_forward_pre_hook(self._stop_if_cancelled)
         if threshold:
             transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
-        kind, dtype = getattr(diffusers, settings.class_name), dtypes.TORCH[deployment.dtype]
-        pipe = load_pipeline(kind, self.folder / PIPELINE, transformer, dtype, settings.variant)
+        pipeline_class = getattr(diffusers, settings.class_name)
+        dtype = dtypes.TORCH[deployment.dtype]
+        pipe = load_pipeline(pipeline_class, self.folder / PIPELINE, transformer, dtype, settings.variant)
         self.encoder_loras = EncoderLoras(pipe, self.folder, settings.loras)
         place_pipeline(pipe, device, self.gpu_plan.text_encoders_on_host)
         self.pipe = pipe
@@ -151,13 +155,13 @@ class TritonPythonModel(python_backend.Model):
         if self.remote is None:
             return
         self.version = self._own_version() if protocol.SAME_VERSION in self.config["parameters"] else self._newest()
-        if self.version != self.remote.version:  # Its limits may differ from those that this model was deployed with.
+        if self.version != self.remote.version:  # That version may have other limits than this model's own.
             deployment = Deployment.read(self.versions / str(self.version))
             self.generator = ImageGenerator.of_deployment(self.pipe, deployment, self.generator.max_steps)
             self.remote.version = self.version
 
     def _own_version(self) -> int:
-        """Under `serve`, which unloads it only after this model. It may still be loading."""
+        """Wait for the `transformer` of this model's own version, which `serve` unloads only after this model."""
         while not _ready(self.version):
             if not _ready(self.version, TEXT_TO_IMAGE):
                 raise python_backend.Stopping(f"Version {self.version} has been replaced. Send the request again.")
@@ -165,7 +169,10 @@ class TritonPythonModel(python_backend.Model):
         return self.version
 
     def _newest(self) -> int:
-        """Under a tritonserver that swaps each model by itself. The last one used counts even if it is deleted."""
+        """The newest ready version of `transformer`, for a tritonserver that swaps each model by itself.
+
+        The version last used counts even if its folder has been deleted.
+        """
         known = sorted({*repository.versions(self.versions), self.version}, reverse=True)
         # Ask twice: Triton may swap versions after the new one answers "not ready" and before the old one is asked.
         if (version := next(filter(_ready, known * 2), None)) is None:

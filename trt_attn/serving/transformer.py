@@ -20,9 +20,10 @@ class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         """This is `load` without the diffusers interface, since requests already hold the graph's inputs."""
         super().initialize(arguments)
-        torch.set_num_threads(1)  # It only checks and copies here, and idle threads would spin beside the backend's.
+        # PyTorch only checks and copies here, and idle threads would spin beside the backend's.
+        torch.set_num_threads(1)
         self.loras = DeployedLoras(self.folder, self.deployment.loras or ())
-        if not self.deployment.settings.cache_threshold:  # With one, text_to_image holds the weights.
+        if not self.deployment.settings.cache_threshold:  # With a step cache, text_to_image holds the weights.
             _ = self.step
 
     @cached_property
@@ -52,7 +53,8 @@ class TritonPythonModel(python_backend.Model):
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
-        dimensions, padded = dict(self.step.signature.measure(feed)), self.deployment.padded_text
+        dimensions = dict(self.step.signature.measure(feed))
+        padded = self.deployment.padded_text
         if padded and padded[0] <= dimensions["text_tokens"] <= padded[1]:  # --text-tokens does not count padding.
             del dimensions["text_tokens"]
         self.limits.check(dimensions)
@@ -62,12 +64,12 @@ class TritonPythonModel(python_backend.Model):
         return feed
 
     def _run(self, feeds: list[Feed]) -> tuple[Tensor, ...]:
-        joined = feeds[0] if len(feeds) == 1 else {name: torch.cat([each[name] for each in feeds]) for name in feeds[0]}
+        joined = feeds[0] if len(feeds) == 1 else {name: torch.cat([feed[name] for feed in feeds]) for name in feeds[0]}
         return self.step(joined).cpu().split([len(feed["hidden_states"]) for feed in feeds])
 
 
 def _finite(tensor: Tensor) -> bool:
-    """One pass and no temporary: the extremes are NaN if any element is."""
+    """Whether every element is finite, in one pass and with no temporary: the extremes are NaN if any element is."""
     return not tensor.is_floating_point() or all(end.isfinite() for end in tensor.aminmax())
 
 

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from trt_attn.serving.refusals import FieldError
 from trt_attn.sizes import Size
 
-MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 50 * 2**20, 50_000_000, 16  # for all of a request's
+MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 50 * 2**20, 50_000_000, 16  # totals for one request
 _MAX_ASPECT = 8
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
@@ -21,7 +21,8 @@ class Upload:
         """Reads the header. Raises FieldError, as do the methods, if the file is not an image or is damaged."""
         self.field, self.content = field, content
         with self._opened() as image:
-            (exif := Image.Exif()).load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG.
+            exif = Image.Exif()
+            exif.load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG.
             self._orientation = exif.get(ExifTags.Base.Orientation, 1)
             self.size = Size(*(image.size[::-1] if self._orientation in _SIDEWAYS else image.size))  # as it is shown
             self.has_alpha: bool = image.has_transparency_data
@@ -32,15 +33,16 @@ class Upload:
             image.load()
 
     def colours(self) -> Image.Image:
-        """In RGB, over white. Dropping the alpha would show whatever the transparent pixels hold."""
+        """The image in RGB, over white. Dropping the alpha would show whatever the transparent pixels hold."""
         if not self.has_alpha:
             return self._decoded("RGB")
         image = self._decoded("RGBA")
-        (white := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
         return white
 
     def transparent_part(self) -> Image.Image:
-        """As diffusers takes a mask: white where it is to paint."""
+        """The transparent part as a diffusers mask: white where the pipeline is to paint."""
         mask = ImageOps.invert(self._decoded("RGBA").getchannel("A"))
         if np.asarray(mask).max() < 128:
             raise FieldError("mask", f"{self.field} has no transparent part. Make the part to repaint transparent.")
@@ -68,12 +70,15 @@ class Upload:
 
 
 def open_uploads(images: Sequence[bytes], mask: bytes | None, shortest_side: int) -> tuple[list[Upload], Upload | None]:
+    """Read the headers of the images and the mask. Raises FieldError if one is damaged or breaks a limit."""
     if (total := sum(map(len, [*images, mask or b""]))) > MAX_BYTES:
         raise FieldError("image", f"The images have {total:,} bytes; the limit is {MAX_BYTES:,}.")
-    opened, opened_mask = [Upload("image", each) for each in images], None if mask is None else Upload("mask", mask)
-    if (pixels := sum(each.size.width * each.size.height for each in opened)) > MAX_PIXELS:
+    opened = [Upload("image", content) for content in images]
+    opened_mask = None if mask is None else Upload("mask", mask)
+    if (pixels := sum(upload.size.width * upload.size.height for upload in opened)) > MAX_PIXELS:
         raise FieldError("image", f"The images have {pixels:,} pixels; scale them down to {MAX_PIXELS:,} in all.")
-    for size in (each.size for each in opened):
+    for upload in opened:
+        size = upload.size
         if min(size) < shortest_side or max(size) > _MAX_ASPECT * min(size):
             raise FieldError(
                 "image",

@@ -25,7 +25,7 @@ class PageFilter:
 
     @classmethod
     def for_host(cls, host: str) -> Self:
-        """Knows `host`, the machine's name, and those in TRT_ATTN_ALLOWED_HOSTS. Raises InputError for a bad one."""
+        """Allow `host`, the machine's name and those in TRT_ATTN_ALLOWED_HOSTS. Raises InputError for a bad name."""
         listed = os.environ.get(HOSTS_VARIABLE, "").replace(",", " ").split()
         if bad_names := [name for name in listed if not re.fullmatch(_NAME, name)]:
             raise InputError(f"{HOSTS_VARIABLE} has {bad_names[0]!r}. Give only names, like a.example,b.example.")

@@ -29,7 +29,10 @@ class Api:
     def __init__(
         self, listener: socket.socket, triton: dict[str, str], key: str | None, pages: PageFilter, scratch: Path
     ) -> None:
-        """It is live at once, and ready after the first switch. `triton` has the addresses `grpc` and `metrics`."""
+        """Start the API, which is live at once and ready after the first switch of `prepare`.
+
+        `triton` has Triton's addresses, under `grpc` and `metrics`.
+        """
         self._service = service = Service(Triton(triton["grpc"]), scratch)
         metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
         config = uvicorn.Config(
@@ -41,7 +44,8 @@ class Api:
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        self._server, self._loop = uvicorn.Server(config), asyncio.new_event_loop()
+        self._server = uvicorn.Server(config)
+        self._loop = asyncio.new_event_loop()
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a small answer waits 40 ms.
         self._thread = threading.Thread(target=self._run, args=(listener,), name="trt-attn API", daemon=True)
         self._thread.start()
@@ -51,10 +55,10 @@ class Api:
             runner.run(self._server.serve([listener]))
 
     def prepare(self, release: Release) -> Callable[[], None]:
-        """Returns the function that switches to it, for when Triton has loaded it."""
+        """Get ready for `release`. Returns the function that switches to it, to call once Triton has loaded it."""
         model = None
         if TEXT_TO_IMAGE in release.sources:
-            from trt_attn.serving.api.model import ImageModel  # It imports diffusers, which takes seconds.
+            from trt_attn.serving.api.model import ImageModel  # This imports diffusers, which takes seconds.
 
             model = ImageModel(release)
 
@@ -65,7 +69,7 @@ class Api:
         return switch
 
     def _on_loop(self, call: Callable[[], None]) -> None:
-        """Returns once it has run, or the loop has ended."""
+        """Run `call` on the event loop. Returns once it has run, or the loop has ended."""
         done = threading.Event()
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(call)
@@ -74,7 +78,7 @@ class Api:
             pass
 
     def example(self, address: str, key_variable: str | None) -> str | None:
-        """A shell command that saves an image, if it can make one."""
+        """A shell command that saves an image, or None if the served version makes no images."""
         if (model := self._service.model) is None:
             return None
         if model.needs_image:
@@ -83,16 +87,18 @@ class Api:
                 *(["mask=@mask.png"] if model.needs_mask else []),
                 "prompt=a lighthouse at dusk",
             ]
-            route, body = "edits", [word for part in parts for word in ("-F", part)]
+            route = "edits"
+            body = [word for part in parts for word in ("-F", part)]
         else:
             prompt = json.dumps({"prompt": "a lighthouse at dusk"})
-            route, body = "generations", ["-H", "Content-Type: application/json", "-d", prompt]
+            route = "generations"
+            body = ["-H", "Content-Type: application/json", "-d", prompt]
         url = shlex.quote(f"http://{address}/v1/images/{route}")
         key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
         return f"curl -fsS {url}{key} -H 'Accept: image/png' -o image.png {shlex.join(body)}"
 
     def stop(self, deadline: float) -> None:
-        """Refuse new requests, and draw and send the others. Those not drawn by the deadline get 503."""
+        """Refuse new requests, and finish the accepted ones. Those not drawn by `deadline` get 503."""
         self._service.stopping = True
         try:
             while self._service.queue.admitted and time.monotonic() < deadline and self._thread.is_alive():
@@ -106,6 +112,6 @@ class Api:
             self._service.triton.close()
 
     def _close(self) -> None:
-        """The thread then ends with its last connection."""
+        """Cancel the unfinished requests. The API's thread then ends with its last connection."""
         self._on_loop(self._service.out_of_time.set)
         self._server.should_exit = True

@@ -23,11 +23,12 @@ _KEPT_SECONDS, _KEPT_BYTES = 3600, 2**30
 
 
 class Files:
-    """As with OpenAI's URLs, the name cannot be guessed, needs no key, and lasts an hour."""
+    """The images behind URLs. As with OpenAI's, a name cannot be guessed, needs no key, and lasts an hour."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
-        self._kept: dict[str, tuple[float, int]] = {}  # when each expires and its size, oldest first
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._kept: dict[str, tuple[float, int]] = {}  # each file's expiry time and size, oldest first
         self._bytes = 0
         folder.mkdir()
 
@@ -72,7 +73,8 @@ def as_json(pictures: Sequence[Picture], fields: Fields, files: Files, base_url:
             image = {"b64_json": base64.b64encode(content).decode()}
         data.append(image | {"seed": picture.seed})
     width, height = Image.open(io.BytesIO(pictures[0].png)).size
-    body = {"created": int(time.time()), "model": TEXT_TO_IMAGE, "version": (version := pictures[0].version)}
+    version = pictures[0].version
+    body = {"created": int(time.time()), "model": TEXT_TO_IMAGE, "version": version}
     body |= {"size": f"{width}x{height}", "output_format": fields.output_format, "data": data}
     return JSONResponse(body, headers={"Trt-Attn-Version": str(version)})
 
@@ -80,5 +82,6 @@ def as_json(pictures: Sequence[Picture], fields: Fields, files: Files, base_url:
 def _encoded(png: bytes, fields: Fields) -> bytes:
     if fields.output_format == "png":
         return png
-    Image.open(io.BytesIO(png)).save(file := io.BytesIO(), fields.output_format, quality=fields.output_compression)
+    file = io.BytesIO()
+    Image.open(io.BytesIO(png)).save(file, fields.output_format, quality=fields.output_compression)
     return file.getvalue()

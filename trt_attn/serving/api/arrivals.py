@@ -40,7 +40,10 @@ class Arrival:
 
 
 class Arrivals:
-    """Belongs to the event loop. Only bytes that have arrived count, not those that a header announces."""
+    """The bodies being received. Only bytes that have arrived count, not those that a header announces.
+
+    Use it only on the event loop.
+    """
 
     def __init__(self, most_body_bytes: int, most_total_bytes: int, most_requests: int) -> None:
         self._most_body_bytes, self._most_total_bytes = most_body_bytes, most_total_bytes
@@ -51,7 +54,8 @@ class Arrivals:
     @contextmanager
     def room(self) -> Iterator[Arrival]:
         """Room for one body, which counts toward the total until the block ends."""
-        self._arrivals.append(arrival := Arrival(self._most_body_bytes))
+        arrival = Arrival(self._most_body_bytes)
+        self._arrivals.append(arrival)
         try:
             yield arrival
         finally:

@@ -42,7 +42,7 @@ def parse_generation(content: bytes) -> Body:
 
 
 async def parse_edit(content: bytes, content_type: str) -> Body:
-    """A form with files, or JSON with `data:` URLs."""
+    """Parse an edit's body: a form with files, or JSON with `data:` URLs. Raises ApiError if it has no image."""
     if content_type.lower().startswith("multipart/form-data"):
         body = await _form(content, content_type)
     else:
@@ -66,12 +66,13 @@ def _json(text: bytes) -> dict[str, Any]:
 
 
 def _from_json(content: bytes) -> Body:
-    given = _json(content)
-    images, mask = given.pop("images", None) or [], given.pop("mask", None)
-    if "image" in given or not isinstance(images, list):
+    values = _json(content)
+    images = values.pop("images", None) or []
+    mask = values.pop("mask", None)
+    if "image" in values or not isinstance(images, list):
         raise FieldError("images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.')
     return Body(
-        Fields.parse(given, is_text=False),
+        Fields.parse(values, is_text=False),
         [_inline("images", image) for image in images],
         None if mask is None else _inline("mask", mask),
     )
@@ -98,10 +99,11 @@ async def _pieces(content: bytes) -> AsyncGenerator[bytes, None]:
 
 
 async def _from_form(form: FormData) -> Body:
-    given: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     files: dict[str, list[bytes]] = {"image": [], "mask": []}
-    for item in form.multi_items():
-        key, value = _as_utf8(item[0]), _as_utf8(item[1]) if isinstance(item[1], str) else item[1]
+    for raw_key, raw_value in form.multi_items():
+        key = _as_utf8(raw_key)
+        value = _as_utf8(raw_value) if isinstance(raw_value, str) else raw_value
         match = _FORM_KEY.fullmatch(key)
         assert match is not None
         name, inner = match.groups()
@@ -111,17 +113,17 @@ async def _from_form(form: FormData) -> Body:
             raise FieldError(name, f"{name} is text, expected a file, as from curl -F image=@FILE. No URL is fetched.")
         elif isinstance(value, UploadFile):
             raise ApiError(400, "unsupported_parameter", f"This server takes no file as {name[:80]}.", name[:80])
-        elif inner is None and name not in given:
-            given[name] = value
-        elif inner == "" and isinstance(given.setdefault(name, []), list):
-            given[name].append(value)
-        elif inner and isinstance(given.setdefault(name, {}), dict) and inner not in given[name]:
-            given[name][inner] = value
+        elif inner is None and name not in values:
+            values[name] = value
+        elif inner == "" and isinstance(values.setdefault(name, []), list):
+            values[name].append(value)
+        elif inner and isinstance(values.setdefault(name, {}), dict) and inner not in values[name]:
+            values[name][inner] = value
         else:
             raise FieldError(name[:80], f"{key[:80]} is given twice. Give it once.")
     if len(files["mask"]) > 1:
         raise FieldError("mask", "mask is given twice. Give it once.")
-    return Body(Fields.parse(given, is_text=True), files["image"], next(iter(files["mask"]), None))
+    return Body(Fields.parse(values, is_text=True), files["image"], next(iter(files["mask"]), None))
 
 
 def _as_utf8(latin1: str) -> str:
@@ -133,7 +135,8 @@ def _inline(name: str, reference: Any) -> bytes:
     url = reference.get("image_url") if isinstance(reference, dict) else None
     if not (isinstance(url, str) and (header := _DATA_URL_HEADER.match(url))):
         raise FieldError(name, f"{name} needs an image_url like data:image/png;base64,... This server fetches no URL.")
-    file, pending = io.BytesIO(), ""
+    file = io.BytesIO()
+    pending = ""
     try:
         for start in range(header.end(), len(url), _PIECE):
             pending += "".join(url[start : start + _PIECE].split())

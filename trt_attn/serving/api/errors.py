@@ -54,7 +54,7 @@ class ApiError(Exception):
         headers = {"Retry-After": str(self.retry_after)} if self.retry_after else {}
         headers |= {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         # A message may quote the client, and JSON can hold text that UTF-8 cannot.
-        message, param = (x and x.encode(errors="replace").decode() for x in (str(self), self.param))
+        message, param = (text and text.encode(errors="replace").decode() for text in (str(self), self.param))
         body = {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
         return JSONResponse(body, self.status, headers)
 

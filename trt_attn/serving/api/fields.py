@@ -1,4 +1,4 @@
-"""A request's fields, from JSON or a form. One that the server cannot honour is refused by name."""
+"""A request's fields, from JSON or a form. A field that the server cannot honour is refused by name."""
 
 import re
 from collections.abc import Mapping
@@ -46,13 +46,17 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], is_text: bool) -> Self:
-        """`is_text` is for a form, whose numbers are text. A null counts as left out."""
+        """Check a request's fields. Raises ApiError or FieldError, which name the field.
+
+        `is_text` is for a form, whose numbers are text. A null counts as left out.
+        """
         values = {
             name: value
             for name, value in given.items()
             if value is not None and name not in _UNUSED and value not in _HARMLESS.get(name, ())
         }
-        for name in (name for name in values if name not in cls.model_fields):
+        if unknown := [name for name in values if name not in cls.model_fields]:
+            name = unknown[0]
             remedy = f"Use {_RENAMED[name]}." if name in _RENAMED else "Leave it out."
             message = f"This server cannot honour {name[:80]} = {shortened(values[name])}. {remedy}"
             raise ApiError(400, "unsupported_parameter", message, name[:80])
@@ -69,17 +73,19 @@ class Fields(BaseModel):
             return {} if self.size == "auto" else parse_size(self.size[:80])._asdict()
 
     def lora_text(self) -> str:
-        """As Triton's models take it."""
+        """`loras` as the `NAME[:SCALE],...` text that Triton's models take."""
         if not isinstance(self.loras, dict):
             return self.loras if isinstance(self.loras, str) else ",".join(self.loras)
-        for name in (name for name in self.loras if not re.fullmatch(LORA_NAME, name)):
-            raise FieldError("loras", f"loras names {shortened(name)}; use a name from GET /v1/models.")
+        for name in self.loras:
+            if not re.fullmatch(LORA_NAME, name):
+                raise FieldError("loras", f"loras names {shortened(name)}; use a name from GET /v1/models.")
         return ",".join(f"{name}:{scale!r}" for name, scale in self.loras.items())
 
 
 def _refusal(error: ValidationError, values: Mapping[str, Any]) -> Exception:
     detail = error.errors()[0]
-    if (name := str(detail["loc"][0])) not in values:
+    name = str(detail["loc"][0])
+    if name not in values:
         return ApiError(400, "missing_required_parameter", f"{name} is missing.", name)
     expected = detail["msg"].replace("Input should be", "expected").replace("a valid ", "")
     if name == "loras":

@@ -29,7 +29,7 @@ class Metrics:
         ):
             prometheus.Gauge(f"trt_attn_api_{name}", meaning, registry=registry).set_function(value)
         for route in ROUTES:
-            for outcome in OUTCOMES:  # A rate needs the zero from before the first.
+            for outcome in OUTCOMES:  # A rate needs the zero from before the first request.
                 self._requests.labels(route, outcome)
 
     def record(self, route: str, outcome: str, seconds: float) -> None:
@@ -37,7 +37,7 @@ class Metrics:
         self._seconds.labels(route, outcome).observe(seconds)
 
     def text(self) -> bytes:
-        """This blocks."""
+        """The API's metrics and then Triton's, as Prometheus text. Blocks while it fetches Triton's."""
         lines = (network.get(self._triton_address, "/metrics") or b"").splitlines(keepends=True)
-        tritons = b"".join(line for line in lines if _COUNTS_FAILURES_TOO not in line)
-        return prometheus.generate_latest(self._registry) + tritons
+        triton_text = b"".join(line for line in lines if _COUNTS_FAILURES_TOO not in line)
+        return prometheus.generate_latest(self._registry) + triton_text

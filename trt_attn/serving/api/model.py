@@ -16,18 +16,22 @@ from trt_attn.serving.rollout import Release
 class ImageModel:
     def __init__(self, release: Release) -> None:
         """Loads the tokenizers and the LoRAs. Raises `TrtAttnError` if the version's files are damaged."""
-        images, weights = release.path(TEXT_TO_IMAGE), release.path(TRANSFORMER)
-        deployment, settings = Deployment.read(weights), pipeline_of(images)
-        self.version, self.created = release.version, int((weights / DEPLOYMENT).stat().st_mtime)
+        images = release.path(TEXT_TO_IMAGE)
+        weights = release.path(TRANSFORMER)
+        deployment = Deployment.read(weights)
+        settings = pipeline_of(images)
+        self.version = release.version
+        self.created = int((weights / DEPLOYMENT).stat().st_mtime)
         self.max_queue: int = release.configs[TEXT_TO_IMAGE].dynamic_batching.default_queue_policy.max_queue_size
 
         self._generator = ImageGenerator.without_weights(images / PIPELINE, settings, deployment)
-        self.needs_image, self.needs_mask = self._generator.traits.needs_image, "mask_image" in self._generator.keywords
+        self.needs_image = self._generator.traits.needs_image
+        self.needs_mask = "mask_image" in self._generator.keywords
         self._loras = DeployedLoras(weights, deployment.loras or ())
         self._lora_inputs = LoraInputs.of(Bundle.open(weights / BUNDLE).manifest) if deployment.loras else None
 
     def describe(self) -> dict[str, Any]:
-        """As in OpenAI's list of models, and what a client may ask of it."""
+        """The model's entry in OpenAI's list of models, plus what a client may ask of it."""
         generator = self._generator
         return {
             "id": TEXT_TO_IMAGE,
@@ -53,13 +57,14 @@ class ImageModel:
         arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
         with blaming("loras"):
             text = _utf8(fields.lora_text())
-            self._loras.check(self._lora_inputs, choice := parse_choice(text, self._loras.names))
+            choice = parse_choice(text, self._loras.names)
+            self._loras.check(self._lora_inputs, choice)
         if choice:
             inputs["lora"] = text
         return inputs, arguments
 
     def check_pixels(self, arguments: dict[str, Any]) -> None:
-        """Decodes the images in what `check` gave, which may take a while. Raises FieldError for a damaged one."""
+        """Decode the images in `arguments` from `check`, which may be slow. Raises FieldError for a damaged one."""
         for upload in arguments.get("image", ()):
             upload.check_pixels()
         if mask := arguments.get("mask_image"):

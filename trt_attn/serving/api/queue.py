@@ -13,7 +13,7 @@ _MOST_UPLOAD_BYTES = 150 * 2**20  # of all the requests that wait or run
 
 
 class Queue:
-    """Belongs to the event loop. Other threads may read its counts."""
+    """The admitted requests. Use it only on the event loop; other threads may read its counts."""
 
     def __init__(self) -> None:
         self.admitted = self.running = self._upload_bytes = 0
@@ -36,6 +36,7 @@ class Queue:
 
     @contextmanager
     def place(self, upload_bytes: int) -> Iterator[None]:
+        """Hold a place in the queue during the block. Raises ApiError if there is no room."""
         if self._most_waiting and self.admitted >= self._most_waiting + self._instances.total_tokens:
             raise self.full()
         if self._upload_bytes + upload_bytes > _MOST_UPLOAD_BYTES:
@@ -52,7 +53,7 @@ class Queue:
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """First come, first served."""
+        """Wait for a free instance, first come, first served, and hold it during the block."""
         async with self._instances:
             self.running += 1
             start = time.monotonic()

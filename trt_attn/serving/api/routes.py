@@ -23,12 +23,13 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
             if refusal := pages.refusal(request.headers.get("host"), request.headers.get("origin")):
                 raise ApiError(403, "forbidden", refusal)
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())):
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if not (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())):
             raise ApiError(401, "invalid_api_key", "The API key is wrong or missing. Send Authorization: Bearer KEY.")
 
     async def images(request: Request, route: str) -> Response:
-        start, outcome = time.monotonic(), "success"
+        start = time.monotonic()
+        outcome = "success"
         try:
             await authorize(request)
             response = await service.answer(request, is_edit=route == EDITS)

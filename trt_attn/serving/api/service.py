@@ -25,7 +25,7 @@ from trt_attn.serving.refusals import FieldError
 if TYPE_CHECKING:
     from trt_attn.serving.api.model import ImageModel
 
-_SEED_BITS = 48  # JavaScript rounds a number of over 53.
+_SEED_BITS = 48  # JavaScript rounds a number of over 53 bits.
 _T = TypeVar("_T")
 _STOPPING = "The server is stopping. Send the request to another, or again later."
 
@@ -38,19 +38,22 @@ class _CheckedRequest:
 
 
 class Service:
-    """Belongs to the event loop."""
+    """Handles the API's requests. Use it only on the event loop."""
 
     def __init__(self, triton: Triton, scratch: Path) -> None:
-        self.triton, self.queue, self.files = triton, Queue(), answers.Files(scratch / "images")
+        self.triton = triton
+        self.queue = Queue()
+        self.files = answers.Files(scratch / "images")
         self._spool = scratch / spool.FOLDER
         self.model: ImageModel | None = None
         self.started = self.stopping = False
         self.out_of_time = asyncio.Event()
-        # These are apart from each other and from the queue, so that none that is full keeps a body from being checked.
+        # Generations, edits and the queue have separate limits, so that filling one does not block the others.
         self._generations = Arrivals(bodies.MAX_TEXT_BYTES, most_total_bytes=32 * 2**20, most_requests=2048)
         self._edits = Arrivals(uploads.MAX_BYTES, most_total_bytes=3 * uploads.MAX_BYTES, most_requests=256)
         # One at a time: parsing copies a body, and an image at the limit takes 200 MB for each copy of its pixels.
-        self._parsing, self._decoder = Lock(), CapacityLimiter(1)
+        self._parsing = Lock()
+        self._decoder = CapacityLimiter(1)
 
     def serve(self, model: "ImageModel | None", instances: int) -> None:
         self.model, self.started = model, True
@@ -75,12 +78,14 @@ class Service:
         self.model_named(None)
         checked = await self._while_wanted((self._check_edit if is_edit else self._check_generation)(request))
         self.check_ready()
-        fields, spooled = checked.body.fields, None
+        fields = checked.body.fields
+        spooled = None
         with self.queue.place(checked.body.upload_bytes), ExitStack() as files:
             if is_edit:
                 folder = files.enter_context(spool.subfolder(self._spool))
                 await to_thread.run_sync(spool.write, folder, checked.body.images, checked.body.mask)
-                checked, spooled = replace(checked, body=bodies.Body(fields)), folder.name  # This frees the upload.
+                checked = replace(checked, body=bodies.Body(fields))  # This frees the upload.
+                spooled = folder.name
             pictures = await self._while_wanted(self._draw(checked.inputs, fields, spooled), request)
         if checked.wants_image:
             return await to_thread.run_sync(answers.as_image, pictures[0], fields)
@@ -90,7 +95,8 @@ class Service:
         with self._generations.room() as arrival:
             await self._generations.receive(request, arrival)
             body = bodies.parse_generation(arrival.take())
-        model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
+        model = self.model_named(body.fields.model)
+        wants_image = _wants_image(request, body.fields)
         return _CheckedRequest(body, model.check(body)[0], wants_image)
 
     async def _check_edit(self, request: Request) -> _CheckedRequest:
@@ -98,15 +104,17 @@ class Service:
             await self._edits.receive(request, arrival)
             async with self._parsing:
                 body = await bodies.parse_edit(arrival.take(), request.headers.get("content-type", ""))
-            model, wants_image = self.model_named(body.fields.model), _wants_image(request, body.fields)
+            model = self.model_named(body.fields.model)
+            wants_image = _wants_image(request, body.fields)
             inputs, arguments = model.check(body)
             await to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoder)
         return _CheckedRequest(body, inputs, wants_image)
 
     async def _draw(self, inputs: dict[str, Any], fields: Fields, spooled: str | None) -> list[Picture]:
-        """All by one version: if it changes on the way, the earlier ones are drawn again."""
+        """Draw all pictures with one version: if the version changes on the way, the earlier ones are drawn again."""
         first = secrets.randbits(_SEED_BITS) if fields.seed is None else fields.seed
-        seeds, drawn = range(first, first + fields.n), dict[int, Picture]()
+        seeds = range(first, first + fields.n)
+        drawn = dict[int, Picture]()
         async with self.queue.turn():
             while missing := [seed for seed in seeds if seed not in drawn]:
                 try:
@@ -118,7 +126,10 @@ class Service:
         return [drawn[seed] for seed in seeds]
 
     async def _while_wanted(self, work: Coroutine[Any, Any, _T], request: Request | None = None) -> _T:
-        """Cancels it if the server can wait no longer, or if the client of a `request` whose body is read leaves."""
+        """Await `work`, but cancel it if the server can wait no longer, or if the client of `request` leaves.
+
+        The body of `request` must already have been read.
+        """
         working = asyncio.create_task(work)
         left: asyncio.Future[Any] = asyncio.ensure_future(request.receive()) if request else asyncio.Future()
         tasks: list[asyncio.Future[Any]] = [working, left, asyncio.create_task(self.out_of_time.wait())]

@@ -43,14 +43,15 @@ class Triton:
         self._channel.close()
 
     def instances(self, version: int) -> int:
-        """On all GPUs together. This blocks."""
+        """The number of instances of `text_to_image`, on all GPUs together. Blocks while it asks Triton."""
         request = service_pb2.ModelConfigRequest(name=TEXT_TO_IMAGE, version=str(version))
         groups = self._stub.ModelConfig(request, timeout=30).config.instance_group
         return sum(group.count * max(1, len(group.gpus)) for group in groups)
 
     async def draw(self, inputs: Mapping[str, Any], seed: int, spooled: str | None) -> Picture:
-        """`spooled` names the spool's subfolder with the files to edit."""
-        request, tries = _request({**inputs, "seed": seed}), 0
+        """Ask Triton for one picture. `spooled` names the spool's subfolder with the files to edit."""
+        request = _request({**inputs, "seed": seed})
+        tries = 0
         if spooled:
             request.parameters[spool.PARAMETER].string_param = spooled
         while True:
@@ -58,13 +59,14 @@ class Triton:
                 response = await self._infer(request)
                 return Picture(response.raw_output_contents[0], seed, int(response.model_version))
             except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # The version has changed since it was checked.
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # The version has changed since the API's check.
                     raise InputError(error.details()) from error
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
                     # The details may quote the prompt, so only the client gets them. The model logs where it failed.
                     log.warning("An image failed with %s.", error.code().name)
                     raise ApiError(500, None, error.details()) from error
-                if (tries := tries + 1) > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
+                tries += 1
+                if tries > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
                     if protocol.QUEUE_FULL in error.details():
                         raise QueueFull from error
                     raise unavailable(f"Triton is unavailable: {error.details()}") from error
@@ -72,7 +74,8 @@ class Triton:
 
     async def _infer(self, request: Any) -> Any:
         """grpc.aio would be shorter, but it breaks where a process runs two servers, each with its event loop."""
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
         call = self._stub.ModelInfer.future(request)
         call.add_done_callback(lambda _: call.cancelled() or loop.call_soon_threadsafe(done.set))
         try:
