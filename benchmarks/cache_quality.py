@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import mean
 
 import trt_attn
-from trt_attn.comparison.report import Score
+from trt_attn.comparison.report_data import Score
 from trt_attn.tools.demo import PIPELINE
 from trt_attn.tools.demo.shapes import SIZE
 

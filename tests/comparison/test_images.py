@@ -32,7 +32,7 @@ from trt_attn.backends import memory
 from trt_attn.backends.ort import OrtCpu
 from trt_attn.comparison import images, remedies, similarity
 from trt_attn.comparison.pipeline import PromptRunner
-from trt_attn.comparison.report import ImageResult, Score
+from trt_attn.comparison.report_data import ImageResult, Score
 from trt_attn.ops.accuracy import relative_error
 
 PROMPT, MARKUP = "a red boat", "<script>alert('é')</script> [bold] & {{ 1 }}"

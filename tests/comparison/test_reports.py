@@ -12,7 +12,8 @@ from rich.console import Console
 from tests.comparison import faults
 from tests.comparison.faults import ATTN, BLOCK, compare
 from trt_attn.comparison import page
-from trt_attn.comparison.report import Layer, Report
+from trt_attn.comparison.report import Report
+from trt_attn.comparison.report_data import Layer
 
 
 class Elements(HTMLParser):

@@ -1,4 +1,4 @@
-"""What every backend does with a bundle."""
+"""The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,11 @@ from trt_attn.lora.inputs import zeros_for
 
 
 class Unavailable(RequirementError):
-    """Something that a backend needs is absent, so the next may be tried. One that is present and fails stops."""
+    """A backend's requirement is missing, so the next backend may be tried. Any other error stops the search."""
 
 
 class Backend(ABC):
-    """A bundle on one runtime and device. Making one is quick, and raises `Unavailable` if it cannot run here."""
+    """A bundle on one runtime and device. Construction is quick, and raises `Unavailable` if it cannot run here."""
 
     name: str
     has_threads = False  # whether a run can be given a thread count
@@ -33,15 +33,16 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
-        """What ships: the bundle's unmodified graph, or its engine."""
+        """Load the model as it ships: the bundle's unmodified graph, or its engine."""
 
     def open_base(self, model: ir.Model, threads: int = 0) -> Runner:
-        """The same, with any LoRA inputs held at zero."""
-        (runner := self.open(model, threads)).hold(zeros_for(model.graph))
+        """Like `open`, with any LoRA inputs held at zero."""
+        runner = self.open(model, threads)
+        runner.hold(zeros_for(model.graph))
         return runner
 
     def open_split(self, split: Split) -> SplitRunner:
-        """The same model in three parts."""
+        """Load the model as the three parts that step caching needs."""
         return SplitRunner(split, [self.open(graph) for graph in split.graphs.values()])
 
     def why_unsplittable(self) -> str | None:
@@ -49,18 +50,18 @@ class Backend(ABC):
 
     @abstractmethod
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
-        """A part of the graph, run in the same way, for inputs with the shapes of `feed`."""
+        """Load a subgraph to run as the whole model would, for inputs with the shapes of `feed`."""
 
     def joins_pairs(self, piece: ir.Model) -> bool:
-        """Whether that piece runs a FusedQKNormRope and its FlashAttention as one kernel, which neither uses alone."""
+        """Whether `piece` runs a FusedQKNormRope and its FlashAttention as one kernel, which neither op uses alone."""
         return False
 
     def gpu_needs(self, bounds: Mapping[str, Sequence[int]]) -> GpuNeeds | None:
-        """For calls within those bounds. None if the model's tensors are not on a GPU."""
+        """The GPU memory needed for calls within `bounds`. None if the model's tensors are not on a GPU."""
         return None
 
     def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
-        """Why the whole model does not fit this machine, if it does not: at those sizes, or even at its smallest."""
+        """Why the whole model does not fit this machine, or None if it fits. Missing dimensions take their minimum."""
         sizes = {name: ends[0] for name, ends in self.bounds.items()} | dict(dimensions or {})
         if needs := self.gpu_needs({name: [size] for name, size in sizes.items()}):
             try:
@@ -73,7 +74,7 @@ class Backend(ABC):
         return None
 
     def run(self, piece: ir.Model, feeds: Sequence[Feed], threads: int = 0) -> list[Feed]:
-        """Open a piece, and give its outputs on the CPU for each feed. The feeds have equal shapes."""
+        """Run a subgraph on each feed, and return the outputs on the CPU. The feeds must have equal shapes."""
         no_lora = zeros_for(piece.graph)
         feeds = [
             {str(value.name): {**no_lora, **feed}[str(value.name)] for value in piece.graph.inputs} for feed in feeds
@@ -85,5 +86,5 @@ class Backend(ABC):
 
 
 def _each_on_cpu(runner: Runner, feeds: Sequence[Feed]) -> list[Feed]:
-    # An output that lies in ONNX Runtime's arena would keep all of it alive.
+    # Copy, because an output inside ONNX Runtime's arena would keep the whole arena alive.
     return [{name: x.to("cpu", copy=True) for name, x in runner.infer(feed).items()} for feed in feeds]

@@ -27,15 +27,16 @@ def open_step(
     cuda_graph: bool = False,
     weight_budget: int | None = None,
 ) -> Step:
-    """On the named backend, or else the best that can run here. `weight_budget` is as for `Backend`."""
-    Signature.of(bundle, (model := bundle.shared_model).graph)  # It refuses a bundle that is no transformer.
+    """Load a transformer on the named backend, or else the best available. `weight_budget` is as in `Backend`."""
+    model = bundle.shared_model
+    Signature.of(bundle, model.graph)  # Raises for a bundle that is not a transformer.
     chosen = choose(bundle, backend, device, cuda_graph)
     chosen.weight_budget = weight_budget
     return Step.open(chosen, model)
 
 
 def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_graph: bool) -> Backend:
-    """The named backend, or else the best that can run the whole model here. It logs the choice."""
+    """Return the named backend, or else the best that can run the whole model here, and log the choice."""
     one_of("backend", backend or BACKENDS[0], BACKENDS)
     if cuda_graph and backend not in (None, "tensorrt"):
         raise InputError(f"cuda_graph is for the tensorrt backend, not {backend}. Leave one of the two out.")
@@ -62,11 +63,11 @@ def open_backend(bundle: Bundle, name: str) -> Backend:
 def _first_available(
     bundle: Bundle, names: Sequence[str], place: torch.device | None = None, cuda_graph: bool = False
 ) -> tuple[Backend, str]:
-    """Also says why not those before it."""
+    """Return the first backend in `names` that can run, and a text that says why the earlier ones cannot."""
     passed_over: dict[str, list[str]] = {}
 
     def reasons() -> str:
-        return "".join(f" Cannot use {' or '.join(each)}: {reason}." for reason, each in passed_over.items())
+        return "".join(f" Cannot use {' or '.join(skipped)}: {reason}." for reason, skipped in passed_over.items())
 
     for name in names:
         try:

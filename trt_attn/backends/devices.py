@@ -21,7 +21,7 @@ def parse(device: AnyDevice) -> torch.device | None:
 
 
 def gpu_index(place: torch.device | None) -> int:
-    """That of `place`, or else the current one. Raises `Unavailable` if there is none."""
+    """The index of `place`, or else of the current GPU. Raises `Unavailable` if there is no GPU to use."""
     if place and place.type == "cpu":
         raise Unavailable("the device is cpu")
     if not driver.gpus():
@@ -34,7 +34,7 @@ def gpu_index(place: torch.device | None) -> int:
 
 
 def cuda(index: int) -> torch.device:
-    """Where PyTorch's tensors on that GPU lie. Raises `Unavailable` if it can put none there."""
+    """The PyTorch device for GPU `index`. Raises `Unavailable` if PyTorch has no CUDA."""
     if not torch.cuda.is_available():
         raise Unavailable("this PyTorch has no CUDA (install a CUDA build of it)")
     return torch.device("cuda", index)

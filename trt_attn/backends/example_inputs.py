@@ -20,7 +20,7 @@ _LORA_SCALE = 0.02  # Factors of this size change a real model's layers by about
 
 
 def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> dict[str, Tensor]:
-    """A value for every input of the graph, its LoRA inputs too, with those dynamic dimensions."""
+    """Make a value for every graph input, LoRA inputs included, at the given dynamic dimensions."""
     manifest, generator = bundle.manifest, torch.Generator().manual_seed(0)
     if manifest.source.family:
         feed = _transformer_feed(manifest, dimensions, generator)
@@ -38,19 +38,24 @@ def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> d
 def typed_call(
     manifest: Manifest, family: Family, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The arguments of diffusers' `forward` in the bundle's dtypes, and the graph's inputs for them."""
-    own = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
+    """Cast `given`, the arguments of diffusers' `forward`, to the bundle's dtypes. Also returns the graph's inputs."""
+    input_dtypes = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
 
     def cast(name: str, values: Any) -> Any:
-        dtype = own[name] if name in own and own[name].is_floating_point else dtypes.TORCH[manifest.options.dtype]
+        if name in input_dtypes and input_dtypes[name].is_floating_point:
+            dtype = input_dtypes[name]
+        else:
+            dtype = dtypes.TORCH[manifest.options.dtype]
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
 
     arguments = {name: cast(name, values) for name, values in given.items()}
-    return arguments, {name: x.to(own.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()}
+    return arguments, {
+        name: x.to(input_dtypes.get(name, x.dtype)) for name, x in family.graph_inputs(arguments).items()
+    }
 
 
 def random_input(dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """Floats are normal, a mask hides nothing, and an index is 0."""
+    """Make a seeded input: normally distributed floats, an all-true mask, or zeros for indices."""
     if dtype.is_floating_point:
         return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     return torch.full(shape, dtype == torch.bool, dtype=dtype, device="cpu")
@@ -69,7 +74,7 @@ def _transformer_feed(
 
 
 def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut or repeated along each axis, so that token ids and masks keep valid values."""
+    """Truncate or repeat `x` along each axis, so that token ids and masks keep valid values."""
     for axis, size in enumerate(shape):
         x = x.index_select(axis, torch.arange(size) % x.shape[axis])
     return x

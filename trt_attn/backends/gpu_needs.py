@@ -18,16 +18,16 @@ from trt_attn.quantization.hardware import formats_for
 
 Bounds = Mapping[str, Sequence[int]]  # from each dimension's smallest value to its largest
 
-# Of an element of a block's weights. An NVFP4 model keeps its modulation layers in FP8, and has low-rank branches.
+# For the blocks' weights. An NVFP4 model keeps its modulation layers in FP8, and has low-rank branches.
 _BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.71}
-_HIDDEN_STATES = 20  # how many of a block's width TensorRT reserves for each token; see docs/measurements.md
-_NVFP4_HIDDEN_STATES = 28  # Its quantisers read their inputs in fp32.
-_VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # at once, of the width of the decoder's last stage
+_HIDDEN_STATES = 20  # hidden states of a block's width that TensorRT reserves per token; see docs/measurements.md
+_NVFP4_HIDDEN_STATES = 28  # NVFP4's quantisers read their inputs in fp32.
+_VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # alive at once, each as wide as the decoder's last stage
 _DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
 
 
 def for_new_engine(bundle: Bundle, graph: ir.Graph, bounds: Bounds, arch: str | None, streams: bool) -> GpuNeeds:
-    """Of an engine that is not built yet. `arch` is its GPU's, like sm_89, if that is known."""
+    """Estimate the needs of an engine that is not built yet. `arch` is the target GPU's, like sm_89, if known."""
     smaller = {format: _quantized_bytes(bundle, graph, format) for format in formats_for(arch)} if arch else {}
     weights = bundle.manifest.weights_bytes
     return _for_graph(bundle, graph, bounds, weights).model_copy(
@@ -40,7 +40,7 @@ def for_new_engine(bundle: Bundle, graph: ir.Graph, bounds: Bounds, arch: str | 
 
 
 def for_engine(bundle: Bundle, graph: ir.Graph, engine: engines.Engine, bounds: Bounds) -> GpuNeeds:
-    """Of calls within `bounds`. It scales TensorRT's own figure for the activations, if `build` recorded one."""
+    """Estimate a built engine's needs within `bounds`, scaling TensorRT's activation size if `build` recorded it."""
     record = engines.read_record(engine.path)
     needs = for_new_engine(bundle, graph, bounds, engine.config.arch, engine.config.weight_streaming)
     known: dict[str, int] = {"weights": record.bytes}
@@ -55,7 +55,7 @@ def for_ort(bundle: Bundle, graph: ir.Graph, bounds: Bounds) -> GpuNeeds:
 
 
 def for_pipeline(folder: Path, files: Sequence[Path], bundle: Bundle, most_pixels: int) -> PipelineNeeds:
-    """`files` are the pipeline's, relative to `folder`. Its parts are loaded in the bundle's dtype."""
+    """Estimate the needs of the text encoders and the VAE in the bundle's dtype. `files` are relative to `folder`."""
     itemsize = dtypes.TORCH[bundle.manifest.options.dtype].itemsize
     encoders, vae = list[int](), list[int]()
     for file in files:
@@ -74,7 +74,7 @@ def for_pipeline(folder: Path, files: Sequence[Path], bundle: Bundle, most_pixel
 
 
 def decoder_elements_per_pixel(config: Mapping[str, object]) -> int:
-    """The most that a VAE with that diffusers config holds at once while it decodes."""
+    """The most elements per pixel that a VAE with this diffusers config holds at once while it decodes."""
     if isinstance(channels := config.get("decoder_block_out_channels") or config.get("block_out_channels"), list):
         return _VAE_FEATURE_MAPS["image"] * int(channels[0])
     width = config.get("decoder_base_dim") or config.get("base_dim")
@@ -82,7 +82,7 @@ def decoder_elements_per_pixel(config: Mapping[str, object]) -> int:
 
 
 def widened_bytes(bundle: Bundle) -> int:
-    """Of the weights, once any quantised ones are widened to 16 bits."""
+    """The size of the weights once any quantised ones are widened to 16 bits."""
     if not bundle.manifest.formats():
         return bundle.manifest.weights_bytes
     tensors = [value.const_value for value in bundle.shared_model.graph.initializers.values()]
@@ -90,7 +90,7 @@ def widened_bytes(bundle: Bundle) -> int:
 
 
 def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], formats: Sequence[str] = ()) -> int:
-    """A multiple of the blocks' width. Nothing is known of a module, which has no blocks, so that gives 0."""
+    """Estimate activations as a multiple of the blocks' width. Returns 0 for a module, which has no blocks."""
     values = ir.convenience.create_value_mapping(graph)
     streams = [values[name] for stage in stages if stage.kind == "block" for name in stage.outputs.values()]
     hidden_states = _NVFP4_HIDDEN_STATES if "nvfp4" in formats else _HIDDEN_STATES

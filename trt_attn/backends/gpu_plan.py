@@ -13,7 +13,7 @@ from trt_attn.formats.gpu_needs import GpuNeeds
 
 PROCESS_BYTES = 600_000_000  # a CUDA context, and the kernels of cuBLAS, cuDNN and TensorRT
 _STREAMING_BYTES = 1_000_000_000  # where TensorRT stages streamed weights
-_USUAL_SIDE, _SIDE_STEP = 1024, 256  # No smaller image is suggested, unless it was asked for.
+_USUAL_SIDE, _SIDE_STEP = 1024, 256  # No smaller image is suggested, unless the user asked for one.
 
 
 class DoesNotFit(RequirementError):
@@ -35,7 +35,7 @@ class GpuPlan:
         return f"about {gigabytes(self.total)} of GPU memory ({parts})"
 
     def compromises(self) -> str:
-        """A sentence, with a space before it, for each thing that costs speed."""
+        """One sentence, with a leading space, for each choice in this plan that costs speed."""
         sentences = " The text encoders wait in host memory between prompts." * self.text_encoders_on_host
         if self.weight_budget is not None:
             sentences += f" The engine keeps up to {gigabytes(self.weight_budget)} of its weights on the GPU."
@@ -47,27 +47,27 @@ def gigabytes(size: int) -> str:
 
 
 def tokens_in(dimensions: Mapping[str, int]) -> int:
-    """In all samples of a call."""
+    """The number of tokens in one call, summed over the batch."""
     sizes = with_derived(dimensions)
     return sizes.get("batch", 1) * sizes.get("all_tokens", sizes.get("tokens", 1))
 
 
 def plan(needs: GpuNeeds, available: int, subject: str) -> GpuPlan:
-    """The fastest placement within `available` bytes. Raises DoesNotFit, in a sentence about `subject`."""
-    if found := _fitting(needs, available):
-        return found
+    """Return the fastest placement within `available` bytes. Raises DoesNotFit, with a sentence about `subject`."""
+    if placement := _fitting(needs, available):
+        return placement
     raise DoesNotFit(
         f"{subject} needs {least(needs)}, but the GPU has {gigabytes(available)} for it. {_remedy(needs, available)}"
     )
 
 
 def most(needs: GpuNeeds) -> GpuPlan:
-    """With everything on the GPU."""
+    """The plan that uses the most GPU memory: everything stays on the GPU."""
     return _placed(needs, text_encoders_on_host=False, weights=needs.weights)
 
 
 def least(needs: GpuNeeds) -> GpuPlan:
-    """With all that can wait in host memory there."""
+    """The plan that uses the least GPU memory: everything that can wait in host memory does."""
     weights = min(needs.weights, _STREAMING_BYTES) if needs.streaming == "on" else needs.weights
     return _placed(needs, text_encoders_on_host=needs.pipeline is not None, weights=weights)
 
@@ -86,7 +86,8 @@ def _fitting(needs: GpuNeeds, available: int) -> GpuPlan | None:
 
 
 def _placed(needs: GpuNeeds, text_encoders_on_host: bool, weights: int) -> GpuPlan:
-    largest, count = {name: high for name, (_, high) in needs.ranges.items()}, needs.instances
+    largest = {name: high for name, (_, high) in needs.ranges.items()}
+    count = needs.instances
     parts = {
         "weights": weights * (1 if needs.shares_weights else count),
         "LoRAs": needs.lora_inputs * count,
@@ -109,22 +110,22 @@ class _Change:
 
 
 def _remedy(needs: GpuNeeds, available: int) -> str:
-    """Streaming makes every step slower, so it is offered beside the smallest other change, if it takes no more."""
+    """Say which options would fit. Streaming slows every step, so it is offered only if it saves another change."""
     options = [changes for changes in _changes(needs) if changes]
     remedies = [_smallest(needs, available, options)]
     if needs.streaming == "off":
         streamed = _smallest(needs.model_copy(update={"streaming": "on"}), available, options)
         if streamed is not None and (remedies[0] is None or len(streamed) < len(remedies[0])):
             remedies.append((*streamed, _Change("build", "--weight-streaming (which is slower)", lambda same: same)))
-    if not (found := [_described(changes) for changes in remedies if changes]):
+    if not (descriptions := [_described(changes) for changes in remedies if changes]):
         return "Use a GPU with more memory, or stop what else is using this one."
-    return f"It would fit after {'; or after '.join(found)}."
+    return f"It would fit after {'; or after '.join(descriptions)}."
 
 
 def _smallest(needs: GpuNeeds, available: int, options: Sequence[Sequence[_Change]]) -> Sequence[_Change] | None:
-    """The fewest options that would do. Among those, the later and costlier options change the least."""
+    """The fewest changes that fit. Among equally few, the later and costlier options are changed the least."""
     for count in range(len(options) + 1):
-        # A choice has the grade of each option, the last option's first. Grade 0 leaves an option as it is.
+        # A choice holds one grade per option, last option first. Grade 0 leaves an option unchanged.
         choices = [
             grades
             for chosen in combinations(range(len(options)), count)
@@ -148,7 +149,7 @@ def _described(changes: Sequence[_Change]) -> str:
 
 
 def _changes(needs: GpuNeeds) -> Iterator[list[_Change]]:
-    """For each option, its values from the mildest on. The options that cost a user least come first."""
+    """Yield each option's possible changes, mildest first. The options that cost a user least come first."""
 
     def setting(command: str, option: str, **update: object) -> _Change:
         return _Change(command, option, lambda needs: needs.model_copy(update=update))

@@ -1,4 +1,4 @@
-"""The sizes that an engine or a deployment covers, told in the pixels and frames that users type."""
+"""The sizes that an engine or a deployment covers, in the pixels and frames that users type."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -25,12 +25,12 @@ class Limits:
     ranges: dict[str, tuple[int, int]]  # of the graph's dynamic dimensions
     patch: int
     owner: str  # whose limits these are, as the subject of a sentence
-    remedy: str  # what widens them; the options for the wider ranges follow it
-    in_pixels: bool = True  # If not, as for a module, each dimension is told by its own name.
+    remedy: str  # the command that widens the limits; the options for the wider ranges are appended
+    in_pixels: bool = True  # False for a module, whose dimensions are reported by their own names.
 
     @classmethod
     def of_deployment(cls, ranges: Mapping[str, Sequence[int]], patch: int) -> "Limits":
-        ends = {name: (each[0], each[-1]) for name, each in ranges.items()}
+        ends = {name: (sizes[0], sizes[-1]) for name, sizes in ranges.items()}
         return cls(ends, patch, "this deployment", "Deploy again with:")
 
     def check(self, dimensions: Mapping[str, int]) -> None:
@@ -38,23 +38,25 @@ class Limits:
             name: (min(low, dimensions.get(name, low)), max(high, dimensions.get(name, high)))
             for name, (low, high) in self.ranges.items()
         }
-        for name in (name for name in wider if wider[name] != self.ranges[name]):
+        for name in wider:
+            if wider[name] == self.ranges[name]:
+                continue
             if self._is_named(name):
-                label, found, allowed = name, str(dimensions[name]), _range(*self.ranges[name])
+                label, actual, allowed = name, str(dimensions[name]), _range(*self.ranges[name])
             else:
                 option = OPTIONS[name]
                 label, allowed = _LABELS[option], self.options()[option]
-                found = options_for({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
+                actual = options_for({key: (size, size) for key, size in dimensions.items()}, self.patch)[option]
                 if name == "image_tokens":  # Only the area shows, so the sides may not be the caller's.
-                    found = f"{dimensions[name]} tokens, the area of {found}"
+                    actual = f"{dimensions[name]} tokens, the area of {actual}"
             flags = replace(self, ranges=wider).flags()
-            raise InputError(f"The {label} is {found}, but {self.owner} covers {allowed}. {self.remedy} {flags}")
+            raise InputError(f"The {label} is {actual}, but {self.owner} covers {allowed}. {self.remedy} {flags}")
 
     def flags(self) -> str:
-        """The options that give these ranges, as they are typed."""
+        """The command-line options that give these ranges."""
         words = [f"--{option} {text}" for option, text in self.options().items()] if self.in_pixels else []
         named = (f"{name}={_range(*ends)}" for name, ends in self.ranges.items() if self._is_named(name))
-        return " ".join([*words, *(f"--range {shlex.quote(each)}" for each in named)])
+        return " ".join([*words, *(f"--range {shlex.quote(rule)}" for rule in named)])
 
     def _is_named(self, dimension: str) -> bool:
         return not (self.in_pixels and dimension in OPTIONS)
@@ -69,8 +71,8 @@ class Limits:
 
 
 def options_for(bounds: Mapping[str, Sequence[int]], patch: int) -> dict[str, str]:
-    """The value of each option that gives those bounds, from the first of each to its last."""
-    ranges = {name: (each[0], each[-1]) for name, each in bounds.items()}
+    """The value of each command-line option that gives `bounds`, using each dimension's first and last value."""
+    ranges = {name: (sizes[0], sizes[-1]) for name, sizes in bounds.items()}
     ends: dict[str, list[object]] = {}
     if "image_tokens" in ranges:
         ends["size"] = [_size(tokens, patch, bool(up)) for up, tokens in enumerate(ranges["image_tokens"])]
@@ -80,7 +82,7 @@ def options_for(bounds: Mapping[str, Sequence[int]], patch: int) -> dict[str, st
     if "latent_frames" in ranges:
         ends["frames"] = [4 * count - 3 for count in ranges["latent_frames"]]
     ends |= {OPTIONS[name]: list(ranges[name]) for name in ("batch", "text_tokens") if name in ranges}
-    return {option: _range(*each) for option, each in ends.items()}
+    return {option: _range(*values) for option, values in ends.items()}
 
 
 def _range(low: object, high: object) -> str:
@@ -88,7 +90,7 @@ def _range(low: object, high: object) -> str:
 
 
 def _size(tokens: int, patch: int, round_up: bool) -> Size:
-    """The squarest size with that many tokens. If that is a thin strip, the next one up or down that is not."""
+    """The squarest size with `tokens` tokens. If that is a thin strip, the next size up or down that is not."""
     while True:
         size = Size.squarest(tokens, patch)
         if size.width <= _ODD_ASPECT * size.height:

@@ -22,9 +22,10 @@ class GpuMemory(NamedTuple):
 
 
 def on_gpu(index: int) -> GpuMemory:
-    """Asked of the driver, so that it needs no CUDA build of PyTorch, and leaves no context behind in `serve`."""
+    """Read a GPU's memory from the driver. This needs no CUDA build of PyTorch, and leaves no context in `serve`."""
     torch.cuda.empty_cache()
-    status, context = driver.cuDevicePrimaryCtxRetain(device := driver.CUdevice(index))
+    device = driver.CUdevice(index)
+    status, context = driver.cuDevicePrimaryCtxRetain(device)
     if status == driver.CUresult.CUDA_SUCCESS:
         driver.cuCtxPushCurrent(context)
         status, free, total = driver.cuMemGetInfo()
@@ -36,7 +37,7 @@ def on_gpu(index: int) -> GpuMemory:
 
 
 def stated_gpu_bytes() -> int | None:
-    """How much of each GPU to plan with, if the environment says."""
+    """The bytes of each GPU to plan with, from TRT_ATTN_GPU_BYTES. None if unset; raises InputError if invalid."""
     if (text := os.environ.get(GPU_BYTES_VARIABLE)) is None:
         return None
     try:
@@ -48,7 +49,7 @@ def stated_gpu_bytes() -> int | None:
 
 
 def available_on_gpu(index: int) -> int:
-    """The bytes to plan with."""
+    """The bytes to plan with: TRT_ATTN_GPU_BYTES if set, or else the GPU's free memory."""
     return stated_gpu_bytes() or on_gpu(index).free
 
 
@@ -61,7 +62,7 @@ def available_memory() -> int:
 
 
 def short_on(device: torch.device, needed: int) -> str | None:
-    """Why that many bytes do not fit the device, if they do not."""
+    """Why `needed` bytes do not fit on the device, or None if they fit."""
     kind, free = (
         ("GPU memory", torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else ("memory", available_memory())
     )

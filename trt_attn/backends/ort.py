@@ -59,7 +59,7 @@ class OrtCuda(Backend):
 
     @cached_property
     def _kernels(self) -> cuda_kernels.Available:
-        """Those stored in the bundle are what ships, so they are used where there are any."""
+        """Prefers the kernels stored in the bundle, because those are what ships."""
         return cuda_kernels.Available(
             lambda: self.bundle.load_model().graph, self.bundle.path / KERNELS, self._gpu.arch
         )
@@ -71,15 +71,15 @@ class OrtCuda(Backend):
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         settings = {"device_id": self._gpu.index}
-        created = session.create_session(piece, self.bundle.path, session.CUDA, 0, self._kernels.folder, settings)
-        return HostRunner(created, self._kernels)
+        ort_session = session.create_session(piece, self.bundle.path, session.CUDA, 0, self._kernels.folder, settings)
+        return HostRunner(ort_session, self._kernels)
 
     def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds | None:
         return gpu_needs.for_ort(self.bundle, self.bundle.shared_model.graph, bounds) if self._resident else None
 
 
 class HostRunner(Runner):
-    """For tensors on the host, with either provider."""
+    """Runs a session of either provider on tensors in host memory."""
 
     def __init__(self, created: ort.InferenceSession, kernels: cuda_kernels.Available | None = None) -> None:
         self._session, self._kernels = created, kernels  # The library reads the kernels' folder as it runs.
@@ -93,13 +93,15 @@ class HostRunner(Runner):
 
 
 class CudaRunner(DeviceRunner):
-    """The provider's stream is fixed when the session is made, so it gets one of its own."""
+    """Runs on GPU tensors. The provider's stream is fixed when the session is created, so it has a dedicated one."""
 
     def __init__(self, model: ir.Model, folder: Path, kernels: cuda_kernels.Available, device: torch.device) -> None:
         super().__init__(device)
         self._inputs = {str(value.name): TensorSpec.of(spec_of(value)) for value in model.graph.inputs}
         self._outputs = {
-            str(x.name): (to_torch_dtype(x.dtype), TensorSpec.of(spec_of(x))) for x in model.graph.outputs if x.dtype
+            str(value.name): (to_torch_dtype(value.dtype), TensorSpec.of(spec_of(value)))
+            for value in model.graph.outputs
+            if value.dtype
         }
         settings = {"device_id": device.index, "user_compute_stream": str(self.stream.cuda_stream)}
         with torch.cuda.device(device):
@@ -110,7 +112,7 @@ class CudaRunner(DeviceRunner):
 
     @staticmethod
     def can_size_outputs(graph: ir.Graph) -> bool:
-        """Whether each output's size is fixed, or follows by its name from the inputs'."""
+        """Whether every output dimension is fixed, or can be derived by name from the inputs' dimensions."""
         named = with_derived({str(size): 2 for value in graph.inputs for size in value.shape or ()}).keys() - {"None"}
         return all(
             value.shape is not None and all(isinstance(size, int) or str(size) in named for size in value.shape)

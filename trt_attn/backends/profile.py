@@ -24,7 +24,7 @@ _USUAL_SIZE = Size(1024, 1024)
 
 
 def default_ranges(bundle: Bundle) -> Ranges:
-    """Those of the bundle's family. A bundle of any other module gets an image model's."""
+    """The default ranges of the bundle's family. A bundle of any other module gets an image model's."""
     source = bundle.manifest.source
     return family_for(source.config).default_ranges if source.family else Ranges()
 
@@ -36,9 +36,10 @@ def bounds_for(
     text_tokens: str | int | None,
     frames: str | int | None,
 ) -> dict[str, Bounds]:
-    """The bounds of each dynamic dimension. A range that is None is the family's. Raises InputError for a bad one."""
+    """Each dynamic dimension's bounds. A range of None takes the family's default; a bad one raises InputError."""
     asked = zip((size, batch, text_tokens, frames), default_ranges(bundle), strict=True)
-    ranges, patch = Ranges(*(default if given is None else given for given, default in asked)), bundle.manifest.patch
+    ranges = Ranges(*(default if value is None else value for value, default in asked))
+    patch = bundle.manifest.patch
     bounds = dimension_bounds(patch, ranges.size, ranges.batch, ranges.text_tokens)
     bounds |= bundle.manifest.family().other_bounds if bundle.manifest.source.family else {}
     if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
@@ -49,9 +50,9 @@ def bounds_for(
 
 
 def named_bounds(inputs: Mapping[str, TensorSpec], ranges: NamedRanges, taken: Collection[str]) -> dict[str, Bounds]:
-    """From rules like `height=64..128..256`. With no middle, it is tuned for the highest, or for the lowest batch.
+    """Parse rules like `height=64..128..256`. With no middle value, tune for the highest (the lowest, for `batch`).
 
-    `taken` are the options, like `size`, that were also given.
+    `taken` lists the other options given, like `size`. Raises InputError for a rule that is bad or conflicts with one.
     """
     listed = [ranges] if isinstance(ranges, str) else ranges or ()
     rules = [f"{name}={text}" for name, text in listed.items()] if isinstance(listed, Mapping) else map(str, listed)
@@ -78,7 +79,7 @@ def named_bounds(inputs: Mapping[str, TensorSpec], ranges: NamedRanges, taken: C
 
 def dimension_bounds(patch: int, size: str | int, batch: str | int, text_tokens: str | int) -> dict[str, Bounds]:
     """The engine is tuned for the smallest batch, the longest text, and the size nearest to 1024 x 1024."""
-    low, high = (each.tokens(patch) for each in parse_range(size, parse_size, lambda each: each.tokens(patch)))
+    low, high = (end.tokens(patch) for end in parse_range(size, parse_size, lambda end: end.tokens(patch)))
     few, many = parse_range(batch, parse_count, int)
     short, long = parse_range(text_tokens, parse_count, int)
     return {
@@ -90,7 +91,7 @@ def dimension_bounds(patch: int, size: str | int, batch: str | int, text_tokens:
 
 def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bounds]:
     """A video's latents are a grid, so each side has a range of its own. The engine is tuned for the largest."""
-    grids = [each.grid(patch) for each in parse_range(size, parse_size, lambda each: each.tokens(patch))]
+    grids = [end.grid(patch) for end in parse_range(size, parse_size, lambda end: end.tokens(patch))]
     counts = parse_range(frames, parse_count, int)
     for count in counts:
         if count % 4 != 1:
@@ -100,18 +101,19 @@ def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bo
         "latent_height": [2 * rows for rows, _ in grids],
         "latent_width": [2 * columns for _, columns in grids],
     }
-    return {name: (min(each), max(each), max(each)) for name, each in ends.items()}
+    return {name: (min(sizes), max(sizes), max(sizes)) for name, sizes in ends.items()}
 
 
 def profile_for(inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds]) -> Profile:
-    points = [with_derived({name: each[which] for name, each in bounds.items()}) for which in range(3)]
+    points = [with_derived({name: sizes[point] for name, sizes in bounds.items()}) for point in range(3)]
     owners = {size: name for name, spec in inputs.items() for size in spec.dynamic if size not in points[0]}
     if owners:
-        size, options = next(iter(owners)), " ".join(f"--range {shlex.quote(each)}=LOW..HIGH" for each in owners)
+        size = next(iter(owners))
+        options = " ".join(f"--range {shlex.quote(dimension)}=LOW..HIGH" for dimension in owners)
         raise InputError(f"{owners[size]} has the dynamic dimension {size!r}, which has no range. Add: {options}")
     return {name: [list(spec.sized(point)) for point in points] for name, spec in inputs.items()}
 
 
 def profile_of(graph: ir.Graph, bounds: Mapping[str, Bounds]) -> Profile:
-    """For a piece of a bundle's graph."""
+    """The optimisation profile for a subgraph of a bundle."""
     return profile_for({str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}, bounds)

@@ -1,4 +1,4 @@
-"""What every backend's runner does, and the buffers and stream order of those on a GPU."""
+"""The runner interface, and the buffers and stream ordering shared by runners on a GPU."""
 
 import math
 import threading
@@ -19,10 +19,10 @@ class Runner(ABC):
 
     @abstractmethod
     def infer(self, feed: Feed) -> dict[str, Tensor]:
-        """The outputs by name, for the caller to keep. `feed` has the inputs that are not held, on any device."""
+        """Return the outputs by name, which the caller owns. `feed` has the unheld inputs, on any device."""
 
     def hold(self, feed: Feed) -> None:
-        """Keep those inputs for every later call, until they are given again."""
+        """Keep these inputs for every later call, until `hold` replaces them."""
         raise NotImplementedError
 
 
@@ -72,7 +72,7 @@ class DeviceRunner(Runner):
 
     @contextmanager
     def _in_order(self) -> Iterator[Any]:
-        """Gives the current stream."""
+        """Take the workspace, order this call after the previous one, and yield the current stream."""
         # Buffers made in inference mode could not be written outside it.
         with self._lock, torch.cuda.device(self.device), torch.inference_mode(False), torch.no_grad():
             current = torch.cuda.current_stream()
@@ -85,13 +85,13 @@ class DeviceRunner(Runner):
     def _buffer(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._finished.synchronize()  # The old one may be in use on a stream that the allocator does not know of.
+            self._finished.synchronize()  # The old buffer may be in use on a stream unknown to the allocator.
             self._buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.device)
         return self._buffers[name][:size].view(dtype).view(shape)
 
     @contextmanager
     def _own_stream_after(self, current: Any) -> Iterator[None]:
-        """What the block queues on `self.stream` runs as if it had been queued on `current`."""
+        """Make work queued on `self.stream` inside the block run as if it had been queued on `current`."""
         self.stream.wait_stream(current)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The tensors that a graph takes and gives."""
+"""A graph's inputs and outputs, and the checks of a call against them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ _MOST_COMBINATIONS = 1 << 24  # of sizes, for which a guard is evaluated
 
 
 def with_derived(sizes: Mapping[str, int]) -> Dimensions:
-    """Adds the dimensions inside a graph that follow from its inputs'. A video's token is 2 x 2 latents of a frame."""
+    """Add the inner dimensions that follow from the inputs' dimensions. A video token is 2 x 2 latents of a frame."""
     known = dict(sizes)
     if known.keys() >= {"latent_frames", "latent_height", "latent_width"}:
         known["image_tokens"] = known["latent_frames"] * known["latent_height"] * known["latent_width"] // 4
@@ -60,7 +60,7 @@ class Signature:
         return all(spec.shape[0] == "batch" for spec in (*self.inputs.values(), self.output))
 
     def fitted(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Pipelines pass times and positions in any dtype, and may give one time for the whole batch."""
+        """Cast times and positions, which pipelines pass in any dtype, and broadcast a single time over the batch."""
         result = dict(feed)
         for name, spec in self.inputs.items():
             if name in feed and (spec.shape[0] != "batch" or len(spec.shape) == 1):
@@ -70,12 +70,12 @@ class Signature:
         return result
 
     def measure(self, feed: Mapping[str, Tensor]) -> Dimensions:
-        """Check that `feed` is exactly the graph's inputs, and that they agree with each other."""
+        """Check that `feed` has exactly the graph's inputs and that they agree, and return the dynamic dimensions."""
         if extra := [name for name in feed if name not in self.inputs]:
             raise InputError(f"The graph cannot honour {extra[0]}: it takes {', '.join(self.inputs)}. Leave it out.")
         if missing := [name for name in self.inputs if name not in feed]:
             raise InputError(f"{missing[0]} is missing. The graph needs all of: {', '.join(self.inputs)}.")
-        found: Dimensions = {}
+        dimensions: Dimensions = {}
         shown_by: dict[str, str] = {}
         for name, spec in self.inputs.items():
             shape, wanted = list(feed[name].shape), spec.shape
@@ -85,29 +85,32 @@ class Signature:
                     f"Give the pipeline dtype={dtypes.TORCH[spec.dtype]}, or export with another --dtype."
                 )
             if len(shape) != len(wanted) or any(
-                not size or (isinstance(each, int) and size != each) for size, each in zip(shape, wanted, strict=True)
+                not size or (isinstance(axis, int) and size != axis) for size, axis in zip(shape, wanted, strict=True)
             ):
                 raise InputError(f"{name} has the shape {shape}, expected [{', '.join(map(str, wanted))}], not empty.")
-            for size, each in zip(shape, wanted, strict=True):
-                if each == "tokens":  # Both streams come before any input that spans them.
-                    found[each] = found["text_tokens"] + found["image_tokens"]
-                    shown_by[each] = "the text with the image"
-                if isinstance(each, str) and found.setdefault(each, size) != size:
+            for size, axis in zip(shape, wanted, strict=True):
+                if axis == "tokens":  # Both streams come before any input that spans them.
+                    dimensions[axis] = dimensions["text_tokens"] + dimensions["image_tokens"]
+                    shown_by[axis] = "the text with the image"
+                if isinstance(axis, str) and dimensions.setdefault(axis, size) != size:
                     raise InputError(
-                        f"{name} has {each} = {size}, but {shown_by[each]} has {found[each]}. Make them agree."
+                        f"{name} has {axis} = {size}, but {shown_by[axis]} has {dimensions[axis]}. Make them agree."
                     )
-                shown_by.setdefault(str(each), name)
+                shown_by.setdefault(str(axis), name)
         for side in ("latent_height", "latent_width"):
-            if found.get(side, 0) % 2:
-                raise InputError(f"{shown_by[side]} has {side} = {found[side]}, expected an even number.")
-        return found
+            if dimensions.get(side, 0) % 2:
+                raise InputError(f"{shown_by[side]} has {side} = {dimensions[side]}, expected an even number.")
+        return dimensions
 
 
 def measure_module(
     inputs: Mapping[str, TensorSpec], feed: Mapping[str, Tensor], guards: Sequence[Guard] = ()
 ) -> Dimensions:
-    """Check that the tensors fit a module's inputs, each other and its guards. Names have no meaning here."""
-    found: dict[str, tuple[int, str]] = {}
+    """Return the dynamic dimensions of a call to a module. Unlike a transformer's, their names carry no meaning.
+
+    Raises InputError unless the tensors fit the module's inputs, each other and the guards.
+    """
+    first_seen: dict[str, tuple[int, str]] = {}
     for name, spec in inputs.items():
         x = feed[name]
         if (
@@ -119,10 +122,10 @@ def measure_module(
                 f"{name} is {TensorSpec.of(dtypes.spec_of(x))}, expected {spec}. "
                 "Pass that, or export again with such an example and with dynamic_shapes for what varies."
             )
-        for size, each in zip(x.shape, spec.shape, strict=True):
-            if isinstance(each, str) and (first := found.setdefault(each, (size, name)))[0] != size:
-                raise InputError(f"{name} has {each} = {size}, but {first[1]} has {first[0]}. Make them agree.")
-    sizes = {dimension: size for dimension, (size, _) in found.items()}
+        for size, axis in zip(x.shape, spec.shape, strict=True):
+            if isinstance(axis, str) and (first := first_seen.setdefault(axis, (size, name)))[0] != size:
+                raise InputError(f"{name} has {axis} = {size}, but {first[1]} has {first[0]}. Make them agree.")
+    sizes = {dimension: size for dimension, (size, _) in first_seen.items()}
     _check_guards(guards, sizes, "The inputs have", "Pass such sizes")
     return sizes
 
@@ -136,12 +139,13 @@ def check_module_profile(manifest: Manifest, profile: Mapping[str, Sequence[Sequ
 
 
 def unenforced_guard(manifest: Manifest, ranges: Mapping[str, Sequence[int]]) -> Guard | None:
-    """A guard that a size within those ranges may break, so that only a caller who checks it may run the graph.
+    """Find a guard that some size within `ranges` may break. Only a caller that checks this guard may run the graph.
 
-    Each range runs from its first value to its last. A dimension that has none takes any size.
+    Each range runs from its first value to its last. A dimension without a range takes any size.
     """
     for guard in manifest.source.guards:
-        if not ranges.keys() >= {*(names := dimensions_in(guard))}:
+        names = dimensions_in(guard)
+        if not ranges.keys() >= set(names):
             return guard
         spans = [range(ranges[name][0], ranges[name][-1] + 1) for name in names]
         if math.prod(map(len, spans)) > _MOST_COMBINATIONS:
@@ -153,9 +157,9 @@ def unenforced_guard(manifest: Manifest, ranges: Mapping[str, Sequence[int]]) ->
 
 def _check_guards(guards: Sequence[Guard], sizes: Mapping[str, int], subject: str, remedy: str) -> None:
     if broken := next((guard for guard in guards if not guard.holds(sizes)), None):
-        found = " and ".join(f"{name} = {sizes[name]}" for name in dimensions_in(broken))
+        actual = " and ".join(f"{name} = {sizes[name]}" for name in dimensions_in(broken))
         raise InputError(
-            f"{subject} {found}, but the graph computes what the module does only where {broken}. "
+            f"{subject} {actual}, but the graph computes what the module does only where {broken}. "
             f"{remedy}, or export another bundle with an example of this size."
         )
 

@@ -34,13 +34,17 @@ class Split:
 
     @classmethod
     def of(cls, bundle: Bundle, model: ir.Model) -> Self:
-        """It follows the manifest's stages, so any bundle of a family can be split."""
+        """Split along the manifest's stages, which works for any family. Raises InputError with under 2 blocks."""
         stages = bundle.manifest.stages
-        blocks = [index for index, each in enumerate(stages) if each.kind == "block" and each.outputs.keys() != {TEXT}]
+        blocks = [
+            index for index, stage in enumerate(stages) if stage.kind == "block" and stage.outputs.keys() != {TEXT}
+        ]
         if len(blocks) < 2:
             raise InputError(f"Step caching needs 2 or more transformer blocks, and {bundle.path} has {len(blocks)}.")
         first, last = stages[blocks[0]], stages[blocks[-1]]
-        head, body, tail = stages[: blocks[0] + 1], stages[blocks[0] + 1 : blocks[-1] + 1], stages[blocks[-1] + 1 :]
+        head = stages[: blocks[0] + 1]
+        body = stages[blocks[0] + 1 : blocks[-1] + 1]
+        tail = stages[blocks[-1] + 1 :]
         first_input, first_output = first.inputs[_image_stream(first)], first.outputs[_image_stream(first)]
         graphs = {
             HEAD: part_of(model, head, [first_input, *read_by([*body, *tail])]),
@@ -61,7 +65,7 @@ def read_by(stages: Sequence[StageRecord]) -> list[str]:
 
 
 def part_of(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str]) -> ir.Model:
-    """The graph of those stages, with as outputs what they make of `wanted`."""
+    """Cut out the subgraph of `stages`. Its outputs are the values in `wanted` that those stages produce."""
     made = {value for stage in stages for value in stage.outputs.values()}
     inputs = [value for value in dict.fromkeys(read_by(stages)) if value not in made]
     return cut(model, inputs, [value for value in dict.fromkeys(wanted) if value in made])
@@ -70,7 +74,7 @@ def part_of(model: ir.Model, stages: Sequence[StageRecord], wanted: Sequence[str
 class SplitRunner(Runner):
     def __init__(self, split: Split, runners: Sequence[Runner]) -> None:
         self.split, self._runners = split, dict(zip(PARTS, runners, strict=True))
-        self._inputs = {part: [str(x.name) for x in model.graph.inputs] for part, model in split.graphs.items()}
+        self._inputs = {part: [str(value.name) for value in model.graph.inputs] for part, model in split.graphs.items()}
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         values = dict(feed)
@@ -83,6 +87,6 @@ class SplitRunner(Runner):
             runner.hold({name: x for name, x in feed.items() if name in self._inputs[part]})
 
     def infer_part(self, part: str, values: Feed) -> dict[str, Tensor]:
-        """`values` has the graph's inputs, and the outputs of the parts before."""
+        """Run one part. `values` holds the graph's inputs and the outputs of the earlier parts."""
         names = [name for name in self._inputs[part] if not name.startswith(LORA_PREFIX)]
         return self._runners[part].infer({name: values[name] for name in names})

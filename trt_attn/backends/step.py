@@ -17,22 +17,23 @@ from trt_attn.lora.inputs import LoraInputs, Selection
 
 @dataclass
 class Step:
-    """Takes tensors from any device. The result is on `device`, and is the caller's to keep."""
+    """A callable step. It takes tensors from any device, and returns a tensor on `device` that the caller owns."""
 
     backend: str
     device: torch.device
     signature: Signature
     runner: Runner
     limits: Limits | None = None
-    source: Backend | None = None  # what opened the runner, if that is in this process
+    source: Backend | None = None  # the backend that opened the runner, if it is in this process
     lora_inputs: LoraInputs | None = None
-    _loras: Selection | None = ()  # what those hold
+    _loras: Selection | None = ()  # the adapters that the LoRA inputs now hold
 
     @classmethod
     def open(cls, backend: Backend, model: ir.Model) -> "Step":
-        """`model` is the graph of the backend's bundle."""
+        """Load `model`, the graph of the backend's bundle, with no LoRA active."""
         signature = Signature.of(backend.bundle, model.graph)
-        runner, lora_inputs = backend.open_base(model), LoraInputs.of(backend.bundle.manifest)
+        runner = backend.open_base(model)
+        lora_inputs = LoraInputs.of(backend.bundle.manifest)
         return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs)
 
     def __call__(self, feed: Feed) -> Tensor:
@@ -46,10 +47,10 @@ class Step:
         return dimensions
 
     def set_loras(self, selection: Selection) -> bool:
-        """Swap to those adapters, which must fit. Returns whether that was a change."""
+        """Swap to the adapters in `selection`, which must fit. Returns whether anything changed."""
         if self._loras is not None and list(selection) == list(self._loras):
             return False
-        self._loras = None  # An interrupt leaves a mixture, which the next call must not take for either.
+        self._loras = None  # An interrupt leaves a mixture, which must not pass for the old or the new selection.
         self._hold(selection)
         self._loras = selection
         return True
@@ -59,14 +60,15 @@ class Step:
             self.runner.hold({name: packed})
 
     def split(self) -> SplitRunner:
-        """From now on run the model in its three parts. The whole is freed first, so the weights are held once."""
+        """Switch to running the model in three parts. The whole model is freed first, so weights are held once."""
         if isinstance(self.runner, SplitRunner):
             return self.runner
         assert self.source is not None
         if reason := self.source.why_unsplittable():
             raise InputError(f"Cannot cache steps: {reason}.")
         bundle = self.source.bundle
-        split = Split.of(bundle, model := bundle.load_model())
+        model = bundle.load_model()
+        split = Split.of(bundle, model)
         del self.runner
         try:
             with bundle.unchanged():

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 Work = Callable[[], object]
-Timer = Callable[[Work], float]  # runs it once, and gives the seconds
+Timer = Callable[[Work], float]  # runs the work once, and returns the seconds
 
 _WARM_UP_ROUNDS = 2
 
 
 def median_seconds(runs: Mapping[str, Work], timer: Timer, rounds: int) -> dict[str, float]:
     samples = [{name: timer(work) for name, work in runs.items()} for _ in range(_WARM_UP_ROUNDS + rounds)]
-    return {name: statistics.median(each[name] for each in samples[_WARM_UP_ROUNDS:]) for name in runs}
+    return {name: statistics.median(sample[name] for sample in samples[_WARM_UP_ROUNDS:]) for name in runs}
 
 
 def wall_clock(work: Work) -> float:
@@ -27,7 +27,7 @@ def wall_clock(work: Work) -> float:
 
 
 def cuda_event_timer(device: torch.device | str = "cuda") -> Timer:
-    """For kernels on the current stream, with a cold L2 cache."""
+    """Make a timer for kernels on the current stream, which starts each run with a cold L2 cache."""
     # Overwriting this empties L2, and keeps the GPU busy while Python queues the work, so launch time is not counted.
     flush = torch.empty(1 << 31, dtype=torch.uint8, device=device)
 

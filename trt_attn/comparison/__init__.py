@@ -23,7 +23,8 @@ from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.comparison.module import ModuleComparator, example_for
-from trt_attn.comparison.report import ImageResult, Report
+from trt_attn.comparison.report import Report
+from trt_attn.comparison.report_data import ImageResult
 from trt_attn.comparison.results import Results
 from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
 from trt_attn.errors import InputError, check_count
@@ -79,7 +80,8 @@ def compare(
     prompts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     image_options = ImageOptions(prompts, steps, cache_threshold, min_psnr, pipeline)
     opened = Bundle.open(bundle, strict=False)
-    manifest, pixels = opened.manifest, None if size is None else parse_size(str(size))
+    manifest = opened.manifest
+    pixels = None if size is None else parse_size(str(size))
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     if manifest.source.family is None:
         for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": prompt}.items():
@@ -107,14 +109,16 @@ def compare(
         raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
     runtime = _backend(opened, backend)
     if captured:
-        given = Inputs.captured(opened, family, runtime.bounds, captured)
+        model_inputs = Inputs.captured(opened, family, runtime.bounds, captured)
     else:
-        given = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
+        model_inputs = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
 
-    report = Report(runtime.name, manifest.options.dtype, given.size, notes=_notes(opened, runtime.name, tolerances))
+    report = Report(
+        runtime.name, manifest.options.dtype, model_inputs.size, notes=_notes(opened, runtime.name, tolerances)
+    )
     checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
     report.notes += unchecked
-    if any(each.from_checkpoint for each in manifest.linears()):
+    if any(linear.from_checkpoint for linear in manifest.linears()):
         report.notes.append(
             "The checkpoint is itself quantised, so its widened weights stand for the unquantised model. "
             "The cost and the images leave out what rounding those weights lost."
@@ -132,7 +136,9 @@ def compare(
     with opened.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
         whole = None
         try:
-            if whole := LayerwiseComparison(comparator, family, paths, chosen).run(given.arguments, given.feed):
+            if whole := LayerwiseComparison(comparator, family, paths, chosen).run(
+                model_inputs.arguments, model_inputs.feed
+            ):
                 comparator.shipped(whole)
             else:
                 report.notes.append(f"--layers chose {len(chosen)} of {len(paths)} layers.")
@@ -141,13 +147,13 @@ def compare(
                 raise
             report.notes.append(f"It stopped early, after that failure: {error}")
         if manifest.formats() and whole and report.passed:
-            report.cost = measure_cost(comparator.quantized, family, given.arguments, whole.reference["sample"])
+            report.cost = measure_cost(comparator.quantized, family, model_inputs.arguments, whole.reference["sample"])
         elif manifest.formats():
             report.notes.append(
                 "What quantising cost by layer is measured only once every layer is checked and passes."
             )
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
-        _save_for_polygraphy(runtime, files, given.feed, whole)
+        _save_for_polygraphy(runtime, files, model_inputs.feed, whole)
     report.images = images
     report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost)
     _save_report(report, opened, files)
@@ -163,7 +169,8 @@ def _compare_module(
     tolerance: Texts,
     wanted: Mapping[str, AnyPath | None],
 ) -> Report:
-    files, paths = _checked_outputs(wanted, {"the bundle": bundle.files()}), list(bundle.manifest.expected_ops())
+    files = _checked_outputs(wanted, {"the bundle": bundle.files()})
+    paths = list(bundle.manifest.expected_ops())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
     runtime = _backend(bundle, backend)
     example = example_for(bundle, runtime, module, inputs)
@@ -207,7 +214,7 @@ def _save_report(report: Report, bundle: Bundle, files: Mapping[str, Path]) -> N
 
 
 def _changed_files(bundle: Bundle, complete: bool) -> Iterator[str]:
-    """A note for each. The weights are hashed only if the comparison reads them all."""
+    """Yield a note for each file changed since the export. The weights are hashed only if all were compared."""
     for name in (GRAPH, WEIGHTS) if complete else (GRAPH,):
         try:
             bundle.verify(name)
@@ -231,11 +238,12 @@ def _checkpoint(bundle: Bundle, source: AnyPath | None, loras: Sequence[LoraSpec
     loras = loras or merged.stored(bundle)
     source = bundle.source if source is None else source
     checkpoint = Checkpoint.behind(bundle, source, loras)
-    ours, theirs = recorded.config, checkpoint.config
-    for key in sorted(ours.keys() & theirs.keys()):
-        if not key.startswith("_") and ours[key] != theirs[key]:
+    exported_config, source_config = recorded.config, checkpoint.config
+    for key in sorted(exported_config.keys() & source_config.keys()):
+        if not key.startswith("_") and exported_config[key] != source_config[key]:
             raise InputError(
-                f"{checkpoint.path} has {key}={theirs[key]}, but the bundle was exported with {ours[key]}. "
+                f"{checkpoint.path} has {key}={source_config[key]}, "
+                f"but the bundle was exported with {exported_config[key]}. "
                 "Pass the bundle's own checkpoint as --source."
             )
     return checkpoint

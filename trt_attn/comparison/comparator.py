@@ -62,10 +62,10 @@ class StageComparator(GraphComparator):
         self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
 
     def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> dict[str, Tensor]:
-        """Check a stage, and return its outputs for `ours`, the backend's own values so far."""
+        """Check a stage, and return its outputs when it is fed `ours`, the backend's own values so far."""
         path, names = record.path, record.outputs
         subgraph = self._cut(path, record.inputs, names)
-        linears = [each for each in record.linears if f"{each.path}.codes" in subgraph.graph.initializers]
+        linears = [linear for linear in record.linears if f"{linear.path}.codes" in subgraph.graph.initializers]
         self._weights(path, subgraph, linears)
         for linear in linears:
             self._linear(path, linear, expected.linear_inputs[linear.path], expected.overflow)
@@ -73,21 +73,23 @@ class StageComparator(GraphComparator):
             self._op(
                 path, case, self._cut(case.record.path, case.record.inputs, case.record.outputs), expected.overflow
             )
-        cases = [each for each in (expected.isolated, expected.small_residual) if each]
+        cases = [case for case in (expected.isolated, expected.small_residual) if case]
         feeds = [_renamed(feed, record.inputs) for feed in (ours, *(case.inputs for case in cases))]
         with self._running(path):
             outputs = self.backend.run(subgraph, feeds)
-        accumulated, *actual = ({name: each[value] for name, value in names.items()} for each in outputs)
+        accumulated, *actual = ({name: result[value] for name, value in names.items()} for result in outputs)
         self.overflowed |= bool(expected.overflow)
         self._layer(record, subgraph, expected, list(zip(cases, actual, strict=True)), accumulated)
         return accumulated
 
     def unchecked(self, record: StageRecord, names: Sequence[str], feed: Feed) -> dict[str, Tensor]:
-        """The backend's values for those outputs of a stage, where PyTorch has none."""
+        """Run a stage without checking it, and return the outputs in `names`, for which PyTorch has no values."""
         outputs = {name: record.outputs[name] for name in names}
         with self._running(record.path):
-            (found,) = self.backend.run(self._cut(record.path, record.inputs, outputs), [_renamed(feed, record.inputs)])
-        return {name: found[value] for name, value in outputs.items()}
+            (result,) = self.backend.run(
+                self._cut(record.path, record.inputs, outputs), [_renamed(feed, record.inputs)]
+            )
+        return {name: result[value] for name, value in outputs.items()}
 
     def shipped(self, case: Case) -> None:
         report, reason = self.results.report, self.backend.too_large(self._dimensions(case.inputs))
@@ -107,7 +109,7 @@ class StageComparator(GraphComparator):
         return {axis: size for axis, size in axes if isinstance(axis, str)}
 
     def _shipped(self, case: Case) -> None:
-        """Also runs the inputs in a larger batch, since the other views see only one batch size."""
+        """Check the whole model as shipped. Also runs a larger batch, since the other views see only one batch size."""
         batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[0] == "batch"]
         reference, baseline, feeds = case.reference["sample"], case.baseline["sample"], [case.inputs]
         if (batch := len(reference) + 1) <= self.backend.bounds.get("batch", [batch])[-1]:
@@ -116,7 +118,9 @@ class StageComparator(GraphComparator):
             actual, *larger = self.backend.run_whole(self.model, feeds)
         within = self.tolerances.up_to().layer(reference, baseline, not self.overflowed)
         outputs = {"sample": Output(actual["sample"], reference, within)}
-        outputs |= {f"sample (in a batch of {batch})": Output(each["sample"][1:], reference, within) for each in larger}
+        outputs |= {
+            f"sample (in a batch of {batch})": Output(result["sample"][1:], reference, within) for result in larger
+        }
 
         def remedy() -> str:
             if outputs["sample"].verdict():
@@ -131,8 +135,11 @@ class StageComparator(GraphComparator):
 
     def _weights(self, path: str, subgraph: ir.Model, linears: Sequence[LinearRecord]) -> None:
         differences = worst_differences(subgraph, self.bundle.path, self.checkpoint)
-        if differences := differences + [each for linear in linears for each in self.quantized.differences(linear)]:
-            worst = max(differences, key=lambda each: each.error)
+        differences = differences + [
+            difference for linear in linears for difference in self.quantized.differences(linear)
+        ]
+        if differences:
+            worst = max(differences, key=lambda difference: difference.error)
             limit = self.tolerances[path].limit(torch.finfo(dtypes.TORCH[self.options.dtype]).eps / 2)
             self.results.add(
                 CheckId(path, path, "weights"),
@@ -142,7 +149,7 @@ class StageComparator(GraphComparator):
             )
 
     def _linear(self, stage: str, record: LinearRecord, x: Tensor, overflow: tuple[str, float] | None) -> None:
-        """On the same input both sides have the same codes, so only 16-bit rounding may part them."""
+        """Check one quantised GEMM. On one input both sides have the same codes, so only 16-bit rounding differs."""
         if not x.isfinite().all():  # The stage's own check names the overflow.
             return
         subgraph = self._cut(record.path, {"x": record.input}, {"y": record.output})
@@ -150,9 +157,9 @@ class StageComparator(GraphComparator):
         x = x[tuple(slice(size if isinstance(size, int) else None) for size in spec_of(subgraph.graph.inputs[0]).shape)]
         with self._running(record.path):
             (actual,) = self.backend.run(subgraph, [{record.input: x}])
-        linear, given = self.quantized.expected(record), x.to(pytorch_device())
-        with arithmetic(x.dtype, given.device):
-            baseline, reference = linear(given).cpu(), linear(given.float()).cpu()
+        linear, on_device = self.quantized.expected(record), x.to(pytorch_device())
+        with arithmetic(x.dtype, on_device.device):
+            baseline, reference = linear(on_device).cpu(), linear(on_device.float()).cpu()
         self.results.compare(
             CheckId(stage, record.path, "linear"),
             {
@@ -177,22 +184,22 @@ class StageComparator(GraphComparator):
         outputs = {}
         for (case, actual), suffix in zip(runs, ("", " (small residual)"), strict=False):
             for name in names:
-                reference, given = case.reference[name], case.inputs[name] if kind == "block" else None
+                reference, residual = case.reference[name], case.inputs[name] if kind == "block" else None
                 within = (
                     tolerance.glue(reference)
                     if kind == "glue"
-                    else tolerance.layer(reference, case.baseline[name], not expected.overflow, given)
+                    else tolerance.layer(reference, case.baseline[name], not expected.overflow, residual)
                 )
                 outputs[names[name] + suffix] = Output(actual[name], reference, within)
 
         def remedy() -> str:
             tokens = sum(expected.isolated.baseline[name].shape[1] for name in names)
-            other = (
+            fallback = (
                 remedies.GLUE
                 if kind == "glue"
                 else remedies.for_layer(record, tokens, self.backend.joins_pairs(subgraph))
             )
-            return self._range(expected.overflow, runs[0][1]) or other
+            return self._range(expected.overflow, runs[0][1]) or fallback
 
         self.results.compare(check, outputs, remedy)
         if accumulated_reference := expected.accumulated_reference:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trt_attn import progress
 from trt_attn.comparison.quantized import QuantizedLayers, simulated
-from trt_attn.comparison.report import Cost, LayerCost, Suggestion
+from trt_attn.comparison.report_data import Cost, LayerCost, Suggestion
 from trt_attn.exporter.device import release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats
 from trt_attn.formats.manifest import LinearRecord
@@ -27,12 +27,13 @@ _SUGGESTIONS = 3
 def measure_cost(
     layers: QuantizedLayers, family: Family, arguments: Mapping[str, Any], quantized_output: Tensor
 ) -> Cost:
-    """Each block runs on the unquantised model's values: plain, all quantised, and with each GEMM alone quantised."""
-    model, costs, blocks = StreamedModel(layers.checkpoint, family, torch.float32), list[LayerCost](), {}
+    """Measure the cost by running each block on unquantised inputs: plain, all quantised, and one GEMM at a time."""
+    model = StreamedModel(layers.checkpoint, family, torch.float32)
+    costs, blocks = list[LayerCost](), {}
 
     def stored(record: LinearRecord) -> QuantizedLinear:
         linear = layers.stored(record)
-        assert linear is not None  # Its weights have passed.
+        assert linear is not None  # The check of the stored weights has passed.
         return linear
 
     def add(record: LinearRecord, stage: str, linear: QuantizedLinear, error: float) -> None:
@@ -41,16 +42,17 @@ def measure_cost(
         )
         costs.append(LayerCost(record.path, record.layers, stage, record.format, error, saved))
 
-    def visit(path: str, given: dict[str, Any]) -> list[Tensor]:
+    def visit(path: str, block_arguments: dict[str, Any]) -> list[Tensor]:
         with model.loaded(path) as block:
-            plain, everything = model.call(block, given), dict[str, QuantizedLinear]()
+            plain, everything = model.call(block, block_arguments), dict[str, QuantizedLinear]()
 
             def error_with(linears: Mapping[str, QuantizedLinear]) -> float:
                 with simulated(model.model, linears):
-                    return _token_error(model.call(block, given), plain)
+                    return _token_error(model.call(block, block_arguments), plain)
 
             for record in layers.in_blocks[path]:
-                parts = layers.by_layer(record, linear := stored(record))
+                linear = stored(record)
+                parts = layers.by_layer(record, linear)
                 add(record, path, linear, error_with(parts))
                 everything |= parts
             if everything:
@@ -59,16 +61,16 @@ def measure_cost(
         advance(1)
         return plain
 
-    def watch(record: LinearRecord, module: Any, given: tuple[Tensor, ...], output: Tensor) -> None:
+    def watch(record: LinearRecord, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         linear = stored(record)  # Outside the blocks, no GEMM joins layers.
-        quantized = linear(given[0]) if module.bias is None else linear(given[0]) + module.bias
+        quantized = linear(inputs[0]) if module.bias is None else linear(inputs[0]) + module.bias
         add(record, record.path, linear, _token_error([quantized], [output]))
 
     with ExitStack() as hooks, progress.task("Measuring what quantising cost", len(model.blocks)) as advance:
         for record in layers.outside:
             hooks.enter_context(model.model.get_submodule(record.path).register_forward_hook(partial(watch, record)))
         output, _ = model.run(cast_floats(arguments, torch.float32), visit)
-    best = sorted(_suggestions(costs), key=lambda each: -each.share)
+    best = sorted(_suggestions(costs), key=lambda suggestion: -suggestion.share)
     return Cost(relative_error(quantized_output, output), blocks, costs, best[:_SUGGESTIONS])
 
 
@@ -78,14 +80,15 @@ def _token_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def _suggestions(costs: Sequence[LayerCost]) -> Iterator[Suggestion]:
-    """One for each kind of layer: all of them, or a single one if that has most of the kind's squared error."""
+    """Suggest what to leave unquantised for each kind of layer: all, or one that has most of the squared error."""
     kinds: dict[str, list[LayerCost]] = {}
     for cost in costs:
         kinds.setdefault(in_any_block(cost.path), []).append(cost)
-    total = sum(each.error**2 for each in costs)
+    total = sum(cost.error**2 for cost in costs)
     for alike in kinds.values() if total else ():
-        worst, patterns = max(alike, key=lambda each: each.error), list(map(in_any_block, alike[0].layers))
-        if worst.error**2 > 2 / 3 * sum(each.error**2 for each in alike):
+        worst, patterns = max(alike, key=lambda cost: cost.error), list(map(in_any_block, alike[0].layers))
+        if worst.error**2 > 2 / 3 * sum(cost.error**2 for cost in alike):
             alike, patterns = [worst], worst.layers
-        share, size = sum(each.error**2 for each in alike) / total, sum(each.saved_bytes for each in alike)
+        share = sum(cost.error**2 for cost in alike) / total
+        size = sum(cost.saved_bytes for cost in alike)
         yield Suggestion(",".join(f"{pattern}=none" for pattern in patterns), share, size)

@@ -36,7 +36,7 @@ def changed_shares(
 
 
 def in_larger_batch(feed: Feed, batched: Collection[str], before: int, after: int) -> Feed:
-    """`feed` between other samples. Their magnitudes differ, which exposes a scale shared across the batch."""
+    """Batch `feed` between other samples. Their magnitudes differ, which exposes a scale shared by the batch."""
 
     def larger(x: Tensor) -> Tensor:
         other = x[:1].flip(-1) / 4 if x.is_floating_point() else x[:1]

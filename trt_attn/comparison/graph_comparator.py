@@ -68,7 +68,7 @@ class GraphComparator:
 
     @contextmanager
     def _running(self, what: str) -> Iterator[None]:
-        """The runtimes' exceptions share no base class, and do not say which layer was running."""
+        """Raise any error as CannotRun naming `what`. The runtimes' errors share no base class, and name no layer."""
         try:
             yield
         except Exception as error:

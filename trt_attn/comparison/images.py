@@ -17,7 +17,7 @@ from trt_attn.backends.step import Step
 from trt_attn.comparison import similarity
 from trt_attn.comparison.inputs import shape_within
 from trt_attn.comparison.pipeline import Generation, PromptRunner, load_pipeline
-from trt_attn.comparison.report import ImageResult, ImageSettings, Score
+from trt_attn.comparison.report_data import ImageResult, ImageSettings, Score
 from trt_attn.errors import InputError, RequirementError, check_count, check_threshold
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
@@ -40,7 +40,7 @@ _ROOM = 1.1  # times the weights, for the activations and the VAE
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """What was asked for. Making one raises InputError for a bad value."""
+    """The options for comparing images. The constructor raises InputError for a bad value."""
 
     prompts: Sequence[str]
     steps: int | None
@@ -78,7 +78,7 @@ class ImageComparison:
     def run(
         self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int
     ) -> tuple[ImageSettings, list[ImageResult]]:
-        """The bundle goes first, since it is the one that may refuse the pipeline's calls."""
+        """Generate and score each prompt's images. The bundle runs first, since it may refuse the pipeline's calls."""
         runner = self._prepared(files, size, seed)
         release_memory()
         ours, uncached = self._with_bundle(runner)
@@ -101,7 +101,7 @@ class ImageComparison:
             for index, prompt in enumerate(self.options.prompts)
         ]
         for owner, generations in (("The bundle's", ours), ("PyTorch's", baseline), ("PyTorch's fp32", reference)):
-            if not all(each.finite for each in generations):
+            if not all(generation.finite for generation in generations):
                 advice = " Export with --dtype bf16, which has more range." if self.dtype == torch.float16 else ""
                 self.notes.append(f"{owner} output has NaN or Inf, so it has no score.{advice}")
         return runner.settings, results
@@ -116,7 +116,7 @@ class ImageComparison:
         empty = checked_model(self.checkpoint, self.family, self.dtype)
         with progress.task("Loading the text encoders and the VAE"):
             pipe = load_pipeline(files, self.dtype)
-        # The merged LoRAs' other halves, as on the server
+        # Merge the LoRAs' text-encoder weights too, as the server does.
         text_encoder.merge(pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters])
         settings = ImageSettings(
             size=str(size),
@@ -153,7 +153,7 @@ class ImageComparison:
         return gpu_plan.plan(needs.model_copy(update={"pipeline": parts}), available, f"--prompt at {size}")
 
     def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:
-        """As asked for, and, if that is with caching, without it too. Unlike `load`, this takes an edited bundle."""
+        """Generate as asked, and also uncached if step caching is on. Unlike `load`, this accepts an edited bundle."""
         from diffusers import FirstBlockCacheConfig
 
         from trt_attn.runtime.transformer import Transformer
@@ -179,7 +179,7 @@ class ImageComparison:
         return runner.generate(StreamedModel(self.checkpoint, self.family, self.dtype).self_loading(), label)
 
     def _with_fp32(self, runner: PromptRunner) -> list[Generation]:
-        """Only the transformer is widened. A pipeline in fp32 would draw other noise from the same seed."""
+        """Generate with only the transformer in fp32. A whole pipeline in fp32 would draw other noise from the seed."""
         if self.dtype == torch.float32:
             self.notes.append("The bundle is fp32, so PyTorch's own image is the reference and has no noise floor.")
             return []
@@ -193,7 +193,7 @@ class ImageComparison:
 
     def _widened(self) -> Any:
         model = self._loaded(torch.float32)
-        model.register_forward_pre_hook(lambda _, *given: cast_floats(given, torch.float32), with_kwargs=True)
+        model.register_forward_pre_hook(lambda _, *call: cast_floats(call, torch.float32), with_kwargs=True)
         model.register_forward_hook(lambda _, __, output: cast_floats(output, self.dtype))
         return model
 

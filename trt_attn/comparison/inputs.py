@@ -38,18 +38,19 @@ class Inputs:
     ) -> "Inputs":
         size, batch, text_tokens, frames = shape_within(size, batch, manifest.patch, bounds)
         generator = torch.Generator().manual_seed(seed % 2**63)
-        given = family.within(bounds).example_inputs(size, batch, text_tokens, generator, frames)
-        return cls(str(size), *typed_call(manifest, family, given))
+        arguments = family.within(bounds).example_inputs(size, batch, text_tokens, generator, frames)
+        return cls(str(size), *typed_call(manifest, family, arguments))
 
     @classmethod
     def captured(cls, bundle: Bundle, family: Family, bounds: Bounds, path: Path) -> "Inputs":
-        given, manifest = read_capture(path), bundle.manifest
+        capture, manifest = read_capture(path), bundle.manifest
         signature = Signature.of(bundle, bundle.load_model().graph)
         try:
-            if missing := [name for name in (IMAGE, TEXT) if not isinstance(given.get(name), Tensor)]:
+            if missing := [name for name in (IMAGE, TEXT) if not isinstance(capture.get(name), Tensor)]:
                 raise InputError(f"{missing[0]} is missing.")
-            arguments, feed = typed_call(manifest, family, given)
-            dimensions = signature.measure(feed := signature.fitted(feed))
+            arguments, feed = typed_call(manifest, family, capture)
+            feed = signature.fitted(feed)
+            dimensions = signature.measure(feed)
             arguments = family.normalize_arguments(arguments)
         except InputError as error:
             raise InputError(f"{path} does not fit this bundle; capture a pipeline of its model. {error}") from error

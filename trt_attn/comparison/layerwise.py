@@ -62,11 +62,11 @@ class LayerwiseComparison:
         self.idle: list[str] = []  # the layers that diffusers does not run for these inputs
 
     def run(self, arguments: Arguments, inputs: Feed) -> Case | None:
-        """Check the chosen layers. If that is all of them, returns the whole model's case."""
+        """Check the chosen layers. Returns the whole model's case if all layers were chosen, or else None."""
         upcast, head = self._upcast(arguments), self.stages[-1]
         self.baseline_values, self.backend_values = dict(inputs), dict(inputs)
         order, patterns = list(self.layers), self.family.idle_layers(arguments)
-        self.idle = [path for path in order if any(fnmatchcase(path, each) for each in patterns)]
+        self.idle = [path for path in order if any(fnmatchcase(path, pattern) for pattern in patterns)]
         if self.idle:
             self.comparator.results.report.notes.append(
                 f"{len(self.idle)} layers, such as {self.idle[-1]}, were not checked: these inputs do not use them."
@@ -89,10 +89,10 @@ class LayerwiseComparison:
 
         self._check_glue_before(head.path, self.family.head_inputs(calls))
         if head.path in self.chosen:
-            given, detector = _pick(self.baseline_values, head.inputs), self._detector()
+            head_inputs, detector = _pick(self.baseline_values, head.inputs), self._detector()
             with self.reference.arithmetic(), detector.over(module := self.family.head(self.reference.model)):
-                sample = module(moved(self._upcast(list(given.values())), self.reference.device))
-            isolated = Case(given, whole.baseline, {"sample": sample.cpu()})
+                sample = module(moved(self._upcast(list(head_inputs.values())), self.reference.device))
+            isolated = Case(head_inputs, whole.baseline, {"sample": sample.cpu()})
             self._check(head, Expectations(isolated, whole.reference, overflow=detector.found))
         return whole if len(self.chosen) == len(order) else None
 
@@ -107,18 +107,22 @@ class LayerwiseComparison:
         return OverflowDetector(self.baseline.dtype == torch.float16)
 
     def _embeddings(self, arguments: Arguments) -> None:
-        record, own = self.stages[0], [path for path in self.layers if path not in {*self.records, *self.idle}]
-        baseline = self._embedded(self.baseline, arguments, own)
-        reference = self._embedded(self.reference, self._upcast(arguments), own)
+        record = self.stages[0]
+        embedders = [path for path in self.layers if path not in {*self.records, *self.idle}]
+        baseline = self._embedded(self.baseline, arguments, embedders)
+        reference = self._embedded(self.reference, self._upcast(arguments), embedders)
         case = Case(_pick(self.baseline_values, record.inputs), baseline, reference)
         if unused := [name for name in record.outputs if name not in baseline]:  # Later stages take them all the same.
             self.baseline_values |= self.comparator.unchecked(record, unused, case.inputs)
         self.baseline_values |= {name: baseline[name] for name in record.outputs if name in baseline}
         self.backend_values |= self.baseline_values
-        for path in (path for path in own if path in self.chosen):  # The stage holds several modules.
+        for path in embedders:  # The stage holds several modules.
+            if path not in self.chosen:
+                continue
             names = [name for name in self.layers[path] if name in baseline]
             part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, names)})
-            (detector := self._detector()).see(path, _pick(reference, names))
+            detector = self._detector()
+            detector.see(path, _pick(reference, names))
             expected = Expectations(case, overflow=detector.found, linear_inputs=self.baseline.inputs)
             self.backend_values |= self.comparator.stage(part, expected, case.inputs)
 
@@ -139,28 +143,31 @@ class LayerwiseComparison:
         return outputs | self.family.embedded(calls) | self.family.head_inputs(calls) | seen
 
     def _check_glue_before(self, path: str, observed: Feed) -> None:
-        """`observed` has a stage's inputs in the baseline. The glue stages just before it must make exactly those."""
+        """Check that the glue stages just before `path` produce exactly `observed`, that stage's baseline inputs."""
         earlier = reversed(self.stages[: list(self.records).index(path)])
         for glue in reversed(list(takewhile(lambda stage: stage.kind == "glue", earlier))):
-            given = _pick(self.baseline_values, glue.inputs)
+            inputs = _pick(self.baseline_values, glue.inputs)
             outputs = self.family.to_stage({**self.baseline_values, **observed}, glue.outputs)
             self.baseline_values |= outputs
             if glue.path in self.chosen:
-                self._check(glue, Expectations(Case(given, outputs, cast_floats(outputs, torch.float32))))
+                self._check(glue, Expectations(Case(inputs, outputs, cast_floats(outputs, torch.float32))))
             else:
                 self.backend_values |= outputs
         self.baseline_values |= observed
 
     def _block(self, record: StageRecord, baseline: SteppedRun, reference: SteppedRun) -> None:
-        if record.path not in self.chosen:  # Only the baseline runs it, and the other two continue from its outputs.
+        if record.path not in self.chosen:  # Only the baseline runs this block; the other runs take its outputs.
             with self.baseline.loaded(record.path):
                 outputs = self._call(self.baseline, record, baseline.at)
         if record.path in self.chosen or not _finite(outputs):  # An overflow here must not be blamed on a chosen layer.
-            self._check(record, expected := self._expectations(record, baseline.at, reference.at))
+            expected = self._expectations(record, baseline.at, reference.at)
+            self._check(record, expected)
             outputs, accumulated = dict(expected.isolated.baseline), expected.accumulated_reference
             if not _finite(outputs):  # Keep the later isolated checks meaningful.
                 dtype, largest = self.baseline.dtype, torch.finfo(self.baseline.dtype).max
-                outputs = {n: x.clamp(-largest, largest).to(dtype) for n, x in expected.isolated.reference.items()}
+                outputs = {
+                    name: x.clamp(-largest, largest).to(dtype) for name, x in expected.isolated.reference.items()
+                }
         else:
             self.backend_values, accumulated = self.backend_values | outputs, self._upcast(outputs)
         returned = self.family.to_block(outputs, baseline.at)
@@ -169,18 +176,18 @@ class LayerwiseComparison:
         reference.resume(list(self.family.to_block(accumulated, reference.at).values()))
 
     def _call(self, model: StreamedModel, record: StageRecord, arguments: Arguments) -> Values:
-        """The stage's outputs, from diffusers' block, which must be loaded."""
+        """Run diffusers' block, which must be loaded, and return its outputs under the stage's names."""
         names, outputs = list(record.outputs), model.call(model.blocks[record.path], arguments)
         return self.family.to_stage(dict(zip(self.family.block_outputs(names), outputs, strict=True)), names)
 
     def _expectations(self, record: StageRecord, arguments: Arguments, reference_arguments: Arguments) -> Expectations:
-        path, given, detector = record.path, _pick(self.baseline_values, record.inputs), self._detector()
+        path, inputs, detector = record.path, _pick(self.baseline_values, record.inputs), self._detector()
         with self.reference.loaded(path) as block:
             with detector.over(block, path):
                 reference = self._call(self.reference, record, self._upcast(arguments))
             detector.see(path, reference)
             accumulated = self._call(self.reference, record, reference_arguments)
-            if small := _small_residual(_pick(given, record.outputs), reference):
+            if small := _small_residual(_pick(inputs, record.outputs), reference):
                 swaps = {id(self.baseline_values[n]): x for n, x in self.family.to_block(small, arguments).items()}
                 small_arguments = tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
                 small_reference = self._call(self.reference, record, self._upcast(small_arguments))
@@ -188,22 +195,22 @@ class LayerwiseComparison:
         with self.baseline.loaded(path):
             small_case = None
             if small:
-                small_case = Case(given | small, self._call(self.baseline, record, small_arguments), small_reference)
+                small_case = Case(inputs | small, self._call(self.baseline, record, small_arguments), small_reference)
             taps = {module: self._tap(module) for module, _ in (unnumbered(op.path) for op in record.ops)}
             with ExitStack() as recordings:
                 for tap in taps.values():
                     recordings.enter_context(tap.recording())
                 baseline = self._call(self.baseline, record, arguments)
-            tables = {name[-3:]: x for name, x in given.items() if name.rpartition(".")[2] in ("cos", "sin")}
+            tables = {name[-3:]: x for name, x in inputs.items() if name.rpartition(".")[2] in ("cos", "sin")}
             tolerance = self.comparator.tolerances[path]
             asked = op_attributes(self.comparator.options, path)
             with self.baseline.arithmetic():
                 ops = []
                 for op in record.ops:
                     tap, index = taps[unnumbered(op.path)[0]], unnumbered(op.path)[1]
-                    tap.sdpa = self.family.attention_calls(tap.calls, moved(given, self.baseline.device))[index]
+                    tap.sdpa = self.family.attention_calls(tap.calls, moved(inputs, self.baseline.device))[index]
                     ops.append(OpCase.observed(op, asked, tap, tables, tolerance))
-        return Expectations(Case(given, baseline, reference), accumulated, small_case, ops, detector.found)
+        return Expectations(Case(inputs, baseline, reference), accumulated, small_case, ops, detector.found)
 
     def _tap(self, path: str) -> AttentionTap:
         module = self.baseline.model.get_submodule(path)

@@ -33,20 +33,24 @@ _FUSED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_added_qkv": ("add_q_proj", "ad
 
 
 def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Checkpoint, list[str]]:
-    """The same checkpoint, and a note on whatever is still read as the exporter reads it."""
+    """Return the checkpoint as diffusers would load it, and notes on whatever still relies on the exporter's reader."""
     notes: list[str] = []
     if checkpoint.original_tensors:
         try:
-            theirs = _renamed(checkpoint.original_tensors, family)
-            theirs |= {name: x for name, x in checkpoint.tensors.items() if ip_adapter.index_of(name) is not None}
-        except Exception as error:  # Its converters raise whatever a missing key leads to.
-            theirs, reason = {}, f"cannot convert {checkpoint.path.name} ({_brief(error)})"
+            converted = _renamed(checkpoint.original_tensors, family)
+            converted |= {
+                name: weight for name, weight in checkpoint.tensors.items() if ip_adapter.index_of(name) is not None
+            }
+        except Exception as error:  # diffusers' converters raise whatever a missing key leads to.
+            converted, reason = {}, f"cannot convert {checkpoint.path.name} ({_brief(error)})"
         else:
-            theirs = {name: weight for name, weight in theirs.items() if name in checkpoint.tensors}
-            reason = f"converts only {len(theirs)} of the {len(checkpoint.tensors)} tensors of {checkpoint.path.name}"
-        if len(theirs) < len(checkpoint.tensors):
+            converted = {name: weight for name, weight in converted.items() if name in checkpoint.tensors}
+            reason = (
+                f"converts only {len(converted)} of the {len(checkpoint.tensors)} tensors of {checkpoint.path.name}"
+            )
+        if len(converted) < len(checkpoint.tensors):
             notes.append(f"diffusers {reason}, so a fault in the exporter's renaming would not show.")
-        padded = {name: replace(weight, padding=checkpoint.tensors[name].padding) for name, weight in theirs.items()}
+        padded = {name: replace(weight, padding=checkpoint.tensors[name].padding) for name, weight in converted.items()}
         checkpoint = replace(checkpoint, tensors=checkpoint.tensors | padded)
 
     updates: dict[str, list[Update]] = {}
@@ -61,14 +65,16 @@ def as_loaded_by_diffusers(checkpoint: Checkpoint, family: Family) -> tuple[Chec
                 f"a fault in the exporter's merge would not show: diffusers and PEFT {reason}."
             )
         for name in adapter.updates | merged:
-            own = adapter.updates.get(name, [])
-            rescales_earlier = name in updates and any(isinstance(each, PeftDora) for each in own)
-            updates[name] = updates.get(name, []) + ([merged[name]] if name in merged and not rescales_earlier else own)
+            exporter_updates = adapter.updates.get(name, [])
+            rescales_earlier = name in updates and any(isinstance(update, PeftDora) for update in exporter_updates)
+            updates[name] = updates.get(name, []) + (
+                [merged[name]] if name in merged and not rescales_earlier else exporter_updates
+            )
     return replace(checkpoint, updates=updates), notes
 
 
 def _renamed(stored: dict[str, Stored], family: Family) -> dict[str, Weight]:
-    """The converter splits, joins and renames a label for each row, which shows where each row goes."""
+    """Run diffusers' converter on a label for each row. Its splits, joins and renames then show where each row goes."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
     tensors = list(stored.values())
@@ -82,8 +88,8 @@ def _renamed(stored: dict[str, Stored], family: Family) -> dict[str, Weight]:
         return tensors[index].rows(start, start + len(run))
 
     return {
-        name: Weight(tuple(map(rows, each.tensor_split((each.diff() != 1).nonzero().flatten() + 1))))
-        for name, each in labels.items()
+        name: Weight(tuple(map(rows, row_labels.tensor_split((row_labels.diff() != 1).nonzero().flatten() + 1))))
+        for name, row_labels in labels.items()
     }
 
 
@@ -101,20 +107,21 @@ def _merged_by_peft(lora: Lora, adapter: Adapter, checkpoint: Checkpoint, family
 
     with _quiet():
         model = _with_adapter(lora, adapter, family)
-    found = {}
+    updates = {}
     for path, layer in model.named_modules():
         if not isinstance(layer, BaseTunerLayer):
             continue
         parent, _, last = path.rpartition(".")
-        paths = [f"{parent}.{each}" for each in _FUSED[last]] if last in _FUSED else [path]
+        paths = [f"{parent}.{name}" for name in _FUSED[last]] if last in _FUSED else [path]
         for part in ("weight", "bias") if _has_bias(layer) else ("weight",):
             delta, row = _MergedLayer(checkpoint, paths, layer, part), 0
-            for name in (f"{each}.{part}" for each in paths):
+            for name in (f"{layer_path}.{part}" for layer_path in paths):
                 weight = checkpoint.tensors[name]
-                rows = (row, row := row + weight.shape[0])
+                rows = (row, row + weight.shape[0])
+                row = rows[1]
                 if not _is_misread(name, adapter.updates.get(name, []), adapter, family):
-                    found[name] = Update(weight.parts[0], delta, [rows], delta.shape[1], 1, 1)
-    return found
+                    updates[name] = Update(weight.parts[0], delta, [rows], delta.shape[1], 1, 1)
+    return updates
 
 
 def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
@@ -122,7 +129,9 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
     import diffusers
     import peft
 
-    (path, scale), origin, model = lora, adapter.settings.origin, family.model(torch.float32)
+    path, scale = lora
+    origin = adapter.settings.origin
+    model = family.model(torch.float32)
     if origin == "header":
         raise ValueError("they do not look for settings in plain entries of the header")
     stand_ins = {name: torch.zeros(x.shape[-1:]).expand(x.shape) for name, x in model.state_dict().items()}
@@ -131,29 +140,33 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
         peft.PeftModel.from_pretrained(model, path.parent, _ADAPTER, torch_device="cpu")
     else:
         kind = getattr(diffusers, next(iter(family.pipelines)))
-        required = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
+        required = [
+            name
+            for name, parameter in inspect.signature(kind).parameters.items()
+            if parameter.default is parameter.empty
+        ]
         pipe = kind(**dict.fromkeys(required) | {"transformer": model})
         pipe.transformer = model  # A modular pipeline ignores the argument.
         load = partial(pipe.load_lora_weights, adapter_name=_ADAPTER)
         if origin == "diffusers":
             load(path.parent, weight_name=path.name)
-        else:  # Its converters fold alpha into the factors, which would round them in 16 bits.
+        else:  # diffusers' converters fold alpha into the factors, which would round them in 16 bits.
             load({key: x.float() for key, x in load_file(path).items() if key not in adapter.text_encoder_keys})
     for name, weight in model.named_parameters():
-        if name.endswith("qkv.base_layer.weight"):  # Joining gave it memory.
+        if name.endswith("qkv.base_layer.weight"):  # Joining the projections allocated real memory.
             weight.data = torch.zeros(weight.shape[-1:]).expand(weight.shape)
     diffusers.utils.peft_utils.set_weights_and_activate_adapters(model, [_ADAPTER], [scale])
     return model
 
 
 def _has_bias(layer: Any) -> bool:
-    """diffusers gives every layer one if any has it, and leaves it zero where its converter dropped the file's."""
+    """Whether the LoRA has a real bias. diffusers adds one to all layers if any has one, zero where it was dropped."""
     up = layer.lora_B[_ADAPTER] if hasattr(layer, "lora_B") else None
     return up is not None and up.bias is not None and bool(up.bias.any())
 
 
 def _is_misread(name: str, updates: list[Update], adapter: Adapter, family: Family) -> bool:
-    """Where diffusers 0.43 is known to load a file, and to apply something else than its trainer did."""
+    """Whether diffusers 0.43 is known to load this update but apply something other than what its trainer did."""
     for update in updates:
         key = update.origin.name
         drops_part = isinstance(update, KohyaDora | Replacement) or (
@@ -172,7 +185,7 @@ class _MergedLayer(Delta):
     """What PEFT's `merge` adds to one parameter of a layer."""
 
     checkpoint: Checkpoint
-    paths: list[str]  # of the layers that it holds, one under another
+    paths: list[str]  # of the layers whose rows are stacked in this one
     layer: Any
     part: str
 
@@ -201,7 +214,7 @@ class _MergedLayer(Delta):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """They report on the text encoders that this pipeline lacks, and on what the notes say too."""
+    """Silence the loaders, which warn of the text encoders that this pipeline lacks, and repeat our own notes."""
     logger = logging.getLogger("diffusers")
     level = logger.level
     try:

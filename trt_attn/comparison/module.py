@@ -36,7 +36,7 @@ _WRONG = (
 
 
 def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -> Example:
-    """What was recorded at the export, or else a run of `module`, by default on the recorded inputs."""
+    """The example recorded at the export, or else a run of `module`, by default on the recorded inputs."""
     if module is None and inputs is not None:
         raise InputError("Other inputs need the module too: trt_attn.compare(DIR, source=module, inputs=inputs)")
     if module is not None and not isinstance(module, nn.Module):
@@ -58,33 +58,38 @@ def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -
 
 class ModuleComparator(GraphComparator):
     def run(self, example: Example, chosen: Collection[str]) -> None:
-        records = [each for each in self.bundle.manifest.stages[0].ops if each.path in chosen]
+        records = [record for record in self.bundle.manifest.stages[0].ops if record.path in chosen]
         if records and not self.options.portable:
             self._ops(records, example.inputs)
         with progress.task("Running the whole module as shipped"), self._running("the whole module"):
             (actual,) = self.backend.run_whole(self.model, [example.inputs])
-        check, floats = CheckId("", "", "model", "shipped"), {n: x for n, x in actual.items() if x.is_floating_point()}
+        check = CheckId("", "", "model", "shipped")
+        floats = {name: x for name, x in actual.items() if x.is_floating_point()}
         outputs = {name: self._output(x, example.baseline[name], example.reference[name]) for name, x in floats.items()}
 
         def remedy() -> str:
-            return self._range(None, {name: each.actual for name, each in outputs.items()}) or _WRONG
+            return self._range(None, {name: output.actual for name, output in outputs.items()}) or _WRONG
 
         if outputs:
             self.results.compare(check, outputs, remedy)
-        for name in (name for name in actual if name not in floats):
+        for name in actual:
+            if name in floats:
+                continue
             ours, theirs = actual[name], example.baseline[name]
             share = (ours != theirs).sum().item() / max(1, ours.numel()) if ours.shape == theirs.shape else 1
             self.results.add(check, name, Verdict("changed", share, 0), remedy)
 
     def _ops(self, records: list[OpRecord], feed: Feed) -> None:
-        """Each gets the inputs that the backend makes for it, and is judged by the op's definition."""
+        """Check each fused op against its definition, on the inputs that the backend computes for it."""
         nodes = {node.name: node for node in fused_nodes(self.model.graph)}
-        chosen = [nodes[f"{each.path}/{each.op_type}"] for each in records]
+        chosen = [nodes[f"{record.path}/{record.op_type}"] for record in records]
         values = self._values([value for node in chosen for value in node_inputs(node)], feed)
         with progress.task("Checking each fused op", len(records)) as advance:
             for record, node in zip(records, chosen, strict=True):
                 op, specs = read_node(node)
-                inputs = {name: values[str(x.name)] for name, x in zip(op.INPUTS, node_inputs(node), strict=False)}
+                inputs = {
+                    name: values[str(value.name)] for name, value in zip(op.INPUTS, node_inputs(node), strict=False)
+                }
                 case = OpCase.defined(record, inputs, self.tolerances[record.path])
                 # The module's batch may be fixed, and the check of determinism varies it.
                 specs = [

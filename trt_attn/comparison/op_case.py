@@ -26,16 +26,16 @@ Observed = tuple[Op, Mapping[str, Tensor | None], list[Tensor]]  # the op, its i
 
 
 def _attention(op: FlashAttention, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
-    found = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
+    inputs = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
     # The tolerance depends on these, so take them from PyTorch's call, not from the exported node.
     op = replace(op, scale=tap.sdpa.get("scale") or 0.0, causal=bool(tap.sdpa.get("is_causal")))
-    return op, found, [tap.reference_attention()]
+    return op, inputs, [tap.reference_attention()]
 
 
 def _qk_norm_rope(op: FusedQKNormRope, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
     packed = projections(tap.module).items()
-    streams = {name: torch.cat([tap.projections[each] for each in names], -1) for name, names in packed}
-    norms = {name: getattr(tap.module, each, None) for name, each in _NORMS.items()}
+    streams = {name: torch.cat([tap.projections[layer] for layer in names], -1) for name, names in packed}
+    norms = {name: getattr(tap.module, attribute, None) for name, attribute in _NORMS.items()}
     weights = {name: norm.weight.clone() for name, norm in norms.items() if norm is not None}
     dtype = torch.float64 if streams["qkv"].dtype == torch.float32 else torch.float32
     return op, {**streams, **weights, **tables}, tap.reference_qkv(dtype)
@@ -62,16 +62,20 @@ class OpCase:
         tables: Mapping[str, Tensor],
         tolerance: Tolerance,
     ) -> "OpCase":
-        """`asked` has the export's own promises. Those in `record` come from the node, which may have lost them."""
+        """Make the case from what `tap` saw in PyTorch's attention module.
+
+        `asked` has the attributes that the export asked for. Those in `record` come from the node, which may have lost
+        them.
+        """
         op = replace(record.op, **asked)
-        op, found, reference = _OBSERVERS[type(op)](op, tap, tables)
-        found, reference = moved((found, reference), "cpu")
-        inputs = {name: x for name in op.INPUTS if (x := found.get(name)) is not None}
+        op, tensors, reference = _OBSERVERS[type(op)](op, tap, tables)
+        tensors, reference = moved((tensors, reference), "cpu")
+        inputs = {name: x for name in op.INPUTS if (x := tensors.get(name)) is not None}
         return cls(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference))
 
     @classmethod
     def defined(cls, record: OpRecord, inputs: dict[str, Tensor], tolerance: Tolerance) -> "OpCase":
-        """With the op's own definition as the reference, for a graph of it alone, which has the contract's names."""
+        """Make the case for a graph of the op alone, with the contract's names and its definition as the reference."""
         op, tensors = record.op, list(inputs.values())
         names = {"inputs": {name: name for name in inputs}, "outputs": {name: name for name in op.output_names}}
         reference = op.reference(tensors)
@@ -88,11 +92,11 @@ class OpCase:
         return [name for name, x in self.feed.items() if x.ndim == first.ndim and len(x) == len(first)]
 
     def broken_promise(self, subgraph: ir.Model) -> tuple[str, object, object] | None:
-        """An attribute, what the export asked for, and what a node has. The CPU's fp32 arithmetic would hide it."""
+        """Find a weakened attribute, which the CPU's fp32 would hide: its name, the value asked for, and the node's."""
         for node in fused_nodes(subgraph.graph):
-            found, _ = read_node(node)
-            if _WIDTHS[str(found.precision)] < _WIDTHS[str(self.op.precision)]:
-                return "precision", self.op.precision, found.precision
-            if found.deterministic < self.op.deterministic:
+            node_op, _ = read_node(node)
+            if _WIDTHS[str(node_op.precision)] < _WIDTHS[str(self.op.precision)]:
+                return "precision", self.op.precision, node_op.precision
+            if node_op.deterministic < self.op.deterministic:
                 return "deterministic", 1, 0
         return None

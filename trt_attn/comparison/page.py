@@ -13,7 +13,8 @@ from jinja2 import Environment, StrictUndefined
 from PIL import Image
 
 from trt_attn import staging
-from trt_attn.comparison.report import Breakdown, ImageResult, Layer, Report
+from trt_attn.comparison.report import Report
+from trt_attn.comparison.report_data import Breakdown, ImageResult, Layer, show_psnr
 from trt_attn.comparison.table import (
     COLUMNS,
     COST_COLUMNS,
@@ -23,7 +24,6 @@ from trt_attn.comparison.table import (
     row_state,
     show_cost,
     show_number,
-    show_psnr,
     show_share,
     show_ssim,
     show_suggestions,
@@ -46,7 +46,7 @@ class Point:
     layer: Layer
     x: float
     y: float
-    limit: float  # its y
+    limit: float  # the y of the layer's limit
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class Panel:
     """One prompt's part of the page."""
 
     image: ImageResult
-    frame: int  # the one that differs most
+    frame: int  # the frame that differs most
     pictures: list[str]  # PyTorch's, the bundle's and their difference, as data URLs
-    largest: int  # difference, in levels of 255
+    largest: int  # the largest difference, in levels of 255
     gain: int
     lines: dict[str, list[tuple[float, float]]]  # the drift's points, for each score
     top: float
@@ -106,11 +106,11 @@ def write(report: Report, name: str, path: Path) -> None:
 
 
 def _plot(column: str, layers: Sequence[Layer | None], stages: Sequence[str]) -> Plot | None:
-    """Error by depth, on a logarithmic axis. What is not finite sits at the top, on a line of its own."""
+    """Plot error by depth on a logarithmic axis. Values that are not finite sit on a line of their own at the top."""
     shown = {index: layer for index, layer in enumerate(layers) if layer and layer.kind != "glue"}
     if not shown:
         return None
-    sizes = [x for layer in shown.values() for x in (layer.value, layer.limit) if 0 < x < math.inf] or [1.0]
+    sizes = [size for layer in shown.values() for size in (layer.value, layer.limit) if 0 < size < math.inf] or [1.0]
     # An error far below every limit is drawn at the bottom, so that it does not squash the others.
     floor = max(min(layer.limit for layer in shown.values()) / 1000, _FLOOR)
     low, high = math.floor(math.log10(max(min(sizes), floor)) - 0.1), math.ceil(math.log10(max(sizes)) + 0.1)
@@ -123,7 +123,7 @@ def _plot(column: str, layers: Sequence[Layer | None], stages: Sequence[str]) ->
         return round(_HEIGHT * (high - power) / (high - low), 1)
 
     points = [
-        Point(each, round((index + 0.5) * step, 1), y(each.value), y(each.limit)) for index, each in shown.items()
+        Point(layer, round((index + 0.5) * step, 1), y(layer.value), y(layer.limit)) for index, layer in shown.items()
     ]
     levels = [(y(10.0**power), f"1e{power}") for power in range(high, low - 1, -math.ceil((high - low) / 6))]
     levels[0] = (0, "NaN/Inf") if lost else levels[0]
@@ -139,24 +139,26 @@ def _short(path: str) -> str:
 def _breakdown(breakdown: Breakdown | None) -> dict[str, object]:
     if breakdown is None:
         return {}
-    top = _top(x for row in breakdown.cells for x in row)
+    top = _top(error for row in breakdown.cells for error in row)
     run = math.ceil(len(breakdown.by_token) / _WIDTH)  # Tokens that share a pixel show as their worst.
     return {
         "tokens": _bars(breakdown.by_token, run),
         "heads": _bars(breakdown.by_head, 1),
-        "cells": [[round(x / top, 2) if math.isfinite(x) else None for x in row] for row in breakdown.cells],
+        "cells": [
+            [round(error / top, 2) if math.isfinite(error) else None for error in row] for row in breakdown.cells
+        ],
         "cells_top": top,
     }
 
 
 def _bars(values: Sequence[float], run: int) -> Bars:
-    values, top = [x if math.isfinite(x) else math.inf for x in values], _top(values)
+    values, top = [value if math.isfinite(value) else math.inf for value in values], _top(values)
     shown = [max(values[start : start + run]) for start in range(0, len(values), run)]
-    return Bars([min(x / top, 1) for x in shown], shown, top, values.index(max(values)))
+    return Bars([min(value / top, 1) for value in shown], shown, top, values.index(max(values)))
 
 
 def _top(values: Iterable[float]) -> float:
-    return max((x for x in values if math.isfinite(x)), default=0) or 1
+    return max((value for value in values if math.isfinite(value)), default=0) or 1
 
 
 def _panel(image: ImageResult) -> Panel:
@@ -166,10 +168,13 @@ def _panel(image: ImageResult) -> Panel:
     gain = min(255 // max(largest, 1), _MAX_GAIN)
     pictures = [_png(pixels[frame]) for pixels in (image.pytorch_pixels, image.bundle_pixels, difference * gain)]
     drifts = {label: score.drift for label, score in image.scores().items()}
-    top, step = _top(x for drift in drifts.values() for x in drift), _WIDTH / len(image.drift)
+    top = _top(error for drift in drifts.values() for error in drift)
+    step = _WIDTH / len(image.drift)
     lines = {
         label: [
-            (round(at * step, 1), round(_HEIGHT * (1 - x / top), 1)) for at, x in enumerate([0, *drift]) if x <= top
+            (round(index * step, 1), round(_HEIGHT * (1 - error / top), 1))
+            for index, error in enumerate([0, *drift])
+            if error <= top
         ]
         for label, drift in drifts.items()
     }
@@ -177,5 +182,6 @@ def _panel(image: ImageResult) -> Panel:
 
 
 def _png(pixels: np.ndarray) -> str:
-    Image.fromarray(pixels.astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn import progress
-from trt_attn.comparison.report import ImageSettings
+from trt_attn.comparison.report_data import ImageSettings
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.formats.schema import TensorSpec
@@ -33,16 +33,16 @@ class Generation:
 
 
 class _Encoded(BaseException):
-    """The pipeline has reached its transformer. A modular one would log a traceback for an Exception."""
+    """Stops a pipeline once it reaches its transformer. A modular pipeline would log a traceback for an Exception."""
 
 
 def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
-    """On the CPU, with no transformer."""
+    """Load the pipeline on the CPU, without a transformer. Raises InputError if diffusers cannot."""
     kind = _pipeline_class(files.class_name)
     try:
         with _no_progress_bars(), files.readable() as folder:
             pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant)
-    except Exception as error:  # Those of diffusers, transformers and safetensors share no base class.
+    except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
     pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.
     pipe.set_progress_bar_config(disable=True)
@@ -64,15 +64,15 @@ class PromptRunner:
         ]
 
     def encode_prompts(self, empty_transformer: nn.Module, inputs: Mapping[str, TensorSpec]) -> None:
-        """Then free the text encoders, which may be as large as the transformer.
+        """Encode the prompts, then free the text encoders, which may be as large as the transformer.
 
         Each pipeline encodes in its own way, so it runs as far as its first step, and its embeddings are kept.
-        Raises InputError if it cannot get there, or they are not as wide as the bundle's `inputs`.
+        Raises InputError if the pipeline fails, or the embeddings are not as wide as the bundle's `inputs`.
         """
 
-        def stop(_: nn.Module, __: Any, given: dict[str, Any]) -> NoReturn:
+        def stop(_: nn.Module, __: Any, keywords: dict[str, Any]) -> NoReturn:
             for name in _EMBEDDINGS:
-                if name in inputs and (width := given[name].shape[-1]) != (wanted := inputs[name].shape[-1]):
+                if name in inputs and (width := keywords[name].shape[-1]) != (wanted := inputs[name].shape[-1]):
                     raise InputError(
                         f"The text encoders in {self.pipe.name_or_path} make {name} of width {width}, "
                         f"but the bundle takes {wanted}. {_USE_ITS_OWN}"
@@ -97,7 +97,7 @@ class PromptRunner:
                 setattr(self.pipe, name, None)
 
     def generate(self, transformer: nn.Module, label: str) -> list[Generation]:
-        """One for each prompt."""
+        """Run the pipeline with `transformer`, and return one generation for each prompt."""
         total = len(self.calls) * self.settings.steps
         with self._using(transformer), progress.task(f"Running the pipeline with {label}", total) as advance:
             return [self._generate(arguments, advance) for arguments in self.calls]
@@ -132,7 +132,7 @@ def _cause(error: Exception) -> str:
 
 
 def _pipeline_class(name: str) -> Any:
-    """Its import warns of image processors, which a prompt alone never needs."""
+    """Import a pipeline class quietly: the import warns of image processors, which a prompt alone never needs."""
     import diffusers
     from transformers.utils import logging as output
 

@@ -17,7 +17,7 @@ from trt_attn.formats.bundle import GRAPH, Bundle
 
 
 def save_inputs(feed: Feed, path: Path) -> None:
-    """NumPy has no bf16. Polygraphy can narrow a PyTorch tensor to it for any runner, but not an array."""
+    """Save `feed` with bf16 as fp32 tensors: NumPy has no bf16, and Polygraphy can narrow a tensor but not an array."""
     arrays = {name: x.float() if x.dtype == torch.bfloat16 else x.contiguous().numpy() for name, x in feed.items()}
     with staging.whole_file(path) as file:
         save_json([arrays], str(file))
@@ -31,7 +31,7 @@ def save_outputs(outputs: Feed, path: Path) -> None:
 
 
 def command(bundle: Bundle, backend: str, files: Mapping[str, Path], whole: Case) -> str:
-    """Polygraphy's default tolerance suits fp32 alone, so this one comes from PyTorch's largest error."""
+    """The `polygraphy run` command. Its tolerance follows PyTorch's largest error, as the default suits only fp32."""
     atol = max(_limit(x.double(), whole.baseline[name]) for name, x in whole.reference.items())
     words = ["polygraphy", "run", bundle.path / GRAPH, f"--trt-attn-{backend}"]
     words += ["--load-inputs", files.get("--save-inputs", "INPUTS.json"), "--load-outputs", files["--save-outputs"]]
@@ -39,5 +39,5 @@ def command(bundle: Bundle, backend: str, files: Mapping[str, Path], whole: Case
 
 
 def _limit(reference: Tensor, baseline: Tensor) -> float:
-    largest, own = (x.abs().nan_to_num(0, 0).max().item() for x in (reference, baseline.double() - reference))
-    return largest and Tolerance().limit(own / largest) * largest
+    largest, pytorch_error = (x.abs().nan_to_num(0, 0).max().item() for x in (reference, baseline.double() - reference))
+    return largest and Tolerance().limit(pytorch_error / largest) * largest

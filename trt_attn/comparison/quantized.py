@@ -35,18 +35,18 @@ class QuantizedLayers:
         self.bundle, self.graph, self.checkpoint = bundle, graph, checkpoint
         self.dtype = dtypes.TORCH[bundle.manifest.options.dtype]
         self.in_blocks = {stage.path: stage.linears for stage in bundle.manifest.stages if stage.kind == "block"}
-        self.outside = [each for stage in bundle.manifest.stages if stage.kind != "block" for each in stage.linears]
+        self.outside = [linear for stage in bundle.manifest.stages if stage.kind != "block" for linear in stage.linears]
         self._expected: dict[str, QuantizedLinear] = {}
 
     def stored(self, record: LinearRecord) -> QuantizedLinear | None:
-        """None if its tensors do not make a layer."""
+        """The layer as the bundle stores it. None if its tensors do not make a layer."""
         try:
             return linear_of(self._tensors(record), record.format, self.dtype, record.input_scale, record.rotation)
         except (KeyError, ValueError):
             return None
 
     def expected(self, record: LinearRecord) -> QuantizedLinear:
-        """Only the export's free choices are the bundle's: the constant scale, the smoothing and the branch."""
+        """The layer that the checkpoint implies. Only the constant scale, smoothing and branch come from the bundle."""
         if record.path not in self._expected:
             linear = self._from_checkpoint(record) if record.from_checkpoint else self._quantized_again(record)
             self._expected[record.path] = replace(linear, weight=replace(linear.weight, input_scale=record.input_scale))
@@ -54,17 +54,19 @@ class QuantizedLayers:
 
     def keep_only(self, block: str) -> None:
         """Free what `expected` has made for any other block."""
-        wanted = {each.path for each in (*self.outside, *self.in_blocks[block])}
-        self._expected = {path: each for path, each in self._expected.items() if path in wanted}
+        wanted = {record.path for record in (*self.outside, *self.in_blocks[block])}
+        self._expected = {path: linear for path, linear in self._expected.items() if path in wanted}
 
     def by_layer(self, record: LinearRecord, linear: QuantizedLinear) -> dict[str, QuantizedLinear]:
         parts, start = {}, 0
         for layer in record.layers:
-            parts[layer] = linear.rows(start, start := start + self.checkpoint.tensors[f"{layer}.weight"].shape[0])
+            stop = start + self.checkpoint.tensors[f"{layer}.weight"].shape[0]
+            parts[layer] = linear.rows(start, stop)
+            start = stop
         return parts
 
     def differences(self, record: LinearRecord) -> Iterator[Difference]:
-        """For each of its layers, the row of the bundle's weight that is farthest from the expected one."""
+        """Yield, for each layer in `record`, the row of the bundle's weight that is farthest from the expected row."""
         stored, expected = self.stored(record), self.expected(record)
         if stored is None or stored.weight.shape != expected.weight.shape:
             yield Difference(f"{record.layers[0]}.weight", error=math.inf)
@@ -73,14 +75,14 @@ class QuantizedLayers:
         for layer, ours in self.by_layer(record, stored).items():
             errors, step = [], max(1, _CHUNK // ours.weight.shape[1])
             for start in range(0, ours.weight.shape[0], step):
-                found, wanted = (each.rows(start, start + step).dequantize() for each in (ours, theirs[layer]))
-                errors.append(row_distances(found, wanted))
+                actual, wanted = (linear.rows(start, start + step).dequantize() for linear in (ours, theirs[layer]))
+                errors.append(row_distances(actual, wanted))
             worst = torch.cat(errors).max(0)
             yield Difference(f"{layer}.weight", int(worst.indices), worst.values.item())
 
     def _from_checkpoint(self, record: LinearRecord) -> QuantizedLinear:
-        parts = [own for layer in record.layers if (own := stored_weight(self.checkpoint, layer, record.format))]
-        parts = [replace(each, input_scale=None) for each in parts]
+        parts = [weight for layer in record.layers if (weight := stored_weight(self.checkpoint, layer, record.format))]
+        parts = [replace(part, input_scale=None) for part in parts]
         if len(parts) < len(record.layers) or not all(map(parts[0].joins, parts)):
             raise InputError(
                 f"The bundle has a checkpoint's own {record.format} codes for {record.path}, which "
@@ -98,25 +100,23 @@ class QuantizedLayers:
         return quantize_rest(rows, record.format, choices.weight.pre_quant_scale, choices.low_rank)
 
     def _tensors(self, record: LinearRecord) -> dict[str, Tensor]:
-        found = {}
+        tensors = {}
         for key in TENSORS:
             if (value := self.graph.initializers.get(f"{record.path}.{key}")) is None:
                 continue
             tensor = value.const_value
             assert tensor is not None
             with opened(tensor, self.bundle.path) as file:
-                data, shape = (
-                    torch.frombuffer(bytearray(file.read(tensor.nbytes)), dtype=torch.uint8),
-                    tensor.shape.numpy(),
-                )
+                data = torch.frombuffer(bytearray(file.read(tensor.nbytes)), dtype=torch.uint8)
+                shape = tensor.shape.numpy()
             is_packed = tensor.dtype == E2M1
-            found[key] = data.view(shape[0], -1) if is_packed else data.view(to_torch_dtype(tensor.dtype)).view(shape)
-        return found
+            tensors[key] = data.view(shape[0], -1) if is_packed else data.view(to_torch_dtype(tensor.dtype)).view(shape)
+        return tensors
 
 
 @contextmanager
 def simulated(model: nn.Module, linears: Mapping[str, QuantizedLinear]) -> Iterator[None]:
-    """Inside, the layers at those paths compute as their quantised forms do."""
+    """Within this context, the layers at the paths in `linears` compute as their quantised forms do."""
     _simulate(model, linears)
     try:
         yield
@@ -140,7 +140,7 @@ class SimulatedModel(StreamedModel):
     def __init__(self, layers: QuantizedLayers, family: Family, dtype: torch.dtype) -> None:
         super().__init__(layers.checkpoint, family, dtype)
         self.layers = layers
-        self.inputs: dict[str, Tensor] = {}  # the latest of each GEMM that is loaded, by its path
+        self.inputs: dict[str, Tensor] = {}  # the latest input of each loaded GEMM, by its path
         _simulate(self.model, self._expected(layers.outside))
         for record in layers.bundle.manifest.linears():
             self.model.get_submodule(record.layers[0]).register_forward_pre_hook(partial(self._keep, record.path))
@@ -148,14 +148,20 @@ class SimulatedModel(StreamedModel):
     @contextmanager
     def loaded(self, path: str) -> Iterator[nn.Module]:
         self.layers.keep_only(path)
-        self.inputs = {each.path: self.inputs[each.path] for each in self.layers.outside if each.path in self.inputs}
+        self.inputs = {
+            record.path: self.inputs[record.path] for record in self.layers.outside if record.path in self.inputs
+        }
         with super().loaded(path) as block, simulated(self.model, self._expected(self.layers.in_blocks[path])):
             yield block
 
     def _expected(self, records: Iterable[LinearRecord]) -> dict[str, QuantizedLinear]:
         layers = self.layers
-        return {path: x for each in records for path, x in layers.by_layer(each, layers.expected(each)).items()}
+        return {
+            path: linear
+            for record in records
+            for path, linear in layers.by_layer(record, layers.expected(record)).items()
+        }
 
     def _keep(self, path: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        if arguments[0].dtype == self.layers.dtype:  # Only the baseline's are checked.
+        if arguments[0].dtype == self.layers.dtype:  # Only the baseline's inputs are checked.
             self.inputs[path] = arguments[0].cpu()

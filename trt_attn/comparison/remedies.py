@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.report import Cost, ImageResult
-from trt_attn.comparison.table import show_psnr
+from trt_attn.comparison.report_data import Cost, ImageResult, show_psnr
 from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.tolerances import TIMES_PYTORCH, token_errors
 from trt_attn.comparison.weights import Difference
@@ -56,8 +55,8 @@ def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[
 
 
 def for_layer(record: StageRecord, tokens: int, joined: bool) -> str:
-    """For a layer that failed although its weights and fused ops passed. `joined` is `Backend.joins_pairs`."""
-    if any(each.op.precision == "fp8" for each in record.ops):
+    """The remedy for a failed layer whose weights and fused ops passed. `joined` is from `Backend.joins_pairs`."""
+    if any(op_record.op.precision == "fp8" for op_record in record.ops):
         return (
             f"Its attention is as good as fp8 allows, but precision=fp8 is likely too low for it at {tokens:,} tokens. "
             f"Export with --precision {record.path}=fp32, or accept the error with --tolerance."
@@ -75,7 +74,7 @@ def for_layer(record: StageRecord, tokens: int, joined: bool) -> str:
 
 
 def for_linear(record: LinearRecord) -> str:
-    """For a quantised GEMM that failed although its codes and scales passed."""
+    """The remedy for a quantised GEMM that failed although its codes and scales passed."""
     how = "for each token" if record.input_scale is None else f"by {record.input_scale:.6g}"
     return (
         f"Its {record.format} weights are right, so the fault is in its product or its activations, which the "
@@ -89,10 +88,10 @@ def for_shipped(backend: str) -> str:
 
 
 def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor], reference: Sequence[Tensor]) -> str:
-    """`inputs` are in the contract's order."""
+    """The remedy for a failed fused op. `inputs` are in the contract's order."""
     for mistake, outputs in op.likely_mistakes(inputs, actual):
-        found, right = ([x[:, : outputs[0].shape[1]] for x in each] for each in (actual, reference))
-        if _distance(found, outputs) <= _MAX_UNEXPLAINED * _distance(found, right):
+        produced, correct = ([x[:, : outputs[0].shape[1]] for x in tensors] for tensors in (actual, reference))
+        if _distance(produced, outputs) <= _MAX_UNEXPLAINED * _distance(produced, correct):
             return f"Its output is what you get when {mistake}. {_AGAIN}"
     if few := _few_wrong_tokens(actual, reference):
         return f"Its error lies in {few}, as when a kernel mishandles the last tile of a length. {_ELSEWHERE}"
@@ -128,17 +127,17 @@ def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
 def for_images(
     images: Sequence[ImageResult], min_psnr: float | None, quantized: bool = False, cost: Cost | None = None
 ) -> str | None:
-    """For the one that fell furthest below `min_psnr`, as the summary has it, when no layer failed."""
-    if min_psnr is None or not (failed := [each for each in images if each.psnr < min_psnr]):
+    """The remedy for the image furthest below `min_psnr`, which the summary names. For when no layer failed."""
+    if min_psnr is None or not (failed := [result for result in images if result.psnr < min_psnr]):
         return None
-    image = min(failed, key=lambda each: each.psnr)
+    image = min(failed, key=lambda result: result.psnr)
     uncached, floor = (image.uncached or image).psnr, image.noise_floor
     if uncached >= min_psnr:
         return f"Without caching that image has {show_psnr(uncached)}. Lower --cache-threshold."
     if floor and uncached >= floor.psnr - _ROUNDING_DB:
-        own = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
+        subject = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
         return (
-            f"{own} is near the noise floor of {show_psnr(floor.psnr)}, so rounding explains it. "
+            f"{subject} is near the noise floor of {show_psnr(floor.psnr)}, so rounding explains it. "
             "Lower --min-psnr, or export with a wider --dtype."
         )
     if quantized:

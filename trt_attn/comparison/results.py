@@ -9,7 +9,8 @@ import torch
 from polygraphy.comparator import Comparator, IterationResult, RunResults
 from torch import Tensor
 
-from trt_attn.comparison.report import Breakdown, Layer, Report
+from trt_attn.comparison.report import Report
+from trt_attn.comparison.report_data import Breakdown, Layer
 from trt_attn.ops.accuracy import ToleranceCheck, Verdict
 
 _COLUMNS = 120  # of a breakdown's map
@@ -22,7 +23,7 @@ class Output:
     tolerance: ToleranceCheck
 
     def verdict(self) -> Verdict:
-        """A wrong shape must not broadcast its way to a pass."""
+        """Judge the output. A wrong shape fails outright, so that it cannot pass by broadcasting."""
         if self.actual.shape != self.reference.shape:
             return Verdict("error", math.inf, self.tolerance(self.reference).limit)
         return self.tolerance(self.actual)
@@ -52,15 +53,15 @@ class Results:
         """Check each output, and add the one that comes nearest to its limit."""
         # Polygraphy's statistics go wrong in 16 bits, so it gets fp32 copies; the tolerance checks need the real dtype.
         sides = {
-            self.report.backend: {name: each.actual.float() for name, each in outputs.items()},
-            "pytorch": {name: each.reference for name, each in outputs.items()},
+            self.report.backend: {name: output.actual.float() for name, output in outputs.items()},
+            "pytorch": {name: output.reference for name, output in outputs.items()},
         }
-        paired = RunResults([(side, [IterationResult(each, runner_name=side)]) for side, each in sides.items()])
+        paired = RunResults([(side, [IterationResult(tensors, runner_name=side)]) for side, tensors in sides.items()])
         verdicts: dict[str, Verdict] = {}
 
         def compare_func(ours: Any, _: Any) -> dict[str, bool]:
-            for name, each in outputs.items():
-                verdicts[name] = replace(each, actual=ours[name].to(each.actual.dtype)).verdict()
+            for name, output in outputs.items():
+                verdicts[name] = replace(output, actual=ours[name].to(output.actual.dtype)).verdict()
             return {name: bool(verdict) for name, verdict in verdicts.items()}
 
         passed = Comparator.compare_accuracy(paired, compare_func=compare_func)
@@ -79,7 +80,7 @@ class Results:
         return Breakdown(check.path, check.kind, name, output.reference.ndim == 4, by_token, by_head, cells)
 
     def _by_token_and_head(self, x: Tensor) -> Tensor:
-        """As `[batch, tokens, heads, channels]`. Outside attention, a head is that many neighbouring channels."""
+        """View `x` as `[batch, tokens, heads, channels]`. Outside attention, a head is a run of adjacent channels."""
         if x.ndim == 4:
             return x
         x = x.flatten(2).mT if x.ndim == 5 else x.reshape(-1, *x.shape[-2:])  # Video has its channels first.

@@ -11,13 +11,13 @@ _C1, _C2 = (0.01 * _PEAK) ** 2, (0.03 * _PEAK) ** 2
 
 
 def psnr(first: Tensor, second: Tensor) -> float:
-    """In dB, over all elements. Infinite for equal pixels."""
+    """The PSNR in dB over all elements. Infinite for equal pixels."""
     error = (first.double() - second.double()).square().mean().item()  # In 8 bits, the difference would wrap.
     return 10 * math.log10(_PEAK**2 / error) if error else math.inf
 
 
 def ssim(first: Tensor, second: Tensor) -> float:
-    """For `[frames, height, width, channels]`: the mean over every whole window of each frame and channel."""
+    """The SSIM of `[frames, height, width, channels]`: the mean over every whole window of each frame and channel."""
     return sum(map(_frame_ssim, first, second)) / len(first)
 
 

@@ -2,14 +2,12 @@
 
 import math
 import shlex
-from typing import TYPE_CHECKING
 
 from rich.console import RenderResult
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from trt_attn.comparison.report import Cost, ImageResult, Layer, Report
+from trt_attn.comparison.report_data import Cost, ImageResult, Layer, ReportData, show_psnr
 
 COLUMNS = {"norm": "Norm+RoPE", "attention": "Attention", "layer": "Isolated", "accumulated": "Accumulated"}
 IMAGE_LEGEND = "Drift: the latents' relative error. Noise floor: PyTorch in {} against fp32."
@@ -18,7 +16,7 @@ COST_LEGEND = "Relative errors against the unquantised model, of each layer's ou
 _DRIFT_COLUMNS = 4
 
 
-def render(report: "Report", width: int) -> RenderResult:
+def render(report: ReportData, width: int) -> RenderResult:
     roomy = width >= 96  # Otherwise the ops show only their shares.
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("Layer", overflow="fold")
@@ -51,7 +49,7 @@ def render(report: "Report", width: int) -> RenderResult:
         yield Text(report.remedy, "bold")
 
 
-def _cost_table(cost: "Cost") -> Table:
+def _cost_table(cost: Cost) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
     for name, justify in zip(COST_COLUMNS, ("left", "right") * 2, strict=True):
         table.add_column(name, justify=justify, overflow="fold")  # type: ignore[arg-type]
@@ -60,7 +58,7 @@ def _cost_table(cost: "Cost") -> Table:
     return table
 
 
-def cost_rows(cost: "Cost") -> list[tuple[str, ...]]:
+def cost_rows(cost: Cost) -> list[tuple[str, ...]]:
     worst = {stage: cost.worst_in(stage) for stage in cost.by_stage()}
     return [
         (stage, show_cost(error), worst[stage].path.removeprefix(f"{stage}."), show_cost(worst[stage].error))
@@ -72,15 +70,15 @@ def show_cost(error: float) -> str:
     return f"{error:.2%}"
 
 
-def show_suggestions(cost: "Cost") -> list[str]:
+def show_suggestions(cost: Cost) -> list[str]:
     return [
-        f"--quantize {shlex.quote(each.rule)} covers {each.share:.0%} of the GEMMs' squared errors, "
-        f"for {each.added_bytes / 1e6:,.1f} MB more."
-        for each in cost.suggestions
+        f"--quantize {shlex.quote(suggestion.rule)} covers {suggestion.share:.0%} of the GEMMs' squared errors, "
+        f"for {suggestion.added_bytes / 1e6:,.1f} MB more."
+        for suggestion in cost.suggestions
     ]
 
 
-def _image_table(image: "ImageResult") -> Table:
+def _image_table(image: ImageResult) -> Table:
     last = len(image.drift) - 1
     steps = sorted({round(last * column / (_DRIFT_COLUMNS - 1)) for column in range(_DRIFT_COLUMNS)})
     table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
@@ -94,10 +92,6 @@ def _image_table(image: "ImageResult") -> Table:
     return table
 
 
-def show_psnr(psnr: float) -> str:
-    return f"{psnr:.1f} dB" if math.isfinite(psnr) else "infinite" if psnr > 0 else "none"
-
-
 def show_ssim(ssim: float) -> str:
     return f"{ssim:.4f}" if math.isfinite(ssim) else "none"
 
@@ -106,13 +100,13 @@ def show_number(value: float) -> str:
     return f"{value:.1e}" if math.isfinite(value) else "NaN/Inf"
 
 
-def show_value(layer: "Layer") -> str:
+def show_value(layer: Layer) -> str:
     if layer.measure == "promise":
         return "lowered"
     return format(layer.value, ".1e" if layer.value else ".0f") if math.isfinite(layer.value) else "NaN/Inf"
 
 
-def show_share(layer: "Layer") -> str:
+def show_share(layer: Layer) -> str:
     if layer.share <= 1:
         return f"{layer.share:.0%}"
     if math.isinf(layer.share):
@@ -120,17 +114,18 @@ def show_share(layer: "Layer") -> str:
     return ">99x" if layer.share > 99 else f"{layer.share:.{int(layer.share < 9.95)}f}x"
 
 
-def row_state(row: dict[str | None, "Layer"]) -> str:
+def row_state(row: dict[str | None, Layer]) -> str:
     views = {layer.view for layer in row.values() if not layer.passed}
     return "ok" if not views else "drift" if views == {"accumulated"} else "FAIL"
 
 
-def _cell(layer: "Layer | None", with_value: bool) -> Text:
+def _cell(layer: Layer | None, with_value: bool) -> Text:
     if layer is None:
         return Text()
     value, share = show_value(layer), show_share(layer)
     return Text(f"{value} {share:>4}" if with_value else share or value, "" if layer.passed else "bold red")
 
 
-def _verdict(row: dict[str | None, "Layer"]) -> Text:
-    return Text(state := row_state(row), {"ok": "green", "drift": "yellow", "FAIL": "bold red"}[state])
+def _verdict(row: dict[str | None, Layer]) -> Text:
+    state = row_state(row)
+    return Text(state, {"ok": "green", "drift": "yellow", "FAIL": "bold red"}[state])

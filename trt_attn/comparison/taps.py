@@ -81,11 +81,11 @@ class AttentionTap(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def qkv(self) -> list[Tensor]:
-        """In our layout, with tokens before heads."""
+        """The Q, K and V of the SDPA call in our layout, with tokens before heads."""
         return [self.sdpa[name].transpose(1, 2) for name in ("query", "key", "value")]
 
     def reference_qkv(self, dtype: torch.dtype) -> list[Tensor]:
-        """What diffusers makes of the same projections in a wider dtype. The module is left in that dtype."""
+        """The Q, K and V that diffusers makes of the same projections in a wider dtype. The module is left in it."""
         projections = cast_floats(self.projections, dtype)
         reference = AttentionTap(self.module.to(dtype), self.names, True, projections=projections)
         positional, keywords = cast_floats(self.arguments, dtype)

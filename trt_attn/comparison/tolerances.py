@@ -37,7 +37,10 @@ class Tolerance:
     def layer(
         self, reference: Tensor, baseline: Tensor, trusted: bool = True, given: Tensor | None = None
     ) -> ToleranceCheck:
-        """`baseline` is PyTorch's result in the bundle's dtype. With `given`, errors are relative to what is added."""
+        """Make the check of a layer's output. `baseline` is PyTorch's result in the bundle's dtype.
+
+        `given` is the block's residual input. With it, errors are relative to what the block adds.
+        """
         if not (trusted and baseline.isfinite().all()):  # PyTorch overflowed, so use the reference, rounded once.
             fits = reference.abs() <= torch.finfo(baseline.dtype).max
             baseline = torch.where(fits, reference.to(baseline.dtype).to(reference.dtype), reference)
@@ -71,12 +74,12 @@ class Tolerance:
 
 
 def token_errors(actual: Tensor, reference: Tensor) -> Tensor:
-    """Of a fused op's output, for each sample's tokens in turn."""
+    """The relative error of each token of a fused op's output, one sample after another."""
     return row_errors(actual.flatten(2), reference.flatten(2))
 
 
 def _for_each_token(check: ToleranceCheck, by_token: Callable[[Tensor], Tensor], least: float = 0) -> ToleranceCheck:
-    """Among the 16,896 tokens of a large image, one that is wholly wrong adds less error than rounding does."""
+    """Also check the worst token: among a large image's 16,896, one wholly wrong adds less error than rounding."""
 
     def strict(actual: Tensor) -> Verdict:
         if not (verdict := check(actual)) or verdict.measure != "error":
@@ -88,7 +91,7 @@ def _for_each_token(check: ToleranceCheck, by_token: Callable[[Tensor], Tensor],
 
 
 class Tolerances:
-    """Rules like `5x`, `0.02` and `single_*=5x`. A later one overrides an earlier one."""
+    """Tolerances by layer, from rules like `5x`, `0.02` and `single_*=5x`. A later rule overrides an earlier one."""
 
     def __init__(self, rules: Texts, paths: Collection[str]) -> None:
         self.rules, self._paths = _items(rules), list(paths)
@@ -110,13 +113,15 @@ class Tolerances:
             self._parsed.append((matching("--tolerance", [pattern], paths) if pattern else None, tolerance))
 
     def __getitem__(self, path: str) -> Tolerance:
-        return next((each for paths, each in reversed(self._parsed) if paths is None or path in paths), Tolerance())
+        return next(
+            (tolerance for paths, tolerance in reversed(self._parsed) if paths is None or path in paths), Tolerance()
+        )
 
     def up_to(self, path: str | None = None) -> Tolerance:
-        """The loosest of that layer and those before it, whose errors it inherits. By default, of all."""
-        rules = [self[each] for each in self._paths[: None if path is None else self._paths.index(path) + 1]]
-        times = [each.times or TIMES_PYTORCH for each in rules if not each.fixed]
-        return Tolerance(max(times, default=None), max((each.fixed for each in rules if each.fixed), default=None))
+        """The loosest tolerance of `path` and the earlier layers, whose errors it inherits. By default, of all."""
+        rules = [self[layer] for layer in self._paths[: None if path is None else self._paths.index(path) + 1]]
+        times = [rule.times or TIMES_PYTORCH for rule in rules if not rule.fixed]
+        return Tolerance(max(times, default=None), max((rule.fixed for rule in rules if rule.fixed), default=None))
 
 
 def chosen_layers(patterns: Texts, paths: Collection[str]) -> set[str]:
@@ -126,16 +131,16 @@ def chosen_layers(patterns: Texts, paths: Collection[str]) -> set[str]:
 
 
 def matching(option: str, patterns: Iterable[str], paths: Collection[str]) -> set[str]:
-    """The layers that a pattern names, or that are inside what it names, or else the one that holds it."""
-    found: set[str] = set()
+    """The layers that each pattern names or contains, or else the layer that contains it. InputError if none does."""
+    layers: set[str] = set()
     for pattern in patterns:
         forms = pattern, f"{pattern}.*", re.sub(r"(\.(\d+|\*))\.[a-z].*", r"\1", pattern)
         by_form = [{path for path in paths if fnmatchcase(path, form)} for form in forms]
         if not (matches := by_form[0] | by_form[1] or by_form[2]):
             kinds = dict.fromkeys(re.sub(r"\.\d+", ".N", path) for path in paths)
             raise InputError(f"{option} {pattern} matches no layer. Use one that exists, of: {', '.join(kinds)}.")
-        found |= matches
-    return found
+        layers |= matches
+    return layers
 
 
 def _items(texts: Texts) -> list[str]:

@@ -24,18 +24,18 @@ class Difference:
 
 
 def worst_differences(subgraph: ir.Model, folder: Path, checkpoint: Checkpoint) -> list[Difference]:
-    """One for each of the checkpoint's tensors in `subgraph`. Both sides are read in small parts."""
-    found = []
+    """Find the worst row of each checkpoint tensor in `subgraph`. Both sides are read in small parts."""
+    differences = []
     for name, value in sorted(subgraph.graph.initializers.items()):
         keys, tensor = joined_keys(name), value.const_value
         if tensor is None or not all(key in checkpoint.tensors for key in keys):
             continue  # one of the graph's own constants
         if sum(math.prod(checkpoint.tensors[key].shape) for key in keys) != tensor.size:
-            found.append(Difference(keys[0], error=math.inf))
+            differences.append(Difference(keys[0], error=math.inf))
             continue
         with opened(tensor, folder) as file:
-            found += [_compare(file, checkpoint, key, dtypes.TORCH[dtypes.name_of(tensor.dtype)]) for key in keys]
-    return found
+            differences += [_compare(file, checkpoint, key, dtypes.TORCH[dtypes.name_of(tensor.dtype)]) for key in keys]
+    return differences
 
 
 def opened(tensor: ir.TensorProtocol, folder: Path) -> BinaryIO:
@@ -60,7 +60,7 @@ def _compare(file: BinaryIO, checkpoint: Checkpoint, key: str, dtype: torch.dtyp
 
 
 def row_distances(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Relative L2, and infinite for NaN."""
+    """The relative L2 distance of each row. NaN counts as infinite."""
     theirs = expected.double().reshape(len(expected), -1)
     gaps = (actual.double().view_as(theirs) - theirs).norm(dim=1)
     # A merged LoRA may round differently on another machine, which shows most in a row of nearly zero.

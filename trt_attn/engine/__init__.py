@@ -73,7 +73,7 @@ def build(
     A range that is left out is the one that suits the model's family. `range` sets any dynamic dimension by its
     name in the graph, like `height=64..256`, and may be a list or a dict.
     `attention` is `plugin` (our kernels), `native` (our norm + RoPE, TensorRT's attention) or `stock` (no plugins).
-    `auto` times those that keep the bundle's promises, and takes the fastest.
+    `auto` times the choices that keep the bundle's promises, and takes the fastest.
     `launcher` is `library` (the C++ plugin library), `aot` (TensorRT launches our PTX) or `cupy` (Python does).
     `auto` takes the library once it has proved itself here, and otherwise `aot`, with a warning.
     `frames` is for video models. `weight_streaming` lets whoever loads the engine keep weights in host memory.
@@ -83,16 +83,17 @@ def build(
     shapes. Raises TrtAttnError for a bad option, a promise that the engine could not keep, a GPU that is too small, a
     failed build or a wrong engine. The bundle's engines are then unchanged.
     """
-    opened, attention = Bundle.open(bundle), "auto" if attention is None else attention
+    opened = Bundle.open(bundle)
+    attention = "auto" if attention is None else attention
     manifest = opened.manifest
     one_of("attention", attention, ("auto", *ATTENTIONS))
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
-    given = {"size": size, "batch": batch, "text-tokens": text_tokens, "frames": frames}
-    named = named_bounds(manifest.inputs, range, [option for option, text in given.items() if text is not None])
+    range_options = {"size": size, "batch": batch, "text-tokens": text_tokens, "frames": frames}
+    named = named_bounds(manifest.inputs, range, [option for option, text in range_options.items() if text is not None])
     bounds = bounds_for(opened, size, batch, text_tokens, frames) | named
     if step_cache and manifest.source.family is None:
         raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
-    check_module_profile(manifest, profile_for(manifest.inputs, bounds))  # They refuse a missing or wrong range.
+    check_module_profile(manifest, profile_for(manifest.inputs, bounds))  # Raises for a missing or wrong range.
     if manifest.source.family is None and size is None:
         _warn_of_pixel_defaults(manifest.inputs, bounds, named)
     gpus = [arch] if isinstance(arch, str) else list(arch or ())
@@ -102,38 +103,38 @@ def build(
     opened.verify()
     split = Split.of(opened, model) if step_cache else None
     graphs = list(split.graphs.values()) if split else [model]
-    own_arch = toolchain.gpu.arch if toolchain.gpu else None
-    needs = gpu_needs.for_new_engine(opened, model.graph, bounds, own_arch, weight_streaming)
+    local_arch = toolchain.gpu.arch if toolchain.gpu else None
+    needs = gpu_needs.for_new_engine(opened, model.graph, bounds, local_arch, weight_streaming)
     check_fits = cache(partial(_check_fits, needs, toolchain))  # Reusing an engine needs no room on the GPU.
     candidates = ["stock"] if archs else _candidates(model.graph, toolchain, attention, launcher)
-    # Untimed, only aot is left to auto, and its small tiles are likely slower than TensorRT's own kernels.
+    # Without timings, auto can only launch by aot, whose small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
     if candidates != ["stock"]:
         nodes = plugin_nodes(model.graph, candidates[0])
         if toolchain.gpu and "plugin" in candidates and launcher in ("auto", "library"):
             nodes += joined_nodes(model.graph, toolchain.gpu)
         launcher = proven_launcher(launcher, nodes, toolchain)
-    arrangements = {each: AttentionBuildOptions(each, None if each == "stock" else launcher) for each in candidates}
+    build_options = {name: AttentionBuildOptions(name, None if name == "stock" else launcher) for name in candidates}
 
     facts: dict[str, Any] = toolchain.identity() | {"model": opened.digest(), "trt_attn": trt_attn.__version__}
     facts |= {"weight_streaming": bool(weight_streaming), "bounds": bounds}
 
     def measure() -> list[engines.BlockTiming]:
         check_fits()
-        return time_blocks(opened, model, bounds, toolchain, [*arrangements.values()])
+        return time_blocks(opened, model, bounds, toolchain, [*build_options.values()])
 
     timings = None
     if len(candidates) > 1:
         timings = auto_attention.timings_for(opened, facts, candidates, launcher, measure)
-    chosen = arrangements[auto_attention.fastest(timings) if timings else untimed]
-    if lowered := sum(chosen.prepare(each, toolchain.gpu) for each in graphs):
+    chosen = build_options[auto_attention.fastest(timings) if timings else untimed]
+    if lowered := sum(chosen.prepare(part, toolchain.gpu) for part in graphs):
         log.info(NOTICE, lowered)
     if chosen.attention != "plugin":
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
 
     kernels = compiler.fingerprint() if chosen.launcher else None
-    facts |= {"step_cache": True} if step_cache else {}  # Left out, it changes no other engine's name.
+    facts |= {"step_cache": True} if step_cache else {}  # Omitted when off, so other engines keep their names.
     facts |= {"archs": archs} if archs else {}
     config = engines.BuildConfig(**facts, **vars(chosen), kernels=kernels)
     path = engines.path_for(opened, config)
@@ -171,8 +172,8 @@ def _check_fits(needs: GpuNeeds, toolchain: Toolchain) -> None:
 def _warn_of_pixel_defaults(
     inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds], named: Collection[str]
 ) -> None:
-    """A module's token counts as one pixel, so the default `--size` gives ranges that hardly any module wants."""
-    low, high = (with_derived({name: each[end] for name, each in bounds.items()}) for end in (0, -1))
+    """Warn of ranges taken from the default `--size`. A module's token counts as one pixel, so they rarely suit."""
+    low, high = (with_derived({name: sizes[end] for name, sizes in bounds.items()}) for end in (0, -1))
     for name in dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic):
         source = "image_tokens" if name == "tokens" else name
         if OPTIONS.get(source) == "size" and name not in named and source not in named:
@@ -183,8 +184,8 @@ def _warn_of_pixel_defaults(
 
 
 def _report_plugins(graphs: Sequence[ir.Model]) -> None:
-    """The builder has checked that each fused node of these prepared graphs became a plugin layer."""
-    counts = Counter(node.op_type for each in graphs for node in fused_nodes(each.graph))
+    """Log the number of plugin layers. The builder has checked that every fused node of `graphs` became one."""
+    counts = Counter(node.op_type for part in graphs for node in fused_nodes(part.graph))
     joined = counts[NormRopeAttention.__name__]  # Each stands for two of the bundle's ops.
     if counts:
         log.info("All %d fused ops became plugin layers.", counts.total() + joined)
@@ -194,7 +195,7 @@ def _report_plugins(graphs: Sequence[ir.Model]) -> None:
 
 
 def _toolchain(bundle: Bundle, attention: str, launcher: str, for_archs: bool) -> Toolchain:
-    """Refuses options that cannot be honoured."""
+    """Choose TensorRT or TensorRT-RTX. Raises TrtAttnError for options that cannot be honoured."""
     options = bundle.manifest.options
     if options.portable:
         for precision in (options.precision, *options.block_precision.values()):
@@ -217,7 +218,7 @@ def _toolchain(bundle: Bundle, attention: str, launcher: str, for_archs: bool) -
 
 
 def _candidates(graph: ir.Graph, toolchain: Toolchain, attention: str, launcher: str) -> list[str]:
-    """The arrangements to choose from. One that leaves no plugin is `stock`, whatever was asked."""
+    """The choices of attention to consider. A choice that leaves no plugin is `stock`, whatever was asked."""
     if toolchain.gpu is None:
         log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
         return ["stock"]

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def checked_archs(bundle: Bundle, toolchain: Toolchain, asked: Sequence[str]) -> list[str]:
-    """Those to name to TensorRT-RTX, in order. Raises TrtAttnError for an unknown one, or one that lacks a format."""
+    """The sorted architectures for TensorRT-RTX. Raises TrtAttnError if one is unknown or lacks a bundle's format."""
     formats = bundle.manifest.formats()
     known = [] if toolchain.gpu else toolchain.rtx_archs()
     if unknown := [arch for arch in asked if arch not in known]:
@@ -27,7 +27,7 @@ def checked_archs(bundle: Bundle, toolchain: Toolchain, asked: Sequence[str]) ->
                 f"{bundle.path} has {lacking[0]} layers, which need sm_{OLDEST_CAPABILITY[lacking[0]]} or later, "
                 f"not {arch}. Export {f'with --quantize {usable}' if usable else 'without --quantize'} for that GPU."
             )
-    if formats and not (toolchain.gpu or asked):  # TensorRT-RTX drops the others without a warning.
+    if formats and not (toolchain.gpu or asked):  # TensorRT-RTX drops older GPUs without a warning.
         oldest = max(OLDEST_CAPABILITY[format] for format in formats)
         log.warning(
             "With %s layers, this engine needs sm_%d or later. --arch names its GPUs.", " and ".join(formats), oldest

@@ -1,4 +1,4 @@
-"""`--attention auto`: the fastest arrangement among those that keep the bundle's promises."""
+"""`--attention auto`: the fastest choice of attention among those that keep the bundle's promises."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -21,20 +21,22 @@ log = logging.getLogger(__name__)
 
 
 def candidates(graph: ir.Graph, gpu: Gpu, launcher: str) -> list[str]:
-    """The arrangements that differ for this graph, suit it, and have kernels here. Says why any is left out."""
-    distinct = {len(lowered_nodes(graph, each)): each for each in ("native", "plugin", "stock")}.values()
+    """The choices of attention that differ for this graph, suit it, and have kernels here. Logs why any is left out."""
+    distinct = {len(lowered_nodes(graph, attention)): attention for attention in ("native", "plugin", "stock")}.values()
     usable, errors = [], []
-    for each in (each for each in ATTENTIONS if each in distinct):
-        if reason := why_unsuited(graph, each):
-            log.info("--attention %s is left out: %s.", each, reason)
+    for attention in ATTENTIONS:
+        if attention not in distinct:
+            continue
+        if reason := why_unsuited(graph, attention):
+            log.info("--attention %s is left out: %s.", attention, reason)
             continue
         try:
-            for op, inputs in plugin_nodes(graph, each):
+            for op, inputs in plugin_nodes(graph, attention):
                 next(selfcheck.passing(op, inputs, plan(op, inputs, Target.of(gpu.arch, launcher == "aot")), gpu))
-            usable.append(each)
+            usable.append(attention)
         except RequirementError as error:
             errors.append(error)
-            log.warning("--attention %s is left out: %s", each, error)
+            log.warning("--attention %s is left out: %s", attention, error)
     if not usable:
         raise errors[0]
     return usable
@@ -47,7 +49,7 @@ def timings_for(
     launcher: str,
     measure: Callable[[], list[BlockTiming]],
 ) -> Timings | None:
-    """Those stored with an engine whose config has the values of `build`, or else new ones. None if it cannot time."""
+    """Reuse the timings of an engine matching `build`, or else call `measure`. None if timing is unavailable."""
     kernels = compiler.fingerprint()
     for record in engines.stored(bundle).values():
         stored = record.timings if record.config.matches(build) else None
@@ -61,14 +63,15 @@ def timings_for(
 
 
 def fastest(timings: Timings) -> str:
-    """Also prints the timings."""
+    """Return the fastest choice of attention, and log the table of timings."""
     totals = timings.totals()
     best = min(totals, key=totals.__getitem__)
     rows = {f"{block.path} (1 of {block.count})": block.seconds for block in timings.blocks} | {"all blocks": totals}
     width = max(map(len, rows))
-    lines = [" " * width + "".join(f"{each:>10}" for each in totals)]
+    lines = [" " * width + "".join(f"{attention:>10}" for attention in totals)]
     lines += [
-        f"{label:{width}}" + "".join(f"{1e3 * row[each]:10.3f}" for each in totals) for label, row in rows.items()
+        f"{label:{width}}" + "".join(f"{1e3 * row[attention]:10.3f}" for attention in totals)
+        for label, row in rows.items()
     ]
     log.info("Milliseconds a block:\n%s\nThe fastest is --attention %s.", "\n".join(lines), best)
     return best

@@ -1,6 +1,6 @@
-"""Times one block of each kind in each arrangement, for `--attention auto`.
+"""Times one block of each kind with each choice of attention, for `--attention auto`.
 
-A plugin splits TensorRT's fused regions, so a faster kernel can still make a slower block. Only the block can say.
+A plugin splits TensorRT's fused regions, so a faster kernel can still make a slower block. So whole blocks are timed.
 """
 
 import logging
@@ -35,12 +35,13 @@ def time_blocks(
     toolchain: Toolchain,
     arrangements: Sequence[AttentionBuildOptions],
 ) -> list[BlockTiming]:
-    """Each block is built for the engine's ranges, and timed at the shapes that the engine is tuned for.
+    """Build one block of each kind for the engine's ranges, and time it at the shapes that the engine is tuned for.
 
-    An arrangement that fails is left out, with a warning. It is an error if all do.
+    A choice of attention that fails is left out, with a warning. Raises RequirementError if all fail.
     """
     assert toolchain.gpu is not None
-    device, usable = devices.cuda(toolchain.gpu.index), list(arrangements)
+    device = devices.cuda(toolchain.gpu.index)
+    usable = list(arrangements)
 
     def time_block(path: str, block: ir.Model) -> dict[str, float]:
         profile, runs = profile_of(block.graph, bounds), {}
@@ -48,16 +49,18 @@ def time_blocks(
         # Zeros would draw less power, and so run faster.
         feed = {name: random_input(dtypes.to_torch(spec.dtype), profile[name][1]) for name, spec in specs.items()}
         with progress.task(f"Timing {path}", len(usable)) as advance:
-            for each in list(usable):
+            for build_options in list(usable):
                 try:
-                    runner = build_runner(block, profile, toolchain, each, bundle.path)
+                    runner = build_runner(block, profile, toolchain, build_options, bundle.path)
                     runner.infer(feed)
-                    runs[each.attention] = runner.repeat
+                    runs[build_options.attention] = runner.repeat
                 except (RequirementError, torch.OutOfMemoryError) as error:
-                    usable.remove(each)
+                    usable.remove(build_options)
                     if not usable:
                         raise RequirementError(f"No arrangement of {path} builds and runs. {error}") from error
-                    log.warning("--attention %s is left out, since it failed on %s: %s", each.attention, path, error)
+                    log.warning(
+                        "--attention %s is left out, since it failed on %s: %s", build_options.attention, path, error
+                    )
                 advance(1)
             with torch.cuda.device(device):
                 return timing.median_seconds(runs, timing.cuda_event_timer(device), _ROUNDS)
@@ -70,11 +73,11 @@ def time_blocks(
 
 
 def _one_of_each_kind(bundle: Bundle, model: ir.Model) -> list[tuple[str, int, ir.Model]]:
-    """Its path, how many blocks are like it, and its graph. A module that is not made of blocks counts as one."""
+    """For each kind of block: one block's path, the number of such blocks, and its graph. A module counts as one."""
     kinds: dict[object, list[StageRecord]] = {}
     for stage in bundle.manifest.stages:
         if stage.kind == "block":
-            parts = *(each.op for each in stage.ops), *(each.format for each in stage.linears)
+            parts = *(record.op for record in stage.ops), *(linear.format for linear in stage.linears)
             kinds.setdefault((stage.path.rpartition(".")[0], *parts), []).append(stage)
     return [
         (alike[0].path, len(alike), cut(model, list(alike[0].inputs.values()), list(alike[0].outputs.values())))

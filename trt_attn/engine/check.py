@@ -33,7 +33,7 @@ class _Call:
     label: str  # like "its tuned shapes (batch 1, image_tokens 4096, text_tokens 512)"
     feed: Feed
     operations: float
-    backend: Backend | None = None  # that of its reference, if it has one
+    backend: Backend | None = None  # the backend that computed the reference, if there is one
     expected: reference.Values = field(default_factory=dict)
 
 
@@ -43,7 +43,7 @@ class Failure(NamedTuple):
 
 
 class EngineCheck:
-    """Making one computes the reference, so that a graph which gives NaN is refused before the long build."""
+    """Checks an engine. The constructor computes the reference, so a graph that gives NaN fails before the build."""
 
     def __init__(self, bundle: Bundle, bounds: Mapping[str, Bounds], device: torch.device) -> None:
         self._bundle, self._model = bundle, bundle.load_model()
@@ -59,7 +59,7 @@ class EngineCheck:
                 self._ask_the_cpu(call)
         finite = [expected.value.isfinite() for call in self._calls for expected in call.expected.values()]
         self._expects_finite = all(mask.all() for mask in finite)
-        # A module may mean its infinities, or give NaN only where its example was cut down to padding.
+        # A module's infinities may be intended, and it may give NaN only where its example was cut down to padding.
         if not self._expects_finite and (bundle.manifest.source.family or not any(mask.any() for mask in finite)):
             advice = "Export with --dtype bf16" if bundle.manifest.options.dtype == "fp16" else "Check the checkpoint"
             raise RequirementError(
@@ -68,7 +68,7 @@ class EngineCheck:
             )
 
     def run(self, runner: Runner) -> Failure | None:
-        """Run the smallest, tuned and largest shapes, and then the smallest again. Logs a pass."""
+        """Run the smallest, tuned and largest shapes, then the smallest again. Returns the failure, or logs a pass."""
         with progress.task("Running the engine"):
             outputs = [_infer(runner, call, self._model.graph) for call in self._order]
         for position, (call, actual) in enumerate(zip(self._order, outputs, strict=True)):
@@ -85,9 +85,9 @@ class EngineCheck:
         return None
 
     def first_wrong_stage(self, failure: Failure, open_engine: Callable[[ir.Model], Runner]) -> str | None:
-        """Build engines that end ever later in the model, and repeat the calls up to the failing one on each.
+        """Find the first wrong stage: build engines for ever longer prefixes, and replay the calls up to the failure.
 
-        Each starts at the model's inputs, so a fault in a fusion across blocks shows too. None if no such engine fails.
+        Prefixes start at the model's inputs, so a faulty fusion across blocks shows too. None if no prefix fails.
         """
         stages, calls = self._bundle.manifest.stages, self._order[: failure.position + 1]
         if self._bundle.manifest.source.family is None:
@@ -128,10 +128,10 @@ class EngineCheck:
         return list(calls.values())
 
     def _add_references(self, backend: Backend) -> None:
-        """To the calls that have none yet, and that are not too slow on that backend.
+        """Compute references for the calls that have none yet, and that are not too slow on `backend`.
 
-        They run together, so that each stage is loaded once. After a failure, most likely for lack of memory, the
-        largest is left out.
+        The calls run together, so that each stage is loaded once. After a failure, most likely for lack of memory, the
+        largest call is left out.
         """
         most, failure = reference.MOST_OPERATIONS[backend.name], None
         calls = [call for call in self._calls if call.backend is None and call.operations <= most]
@@ -148,7 +148,7 @@ class EngineCheck:
             log.warning("%s", failure)
 
     def _ask_the_cpu(self, call: _Call) -> None:
-        """Replace the GPU's references before a refusal at that call, since they may be what is wrong."""
+        """Recompute the GPU's references on the CPU before refusing `call`, since the references may be at fault."""
         cpu = self._backends.get("ort-cpu")
         if not cpu or call.backend in (None, cpu) or call.operations > reference.MOST_OPERATIONS[cpu.name]:
             return

@@ -41,14 +41,15 @@ class Gate:
         if (device := self._device()) is None:
             return build(), None
         check = EngineCheck(self.bundle, self.config.bounds, device)
-        outcome = self._run(check, plans := build(), device)
+        plans = build()
+        outcome = self._run(check, plans, device)
         if isinstance(outcome, Failure):
-            del plans  # They are as large as the weights, and finding the block builds more.
+            del plans  # The plans are as large as the weights, and finding the block builds more engines.
             self._refuse(check, outcome, "It was not stored, and any earlier engine stays in use.")
         return plans, outcome
 
     def admit_stored(self, path: Path) -> GpuRun | None:
-        """The same for an engine that was stored where it could not run."""
+        """Check an engine that was stored where it could not run. If it is wrong, remove it and raise an error."""
         if (device := self._device()) is None:
             return None
         check = EngineCheck(self.bundle, self.config.bounds, device)
@@ -97,7 +98,8 @@ class Gate:
 
     def _open_part(self, part: ir.Model) -> Runner:
         torch.cuda.empty_cache()  # TensorRT's builder cannot use what PyTorch keeps.
-        profile, build_options = profile_of(part.graph, self.config.bounds), AttentionBuildOptions.of(self.config)
+        profile = profile_of(part.graph, self.config.bounds)
+        build_options = AttentionBuildOptions.of(self.config)
         return build_runner(
             part, profile, self.toolchain, build_options, self.bundle.path, self.config.weight_streaming
         )

@@ -1,7 +1,7 @@
 """Proves the C++ plugin library on this TensorRT and GPU, with a one-op engine for each kind of node in a graph.
 
 The library declares TensorRT's interfaces itself, so a mismatch could crash the process. For `--launcher auto` the
-proof therefore runs in another.
+proof therefore runs in a subprocess.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ def proven_launcher(asked: str, nodes: Sequence[Node], toolchain: Toolchain) -> 
         if not (passed := _verdict_path(nodes, toolchain)).exists():
             with progress.task("Proving the plugin library"):
                 (prove_in_subprocess if asked == "auto" else prove)(nodes, toolchain.gpu)
-            with suppress(OSError), staging.whole_file(passed) as file:  # A failure may pass, so none is stored.
+            with suppress(OSError), staging.whole_file(passed) as file:  # A failure may be transient, so is not stored.
                 file.write_text("passed")
     except RequirementError as error:
         cause = f"The plugin library could not be proved here: {str(error).rstrip('.')}."
@@ -79,7 +79,7 @@ def prove(nodes: Sequence[Node], gpu: Gpu) -> None:
 
 
 def prove_in_subprocess(nodes: Sequence[Node], gpu: Gpu) -> None:
-    """As `prove`, and a crash or a hang is a RequirementError too."""
+    """Run `prove` in a subprocess, so that a crash or a hang also becomes a RequirementError."""
     command = [sys.executable, "-P", "-c", f"from {__name__} import _main; _main()"]
     try:
         child = subprocess.run(command, input=pickle.dumps((nodes, gpu)), capture_output=True, timeout=_TIMEOUT)
@@ -87,11 +87,12 @@ def prove_in_subprocess(nodes: Sequence[Node], gpu: Gpu) -> None:
         raise RequirementError(f"it gave no result within {_TIMEOUT} s") from error
     except OSError as error:
         raise RequirementError(f"a second Python could not start ({error}); --launcher library needs none") from error
-    log.debug("The proof's output: %s", said := child.stderr.decode(errors="replace").strip())
+    stderr = child.stderr.decode(errors="replace").strip()
+    log.debug("The proof's output: %s", stderr)
     if child.returncode < 0:
         raise RequirementError(f"it crashed with {signal.Signals(-child.returncode).name}")
     if child.returncode:
-        raise RequirementError(said.rpartition("\n")[2])
+        raise RequirementError(stderr.rpartition("\n")[2])
 
 
 def _verdict_path(nodes: Sequence[Node], toolchain: Toolchain) -> Path:

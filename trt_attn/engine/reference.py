@@ -26,7 +26,7 @@ from trt_attn.ops.nodes import cut
 
 log = logging.getLogger(__name__)
 
-# The most `operations` that are worth waiting for.
+# The largest reference that is worth waiting for on each backend, as estimated by `operations`.
 MOST_OPERATIONS = {"ort-cuda": 1e16, "ort-cpu": 2e14}
 _TIMES_NOISE, _LEAST_LIMIT = 2, 2e-3
 _TOKEN_FACTOR = 10  # times the limit for all tokens together
@@ -51,15 +51,13 @@ class Expected:
 
     @property
     def can_fail(self) -> bool:
-        """False if nothing is judged, or if even zeros, with their error of 1, would nearly pass."""
+        """False if nothing is judged, or if the limit is so loose that zeros, whose error is 1, would nearly pass."""
         return self.limit < 0.9 and bool(self.value.isfinite().any())
 
     def verdict(self, actual: Tensor) -> Verdict:
         error, token_error = _errors(actual, self.value)
-        whole, token = (
-            Verdict("error", error, self.limit),
-            Verdict("worst token's error", token_error, self.token_limit),
-        )
+        whole = Verdict("error", error, self.limit)
+        token = Verdict("worst token's error", token_error, self.token_limit)
         return token if whole and not token else whole
 
 
@@ -67,7 +65,7 @@ Values = dict[str, Expected]
 
 
 def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
-    """The quickest first."""
+    """Yield the backends that can compute the reference, fastest first."""
     try:
         yield OrtCuda(bundle, device)
     except Unavailable as reason:
@@ -81,11 +79,12 @@ def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
 
 
 def operations(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], feed: Feed) -> float:
-    """An estimate for one call: two for each weight and token, and attention's, which are most of a video's."""
+    """Estimate one call's operations: two per weight and token, plus attention's, which dominate in a video."""
     weights = sum(value.const_value.size for value in graph.initializers.values() if value.const_value is not None)
     if bundle.manifest.source.family is None:
         return 2.0 * weights * max(map(_tokens_of, feed.values()), default=1)
-    values, tokens = ir.convenience.create_value_mapping(graph), tokens_in(dimensions)
+    values = ir.convenience.create_value_mapping(graph)
+    tokens = tokens_in(dimensions)
     blocks = [stage for stage in bundle.manifest.stages if stage.kind == "block"]
     shapes = [values[next(iter(block.outputs.values()))].shape for block in blocks]
     channels = sum(shape[-1] for shape in shapes if shape and isinstance(shape[-1], int))
@@ -93,7 +92,7 @@ def operations(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], f
 
 
 def _tokens_of(x: Tensor) -> int:
-    """For a module's input. A sequence's shorter axis is taken for its channels; otherwise every element counts."""
+    """Guess a module input's token count. A sequence's shorter axis is its channels; otherwise all elements count."""
     return x.numel() // max(1, min(x.shape[1:])) if x.ndim == 3 and x.is_floating_point() else x.numel()
 
 
@@ -130,7 +129,8 @@ def _still_read(values: Feed, last_read: Mapping[str | None, int], index: int) -
 
 def _add_disturbance(graph: ir.Graph, signs: random.Random) -> None:
     """Multiply one input of each product by 1, or by just above or below 1 if the new input `_DISTURBED` is true."""
-    graph.inputs.append(flag := ir.val(_DISTURBED, ir.DataType.BOOL, [1]))
+    flag = ir.val(_DISTURBED, ir.DataType.BOOL, [1])
+    graph.inputs.append(flag)
     for index, node in enumerate(list(graph)):
         is_fp8 = node.op_type == FlashAttention.__name__ and node.attributes.get_string("precision") == "fp8"
         position = 2 if is_fp8 else 0  # Attention's output is linear in V.

@@ -47,7 +47,7 @@ class Diagnosis:
 
     @property
     def passed(self) -> bool:
-        """A backend that is not installed is no failure."""
+        """Whether nothing failed. A backend that is not installed does not count as a failure."""
         return all(finding.status != "failed" for finding in self.findings)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -56,9 +56,9 @@ class Diagnosis:
         for name, version in self.versions.items():
             table.add_row(name, "", Text(version or "not found"))
         table.add_row()
-        for each in self.findings:
-            colour = {"ok": "green", "unavailable": "yellow", "failed": "bold red"}[each.status]
-            table.add_row(each.name, Text(each.status, colour), Text(each.detail))
+        for finding in self.findings:
+            colour = {"ok": "green", "unavailable": "yellow", "failed": "bold red"}[finding.status]
+            table.add_row(finding.name, Text(finding.status, colour), Text(finding.detail))
         yield table
 
 
@@ -80,18 +80,18 @@ def doctor() -> Diagnosis:
 
 def _versions() -> dict[str, str | None]:
     owners = metadata.packages_distributions()
-    found = {name: metadata.version(owners[name][0]) if name in owners else None for name in _PACKAGES}
-    return {"trt-attn": trt_attn.__version__, "Python": platform.python_version(), **found}
+    packages = {name: metadata.version(owners[name][0]) if name in owners else None for name in _PACKAGES}
+    return {"trt-attn": trt_attn.__version__, "Python": platform.python_version(), **packages}
 
 
 def _checks() -> Iterator[tuple[str, str | None, Callable[[], str]]]:
-    """Each one's name, what it lacks, and how to run it."""
+    """Yield each check's name, what this machine lacks for it, and the function that runs it."""
 
     def without(module: str, package: str) -> str | None:
         return None if find_spec(module) else f"pip install {package}"
 
     def describe_gpus() -> str:
-        return "; ".join("{} ({}), CUDA {}.{}".format(x.name, x.arch, *x.driver_version) for x in device.gpus())
+        return "; ".join("{} ({}), CUDA {}.{}".format(gpu.name, gpu.arch, *gpu.driver_version) for gpu in device.gpus())
 
     try:
         no_gpu = None if device.gpus() else _NO_GPU
@@ -100,7 +100,8 @@ def _checks() -> Iterator[tuple[str, str | None, Callable[[], str]]]:
         no_gpu = "the driver does not work"
         yield "GPU", None, describe_gpus
     no_cuda_torch = no_gpu or (None if torch.cuda.is_available() else "install a CUDA build of PyTorch")
-    no_cupy, no_tensorrt = without("cupy", "cupy-cuda13x"), no_gpu or lacking_for_tensorrt() or no_cuda_torch
+    no_cupy = without("cupy", "cupy-cuda13x")
+    no_tensorrt = no_gpu or lacking_for_tensorrt() or no_cuda_torch
 
     yield "NVRTC", None, lambda: "version {}.{}".format(*compiler.nvrtc_version())
     yield "PyTorch, CPU", None, partial(_one_op, lambda qkv: [trt_attn.flash_attention(*qkv)], "cpu")
@@ -127,7 +128,8 @@ def _lacking_for_ort_cuda() -> str | None:
 
 def _one_op(run: Callable[[Sequence[Tensor]], Sequence[Tensor]], where: str) -> str:
     inputs = _OP.sample_inputs(_QKV)
-    (check,), (out,) = _OP.tolerance_checks(inputs), run([tensor.to(where) for tensor in inputs])
+    (check,) = _OP.tolerance_checks(inputs)
+    (out,) = run([tensor.to(where) for tensor in inputs])
     if not (verdict := check(out.cpu())):
         raise ArithmeticError(f"attention's error is {verdict.value:.1e}, above {verdict.limit:.1e}")
     return f"attention's error is {verdict.value:.1e}"
@@ -140,8 +142,10 @@ def _in_ort(on_cuda: bool, qkv: Sequence[Tensor]) -> list[Tensor]:
     with TemporaryDirectory() as folder:
         if on_cuda:
             cuda_kernels.store(model.graph, Path(folder), device.current_gpu().arch)
-        created = session.create_session(model, provider=session.CUDA if on_cuda else session.CPU, kernels=Path(folder))
-        return list(session.run(created, dict(zip(_OP.INPUTS, qkv, strict=False))).values())
+        ort_session = session.create_session(
+            model, provider=session.CUDA if on_cuda else session.CPU, kernels=Path(folder)
+        )
+        return list(session.run(ort_session, dict(zip(_OP.INPUTS, qkv, strict=False))).values())
 
 
 def _plugin_library() -> str:
@@ -150,7 +154,8 @@ def _plugin_library() -> str:
 
 
 def _in_tensorrt(launcher: str, qkv: Sequence[Tensor]) -> list[Tensor]:
-    model, feed = single_node_model(_OP, [dtypes.spec_of(x) for x in qkv]), dict(zip(_OP.INPUTS, qkv, strict=False))
+    model = single_node_model(_OP, [dtypes.spec_of(x) for x in qkv])
+    feed = dict(zip(_OP.INPUTS, qkv, strict=False))
     runner = build_runner(
         model, fixed_profile(feed), full_tensorrt("This check", ""), AttentionBuildOptions("plugin", launcher)
     )

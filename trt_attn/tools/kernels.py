@@ -32,7 +32,7 @@ class Kernel:
     shared_bytes: int
     shared_limit: int
     spilled_bytes: int
-    ptxas_notes: list[str]  # C75xx: it had to serialise or repair wgmma
+    ptxas_notes: list[str]  # C75xx notes: ptxas had to serialise or repair wgmma
     blocks_per_sm: int
     occupancy: float  # the share of an SM's warps
 
@@ -50,9 +50,11 @@ class KernelReport:
             table.add_column(arch, overflow="fold")
             for name in ("Regs", "Shared", "Spills", "Occupancy"):
                 table.add_column(name, justify="right", no_wrap=True)
-            for k in (kernel for kernel in self.kernels if kernel.arch == arch):
-                cells = k.registers, f"{k.shared_bytes / 1024:.0f} KB", k.spilled_bytes, f"{k.occupancy:.0%}"
-                table.add_row(" ".join([k.name, *k.ptxas_notes]), *map(str, cells))
+            for kernel in self.kernels:
+                if kernel.arch == arch:
+                    shared = f"{kernel.shared_bytes / 1024:.0f} KB"
+                    cells = kernel.registers, shared, kernel.spilled_bytes, f"{kernel.occupancy:.0%}"
+                    table.add_row(" ".join([kernel.name, *kernel.ptxas_notes]), *map(str, cells))
             yield table
             yield ""
 
@@ -62,7 +64,7 @@ def kernels(
 ) -> KernelReport:
     """List the variants at FLUX's shape, or those of a bundle, which then keeps them for ONNX Runtime on CUDA.
 
-    `arch` defaults to this machine's GPUs, or to all common ones. `dump` is a folder for each one's PTX and cubin.
+    `arch` defaults to this machine's GPUs, or to all common ones. `dump` is a folder for each kernel's PTX and cubin.
 
     Returns a printable report, whose `kernels` have their registers, shared memory, spills and occupancy.
     Raises `TrtAttnError` for an unknown architecture, a portable bundle or a kernel that NVRTC cannot compile.

@@ -2,7 +2,7 @@
 
     python -m trt_attn.tools.sweep [--precision bf16|fp16|fp8] [--tokens N]...
 
-The winner belongs in `plugins.cuda.attention.default_tuning`. Another number of keys a tile gives other bits.
+The winner belongs in `plugins.cuda.attention.default_tuning`. Changing the keys per tile changes the output's bits.
 """
 
 import argparse
@@ -53,9 +53,12 @@ def sweep(precision: str, token_counts: Sequence[int], tunings: Sequence[Tuning]
         raise RequirementError(f"{gpu.name} is {gpu.arch}; the kernel to tune needs a Hopper GPU, such as an H100.")
     place = devices.cuda(gpu.index)
     import_extra("cupy", "cupy-cuda13x")  # before minutes of compiling
-    op, dtype = FlashAttention(precision=precision), torch.float16 if precision == "fp16" else torch.bfloat16
+    op = FlashAttention(precision=precision)
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     specs = [dtypes.spec_of(tensor) for tensor in attention_inputs(1, dtype, "cpu")]
-    fitting = {each: x for each in tunings if (x := attention.tuned(op, specs, Target.of(gpu.arch), each))}
+    fitting = {
+        tuning: tuned for tuning in tunings if (tuned := attention.tuned(op, specs, Target.of(gpu.arch), tuning))
+    }
     with ThreadPoolExecutor() as pool:
         binaries = list(pool.map(compiler.compile_variant, fitting.values()))
     rows = []
@@ -65,7 +68,8 @@ def sweep(precision: str, token_counts: Sequence[int], tunings: Sequence[Tuning]
         else:
             rows.append(Row(tuning, selfcheck.failure(op, specs, variant, gpu)))
 
-    timer, sound = cuda_event_timer(), {str(row.tuning): row for row in rows if not row.fault}
+    timer = cuda_event_timer()
+    sound = {str(row.tuning): row for row in rows if not row.fault}
     for tokens in token_counts:
         inputs = attention_inputs(tokens, dtype, place.type)
         outputs = [torch.empty_like(inputs[0])]

@@ -48,7 +48,10 @@ class AttentionBuildOptions:
 
 
 def why_unsuited(graph: ir.Graph, attention: str) -> str | None:
-    """A promise that TensorRT's own kernels would break, or an op for which they would hold a whole score matrix."""
+    """Why `attention` does not suit the graph, or None if it does.
+
+    TensorRT's own kernels may break an op's promise, or may have to hold a whole score matrix.
+    """
     for node in lowered_nodes(graph, attention):
         op, specs = read_node(node)
         try:
@@ -61,12 +64,12 @@ def why_unsuited(graph: ir.Graph, attention: str) -> str | None:
 
 
 def lowered_nodes(graph: ir.Graph, attention: str) -> list[ir.Node]:
-    """Those left to TensorRT's own kernels: none for `plugin`, attention for `native`, and all for `stock`."""
+    """The nodes left to TensorRT's own kernels: none for `plugin`, attention for `native`, and all for `stock`."""
     lowered = {"plugin": (), "native": (FlashAttention.__name__,), "stock": tuple(OPS)}[attention]
     return [node for node in fused_nodes(graph) if node.op_type in lowered]
 
 
 def plugin_nodes(graph: ir.Graph, attention: str) -> list[Node]:
-    """Each different op that stays ours, with its inputs."""
+    """The distinct ops that become plugins, each with its input specs."""
     lowered = {node.op_type for node in lowered_nodes(graph, attention)}
     return [(op, inputs) for op, inputs in distinct_nodes(graph) if op.name not in lowered]

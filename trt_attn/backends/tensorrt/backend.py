@@ -97,9 +97,10 @@ def build_runner(
     folder: Path = Path(),
     weight_streaming: bool = False,
 ) -> EngineRunner:
-    """Build and load a part of a model, whose weights are in `folder`. The model is left as it is."""
+    """Build and load an engine for part of a model, whose weights are in `folder`. `model` is not modified."""
     assert toolchain.gpu is not None
-    device, model = devices.cuda(toolchain.gpu.index), model.clone()
+    device = devices.cuda(toolchain.gpu.index)
+    model = model.clone()
     build_options.prepare(model, toolchain.gpu)
     with torch.cuda.device(device):
         serialised = build_engine(model, folder, toolchain, profile, build_options.launcher, weight_streaming)
@@ -111,8 +112,9 @@ def fixed_profile(feed: Feed) -> Profile:
 
 
 def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> Limits:
-    """Its remedy builds the same kind of engine again. What `--attention auto` chose is timed anew."""
-    command, build_options = ["trt-attn", "build", str(bundle.path)], AttentionBuildOptions.of(config)
+    """An engine's limits, whose remedy builds the same kind of engine. A choice by `--attention auto` is retimed."""
+    command = ["trt-attn", "build", str(bundle.path)]
+    build_options = AttentionBuildOptions.of(config)
     if engines.read_record(engine).timings is None:
         command += ["--attention", build_options.attention]
     if build_options.launcher in ("aot", "cupy"):

@@ -47,9 +47,10 @@ def build_engine(
 ) -> Any:
     """Build a model that was prepared for `launcher`, and whose weights are in `folder`. Returns a buffer.
 
-    `archs` are TensorRT-RTX's GPUs. Those of `linears` that are in this graph must become GEMMs in their formats.
+    `archs` are TensorRT-RTX's target GPUs. Each of `linears` in this graph must become a GEMM in its quantised format.
     """
-    model, trt = optimized(model, profile), toolchain.trt
+    model = optimized(model, profile)
+    trt = toolchain.trt
     load_plugins(launcher)
     logger, builder = logger_for(trt), toolchain.builder
     network, _parser = _parsed(model, folder, toolchain)
@@ -92,8 +93,12 @@ def build_engine(
         network, _parser = _parsed(model, folder, toolchain)
         engine = build()
     if engine is None:
-        short = any("memory" in error.lower() for error in logger.errors)
-        advice = "Try a smaller --size or --batch, or --weight-streaming." if short else "--debug shows its whole log."
+        out_of_memory = any("memory" in error.lower() for error in logger.errors)
+        advice = (
+            "Try a smaller --size or --batch, or --weight-streaming."
+            if out_of_memory
+            else "--debug shows its whole log."
+        )
         if toolchain.gpu and _lacks_attention_kernel(logger.errors):
             advice = "It has no attention kernel for this model at these sizes. Build with --attention plugin."
         raise RequirementError(f"{toolchain.name} could not build the engine: {logger.cause} {advice}")
@@ -122,12 +127,12 @@ def _parsed(model: ir.Model, folder: Path, toolchain: Toolchain) -> tuple[Any, A
 
 
 def _lacks_attention_kernel(errors: Iterable[str]) -> bool:
-    """Only the builder knows: it has none where there are very few heads and tokens."""
+    """Whether the errors report no fused attention kernel, as with very few heads and tokens. Only a build can tell."""
     return any("decomposable" in error for error in errors)
 
 
 def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None:
-    """The parser names each layer after its node."""
+    """Raise RequirementError unless every node became a plugin layer. The parser names each layer after its node."""
     layers = {layer.name for layer in plugin_layers}
     if missing := [name for name in nodes if name not in layers]:
         raise RequirementError(
@@ -138,7 +143,7 @@ def verify_plugin_layers(nodes: list[str], plugin_layers: Iterable[Any]) -> None
 
 @contextmanager
 def _interrupts_held() -> Iterator[list[int]]:
-    """TensorRT swallows what its callbacks raise. So signals are only listed here, and are delivered on the way out."""
+    """Collect signals in a list, and deliver the first on exit, because TensorRT swallows what its callbacks raise."""
     held: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
     numbers = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
@@ -148,8 +153,8 @@ def _interrupts_held() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        for each in held[:1]:
-            signal.raise_signal(each)
+        if held:
+            signal.raise_signal(held[0])
 
 
 @contextmanager

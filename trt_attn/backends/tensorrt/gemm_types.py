@@ -1,4 +1,4 @@
-"""Proves that each quantised layer became a GEMM on quantised operands. TensorRT falls back to 16 bits in silence."""
+"""Proves that each quantised layer became a GEMM on quantised operands. TensorRT silently falls back to 16 bits."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ _LOGGED = re.compile(r"LayerType: (\w+), Inputs: (.*?), (?:Constants|Outputs): .
 
 class Kernel(NamedTuple):
     kind: str
-    inputs: list[str]  # their types, without its constants'
+    inputs: list[str]  # the inputs' types, without the constants
     nodes: list[str]  # the ONNX nodes that it covers
 
 
@@ -37,23 +37,23 @@ class Verdict(Enum):
 
 
 def live_linears(linears: Sequence[LinearRecord], graph: ir.Graph) -> list[LinearRecord]:
-    """Those that the graph's outputs need. Nothing reads the text that a model's last dual-stream block writes."""
+    """The linears that the outputs depend on. For example, nothing reads the last dual-stream block's text output."""
     needed, live = set(graph.outputs), set()
     for node in reversed(graph) if linears else ():
         if node.op_type != "Shape" and needed.intersection(node.outputs):
             needed.update(value for value in node.inputs if value is not None)
             live.add(node.name)
-    return [each for each in linears if each.node in live]
+    return [linear for linear in linears if linear.node in live]
 
 
 def logged_kernels(messages: Iterable[str]) -> list[Kernel]:
-    """From the verbose log of a detailed build, which is all that TensorRT-RTX shows without a GPU."""
-    found = (match.groups() for message in messages for match in _LOGGED.finditer(message))
-    return [Kernel(kind, re.findall(r"Datatype: (\w+)", inputs), _NODE.findall(nodes)) for kind, inputs, nodes in found]
+    """Parse the kernels from a detailed build's verbose log, which is all that TensorRT-RTX shows without a GPU."""
+    rows = (match.groups() for message in messages for match in _LOGGED.finditer(message))
+    return [Kernel(kind, re.findall(r"Datatype: (\w+)", inputs), _NODE.findall(nodes)) for kind, inputs, nodes in rows]
 
 
 def inspected_kernels(trt: Any, logger: Any, serialised: Any, has_library: bool) -> list[Kernel]:
-    """From the engine inspector, which loads the engine."""
+    """Read the kernels from the engine inspector, which has to load the engine."""
     runtime = trt.Runtime(logger)
     runtime.engine_host_code_allowed = has_library
     if (engine := runtime.deserialize_cuda_engine(serialised)) is None:
@@ -62,7 +62,7 @@ def inspected_kernels(trt: Any, logger: Any, serialised: Any, has_library: bool)
     return [
         Kernel(
             layer.get("LayerType", ""),
-            [each.get("Datatype") or each.get("Format/Datatype", "") for each in layer.get("Inputs", ())],
+            [tensor.get("Datatype") or tensor.get("Format/Datatype", "") for tensor in layer.get("Inputs", ())],
             _NODE.findall(layer.get("Metadata", "")),
         )
         for layer in described.get("Layers", ())
@@ -102,7 +102,7 @@ def prove(linears: Sequence[LinearRecord], graph: ir.Graph, kernels: Iterable[Ke
 
 
 def judge(format: str, kernels: Sequence[Kernel], quantizer: str | None) -> Verdict:
-    """What the kernels that cover a product's node show of its type. `quantizer` is the node that rounds its input.
+    """Decide from the kernels covering a product's node whether it is quantised. `quantizer` rounds its input.
 
     Kernels that only prepare the operands or convert the result may list the product's node too.
     """
@@ -112,7 +112,7 @@ def judge(format: str, kernels: Sequence[Kernel], quantizer: str | None) -> Verd
         operands = " ".join(kernel.inputs).lower()
         if _OPERANDS[format] in operands:
             verdicts.add(Verdict.QUANTIZED)
-        elif quantizer in kernel.nodes:  # It quantises its own input, so its operands show nothing.
+        elif quantizer in kernel.nodes:  # This kernel quantises its own input, so its operand types prove nothing.
             verdicts.add(Verdict.UNKNOWN)
         elif _WIDE.search(operands):
             verdicts.add(Verdict.WIDE)

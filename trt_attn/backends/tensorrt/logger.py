@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 @cache
 def logger_for(trt: Any) -> Any:
-    """The one logger of that TensorRT module, which keeps the first that it sees for the life of the process."""
+    """The single logger for a TensorRT module. TensorRT keeps the first logger it sees for the life of the process."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -28,7 +28,7 @@ def logger_for(trt: Any) -> Any:
 
         @property
         def cause(self) -> str:
-            """The first error. A plugin logs its reason, and TensorRT then only that the plugin failed."""
+            """The first error: a plugin logs the real reason, and TensorRT then logs only that the plugin failed."""
             return self.errors[0] if self.errors else "it gave no reason."
 
     return Logger()

@@ -1,4 +1,4 @@
-"""Joins each FusedQKNormRope that feeds only a FlashAttention with it, where the GPU has one kernel for the two."""
+"""Joins a FusedQKNormRope with the FlashAttention that is its only reader, where the GPU has one kernel for both."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,11 @@ from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
-_Pair = tuple[ir.Node, ir.Node, Node]  # the two, and what would replace them
+_Pair = tuple[ir.Node, ir.Node, Node]  # the norm + RoPE node, the attention node, and their replacement
 
 
 def join_pairs(graph: ir.Graph, gpu: Gpu) -> int:
-    """Replace each such pair by a NormRopeAttention with the attention's name, and return how many there were."""
+    """Replace each joinable pair by a NormRopeAttention with the attention's name. Returns the number of pairs."""
     pairs = _sound_pairs(graph, gpu)
     for first, second, (op, _) in pairs:
         inputs = node_inputs(first) + node_inputs(second)[3:]
@@ -29,7 +29,7 @@ def join_pairs(graph: ir.Graph, gpu: Gpu) -> int:
 
 
 def joined_nodes(graph: ir.Graph, gpu: Gpu | None = None) -> list[Node]:
-    """Each different node that `join_pairs` would make. Without a GPU, also those that may have no kernel."""
+    """The distinct nodes that `join_pairs` would make. With no `gpu`, this includes nodes that may have no kernel."""
     return list(dict.fromkeys(node for _, _, node in (_sound_pairs(graph, gpu) if gpu else _pairs(graph))))
 
 
@@ -58,5 +58,5 @@ def _feeds_only(first: ir.Node, second: ir.Node, graph: ir.Graph) -> bool:
 
 
 def _has_sound_kernel(node: Node, gpu: Gpu) -> bool:
-    """One that fails its self-check is named in a warning, and the two ops stay apart."""
+    """Whether a kernel passes its self-check. A failing kernel is named in a warning, and the two ops stay apart."""
     return any(selfcheck.passes(*node, variant, gpu) for variant in plan(*node, Target.of(gpu.arch)))

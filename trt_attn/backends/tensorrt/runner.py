@@ -14,14 +14,14 @@ from trt_attn.formats.engines import BuildConfig
 
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 _DTYPES |= {"INT8": torch.int8, "UINT8": torch.uint8, "INT32": torch.int32, "INT64": torch.int64}
-_SPARE_BYTES = 3_500_000_000  # that streamed weights leave free by default: a VAE's, to decode 1024 x 1024
+_SPARE_BYTES = 3_500_000_000  # left free by default when streaming weights: enough for a VAE at 1024 x 1024
 
 
 class EngineRunner(DeviceRunner):
-    """Its activations take the memory of the largest call so far, not that of the engine's largest shapes.
+    """Runs one plan. Activation memory is sized for the largest call so far, not for the engine's largest shapes.
 
     With `weight_streaming`, at most `weight_budget` bytes of weights stay on the GPU; by default, as many as fit.
-    `already_resident` bytes of that are taken by the engine's other plans.
+    `already_resident` bytes of that budget are taken by the engine's other plans.
     """
 
     def __init__(
@@ -40,11 +40,11 @@ class EngineRunner(DeviceRunner):
         super().__init__(device, workspace)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
         self._logger.errors.clear()
-        if launcher != "aot":  # That one's kernels and launches are all in the engine.
+        if launcher != "aot":  # With aot, the kernels and their launches are all in the engine.
             load_plugins(launcher)
         with torch.cuda.device(device):
             self._runtime = trt.Runtime(self._logger)  # It must outlive the engine.
-            self._runtime.engine_host_code_allowed = launcher == "library"  # The engine holds a copy of it.
+            self._runtime.engine_host_code_allowed = launcher == "library"  # The engine embeds a copy of the library.
             engine = self._checked(self._runtime.deserialize_cuda_engine(serialised), f"load {label}")
             self.resident_weights = 0
             if weight_streaming:
@@ -55,12 +55,12 @@ class EngineRunner(DeviceRunner):
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
         self._outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
-        self._shapes: dict[str, torch.Size] | None = None  # those that the context has
-        self._addresses: list[int] | None = None  # likewise, once it has run with them
+        self._shapes: dict[str, torch.Size] | None = None  # the input shapes set on the context
+        self._addresses: list[int] | None = None  # the addresses bound to the context, once it has run with them
         self._graph: Any = None
 
     def _stream_weights(self, engine: Any, budget: int | None, already_resident: int, label: str) -> int:
-        """Returns the budget that was set. TensorRT's automatic one is cut to 32 bits by its Python bindings."""
+        """Set and return the weight budget. TensorRT's automatic budget is cut to 32 bits by its Python bindings."""
         if budget is None:
             engine.weight_streaming_budget_v2 = 0  # The context's memory now includes the room to stage weights in.
             available = memory.stated_gpu_bytes() or memory.on_gpu(self.device.index).free + already_resident
@@ -90,7 +90,7 @@ class EngineRunner(DeviceRunner):
         return tuple(shape)
 
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
-        """A graph holds only for the context's present shapes and addresses, and needs a plain run after a change."""
+        """Queue one run. A CUDA graph is valid for one set of shapes and addresses, and needs a plain run first."""
         tensors = {**inputs, **outputs}
         if self._addresses_of(tensors) != self._addresses:
             self._addresses = self._graph = None
@@ -143,7 +143,7 @@ def load_plans(
     cuda_graph: bool = False,
     weight_budget: int | None = None,
 ) -> list[EngineRunner]:
-    """A runner for each of an engine's plans. They run in turn, so they share a workspace, and also `weight_budget`."""
+    """Load a runner for each of an engine's plans. They run in turn, so they share a workspace and `weight_budget`."""
     runners, workspace = list[EngineRunner](), Workspace()
     for plan in plans:
         resident = sum(runner.resident_weights for runner in runners)

@@ -12,8 +12,8 @@ _MESSAGE = "tokens must equal text_tokens + image_tokens. Give {} an entry for e
 def tie_token_axes(trt: Any, network: Any) -> None:
     """Assert `tokens == text_tokens + image_tokens`, if the network's inputs have dimensions of all three names.
 
-    Without it a short `cos` or mask passes, and a kernel reads whatever follows it in the buffer. TensorRT evaluates
-    the assertion on the host, when the input shapes change.
+    Without the check, a short `cos` or mask passes, and a kernel reads whatever follows it in the buffer. TensorRT
+    evaluates the assertion on the host, when the input shapes change.
     """
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     axes: dict[str, list[tuple[Any, int]]] = {"text_tokens": [], "image_tokens": [], "tokens": []}

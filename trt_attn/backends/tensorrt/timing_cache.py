@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def path_for(toolchain: Toolchain) -> Path:
-    """Timings hold for one TensorRT, kind of GPU and driver, and for one version of our kernels."""
+    """The timing cache's path, which depends on the TensorRT version, the GPU, the driver and our kernels' version."""
     assert toolchain.gpu is not None
     facts = toolchain.identity(), toolchain.gpu.driver_version, compiler.fingerprint()
     return compiler.cache_folder() / f"tensorrt-{hashlib.sha256(repr(facts).encode()).hexdigest()[:20]}.timings"
@@ -33,7 +33,8 @@ def attached(config: Any, toolchain: Toolchain) -> Iterator[None]:
     cache = config.create_timing_cache(saved)
     if cache is None or not config.set_timing_cache(cache, False):
         log.info("TensorRT cannot use the timings in %s, so it times its tactics again.", path)
-        config.set_timing_cache(cache := config.create_timing_cache(b""), False)
+        cache = config.create_timing_cache(b"")
+        config.set_timing_cache(cache, False)
     yield
     with suppress(OSError), staging.whole_file(path) as file:  # The cache folder may be read-only.
         file.write_bytes(memoryview(cache.serialize()))

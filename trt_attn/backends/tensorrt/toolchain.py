@@ -17,7 +17,7 @@ class Toolchain:
     """Full TensorRT needs a GPU, and runs our plugins. TensorRT-RTX needs no GPU, and has no plugin layers."""
 
     trt: Any
-    gpu: device.Gpu | None  # None for TensorRT-RTX, whose engines are not tied to one
+    gpu: device.Gpu | None  # None for TensorRT-RTX, whose engines are not tied to one GPU
 
     @property
     def name(self) -> str:
@@ -25,11 +25,11 @@ class Toolchain:
 
     @cached_property
     def builder(self) -> Any:
-        """One for all of this toolchain's engines, since making one loads TensorRT's kernel library."""
+        """The builder shared by all of this toolchain's engines, since creating one loads TensorRT's kernel library."""
         return self.trt.Builder(logger_for(self.trt))
 
     def rtx_archs(self) -> list[str]:
-        """Those that TensorRT-RTX can be told to build for."""
+        """The architectures that TensorRT-RTX can build for."""
         names = (name for name in dir(self.trt.ComputeCapability) if name.startswith("SM"))
         return [f"sm_{number}" for number in sorted(int(name.removeprefix("SM")) for name in names)]
 
@@ -39,7 +39,7 @@ class Toolchain:
 
 
 def lacking_for_tensorrt() -> str | None:
-    """Why full TensorRT cannot run here, if it cannot."""
+    """Why full TensorRT cannot run here, or None if it can."""
     reasons = [] if device.gpus() else ["no NVIDIA GPU was found"]
     if find_spec("tensorrt") is None:
         reasons.append(f"TensorRT is not installed (pip install {_INSTALL_FULL})")

@@ -1,4 +1,4 @@
-"""Attention for which TensorRT-RTX has no fused kernel. Its own fallback rounds the scores to 16 bits."""
+"""Rewrites attention for which TensorRT-RTX has no fused kernel. RTX's own fallback rounds scores to 16 bits."""
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
@@ -15,7 +15,8 @@ def widen_attention(model: ir.Model) -> None:
     """Replace each standard Attention node by separate products in fp32, whose result is rounded once."""
     ShapeInferencePass(check_type=False, strict_mode=False)(model)  # Lowered masks have no types yet.
     for node in [node for node in model.graph if node.op_type == "Attention"]:
-        g, inputs = NodeWriter(f"{node.name}/fp32"), node_inputs(node)
+        g = NodeWriter(f"{node.name}/fp32")
+        inputs = node_inputs(node)
         scale, causal = node.attributes.get_float("scale", 0.0), node.attributes.get_int("is_causal", 0)
         operands = [g("Transpose", x, perm=_SWAP_HEADS_AND_TOKENS) for x in inputs[:3]]
         op = FlashAttention(scale=scale, causal=causal, precision="fp32")

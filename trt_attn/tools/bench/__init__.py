@@ -45,7 +45,7 @@ def bench(
     if tokens and not 2 <= min(tokens) <= max(tokens) <= 1 << 17:
         raise InputError(f"Cannot time {list(tokens)} tokens; use lengths from 2 to {1 << 17:,}.")
 
-    # Each of these needs libraries that the others do not.
+    # Import late: each kind of benchmark needs libraries that the others do not.
     report: StepReport | Results
     if bundle is None:
         outputs = staging.check_outputs({"--json": json})

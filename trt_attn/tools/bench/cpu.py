@@ -41,7 +41,7 @@ def run(token_counts: Sequence[int]) -> Results:
             with progress.task(f"Timing {op} at {tokens:,} tokens"):
                 seconds = median_seconds(runs, wall_clock, rounds)
             results.add(op, tokens, seconds, work)
-            peer = min(each for name, each in seconds.items() if name != _OURS)
+            peer = min(median for name, median in seconds.items() if name != _OURS)
             results.ratios.append(Ratio(f"{op}, against the fastest peer", tokens, peer / seconds[_OURS], wanted))
     return results
 

@@ -34,7 +34,7 @@ from trt_attn.tools.bench.results import Ratio, Results, attention_flops
 TOKENS = (1536, 4608, 16896)
 _ROUNDS = 25
 _OURS, _MMA, _FP8, _FP32, _DETERMINISTIC = (
-    f"trt-attn{x}" for x in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic")
+    f"trt-attn{suffix}" for suffix in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic")
 )
 _KEY_MASK, _COMPILED = f"{_OURS}, key mask", "torch.compile, then cuDNN"
 _CUDNN, _FLASH = "PyTorch cuDNN", "PyTorch flash"
@@ -92,21 +92,25 @@ def _measure(
 
 
 def _measure_backward(results: Results, tokens: int) -> None:
-    """A backend that has no deterministic backward pass raises, and is noted."""
+    """Time the backward passes. A PyTorch backend with no deterministic backward pass raises, which becomes a note."""
     runs: Runs = {_DETERMINISTIC: training.ours(tokens, torch.bfloat16, "cuda").backward}
     for name, backend in _BACKENDS.items():
         for label, deterministic in ((name, False), (f"{name}, deterministic", True)):
             runs[label] = training.pytorchs(tokens, torch.bfloat16, "cuda", backend, deterministic).backward
     seconds = _measure(results, tokens, "backward", runs, training.backward_flops(tokens), [])
     ours = seconds.pop(_DETERMINISTIC)
-    if peers := [each for name, each in seconds.items() if name.endswith("deterministic")]:
+    if peers := [median for name, median in seconds.items() if name.endswith("deterministic")]:
         results.ratios.append(Ratio("backward, against the fastest deterministic peer", tokens, min(peers) / ours, 1))
 
 
 def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
     inputs = attention_inputs(tokens, torch.bfloat16, "cuda")
     specs, target, op = [spec_of(tensor) for tensor in inputs], Target.of(gpu.arch), FlashAttention()
-    mma = next(selfcheck.passing(op, specs, [x for x in plan(op, specs, target) if x.file == "attention_mma.cu"], gpu))
+    mma = next(
+        selfcheck.passing(
+            op, specs, [variant for variant in plan(op, specs, target) if variant.file == "attention_mma.cu"], gpu
+        )
+    )
     runs: Runs = {
         _OURS: partial(call, FlashAttention(), inputs),
         _DETERMINISTIC: partial(call, FlashAttention(deterministic=1), inputs),
@@ -133,10 +137,14 @@ def _unfused(*tensors: Tensor) -> list[Tensor]:
 
 
 def _pair_runs(inputs: list[Tensor], gpu: device.Gpu) -> Runs:
-    """Empty where no kernel runs the two ops as one."""
+    """The runs that time norm + RoPE and attention together. Empty if no kernel runs the two ops as one."""
     op, specs = NormRopeAttention.of(ROPE, FlashAttention()), [spec_of(tensor) for tensor in inputs]
     assert op is not None
-    if not (sound := [x for x in plan(op, specs, Target.of(gpu.arch)) if selfcheck.passes(op, specs, x, gpu)]):
+    if not (
+        sound := [
+            variant for variant in plan(op, specs, Target.of(gpu.arch)) if selfcheck.passes(op, specs, variant, gpu)
+        ]
+    ):
         return {}
     compiled = torch.compile(_unfused, dynamic=False)
     return {
@@ -156,7 +164,7 @@ def _rope_runs(inputs: list[Tensor]) -> Runs:
 
 
 def attention_block(inputs: Sequence[Tensor]) -> ir.Model:
-    """QK-norm + RoPE, then attention."""
+    """A model of QK-norm + RoPE followed by attention."""
     model = single_node_model(ROPE, [spec_of(tensor) for tensor in inputs])
     qkv, attributes = list(model.graph.outputs), node_attributes(FlashAttention(precision="bf16"), 3)
     out = ir.val("out", qkv[0].dtype, qkv[0].shape)
@@ -166,11 +174,12 @@ def attention_block(inputs: Sequence[Tensor]) -> ir.Model:
 
 
 def _engine_runs(inputs: list[Tensor]) -> Runs:
-    feed, toolchain = dict(zip(ROPE.INPUTS, inputs, strict=True)), full_tensorrt("Timing engines", "")
-    arrangements = {f"{_OURS}, {launcher}": AttentionBuildOptions("plugin", launcher) for launcher in LAUNCHERS}
+    feed = dict(zip(ROPE.INPUTS, inputs, strict=True))
+    toolchain = full_tensorrt("Timing engines", "")
+    with_plugins = {f"{_OURS}, {launcher}": AttentionBuildOptions("plugin", launcher) for launcher in LAUNCHERS}
     runs: Runs = {}
-    for name, each in (arrangements | {"no plugins": AttentionBuildOptions("stock", None)}).items():
-        runner = build_runner(attention_block(inputs), fixed_profile(feed), toolchain, each)
+    for name, build_options in (with_plugins | {"no plugins": AttentionBuildOptions("stock", None)}).items():
+        runner = build_runner(attention_block(inputs), fixed_profile(feed), toolchain, build_options)
         runner.infer(feed)
         runs[name] = runner.repeat
     return runs

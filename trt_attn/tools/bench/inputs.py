@@ -15,7 +15,7 @@ def attention_inputs(tokens: int, dtype: torch.dtype, device: str) -> list[Tenso
 
 
 def rope_inputs(tokens: int, dtype: torch.dtype, device: str) -> list[Tensor]:
-    """Two streams, as in a dual-stream block."""
+    """Inputs for QK-norm + RoPE with two streams, as in a dual-stream block."""
     text = min(TEXT_TOKENS, tokens // 2)
     image_stream, text_stream = (
         [torch.randn(shape, dtype=dtype, device=device) for shape in ((1, length, ROPE.width), HEAD_DIM, HEAD_DIM)]
@@ -26,5 +26,5 @@ def rope_inputs(tokens: int, dtype: torch.dtype, device: str) -> list[Tensor]:
 
 
 def rope_bytes(inputs: list[Tensor]) -> int:
-    """The least that the op must read and write."""
+    """The fewest bytes that QK-norm + RoPE must read and write."""
     return sum(tensor.nbytes for tensor in inputs) + sum(packed.nbytes for packed in inputs[::5])

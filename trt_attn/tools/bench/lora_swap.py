@@ -10,8 +10,10 @@ from trt_attn.lora.factors import Factors, LayerFactors
 
 
 def swapper(step: Step) -> Callable[[], None]:
-    """Each call sends all the factors from the CPU again, and waits for the GPU."""
-    inputs, generator, scales = step.lora_inputs, torch.Generator().manual_seed(0), itertools.cycle((1.0, 0.5))
+    """Make a function that swaps LoRAs. Each call sends all the factors from the CPU again, and waits for the GPU."""
+    inputs = step.lora_inputs
+    generator = torch.Generator().manual_seed(0)
+    scales = itertools.cycle((1.0, 0.5))
     assert inputs is not None
 
     def small(*shape: int) -> torch.Tensor:

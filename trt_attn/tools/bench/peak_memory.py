@@ -13,7 +13,7 @@ _INTERVAL = 0.0005  # seconds between samples
 
 
 class PeakMemory:
-    """Counts from the moment that it is made: this process's resident memory, or what is in use on a GPU."""
+    """Measures growth since construction: of this process's resident memory, or of the memory in use on a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._process = device, psutil.Process()

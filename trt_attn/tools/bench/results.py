@@ -38,18 +38,16 @@ class Results:
     notes: list[str] = field(default_factory=list)
 
     def add(self, op: str, tokens: int, seconds: dict[str, float], work: float) -> None:
-        self.timings += [Timing(op, tokens, name, each, work) for name, each in seconds.items()]
+        self.timings += [Timing(op, tokens, name, median, work) for name, median in seconds.items()]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Text(f"{self.machine}. {HEADS} heads of {HEAD_DIM}, batch 1. {self.method}")
-        timings, ratios = (
-            _table("Op", "Implementation", "Tokens", "ms", "Rate"),
-            _table("Speedup", "", "Tokens", "Measured", "Target"),
-        )
-        for each in self.timings:
-            unit = "GB/s" if each.op == "norm + RoPE" else "GFLOP/s"
-            rate = f"{each.work / each.seconds / 1e9:,.1f} {unit}"
-            timings.add_row(each.op, each.name, f"{each.tokens:,}", f"{each.seconds * 1e3:,.3f}", rate)
+        timings = _table("Op", "Implementation", "Tokens", "ms", "Rate")
+        ratios = _table("Speedup", "", "Tokens", "Measured", "Target")
+        for timing in self.timings:
+            unit = "GB/s" if timing.op == "norm + RoPE" else "GFLOP/s"
+            rate = f"{timing.work / timing.seconds / 1e9:,.1f} {unit}"
+            timings.add_row(timing.op, timing.name, f"{timing.tokens:,}", f"{timing.seconds * 1e3:,.3f}", rate)
         for ratio in self.ratios:
             verdict = Text("met", "green") if ratio.measured >= ratio.wanted else Text("missed", "bold red")
             ratios.add_row(ratio.claim, verdict, f"{ratio.tokens:,}", f"{ratio.measured:.2f}x", f"{ratio.wanted:.2f}x")

@@ -46,15 +46,18 @@ log = logging.getLogger(__name__)
 
 _BACKENDS = ("ort-cpu", "ort-cuda", "tensorrt")
 # torch.compile takes the longest, so it comes last.
-_ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *(each + SKIPPED for each in _BACKENDS), COMPILED)
+_ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *(backend + SKIPPED for backend in _BACKENDS), COMPILED)
 _CPU_SIZE = Size(256, 256)
-_LATENT_FRAMES = 2  # where no engine says
+_LATENT_FRAMES = 2  # used if there is no engine to take the count from
 
 
 def run(
     bundle: Bundle, size: str | int | None, device: str, quick: bool = False, text_tokens: int = TEXT_TOKENS
 ) -> StepReport:
-    """`quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes."""
+    """Time one step in every way that can run here.
+
+    `quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes.
+    """
     manifest, signature = bundle.manifest, Signature.of(bundle, bundle.load_model().graph)
     pixels = None if size is None else parse_size(str(size))
     if pixels:
@@ -109,7 +112,7 @@ def run(
 
 
 def _too_large(bundle: Bundle, backend: str, dimensions: dict[str, int]) -> str | None:
-    """A backend that cannot run at all says why in its row."""
+    """Why the model does not fit `backend`. None if it fits, or if the backend cannot run, which its row reports."""
     with suppress(RequirementError):
         return open_backend(bundle, backend).too_large(dimensions)
     return None
@@ -135,7 +138,7 @@ def _default_size(engine: engines.Engine | None, limits: Limits | None, on_gpu: 
 
 
 def _reasons_to_skip(bundle: Bundle, on_gpu: bool, engine: engines.Engine | None, quick: bool) -> dict[str, str]:
-    """Those that are known without loading anything."""
+    """The reasons to skip rows, by row name, that are known without loading anything."""
     reasons = {COMPILED: "it is slow to compile; `trt-attn bench DIR` times it too"} if quick else {}
     if not bundle.source.exists():
         reasons |= dict.fromkeys((EAGER, COMPILED), f"the checkpoint is no longer at {bundle.source}")
@@ -157,7 +160,10 @@ def _reasons_to_skip(bundle: Bundle, on_gpu: bool, engine: engines.Engine | None
 def _stock_options(
     engine: engines.Engine | None, limits: Limits | None, dimensions: dict[str, int], patch: int
 ) -> dict[str, Any]:
-    """The ranges of the engine that it is compared with, since narrower ones would favour it; or else this shape."""
+    """Build options for the plugin-free engine.
+
+    It takes the ranges of the bundle's engine, since narrower ones would favour it, or else just this shape.
+    """
     ranges = limits.options() if limits else options_for({name: [size] for name, size in dimensions.items()}, patch)
     options = {name.replace("-", "_"): text for name, text in ranges.items()}
     return {**options, "attention": "stock", "weight_streaming": bool(engine and engine.config.weight_streaming)}
@@ -178,7 +184,10 @@ def _scratch_view(bundle: Bundle) -> Iterator[Path]:
 
 
 def _arithmetic_of(row: str, dtype: str, formats: Sequence[str]) -> str:
-    """ONNX Runtime's CPU provider has no 16-bit arithmetic, and only TensorRT multiplies in the quantised formats."""
+    """The dtypes that a row computes in.
+
+    ONNX Runtime's CPU provider has no 16-bit arithmetic, and only TensorRT multiplies in the quantised formats.
+    """
     if (name := row.removesuffix(SKIPPED)) == "ort-cpu":
         return "fp32"
     return "+".join([dtype, *formats]) if name in (STOCK, "tensorrt") else dtype

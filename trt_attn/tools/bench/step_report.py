@@ -20,7 +20,7 @@ class Row:
     peak_bytes: int  # of GPU memory, or of resident memory on the CPU; with the weights
     difference: float | None  # the relative error of its output from the baseline's; None if that is not finite
     swap_seconds: float | None = None  # to swap a LoRA of the bundle's largest rank on every linear layer
-    computes_in: str = ""  # Speeds are compared only between rows with the same.
+    computes_in: str = ""  # Speeds are compared only between rows that compute in the same dtypes.
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class StepReport:
     notes: list[str] = field(default_factory=list)
 
     def why_skipped(self) -> list[str]:
-        """A sentence for each reason."""
+        """One sentence for each reason that rows were skipped."""
         names: dict[str, list[str]] = {}
-        for each in self.skipped:
-            names.setdefault(each.reason.rstrip("."), []).append(each.name)
+        for row in self.skipped:
+            names.setdefault(row.reason.rstrip("."), []).append(row.name)
         return [f"Skipped {', '.join(group)}: {reason}." for reason, group in names.items()]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:

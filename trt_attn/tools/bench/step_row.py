@@ -62,11 +62,11 @@ class Measurement:
     swap_seconds: float | None = None
 
 
-Outcome = Measurement | str  # or why there is none
+Outcome = Measurement | str  # a str says why there is no measurement
 
 
 def measure_in_subprocess(job: Job) -> Outcome:
-    """So nothing of the last model is left in memory, and a crash loses only this row."""
+    """Measure in a new process, so that no earlier model is left in memory, and a crash loses only this row."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result")
         command = [sys.executable, "-P", "-m", __name__, str(result)]
@@ -87,7 +87,7 @@ def measure_in_subprocess(job: Job) -> Outcome:
 
 
 def measure(job: Job) -> Outcome:
-    """In this process."""
+    """Measure in this process. On any failure, returns the reason instead."""
     try:
         return _measure(job)
     except TrtAttnError as error:
@@ -102,7 +102,7 @@ def _measure(job: Job) -> Measurement:
     """A first step warms up and gives the output, a second gives the memory, and more give the time."""
     bundle = Bundle.open(job.bundle)
     family = bundle.manifest.family()
-    # Imported now, the libraries' code is not counted as the model's memory.
+    # Import the libraries now, so that their code is not counted as the model's memory.
     getattr(import_module("diffusers"), family.class_name)
     for module in ("runtime", "runtime.transformer"):
         import_module(f"trt_attn.{module}")
@@ -138,7 +138,7 @@ def _measure(job: Job) -> Measurement:
 
 
 def _load(job: Job, bundle: Bundle, family: Family) -> Any:
-    """What a pipeline would call, so our checks and copies are timed too."""
+    """Load the model as a pipeline would call it, so that our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
         backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED)
         loaded = trt_attn.load(job.bundle, backend=backend, device=job.device)
@@ -165,5 +165,5 @@ def _main(result: Path) -> None:
 
 
 if __name__ == "__main__":
-    # By its own name, so that what it pickles does not belong to `__main__`.
+    # Import this module by name, so that the classes it pickles do not belong to `__main__`.
     import_module("trt_attn.tools.bench.step_row")._main(Path(sys.argv[1]))

@@ -17,7 +17,7 @@ from trt_attn.tools.bench.results import attention_flops
 
 
 def backward_flops(tokens: int) -> int:
-    """Five products to the forward pass's two, as is usual, however many a kernel computes."""
+    """Count five products to the forward pass's two, as is usual, however many a kernel computes."""
     return attention_flops(tokens) * 5 // 2
 
 
@@ -31,7 +31,7 @@ class Training:
         return torch.autograd.grad(self._forward(), self.inputs, self._d_out)
 
     def backward(self) -> object:
-        """The first call also runs the forward pass."""
+        """Run the backward pass. The first call also runs the forward pass."""
         with self.mode():
             return torch.autograd.grad(self._out, self.inputs, self._d_out, retain_graph=True)
 
@@ -64,7 +64,7 @@ def pytorchs(tokens: int, dtype: torch.dtype, device: str, backend: SDPBackend, 
 
 @contextmanager
 def _deterministic_algorithms(on: bool) -> Iterator[None]:
-    """PyTorch's switch also fills each new tensor, which is no part of the kernel's time."""
+    """Set PyTorch's deterministic mode without its filling of new tensors, which is not part of a kernel's time."""
     settings: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
     torch.set_deterministic_debug_mode("error" if on else "default")

@@ -56,15 +56,16 @@ def draw_pictures(output: Path) -> pictures.Pictures:
 
 
 def time_step(output: Path) -> StepReport:
-    """What `bench` measures of a step of the demo's pictures, less the slow parts."""
+    """Time a step of the demo's pictures as `bench` does, without the slow rows."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return step.run(bundle.Bundle.open(output), SIZE, device, quick=True, text_tokens=pictures.TEXT_TOKENS)
 
 
 def _copy_pipeline(folder: Path) -> None:
-    """Without permissions: an installation may be read-only, and the next run must replace the copy."""
+    """Copy the files without their permissions: an installation may be read-only, and a rerun must replace the copy."""
     for file in filter(Path.is_file, PIPELINE.rglob("*")):
-        (copy := folder / file.relative_to(PIPELINE)).parent.mkdir(parents=True, exist_ok=True)
+        copy = folder / file.relative_to(PIPELINE)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
 
 
@@ -81,6 +82,6 @@ def next_commands(output: Path) -> str:
 
 
 def _program() -> str:
-    """`make demo` does not put the command on PATH, where there may be another installation's."""
+    """The command to print. `make demo` does not put ours on PATH, which may hold another installation's."""
     ours, on_path = Path(sys.executable).with_name("trt-attn"), shutil.which("trt-attn")
     return str(ours) if ours.exists() and not (on_path and ours.samefile(on_path)) else "trt-attn"

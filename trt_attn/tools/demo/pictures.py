@@ -56,7 +56,7 @@ class Pictures:
 
 
 def _half_blocks(image: Image.Image, side: int) -> Text:
-    """Two pixels to a character: its ink above, and its background below."""
+    """Draw two pixels per character: the upper in the foreground colour, the lower in the background colour."""
     pixels, lines = np.asarray(image.resize((side, side), Image.Resampling.BOX)).tolist(), []
     for above, below in zip(pixels[::2], pixels[1::2], strict=True):
         styles = (
@@ -68,7 +68,7 @@ def _half_blocks(image: Image.Image, side: int) -> Text:
 
 
 def _ascii_art(image: Image.Image, side: int) -> Text:
-    """For a log, or a terminal without colour."""
+    """Draw in plain characters, for a log or a terminal without colour."""
     pixels = np.asarray(image.resize((side, side // 2), Image.Resampling.BOX), int)
     levels = np.digitize(np.abs(pixels - BACKGROUND).max(axis=-1), [45, 120])
     return Text("\n".join("".join(".+#"[level] for level in row) for row in levels))
@@ -80,22 +80,22 @@ def _quiet_loading() -> Iterator[None]:
     from diffusers.utils import logging as diffusers_logging
     from transformers.utils import logging as transformers_logging
 
-    shown = [each for each in (diffusers_logging, transformers_logging) if each.is_progress_bar_enabled()]
+    shown = [library for library in (diffusers_logging, transformers_logging) if library.is_progress_bar_enabled()]
     level = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
-    for each in shown:
-        each.disable_progress_bar()
+    for library in shown:
+        library.disable_progress_bar()
     try:
         yield
     finally:
         transformers_logging.set_verbosity(level)
-        for each in shown:
-            each.enable_progress_bar()
+        for library in shown:
+            library.enable_progress_bar()
 
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """The ops are so small that threads mostly wait for each other, and on a busy machine take 20 times as long."""
+    """Use one thread. The ops are so small that threads mostly wait, and on a busy machine take 20 times as long."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -80,7 +80,8 @@ def fit(model: nn.Module, loss_of_batch: Callable[[], Tensor], steps: int, rate:
     start, losses = time.process_time(), []
     for step in range(1, steps + 1):
         model.zero_grad()
-        (loss := loss_of_batch()).backward()
+        loss = loss_of_batch()
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scheduled = rate * min(step / 20, 1, (steps + 1 - step) / (0.7 * steps))
         adam.param_groups[0]["lr"], adam.param_groups[1]["lr"] = scheduled, scheduled / 4
@@ -97,7 +98,7 @@ def fit(model: nn.Module, loss_of_batch: Callable[[], Tensor], steps: int, rate:
 
 
 def train_clip(steps: int) -> Any:
-    """Its pooled output learns the sum of a random code for the colour and one for the shape."""
+    """Train CLIP, whose pooled output learns the sum of a random code for the colour and one for the shape."""
     sizes = {"hidden_size": TEXT_WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     model, tokenizer = CLIPTextModel(CLIPTextConfig(**sizes, **_TOKEN_IDS)), word_tokenizer(77)
     codes = dict(zip(WORDS, torch.randn(len(WORDS), TEXT_WIDTH) / 2**0.5, strict=True))
@@ -112,7 +113,7 @@ def train_clip(steps: int) -> Any:
 
 
 def train_t5(steps: int) -> Any:
-    """Each token learns a random code for its word, however long the padding is."""
+    """Train T5, in which each token learns a random code for its word, however long the padding is."""
     sizes = {"d_model": TEXT_WIDTH, "d_ff": 64, "d_kv": 16, "num_heads": 2, "num_layers": 1, "dropout_rate": 0.0}
     model, tokenizer = T5EncoderModel(T5Config(**sizes, **_TOKEN_IDS)), word_tokenizer(512)
     codes = torch.randn(len(WORDS), TEXT_WIDTH)
@@ -128,7 +129,7 @@ def train_t5(steps: int) -> Any:
 
 
 def train_vae(steps: int) -> Any:
-    """It shrinks by 8 like FLUX's, so that a size in pixels means as many tokens."""
+    """Train a VAE that shrinks by 8 like FLUX's, so that a size in pixels gives the same number of tokens."""
     model = AutoencoderKL(
         block_out_channels=(16, 16, 32, 32),
         down_block_types=("DownEncoderBlock2D",) * 4,
@@ -254,8 +255,8 @@ def train(folder: Path, steps: dict[str, int] = STEPS) -> None:
         "tokenizer": word_tokenizer(77),
         "tokenizer_2": word_tokenizer(512),
     }
-    for name, each in rest.items():
-        each.save_pretrained(folder / name)
+    for name, component in rest.items():
+        component.save_pretrained(folder / name)
     FluxPipeline(text_encoder=clip, text_encoder_2=t5, vae=vae, transformer=transformer, **rest).save_config(folder)
 
 

@@ -1,6 +1,6 @@
 """Keeps a product's batch axis, so that TensorRT computes the bias, the gate and the residual in the GEMM's epilogue.
 
-Given more than one sample, or a range, TensorRT flattens the `x` of `x @ W` to a matrix. The reshape back then parts
+Given more than one sample, or a range, TensorRT flattens the `x` of `x @ W` to a matrix. The reshape back then splits
 the GEMM from what follows, which becomes a kernel of its own. A 2-D Gemm ends in the same reshape.
 """
 
@@ -31,7 +31,10 @@ def keep_batch_axis(graph: ir.Graph, sizes: Sizes) -> int:
 
 
 def _gains_from_epilogue(product: Product) -> bool:
-    """False where a kernel that is needed anyway can do the sum: one that scales a quantised GEMM, or reads a part."""
+    """Whether the product has additions worth fusing into its epilogue.
+
+    They are not if a kernel that runs anyway can do them: one that scales a quantised GEMM, or reads a slice.
+    """
     terms = [term for node in product.epilogue() for term in node_inputs(node)]
     return bool(terms) and not product.is_read_in_parts() and not any(map(is_quantized_result, terms))
 
@@ -45,7 +48,7 @@ def _put_matrix_first(product: Product) -> None:
 
 
 def _repeat_matrix(product: Product) -> None:
-    """A copy for each sample. Transposes would spread to a low-rank branch's first product, and copy its input."""
+    """Copy the matrix for each sample. Transposes would spread to a low-rank branch's first GEMM and copy its input."""
     g = TypedWriter(str(product.node.name))
     shape = g("Concat", g("Shape", product.x, end=1, dtype=ir.DataType.INT64), [1, 1], axis=0)
     g("MatMul", product.x, g("Expand", product.matrix, shape))

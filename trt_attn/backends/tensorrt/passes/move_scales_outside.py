@@ -12,7 +12,7 @@ from trt_attn.quantization.nodes import E4M3, TypedWriter
 
 
 def move_scales_outside(graph: ir.Graph) -> int:
-    """Returns how many layers it rewrote."""
+    """Move per-tensor scales out of Q/DQ, and return the number of layers rewritten."""
     count = 0
     for product in [node for node in graph if node.op_type == "MatMul"]:
         inputs = _chain(product.inputs[0], "Cast", "DequantizeLinear", "QuantizeLinear")
@@ -27,7 +27,7 @@ def move_scales_outside(graph: ir.Graph) -> int:
 
 
 def _chain(value: ir.Value | None, *op_types: str) -> list[ir.Node]:
-    """The nodes that make `value`, each the first input of the one before, or nothing if their types differ."""
+    """Follow first inputs upward from `value` and return the producers, or [] unless their types are `op_types`."""
     nodes = []
     for op_type in op_types:
         if value is None or (node := value.producer()) is None or node.op_type != op_type:
@@ -38,7 +38,8 @@ def _chain(value: ir.Value | None, *op_types: str) -> list[ir.Node]:
 
 
 def _rewrite(graph: ir.Graph, product: ir.Node, quantize: ir.Node, dequantize: ir.Node, weight: ir.Node) -> None:
-    g, result = TypedWriter(f"{product.name}/scales"), product.outputs[0]
+    g = TypedWriter(f"{product.name}/scales")
+    result = product.outputs[0]
     values, input_scale = node_inputs(quantize)[:2]
     input_unit, weight_unit = g.constant(INPUT_UNIT["fp8"]), g.constant(WEIGHT_UNIT["fp8"])
     divisor = g("Div", input_scale, input_unit)

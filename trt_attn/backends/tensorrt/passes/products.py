@@ -60,16 +60,18 @@ class Product:
         return nodes
 
     def is_read_in_parts(self) -> bool:
-        """Whether only slices read it after its epilogue. TensorRT then does the epilogue where it reads each."""
+        """Whether only slices read the result after its epilogue. TensorRT then applies the epilogue in each reader."""
         readers = [self.node, *self.epilogue()][-1].successors()
         return bool(readers) and all(node.op_type in ("Slice", "Split") for node in readers)
 
     def bias(self) -> ir.Value | None:
-        """The stored vector that its epilogue starts by adding, if there is one and the sum is no graph's output."""
+        """The stored vector that the epilogue adds first. None if there is none, or if the sum is a graph output."""
         first = self.epilogue()[:1]
         if not first or first[0].outputs[0].is_graph_output():
             return None
-        return next((x for x in node_inputs(first[0]) if x.is_initializer() and x.shape == [self.columns]), None)
+        return next(
+            (term for term in node_inputs(first[0]) if term.is_initializer() and term.shape == [self.columns]), None
+        )
 
     def activation(self) -> ir.Value | None:
         """The output of the activation in its epilogue, if there is one."""
@@ -78,8 +80,8 @@ class Product:
 
 
 def products(graph: ir.Graph) -> list[Product]:
-    """Quantised products are left out: their kernels take no epilogue, and `gemm_types` finds them by their nodes."""
-    found = []
+    """Find the unquantised products. Quantised kernels take no epilogue, and `gemm_types` needs their nodes intact."""
+    unquantized = []
     for node in graph:
         if node.op_type not in ("MatMul", "Gemm") or node.domain or node.attributes.get_int("transA"):
             continue
@@ -91,12 +93,12 @@ def products(graph: ir.Graph) -> list[Product]:
         is_float = x.dtype is not None and x.dtype == matrix.dtype and x.dtype.is_floating_point()
         is_quantized = _is_dequantized(x) or _is_dequantized(matrix)
         if is_float and not is_quantized and isinstance(rows, int) and isinstance(columns, int):
-            found.append(Product(node, x_shape, rows, columns))
-    return found
+            unquantized.append(Product(node, x_shape, rows, columns))
+    return unquantized
 
 
 def is_quantized_result(value: ir.Value) -> bool:
-    """Whether it is a quantised product, but for its scales, its branch and the layers that are joined to it."""
+    """Whether `value` comes from a quantised product, looking through scales, low-rank branch and joined layers."""
     while (node := value.producer()) and node.op_type in ("Identity", "Concat", "Add", "Cast", "Mul"):
         value = node_inputs(node)[0]
     return node is not None and node.op_type == "MatMul" and _is_dequantized(node_inputs(node)[0])
@@ -123,7 +125,7 @@ def _is_dequantized(value: ir.Value) -> bool:
 
 
 def _shape(value: ir.Value) -> Shape | None:
-    """A bundle states no shapes inside a low-rank branch, so those are worked out."""
+    """The shape of `value`, inferred if necessary: a bundle states no shapes inside a low-rank branch."""
     node = value.producer()
     if value.shape is not None or node is None:
         return None if value.shape is None else list(value.shape)

@@ -14,7 +14,7 @@ from trt_attn.quantization.nodes import TypedWriter
 
 
 def separate_siblings(graph: ir.Graph, sizes: Sizes) -> int:
-    """Give each such product its input in another shape, and return how many."""
+    """Reshape the input of each product that should not be merged, and return how many were reshaped."""
     readers = defaultdict[ir.Value, list[Product]](list)
     for product in products(graph):
         readers[product.x].append(product)
@@ -32,13 +32,14 @@ def _to_separate(siblings: list[Product], sizes: Sizes) -> list[Product]:
     others = [product for product in weights if product not in activated]
     if not activated or not others:
         return []
-    # TensorRT flattens those that `keep_batch_axis` leaves alone, and would merge them with any other that is flat.
+    # TensorRT flattens the products that `keep_batch_axis` leaves alone, and would merge them with any other flat one.
     return others if all(product.is_read_in_parts() for product in others) else activated
 
 
 def _reshape_input(product: Product) -> None:
-    """A matrix gains an axis, and any other input becomes a matrix."""
-    g, x, rank = TypedWriter(str(product.node.name)), product.x, len(product.x_shape)
+    """Give a 2-D input a leading axis, and flatten any other input to 2-D."""
+    g = TypedWriter(str(product.node.name))
+    x, rank = product.x, len(product.x_shape)
     rows = g("Unsqueeze", x, [0]) if rank == 2 else g("Flatten", x, axis=rank - 1)
     result = g("MatMul", rows, product.matrix)
     bias = product.bias() if product.activation() else None

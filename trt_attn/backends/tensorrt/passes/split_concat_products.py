@@ -14,14 +14,14 @@ from trt_attn.quantization.nodes import TypedWriter
 
 
 def split_concat_products(graph: ir.Graph) -> int:
-    """Returns how many concatenations it removed.
+    """Split the products of concatenations where that pays, and return the number of concatenations removed.
 
-    The partial result is written and read once more. So it pays only where a wider part comes straight from a GEMM's
-    epilogue, and then needs no kernel of its own.
+    The partial result is written and read once more. So splitting pays only if a wider part comes straight from a
+    GEMM's epilogue, and then needs no kernel of its own.
     """
-    found = products(graph)
-    by_node = {product.node: product for product in found}
-    activations = {product.activation(): product.columns for product in found}
+    all_products = products(graph)
+    by_node = {product.node: product for product in all_products}
+    activations = {product.activation(): product.columns for product in all_products}
     count = 0
     for concat in [node for node in graph if node.op_type == "Concat" and len(node.inputs) == 2]:
         joined, parts = concat.outputs[0], node_inputs(concat)

@@ -44,6 +44,6 @@ def _span(node: ir.Node, size: int) -> tuple[int, int] | None:
 
 
 def _constant(value: ir.Value | None) -> list[int]:
-    """Empty if it is computed."""
+    """The value's elements, or [] if it is not a constant."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return [] if tensor is None else tensor.numpy().tolist()
