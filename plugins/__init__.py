@@ -1,4 +1,4 @@
-"""The kernels, and what runs them in each runtime."""
+"""The kernels, and the code that runs them in each runtime."""
 
 from importlib import import_module
 from types import ModuleType

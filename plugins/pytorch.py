@@ -25,18 +25,19 @@ log = logging.getLogger(__name__)
 
 @lru_cache(maxsize=1024)
 def _variant(op: Op, inputs: tuple[Spec, ...], index: int) -> Variant | None:
-    """None if the op's reference must stand in, which only a backward op that need not be deterministic allows."""
-    variants, gpu = _planned(op, inputs, index), device.gpus()[index]
+    """The variant to run, or None to use the op's reference. Only a non-deterministic backward op can get None."""
+    variants = _planned(op, inputs, index)
+    gpu = device.gpus()[index]
     if op.deterministic or not isinstance(op, BackwardOp):
         return next(selfcheck.passing(op, inputs, variants, gpu))
-    if not (sound := next((each for each in variants if selfcheck.passes(op, inputs, each, gpu)), None)):
+    if not (passing := next((variant for variant in variants if selfcheck.passes(op, inputs, variant, gpu)), None)):
         log.warning("%s runs as PyTorch's ops in float64 instead, which is far slower. Run `trt-attn doctor`.", op.name)
-    return sound
+    return passing
 
 
 def check_covered(op: Op, inputs: Sequence[Spec], index: int) -> None:
-    """Raise now if that GPU has no kernel for such a call, whatever its batch and lengths."""
-    _planned(op, tuple(Spec(each.dtype, (None, None, *each.shape[2:])) for each in inputs), index)
+    """Raise now if GPU `index` has no kernel for a call with these inputs, whatever their batch and lengths."""
+    _planned(op, tuple(Spec(spec.dtype, (None, None, *spec.shape[2:])) for spec in inputs), index)
 
 
 @lru_cache(maxsize=1024)

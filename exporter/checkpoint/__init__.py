@@ -53,66 +53,73 @@ class Checkpoint:
         given_config: Mapping[str, Any] | None = None,
         ip_adapter_files: Sequence[Path] = (),
     ) -> "Checkpoint":
-        """`source` is a model's or a pipeline's folder, a single file or a Hub id."""
-        parsed, given = [Lora.parse(each) for each in loras], dict(given_config or {})
-        found = sources.locate(source, variant)
-        stored, metadata = _read_headers(found.files)
-        layout = given.get(nvfp4_layout.SETTING)
-        if found.config is None:
-            family, stored = single_file.transformer_in(found.path, stored)
+        """Open `source`, which is a model's or a pipeline's folder, a single file or a Hub id."""
+        parsed_loras = [Lora.parse(spec) for spec in loras]
+        overrides = dict(given_config or {})
+        located = sources.locate(source, variant)
+        stored, metadata = _read_headers(located.files)
+        layout = overrides.get(nvfp4_layout.SETTING)
+        if located.config is None:
+            family, stored = single_file.transformer_in(located.path, stored)
             markers = single_file.take_markers(family, stored)
-            tensors = single_file.renamed(family, original := quantized.with_scales(stored, metadata, layout))
+            original = quantized.with_scales(stored, metadata, layout)
+            tensors = single_file.renamed(family, original)
             shapes = {name: weight.shape for name, weight in tensors.items()}
-            config = configs.of_single_file(found.path, family, shapes, markers, metadata[found.path], given)
+            config = configs.of_single_file(located.path, family, shapes, markers, metadata[located.path], overrides)
         else:
             original = {}
             quantized.refuse_other_layouts(stored)
-            scaled = quantized.with_scales(stored, metadata, layout, "quantization_config" in found.config)
+            scaled = quantized.with_scales(stored, metadata, layout, "quantization_config" in located.config)
             tensors = {name: tensor.select(ALL_ROWS) for name, tensor in scaled.items()}
-            config = configs.of_folder(found.path, found.config, given)
+            config = configs.of_folder(located.path, located.config, overrides)
         config.pop(ip_adapter.CONFIG_KEY, None)
         tensors |= ip_adapters.read(ip_adapter_files, exporter_for(config), tensors)
         if described := ip_adapters.described(exporter_for(config), tensors):
             config[ip_adapter.CONFIG_KEY] = described
-        exporter, shapes = exporter_for(config), {name: weight.shape for name, weight in tensors.items()}
-        adapters, updates = [each.read(exporter, shapes) for each in parsed], defaultdict[str, list[Update]](list)
+        exporter = exporter_for(config)
+        shapes = {name: weight.shape for name, weight in tensors.items()}
+        adapters = [lora.read(exporter, shapes) for lora in parsed_loras]
+        updates = defaultdict[str, list[Update]](list)
         for adapter in adapters:
-            for name, own in adapter.updates.items():
-                updates[name] += own
+            for name, tensor_updates in adapter.updates.items():
+                updates[name] += tensor_updates
         if (name := exporter.resizable_input) in updates:
-            width = max(each.columns for each in updates[name])
-            updates[name] = [replace(each, columns=width) for each in updates[name]]
+            width = max(update.columns for update in updates[name])
+            updates[name] = [replace(update, columns=width) for update in updates[name]]
             if width > shapes[name][1]:
                 log.info("A LoRA widens the model's input from %d channels to %d.", shapes[name][1], width)
                 tensors[name] = replace(tensors[name], padding=width - shapes[name][1])
                 config = config | {"in_channels": width, "out_channels": config.get("out_channels") or shapes[name][1]}
         return cls(
-            found.path,
+            located.path,
             config,
             tensors,
-            found.variant,
-            parsed,
+            located.variant,
+            parsed_loras,
             dict(updates),
             adapters,
             original,
-            given,
+            overrides,
             list(ip_adapter_files),
         )
 
     @classmethod
     def behind(cls, bundle: Bundle, source: AnyPath, loras: Sequence[LoraSpec]) -> "Checkpoint":
-        """`source`, read as the bundle's export read its own."""
+        """Open `source` with the variant, configuration and IP-Adapters that the bundle was exported with."""
         recorded = bundle.manifest.source
         variant = None if Path(source).is_file() else recorded.variant
         return cls.open(source, variant, loras, recorded.given_config, bundle.ip_adapter_files())
 
     def files(self) -> list[Path]:
-        """Those that it reads, and the rest of its pipeline."""
+        """The files that the checkpoint reads, and the other files of its pipeline."""
         shards = {part.file for weight in self.tensors.values() for part in weight.parts}
         return [*shards, *checkpoint_files(self.path, [path for path, _ in self.loras])]
 
     def check_against(self, expected: Mapping[str, Sequence[int]], ignored: Collection[str] = ()) -> None:
-        """The checkpoint must hold exactly these tensors with these shapes, beside any with a word in `ignored`."""
+        """Raise InputError unless the tensors and their shapes are exactly those `expected`.
+
+        Extra tensors are allowed if a word of their name is in `ignored`.
+        """
         advice = "The weights do not match config.json; download both again."
         if self.path.is_file():
             advice = f"It is not a plain {self.config['_class_name']}; download it again, or use a diffusers folder."
@@ -121,19 +128,19 @@ class Checkpoint:
         for name, shape in expected.items():
             if name not in self.tensors:
                 raise InputError(f"{self.path} has no tensor {name}. {advice}")
-            if (found := self.tensors[name].shape) != tuple(shape):
+            if (actual := self.tensors[name].shape) != tuple(shape):
                 stored = self.tensors[name].parts[0]
                 if stored.file in self.ip_adapter_files:
                     advice = "Use an IP-Adapter that was trained for this model."
                 where = stored if stored.name == name else f"{name}, from {stored},"
-                raise InputError(f"{where} has shape {list(found)}, expected {list(shape)}. {advice}")
+                raise InputError(f"{where} has shape {list(actual)}, expected {list(shape)}. {advice}")
         if extra := sorted(name for name in self.tensors.keys() - expected if not set(name.split(".")) & {*ignored}):
             raise InputError(f"{self.path} has {len(extra)} tensors that the model lacks, such as {extra[0]}. {advice}")
 
     def dtype(self, names: Collection[str]) -> str:
-        """The dtype of those tensors. Quantised ones count as bf16, unless all the rest are fp16."""
-        own = (name for name in names if self.tensors[name].parts[0].file not in self.ip_adapter_files)
-        examples = {self.tensors[name].parts[0].computes_in: name for name in own}
+        """The dtype of the named tensors. Quantised tensors count as bf16, unless all the rest are fp16."""
+        model_names = (name for name in names if self.tensors[name].parts[0].file not in self.ip_adapter_files)
+        examples = {self.tensors[name].parts[0].computes_in: name for name in model_names}
         wide = [dtype for dtype in examples if dtype]
         if len(wide) < len(examples):
             return "fp16" if wide == [torch.float16] else "bf16"
@@ -143,10 +150,16 @@ class Checkpoint:
         return dtypes.name_of(wide[0])
 
     def chunks(self, name: str, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-        """The tensor's rows in order, with its LoRAs merged in fp32, in `dtype`. Each value must be finite."""
-        merges, done = [update.start(self.base_runs) for update in self.updates.get(name, ())], 0
+        """Yield the tensor's rows in order, in `dtype`, with its LoRAs merged in fp32.
+
+        Raises InputError if a value is not finite.
+        """
+        merges = [update.start(self.base_runs) for update in self.updates.get(name, ())]
+        done = 0
         for stored in self.base_runs(name):
-            chunk, place = stored, slice(done, done := done + len(stored))
+            chunk = stored
+            place = slice(done, done + len(stored))
+            done = place.stop
             if merges and _finite(stored):
                 chunk = base = stored.float().view(len(stored), -1)
                 for merge in merges:
@@ -161,7 +174,7 @@ class Checkpoint:
             yield converted
 
     def base_runs(self, name: str) -> Iterator[torch.Tensor]:
-        """The same without its LoRAs, and unchecked."""
+        """Yield the tensor's rows in order, without its LoRAs and without checking the values."""
         weight = self.tensors[name]
         for part in weight.parts:
             for run in part.runs(max(1, _CHUNK // math.prod(part.shape[1:]))):
@@ -171,12 +184,12 @@ class Checkpoint:
         return torch.cat(list(self.chunks(name, dtype)))
 
     def stored_quantized(self, name: str) -> QuantizedWeight | None:
-        """The file's own codes and scales for that weight, without its LoRAs, if a bundle can hold them as they are."""
+        """The weight's stored codes and scales, without its LoRAs, or None if a bundle cannot hold them as they are."""
         parts = [part.weight() for part in self.tensors[name].parts if isinstance(part, Quantized)]
         return QuantizedWeight.cat(parts) if parts else None
 
     def stored_format(self, name: str) -> str | None:
-        """The format of what `stored_quantized` gives."""
+        """The format of the weight that `stored_quantized` returns."""
         return part.format if isinstance(part := self.tensors[name].parts[0], Quantized) else None
 
 
@@ -190,9 +203,11 @@ def _finite(values: torch.Tensor) -> bool:
 
 
 def _read_headers(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[Path, dict[str, str]]]:
-    """All their tensors, and each file's metadata."""
+    """The tensors of all the files, and each file's metadata."""
     tensors, metadata = dict[str, Stored](), {}
     for file in files:
-        own, metadata[file] = (gguf_file.read_tensors(file), {}) if gguf_file.is_gguf(file) else read_header(file)
-        tensors |= own
+        file_tensors, metadata[file] = (
+            (gguf_file.read_tensors(file), {}) if gguf_file.is_gguf(file) else read_header(file)
+        )
+        tensors |= file_tensors
     return tensors, metadata

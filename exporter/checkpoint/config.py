@@ -1,4 +1,4 @@
-"""A model's configuration: a folder's own or what a single file's shapes show, and then what `--config` says."""
+"""A model's configuration: read from its folder or inferred from a single file, then overridden by `--config`."""
 
 import difflib
 import json
@@ -28,7 +28,7 @@ _NULLABLE = ("out_channels", "qk_norm")  # in diffusers, whatever their default
 
 
 def read_given(named: AnyPath) -> Config:
-    """The settings in the file of `--config`. As in diffusers, a model's or a pipeline's folder stands for its own."""
+    """Read the settings that `--config` names. As in diffusers, a model's or a pipeline's folder means its config."""
     advice = f"Pass the model's {_FILE}, or a file that holds settings like {_as_json('zero_cond_t', True)}."
     if not isinstance(named, str | os.PathLike):
         raise InputError(f"config is a {type(named).__name__}, expected the path of a JSON file. {advice}")
@@ -44,6 +44,7 @@ def _without_notes(config: Config) -> Config:
 
 
 def of_folder(folder: Path, own: Config, given: Config) -> Config:
+    """The folder's configuration, `own`, checked and then overridden by `given`, the settings from `--config`."""
     name = own[_CLASS]
     for key in own:
         if not (_is_metadata(key) or key in default_config(name) or _is_a_siblings(key)):
@@ -54,7 +55,7 @@ def of_folder(folder: Path, own: Config, given: Config) -> Config:
             )
     own.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
     for key, default in default_config(name).items():
-        if key in own and key not in given and not isinstance(default, bool):  # Any value is true or false there.
+        if key in own and key not in given and not isinstance(default, bool):  # diffusers takes any value as a bool.
             _check_kind(str(folder / _FILE), key, own[key], default)
     return _without_notes(own) | _checked(given, name)
 
@@ -67,20 +68,22 @@ def of_single_file(
     metadata: Mapping[str, str],
     given: Config,
 ) -> Config:
-    """`markers` are the settings that the file's marker tensors stand for, and `metadata` is its header's.
+    """Infer a single file's configuration, and override it with `given`, the settings from `--config`.
 
-    Raises InputError if its shapes, name or header, or a config.json beside it, speak against a default that would be
-    taken. A setting that nothing speaks for or against is listed under UNDECIDED, and the calls that need it refuse.
+    `markers` are the settings that the file's marker tensors stand for, and `metadata` comes from its header.
+    Raises InputError if the file's shapes, name or header, or a config.json beside it, contradict a default that would
+    be used. A setting with no evidence either way is listed under UNDECIDED, and the calls that need it are refused.
     """
-    given, shown = _checked(given, family.class_name), _inferred(path, family, shapes) | markers
-    if shown["attention_head_dim"] != HEAD_DIM and "axes_dims_rope" not in given:
+    given = _checked(given, family.class_name)
+    inferred = _inferred(path, family, shapes) | markers
+    if inferred["attention_head_dim"] != HEAD_DIM and "axes_dims_rope" not in given:
         raise InputError(
-            f"{path}: its heads are {shown['attention_head_dim']} wide, and RoPE's axes are known only for {HEAD_DIM}. "
-            f"Pass its {_FILE} with --config."
+            f"{path}: its heads are {inferred['attention_head_dim']} wide, and RoPE's axes are known only for "
+            f"{HEAD_DIM}. Pass its {_FILE} with --config."
         )
-    assumed = {key: value for key, value in default_config(family.class_name).items() if key not in shown | given}
+    assumed = {key: value for key, value in default_config(family.class_name).items() if key not in inferred | given}
     for origin, nearby in _nearby_configs(path, metadata):
-        for key, value in _of_this_model(nearby, family.class_name, shown).items():
+        for key, value in _of_this_model(nearby, family.class_name, inferred).items():
             if key in assumed and _plain(value) != _plain(assumed[key]):
                 raise InputError(
                     f"{origin} has {key}={json.dumps(value)}, which the shapes in {path.name} cannot show. "
@@ -94,21 +97,21 @@ def of_single_file(
     undecided = [
         model_variant
         for model_variant in family.model_variants
-        if model_variant.key in assumed and model_variant.fits(shown)
+        if model_variant.key in assumed and model_variant.fits(inferred)
     ]
     for model_variant in undecided:
         if (named := model_variant.is_named_in(path.name)) or model_variant.needs:
             raise InputError(
                 f"{path.name} is {'named' if named else 'shaped'} like {model_variant.name}, but nothing in it shows "
-                f"{model_variant.key}. If it is that model, pass --config with a file that holds {_as_json(model_variant.key, True)}; "
-                f"if it is {model_variant.usual}, make that false."
+                f"{model_variant.key}. If it is that model, pass --config with a file that holds "
+                f"{_as_json(model_variant.key, True)}; if it is {model_variant.usual}, make that false."
             )
         log.info(
             "%s does not show %s, so reference images will be refused unless --config gives it.",
             path.name,
             model_variant.key,
         )
-    config = {_CLASS: family.class_name} | shown | given
+    config = {_CLASS: family.class_name} | inferred | given
     return config | {UNDECIDED: [model_variant.key for model_variant in undecided]} if undecided else config
 
 
@@ -127,28 +130,31 @@ def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Confi
 
 
 def _configs_in(folder: Path) -> tuple[Path, Path]:
-    """Where a pipeline's folder has the model's configuration, and where the model's own does."""
+    """The path of the model's configuration if `folder` is a pipeline's, and its path if `folder` is the model's."""
     return folder / "transformer" / _FILE, folder / _FILE
 
 
 def _nearby_configs(path: Path, metadata: Mapping[str, str]) -> Iterator[tuple[str, Config]]:
-    """Each readable configuration that may be the single file's, and where it is. ComfyUI reads one in the header."""
+    """Yield the origin and content of each readable configuration that may belong to the single file.
+
+    One may be in the file's header, where ComfyUI reads it.
+    """
     for file in _configs_in(path.parent):
         with suppress(InputError, OSError):
             yield str(file), read_json(file)
     with suppress(InputError):
         header = parse_json(metadata.get("config", "{}"), path)
-        if isinstance(own := header.get("transformer", header), dict):
-            yield f"The header of {path}", own
+        if isinstance(config := header.get("transformer", header), dict):
+            yield f"The header of {path}", config
 
 
 def _of_this_model(config: Config, name: str, shown: Config) -> Config:
-    """Its settings, unless it describes a model of another class or size."""
+    """The settings in `config`, or none if `config` describes a model of another class or size."""
     # A null is diffusers' default, and an equal number of channels is what that default means.
-    found = {key: value for key, value in config.items() if value is not None}
-    sizes = (key for key in shown if key in found and not isinstance(shown[key], bool))
-    if found.get(_CLASS, name) == name and all(_plain(found[key]) == _plain(shown[key]) for key in sizes):
-        return {key: value for key, value in found.items() if key != "out_channels"}
+    settings = {key: value for key, value in config.items() if value is not None}
+    sizes = (key for key in shown if key in settings and not isinstance(shown[key], bool))
+    if settings.get(_CLASS, name) == name and all(_plain(settings[key]) == _plain(shown[key]) for key in sizes):
+        return {key: value for key, value in settings.items() if key != "out_channels"}
     return {}
 
 
@@ -168,11 +174,11 @@ def _checked(given: Config, name: str) -> Config:
 
 
 def _check_kind(origin: str, key: str, value: Any, default: Any) -> None:
-    """diffusers checks no setting, so one of another kind than its default would fail only in the trace."""
+    """Check a setting's type against its default's. diffusers does not, so a wrong one would fail only in the trace."""
     if isinstance(default, bool):
         fits, expected = isinstance(value, bool), "true or false, without quotes"
     elif isinstance(default, tuple | list):
-        fits = isinstance(value, tuple | list) and all(type(each) is int and each >= 0 for each in value)
+        fits = isinstance(value, tuple | list) and all(type(item) is int and item >= 0 for item in value)
         expected = f"a list of whole numbers, like {json.dumps(default)}"
     elif isinstance(default, str):
         fits, expected = isinstance(value, str), f"text, like {json.dumps(default)}"

@@ -15,10 +15,10 @@ from trt_attn.formats.tensor_files import DTYPES, Stored
 
 @dataclass(frozen=True, kw_only=True)
 class GgufTensor(Stored):
-    """`dtype` is GGML's name for its type, and `offset` is that of the whole tensor."""
+    """`dtype` is GGML's name for the tensor's type. `offset` is the whole tensor's, even for a slice of rows."""
 
     model_dtype: torch.dtype
-    first: int = 0  # element
+    first: int = 0  # the index of the slice's first element
 
     @property
     def computes_in(self) -> torch.dtype:
@@ -34,7 +34,8 @@ class GgufTensor(Stored):
     def _read(self, file: BufferedReader) -> torch.Tensor:
         """A block may span two rows, since converters reshape a tensor whose rows are not whole blocks."""
         gguf = _gguf(self.file)
-        kind, count = gguf.GGMLQuantizationType[self.dtype], math.prod(self.shape)
+        kind = gguf.GGMLQuantizationType[self.dtype]
+        count = math.prod(self.shape)
         per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         before, skipped = divmod(self.first, per_block)
         blocks = np.empty((1, math.ceil((skipped + count) / per_block) * block_bytes), np.uint8)
@@ -65,15 +66,15 @@ def read_tensors(path: Path) -> dict[str, Stored]:
     kinds = {tensor.tensor_type.name for tensor in reader.tensors} - {"F32"}
     dtype = DTYPES["F32" if not kinds else "F16" if kinds == {"F16"} else "BF16"]
     tensors: dict[str, Stored] = {}
-    for each in reader.tensors:
-        original = reader.get_field(f"comfy.gguf.orig_shape.{each.name}")
-        shape = tuple(np.ravel(original.contents()).tolist() if original else each.shape[::-1].tolist())
-        if not all(type(size) is int and size > 0 for size in shape) or math.prod(shape) != each.n_elements:
+    for tensor in reader.tensors:
+        original = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
+        shape = tuple(np.ravel(original.contents()).tolist() if original else tensor.shape[::-1].tolist())
+        if not all(type(size) is int and size > 0 for size in shape) or math.prod(shape) != tensor.n_elements:
             raise InputError(
-                f"{each.name} in {path} has {each.n_elements} values, but shape {shape}. Download it again."
+                f"{tensor.name} in {path} has {tensor.n_elements} values, but shape {shape}. Download it again."
             )
-        place = each.name, path, int(each.data_offset)
-        tensors[each.name] = GgufTensor(*place, each.tensor_type.name, shape, model_dtype=dtype)
+        place = tensor.name, path, int(tensor.data_offset)
+        tensors[tensor.name] = GgufTensor(*place, tensor.tensor_type.name, shape, model_dtype=dtype)
     return tensors
 
 

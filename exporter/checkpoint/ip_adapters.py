@@ -13,32 +13,32 @@ from trt_attn.models.naming import ALL_ROWS
 
 
 def read(files: Sequence[Path], family: Family, tensors: Mapping[str, Weight]) -> dict[str, Weight]:
-    """The files' tensors by their names in the model. They come after any adapters that `tensors` has already."""
+    """The files' tensors by their names in the model. The adapters are numbered after any already in `tensors`."""
     if files and not family.takes_ip_adapter:
         raise InputError(f"--ip-adapter is for FLUX.1, but this is a {family.class_name}. Leave it out.")
-    found: dict[str, Weight] = {}
+    weights: dict[str, Weight] = {}
     for index, path in enumerate(files, _count(tensors)):
         if not path.is_file():
             raise InputError(f"The IP-Adapter {path} is not a file. Pass its .safetensors file.")
-        own = {}
+        file_weights = {}
         for key, stored in read_header(path)[0].items():
             if (name := ip_adapter.name_in_model(key, index)) is None:
                 raise InputError(
                     f"{stored} is no part of an IP-Adapter that diffusers loads for FLUX.1. "
                     "Use one in XLabs' form, with a linear image projection."
                 )
-            own[name] = stored.select(ALL_ROWS)
-        if len(own) != (expected := 4 + 4 * family.setting("num_layers")):
+            file_weights[name] = stored.select(ALL_ROWS)
+        if len(file_weights) != (expected := 4 + 4 * family.setting("num_layers")):
             raise InputError(
-                f"{path} has {len(own)} tensors, expected {expected} for this model's {family.setting('num_layers')} "
-                "double blocks. Use an IP-Adapter that was trained for it."
+                f"{path} has {len(file_weights)} tensors, expected {expected} for this model's "
+                f"{family.setting('num_layers')} double blocks. Use an IP-Adapter that was trained for it."
             )
-        found |= own
-    return found
+        weights |= file_weights
+    return weights
 
 
 def described(family: Family, tensors: Mapping[str, Weight]) -> list[dict[str, Any]]:
-    """Each adapter among those tensors, as the configuration records it."""
+    """The configuration's entry for each IP-Adapter in `tensors`."""
     adapters = []
     for index in range(_count(tensors) if family.takes_ip_adapter else 0):
         name = f"{ip_adapter.PROJECTIONS}.{index}.image_embeds.weight"

@@ -25,7 +25,7 @@ class Lora(NamedTuple):
 
     @classmethod
     def parse(cls, spec: LoraSpec) -> "Lora":
-        """`FILE`, `FILE:SCALE` or a pair of the two. In place of a file, a folder or a Hub id will do."""
+        """Parse `FILE`, `FILE:SCALE` or a (file, scale) pair. A folder or a Hub id may replace the file."""
         name, scale = spec if isinstance(spec, tuple) else (spec, "1")
         if not isinstance(spec, tuple) and not Path(spec).expanduser().exists() and ":" in str(spec):
             name, _, scale = str(spec).rpartition(":")
@@ -39,9 +39,10 @@ class Lora(NamedTuple):
         return cls(path, number)
 
     def read(self, family: FamilyExporter, shapes: Mapping[str, tuple[int, ...]]) -> Adapter:
-        """What it does to a model whose tensors have those shapes. Its factors stay in the file until they are used."""
+        """Read the LoRA as updates to tensors of the given shapes. Its factors stay in the file until they are used."""
         adapter = Adapter.of_transformer(LoraFile.open(self.path), TransformerTarget(family, shapes), self.scale)
-        name, stated = self.path.name, adapter.settings.alpha
+        name = self.path.name
+        stated = adapter.settings.alpha
         alpha = "its own alphas" if "alpha" in adapter.roles else "no alpha" if stated is None else f"alpha {stated}"
         log.info("%s changes %d tensors, at scale %g, with %s.", name, len(adapter.updates), self.scale, alpha)
         return adapter

@@ -1,4 +1,4 @@
-"""Tells NVFP4's two layouts apart, in a file that has no metadata to name its own.
+"""Tells NVFP4's two layouts apart, in a file that has no metadata to name its layout.
 
 ModelOpt and diffusers put the even element in a byte's low nibble, and the scales in rows. ComfyUI puts the even
 element in the high nibble, and the scales in cuBLAS's tiles. Names and shapes are usually the same in both.
@@ -26,11 +26,12 @@ _CONCLUSIVE = 6.0  # standard deviations
 
 
 def is_comfyuis(layers: Sequence[Layer], given: object, declared: bool) -> bool:
-    """Whether those layers are in ComfyUI's layout. Raises InputError if nothing tells, or `given` denies the data.
+    """Whether `layers` are in ComfyUI's layout. Raises InputError if that is unknown, or `given` contradicts the data.
 
     `given` is what --config says, or None. `declared` is whether config.json has a `quantization_config`.
     """
-    file, tiled = layers[0][0].file, _has_tiled_scales(layers)
+    file = layers[0][0].file
+    tiled = _has_tiled_scales(layers)
     if given is not None:
         one_of(f"{SETTING} in --config:", given, (COMFYUI, MODELOPT))
         if tiled not in (None, given == COMFYUI):
@@ -57,7 +58,10 @@ def scales_shape(codes: Stored, tiled: bool) -> tuple[int, int]:
 
 
 def untiled(scales: Tensor) -> Tensor:
-    """For whole rows of tiles. A tile holds 4 scales of each of 128 rows, and rows 32 apart lie side by side."""
+    """Reorder tiled scales into rows. `scales` must hold whole rows of tiles.
+
+    A tile holds 4 scales of each of 128 rows, and rows 32 apart lie side by side.
+    """
     width = scales.shape[1]
     return scales.view(-1, width // TILE_COLUMNS, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(-1, width)
 
@@ -72,7 +76,7 @@ def _has_diffusers_name(codes: Stored) -> bool:
 
 
 def _has_tiled_scales(layers: Sequence[Layer]) -> bool | None:
-    """None if neither the shapes nor the values tell."""
+    """Whether the scales are stored in tiles, or None if neither their shapes nor their values show it."""
     ambiguous = []
     for codes, scales in layers:
         fits_rows, fits_tiles = (scales.shape == scales_shape(codes, tiled) for tiled in (False, True))

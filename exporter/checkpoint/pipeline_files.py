@@ -33,12 +33,13 @@ class PipelineFiles:
     def text(self, name: Path) -> bytes | None:
         """A text file as UTF-8 without a byte order mark, which is all that diffusers and transformers read.
 
-        Paths of the machine that saved it are cut to their last part. None for any other kind of file.
-        Raises InputError if it is damaged.
+        Absolute paths from the machine that saved the file are cut to their last part.
+        Returns None if `name` is not a text file. Raises InputError if the file is damaged.
         """
         if name.suffix not in _TEXT_SUFFIXES:
             return None
-        data = (file := self.folder / name).read_bytes()
+        file = self.folder / name
+        data = file.read_bytes()
         try:
             text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
@@ -56,7 +57,8 @@ class PipelineFiles:
         """A temporary folder for diffusers to load: the text files as `text` gives them, and links to the rest."""
         with tempfile.TemporaryDirectory(prefix="trt-attn-") as folder:
             for name in self.files:
-                (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+                file = folder / name
+                file.parent.mkdir(parents=True, exist_ok=True)
                 if (text := self.text(name)) is None:
                     file.symlink_to((self.folder / name).absolute())
                 else:
@@ -76,7 +78,7 @@ def without_local_paths(settings: Any, key: str = "") -> Any:
     if isinstance(settings, list):
         return [without_local_paths(value) for value in settings]
     if isinstance(settings, str) and key.endswith(_PATH_KEYS) and (path := PureWindowsPath(settings)).root:
-        return path.name  # This class reads both kinds of slash.
+        return path.name  # PureWindowsPath reads both kinds of slash.
     return settings
 
 
@@ -85,10 +87,10 @@ class NoPipeline(InputError):
 
 
 def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edits: bool = False) -> PipelineFiles:
-    """The pipeline that was named, or else the one around `source`, which by default is the bundle's.
+    """Find the pipeline in the folder `named`, or else the one around `source`, which defaults to the bundle's source.
 
-    With `edits`, it may be one that needs an image.
-    Raises NoPipeline if there is none that can run the bundle, and InputError if its files are damaged.
+    With `edits`, a pipeline that needs an input image is accepted too.
+    Raises NoPipeline if no pipeline can run the bundle, and InputError if its files are damaged.
     """
     source = source or bundle.source
     if named is None and source.name != "transformer":
@@ -98,7 +100,7 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
         raise _not_whole(folder)
     family = bundle.manifest.family()
     suitable = [*family.pipelines, *(family.edit_pipelines if edits else ())]
-    file = next((each for each in indexes if read_json(each).get("_class_name") in list(suitable)), indexes[0])
+    file = next((path for path in indexes if read_json(path).get("_class_name") in list(suitable)), indexes[0])
     index = read_json(file)
     if (name := index.get("_class_name")) not in list(suitable):
         raise NoPipeline(f"{folder} is a {name}, expected {' or '.join(suitable)}")
@@ -116,7 +118,10 @@ def _not_whole(path: Path) -> NoPipeline:
 
 
 def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
-    """The folders beside the transformer's. diffusers makes paths of a part's name and of its library's."""
+    """Yield the names of the pipeline's parts other than the transformer.
+
+    A part's name and its library's name are checked, since diffusers makes paths of both.
+    """
     for name, entry in index.items():
         if isinstance(entry, list) and len(entry) == 3 and entry[0] is None and isinstance(entry[2], dict):
             entry = [*(entry[2].get("type_hint") or entry[:2]), entry[2]]  # A modular pipeline had not loaded it.
@@ -136,28 +141,31 @@ def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
 
 def _files(bundle: Bundle, index_file: Path, index: dict[str, Any]) -> PipelineFiles:
     """One set of weights for each part: the default ones if all have them, and otherwise a variant such as fp16."""
-    parts: dict[str, dict[Path, str | None]] = {}  # each one's weights, and their variants
-    folder, files = index_file.parent, [Path(index_file.name)]
+    parts: dict[str, dict[Path, str | None]] = {}  # each part's weights, and their variants
+    folder = index_file.parent
+    files = [Path(index_file.name)]
     for name in _part_names(index, index_file):
         if (folder / name).is_dir():
             list((folder / name).iterdir())  # This raises PermissionError, where `rglob` would find no files.
-        found = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
+        part_files = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
         weights = {
-            file: (match := _VARIANT.search(file.name)) and match[1] for file in found if "safetensors" in file.name
+            file: (match := _VARIANT.search(file.name)) and match[1]
+            for file in part_files
+            if "safetensors" in file.name
         }
-        if not found or (Path(name, "config.json") in found and "tokenizer" not in name and not weights):
-            lack = ".safetensors weights" if found else "files"
+        if not part_files or (Path(name, "config.json") in part_files and "tokenizer" not in name and not weights):
+            lack = ".safetensors weights" if part_files else "files"
             raise InputError(
                 f"{folder / name} has no {lack}. Download them; only deploy --transformer-only needs none."
             )
-        files += [file for file in found if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
+        files += [file for file in part_files if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
         parts |= {name: weights} if weights else {}
 
     for variant in (None, bundle.manifest.source.variant, "bf16", "fp16"):
         if all({variant, None} & set(weights.values()) for weights in parts.values()):
             for weights in parts.values():
                 taken = variant if variant in weights.values() else None
-                files += [file for file, each in weights.items() if each == taken]
+                files += [file for file, file_variant in weights.items() if file_variant == taken]
             for file in files[1:]:
                 check_link(folder / file, folder)
                 for shard in shard_names(folder / file) if ".index." in file.name else ():

@@ -40,7 +40,7 @@ class Quantized(Stored):
 
     codes: Stored  # of the whole layer
     beside: Mapping[str, Stored]  # its scales, by the last word of their names
-    first: int = 0  # row
+    first: int = 0  # the index of the slice's first row
     tiled: bool = False  # ComfyUI's NVFP4: the even element in the high nibble, and the scales in cuBLAS's tiles
     rotation: int = 0
     wide_input: bool = False  # ComfyUI leaves its activations in 16 bits
@@ -54,13 +54,13 @@ class Quantized(Stored):
         return None
 
     def check_dtype(self) -> None:
-        """That was done when it was found."""
+        """Nothing to check: `with_scales` has checked the dtype already."""
 
     def rows(self, start: int, stop: int) -> Self:
         return replace(self, first=self.first + start, shape=(stop - start, self.shape[1]))
 
     def weight(self, with_input_scale: bool = True) -> QuantizedWeight:
-        """The file's own bits, in our order."""
+        """The stored codes and scales, bit for bit, rearranged into `QuantizedWeight`'s layout."""
         codes = self.codes.rows(self.first, self.first + self.shape[0]).raw()
         return self._with_scales(codes, self._number("input_scale") if with_input_scale else None)
 
@@ -94,7 +94,9 @@ class Quantized(Stored):
         return scales[0] if len(scales) == 1 else scales[self.first : self.first + self.shape[0]]
 
     def _block_scales(self) -> Tensor:
-        stored, start, stop = self.beside["weight_scale"], self.first, self.first + self.shape[0]
+        stored = self.beside["weight_scale"]
+        start = self.first
+        stop = self.first + self.shape[0]
         if not self.tiled:
             return stored.rows(start, stop).raw().view(torch.float8_e4m3fn)
         top = start - start % TILE_ROWS
@@ -128,11 +130,12 @@ def with_scales(
     given_layout: object = None,
     declared: bool = False,
 ) -> dict[str, Stored]:
-    """Join each quantised weight with the tensors that describe it. `metadata` has each file's.
+    """Join each quantised weight with the tensors that describe it. `metadata` holds each file's header metadata.
 
     `given_layout` and `declared` are for NVFP4 without metadata: see `nvfp4_layout.is_comfyuis`.
     """
-    tensors, layers = {}, dict[str, dict[str, Stored]]()
+    tensors = {}
+    layers = dict[str, dict[str, Stored]]()
     for name, tensor in stored.items():
         layer, _, word = name.rpartition(".")
         if word in _BESIDE:
@@ -155,17 +158,17 @@ def with_scales(
     unlisted = {layer: {"format": "nvfp4"} for layer in packed if tiled}
     for name, weight in tensors.items():
         if (layer := name.removesuffix(".weight")) != name:
-            own = settings.get(layer, settings.get(weight.name.removesuffix(".weight"), unlisted.get(layer)))
-            if weight.dtype in ("I8", "U8") and settings and own is None:
+            layer_settings = settings.get(layer, settings.get(weight.name.removesuffix(".weight"), unlisted.get(layer)))
+            if weight.dtype in ("I8", "U8") and settings and layer_settings is None:
                 raise InputError(f"{weight} is quantised, but the file's list of such layers lacks it. {_ADVICE}")
-            tensors[name] = _layer(weight, layers.get(layer, {}), own, metadata[weight.file])
+            tensors[name] = _layer(weight, layers.get(layer, {}), layer_settings, metadata[weight.file])
     return tensors
 
 
 def _comfy_settings(
     layers: Mapping[str, Mapping[str, Stored]], metadata: Mapping[Path, Mapping[str, str]]
 ) -> dict[str, dict[str, Any]]:
-    """Each layer's, from a tensor of JSON or from the header, which overrides that as it does in ComfyUI."""
+    """Each layer's ComfyUI settings, from a tensor of JSON or from the header. As in ComfyUI, the header wins."""
     settings = {
         layer: parse_json(tensor.raw().numpy().tobytes().rstrip(b"\0"), tensor)
         for layer, beside in layers.items()
@@ -173,12 +176,13 @@ def _comfy_settings(
     }
     for file, header in metadata.items():
         where = f"_quantization_metadata in {file}"
-        if not isinstance(
-            listed := parse_json(header.get("_quantization_metadata", "{}"), where).get("layers", {}), dict
-        ):
+        listed = parse_json(header.get("_quantization_metadata", "{}"), where).get("layers", {})
+        if not isinstance(listed, dict):
             raise InputError(f"{where} has no table of layers. Download it again.")
-        for layer, own in listed.items():
-            settings[layer.removeprefix("model.diffusion_model.")] = own if isinstance(own, dict) else {"format": own}
+        for layer, entry in listed.items():
+            settings[layer.removeprefix("model.diffusion_model.")] = (
+                entry if isinstance(entry, dict) else {"format": entry}
+            )
     return settings
 
 
@@ -186,10 +190,11 @@ def _layer(
     weight: Stored, beside: dict[str, Stored], comfy: dict[str, Any] | None, header: Mapping[str, str]
 ) -> Stored:
     options = {**comfy["params"], **comfy} if comfy and isinstance(comfy.get("params"), dict) else comfy or {}
-    by_modelopt = "quantization_config" in header  # It writes its own names for the formats.
+    by_modelopt = "quantization_config" in header  # ModelOpt writes its own names for the formats.
     if "format" in options and not by_modelopt and not str(options["format"]).startswith(_COMFY_FORMATS):
         raise InputError(f"{weight} is in ComfyUI's format {options['format']!r}, which cannot be read. {_ADVICE}")
-    scale, is_coded = beside.get("weight_scale"), weight.dtype in _FORMATS and len(weight.shape) == 2
+    scale = beside.get("weight_scale")
+    is_coded = weight.dtype in _FORMATS and len(weight.shape) == 2
     if weight.dtype == "U8" and is_coded:
         if scale is None or "weight_scale_2" not in beside:
             raise InputError(f"{weight} is U8, but lacks NVFP4's weight_scale or weight_scale_2. {_ADVICE}")

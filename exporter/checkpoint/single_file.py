@@ -20,18 +20,18 @@ _PARAMETERS = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 
 def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[FamilyExporter], dict[str, Stored]]:
     """The file's family, and the transformer's tensors without their prefix."""
-    refuse_other_layouts({name: each for name, each in tensors.items() if not name.startswith(_BUNDLED)})
+    refuse_other_layouts({name: tensor for name, tensor in tensors.items() if not name.startswith(_BUNDLED)})
     for family in EXPORTERS.values():
         for signature in family.signatures:
             prefixes = [key.removesuffix(signature) for key in tensors if f".{key}".endswith(f".{signature}")]
             if len(prefixes) > 1:
                 raise InputError(f"{path} holds the model twice, under {prefixes[0]!r} and {prefixes[1]!r}. Keep one.")
             for prefix in prefixes:
-                own = [name for name in tensors if name.startswith(prefix) and not name.startswith(_BUNDLED)]
-                own = [name for name in own if not name.removeprefix(prefix).startswith(family.unused_tensors)]
-                if others := len(tensors) - len(own):
+                names = [name for name in tensors if name.startswith(prefix) and not name.startswith(_BUNDLED)]
+                names = [name for name in names if not name.removeprefix(prefix).startswith(family.unused_tensors)]
+                if others := len(tensors) - len(names):
                     log.info("Leaving out %d tensors that are not the transformer's.", others)
-                return family, {name.removeprefix(prefix): tensors[name] for name in own}
+                return family, {name.removeprefix(prefix): tensors[name] for name in names}
     if any("lora" in key for key in tensors):
         raise InputError(f"{path} is a LoRA. Pass the base model as the source, and this file with --lora.")
     raise InputError(
@@ -48,6 +48,7 @@ def take_markers(family: type[FamilyExporter], tensors: dict[str, Stored]) -> di
 
 
 def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
+    """The tensors under diffusers' names, with packed layers split. Raises InputError if two map to one layer."""
     weights: dict[str, Weight] = {}
     for key, stored in tensors.items():
         layer, _, last = key.rpartition(".")

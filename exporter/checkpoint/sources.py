@@ -20,7 +20,7 @@ _VARIANTS = (None, "bf16", "fp16")  # in order of preference
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<inside>(?:/\w[\w.-]*)*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 
-Fetch = Callable[[str], Path | None]  # A file of the model, by its relative name, if there is one.
+Fetch = Callable[[str], Path | None]  # Returns a model's file by its relative name, or None if it is missing.
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,11 @@ class Source:
 
 
 class _Missing(InputError):
-    """A file is not there. On the Hub, that may only mean that it could not be reached."""
+    """A file is missing. On the Hub, that may only mean that the Hub could not be reached."""
 
 
 def locate(source: AnyPath, variant: str | None = None) -> Source:
+    """Find the files of `source`: a single file, a folder or a Hub id. Raises InputError if there are none."""
     path = Path(source).expanduser()
     if variant is not None and not re.fullmatch(r"\w+", variant):
         raise InputError(f"Cannot read the variant {variant!r}; use the word in the weights' file names, like fp16.")
@@ -43,12 +44,12 @@ def locate(source: AnyPath, variant: str | None = None) -> Source:
         return _single_file(path, variant)
     if path.is_dir():
         path = _snapshot(path)
-        found = _in_folder(lambda name: path / name if (path / name).is_file() else None, variant)
-        if found is None:
-            file = next((each for each in sorted(path.iterdir()) if each.suffix in _WEIGHT_SUFFIXES), None)
+        located = _in_folder(lambda name: path / name if (path / name).is_file() else None, variant)
+        if located is None:
+            file = next((entry for entry in sorted(path.iterdir()) if entry.suffix in _WEIGHT_SUFFIXES), None)
             advice = f"To export a single file, pass the file, such as {file}." if file else "Pass a diffusers folder."
             raise InputError(f"{path} has no {_CONFIG}. {advice}")
-        return found
+        return located
     match = _HUB_ID.fullmatch(str(source))
     # A mistyped path is not sent to the Hub: its first folder exists here, or it ends like a file.
     if not match or Path(path.parts[0]).exists() or match["repo"].endswith(_WEIGHT_SUFFIXES):
@@ -90,16 +91,16 @@ def _in_folder(fetch: Fetch, variant: str | None) -> Source | None:
 
 def _weights(fetch: Fetch, inside: str, folder: Path, variant: str | None) -> tuple[list[Path], str | None]:
     """The weights' files, and which variant they are."""
-    for each in (variant,) if variant else _VARIANTS:
-        tag = f".{each}" if each else ""
+    for candidate in (variant,) if variant else _VARIANTS:
+        tag = f".{candidate}" if candidate else ""
         for name in dict.fromkeys((f"index{tag}.json", f"{tag}.index.json".lstrip("."))):  # the new and the old form
             if index := fetch(f"{inside}{_STEM}.safetensors.{name}"):
-                return _shards(index, lambda shard: fetch(inside + shard)), each
+                return _shards(index, lambda shard: fetch(inside + shard)), candidate
         if file := fetch(f"{inside}{_STEM}{tag}.safetensors"):
-            return [file], each
+            return [file], candidate
     for other in sorted(folder.iterdir()):
         if other.suffix in _WEIGHT_SUFFIXES and other.is_file():
-            read_header(other)  # It names what is wrong with a file of another format.
+            read_header(other)  # This raises an error that says what is wrong with a file of another format.
     wanted = folder / f"{_STEM}{f'.{variant}' if variant else ''}.safetensors"
     raise _Missing(f"{wanted} is missing, and so is an index of its shards. Download the .safetensors weights.")
 
@@ -152,10 +153,10 @@ def _on_hub(repo: str, inside: str, revision: str | None, variant: str | None) -
 
     try:
         if inside.endswith(_WEIGHT_SUFFIXES):
-            found = _single_file(file, variant) if (file := fetch("")) else None
+            located = _single_file(file, variant) if (file := fetch("")) else None
         else:
-            found = _in_folder(fetch, variant)
-        if found is None:
+            located = _in_folder(fetch, variant)
+        if located is None:
             raise _Missing(f"{repo} has no {inside or _CONFIG}. For a single file, pass {repo}/NAME.safetensors.")
     except _Missing as error:
         if unreachable:
@@ -164,4 +165,4 @@ def _on_hub(repo: str, inside: str, revision: str | None, variant: str | None) -
                 "Check the connection and HF_HUB_OFFLINE; for a gated model, log in: hf auth login"
             ) from error
         raise
-    return found
+    return located

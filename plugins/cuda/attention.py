@@ -47,15 +47,17 @@ def default_tuning(op: FlashAttention, head_dim: int) -> Tuning:
 
 
 def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tuning) -> Variant | None:
-    """The persistent variant with those parameters, if there is one and it fits."""
+    """The persistent variant with the parameters in `tuning`, or None if there is none or it does not fit."""
     return next(iter(_tma(problem_of(op.checked(inputs), inputs, target), tuning)), None)
 
 
 def why_not_fp8(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> str | None:
+    """The reason why no FP8 kernel can run this op on `target`, or None if one can."""
     problem = problem_of(op, inputs, target)
     if target.number < 89:
         return f"{target.arch} has no 8-bit tensor cores"
-    if target.number // 10 in (10, 11):  # There ptxas widens each operand to fp16, at twice the instructions of bf16.
+    # On these GPUs, ptxas widens each operand to fp16, at twice the instructions of bf16.
+    if target.number // 10 in (10, 11):
         return f"{target.arch} only emulates the 8-bit mma.sync that the kernel uses"
     if problem.dtype == "fp32" or problem.head_dim > 256:
         return "the 8-bit kernels take 16-bit inputs with head sizes up to 256"
@@ -87,7 +89,7 @@ class Problem:
     op: FlashAttention
     dtype: str
     mask: str | None
-    key_mask: bool  # whether it is known to be the same for every query
+    key_mask: bool  # whether the mask is known to be the same for every query
     heads: int
     kv_heads: int
     head_dim: int
@@ -102,12 +104,14 @@ class Problem:
         return self.target.number == 90 and self.head_dim in (64, 128) and not self.fp32_precision
 
     def block_d(self, most: int) -> int:
-        """Registers bound the output channels of a block, so wide heads are spread evenly over several."""
+        """A block's output channels. Registers limit them to `most`, so a wide head is split evenly over blocks."""
         return round_up(ceil_div(self.head_dim, ceil_div(self.head_dim, most)), 16)
 
     def variant(self, kernel: str, tile: Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
-        """The variant, if its shared memory fits."""
-        op, mask, cluster = self.op, self.mask, constants.get("kCluster", 1)
+        """A list of one variant, or an empty list if its shared memory does not fit."""
+        op = self.op
+        mask = self.mask
+        cluster = constants.get("kCluster", 1)
         split_lse = isinstance(op, FlashAttentionSplitLse)
         definitions = define(
             {"T": self.dtype, "Mask": mask or "void"},
@@ -138,7 +142,8 @@ class Problem:
         name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
         launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
         prepass = quantizer(self.dtype, self.kv_heads, self.head_dim, self.target) if kernel.endswith("fp8") else None
-        file, arithmetic = f"attention_{kernel}.cu", f"{_ARITHMETIC.get(kernel, kernel)}, block_n={tile.block_n}"
+        file = f"attention_{kernel}.cu"
+        arithmetic = f"{_ARITHMETIC.get(kernel, kernel)}, block_n={tile.block_n}"
         variant = Variant(
             f"attention_{name}", file, self.target.arch, definitions, threads, shared, launch, arithmetic, prepass
         )
@@ -152,16 +157,20 @@ def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
 
 
 def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
-    """Causal rows differ in length, which a fixed schedule cannot balance."""
-    op, target, head_dim, fp8 = problem.op, problem.target, problem.head_dim, problem.op.precision == "fp8"
+    """The persistent TMA variant, unless causal: a fixed schedule cannot balance rows of different lengths."""
+    op = problem.op
+    target = problem.target
+    head_dim = problem.head_dim
+    fp8 = problem.op.precision == "fp8"
     if not problem.suits_wgmma or target.embedded or op.causal or (fp8 and tuning.block_n != _QUANT_BLOCK_N):
         return []
     block_m, block_n, stages, cluster = tuning
     stage_bytes = block_n * (128 + head_dim if fp8 else 4 * head_dim) + 32  # with its four barriers
     shared = stages * stage_bytes + (1 if op.partial else 2) * block_m * head_dim * 2 + 16
-    # The consumers get what the producer leaves, in multiples of 8.
+    # The consumers get the registers that the producer leaves, in multiples of 8.
     constants = {"kStages": stages, "kCluster": cluster, "kProducerRegisters": 24 if block_m == 128 else 32}
-    tile, threads = Tile(block_m, block_n, head_dim), 128 + 2 * block_m
+    tile = Tile(block_m, block_n, head_dim)
+    threads = 128 + 2 * block_m
     return [
         replace(variant, launch=partial(_tma_launch, problem, tuning), cluster=cluster, persistent=True)
         for variant in problem.variant("tma_fp8" if fp8 else "tma", tile, threads, shared, **constants)
@@ -169,9 +178,12 @@ def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
 
 
 def _tma_launch(problem: Problem, tuning: Tuning, shapes: Shapes) -> Launch:
-    (batch, queries, *_), keys, head_dim = shapes[0], shapes[1][1], problem.head_dim
+    batch, queries, *_ = shapes[0]
+    keys = shapes[1][1]
+    head_dim = problem.head_dim
     block_m, block_n, _, cluster = tuning
-    width, pointers = problem.heads * head_dim, len(shapes)
+    width = problem.heads * head_dim
+    pointers = len(shapes)
     if problem.op.precision == "fp8":
         k_and_v = _quantized_maps(pointers, problem, batch, keys, cluster)
         pointers += 1
@@ -184,12 +196,12 @@ def _tma_launch(problem: Problem, tuning: Tuning, shapes: Shapes) -> Launch:
 
 
 def rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) -> TensorMap:
-    """Of a 16-bit `[batch, tokens, width]`, in boxes one swizzled panel wide."""
+    """The tensor map of a 16-bit `[batch, tokens, width]` tensor, in boxes one swizzled panel wide."""
     return TensorMap(tensor, 2, (width, tokens, batch), (2 * width, tokens * (2 * width)), (64, box_rows, 1), 128)
 
 
 def _quantized_maps(tensor: int, problem: Problem, batch: Any, keys: Any, cluster: int) -> list[TensorMap]:
-    """Of K, and of the transposed V, in each QuantizedKv."""
+    """The tensor maps of K and of the transposed V in each QuantizedKv."""
     _, count, words = records_shape(problem.kv_heads, problem.head_dim, [(batch, keys)])
     dim, size = problem.head_dim, _QUANT_BLOCK_N
     return [
@@ -214,7 +226,8 @@ def _mma(problem: Problem) -> Iterator[Variant]:
         shapes = [(128, 64), (128, 32), (64, 64)]  # Two row tiles a warp halve the reads of K and V.
     k_row, v_row = (round_up(size * (4 if problem.dtype == "fp32" else 2), 128) for size in (problem.head_dim, block_d))
     for block_m, block_n in shapes:
-        tile, shared = Tile(block_m, block_n, block_d), block_n * (k_row + v_row)
+        tile = Tile(block_m, block_n, block_d)
+        shared = block_n * (k_row + v_row)
         variants = problem.variant("mma", tile, 128, shared + block_m * k_row, kQInShared=True)
         yield from variants or (problem.variant("mma", tile, 128, shared, kQInShared=False) if block_m == 64 else [])
 
@@ -243,34 +256,36 @@ def _fp8(problem: Problem) -> list[Variant]:
 
 
 def _staged(problem: Problem, kernel: str, tiles: dict[Tile, int]) -> list[Variant]:
-    """Hopper kernels with two stages of that many bytes, then with one for the tiles where only that fits."""
-    found: dict[Tile, list[Variant]] = {}
+    """Hopper variants with two stages, then with one stage for the tiles where only one fits.
+
+    `tiles` gives the bytes of a stage for each tile.
+    """
+    by_tile: dict[Tile, list[Variant]] = {}
     for stages in (2, 1):
         for tile, size in tiles.items():  # A stage also has four 8-byte barriers.
             if fitting := problem.variant(
                 kernel, tile, 384, stages * (size + 32), kStages=stages, kProducerRegisters=40
             ):
-                found.setdefault(tile, fitting)
-    return [variant for (variant,) in found.values()]
+                by_tile.setdefault(tile, fitting)
+    return [variant for (variant,) in by_tile.values()]
 
 
 def records_shape(kv_heads: int, head_dim: int, shapes: Shapes) -> tuple[Any, ...]:
-    """In int32, from the shapes of K and V."""
+    """The shape of the quantiser's int32 output, from the shapes of K and V."""
     batch, keys = shapes[0][0], shapes[0][1]
     return batch, ceil_div(keys, _QUANT_BLOCK_N) * kv_heads, (2 * _QUANT_BLOCK_N * round_up(head_dim, 32) + 128) // 4
 
 
 def quantizer(dtype: str, kv_heads: int, head_dim: int, target: Target) -> Prepass:
-    """Writes K and V in e4m3. The format does not depend on the attention variant that reads it."""
-    padded, output_shape = round_up(head_dim, 32), partial(records_shape, kv_heads, head_dim)
+    """The prepass that writes K and V in e4m3. The format does not depend on the attention variant that reads it."""
+    padded = round_up(head_dim, 32)
+    output_shape = partial(records_shape, kv_heads, head_dim)
 
     def launch(shapes: Shapes) -> Launch:
         batch, count, _ = output_shape(shapes)
         return Launch(count * batch, (shapes[0][1],))
 
-    name, definitions = (
-        f"quantize_kv_{dtype}_kv{kv_heads}d{head_dim}",
-        define({"T": dtype}, {}, kKvHeads=kv_heads, kHeadDim=head_dim),
-    )
+    name = f"quantize_kv_{dtype}_kv{kv_heads}d{head_dim}"
+    definitions = define({"T": dtype}, {}, kKvHeads=kv_heads, kHeadDim=head_dim)
     variant = Variant(name, "quantize_kv.cu", target.arch, definitions, 2 * padded, padded // 4, launch, name)
     return Prepass(variant, slice(1, 3), output_shape)

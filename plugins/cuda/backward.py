@@ -1,4 +1,4 @@
-"""The variants of the backward ops, in order of preference. None has atomics, and all of an op's add in one order."""
+"""The variants of the backward ops, in order of preference. None has atomics, and an op's variants sum in one order."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,21 +24,23 @@ def attention_variants(op: FlashAttentionBackward, inputs: Sequence[Spec], targe
 def _wgmma(problem: Problem) -> list[Variant]:
     if not problem.suits_wgmma:
         return []
-    tile, stages = Tile(128, 64, problem.head_dim), 3
+    tile = Tile(128, 64, problem.head_dim)
+    stages = 3
     shared = _resident_bytes(problem, tile) + stages * (_stage_bytes(problem, tile) + 16)  # with its two barriers
     return _variant(problem, "wgmma", tile, 384, shared, kStages=stages, kProducerRegisters=40)
 
 
 def _mma(problem: Problem) -> list[Variant]:
-    """Registers hold 128 channels of both dK and dV. Splitting operands takes those that more keys would need."""
-    most = 64 if problem.dtype == "fp32" and problem.target.number >= 100 else 128  # There 128 would spill.
-    block_d, found = min(most, round_up(problem.head_dim, 16)), []
+    """Registers hold 128 channels of both dK and dV. Splitting operands takes the registers for more keys."""
+    max_block_d = 64 if problem.dtype == "fp32" and problem.target.number >= 100 else 128  # On these, 128 would spill.
+    block_d = min(max_block_d, round_up(problem.head_dim, 16))
+    variants = []
     small = Tile(64, 16, block_d)
     for tile in (small,) if problem.fp32_precision else (Tile(128, 32, block_d), small):
         shared = _resident_bytes(problem, tile) + 2 * _stage_bytes(problem, tile)
-        found += _variant(problem, "mma", tile, 2 * tile.block_m, shared, kStages=2, kResidentInShared=True)
+        variants += _variant(problem, "mma", tile, 2 * tile.block_m, shared, kStages=2, kResidentInShared=True)
     shared = 2 * _stage_bytes(problem, small)
-    return found or _variant(problem, "mma", small, 128, shared, kStages=2, kResidentInShared=False)
+    return variants or _variant(problem, "mma", small, 128, shared, kStages=2, kResidentInShared=False)
 
 
 def _row_bytes(problem: Problem, channels: int) -> int:
@@ -55,7 +57,7 @@ def _stage_bytes(problem: Problem, tile: Tile) -> int:
 
 def _variant(problem: Problem, kernel: str, tile: Tile, threads: int, shared: int, **constants: int) -> list[Variant]:
     variants = problem.variant(f"backward_{kernel}", tile, threads, shared, **constants)
-    return [replace(each, launch=partial(_launch, problem, tile), arithmetic="backward") for each in variants]
+    return [replace(variant, launch=partial(_launch, problem, tile), arithmetic="backward") for variant in variants]
 
 
 def _launch(problem: Problem, tile: Tile, shapes: Shapes) -> Launch:
@@ -66,7 +68,8 @@ def _launch(problem: Problem, tile: Tile, shapes: Shapes) -> Launch:
 
 
 def delta_variants(op: AttentionDelta, inputs: Sequence[Spec], target: Target) -> Iterator[Variant]:
-    dtype, heads = inputs[1].dtype, static(op, "head count", inputs[0].shape[2])
+    dtype = inputs[1].dtype
+    heads = static(op, "head count", inputs[0].shape[2])
     head_dim = static(op, "head size", inputs[0].shape[3])
     _check_head_dim(op, head_dim)
     definitions = define({"T": dtype}, {}, kHeads=heads, kHeadDim=head_dim, kThreads=64)
@@ -80,12 +83,15 @@ def _delta_launch(shapes: Shapes) -> Launch:
 
 def norm_rope_variants(op: QKNormRopeBackward, inputs: Sequence[Spec], target: Target) -> Iterator[Variant]:
     _check_head_dim(op, op.head_dim)
-    dtype, across = inputs[0].dtype, op.norm == "across_heads"
+    dtype = inputs[0].dtype
+    across = op.norm == "across_heads"
     sizes = {"kHeads": op.num_heads, "kKvHeads": op.num_kv_heads, "kHeadDim": op.head_dim, "kThreads": 128}
-    own = define({"T": dtype}, {}, kAcrossHeads=across, kIsText=bool(op.text), kChunkTokens=CHUNK_TOKENS, **sizes)
-    definitions = f"{own}\n{projection_definitions(op.forward, inputs[:5])}"
-    heads, stream = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}", "text" if op.text else "image"
-    name, shared = f"qk_norm_rope_backward_{dtype}_{heads}_{stream}_{op.norm}_{op.rope}", 8 * CHUNK_TOKENS * across
+    constants = define({"T": dtype}, {}, kAcrossHeads=across, kIsText=bool(op.text), kChunkTokens=CHUNK_TOKENS, **sizes)
+    definitions = f"{constants}\n{projection_definitions(op.forward, inputs[:5])}"
+    heads = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}"
+    stream = "text" if op.text else "image"
+    name = f"qk_norm_rope_backward_{dtype}_{heads}_{stream}_{op.norm}_{op.rope}"
+    shared = 8 * CHUNK_TOKENS * across
     yield Variant(name, "qk_norm_rope_backward.cu", target.arch, definitions, 128, shared, _norm_rope_launch, name)
 
 

@@ -10,7 +10,7 @@ from trt_attn.plugins.cuda.variant import Target, Variant
 
 
 def flux_nodes(target: Target) -> list[Node]:
-    """The usual forms of every op, less those that have no kernels of their own there."""
+    """The usual forms of every op, without the forms that have no kernels of their own on `target`."""
     nodes = [node for kind in TORCH_OPS for node in kind.flux_nodes()] + NormRopeAttention.flux_nodes()
     return [node for node in nodes if _has_own_kernels(node, target)]
 
@@ -23,6 +23,6 @@ def _has_own_kernels(node: Node, target: Target) -> bool:
 
 
 def every_variant(node: Node, arch: str) -> list[Variant]:
-    """Those that any launcher may use. No engine embeds a backward op."""
+    """The node's variants for every launcher on `arch`. No engine embeds a backward op."""
     launchers = (False,) if isinstance(node[0], BackwardOp) else (False, True)
-    return list(dict.fromkeys(each for aot in launchers for each in plan(*node, Target.of(arch, aot))))
+    return list(dict.fromkeys(variant for aot in launchers for variant in plan(*node, Target.of(arch, aot))))

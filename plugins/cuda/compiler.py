@@ -43,7 +43,7 @@ class Binary:
 
     @property
     def notes(self) -> list[str]:
-        """ptxas's C75xx notes, which mean that it serialised or repaired wgmma."""
+        """ptxas's C75xx notes, which mean that ptxas serialised or repaired wgmma."""
         return sorted(set(re.findall(r"C75\d\d", self.log)))
 
     def _reported(self, pattern: str) -> int:
@@ -71,7 +71,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def fingerprint() -> str:
-    """Changes whenever the compiler, its flags or any kernel source does."""
+    """A hash that changes whenever the compiler, its flags or any kernel source does."""
     return hashlib.sha256(repr((nvrtc_version(), _FLAGS, sources())).encode()).hexdigest()
 
 
@@ -103,8 +103,10 @@ def compile_variant(variant: Variant) -> Binary:
 
 
 def run_nvrtc(variant: Variant, files: dict[str, str]) -> Binary:
+    """Compile the variant from `files`, the sources by name, with no cache. Raises RequirementError on failure."""
     version = "{}.{}".format(*nvrtc_version())
-    texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
+    texts = [text.encode() for text in files.values()]
+    names = [name.encode() for name in files]
     (program,) = _checked(nvrtc.nvrtcCreateProgram(_program(variant).encode(), b"variant.cu", len(files), texts, names))
 
     def fetch(what: str) -> bytes:
@@ -129,7 +131,7 @@ def _program(variant: Variant) -> str:
 
 
 def _store(path: Path, binary: Binary) -> None:
-    """An entry appears whole, by rename. Processes that race write the same content."""
+    """Write a cache entry atomically, by rename. Processes that race write the same content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
         with zipfile.ZipFile(Path(folder, path.name), "w", zipfile.ZIP_DEFLATED) as entry:

@@ -19,7 +19,7 @@ class Gpu:
 
 @cache
 def gpus() -> tuple[Gpu, ...]:
-    """Empty where there is no driver or no device. A driver that is present but broken is an error."""
+    """This machine's GPUs: none if there is no driver or no device. A broken driver raises RequirementError."""
     try:
         (status,) = driver.cuInit(0)
     except (OSError, RuntimeError):
@@ -39,7 +39,7 @@ def current_gpu() -> Gpu:
 
 
 def default_archs() -> list[str]:
-    """What to compile for: this machine's GPUs, or without any, every usual one."""
+    """The architectures to compile for: those of this machine's GPUs or, if it has none, all the usual ones."""
     return list(dict.fromkeys(gpu.arch for gpu in gpus())) or ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
 
@@ -66,7 +66,8 @@ def has_context() -> bool:
 
 
 def _describe(index: int) -> Gpu:
-    device, attribute = _checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
+    device = _checked(driver.cuDeviceGet(index))
+    attribute = driver.CUdevice_attribute
     major = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
     minor = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
     name = _checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()

@@ -68,16 +68,15 @@ def variant_lines(variant: Variant, op: Op, inputs: Sequence[Spec]) -> list[Line
         lines.append(["kernel", *function, launch.blocks, *reads, *launch.scalars, *writes])
         if kernel.cluster > 1 or kernel.persistent:
             lines.append(["grid", kernel.cluster, int(kernel.persistent)])
-        for each in launch.tensor_maps:
-            layout = [_expressions(each.sizes), _expressions(each.strides), shape(each.box)]
-            lines.append(
-                ["map", [*reads, *writes][each.tensor], each.offset, each.element_bytes, each.swizzle, *layout]
-            )
+        for tensor_map in launch.tensor_maps:
+            layout = [_expressions(tensor_map.sizes), _expressions(tensor_map.strides), shape(tensor_map.box)]
+            pointer = [*reads, *writes][tensor_map.tensor]
+            lines.append(["map", pointer, tensor_map.offset, tensor_map.element_bytes, tensor_map.swizzle, *layout])
     return lines
 
 
 def cubins(variants: Iterable[Variant]) -> dict[str, bytes]:
-    """By file name."""
+    """The cubin of each kernel of the variants, by file name."""
     kernels = (kernel for variant in variants for kernel in variant.kernels)
     return {cubin_name(kernel): compiler.compile_variant(kernel).cubin for kernel in kernels}
 

@@ -45,7 +45,7 @@ def _resident_blocks(variant: Variant, device: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _encoded(layout: TensorMap, address: int, device: int) -> np.ndarray:
-    """CuPy passes an array of one element by value."""
+    """The encoded tensor map as an array of one element, which CuPy passes by value."""
     if not has_context():  # CuPy would make one current only at the launch.
         _cupy().cuda.runtime.setDevice(device)
     encoded = trial.encode_tensor_map(address, *layout[1:])
@@ -67,5 +67,5 @@ def launch(
     with _cupy().cuda.Device(device):
         if variant.persistent:
             blocks = min(blocks, _resident_blocks(variant, device))
-        arguments += tuple(_encoded(each, (*inputs, *outputs)[each.tensor], device) for each in tensor_maps)
+        arguments += tuple(_encoded(layout, (*inputs, *outputs)[layout.tensor], device) for layout in tensor_maps)
         _function(variant, device)((blocks,), (variant.threads,), arguments, variant.shared_bytes, _Stream(stream))

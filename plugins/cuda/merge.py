@@ -13,7 +13,7 @@ def variants(op: AttentionMerge, inputs: Sequence[Spec], target: Target) -> Iter
     if head_dim % 8:
         raise RequirementError(f"AttentionMerge on CUDA has no kernel for head size {head_dim}; use a multiple of 8.")
     count = len(inputs) // 2
-    each = "#define EACH_PARTIAL(F) " + ", ".join(f"F({index})" for index in range(count))
+    each_partial = "#define EACH_PARTIAL(F) " + ", ".join(f"F({index})" for index in range(count))
     for threads in (128, 256):
         definitions = define(
             {"Out": op.out_dtype},
@@ -24,7 +24,9 @@ def variants(op: AttentionMerge, inputs: Sequence[Spec], target: Target) -> Iter
             kThreads=threads,
         )
         name = f"merge{count}_{op.out_dtype}_h{heads}d{head_dim}{'_partial' * op.partial}_t{threads}"
-        yield Variant(name, "attention_merge.cu", target.arch, f"{each}\n{definitions}", threads, 0, _launch, "merge")
+        yield Variant(
+            name, "attention_merge.cu", target.arch, f"{each_partial}\n{definitions}", threads, 0, _launch, "merge"
+        )
 
 
 def _launch(shapes: Shapes) -> Launch:

@@ -12,8 +12,9 @@ from trt_attn.plugins.cuda.variant import Launch, Prepass, Shapes, Target, Varia
 
 
 def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
-    """Empty where the two ops must run apart. Otherwise the bits are those of running them apart."""
-    count, tuning = op.projection_count(inputs), attention.default_tuning(op.attention, op.head_dim)
+    """The joined variant, which gives the same bits as the two ops run apart. Empty if they must run apart."""
+    count = op.projection_count(inputs)
+    tuning = attention.default_tuning(op.attention, op.head_dim)
     projections = inputs[:count]
     widths = [static(op, "row width", spec.shape[2]) for spec in projections[::5]]
     if op.norm != "per_head" or any(width % 8 for width in widths):
@@ -23,7 +24,8 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
 
     suffix = f"_{'dual' if count == 8 else 'single'}_{op.rope}"
     extra = "\n#define IS_PAIR 1\n" + qk_norm_rope.projection_definitions(op.norm_rope, projections)
-    box_rows, row_words = tuning.block_n // tuning.cluster, _workspace_width(op, count) // 2
+    box_rows = tuning.block_n // tuning.cluster
+    row_words = _workspace_width(op, count) // 2
     if quantizer := plain.prepass:
         first = replace(
             quantizer.variant,
@@ -43,7 +45,7 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
 
 
 def _lengths(shapes: Shapes) -> tuple[Any, Any]:
-    """Of the image, and of the text."""
+    """The token counts of the image and of the text."""
     return shapes[0][1], shapes[5][1] if len(shapes) >= 8 else 0
 
 
@@ -53,16 +55,18 @@ def _joint(shapes: Shapes) -> tuple[Any, Any]:
 
 
 def _workspace_width(op: NormRopeAttention, count: int) -> int:
-    """A 16-bit row holds K and, with two streams, room for V. Only the box of V where they meet is ever written."""
+    """A 16-bit row holds K and, with two streams, room for V. Only the box of V where the streams meet is written."""
     return op.num_kv_heads * op.head_dim * (2 if count == 8 else 1)
 
 
 def _launch(op: NormRopeAttention, plain: Variant, widths: list[int], box_rows: int, shapes: Shapes) -> Launch:
-    count, workspace, (batch, tokens) = op.projection_count(shapes), len(shapes), _joint(shapes)
+    count = op.projection_count(shapes)
+    workspace = len(shapes)
+    batch, tokens = _joint(shapes)
     apart = [(batch, tokens)] * 3 + list(shapes[count:])
     blocks, (_, _, *scalars), (k, v, _, out) = plain.launch(apart)
     if plain.prepass:
-        maps = [each._replace(tensor=workspace) for each in (k, v)]
+        maps = [tensor_map._replace(tensor=workspace) for tensor_map in (k, v)]
     else:
         maps = [attention.rows_map(workspace, _workspace_width(op, count), tokens, batch, box_rows)]
         for index, width in zip((0, 5), widths, strict=False):

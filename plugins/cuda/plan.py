@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def plan(op: Op, inputs: Sequence[Spec], target: Target) -> list[Variant]:
-    """The variants that keep the op's promises, in order of preference.
+    """The variants that meet the op's `precision` and `deterministic`, in order of preference.
 
     The list never depends on the batch size or on a token count, which may be symbolic. With `deterministic=1` all
     of them give the same bits, in every launcher.
@@ -35,10 +35,10 @@ def _attention(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> li
     variants = attention.variants(op, inputs, target)
     if not op.deterministic:
         return variants
-    everywhere = {each.arithmetic for each in attention.variants(op, inputs, tightest)}
+    in_every_launcher = {variant.arithmetic for variant in attention.variants(op, inputs, tightest)}
     roomiest = attention.variants(op, inputs, Target.of(target.arch))
-    pinned = next(each.arithmetic for each in roomiest if each.arithmetic in everywhere)
-    return [each for each in variants if each.arithmetic == pinned]
+    pinned = next(variant.arithmetic for variant in roomiest if variant.arithmetic in in_every_launcher)
+    return [variant for variant in variants if variant.arithmetic == pinned]
 
 
 _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {

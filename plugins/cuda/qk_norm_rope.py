@@ -16,18 +16,21 @@ def variants(op: FusedQKNormRope, inputs: Sequence[Spec], target: Target) -> Ite
         raise RequirementError(
             f"FusedQKNormRope on CUDA has no kernel for head size {op.head_dim}; use a multiple of 8 up to 256."
         )
-    dtype, dual, across = inputs[0].dtype, len(inputs) == 8, op.norm == "across_heads"
+    dtype = inputs[0].dtype
+    dual = len(inputs) == 8
+    across = op.norm == "across_heads"
     for threads in (128,) if op.deterministic else (128, 64, 256):
         sizes = {"kHeads": op.num_heads, "kKvHeads": op.num_kv_heads, "kHeadDim": op.head_dim, "kThreads": threads}
         definitions = define({"T": dtype}, {}, kAcrossHeads=across, **sizes) + "\n" + projection_definitions(op, inputs)
-        heads, streams = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}", "dual" if dual else "single"
+        heads = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}"
+        streams = "dual" if dual else "single"
         name = f"qk_norm_rope_{dtype}_{heads}_{streams}_{op.norm}_{op.rope}_t{threads}"
         shared = 4 * threads // 32 if across else 0
         yield Variant(name, "qk_norm_rope.cu", target.arch, definitions, threads, shared, _launch, name)
 
 
 def projection_definitions(op: FusedQKNormRope, inputs: Sequence[Spec]) -> str:
-    """What norm_rope.cuh needs, besides the dtype and the heads."""
+    """The C++ definitions that norm_rope.cuh needs, besides the dtype and the heads."""
     widths = [static(op, "row width", spec.shape[2]) for spec in inputs[::5]]
     return define(
         {name: inputs[index].dtype for index, name in _WEIGHT_TYPES.items() if index < len(inputs)},

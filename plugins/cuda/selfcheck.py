@@ -25,11 +25,11 @@ from trt_attn.plugins.cuda.variant import Variant, steps
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 2 * trial.KERNEL_SECONDS  # for the whole child process
-_verdicts: dict[Path, str | None] = {}  # This process's, with the timeouts and any that could not be stored.
+_verdicts: dict[Path, str | None] = {}  # In this process. Also holds timeouts, and verdicts that could not be stored.
 
 
 def passing(op: Op, inputs: Sequence[Spec], variants: Sequence[Variant], gpu: Gpu) -> Iterator[Variant]:
-    """Those of `variants` that pass, checked as they are asked for. It is an error if none does."""
+    """Yield the variants that pass, checking each only when it is needed. Raises RequirementError if none passes."""
     failures = 0
     for variant in variants:
         if passes(op, inputs, variant, gpu):
@@ -45,7 +45,7 @@ def passing(op: Op, inputs: Sequence[Spec], variants: Sequence[Variant], gpu: Gp
 
 
 def passes(op: Op, inputs: Sequence[Spec], variant: Variant, gpu: Gpu) -> bool:
-    """Warns of a variant that does not."""
+    """Whether the variant passes its self-check. Logs a warning if it fails."""
     if reason := failure(op, inputs, variant, gpu):
         log.warning("%s failed its self-check on %s (%s), and will not be used.", variant.name, gpu.name, reason)
     return reason is None
@@ -84,7 +84,7 @@ def _stored_or_checked(name: str, path: Path, check: Callable[[], str | None]) -
 
 
 def _store(path: Path, verdict: str) -> bool:
-    """False if the cache cannot be written, of which the compiler has warned."""
+    """Store the verdict. Returns False if the cache cannot be written, which the compiler has already warned of."""
     try:
         with staging.whole_file(path) as file:
             file.write_text(verdict)
@@ -102,7 +102,8 @@ def forget_verdicts() -> None:
 def crowded_grid(kernel: Variant, blocks: int) -> int:
     """A persistent grid in which each cluster takes at least three tiles of queries, and so reaches its steady state.
 
-    `blocks` is the launch's, which has a cluster for each consumer of each tile. csrc/core/cuda_launcher.cc agrees.
+    `blocks` is the launch's full grid, which has a cluster for each consumer of each tile.
+    csrc/core/cuda_launcher.cc uses the same formula.
     """
     consumers = kernel.threads // 128 - 1
     tiles = blocks // kernel.cluster // consumers
@@ -144,7 +145,8 @@ def _check(op: Op, specs: Sequence[Spec], variant: Variant, gpu: Gpu) -> str | N
 
 
 def _run_apart(device: int, buffers: list[bytes], work: Sequence[trial.Step], wanted: list[int]) -> list[bytes]:
-    call, command = pickle.dumps((device, buffers, work, wanted)), [sys.executable, "-P", trial.__file__]
+    call = pickle.dumps((device, buffers, work, wanted))
+    command = [sys.executable, "-P", trial.__file__]
     with suppress(OSError):
         child = subprocess.run(command, input=call, capture_output=True, timeout=_TIMEOUT)
         if child.returncode == 0:

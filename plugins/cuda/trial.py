@@ -1,6 +1,6 @@
 """Runs kernels once on a GPU, with nothing but the driver.
 
-As a script it takes a pickled `run` call on standard input. The self-check uses that, because a kernel that faults
+As a script, this file reads a pickled `run` call from stdin. The self-check uses that, because a kernel that faults
 or traps spoils its process's CUDA context for good, and one that hangs can only be killed.
 """
 
@@ -34,9 +34,9 @@ class ContextLost(RuntimeError):
 def run(
     device_index: int, buffers: Sequence[bytes], steps: Sequence[Step], wanted: Sequence[int], alarm: bool = False
 ) -> list[bytes]:
-    """Upload `buffers`, launch the steps, which name them by index, and return those `wanted`.
+    """Upload `buffers`, launch the steps, which name buffers by index, and return the buffers that `wanted` lists.
 
-    With `alarm`, SIGALRM ends the process if that takes over `KERNEL_SECONDS` from when the GPU has the buffers.
+    With `alarm`, SIGALRM ends the process if the steps still run `KERNEL_SECONDS` after the upload.
     """
     with ExitStack() as cleanup:
         try:
@@ -95,7 +95,7 @@ def encode_tensor_map(
 ) -> "ctypes.Array[ctypes.c_ubyte]":
     """The CUtensorMap for the fields of a `variant.TensorMap`, as csrc/core/cuda_launcher.cc makes it.
 
-    The driver describes no empty tensor. A kernel copies nothing from one, so its map stays blank.
+    The driver cannot describe an empty tensor. A kernel copies nothing from one, so its map stays blank.
     """
     memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
     encoded = (ctypes.c_ubyte * TENSOR_MAP_BYTES).from_buffer(memory, -ctypes.addressof(memory) % TENSOR_MAP_ALIGNMENT)

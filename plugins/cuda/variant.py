@@ -38,7 +38,7 @@ class Target:
 
 
 class TensorMap(NamedTuple):
-    """What `cuTensorMapEncodeTiled` makes a TMA descriptor from. Axes are innermost first; reads past them give 0."""
+    """The arguments of `cuTensorMapEncodeTiled`. Axes are innermost first, and reads past their ends give 0."""
 
     tensor: int  # among the kernel's pointers: its inputs, then its outputs
     element_bytes: int
@@ -79,7 +79,7 @@ class Variant:
 
     @property
     def kernels(self) -> tuple["Variant", ...]:
-        """In launch order."""
+        """The variant's kernels, in launch order."""
         return (self.prepass.variant, self) if self.prepass else (self,)
 
 
@@ -89,17 +89,17 @@ class Prepass:
 
     variant: Variant
     inputs: slice = field(compare=False)
-    output_shape: Callable[[Shapes], tuple[Any, ...]] = field(compare=False)  # from the shapes of those inputs
+    output_shape: Callable[[Shapes], tuple[Any, ...]] = field(compare=False)  # from the shapes of `inputs`
 
 
 def steps(
     variant: Variant, shapes: Shapes, inputs: Sequence[T], outputs: Sequence[T], allocate: Callable[[Any], T]
 ) -> Iterator[tuple[Variant, Launch, Sequence[T], Sequence[T]]]:
-    """Each kernel to launch, with its inputs and outputs. `allocate` gives a temporary of that many int32."""
+    """Yield each kernel with its launch, inputs and outputs. `allocate(n)` returns a temporary of n int32."""
     if prepass := variant.prepass:
-        own_shapes = shapes[prepass.inputs]
-        temporary = allocate(reduce(operator.mul, prepass.output_shape(own_shapes)))
-        yield prepass.variant, prepass.variant.launch(own_shapes), inputs[prepass.inputs], [temporary]
+        prepass_shapes = shapes[prepass.inputs]
+        temporary = allocate(reduce(operator.mul, prepass.output_shape(prepass_shapes)))
+        yield prepass.variant, prepass.variant.launch(prepass_shapes), inputs[prepass.inputs], [temporary]
         inputs = [*inputs, temporary]
     yield variant, variant.launch(shapes), inputs, outputs
 
@@ -117,6 +117,7 @@ def define(types: dict[str, str], switches: dict[str, bool], **constants: bool |
 
 
 def static(op: Op, what: str, size: Any) -> int:
+    """Return `size`. Raises RequirementError if it is dynamic; `what` names it in the message."""
     if not isinstance(size, int):
         raise RequirementError(f"{op.name} on CUDA needs a fixed {what}, but it is dynamic; give it a size.")
     return size

@@ -36,7 +36,7 @@ def store(graph: ir.Graph, folder: Path, arch: str) -> None:
         path = folder / target.arch / f"{op.name}-{key}.launch"
         with staging.whole_file(path, follow_symlinks=False) as file:
             file.write_text(launch_file.text([*node, limits, *launches]))
-        # Another release's sample may differ, and so its file's name. The library would take whichever it found first.
+        # Another release's sample may differ, and so its file's name. The library would take the first file it found.
         for other in set(path.parent.glob(f"{op.name}-*.launch")) - {path}:
             if _node_of(other) == _node_of(path):
                 other.unlink()
@@ -69,9 +69,9 @@ def _self_check_lines(op: Op, inputs: Sequence[Spec]) -> list[launch_file.Line]:
 
 
 class Available:
-    """`folder` has a graph's kernels for as long as this object lives.
+    """Keeps a graph's kernels in `folder` for as long as this object lives.
 
-    It is `stored` if that has any for `arch`, and otherwise a temporary one, since a bundle may be read-only.
+    `folder` is `stored` if that has kernels for `arch`. Otherwise it is temporary, since a bundle may be read-only.
     """
 
     def __init__(self, graph: Callable[[], ir.Graph], stored: Path, arch: str) -> None:

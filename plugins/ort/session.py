@@ -33,7 +33,7 @@ class OnnxRuntimeError(RequirementError):
 
 @contextmanager
 def explaining_errors(action: str, advice: str) -> Iterator[None]:
-    """Around a call of ONNX Runtime, whose exceptions share no base class and quote its C++ source."""
+    """Turn ONNX Runtime's exceptions, which share no base class and quote its C++ source, into OnnxRuntimeError."""
     try:
         yield
     except Exception as error:
@@ -44,7 +44,7 @@ def explaining_errors(action: str, advice: str) -> Iterator[None]:
 
 
 def lacking_for_cuda() -> str | None:
-    """What to install for the CUDA provider, if anything."""
+    """The command that installs what the CUDA provider lacks, or None if it lacks nothing."""
     has_cudnn = torch.backends.cudnn.is_available() or ctypes.util.find_library("cudnn")
     return None if CUDA in ort.get_available_providers() and has_cudnn else "pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
@@ -78,7 +78,7 @@ def create_session(
     options.log_severity_level = 4  # Errors arrive as exceptions.
     # Idle workers would otherwise spin, and slow PyTorch's threads in the same process.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Its Q/DQ fusions round differently. Without them, each weight is widened once, when the session starts.
+    # ONNX Runtime's Q/DQ fusions round differently. Without them, each weight is widened once, at session start.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     model = model.clone()
     lower_fp4(model.graph)
@@ -105,7 +105,7 @@ def create_session(
 
 def _follow_link(proto: onnx.ModelProto, folder: Path) -> Path:
     """ONNX Runtime refuses weights that link out of their folder, as the Hub cache's do. So name the real file."""
-    entries = [entry for each in proto.graph.initializer for entry in each.external_data if entry.key == "location"]
+    entries = [entry for tensor in proto.graph.initializer for entry in tensor.external_data if entry.key == "location"]
     if len({entry.value for entry in entries}) != 1 or not (link := folder / entries[0].value).is_symlink():
         return folder
     file = link.resolve()
@@ -120,7 +120,7 @@ def _utf8(path: str | Path) -> str:
 
 
 def run(session: ort.InferenceSession, feed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Run on CPU tensors. They cross by DLPack, since `session.run` takes no bf16."""
+    """Run the session on CPU tensors. They are passed by DLPack, since `session.run` takes no bf16."""
     names = [output.name for output in session.get_outputs()]
     values = {name: ort.OrtValue.from_dlpack(tensor.detach().contiguous()) for name, tensor in feed.items()}
     with explaining_errors("run the graph", RUN_ADVICE):

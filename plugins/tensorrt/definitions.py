@@ -53,19 +53,22 @@ def _define(
             **dict.fromkeys(trailing, inspect.Parameter.empty),
         }
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        parameters = [inspect.Parameter(key, kind, annotation=each) for key, each in annotations.items()]
+        parameters = [inspect.Parameter(key, kind, annotation=annotation) for key, annotation in annotations.items()]
         signature = inspect.Signature(parameters, return_annotation=returns)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
-            given = signature.bind_partial(*arguments, **keywords).arguments
-            if missing := [key for key in annotations if key not in given]:
+            bound = signature.bind_partial(*arguments, **keywords).arguments
+            if missing := [key for key in annotations if key not in bound]:
                 raise InputError(
                     f"A {name} node lacks {', '.join(missing)}, and TensorRT's plugins have no defaults. "
                     "Write every attribute, or use `trt-attn build`, which fills them in."
                 )
             # The parser ends each string with a NUL.
-            values = {key: given[key].rstrip("\0") if each is str else given[key] for key, each in attributes.items()}
-            return work(make(**values), [given[key] for key in tensors], *(given[key] for key in trailing))
+            values = {
+                key: bound[key].rstrip("\0") if annotation is str else bound[key]
+                for key, annotation in attributes.items()
+            }
+            return work(make(**values), [bound[key] for key in tensors], *(bound[key] for key in trailing))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call

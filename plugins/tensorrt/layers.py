@@ -19,8 +19,8 @@ from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Shapes, Target, Varian
 
 log = logging.getLogger(__name__)
 
-# An embedded plugin has one kernel, so for precision=fp8 a layer of this type goes before attention. Attention then
-# takes its output as a last input, under a namespace with this suffix. Neither is ever stored in a bundle.
+# An embedded plugin has one kernel, so for precision=fp8 a QUANTIZER layer goes before attention. Attention then
+# takes that layer's output as a last input, under a namespace that ends in QUANTIZED. No bundle stores either.
 QUANTIZER, QUANTIZED = "QuantizeKV", "_fp8"
 
 Specs = tuple[Spec, ...]
@@ -31,7 +31,7 @@ class Layer(Protocol):
         """Check the inputs by what is `known` of their sizes, and give the outputs in their `symbolic` ones."""
 
     def shapes(self, shapes: Shapes) -> Shapes:
-        """Those of the inputs' shapes that the variant's launch takes."""
+        """The input shapes that the variant's launch takes."""
 
     def tactics(self, inputs: Specs, gpu: Gpu) -> list[int]: ...
 
@@ -76,7 +76,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Its self-check is that of the attention which reads it."""
+    """The layer that quantises K and V. The self-check of the attention that reads its output covers it."""
 
     aot: int
 
@@ -122,17 +122,22 @@ def prepare_nodes(graph: ir.Graph, gpu: Gpu, aot: bool) -> None:
         attributes: dict[str, Any] = node_attributes(op, len(specs)) | {"aot": int(aot)}
         node.resize_inputs(len(specs) + bool(best.prepass))  # The parser cannot pass an empty input name to a plugin.
         if best.prepass:
-            own: dict[str, Any] = {
+            quantizer_attributes: dict[str, Any] = {
                 "plugin_namespace": plugin_namespace(2, 1),
                 "plugin_version": str(VERSION),
                 "aot": int(aot),
             }
             records = ir.val(f"{node.name}/records", ir.DataType.INT32)
-            sources, name = node.inputs[best.prepass.inputs], f"{node.name}/{QUANTIZER}"
-            graph.insert_before(node, ir.node(QUANTIZER, sources, own, domain=DOMAIN, outputs=[records], name=name))
+            sources = node.inputs[best.prepass.inputs]
+            name = f"{node.name}/{QUANTIZER}"
+            graph.insert_before(
+                node, ir.node(QUANTIZER, sources, quantizer_attributes, domain=DOMAIN, outputs=[records], name=name)
+            )
             node.replace_input_with(len(specs), records)
             attributes["plugin_namespace"] += QUANTIZED
-        node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
+        node.attributes.update(
+            {attribute.name: attribute for attribute in ir.convenience.convert_attributes(attributes)}
+        )
         unlimited = Target.of(gpu.arch)
         if aot and unlimited.number == 90 and plan(op, specs, unlimited)[0].shared_bytes > DEFAULT_SHARED:
             _warn_of_small_tiles()

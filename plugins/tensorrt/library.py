@@ -28,7 +28,7 @@ def load() -> None:
 
 
 def plugin_fields(node: Node, gpu: Gpu) -> dict[str, Any]:
-    """The node's attributes, and as TensorRT's tactics those of its variants that pass their self-check."""
+    """The node's plugin attributes. The variants that pass their self-check become TensorRT's tactics."""
     op, inputs = node
     passing = selfcheck.passing(op, inputs, plan(op, inputs, Target.of(gpu.arch)), gpu)
     variants = list(islice(passing, 1 if op.deterministic else None))
@@ -48,4 +48,6 @@ def prepare_nodes(graph: ir.Graph, gpu: Gpu) -> None:
         attributes = attributes | {"plugin_namespace": NAMESPACE, "plugin_version": VERSION}
         node.resize_inputs(len(specs))  # The parser cannot pass an empty input name to a plugin.
         node.attributes.clear()
-        node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(attributes)})
+        node.attributes.update(
+            {attribute.name: attribute for attribute in ir.convenience.convert_attributes(attributes)}
+        )

@@ -20,10 +20,11 @@ _SAME = 0.02  # the relative distance within which two copies of an update diffe
 
 
 class Adapter:
-    """What some of a file's layers do to one model. Raises InputError for a change that has no place in it."""
+    """The updates that some of a file's layers make to one model. Raises InputError for a change that does not fit."""
 
     def __init__(self, file: LoraFile, layers: keys.Layers, settings: Settings, target: Target, scale: float) -> None:
-        self.file, self.settings, self.shapes, self.scale, self._target = file, settings, target.shapes, scale, target
+        self.file, self.settings, self.scale = file, settings, scale
+        self.shapes, self._target = target.shapes, target
         self.updates: dict[str, list[Update]] = {}  # for each tensor
         self.left_out: list[str] = []  # a sibling model's changes, by the file's names
         self.lacking_alpha: set[str] = set()  # tensors whose factors have no alpha, in a file where others have one
@@ -56,7 +57,8 @@ class Adapter:
         return self.file.text_encoder_keys
 
     def _add_layer(self, layer: str, parts: keys.Parts) -> None:
-        targets, found = self._target.layers(layer), dict[str, list[Update]]()
+        targets = self._target.layers(layer)
+        layer_updates = dict[str, list[Update]]()
         for change in changes_of(parts):
             names = {self._tensor_of(target, change.to_bias): rows for target, rows in targets.items()}
             if not (problem := self._misfit(change, names)):
@@ -66,22 +68,22 @@ class Adapter:
                     for name, rows in names.items()
                 }
                 for name in spans:
-                    found.setdefault(name, []).append(self._update(change, layer, name, spans))
+                    layer_updates.setdefault(name, []).append(self._update(change, layer, name, spans))
             elif self._target.is_siblings(layer):
                 self.left_out.append(change.origin.name)
             elif names.keys() & self.shapes.keys() or change.kind is not Update or not change.delta.is_zero():
                 raise InputError(f"{change.origin} {problem}. Use a LoRA that was trained for this model.")
         if "alpha" in self.roles and "alpha" not in parts:
-            self.lacking_alpha |= found.keys()
-        for name, updates in found.items():
+            self.lacking_alpha |= layer_updates.keys()
+        for name, updates in layer_updates.items():
             self.updates[name] = _one_of(self.updates[name], updates) if name in self.updates else updates
 
     def _tensor_of(self, layer: str, is_bias: bool) -> str:
-        """A table of modulations is a tensor of its block, with no suffix."""
+        """The name of the layer's tensor. A modulation table is a tensor of its block, so its name has no suffix."""
         return f"{layer}.bias" if is_bias else layer if layer in self.shapes else f"{layer}.weight"
 
     def _misfit(self, change: Change, names: Mapping[str, naming.Rows]) -> str | None:
-        """Why the change does not fit those tensors, if it does not."""
+        """Why the change does not fit the named tensors, or None if it fits."""
         if not names or not names.keys() <= self.shapes.keys():
             return f"matches no {'bias' if change.to_bias else 'linear layer'} of this model"
         height, width = change.delta.shape
@@ -94,7 +96,8 @@ class Adapter:
         return None
 
     def _update(self, change: Change, layer: str, name: str, spans: Mapping[str, Spans]) -> Update:
-        (height, width), extra = change.delta.shape, list[Any]()
+        height, width = change.delta.shape
+        extra = list[Any]()
         columns = max(width, math.prod(self.shapes[name][1:]))
         strength = self.settings.strength(layer, change.factors.rank, change.alpha) if change.factors else 1.0
         if magnitudes := change.magnitudes:
@@ -110,7 +113,10 @@ class Adapter:
 
 
 def _one_of(first: list[Update], second: list[Update]) -> list[Update]:
-    """Of two namings of one layer. Training on fused projections leaves the factors of the separate ones at zero."""
+    """Choose between the updates of a layer that the file names in two ways.
+
+    Training on fused projections leaves the factors of the separate projections at zero.
+    """
     if all(update.is_zero() for update in first):
         return second
     if all(update.is_zero() for update in second) or _agree(first, second):
@@ -122,8 +128,8 @@ def _one_of(first: list[Update], second: list[Update]) -> list[Update]:
 
 
 def _agree(first: list[Update], second: list[Update]) -> bool:
-    """Judged by some of their rows, from the first to the last."""
-    if [(type(one), one.columns) for one in first] != [(type(one), one.columns) for one in second]:
+    """Whether the two lists of updates are the same, judged by a sample of rows spread from first to last."""
+    if [(type(update), update.columns) for update in first] != [(type(update), update.columns) for update in second]:
         return False
     rows = slice(None, None, 1 + sum(stop - start for start, stop in first[0].spans) // 64)
     pairs = ((ours.changes()(rows), theirs.changes()(rows)) for ours, theirs in zip(first, second, strict=True))

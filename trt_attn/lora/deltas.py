@@ -15,7 +15,7 @@ RowReader = Callable[[Tensor], Tensor]  # from row numbers to those rows, in fp3
 
 
 class Delta(ABC):
-    """A matrix. A convolution's is flattened after its first axis, and a vector is one column."""
+    """A change as a matrix. A convolution's change is flattened after its first axis, and a vector is one column."""
 
     rank: int | None = None  # what its alpha is divided by
 
@@ -27,7 +27,7 @@ class Delta(ABC):
     def load(self) -> RowReader: ...
 
     def is_zero(self) -> bool:
-        """True only where its tensors show that without being multiplied."""
+        """Whether the delta is known to be zero without multiplying its factors."""
         return False
 
 
@@ -59,7 +59,8 @@ class LowRank(Delta):
     down: Source
 
     def __post_init__(self) -> None:
-        (_, self.rank), (inner, _) = Whole(self.up).shape, Whole(self.down).shape
+        _, self.rank = Whole(self.up).shape
+        inner, _ = Whole(self.down).shape
         if self.rank != inner:
             raise InputError(f"{self.up} has rank {self.rank}, but {self.down.name} has {inner}. Download it again.")
 
@@ -111,12 +112,14 @@ class Kronecker(Delta):
         return self.outer.shape[0] * self.inner.shape[0], self.outer.shape[1] * self.inner.shape[1]
 
     def load(self) -> RowReader:
-        outer, inner, height = self.outer.load(), self.inner.load(), self.inner.shape[0]
+        outer = self.outer.load()
+        inner = self.inner.load()
+        height = self.inner.shape[0]
         return lambda rows: (outer(rows // height)[:, :, None] * inner(rows % height)[:, None]).flatten(1)
 
 
 def factorised(parts: Parts) -> Delta | None:
-    """The layer's LoRA, LoKr or LoHa. Its tensors are taken out of `parts`."""
+    """The layer's LoRA, LoKr or LoHa, or None. Removes the tensors that it uses from `parts`."""
     example = next(iter(parts.values()))
 
     def take(role: str) -> Source:
@@ -137,6 +140,7 @@ def factorised(parts: Parts) -> Delta | None:
 
 
 def matrix(stored: Source) -> Tensor:
+    """Read the tensor as an fp32 matrix. Raises InputError if it holds NaN or Inf."""
     if not (values := stored.read().float()).isfinite().all():
         raise InputError(f"{stored} holds NaN or Inf. Download the LoRA again.")
     return values.view(len(values), -1)

@@ -21,7 +21,7 @@ _FEW_ROWS = 64  # of an output layer. Its whole difference has at most that rank
 
 
 class LayerFactors(NamedTuple):
-    """They add `strength * up @ down` to the weight."""
+    """One layer's factors, which add `strength * up @ down` to its weight."""
 
     up: Tensor
     down: Tensor
@@ -30,15 +30,16 @@ class LayerFactors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """By each layer's path, on the CPU, in the dtype that they came in."""
+    """An adapter's factors and biases by layer path, on the CPU, in their original dtype."""
 
     weights: dict[str, LayerFactors]
     biases: dict[str, Tensor]
 
     @classmethod
     def of(cls, adapter: Adapter, layers: Collection[str]) -> Self:
-        """Raises InputError if it changes anything but those layers, or is not low-rank."""
-        weights, biases = {}, dict[str, Tensor]()
+        """The adapter's factors. Raises InputError if it changes anything but `layers`, or is not low-rank."""
+        weights = {}
+        biases = dict[str, Tensor]()
         for name, updates in adapter.updates.items():
             layer, _, part = name.rpartition(".")
             updates = [update for update in updates if not update.is_zero()]
@@ -51,7 +52,8 @@ class Factors:
                 elif update.columns > adapter.shapes[name][1]:
                     raise InputError(f"{update.origin} widens the model's input to {update.columns} channels. {_MERGE}")
                 elif isinstance(delta := update.delta, LowRank):
-                    up, down = _checked(delta.up)[row_numbers(update.spans)], _checked(delta.down).clone()
+                    up = _checked(delta.up)[row_numbers(update.spans)]
+                    down = _checked(delta.down).clone()
                     weights[layer] = LayerFactors(up, down, torch.tensor(update.strength))
                 else:
                     change = update.changes()(slice(None))
@@ -60,9 +62,11 @@ class Factors:
 
     @cached_property
     def largest(self) -> float:
-        """The magnitude that a scale multiplies."""
-        ups = (abs(float(each.strength)) * float(each.up.float().abs().max()) for each in self.weights.values())
-        return max([0.0, *ups, *(float(each.abs().max()) for each in self.biases.values())])
+        """The largest magnitude that the user's scale multiplies."""
+        ups = (
+            abs(float(factors.strength)) * float(factors.up.float().abs().max()) for factors in self.weights.values()
+        )
+        return max([0.0, *ups, *(float(bias.abs().max()) for bias in self.biases.values())])
 
     def save(self, path: Path) -> None:
         safetensors.torch.save_file(dict(self._tensors()), path)
@@ -72,7 +76,9 @@ class Factors:
         try:
             tensors = safetensors.torch.load_file(path)
             layers = [key.removesuffix(".up") for key in tensors if key.endswith(".up")]
-            weights = {x: LayerFactors(*(tensors[f"{x}.{part}"] for part in LayerFactors._fields)) for x in layers}
+            weights = {
+                layer: LayerFactors(*(tensors[f"{layer}.{part}"] for part in LayerFactors._fields)) for layer in layers
+            }
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is missing or damaged ({error}). Deploy it again with --lora.") from error
         return cls(weights, {key.removesuffix(".bias"): x for key, x in tensors.items() if key.endswith(".bias")})
@@ -88,5 +94,5 @@ def _is_low_rank(delta: Delta) -> bool:
 
 
 def _checked(source: Source) -> Tensor:
-    matrix(source)  # It refuses NaN.
+    matrix(source)  # Raises InputError for NaN or Inf.
     return source.read().flatten(1)

@@ -25,19 +25,20 @@ _DIFFUSERS_METADATA = "lora_adapter_metadata"
 
 @dataclass(frozen=True)
 class LoraFile:
-    """The tensors of a .safetensors file stay in it until they are used."""
+    """A LoRA's tensors and settings. The tensors of a .safetensors file stay on disk until they are used."""
 
     label: str  # for messages
     tensors: Mapping[str, Source]
-    stated: Mapping[str, Any]  # PEFT's settings. Those that are for one model only have its name as a prefix.
+    stated: Mapping[str, Any]  # PEFT's settings. A setting for only one model has that model's name as a prefix.
     origin: str  # of the settings; see `Settings.origin`
-    # The files that it was read from, the weights first, each with its size and time of change.
+    # The files that the LoRA was read from, the weights first, each with its size and time of change.
     files: Mapping[Path, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path) -> Self:
         """Raises InputError if the file is damaged, or if its alpha is known to be elsewhere."""
-        files, config = {path: _state_of(path)}, path.with_name(PEFT_CONFIG)
+        files = {path: _state_of(path)}
+        config = path.with_name(PEFT_CONFIG)
         tensors, header = (_in_memory(_unpickled(path)), {}) if _is_pickle(path) else read_header(path)
         if path.stem == PEFT_STEM and config.is_file() and not header.get(_DIFFUSERS_METADATA):
             files[config] = _state_of(config)
@@ -59,15 +60,16 @@ class LoraFile:
     @classmethod
     def of_state_dict(cls, state_dict: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> Self:
         """`metadata` has PEFT's settings. A state dict that diffusers has read carries its file's header instead."""
-        label, header = "the state dict", getattr(state_dict, "metadata", None) or {}
+        label = "the state dict"
+        header = getattr(state_dict, "metadata", None) or {}
         lora = cls(label, _in_memory(state_dict), *((metadata, "diffusers") if metadata else _stated_in(header, label)))
         lora._warn_of_missing_alpha()
         return lora
 
     def settings(self, model: str = "transformer") -> Settings:
-        """Those for the pipeline's component of that name."""
-        own = {key.removeprefix(f"{model}."): value for key, value in self.stated.items()}
-        return Settings(self.label, {key: value for key, value in own.items() if "." not in key}, self.origin)
+        """The settings for the pipeline's component named `model`."""
+        unprefixed = {key.removeprefix(f"{model}."): value for key, value in self.stated.items()}
+        return Settings(self.label, {key: value for key, value in unprefixed.items() if "." not in key}, self.origin)
 
     @property
     def text_encoder_keys(self) -> list[str]:
@@ -77,15 +79,21 @@ class LoraFile:
         return replace(self, tensors={key: self.tensors[key] for key in self.text_encoder_keys})
 
     def save(self, path: Path) -> None:
-        """Write one file that `open` reads alike. Other settings are left out, since they may hold private paths."""
+        """Write one file that `open` reads as this LoRA.
+
+        Only the settings for its strength are kept, since the others may hold private paths.
+        """
         for model in {key.rpartition(".")[0] for key in self.stated}:
-            self.settings(model)  # It refuses those that cannot be honoured.
+            self.settings(model)  # Raises InputError for settings that cannot be honoured.
         stated = {key: value for key, value in self.stated.items() if key.rpartition(".")[2] in FOR_STRENGTH}
         tensors = {key: source.read().clone() for key, source in self.tensors.items()}
         safetensors.torch.save_file(tensors, path, {_DIFFUSERS_METADATA: json.dumps(stated)})
 
     def copy_into(self, folder: Path) -> Path:
-        """A copy that diffusers and PEFT read as they do the original. Trainers' paths and captions are left out."""
+        """Copy the LoRA into `folder`, and return the path of the copied weights.
+
+        diffusers and PEFT read the copy as they do the original. Trainers' paths and captions are left out.
+        """
         self.check_unchanged()
         weights, *configs = self.files
         stated = {key: value for key, value in self.stated.items() if not key.endswith("base_model_name_or_path")}
@@ -101,7 +109,7 @@ class LoraFile:
         return folder / weights.name
 
     def check_unchanged(self) -> None:
-        """Call this after the last use of its tensors. Raises InputError if a file was overwritten since `open`."""
+        """Raise InputError if a file was overwritten since `open`. Call this after the last use of the tensors."""
         for path, state in self.files.items():
             if _state_of(path) != state:
                 raise InputError(f"{path} changed while it was being read. Run this again, or on a copy.")
@@ -112,7 +120,7 @@ class LoraFile:
         return not has_alpha and any(key.startswith("base_model.model.") for key in self.tensors)
 
     def _warn_of_missing_alpha(self) -> None:
-        """Some trainers use PEFT's names for files that are meant to be read this way, so it cannot be an error."""
+        """Only a warning, since some trainers use PEFT's names for files whose alpha is meant to equal the rank."""
         if self._lacks_pefts_alpha:
             log.warning("%s has PEFT's names but no alpha, so alpha is taken to equal the rank.", self.label)
 
@@ -132,7 +140,7 @@ def _in_memory(state_dict: Mapping[str, Any]) -> dict[str, InMemory]:
 
 
 def _is_pickle(path: Path) -> bool:
-    """By its content, since files get renamed. A safetensors header's length can begin like a pickle."""
+    """Judged by content, since files get renamed. A safetensors header's length can begin like a pickle."""
     with path.open("rb") as file:
         start = file.read(9)
     return start.startswith((b"PK\x03\x04", b"\x80")) and start[8:] != b"{"

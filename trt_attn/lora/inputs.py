@@ -1,6 +1,6 @@
 """A graph's LoRA inputs: one flat tensor for each stage, which holds the factors of all its linear layers.
 
-Their shapes never change, so a swap only overwrites them. Zeros give the base model.
+The inputs' shapes never change, so a swap only overwrites them. Zeros give the base model.
 """
 
 from collections import Counter
@@ -43,24 +43,25 @@ class LoraInputs:
         return {layer for slots in self.slots.values() for slot in slots for layer in slot.layers}
 
     def misfit(self, factors: Factors) -> str | None:
-        """A layer of factors that were read for another graph, which this one lacks or has in another shape."""
+        """A layer of `factors` that this graph lacks or has in another shape, if any. They may be another graph's."""
         slots = (slot for slots in self.slots.values() for slot in slots)
         shapes = {layer: (rows, slot.columns) for slot in slots for layer, rows in slot.layers.items()}
         for layer in factors.weights.keys() | factors.biases.keys():
             rows, columns = shapes.get(layer, (0, 0))
-            own, bias = factors.weights.get(layer), factors.biases.get(layer)
-            if own and (len(own.up) != rows or own.down.shape[1] > columns):
+            weight, bias = factors.weights.get(layer), factors.biases.get(layer)
+            if weight and (len(weight.up) != rows or weight.down.shape[1] > columns):
                 return layer
             if bias is not None and len(bias) != rows:
                 return layer
         return None
 
     def check(self, selection: Selection, what: str) -> None:
-        """Raises InputError if those adapters, which `what` names, do not fit together."""
-        ranks, largest = Counter[str](), torch.finfo(self.dtype).max
+        """Raise InputError if the selected adapters overflow or exceed the rank. `what` names them in the message."""
+        ranks = Counter[str]()
+        largest = torch.finfo(self.dtype).max
         for factors, scale in selection:
-            for layer, own in factors.weights.items():
-                ranks[layer] += len(own.down)
+            for layer, weight in factors.weights.items():
+                ranks[layer] += len(weight.down)
             if abs(scale) * factors.largest > largest:
                 raise InputError(
                     f"{what} would overflow {dtypes.name_of(self.dtype)} at the scale {scale:g}. Lower it."
@@ -73,10 +74,11 @@ class LoraInputs:
                 )
 
     def packed(self, selection: Selection, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """One input at a time, so that a swap takes little more memory than the inputs themselves."""
+        """Yield each input's name and tensor, one at a time, so that a swap takes little extra memory."""
         for name, slots in self.slots.items():
             sizes = [size for slot in slots for size in slot.sizes(self.max_rank)]
-            parts = iter((packed := torch.zeros(sum(sizes), dtype=self.dtype, device=device)).split(sizes))
+            packed = torch.zeros(sum(sizes), dtype=self.dtype, device=device)
+            parts = iter(packed.split(sizes))
             for slot in slots:
                 self._fill(slot, selection, *(next(parts).view(shape) for shape in slot.shapes(self.max_rank)))
             yield name, packed
@@ -84,11 +86,14 @@ class LoraInputs:
     def _fill(self, slot: LoraSlot, selection: Selection, down: Tensor, up: Tensor, bias: Tensor) -> None:
         row = 0
         for index, (layer, height) in enumerate(slot.layers.items()):
-            rows, used = slice(row, row := row + height), index * self.max_rank
+            rows = slice(row, row + height)
+            row = rows.stop
+            used = index * self.max_rank
             for factors, scale in selection:
-                if own := factors.weights.get(layer):
-                    ranks = slice(used, used := used + len(own.down))
-                    down[ranks, : own.down.shape[1]] = own.down.to(down.device)
-                    up[ranks, rows] = own.up.to(up.device).float().T * (scale * float(own.strength))
+                if weight := factors.weights.get(layer):
+                    ranks = slice(used, used + len(weight.down))
+                    used = ranks.stop
+                    down[ranks, : weight.down.shape[1]] = weight.down.to(down.device)
+                    up[ranks, rows] = weight.up.to(up.device).float().T * (scale * float(weight.strength))
             if biases := [scale * factors.biases[layer] for factors, scale in selection if layer in factors.biases]:
                 bias[rows] = torch.stack(biases).sum(0).to(bias.device)

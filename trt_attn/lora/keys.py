@@ -55,23 +55,24 @@ def text_encoder_layers(tensors: Mapping[str, Source]) -> Layers:
 def _by_layer(tensors: Mapping[str, Source], prefixes: re.Pattern[str]) -> Layers:
     layers: Layers = defaultdict(dict)
     for key in sorted(tensors):
-        name = key[len(prefix := prefixes.match(key)[0]) :]  # type: ignore[index]
+        prefix = prefixes.match(key)[0]  # type: ignore[index]
+        name = key[len(prefix) :]
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        found = next(((role, match["layer"]) for role, form in _KEYS.items() if (match := form.fullmatch(name))), None)
-        if found is None or (found[0] in ("weight", "bias") and _OTHER_KINDS.search(name)):
+        parsed = next(((role, match["layer"]) for role, form in _KEYS.items() if (match := form.fullmatch(name))), None)
+        if parsed is None or (parsed[0] in ("weight", "bias") and _OTHER_KINDS.search(name)):
             raise InputError(
                 f"{tensors[key]} is no part of a LoRA, DoRA, LoKr, LoHa or whole difference. "
                 "Merge this adapter with the tool that trained it, and export the result."
             )
-        role, layer = found
+        role, layer = parsed
         if earlier := layers[prefix, layer].get(role):
             raise InputError(f"{tensors[key]} and {earlier.name} are both one layer's {role}. Save one adapter a file.")
         layers[prefix, layer][role] = tensors[key]
     for place in [place for place, parts in layers.items() if parts.keys() == {"alpha"}]:
         alpha = layers.pop(place)["alpha"]
         owners = [parts for (_, layer), parts in layers.items() if layer == place[1] and "alpha" not in parts]
-        if len(owners) != 1:  # The one that lacks it may be under another prefix.
+        if len(owners) != 1:  # The layer that lacks an alpha may be under another prefix.
             raise InputError(f"{alpha} has no down tensor beside it. Download the LoRA again.")
         owners[0]["alpha"] = alpha
     return layers

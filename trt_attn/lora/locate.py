@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<inside>[^@]+))?(@(?P<r
 def locate(source: AnyPath, weight_name: str | None = None, subfolder: str | None = None, **hub_options: Any) -> Path:
     """The file that `source` names: a file, a folder, or a Hub id of the form `OWNER/NAME[/FILE][@REVISION]`.
 
-    The other arguments are those of diffusers' `load_lora_weights`. Raises InputError if there is not exactly one.
+    The other arguments are those of diffusers' `load_lora_weights`. Raises InputError unless exactly one file matches.
     """
     path = Path(source).expanduser()
     if path.is_file():

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 def keep(adapter: Adapter, scale: float, bundle_folder: Path, index: int) -> MergedLora:
     """Copy a LoRA that has been merged into the new bundle, and return its entry for the manifest."""
-    (folder := bundle_folder / LORAS / str(index)).mkdir(parents=True)
+    folder = bundle_folder / LORAS / str(index)
+    folder.mkdir(parents=True)
     weights = adapter.file.copy_into(folder)
     if adapter.text_encoder_keys:
         log.warning(
@@ -37,7 +38,11 @@ def stored(bundle: Bundle) -> list[tuple[Path, float]]:
 
 
 def file_of(bundle: Bundle, record: MergedLora) -> Path:
-    """Earlier releases kept no copy and no digest, so only its time can show that the original was overwritten."""
+    """The path of a merged LoRA. Raises InputError if the file is missing or has changed.
+
+    Earlier releases kept no copy and no digest. There, only the modification time can show that the original was
+    overwritten.
+    """
     path = bundle.path / record.path
     if not path.is_file():
         raise InputError(

@@ -1,4 +1,4 @@
-"""PEFT's settings for an adapter. Each that changes its arithmetic is honoured or refused."""
+"""PEFT's settings for an adapter. Each setting that changes the arithmetic is honoured or refused."""
 
 import json
 import math
@@ -82,7 +82,10 @@ class Settings:
 
 
 def header_entries(place: object, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """kohya's `ss_network_alpha` is not among them: converters fold it into the weights, and leave the entry."""
+    """The settings in a file's header.
+
+    kohya's `ss_network_alpha` is ignored, since converters fold it into the weights but leave the entry.
+    """
     entries: dict[str, Any] = {}
     for key in sorted(IN_HEADER.keys() & metadata.keys()):
         if (value := metadata[key]) in ("None", "null", ""):  # Trainers write every argument, set or not.

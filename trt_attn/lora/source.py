@@ -9,7 +9,7 @@ from trt_attn.errors import InputError
 
 
 class Source(Protocol):
-    """As text, it names the tensor and where it is."""
+    """An adapter's tensor. `str()` gives its name and where it is stored."""
 
     @property
     def name(self) -> str: ...
@@ -18,7 +18,7 @@ class Source(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def check_dtype(self) -> None:
-        """Raises InputError unless it is floating-point, and has an axis and no empty one."""
+        """Raise InputError unless the tensor is floating-point, with at least one axis and no empty axis."""
 
     def rows(self, start: int, stop: int) -> "Source": ...
 

@@ -18,7 +18,7 @@ _FUSED = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
-# Trainers and releases of transformers nest the same encoder under different ones of these.
+# Trainers and releases of transformers nest the same encoder under different prefixes.
 _WRAPPERS = re.compile(r"^((transformer|text_model|language_model|model)_)+")
 
 
@@ -31,7 +31,7 @@ class Target(ABC):
         """The layers that a file means by `name`, each with its rows of the change. The model may lack them."""
 
     def is_siblings(self, name: str) -> bool:
-        """Whether a known sibling of this model has that layer, where this one lacks it or has another shape."""
+        """Whether a known sibling model has the layer `name`, which this model lacks or has in another shape."""
         return False
 
 
@@ -71,8 +71,8 @@ class EncoderTarget(Target):
         self._own = {self._plain(layer): layer for layer in (name.removesuffix(".weight") for name in self.shapes)}
 
     def layers(self, name: str) -> naming.Layers:
-        own = self._own.get(self._plain(name))
-        return naming.split({own: 1}) if own else {}
+        layer = self._own.get(self._plain(name))
+        return naming.split({layer: 1}) if layer else {}
 
     @staticmethod
     def _plain(name: str) -> str:

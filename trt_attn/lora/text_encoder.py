@@ -32,13 +32,13 @@ _merged_into: WeakSet[nn.Module] = WeakSet()  # A second merge would double the 
 
 
 class TextEncoders:
-    """A pipeline's text encoders. A key goes to the encoder that has its layer, since trainers number them unlike."""
+    """A pipeline's text encoders. A key goes to the encoder with its layer, since trainers number them differently."""
 
     def __init__(self, pipeline_name: str, models: Mapping[str, Any]) -> None:
         """`models` has each of the pipeline's encoders by its name, or None for one that is not loaded."""
         self.models = {name: model for name, model in models.items() if hasattr(model, "add_adapter")}
         self._not_pytorch = [name for name in models if name not in self.models]
-        self._lacks_clip = pipeline_name.startswith("Chroma")  # It takes FLUX.1's LoRAs, and keeps only its T5.
+        self._lacks_clip = pipeline_name.startswith("Chroma")  # Chroma takes FLUX.1's LoRAs, and keeps only its T5.
 
     @classmethod
     def of(cls, pipe: Any) -> Self:
@@ -46,7 +46,7 @@ class TextEncoders:
 
     @classmethod
     def without_weights(cls, pipeline_name: str, folder: Path) -> Self:
-        """Those in a pipeline's folder, to check that a LoRA fits them."""
+        """The encoders in a pipeline's folder, on the meta device, to check that a LoRA fits them."""
         return cls(pipeline_name, {name: _on_meta(folder / name) for name in NAMES if (folder / name).is_dir()})
 
     def adapters(self, lora: LoraFile, scale: float = 1.0) -> dict[str, Adapter]:
@@ -81,24 +81,24 @@ class TextEncoders:
         )
 
     def factors(self, lora: LoraFile) -> dict[str, Factors]:
-        """For `add`. Raises InputError unless every change is a low-rank one of a linear layer."""
-        found = {
+        """Each encoder's factors, for `add`. Raises InputError unless all are low-rank changes of linear layers."""
+        by_encoder = {
             name: Factors.of(adapter, EncoderTarget(self.models[name]).linear_layers)
             for name, adapter in self.adapters(lora).items()
         }
-        return {name: factors for name, factors in found.items() if factors.weights or factors.biases}
+        return {name: factors for name, factors in by_encoder.items() if factors.weights or factors.biases}
 
     @property
     def adapter_names(self) -> set[str]:
         return {name for model in self.models.values() for name in getattr(model, "peft_config", ())}
 
     def add(self, adapter_name: str, factors: Mapping[str, Factors]) -> None:
-        """In each encoder that it changes, the new adapter becomes the only active one, as in diffusers."""
-        for name, own in factors.items():
-            _add_adapter(self.models[name], adapter_name, own)
+        """Add an adapter. As in diffusers, it becomes the only active one in each encoder that it changes."""
+        for name, encoder_factors in factors.items():
+            _add_adapter(self.models[name], adapter_name, encoder_factors)
 
     def activate(self, scales: Mapping[str, float]) -> None:
-        """Switch on those adapters in the encoders that have them, and the others off."""
+        """Switch on the adapters in `scales`, in the encoders that have them, and switch the other adapters off."""
         from diffusers.utils.peft_utils import set_weights_and_activate_adapters
 
         for model in self.models.values():
@@ -108,13 +108,13 @@ class TextEncoders:
 
 
 def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
-    """Merge the LoRAs, with those scales, into the pipeline's text encoders: in order, in fp32, and rounded once."""
+    """Merge the LoRAs, each at its scale, into the pipeline's text encoders: in order, in fp32, and rounded once."""
     encoders = TextEncoders.of(pipe)
     updates: dict[str, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
     for lora, scale in loras:
         for encoder, adapter in encoders.adapters(lora, scale).items():
-            for name, own in adapter.updates.items():
-                updates[encoder][name] += [update for update in own if not update.is_zero()]
+            for name, tensor_updates in adapter.updates.items():
+                updates[encoder][name] += [update for update in tensor_updates if not update.is_zero()]
     if repeated := [name for name in updates if encoders.models[name] in _merged_into]:
         raise InputError(f"This pipeline's {repeated[0]} has had LoRAs merged into it already. Load it again first.")
     for encoder, tensors in updates.items():
@@ -126,9 +126,9 @@ def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
             )
     for encoder, tensors in updates.items():
         _merged_into.add(encoders.models[encoder])
-        for name, own in tensors.items():
-            if own:
-                _merge_into(encoders.models[encoder].get_parameter(name), own)
+        for name, tensor_updates in tensors.items():
+            if tensor_updates:
+                _merge_into(encoders.models[encoder].get_parameter(name), tensor_updates)
 
 
 @torch.no_grad()
@@ -146,7 +146,7 @@ def _add_adapter(model: Any, name: str, factors: Factors) -> None:
     """Every layer gets the largest rank, padded with zeros, and has its strength folded into `up`."""
     from peft import LoraConfig
 
-    rank = max((len(own.down) for own in factors.weights.values()), default=1)
+    rank = max((len(weight.down) for weight in factors.weights.values()), default=1)
     layers = sorted(factors.weights.keys() | factors.biases.keys())
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules=layers, lora_bias=bool(factors.biases))
     # PEFT draws first values from the global generator, and remarks on every adapter after the first.
@@ -156,9 +156,9 @@ def _add_adapter(model: Any, name: str, factors: Factors) -> None:
         layer = model.get_submodule(path)
         down, up = layer.lora_A[name], layer.lora_B[name]  # `up` starts as zeros.
         down.weight.zero_()
-        if own := factors.weights.get(path):
-            down.weight[: len(own.down)].copy_(own.down)
-            up.weight[:, : len(own.down)].copy_(own.up.float() * own.strength)
+        if weight := factors.weights.get(path):
+            down.weight[: len(weight.down)].copy_(weight.down)
+            up.weight[:, : len(weight.down)].copy_(weight.up.float() * weight.strength)
         if path in factors.biases:
             up.bias.copy_(factors.biases[path])
 

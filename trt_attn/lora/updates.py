@@ -10,7 +10,7 @@ from trt_attn.lora.deltas import Delta, matrix
 from trt_attn.lora.source import Source
 
 Spans = Sequence[tuple[int, int]]  # the rows of a delta that are one tensor's, in that tensor's order
-# From some rows with the earlier updates merged, the same rows without them, and their place, to the new rows.
+# Takes some rows with the earlier updates merged, the same rows without them, and their slice. Returns the new rows.
 Merge = Callable[[Tensor, Tensor, slice], Tensor]
 BaseReader = Callable[[str], Iterator[Tensor]]  # a tensor's runs of rows, without any update
 
@@ -26,7 +26,7 @@ class Update:
     origin: Source  # one of its tensors, for messages
     delta: Delta
     spans: Spans
-    columns: int  # of the tensor. A narrower delta leaves the last ones as they are.
+    columns: int  # of the tensor. A narrower delta leaves the last columns unchanged.
     strength: float  # alpha over the rank
     scale: float  # the user's
 
@@ -35,8 +35,10 @@ class Update:
         return type(self) is Update and self.delta.is_zero()
 
     def changes(self, spans: Spans | None = None) -> Callable[[slice], Tensor]:
-        """Gives rows of `strength * delta`."""
-        read, rows, padding = self.delta.load(), row_numbers(spans or self.spans), self.columns - self.delta.shape[1]
+        """Return a function from a slice of the tensor's rows to those rows of `strength * delta`."""
+        read = self.delta.load()
+        rows = row_numbers(spans or self.spans)
+        padding = self.columns - self.delta.shape[1]
 
         def at(place: slice) -> Tensor:
             change = read(rows[place]).mul_(self.strength)
@@ -45,6 +47,7 @@ class Update:
         return at
 
     def start(self, read_base: BaseReader) -> Merge:
+        """Load the update's tensors, and return the function that merges it into a run of rows."""
         changes = self.changes()
         return lambda merged, _, place: merged.add(changes(place), alpha=self.scale)
 
@@ -64,7 +67,8 @@ class PeftDora(Update):
     magnitudes: Source
 
     def start(self, read_base: BaseReader) -> Merge:
-        changes, magnitudes = self.changes(), matrix(self.magnitudes).view(-1, 1)[row_numbers(self.spans)]
+        changes = self.changes()
+        magnitudes = matrix(self.magnitudes).view(-1, 1)[row_numbers(self.spans)]
 
         def merge(merged: Tensor, base: Tensor, place: slice) -> Tensor:
             change = self.scale * changes(place)
@@ -81,7 +85,8 @@ class KohyaDora(Update):
     columns_across: Mapping[str, Spans] | None  # for lengths of columns, the tensors that the packed layer became
 
     def start(self, read_base: BaseReader) -> Merge:
-        changes, magnitudes = self.changes(), matrix(self.magnitudes).flatten()
+        changes = self.changes()
+        magnitudes = matrix(self.magnitudes).flatten()
         by_column = _ratio(magnitudes, self._column_norms(read_base)) if self.columns_across else None
         by_row = None if self.columns_across else magnitudes[row_numbers(self.spans), None]
 
@@ -95,11 +100,14 @@ class KohyaDora(Update):
     def _column_norms(self, read_base: BaseReader) -> Tensor:
         squares = torch.zeros(self.columns)
         for name, spans in (self.columns_across or {}).items():
-            changes, done = self.changes(spans), 0
+            changes = self.changes(spans)
+            done = 0
             for run in read_base(name):
-                squares += (run.flatten(1) + changes(slice(done, done := done + len(run)))).square().sum(0)
+                place = slice(done, done + len(run))
+                done = place.stop
+                squares += (run.flatten(1) + changes(place)).square().sum(0)
         return squares.sqrt()
 
 
 def _ratio(magnitudes: Tensor, norms: Tensor) -> Tensor:
-    return magnitudes / norms.clamp(min=1e-30)  # A row of zeros stays that.
+    return magnitudes / norms.clamp(min=1e-30)  # A row of zeros stays zero.

@@ -26,7 +26,10 @@ ToleranceCheck = Callable[[Tensor], Verdict]
 
 
 def relative_error(actual: Tensor, expected: Tensor, scale: Tensor | None = None) -> float:
-    """The L2 norm of the difference over that of `scale`, by default `expected`. Not finite if an element is not."""
+    """The L2 norm of the difference, divided by the norm of `scale`, which defaults to `expected`.
+
+    The result is not finite if any element is not.
+    """
     error = (actual.double() - expected.double()).norm().item()
     size = (expected if scale is None else scale).double().norm().item()
     if error == 0:
@@ -59,7 +62,8 @@ def correctly_rounded(expected: Tensor) -> ToleranceCheck:
     """Allows a small share of misrounded elements. Each row must be close too, or one wholly wrong token would pass."""
 
     def check(actual: Tensor) -> Verdict:
-        rounded, finfo = expected.to(actual.dtype), torch.finfo(actual.dtype)
+        rounded = expected.to(actual.dtype)
+        finfo = torch.finfo(actual.dtype)
         share = (actual != rounded).sum().item() / max(1, actual.numel())
         verdict = Verdict("misrounded", share if actual.isfinite().all() else math.nan, MISROUNDED_SHARE)
         if verdict and share:
@@ -71,23 +75,26 @@ def correctly_rounded(expected: Tensor) -> ToleranceCheck:
 
 
 def as_close_as(dtype: torch.dtype, expected: Tensor) -> ToleranceCheck:
-    """For a result that is computed in fp32, and then rounded once to `dtype`."""
+    """The check for a result that is computed in fp32, and then rounded once to `dtype`."""
     return within(FP32_ERROR, expected) if dtype == torch.float32 else correctly_rounded(expected)
 
 
 def rounded_once(dtype: torch.dtype, expected: Tensor) -> ToleranceCheck:
-    """As `as_close_as`, for sums that cancel, and so misround more often. A second rounding would give 1.4 times."""
+    """Like `as_close_as`, but for sums that cancel and so misround more often.
+
+    Allows 1.1 times the error of one rounding. A second rounding would give 1.4 times.
+    """
     return within(1.1 * relative_error(expected.to(dtype), expected) + FP32_ERROR, expected)
 
 
 def round_like_e4m3(x: Tensor) -> Tensor:
-    """To 4 significant bits, with no limit on the range: what e4m3 does under ideal scaling."""
+    """Round to 4 significant bits, with no limit on the range, as e4m3 does under ideal scaling."""
     fraction, exponent = torch.frexp(x)
     return torch.ldexp((fraction * 16).round() / 16, exponent)
 
 
 def log_sum_exp(expected: Tensor, baseline: Tensor | None = None) -> ToleranceCheck:
-    """Rows with no visible key must be -inf; the others are compared."""
+    """The check for a log-sum-exp. Rows with no visible key must be -inf, and the other rows are compared."""
     empty = expected.isneginf()
     finite = expected.masked_fill(empty, 0)
     check = near_baseline(

@@ -105,7 +105,8 @@ class AttentionMerge(Op):
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
         values = super().sample_inputs(inputs)
         for index, lse in enumerate(values[1::2]):
-            lse[..., [0, 1 + index]] = -math.inf  # One row that no partial sees, and one that each misses.
+            # No partial sees row 0, and each partial misses one more row of its own.
+            lse[..., [0, 1 + index]] = -math.inf
         return values
 
     @classmethod
@@ -140,7 +141,8 @@ def attention_merge(
             raise InputError(f"{op.name}: partial {index} is a {type(pair).__name__}; pass an (out, lse) pair.")
         if not isinstance(pair[0], Tensor) or (index >= MAX_PARTIALS and not isinstance(pair[1], Tensor)):
             raise InputError(f"{op.name}: partial {index} holds something other than tensors; leave it out.")
-    inputs, max_inputs = [tensor for pair in partials for tensor in pair], 2 * MAX_PARTIALS
+    inputs = [tensor for pair in partials for tensor in pair]
+    max_inputs = 2 * MAX_PARTIALS
     for index in range(MAX_PARTIALS, len(partials)):  # A chained node would count them from 0 again.
         try:
             op.checked([dtypes.spec_of(tensor) for tensor in (*partials[0], *partials[index])])

@@ -11,6 +11,6 @@ def plugin_namespace(num_inputs: int, num_outputs: int) -> str:
 
 
 def node_attributes(op: Op, num_inputs: int) -> dict[str, Any]:
-    """Every attribute of a checked op, and those by which TensorRT's parser finds its plugin."""
+    """Every attribute of a checked op, plus the attributes by which TensorRT's parser finds the op's plugin."""
     namespace = plugin_namespace(num_inputs, len(op.output_names))
     return op.attributes() | {"plugin_namespace": namespace, "plugin_version": str(VERSION), "aot": 1}

@@ -24,7 +24,7 @@ def register(kind: type[Op]) -> None:
 
 
 def why_no_gradient(op: Op, inputs: Sequence[Tensor]) -> str | None:
-    """The error for a backward pass through that call, if it has none."""
+    """The error message for a backward pass through this call, or None if the call has a gradient."""
     if isinstance(op, BackwardOp):
         return f"{op.name} has no gradient, so the fused ops have no second derivative; use PyTorch's ops for that."
     if not isinstance(op, FlashAttention | FusedQKNormRope):
@@ -57,7 +57,7 @@ def _differentiable(kind: type[Op], *arguments: Tensor | None, **attributes: Any
 
 
 class _Attention(torch.autograd.Function):
-    """It keeps the output in fp32: `delta` from a rounded one would add the same error to a whole row of dS."""
+    """Saves the output in fp32: `delta` from a rounded output would add the same error to a whole row of dS."""
 
     @staticmethod
     def forward(ctx: Any, op: FlashAttention, *inputs: Tensor) -> Tensor:
@@ -85,13 +85,15 @@ class _NormRope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs = ctx.saved_tensors
+        needed = ctx.needs_input_grad[1:]
         shared = [*inputs[3:5], *(x.contiguous() for x in incoming)]
         gradients: list[Tensor | None] = [None] * len(inputs)
         for first in range(0, len(inputs), 5):
             if not any(needed[first : first + 3]):
                 continue
-            op, (qkv, *weights) = QKNormRopeBackward(**ctx.op.attributes(), text=first // 5), inputs[first : first + 3]
+            op = QKNormRopeBackward(**ctx.op.attributes(), text=first // 5)
+            qkv, *weights = inputs[first : first + 3]
             d_qkv, d_weights = torch_ops.run(op, [qkv, *weights, *shared])
             ignored = qkv.shape[2] - d_qkv.shape[2]
             gradients[first] = torch.nn.functional.pad(d_qkv, (0, ignored)) if ignored else d_qkv
@@ -103,7 +105,7 @@ class _NormRope(torch.autograd.Function):
 
 @torch.library.custom_op(f"{DOMAIN}::_pairwise_sum", mutates_args=())
 def _pairwise_sum(rows: Tensor) -> Tensor:
-    """The order of `Tensor.sum` depends on the threads, and under `torch.compile` on tuning. This one's does not."""
+    """Sum the rows in a fixed order. `Tensor.sum`'s depends on the threads, and under `torch.compile` on tuning."""
     total = rows.new_zeros(1 << max(0, len(rows) - 1).bit_length(), rows.shape[1])
     total[: len(rows)] = rows
     while len(total) > 1:
@@ -124,7 +126,8 @@ class WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        refusal, pairs = _no_gradient(incoming[0], ctx.reason), zip(ctx.inputs, ctx.needs_input_grad[2:], strict=True)
+        refusal = _no_gradient(incoming[0], ctx.reason)
+        pairs = zip(ctx.inputs, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(refusal.to(dtype).expand(shape) if needed else None for (shape, dtype), needed in pairs)
 
 

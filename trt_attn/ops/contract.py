@@ -1,7 +1,7 @@
 """What every op provides. Every Python backend takes its attributes, checks and output shapes from here.
 
 plugins/csrc/core/contract.cc repeats the checks for the library that runs without Python; the tables in
-tests/cases.py hold the two together.
+tests/cases.py keep the two in agreement.
 """
 
 import math
@@ -67,7 +67,7 @@ class Op(ABC):
 
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
-        """From those that a node has, with defaults for the rest."""
+        """Build the op from a node's attributes, with defaults for the missing ones."""
         return cls(**attributes)
 
     @property
@@ -82,7 +82,7 @@ class Op(ABC):
         return asdict(self)
 
     def checked(self, inputs: Sequence[Spec]) -> Self:
-        """Check the inputs, and return the op with its precision spelled out."""
+        """Return the op with its default precision filled in. Raises InputError if the inputs do not suit it."""
         if len(inputs) not in self.INPUT_COUNTS:
             raise self._error(f"got {len(inputs)} inputs; pass {self._forms()}")
         self._expect_dtype(self.INPUTS[0], inputs[0], FLOATS)
@@ -107,12 +107,14 @@ class Op(ABC):
         """Write the op as standard ONNX nodes, and return their outputs."""
 
     def why_unfused(self, specs: Sequence[Spec], runtime: Runtime) -> str | None:
-        """Why the lowered op cannot use the runtime's own fused kernel, if there is one that it cannot use."""
+        """Why the lowered op cannot use the runtime's own fused kernel. None if it can, or if there is none."""
         return None
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
         """Small seeded tensors that get the same kernels as `inputs`, and reach every path through them."""
-        op, generator, tensors = self.checked(inputs), torch.Generator().manual_seed(0), []
+        op = self.checked(inputs)
+        generator = torch.Generator().manual_seed(0)
+        tensors = []
         for index, (shape, spec) in enumerate(zip(self._sample_shapes(inputs), inputs, strict=True)):
             x = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             if (gain := op.late_key_gain(index)) > 1:
@@ -121,7 +123,7 @@ class Op(ABC):
         return tensors
 
     def late_key_gain(self, index: int) -> int:
-        """The factor for every 40th token from 300 on, in that sample input of a checked op."""
+        """The factor by which sample input `index` of a checked op scales every 40th token from token 300 on."""
         return 1
 
     @classmethod
@@ -177,8 +179,8 @@ class Op(ABC):
 
 
 def attribute_types(kind: type[Op]) -> dict[str, Any]:
-    """`int`, `float` or `str`, for each attribute."""
-    return {each.name: each.type if each.type in (int, float) else str for each in fields(kind)}
+    """The type of each of the op's attributes: `int`, `float` or `str`."""
+    return {field.name: field.type if field.type in (int, float) else str for field in fields(kind)}
 
 
 def sizes_differ(first: Any, second: Any) -> bool:

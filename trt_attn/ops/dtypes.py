@@ -23,7 +23,7 @@ def name_of(dtype: torch.dtype | ir.DataType) -> str:
 
 
 def to_torch(name: str) -> torch.dtype:
-    """For any name that `name_of` gives."""
+    """The PyTorch dtype for any name that `name_of` returns."""
     return TORCH.get(name) or getattr(torch, name)
 
 

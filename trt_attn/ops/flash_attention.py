@@ -90,7 +90,7 @@ class FlashAttention(Op):
                 )
 
     def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
-        """`operand` rounds what is multiplied."""
+        """`operand` rounds each operand of the two matrix products."""
         q, k, v, *masks = inputs
         batch, queries, heads, _ = q.shape
         k, v = (operand(x).repeat_interleave(heads // x.shape[2], 2).transpose(1, 2).contiguous() for x in (k, v))
@@ -102,8 +102,9 @@ class FlashAttention(Op):
         return [out, lse] if self.partial else [out]
 
     def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        """The reference's masked scores, for some rows at a time. `k` is `[B, H, Sk, D]`."""
-        (batch, queries, heads, head_dim), keys = q.shape, k.shape[2]
+        """Yield slices of the queries, each with the reference's masked scores. `k` is `[B, H, Sk, D]`."""
+        batch, queries, heads, head_dim = q.shape
+        keys = k.shape[2]
         step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * keys))
         for start in range(0, queries, step):
             rows = slice(start, start + step)
@@ -117,7 +118,8 @@ class FlashAttention(Op):
             yield rows, scores
 
     def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
-        dtype, (out, *lse) = inputs[0].dtype, expected
+        dtype = inputs[0].dtype
+        out, *lse = expected
         if self.precision == "fp8":
             in_fp32 = [x.float() if x.is_floating_point() else x for x in inputs]
             baseline, *baseline_lse = self._compute(in_fp32, accuracy.round_like_e4m3)
@@ -129,12 +131,13 @@ class FlashAttention(Op):
         return [check, *map(accuracy.log_sum_exp, lse)]
 
     def why_unfused(self, specs: Sequence[Spec], runtime: Runtime) -> str | None:
-        """Why the standard `Attention` op cannot stand for this one, if it cannot.
+        """Why the standard `Attention` op cannot replace this op, or None if it can.
 
-        TensorRT refuses to build that op where it has no fused kernel. A masked op is held to TensorRT's limits for
+        TensorRT refuses to build `Attention` where it has no fused kernel. A masked op is held to TensorRT's limits for
         either runtime, since a portable graph may be built later.
         """
-        (dtype, (*_, head_dim)), masks = specs[0], specs[3:]
+        dtype, (*_, head_dim) = specs[0]
+        masks = specs[3:]
         if self.partial:
             return "it returns the log-sum-exp"
         if runtime != "tensorrt" and not masks:
@@ -148,8 +151,10 @@ class FlashAttention(Op):
         return None
 
     def lower(self, g: NodeWriter, inputs: list[ir.Value], specs: Sequence[Spec], runtime: Runtime) -> list[ir.Value]:
-        dtype, fused = dtypes.ONNX[specs[0].dtype], self.why_unfused(specs, runtime) is None
-        q, k, v, mask = *inputs[:3], inputs[3] if len(inputs) == 4 else None
+        dtype = dtypes.ONNX[specs[0].dtype]
+        fused = self.why_unfused(specs, runtime) is None
+        q, k, v = inputs[:3]
+        mask = inputs[3] if len(inputs) == 4 else None
         working = dtype if fused and self.precision != "fp32" else ir.DataType.FLOAT
         q, k, v = (g("Transpose", g.cast(x, working), perm=[0, 2, 1, 3]) for x in (q, k, v))
         out, *lse = (
@@ -161,13 +166,14 @@ class FlashAttention(Op):
         return [out, *lse] if self.partial else [out if working == dtype else g.cast(out, dtype)]
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
-        queries, keys = _SAMPLE_KEYS if self.causal else _SAMPLE_QUERIES, _SAMPLE_KEYS
+        queries = _SAMPLE_KEYS if self.causal else _SAMPLE_QUERIES
+        keys = _SAMPLE_KEYS
         shapes = [(2, tokens, *spec.shape[2:]) for spec, tokens in zip(inputs, (queries, keys, keys), strict=False)]
         return shapes + [self.sample_mask_shape(mask, inputs[0].shape[2], queries, keys) for mask in inputs[3:]]
 
     @staticmethod
     def sample_mask_shape(mask: Spec, heads: int, queries: int, keys: int) -> tuple[int, ...]:
-        """One that is the same for every query has kernels of its own, so it stays that way."""
+        """The sample mask's shape. A mask that is the same for every query stays so, since it has its own kernels."""
         return (2, heads, 1 if (1, 1, *mask.shape)[-2] == 1 else queries, keys)[4 - len(mask.shape) :]
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
@@ -183,18 +189,20 @@ class FlashAttention(Op):
             mask[..., :128], mask[..., 128:256] = (True, False) if mask.dtype == torch.bool else (0, -math.inf)
 
     def late_key_gain(self, index: int) -> int:
-        """Large late keys make the 16-bit kernels rescale their output, which those for fp32 do on any input."""
+        """Large late keys make the 16-bit kernels rescale their output. The fp32 kernels rescale on any input."""
         return 8 if index == 1 and self.precision != "fp32" else 1
 
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         qkv = (Spec("bf16", (None, None, FLUX_HEADS, FLUX_HEAD_DIM)),) * 3
-        return [(cls(precision=each), qkv) for each in ("bf16", "fp32", "fp8")] + [(cls(deterministic=1), qkv)]
+        nodes: list[Node] = [(cls(precision=precision), qkv) for precision in ("bf16", "fp32", "fp8")]
+        return [*nodes, (cls(deterministic=1), qkv)]
 
     def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:
         all_q, k, v, *masks = inputs
         batch, queries, heads, head_dim = all_q.shape
-        q, keys = all_q[:, :_DIAGNOSED_QUERIES], k.shape[1]
+        q = all_q[:, :_DIAGNOSED_QUERIES]
+        keys = k.shape[1]
         masks = [mask.expand(batch, heads, queries, keys)[:, :, :_DIAGNOSED_QUERIES] for mask in masks]
         if masks:
             yield "the mask is dropped", self.reference([q, k, v])
@@ -236,7 +244,7 @@ def flash_attention(
 
     Returns the output, shaped like `q`; with `partial`, the fp32 output and its fp32 `[B, H, Sq]` log-sum-exp.
     Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take. `q`, `k` and `v` get gradients;
-    with `fp8`, `partial` or a mask that requires one, the backward pass raises it instead.
+    with `fp8`, `partial` or a mask that requires one, the backward pass raises `TrtAttnError`.
     """
     op = FlashAttention(
         scale=torch_ops.constant(scale) or 0.0,

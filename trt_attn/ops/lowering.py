@@ -17,7 +17,7 @@ NOTICE = "Lowered %d fused ops to standard ONNX; the runtime's own kernels will 
 
 
 def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
-    """Refuse what standard ops cannot promise on `runtime`."""
+    """Raise RequirementError if standard ops cannot meet the op's `deterministic` or `precision` on `runtime`."""
     name = "TensorRT's own attention" if runtime == "tensorrt" else "standard ONNX"
     if op.deterministic:
         raise RequirementError(
@@ -33,7 +33,7 @@ def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
 
 
 def lower(model: ir.Model, runtime: Runtime = "onnx", only: Sequence[ir.Node] | None = None) -> int:
-    """Lower every fused op in place, or `only` those, and return how many. A refusal changes nothing.
+    """Lower every fused op in place, or just the nodes in `only`, and return how many. A refusal changes nothing.
 
     Whoever ships the result logs `NOTICE`. For TensorRT, the `Attention` nodes of a portable graph are adapted too.
     """
@@ -68,22 +68,25 @@ def lower(model: ir.Model, runtime: Runtime = "onnx", only: Sequence[ir.Node] | 
 def _unshare_operands(attentions: Sequence[ir.Node]) -> None:
     """TensorRT-RTX's builder crashes or fails on two `Attention` nodes with an operand in common.
 
-    It sees through any identity. So each later node has Q and V multiplied by -1, 2, -2 and so on, and K and the result
-    divided by that.
+    The builder sees through any identity. So each later node has Q and V multiplied by a factor (-1, 2, -2 and so on),
+    and K and the result divided by that factor.
     """
     uses = Counter[ir.Value]()
     for attention in attentions:
-        graph, operands = attention.graph, node_inputs(attention)[:3]
+        graph = attention.graph
+        operands = node_inputs(attention)[:3]
         sources = [_before_layout_changes(x) for x in operands]
         earlier = max(uses[x] for x in sources)
         for x in sources:
             uses[x] = earlier + 1
         if not earlier or graph is None:
             continue
-        g, factor = NodeWriter(f"{attention.name}/unshared"), (-1.0) ** earlier * 2 ** (earlier // 2)
+        g = NodeWriter(f"{attention.name}/unshared")
+        factor = (-1.0) ** earlier * 2 ** (earlier // 2)
         for index, (x, scale) in enumerate(zip(operands, (factor, 1 / factor, factor), strict=True)):
             attention.replace_input_with(index, g("Mul", x, g("CastLike", scale, x)))
-        divisor, out = g("CastLike", factor, operands[2]), attention.outputs[0]
+        divisor = g("CastLike", factor, operands[2])
+        out = attention.outputs[0]
         graph.insert_before(attention, g.nodes)
         out.replace_all_uses_with(g("Div", divisor, divisor), replace_graph_outputs=True)
         g.nodes[-1].replace_input_with(0, out)
@@ -98,7 +101,8 @@ def _before_layout_changes(value: ir.Value) -> ir.Value:
 
 def _adapt_to_tensorrt(attention: ir.Node) -> None:
     """Make a standard `Attention` node broadcast its own mask, and accumulate in fp32."""
-    graph, g = attention.graph, NodeWriter(str(attention.name))
+    graph = attention.graph
+    g = NodeWriter(str(attention.name))
     assert graph is not None
     q, k, v, *rest = node_inputs(attention)
     if rest and (expand := rest[0].producer()) and expand.op_type == "Expand":

@@ -37,10 +37,12 @@ def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
     """A node's checked op, with defaults for the attributes that it leaves out, and its inputs."""
     if not (kind := (OPS | {NormRopeAttention.__name__: NormRopeAttention}).get(node.op_type)):
         raise InputError(f"Node {node.name!r} is {DOMAIN}::{node.op_type}, expected one of: {', '.join(OPS)}.")
-    found = {field.name: node.attributes[field.name].value for field in fields(kind) if field.name in node.attributes}
+    attributes = {
+        field.name: node.attributes[field.name].value for field in fields(kind) if field.name in node.attributes
+    }
     specs = [spec_of(value) for value in node_inputs(node)]
     try:
-        op = kind.from_attributes(found).checked(specs)
+        op = kind.from_attributes(attributes).checked(specs)
     except InputError as error:
         raise InputError(f"Node {node.name!r}: {error}") from error
     if len(node.outputs) != len(op.output_names):
@@ -52,7 +54,7 @@ def read_node(node: ir.Node) -> tuple[Op, list[Spec]]:
 
 
 def without_symbols(spec: Spec) -> Spec:
-    """With None for each dynamic size."""
+    """The spec with None for each dynamic size."""
     return Spec(spec.dtype, tuple(size if isinstance(size, int) else None for size in spec.shape))
 
 
@@ -69,6 +71,7 @@ def numbered(path: str, earlier: int) -> str:
 
 
 def unnumbered(path: str) -> tuple[str, int]:
+    """The inverse of `numbered`: the module's path, and how many ops of the same type came earlier."""
     module, _, number = path.partition("#")
     return module, int(number or 1) - 1
 
@@ -76,10 +79,11 @@ def unnumbered(path: str) -> tuple[str, int]:
 def count_fusions(graph: ir.Graph, expected: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """Count the nodes of each op. `expected` gives the op types of each attention module; a shortfall is an error."""
     nodes = fused_nodes(graph)
-    found = Counter(((node.name or "").rpartition("/")[0], node.op_type) for node in nodes)
+    counts = Counter(((node.name or "").rpartition("/")[0], node.op_type) for node in nodes)
     for module, op_types in expected.items():
         for index, op_type in enumerate(op_types):
-            if (count := found[(path := numbered(module, op_types[:index].count(op_type))), op_type]) != 1:
+            path = numbered(module, op_types[:index].count(op_type))
+            if (count := counts[path, op_type]) != 1:
                 raise InputError(
                     f"{path} has {count} {op_type} nodes, expected exactly 1. "
                     "Export again from an unmodified diffusers model."
@@ -99,12 +103,12 @@ def new_model(graph: ir.Graph) -> ir.Model:
 
 
 def lora_inputs(graph: ir.Graph) -> list[ir.Value]:
-    """Those that hold LoRAs' factors, which a runner keeps between calls."""
+    """The graph inputs that hold LoRAs' factors, which a runner keeps between calls."""
     return [value for value in graph.inputs if str(value.name).startswith(LORA_PREFIX)]
 
 
 def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """The piece of the graph between those values. It has only the inputs that it reads, any LoRA inputs too."""
+    """The subgraph from `inputs` to `outputs`. It keeps only the inputs that it reads, including LoRA inputs."""
     graph = ir.convenience.extract(model.graph, [*inputs, *lora_inputs(model.graph)], outputs)
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)

@@ -1,6 +1,6 @@
 """NormRopeAttention: FusedQKNormRope, then FlashAttention of its outputs.
 
-`build` makes it from the two, inside an engine. No bundle holds it and PyTorch has no such op, so it is not registered.
+`build` joins the two into this op, inside an engine. No bundle holds it and PyTorch lacks it, so it is not registered.
 """
 
 from collections.abc import Sequence, Sized
@@ -17,13 +17,13 @@ from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
 
-# Whole tiles of text and of image, one where they meet, and a ragged end. In all, FlashAttention's queries.
+# Whole tiles of text and of image, a tile where they meet, and a ragged end. The sum is FlashAttention's sample length.
 _SAMPLE_IMAGE, _SAMPLE_TEXT = 380, 150
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormRopeAttention(Op):
-    """Its inputs are those of FusedQKNormRope, with or without text, and then any mask."""
+    """Takes the inputs of FusedQKNormRope, with or without text, and then an optional mask."""
 
     INPUTS = (*FusedQKNormRope.INPUTS, "mask")
     INPUT_COUNTS = (5, 6, 8, 9)
@@ -40,14 +40,17 @@ class NormRopeAttention(Op):
 
     @classmethod
     def of(cls, norm_rope: FusedQKNormRope, attention: FlashAttention) -> Self | None:
-        """None if attention is causal or partial. The norm is always in fp32, so the precision is attention's."""
+        """Join the two ops, or return None if attention is causal or partial.
+
+        The norm is always in fp32, so the joined op takes attention's precision.
+        """
         if attention.causal or attention.partial:
             return None
-        promises = {
+        op_attributes = {
             "precision": attention.precision,
             "deterministic": norm_rope.deterministic | attention.deterministic,
         }
-        return cls.from_attributes(norm_rope.attributes() | promises | {"scale": attention.scale})
+        return cls.from_attributes(norm_rope.attributes() | op_attributes | {"scale": attention.scale})
 
     @property
     def norm_rope(self) -> FusedQKNormRope:
@@ -67,7 +70,7 @@ class NormRopeAttention(Op):
         return 8 if len(inputs) >= 8 else 5
 
     def attention_inputs(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """Of inputs whose lengths are numbers or None."""
+        """FlashAttention's input specs, from this op's. The lengths in `inputs` must be numbers or None."""
         count = self.projection_count(inputs)
         lengths = [spec.shape[1] for spec in inputs[:count:5]]
         tokens = sum(lengths) if all(isinstance(length, int) for length in lengths) else None
@@ -85,7 +88,7 @@ class NormRopeAttention(Op):
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
         tensors = super().sample_inputs(inputs)
-        for table in tensors[3:5]:  # The norm undoes any gain before it. This one makes attention rescale its output.
+        for table in tensors[3:5]:  # The norm undoes any earlier gain. A gain here makes attention rescale its output.
             table /= 2
             table[300::40] *= 8
         for mask in tensors[self.projection_count(inputs) :]:
@@ -95,8 +98,8 @@ class NormRopeAttention(Op):
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         pairs = [(op, specs) for op, specs in FusedQKNormRope.flux_nodes() if isinstance(op, FusedQKNormRope)]
-        attentions = [FlashAttention(precision=each) for each in ("bf16", "fp8")]
-        return [(joined, specs) for op, specs in pairs for each in attentions if (joined := cls.of(op, each))]
+        attentions = [FlashAttention(precision=precision) for precision in ("bf16", "fp8")]
+        return [(joined, specs) for op, specs in pairs for attention in attentions if (joined := cls.of(op, attention))]
 
     def _check(self, inputs: Sequence[Spec]) -> None:
         self.norm_rope.checked(inputs[: self.projection_count(inputs)])
@@ -109,7 +112,7 @@ class NormRopeAttention(Op):
     def tolerance_checks(
         self, inputs: Sequence[Tensor], expected: Sequence[Tensor] | None = None
     ) -> list[ToleranceCheck]:
-        """Attention's, of Q, K and V rounded as they are between the two ops."""
+        """Attention's checks, on Q, K and V rounded as they are between the two ops."""
         count = self.projection_count(inputs)
         qkv = [x.to(inputs[0].dtype) for x in self.norm_rope.reference(inputs[:count])]
         return self.attention.checked(list(map(dtypes.spec_of, qkv))).tolerance_checks(
@@ -120,7 +123,8 @@ class NormRopeAttention(Op):
         return self.tolerance_checks(inputs, expected)
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
-        count, tokens = self.projection_count(inputs), _SAMPLE_IMAGE + _SAMPLE_TEXT
+        count = self.projection_count(inputs)
+        tokens = _SAMPLE_IMAGE + _SAMPLE_TEXT
         lengths = {0: _SAMPLE_IMAGE, 5: _SAMPLE_TEXT} if count == 8 else {0: tokens}
         leading = {index: (2, length) for index, length in lengths.items()} | {3: (tokens,), 4: (tokens,)}
         shapes = [(*leading.get(index, ()), spec.shape[-1]) for index, spec in enumerate(inputs[:count])]

@@ -71,7 +71,7 @@ class FusedQKNormRope(Op):
 
     @property
     def head_counts(self) -> tuple[int, int, int]:
-        """Of Q, K and V, in the order of the packed columns."""
+        """The head counts of Q, K and V, in the order of the packed columns."""
         return self.num_heads, self.num_kv_heads, self.num_kv_heads
 
     @property
@@ -85,7 +85,9 @@ class FusedQKNormRope(Op):
         return [Spec(dtype, (batch, tokens, heads, self.head_dim)) for heads in self.head_counts]
 
     def _check(self, inputs: Sequence[Spec]) -> None:
-        dtype, batch, lengths = inputs[0].dtype, "batch", []
+        dtype = inputs[0].dtype
+        batch = "batch"
+        lengths = []
         for first in range(0, len(inputs), 5):
             name, packed = self.INPUTS[first], inputs[first]
             self._expect_dtype(name, packed, [dtype])
@@ -133,9 +135,11 @@ class FusedQKNormRope(Op):
         dtype = dtypes.ONNX[specs[0].dtype]
         streams = [inputs[5:], inputs[:3]] if len(inputs) == 8 else [inputs[:3]]
         cos, sin = (g("Unsqueeze", table, [1]) for table in inputs[3:5])
-        outputs, column = [], 0
+        outputs = []
+        column = 0
         for index, heads in enumerate(self.head_counts):
-            by_head, columns = [0, 0, heads, self.head_dim], ([column], [column + heads * self.head_dim], [2])
+            by_head = [0, 0, heads, self.head_dim]
+            columns = ([column], [column + heads * self.head_dim], [2])
             parts = [g("Reshape", g("Slice", stream[0], *columns), by_head) for stream in streams]
             column += heads * self.head_dim
             if index == 2:
@@ -152,12 +156,13 @@ class FusedQKNormRope(Op):
 
     def _normalised_pairs(self, g: NodeWriter, x: ir.Value, weight: ir.Value, runtime: Runtime) -> list[ir.Value]:
         """The two sides of RoPE's pairs, in fp32. `x` is `[B, S, heads, head_dim]`, and `weight` a matrix."""
-        axes, wide = [3] if self.norm == "per_head" else [2, 3], g.cast(x)
+        axes = [3] if self.norm == "per_head" else [2, 3]
+        wide = g.cast(x)
         if runtime != "tensorrt":
             weight = g("Squeeze", weight, [0]) if self.norm == "per_head" else weight
             return self._pairs(g, g("RMSNormalization", wide, weight, axis=axes[0], epsilon=self.eps))
-        # TensorRT sums in one kernel and rotates in another. Had they a cast in common, it would pass from one to the
-        # other in fp32. So the sides are cut from the 16-bit tensor, and nothing is rounded that was not already.
+        # TensorRT sums in one kernel and rotates in another. If they shared a cast, its result would pass between them
+        # in fp32. So the sides are cut from the 16-bit tensor, which adds no rounding.
         scale = g("Reciprocal", g("Sqrt", g("Add", g("ReduceMean", g("Mul", wide, wide), axes), self.eps)))
         sides = zip(self._pairs(g, x), self._pairs(g, weight), strict=True)
         return [g("Mul", g("Mul", g.cast(side), scale), factors) for side, factors in sides]
@@ -180,10 +185,10 @@ class FusedQKNormRope(Op):
     def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:
         halves = "RoPE rotates the two halves of a head, not neighbouring channels"
         yield halves, replace(self, rope="half").reference(inputs)
-        given = dict(zip(self.INPUTS, inputs, strict=False))
+        by_name = dict(zip(self.INPUTS, inputs, strict=False))
         for mistake, *pairs in _SWAPS:
-            if all(name in given for pair in pairs for name in pair):
-                swapped = given | {a: given[b] for pair in pairs for a, b in (pair, pair[::-1])}
+            if all(name in by_name for pair in pairs for name in pair):
+                swapped = by_name | {a: by_name[b] for pair in pairs for a, b in (pair, pair[::-1])}
                 yield mistake, replace(self, rope="interleaved").reference(list(swapped.values()))
 
 
@@ -233,6 +238,6 @@ def fused_qk_norm_rope(
 
 
 def _under_autocast(weight: Any, qkv: Any) -> Any:
-    """Autocast may give `qkv` the other 16-bit dtype than the model's."""
+    """Widen a weight to fp32 if autocast gave `qkv` another dtype, such as fp16 in a bf16 model."""
     differs = isinstance(weight, Tensor) and isinstance(qkv, Tensor) and weight.dtype != qkv.dtype
     return weight.float() if differs and torch_ops.is_autocast(qkv) else weight

@@ -37,7 +37,7 @@ class FlashAttentionSplitLse(FlashAttention):
         return []
 
     def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-        """Rounded to fp32, as the kernels' are. Beside a large mask value, that decides the softmax."""
+        """Scores rounded to fp32, as in the kernels. Beside a large mask value, the rounding decides the softmax."""
         for rows, scores in super().scores(q, k, masks):
             yield rows, scores.float().to(scores.dtype)
 
@@ -71,7 +71,7 @@ def is_additive(mask: Tensor | Spec | None) -> bool:
 
 
 def with_lse(op: FlashAttention, mask: Tensor | Spec | None = None) -> FlashAttention:
-    """The op that gives `op`'s output in fp32, and the `lse` that the backward pass takes with that mask."""
+    """The op that gives `op`'s output in fp32, and the `lse` that the backward pass takes with `mask`."""
     op = replace(op, partial=1)
     return FlashAttentionSplitLse(**op.attributes()) if is_additive(mask) else op
 
@@ -79,7 +79,7 @@ def with_lse(op: FlashAttention, mask: Tensor | Spec | None = None) -> FlashAtte
 def merge_split(
     partials: Sequence[Partial], *, out_dtype: torch.dtype, partial: bool, deterministic: int
 ) -> Tensor | Partial:
-    """As `attention_merge`, for results of FlashAttentionSplitLse."""
+    """Like `attention_merge`, for results of FlashAttentionSplitLse."""
     offset = torch.stack([lse[..., 0] for _, lse in partials]).amax(0)
     relative = [(out, (lse[..., 0] - offset) + lse[..., 1]) for out, lse in partials]
     merged = attention_merge(relative, out_dtype=out_dtype, partial=partial, deterministic=deterministic)

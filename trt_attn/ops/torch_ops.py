@@ -1,4 +1,4 @@
-"""The ops as `torch.library` operators. plugins/pytorch.py attaches the kernels; here they only trace and export."""
+"""The ops as `torch.library` operators. They only trace and export until plugins/pytorch.py attaches the kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -20,11 +20,12 @@ _library = torch.library.Library(DOMAIN, "DEF")
 
 
 def define(kind: type[Op]) -> None:
-    """Declare an op to PyTorch. Its schema follows from its inputs and its attributes, its own ones first."""
+    """Declare an op to PyTorch. The schema lists its inputs, its own attributes, and then those common to all ops."""
     required = kind.INPUT_COUNTS[0]
-    tensors = [f"Tensor {x}" for x in kind.INPUTS[:required]] + [f"Tensor? {x}=None" for x in kind.INPUTS[required:]]
+    tensors = [f"Tensor {name}" for name in kind.INPUTS[:required]]
+    tensors += [f"Tensor? {name}=None" for name in kind.INPUTS[required:]]
     types = attribute_types(kind)
-    common = {each.name for each in fields(Op)}
+    common = {field.name for field in fields(Op)}
     attributes = [f"{types[name].__name__} {name}" for name in sorted(types, key=lambda name: name in common)]
     _library.define(f"{kind.TORCH_NAME}({', '.join([*tensors, '*', *attributes])}) -> Tensor[]")
     torch.library.register_fake(f"{DOMAIN}::{kind.TORCH_NAME}", partial(_run, kind, None), lib=_library)
@@ -78,16 +79,16 @@ def is_autocast(x: Tensor) -> bool:
 
 
 def alike_under_autocast(tensors: Sequence[Any], precision: str | None) -> Sequence[Any]:
-    """Autocast may leave some inputs in fp32 and others not. Those that agree keep their dtype, and so precision."""
-    given = [x for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
-    if len({x.dtype for x in given}) < 2 or not is_autocast(given[0]):
+    """Cast the tensors to one dtype if autocast left them mixed. If they agree, they keep their dtype and precision."""
+    floats = [x for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
+    if len({x.dtype for x in floats}) < 2 or not is_autocast(floats[0]):
         return tensors
-    dtype = torch.float32 if precision == "fp32" else torch.get_autocast_dtype(given[0].device.type)
+    dtype = torch.float32 if precision == "fp32" else torch.get_autocast_dtype(floats[0].device.type)
     return [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in tensors]
 
 
 def present(op: Op, arguments: Sequence[Any]) -> list[Tensor]:
-    """The arguments, less the optional ones at the end that are None."""
+    """The arguments without the trailing optional ones that are None. Raises InputError for any other non-tensor."""
     inputs = list(arguments)
     while len(inputs) > op.INPUT_COUNTS[0] and inputs[-1] is None:
         inputs.pop()

@@ -69,9 +69,10 @@ def ring_attention(
         peers.check_device(q.device)
         specs = [dtypes.spec_of(_LAYOUTS[layout][0](x)) for x in (q, k, v)]
         op = make_op().checked(specs)
-        if q.is_cuda:  # A rank without queries launches nothing, and would not hear of it.
+        if q.is_cuda:  # A rank without queries launches nothing, and so would not notice a missing kernel.
             check_covered(op, specs, q.get_device())
-        (batch, queries, heads, head_dim), (_, keys, kv_heads, _) = specs[0].shape, specs[1].shape
+        batch, queries, heads, head_dim = specs[0].shape
+        _, keys, kv_heads, _ = specs[1].shape
         if layout == "thd":
             lengths = _packed_lengths(queries, keys, cu_seqlens, cu_seqlens_k, mask)
         elif cu_seqlens is not None or cu_seqlens_k is not None:
@@ -94,7 +95,7 @@ def ring_attention(
         return tensors | options | sizes, lengths
 
     by_rank = peers.agree("ring_attention", q, describe)
-    q_lengths, k_lengths = (tuple(tuple(each[side]) for each in by_rank) for side in (0, 1))
+    q_lengths, k_lengths = (tuple(tuple(rank_lengths[side]) for rank_lengths in by_rank) for side in (0, 1))
     to_bshd, back = _LAYOUTS[layout]
     q, k, v = map(to_bshd, (q, k, v))
     schedule = schedule_for(peers.rank, int(head_ranks), q_lengths, k_lengths, order, bool(causal))

@@ -59,7 +59,7 @@ def refuse_other_splitting(model: Any) -> None:
 
 
 def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> None:
-    """Before each call, since other code may swap the processors at any time."""
+    """Raise InputError if the fused ops cannot run this call. Runs each time: other code may swap the processors."""
     refuse_other_splitting(model)
     for path, attn in attention_modules(model).items():
         if not isinstance(attn.processor, FusedProcessor):
@@ -69,34 +69,38 @@ def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> 
             )
     if (mode := arguments.get("kv_cache_mode")) is not None:
         raise InputError(f"kv_cache_mode is {mode!r}, but the fused ops keep no K/V cache; call unfuse first.")
-    if not isinstance(mask := _with_options(arguments).get("attention_mask"), Tensor | None):
+    mask = _with_options(arguments).get("attention_mask")
+    if not isinstance(mask, Tensor | None):
         raise InputError(f"attention_mask is a {type(mask).__name__}; pass a torch.Tensor.")
 
 
 def agree_on_call(peers: Peers, model: Any, given: Mapping[str, Any], settings: CallInfo) -> None:
     """Raise on every rank unless all run the same model in the same way, on the same inputs."""
-    call, like = type(model).__name__, given.get(IMAGE)
+    call = type(model).__name__
+    like = given.get(IMAGE)
     peers.agree(call, like, lambda: ({**_describe(peers, model, given), **settings}, None))
     compared = {name: x for name, x in sorted(_tensors(given).items()) if "[" not in name or name in _COMPUTED}
-    ours = {name: _some_rows(x).to(given[IMAGE].device) for name, x in compared.items()}
-    firsts = {name: peers.broadcast(x) for name, x in ours.items()}
+    local = {name: _some_rows(x).to(given[IMAGE].device) for name, x in compared.items()}
+    of_rank_0 = {name: peers.broadcast(x) for name, x in local.items()}
 
     def compare() -> tuple[CallInfo, None]:
-        for name in (name for name in ours if _differs(ours[name], firsts[name], name in _COMPUTED)):
-            raise InputError(
-                f"{name} holds other values on rank {peers.rank} than on rank 0, but the ranks share one sample. "
-                "Pass every rank the same whole inputs: the same prompt and settings, and the same seed."
-            )
+        for name in local:
+            if _differs(local[name], of_rank_0[name], name in _COMPUTED):
+                raise InputError(
+                    f"{name} holds other values on rank {peers.rank} than on rank 0, but the ranks share one sample. "
+                    "Pass every rank the same whole inputs: the same prompt and settings, and the same seed."
+                )
         return {}, None
 
     peers.agree(call, like, compare)
 
 
 class WeightAgreement:
-    """Raises on every rank unless the ranks hold the same weights, judged by some values of each.
+    """Raises on every rank unless the ranks hold the same weights, judged by a sample of each weight's values.
 
-    Reading all of a large model's takes the host milliseconds. So once they have agreed, and while their number stays
-    the same, each call takes the next of `_WEIGHT_SHARES` shares. Another checkpoint or LoRA changes some in each.
+    Reading all of a large model's weights takes the host milliseconds. So once the ranks have agreed, and while the
+    number of weights stays the same, each call checks only the next of `_WEIGHT_SHARES` shares of them. Another
+    checkpoint or LoRA changes some weights in every share.
     """
 
     def __init__(self, peers: Peers, gradients: WholeGradients) -> None:
@@ -105,7 +109,7 @@ class WeightAgreement:
         self._share = 0
 
     def check(self, model: Any, device: torch.device) -> None:
-        """After `agree_on_call`, which has compared the number of weights."""
+        """Compare the ranks' weights. Call this after `agree_on_call`, which has compared their number."""
         named = list(model.named_parameters())
         self._share = (self._share + 1) % _WEIGHT_SHARES
         weights = dict(named[self._share :: _WEIGHT_SHARES] if len(named) == self._agreed_count else named)
@@ -129,13 +133,14 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     for name in LAYOUTS[family_of(model)].required:
         if not isinstance(given.get(name), Tensor):
             raise InputError(f"{name} is a {type(given.get(name)).__name__}; pass a torch.Tensor.")
-    peers.check_device(device := given[IMAGE].device)
+    device = given[IMAGE].device
+    peers.check_device(device)
     tensors = _tensors(given)
     for name, x in tensors.items():
         if name.endswith("_mask") and x.device != device:
             raise InputError(f"{name} is on {x.device} and {IMAGE} on {device}; move them to one device.")
     block_lists = [model.get_submodule(name) for name in family_of(model).block_lists]
-    blocks = [each[0] for each in block_lists if each]
+    blocks = [block_list[0] for block_list in block_lists if block_list]
     for hook in (hook for block in blocks for hook in getattr(getattr(block, "_diffusers_hook", None), "hooks", ())):
         if hook in _ADAPTIVE_CACHES:
             raise InputError(
@@ -150,11 +155,15 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
 
     arguments = _with_options(given)
     info: dict[str, Any] = {name: summary(x) for name, x in tensors.items()}
-    info |= {name: x for name, x in arguments.items() if isinstance(x, int | float | str) and name != "return_dict"}
+    info |= {
+        name: value
+        for name, value in arguments.items()
+        if isinstance(value, int | float | str) and name != "return_dict"
+    }
     cache = getattr(model, "_cache_config", None)
     return info | {
         "the model's dtype": str(model.dtype),
-        "the model's blocks": [len(each) for each in block_lists],
+        "the model's blocks": [len(block_list) for block_list in block_lists],
         "the model's width": model.proj_out.in_features,
         "img_shapes": str(given.get("img_shapes")),
         "the LoRAs": _active_loras(model),
@@ -185,7 +194,7 @@ def _tensor_parallel_ranks(block: Any) -> Iterator[list[int]]:
 
 
 def _active_loras(model: Any) -> list[tuple[str, float]]:
-    """Each one's name and largest scale."""
+    """The name and the largest scale of each active LoRA."""
     scales: dict[str, float] = {}
     for layer in model.modules() if getattr(model, "peft_config", None) else ():
         if isinstance(getattr(layer, "scaling", None), dict) and not layer.disable_adapters:

@@ -19,7 +19,7 @@ _mask_digests: Any = WeakIdKeyDictionary()  # by mask: its version, and its dige
 
 
 def mask_digest(mask: Tensor) -> int:
-    """A checksum of the values. Reading it makes the host wait for a GPU, so it is kept until the mask changes."""
+    """A checksum of the mask's values. It is cached until the mask changes, since reading it waits for the GPU."""
     if mask.is_inference():  # PyTorch does not count the changes of such a tensor.
         return _checksum(mask)
     version, digest = _mask_digests.get(mask, (None, 0))
@@ -42,14 +42,14 @@ def _checksum(x: Tensor) -> int:
 
 
 def is_sharded(weight: Tensor) -> bool:
-    """By FSDP or tensor parallelism."""
+    """Whether FSDP or tensor parallelism has sharded the weight."""
     return any(hasattr(weight, mark) for mark in ("placements", "_is_flat_param", "_fsdp_flattened"))
 
 
 def weight_differences(peers: Peers, weights: Mapping[str, Tensor], device: torch.device) -> Tensor:
     """`[ranks, weights]`: the relative distance of some values of each weight from rank 0's. All ranks call it.
 
-    It is NaN for a weight that a rank cannot read, because it is sharded, of a quantised class, or offloaded.
+    The distance is NaN for a weight that a rank cannot read, because it is sharded, of a quantised class, or offloaded.
     """
     by_kind = defaultdict(list)  # Weights of one device and dtype are copied together, to save launches.
     for index, weight in enumerate(weights.values()):
@@ -65,5 +65,5 @@ def weight_differences(peers: Peers, weights: Mapping[str, Tensor], device: torc
     for members in by_kind.values():
         indices, rows = zip(*members, strict=True)
         samples[list(indices)] = torch.stack(rows).to(samples)
-    every = torch.stack(peers.all_gather(samples)).cpu()
-    return (every - every[0]).norm(dim=2) / every[0].norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
+    by_rank = torch.stack(peers.all_gather(samples)).cpu()
+    return (by_rank - by_rank[0]).norm(dim=2) / by_rank[0].norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)

@@ -27,24 +27,28 @@ class WholeGradients:
         self._hooks: Any = WeakIdKeyDictionary()  # by weight
 
     def of_input(self, x: Any) -> Any:
-        """Of an argument that every rank has whole."""
-        if isinstance(x, list | tuple) and any(isinstance(each, Tensor) for each in x):
+        """Return `x`, an argument that every rank has whole, with a hook that averages its gradient over the ranks."""
+        if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
             return list(map(self.of_input, x))
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
-            (x := x.view_as(x)).register_hook(self.peers.mean)
+            x = x.view_as(x)
+            x.register_hook(self.peers.mean)
             node: Any = x.grad_fn
             node.metadata[_INPUT] = True
         return x
 
     def of_output(self, model: nn.Module, x: Tensor) -> Tensor:
-        """Of this rank's slice of the output. It finds the weights at each call, since a LoRA may come at any time."""
+        """Return `x`, this rank's slice of the output, with hooks that make the weights' gradients whole.
+
+        The weights are looked up at each call, since a LoRA may be added at any time.
+        """
         if not x.requires_grad:
             return x
         weights = trainable(model)
-        own = set(map(id, weights.values()))
+        model_weight_ids = set(map(id, weights.values()))
         outside = {
             f"Weight {index} outside the transformer, of shape {list(weight.shape)},": weight
-            for index, weight in enumerate(leaf for leaf in _leaves(x) if id(leaf) not in own)
+            for index, weight in enumerate(leaf for leaf in _leaves(x) if id(leaf) not in model_weight_ids)
         }
         weights |= outside
         self.peers.agree("Training", x, lambda: ({"the weights that require a gradient": len(weights)}, None))
@@ -57,7 +61,7 @@ class WholeGradients:
         return x
 
     def is_trained(self, weight: Tensor) -> bool:
-        """Whether a backward pass may have reached that weight since `fuse`."""
+        """Whether a backward pass may have reached `weight` since `fuse`."""
         return weight in self._hooks
 
     def remove(self) -> None:
@@ -81,7 +85,10 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _leaves(output: Tensor) -> Iterator[Tensor]:
-    """Those that reach it other than through an input. Some trainers keep a LoRA in a module beside the model."""
+    """Yield the leaf tensors that reach `output` other than through a model input.
+
+    Some trainers keep a LoRA in a module beside the model.
+    """
     pending: list[Any] = [output.grad_fn]
     seen = {None}
     while pending:
@@ -90,7 +97,7 @@ def _leaves(output: Tensor) -> Iterator[Tensor]:
         seen.add(node)
         if hasattr(node, "variable"):
             yield node.variable
-        pending += [each for each, _ in node.next_functions]
+        pending += [next_node for next_node, _ in node.next_functions]
 
 
 def _why_not_whole(weights: dict[str, Tensor]) -> str | None:

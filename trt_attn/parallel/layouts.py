@@ -21,7 +21,7 @@ _IDS = ("img_ids", "txt_ids")
 
 
 class Layout:
-    """FLUX.1's and FLUX.2's. Each tensor is cut evenly by its own length, so those of one stream are cut alike."""
+    """The layout of FLUX.1 and FLUX.2. Each tensor is cut evenly by its own length, so one stream's are cut alike."""
 
     options: ClassVar[str] = "joint_attention_kwargs"
     required: ClassVar[tuple[str, ...]] = (IMAGE, TEXT, *_IDS, "timestep")
@@ -37,15 +37,15 @@ class Layout:
         return {name: given[name].shape[1] for name in (TEXT, IMAGE)}
 
     def streams(self, attention: str, lengths: Mapping[str, int]) -> tuple[str, ...]:
-        """Those that the attention module at that path joins."""
+        """The streams that the attention module at the path `attention` joins."""
         return tuple(lengths)
 
     def mask(self, given: Arguments, tokens: int) -> Tensor | None:
-        """Attention's, over the whole sequence. The mask that reaches a processor only switches this one on."""
+        """Attention's mask over the whole sequence. The mask that reaches a processor only switches this mask on."""
         return broadcastable((given.get(self.options) or {}).get("attention_mask"), len(given[IMAGE]), tokens)
 
     def changed(self, given: Arguments) -> dict[str, Any]:
-        """Other arguments that differ on a rank."""
+        """The arguments, other than the sliced tensors, that a rank replaces."""
         return {}
 
 
@@ -59,8 +59,10 @@ class _Flux3(Layout):
         return {name: given[name].shape[1] for name in (TEXT, IMAGE, flux3.REFERENCE) if given.get(name) is not None}
 
     def streams(self, attention: str, lengths: Mapping[str, int]) -> tuple[str, ...]:
-        own = zip(flux3.Flux3.block_lists, (TEXT, IMAGE, flux3.REFERENCE), strict=False)
-        return next(((stream,) for blocks, stream in own if attention.startswith(f"{blocks}.")), tuple(lengths))
+        stream_blocks = zip(flux3.Flux3.block_lists, (TEXT, IMAGE, flux3.REFERENCE), strict=False)
+        return next(
+            ((stream,) for blocks, stream in stream_blocks if attention.startswith(f"{blocks}.")), tuple(lengths)
+        )
 
     def mask(self, given: Arguments, tokens: int) -> None:
         return None
@@ -74,12 +76,12 @@ class _Chroma(Layout):
         return mask[:, None, None, :] * mask[:, None, :, None]
 
     def changed(self, given: Arguments) -> dict[str, Any]:
-        """Each block would form the whole outer product again."""
+        """Cut the mask to one column, or each block would form the whole outer product again."""
         return {} if given.get(chroma.MASK) is None else {chroma.MASK: given[chroma.MASK][:, :1]}
 
 
 class _QwenImage(Layout):
-    """Its tables take their length from the embedded text, so that is cut later."""
+    """The rotary tables take their length from the embedded text, so the text is cut only at the first block."""
 
     options, required = "attention_kwargs", (IMAGE, TEXT, "timestep")
     model_inputs: ClassVar[Mapping[str, int]] = dict.fromkeys((IMAGE, *RESIDUALS), 1)

@@ -1,7 +1,7 @@
 """All that touches `torch.distributed`: agreeing on a call, and moving tensors.
 
-Nothing here passes a timeout, so the group's own applies. On NCCL a `wait` without one only orders the current stream
-after the transfer, which is what lets the host run ahead; with one, it would block the host.
+Nothing here passes a timeout, so the group's own applies. On NCCL, a `wait` without a timeout only orders the current
+stream after the transfer, which lets the host run ahead. With a timeout, `wait` would block the host.
 """
 
 import json
@@ -34,7 +34,7 @@ def summary(x: Tensor) -> str:
 class Transfer:
     """Sends and receives under way. It keeps their memory alive until they end.
 
-    As a context manager it ends them on an error too, which leaves the group in step if all ranks raise it.
+    As a context manager it waits for them on an error too, which keeps the group in step if all ranks raise.
     """
 
     works: list[Any]
@@ -45,7 +45,8 @@ class Transfer:
         with _reporting_loss():
             for work in self.works:
                 work.wait()
-        received, self.works, self.sent, self.received = self.received, [], [], []
+        received = self.received
+        self.works, self.sent, self.received = [], [], []
         return received
 
     def __enter__(self) -> Self:
@@ -73,10 +74,11 @@ class Peers:
                 "For a DeviceMesh, pass mesh.get_group(name)."
             )
         self.rank, self.size = self.group.rank(), self.group.size()
-        self.backends = dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
+        self.backends = dict(entry.split(":") for entry in dist.get_backend_config(self.group).split(","))
 
     def check_device(self, device: torch.device) -> None:
-        backend, wanted = self.backends.get(device.type), "nccl" if device.type == "cuda" else "gloo"
+        backend = self.backends.get(device.type)
+        wanted = "nccl" if device.type == "cuda" else "gloo"
         # gloo lists CUDA among its devices, but would read a point-to-point message from it as host memory.
         if self.size > 1 and (backend is None or (backend, wanted) == ("gloo", "nccl")):
             raise InputError(
@@ -87,15 +89,15 @@ class Peers:
     def agree(self, call: str, like: object, describe: Callable[[], tuple[CallInfo, Any]]) -> list[Any]:
         """Raise on every rank unless all make the same call, and all pass their own checks.
 
-        `describe` makes those checks. It returns what must be equal on all ranks, and a value of this rank's own.
-        The result lists those values by rank. `like` is an argument that should be a tensor on this rank's device.
+        `describe` runs this rank's checks. It returns what must be equal on all ranks, and a value that may differ.
+        Returns those values by rank. `like` is an argument that should be a tensor on this rank's device.
         """
         try:
-            info, own = describe()
+            info, local_value = describe()
         except Exception as error:
             self._all_gather_json({"error": str(error)}, like)
             raise
-        messages = self._all_gather_json({"facts": {"the call": call, **info}, "own": own}, like)
+        messages = self._all_gather_json({"facts": {"the call": call, **info}, "own": local_value}, like)
         for rank, message in enumerate(messages):
             if "error" in message:
                 raise InputError(f"{call} was refused on rank {rank}: {message['error']}")
@@ -104,21 +106,21 @@ class Peers:
             for rank, message in enumerate(messages):
                 holders.setdefault(str(message["facts"].get(name)), []).append(str(rank))
             if len(holders) > 1:
-                found = "; ".join(f"{value} on rank {', '.join(ranks)}" for value, ranks in holders.items())
-                raise InputError(f"{call}: the ranks disagree on {name} ({found}). Make it the same on every rank.")
+                values = "; ".join(f"{value} on rank {', '.join(ranks)}" for value, ranks in holders.items())
+                raise InputError(f"{call}: the ranks disagree on {name} ({values}). Make it the same on every rank.")
         return [message["own"] for message in messages]
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        """Every rank's tensor. They have one shape."""
+        """Every rank's `x`, by rank. All must have the same shape."""
         if self.size == 1 or not x.numel():
             return [x] * self.size
-        every = list(x.new_empty(self.size, *x.shape))
+        by_rank = list(x.new_empty(self.size, *x.shape))
         with _reporting_loss():
-            dist.all_gather(list(map(_bytes, every)), _bytes(x), self.group)
-        return every
+            dist.all_gather(list(map(_bytes, by_rank)), _bytes(x), self.group)
+        return by_rank
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Rank 0's tensor. All have one shape."""
+        """Rank 0's `x`. Every rank must pass the same shape."""
         first = x.clone(memory_format=torch.contiguous_format)
         if self.size > 1 and x.numel():
             with _reporting_loss():
@@ -126,7 +128,7 @@ class Peers:
         return first
 
     def mean(self, x: Tensor) -> Tensor:
-        """Of the ranks' tensors, which have one shape. It is summed in fp32."""
+        """The mean of the ranks' `x`, summed in fp32. All must have the same shape."""
         total = x.to(torch.promote_types(x.dtype, torch.float32), copy=True, memory_format=torch.contiguous_format)
         if self.size > 1 and x.numel():
             with _reporting_loss():
@@ -134,12 +136,13 @@ class Peers:
         return total.div_(self.size).to(x.dtype)
 
     def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Sequence[int]]]) -> Transfer:
-        """Start sending tensors to ranks, and receiving ones of those shapes, in the dtype of the first sent.
+        """Start sending each (rank, tensor) and receiving each (rank, shape), in the dtype of the first tensor sent.
 
         Messages between two ranks match in order. Every rank must post the same number of times, since NCCL runs
         each batch as one kernel, after the one before.
         """
-        like, to_self = sends[0][1], (x for rank, x in sends if rank == self.rank)
+        like = sends[0][1]
+        to_self = (x for rank, x in sends if rank == self.rank)
         received = [next(to_self) if rank == self.rank else like.new_empty(shape) for rank, shape in receives]
         messages = [(dist.irecv, rank, x) for (rank, _), x in zip(receives, received, strict=True)]
         messages += [(dist.isend, rank, x) for rank, x in sends]  # type: ignore[misc]
@@ -150,13 +153,14 @@ class Peers:
             if rank != self.rank
         ]
         with _reporting_loss():
-            return Transfer(dist.batch_isend_irecv(batch), [each.tensor for each in batch], received)
+            return Transfer(dist.batch_isend_irecv(batch), [operation.tensor for operation in batch], received)
 
     def _all_gather_json(self, message: CallInfo, like: object) -> list[Any]:
-        """Every rank's message. Through host memory if the group can, since reading a GPU's makes the host wait."""
+        """Every rank's message. Uses host memory if the group can, since reading GPU memory makes the host wait."""
         on_gpu = like.device if isinstance(like, Tensor) and like.is_cuda else next(iter(self.backends))
         device = "cpu" if "cpu" in self.backends else on_gpu
-        text, room = json.dumps(message).encode(), _MESSAGE_BYTES
+        text = json.dumps(message).encode()
+        room = _MESSAGE_BYTES
         while True:
             padded = bytearray(len(text).to_bytes(8) + text[:room].ljust(room))
             rows = torch.stack(self.all_gather(torch.frombuffer(padded, dtype=torch.uint8).to(device))).cpu().numpy()
@@ -167,7 +171,7 @@ class Peers:
 
 
 def _bytes(x: Tensor) -> Tensor:
-    """The backends lack some dtypes. This is a view if `x` is contiguous."""
+    """`x` as bytes, since the backends lack some dtypes. The result is a view if `x` is contiguous."""
     return x.contiguous().view(-1).view(torch.uint8)
 
 

@@ -42,7 +42,8 @@ class Ring:
 
     @torch.compiler.disable
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        plan, inputs = self.schedule, [q, k, v]
+        plan = self.schedule
+        inputs = [q, k, v]
         if self.mask is not None:
             check_mask(self.mask, len(q), sum(map(sum, plan.q_lengths)), sum(map(sum, plan.k_lengths)), q.shape[2])
             inputs.append(self.mask[(None,) * (4 - self.mask.ndim)])
@@ -55,7 +56,7 @@ class Ring:
     def forward(
         self, saved: list[_Saved] | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
     ) -> Tensor:
-        """It appends to `saved`, unless that is None."""
+        """Compute the output. What the backward pass needs is appended to `saved`, unless `saved` is None."""
         if len(self.schedule.ulysses_group) == 1:
             return self._ring(saved, q, k, v, mask=mask)
         ulysses = Ulysses(self.peers, self.schedule, q.shape[2], k.shape[2])
@@ -74,14 +75,15 @@ class Ring:
         return [x.to(d_out.dtype) for x in ulysses.by_heads(compute, [d_out])]
 
     def _pass_on(self, step: int, k: Tensor, v: Tensor) -> Transfer:
-        """Send what belongs to this step's block, and receive that of the next; after the last, of this rank's own."""
+        """Send `k` and `v` of this step's block, and receive the next step's; after the last step, this rank's own."""
         plan = self.schedule
         shape = (len(k), plan.block_tokens[(step + 1) % len(plan.tasks)], *k.shape[2:])
         return self.peers.post([(plan.next_rank, k), (plan.next_rank, v)], [(plan.previous_rank, shape)] * 2)
 
     def _ring(self, saved: list[_Saved] | None, *qkv: Tensor, mask: Tensor | None) -> Tensor:
-        """Ring attention. The next K/V block's transfer overlaps the kernels on this one."""
-        plan, (q, k, v) = self.schedule, qkv
+        """Ring attention. The next K/V block's transfer overlaps the kernels on the current block."""
+        plan = self.schedule
+        q, k, v = qkv
         accumulator = _Accumulator(self.op, plan, q, mask, stays_partial=saved is not None)
         k, v = k.contiguous(), v.contiguous()
         for step, tasks in enumerate(plan.tasks[:-1]):
@@ -97,10 +99,12 @@ class Ring:
 
     def _ring_backward(self, saved: _Saved, d_out: Tensor, mask: Tensor | None) -> list[Tensor]:
         """K and V go round again. The fp32 sums of their gradients follow one step behind, and end where they began."""
-        plan, (q, k, v, out, lse) = self.schedule, saved
+        plan = self.schedule
+        q, k, v, out, lse = saved
         op = FlashAttentionBackward(**replace(self.op, partial=1).attributes())
         (delta,) = torch_ops.run(AttentionDelta(deterministic=op.deterministic), [out, d_out])
-        dq, sums = torch.zeros_like(out), None
+        dq = torch.zeros_like(out)
+        sums = None
         with ExitStack() as posted:
             for step, tasks in enumerate(plan.tasks):
                 block = posted.enter_context(self._pass_on(step, k, v)) if step + 1 < len(plan.tasks) else None
@@ -136,7 +140,8 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph("Ring attention")
-        (mask, *tensors), size = ctx.saved_tensors, len(_Saved._fields)
+        mask, *tensors = ctx.saved_tensors
+        size = len(_Saved._fields)
         saved = [_Saved(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
         return None, *ctx.ring.backward(saved, ctx.kv_heads, d_out, mask), None
 
@@ -158,7 +163,8 @@ class _Accumulator:
             self.partials[task.queries] = self._after(task, _rows(k, task.keys), _rows(v, task.keys))
 
     def _after(self, task: Task, k: Tensor, v: Tensor) -> Any:
-        span, earlier = task.queries, self.partials.get(task.queries)
+        span = task.queries
+        earlier = self.partials.get(task.queries)
         more = self.remaining[span] > 0 or self.stays_partial
         mask = None if self.mask is None else _mask_of(task, self.mask)
         op = replace(self.op, causal=task.causal, partial=more or earlier is not None)
@@ -179,7 +185,7 @@ class _Accumulator:
         return _joined(outs or [torch.empty_like(self.like)], 1)
 
     def partial_result(self) -> tuple[Tensor, Tensor]:
-        """With `stays_partial`, the fp32 output and its log-sum-exp."""
+        """The fp32 output and its log-sum-exp. Needs `stays_partial`."""
         pairs = [self.partials.get(span) or self._without_keys(q) for span, q in self.queries.items()]
         outs, lses = zip(*pairs or [self._without_keys(self.like)], strict=True)
         return _joined(outs, 1), _joined(lses, 2)
@@ -193,7 +199,10 @@ class _Accumulator:
 
 
 def refuse_create_graph(what: str) -> None:
-    """In a backward pass. Autograd does not see what ranks exchange, so a second derivative would lack those terms."""
+    """Raise InputError in a backward pass with `create_graph=True`.
+
+    Autograd does not see what ranks exchange, so a second derivative would lack those terms.
+    """
     if torch.is_grad_enabled():
         raise InputError(f"{what} has no second derivative; leave out create_graph=True.")
 
@@ -203,7 +212,7 @@ def needs_gradient(tensors: Iterable[Tensor]) -> bool:
 
 
 def check_mask(mask: Tensor, batch: int, queries: int, keys: int, heads: int | None) -> None:
-    """Against the whole sequence, so that all ranks come to the same verdict."""
+    """Check the mask against the whole sequence, so that all ranks come to the same verdict."""
     q, kv = Spec("fp32", (batch, queries, heads, 1)), Spec("fp32", (batch, keys, 1, 1))
     try:
         FlashAttention().checked([q, kv, kv, dtypes.spec_of(mask)])

@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 class Heads(NamedTuple):
     q: range
-    kv: list[int]  # One repeats where that is needed to keep the groups equal.
+    kv: list[int]  # A head repeats where that is needed to keep the groups equal.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Schedule:
 
 
 def even_shards(total: int, parts: int) -> list[range]:
-    """`total` in ranges that differ in length by at most one, the longer first."""
+    """Split `total` into `parts` ranges that differ in length by at most one, the longer first."""
     ends = accumulate((total + parts - 1 - part) // parts for part in range(parts))
     return [range(start, end) for start, end in pairwise([0, *ends])]
 
@@ -126,7 +126,7 @@ def _pooled(runs: Iterable[Run]) -> list[Run]:
 
 
 def _by_sequence(runs: Iterable[Run]) -> dict[int, Span]:
-    return {sequence: tuple(each) for sequence, each in groupby(runs, lambda run: run.sequence)}
+    return {sequence: tuple(members) for sequence, members in groupby(runs, lambda run: run.sequence)}
 
 
 def _tasks(spans: Sequence[Span], block: dict[int, Span], causal: bool) -> list[Task]:

@@ -34,11 +34,14 @@ class _Call:
 
 
 class Sharding:
-    """It hooks itself into the model, until `remove`."""
+    """The hooks that split a model's tokens over the ranks. They stay installed until `remove`."""
 
     def __init__(self, model: Any, peers: Peers, head_ranks: int, op: FlashAttention) -> None:
         family = family_of(model)
-        self.peers, self.head_ranks, self.op, self.layout = peers, head_ranks, op, LAYOUTS[family]
+        self.peers = peers
+        self.head_ranks = head_ranks
+        self.op = op
+        self.layout = LAYOUTS[family]
         self._gradients = WholeGradients(peers)
         self._weights = WeightAgreement(peers, self._gradients)
         self._running: _Call | None = None
@@ -64,34 +67,35 @@ class Sharding:
 
     @torch.compiler.disable
     def attend(self, path: str, q: Tensor, k: Tensor, v: Tensor, masked: bool, table: Tensor) -> Tensor:
-        """For the attention module at `path`."""
+        """Run ring attention for the attention module at `path`."""
         if not (call := self._running or self._by_table.get(table)):
             raise InputError(
                 "The sequence was not split over the ranks; call transformer(...), not its forward method."
             )
         self._by_table[table] = call
         shards = [even_shards(call.lengths[name], self.peers.size) for name in self.layout.streams(path, call.lengths)]
-        lengths = tuple((sum(map(len, own)),) for own in zip(*shards, strict=True))
+        lengths = tuple((sum(map(len, rank_shards)),) for rank_shards in zip(*shards, strict=True))
         schedule = schedule_for(self.peers.rank, self.head_ranks, lengths, lengths, "contiguous", False)
         return Ring(self.peers, schedule, self.op, call.mask if masked else None).attend(q, k, v)
 
     @torch.compiler.disable
     def _start_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The ranks agree here, so that no attention layer makes the host wait."""
-        given = _by_name(model, args, kwargs)
-        agree_on_call(self.peers, model, given, {"head_ranks": self.head_ranks, **self.op.attributes()})
-        self._weights.check(model, given[IMAGE].device)
-        lengths = self.layout.lengths(model, given)
-        if (mask := self.layout.mask(given, tokens := sum(lengths.values()))) is not None:
-            check_mask(mask, len(given[IMAGE]), tokens, tokens, None)
-            mask = _in_ring_order(mask, [even_shards(each, self.peers.size) for each in lengths.values()])
+        arguments = _by_name(model, args, kwargs)
+        agree_on_call(self.peers, model, arguments, {"head_ranks": self.head_ranks, **self.op.attributes()})
+        self._weights.check(model, arguments[IMAGE].device)
+        lengths = self.layout.lengths(model, arguments)
+        tokens = sum(lengths.values())
+        if (mask := self.layout.mask(arguments, tokens)) is not None:
+            check_mask(mask, len(arguments[IMAGE]), tokens, tokens, None)
+            mask = _in_ring_order(mask, [even_shards(length, self.peers.size) for length in lengths.values()])
         self._forget_call()  # KeyboardInterrupt skips `_end_call`.
         if self.layout.head:
             head = model.get_submodule(self.layout.head)
-            self._head_hook = head.register_forward_hook(lambda _, __, own: self._gather(model, own))
+            self._head_hook = head.register_forward_hook(lambda _, __, output: self._gather(model, output))
         self._running = _Call(lengths, mask)
-        whole = {name: self._gradients.of_input(x) for name, x in given.items()}
-        return (), self._split(self.layout.model_inputs, whole) | self.layout.changed(given)
+        whole = {name: self._gradients.of_input(x) for name, x in arguments.items()}
+        return (), self._split(self.layout.model_inputs, whole) | self.layout.changed(arguments)
 
     @torch.compiler.disable
     def _end_call(self, model: Any, _: Any, output: Any) -> Any:
@@ -128,7 +132,7 @@ class Sharding:
 
     def _own(self, x: Any, dim: int) -> Any:
         if not isinstance(x, Tensor):
-            return [self._own(each, dim) for each in x]
+            return [self._own(item, dim) for item in x]
         return Split(x.shape[dim], group=self.peers.group).take(x, dim) if dim < x.ndim else x
 
 

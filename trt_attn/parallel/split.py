@@ -33,7 +33,8 @@ class Split:
         tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if not isinstance(tokens, Sequence) and not (isinstance(tokens, Integral) and int(tokens) >= 0):
             raise InputError(f"tokens is {tokens!r}; pass the length of the whole sequence, as a whole number.")
-        self._peers, self._order = Peers(group), order
+        self._peers = Peers(group)
+        self._order = order
         self._whole = [int(tokens)] if isinstance(tokens, Integral) else sequence_lengths(tokens)
         by_sequence = [map(len, even_shards(length, self._peers.size)) for length in self._whole]
         self._lengths = tuple(zip(*by_sequence, strict=True))
@@ -51,16 +52,16 @@ class Split:
         firsts = [0, *accumulate(self._whole)]
         runs = self._runs[self._peers.rank]
         pieces = [x.narrow(dim, firsts[run.sequence] + run.start, run.length) for run in runs]
-        own = torch.cat(pieces or [x.narrow(dim, 0, 0)], dim)
+        local = torch.cat(pieces or [x.narrow(dim, 0, 0)], dim)
         if not torch.compiler.is_compiling():
-            _split_of_slice[own] = self
-        return own
+            _split_of_slice[local] = self
+        return local
 
     @torch.compiler.disable
     def gather(self, x: Tensor, dim: int) -> Tensor:
         """The whole tensor, from each rank's slice. Every rank calls it, and gets the result.
 
-        The gradient of `x` is this rank's slice of the result's, which suits ranks that all compute the same loss.
+        The gradient of `x` is this rank's slice of the result's gradient, which suits ranks that compute the same loss.
         """
 
         def describe() -> tuple[CallInfo, None]:
@@ -99,7 +100,7 @@ class _Gather(torch.autograd.Function):
 def check_order(peers: Peers, order: str, name: str, x: Tensor, lengths: Sequence[int]) -> None:
     """Raise InputError if `x`, this rank's slice of sequences with those `lengths` here, was cut in another order.
 
-    `x` has usually been computed from a slice. It is then judged by the Splits in use that give such lengths.
+    `x` has usually been computed from a slice. In that case `x` is judged by the Splits in use that give such lengths.
     """
 
     def is_other_order() -> bool:

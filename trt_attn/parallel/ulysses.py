@@ -9,7 +9,7 @@ from torch import Tensor
 from trt_attn.parallel.peers import Peers, Transfer
 from trt_attn.parallel.schedule import Heads, Schedule, head_stages
 
-# From a stage's number, this rank's heads in it, and the pooled tensors.
+# Takes a stage's number, this rank's heads in that stage, and the pooled tensors.
 Compute = Callable[[int, Heads, list[Tensor]], Sequence[Tensor]]
 
 
@@ -27,7 +27,10 @@ class Ulysses:
         return sum(len(heads.kv) for stage in self.stages for heads in stage) > self.kv_heads
 
     def by_heads(self, compute: Compute, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """This rank's tokens of what `compute` gives. One stage's transfers overlap another's kernels."""
+        """Run `compute` on this rank's heads, and return this rank's tokens of the results.
+
+        One stage's transfers overlap another stage's kernels.
+        """
         with ExitStack() as posted:
             arriving = [posted.enter_context(self._to_heads(stage, inputs)) for stage in self.stages]
             returning = [
@@ -42,8 +45,8 @@ class Ulysses:
         return stage[self.members.index(self.peers.rank)]
 
     def _shape(self, like: Tensor, index: int, rank: int, heads: Heads) -> tuple[int, ...]:
-        lengths, own = (self.plan.k_lengths, heads.kv) if index else (self.plan.q_lengths, heads.q)
-        return len(like), sum(lengths[rank]), len(own), like.shape[3]
+        lengths, head_indices = (self.plan.k_lengths, heads.kv) if index else (self.plan.q_lengths, heads.q)
+        return len(like), sum(lengths[rank]), len(head_indices), like.shape[3]
 
     def _to_heads(self, stage: Sequence[Heads], inputs: Sequence[Tensor]) -> Transfer:
         sends, receives = [], []
@@ -54,9 +57,11 @@ class Ulysses:
         return self.peers.post(sends, receives)
 
     def _pooled(self, received: list[Tensor]) -> list[Tensor]:
-        count, pooled = len(received) // len(self.members), []
+        count = len(received) // len(self.members)
+        pooled = []
         for index in range(count):
-            parts, runs = received[index::count], self.plan.k_runs if index else self.plan.q_runs
+            parts = received[index::count]
+            runs = self.plan.k_runs if index else self.plan.q_runs
             pieces = [parts[self.members.index(run.rank)].narrow(1, run.row, run.length) for run in runs]
             pooled.append(torch.cat(pieces or [parts[0]], 1))
         return pooled
@@ -76,7 +81,8 @@ class Ulysses:
     def _joined(self, returning: Sequence[Transfer]) -> list[Tensor]:
         parts = [x for transfer in returning for x in transfer.wait()]
         shares = [heads for stage in self.stages for heads in stage]
-        count, outputs = len(parts) // len(shares), []
+        count = len(parts) // len(shares)
+        outputs = []
         for index in range(count):
             like = parts[index]
             whole = like.new_empty(*like.shape[:2], self.kv_heads if index else self.heads, like.shape[3])
@@ -84,8 +90,8 @@ class Ulysses:
                 whole.zero_()
             for heads, part in zip(shares, parts[index::count], strict=True):
                 if summed:
-                    for head, each in zip(heads.kv, part.unbind(2), strict=True):
-                        whole[:, :, head] += each
+                    for head, head_part in zip(heads.kv, part.unbind(2), strict=True):
+                        whole[:, :, head] += head_part
                 else:
                     take_heads(whole, heads.kv if index else heads.q).copy_(part)
             outputs.append(whole)
@@ -93,7 +99,7 @@ class Ulysses:
 
 
 def take_heads(x: Tensor, heads: Sequence[int], dim: int = 2) -> Tensor:
-    """By slices, since a list as an index would be copied to the GPU, and make the host wait."""
+    """Select heads by slicing, since a list as an index would be copied to the GPU, and make the host wait."""
     if len(set(heads)) == len(heads):
         return x.narrow(dim, heads[0], len(heads))
     return torch.stack([x.select(dim, head) for head in heads], dim)

@@ -9,11 +9,12 @@ from trt_attn.quantization.nodes import E2M1, E4M3, FLOAT, FP4_QUANTIZE, TypedWr
 
 
 def lower_fp4(graph: ir.Graph) -> int:
-    """Returns how many nodes it replaced."""
+    """Replace the graph's NVFP4 nodes in place, and return how many."""
     quantizers = [node for node in graph if node.op_type == FP4_QUANTIZE]
     readers = [node for node in graph if node.op_type == "DequantizeLinear" and _inputs(node)[0].dtype == E2M1]
     for node in (*quantizers, *readers):
-        g, block = TypedWriter(str(node.name)), node.attributes["block_size"].as_int()
+        g = TypedWriter(str(node.name))
+        block = node.attributes["block_size"].as_int()
         results = (_quantized if node.op_type == FP4_QUANTIZE else _widened)(g, block, *_inputs(node))
         for old, new in zip(node.outputs, results, strict=True):
             old.replace_all_uses_with(new)
@@ -51,11 +52,12 @@ def _shape(g: TypedWriter, x: ir.Value) -> ir.Value:
 
 
 def _unpacked(g: TypedWriter, codes: ir.Value) -> ir.Value:
-    """The initializer becomes its own bytes, and each of those is looked up."""
+    """Turn the initializer into uint8, and look up the two fp32 values of each byte."""
     tensor = codes.const_value
     assert tensor is not None
     rows, columns = tensor.shape.numpy()
-    shape, uint8 = ir.Shape([rows, columns // 2]), ir.DataType.UINT8
+    shape = ir.Shape([rows, columns // 2])
+    uint8 = ir.DataType.UINT8
     if isinstance(tensor, ir.ExternalTensor):
         place = tensor.location, tensor.offset, tensor.length
         codes.const_value = ir.ExternalTensor(*place, uint8, shape=shape, name=str(codes.name))

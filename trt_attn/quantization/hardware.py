@@ -4,7 +4,7 @@ OLDEST_CAPABILITY = {"fp8": 89, "int8": 80, "nvfp4": 100}
 
 
 def capability(arch: str) -> int:
-    """90 for sm_90a."""
+    """The architecture's compute capability as a number, such as 90 for sm_90a."""
     return int("".join(filter(str.isdecimal, arch)))
 
 

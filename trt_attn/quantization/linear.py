@@ -39,14 +39,19 @@ class QuantizedLinear:
 
     def input_scales(self) -> tuple[float, float | None]:
         """The scale at which the input is quantised, and any constant that it is divided by first."""
-        constant, unit = self.weight.input_scale, INPUT_UNIT[self.weight.format]
+        constant = self.weight.input_scale
+        unit = INPUT_UNIT[self.weight.format]
         if constant is None:
             return unit, None
         return (unit, constant / unit) if self.scales_result else (constant, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """It rounds as the graph does if `x` is in `dtype`. A wider `x` gets the same codes, and no other rounding."""
-        weight, values = self.weight, x.float()
+        """Apply the layer, rounding as the graph does if `x` is in `dtype`.
+
+        A wider `x` gets the same codes, and no other rounding.
+        """
+        weight = self.weight
+        values = x.float()
         if weight.pre_quant_scale is not None:
             values = values * weight.pre_quant_scale.to(x.device)
         if weight.rotation:
@@ -71,13 +76,13 @@ class QuantizedLinear:
         return replace(self, weight=self.weight.rows(start, stop), low_rank=low_rank)
 
     def dequantize(self) -> Tensor:
-        """The weight of the plain layer that it stands for, in fp32."""
+        """The weight of the equivalent plain layer, in fp32."""
         values = self.weight.dequantize()
         return values + self.low_rank.up.float() @ self.low_rank.down.float() if self.low_rank else values
 
 
 def fake_quantize(x: Tensor, format: str, scale: float) -> Tensor:
-    """fp32 activations, quantised with that constant scale and widened again."""
+    """Quantise fp32 activations with the constant `scale`, and widen them again."""
     step = x.new_tensor(scale)  # On a GPU, PyTorch would multiply by a number's reciprocal instead of dividing.
     if format != "nvfp4":
         return (numbers.to_e4m3 if format == "fp8" else numbers.to_int8)(x / step).float() * step

@@ -22,7 +22,7 @@ TENSORS = "codes", "scales", "global_scale", "pre_quant_scale", "up", "down"  # 
 
 
 class TypedWriter(NodeWriter):
-    """Also states each result's type, which shape inference cannot find past TensorRT's own op."""
+    """A NodeWriter that also sets each result's type, which shape inference cannot find past TensorRT's own op."""
 
     def __call__(self, op_type: str, *inputs: Any, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
         """By default `dtype` is that of the first input."""
@@ -33,7 +33,7 @@ class TypedWriter(NodeWriter):
 
 
 def tensors_of(linear: QuantizedLinear) -> dict[str, Tensor]:
-    """What a bundle stores for it, by the last word of each initializer's name."""
+    """The tensors that a bundle stores for the layer, by the last word of each initializer's name."""
     weight = linear.weight
     tensors = {"codes": weight.codes, "scales": weight.scales}
     if weight.global_scale is not None:
@@ -46,7 +46,7 @@ def tensors_of(linear: QuantizedLinear) -> dict[str, Tensor]:
 def linear_of(
     tensors: Mapping[str, Tensor], format: str, dtype: torch.dtype, input_scale: float | None, rotation: int
 ) -> QuantizedLinear:
-    """The inverse of `tensors_of`. Raises KeyError or ValueError if they do not make a layer."""
+    """The inverse of `tensors_of`. Raises KeyError or ValueError if the tensors do not make a layer."""
     overall = tensors["global_scale"].item() if "global_scale" in tensors else None
     smoothing = tensors.get("pre_quant_scale")
     weight = QuantizedWeight(format, tensors["codes"], tensors["scales"], overall, input_scale, smoothing, rotation)
@@ -56,8 +56,13 @@ def linear_of(
 def write_product(
     g: TypedWriter, x: ir.Value, linear: QuantizedLinear, stored: Mapping[str, ir.Value]
 ) -> tuple[ir.Value, ir.Value]:
-    """`linear(x)`, where `stored` has the initializers of `tensors_of`. Returns that, and the GEMM's own result."""
-    weight, dtype, values = linear.weight, x.dtype, g.cast(x)
+    """Write the nodes of `linear(x)`, and return the layer's output and the GEMM's own result.
+
+    `stored` has the initializers of `tensors_of`.
+    """
+    weight = linear.weight
+    dtype = x.dtype
+    values = g.cast(x)
     assert dtype is not None and x.shape is not None
     if weight.pre_quant_scale is not None:
         values = g("Mul", values, stored["pre_quant_scale"])
@@ -99,7 +104,8 @@ def _times_transposed(g: TypedWriter, x: ir.Value, weight: ir.Value) -> ir.Value
 
 def _fp4_quantized(g: TypedWriter, x: ir.Value, scale: float) -> tuple[ir.Value, ir.Value]:
     """The codes, and each block's scale."""
-    inputs, name = [x, g.constant(scale)], f"{g.prefix}/{FP4_QUANTIZE}"
+    inputs = [x, g.constant(scale)]
+    name = f"{g.prefix}/{FP4_QUANTIZE}"
     codes, scales = ir.val(f"{name}_codes", E2M1), ir.val(f"{name}_scales", E4M3)
     attributes = {"axis": -1, "block_size": BLOCK, "scale_type": int(E4M3)}
     g.nodes.append(

@@ -10,11 +10,11 @@ E4M3_MAX, E2M1_MAX = 448.0, 6.0
 LARGEST = {"fp8": E4M3_MAX, "int8": 127.0, "nvfp4": E2M1_MAX * E4M3_MAX}
 FORMATS = tuple(LARGEST)
 BLOCK = 16  # neighbouring NVFP4 values that share an E4M3 scale
-SMALLEST_AMAX = 2.0**-40  # It keeps a scale positive where all values are zero.
+SMALLEST_AMAX = 2.0**-40  # Keeps a scale positive where all values are zero.
 _SMALLEST_E4M3 = 2.0**-9
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, E2M1_MAX]
-_E2M1 = torch.tensor(_MAGNITUDES + [-float(each) for each in _MAGNITUDES])
+_E2M1 = torch.tensor(_MAGNITUDES + [-float(magnitude) for magnitude in _MAGNITUDES])
 E2M1_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)  # the two values in each byte, the low nibble's first
 
 
@@ -24,7 +24,7 @@ def scale_for(amax: Tensor, format: str) -> Tensor:
 
 
 def weight_scales(sizes: Tensor, format: str, overall: float | None) -> Tensor:
-    """From a weight's magnitudes: one for each row or, under nvfp4's `overall` scale, each block."""
+    """The scales for a weight with the magnitudes `sizes`: one a row or, given nvfp4's `overall` scale, one a block."""
     if overall is None:
         return scale_for(sizes.amax(1), format)
     block_amax = sizes.unflatten(1, (-1, BLOCK)).amax(2)
@@ -40,9 +40,9 @@ def to_int8(x: Tensor) -> Tensor:
 
 
 def to_e2m1(x: Tensor) -> Tensor:
-    """Two codes to a byte along the last axis, the even element in the low nibble."""
+    """Round to E2M1, and pack two codes to a byte along the last axis, the even element in the low nibble."""
     size = x.abs()
-    # Codes count steps of 0.5, then 1, then 2. That is concave, so it is the least of three lines.
+    # Codes count steps of 0.5, then 1, then 2. The code is concave in the size, so it is the least of three lines.
     line = (size * 2).round_().clamp_(max=size.round().add_(2))
     codes = line.clamp_(max=size.div_(2).round_().add_(4).clamp_(max=7)).to(torch.uint8) | (
         x.signbit().view(torch.uint8) << 3
@@ -55,7 +55,7 @@ def from_e2m1(packed: Tensor) -> Tensor:
 
 
 def is_rotation_size(size: int) -> bool:
-    """Whether it is a power of 4."""
+    """Whether `size` is a power of 4."""
     return size >= 4 and size.bit_count() == 1 and size.bit_length() % 2 == 1
 
 

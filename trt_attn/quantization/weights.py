@@ -15,7 +15,7 @@ _CODES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "nvfp4": torch.uint8}
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A weight of `[N, K]`. Making one raises ValueError, with a clause that names the field, if it is malformed.
+    """An `[N, K]` weight. The constructor raises ValueError, with a clause that names the field, if it is malformed.
 
     The codes multiply `rotate(x * pre_quant_scale)`, where the layer has those, and otherwise its input `x`.
     """
@@ -31,7 +31,8 @@ class QuantizedWeight:
     def __post_init__(self) -> None:
         if self.codes.dtype != _CODES[self.format] or self.codes.ndim != 2:
             raise ValueError(f"codes are {_described(self.codes)}, expected a matrix of {_CODES[self.format]}")
-        (rows, columns), blocked = self.shape, self.format == "nvfp4"
+        rows, columns = self.shape
+        blocked = self.format == "nvfp4"
         if blocked and columns % BLOCK:
             raise ValueError(f"codes have {columns} columns, expected a multiple of {BLOCK}")
         if blocked:
@@ -54,14 +55,15 @@ class QuantizedWeight:
 
         nvfp4's global scale follows from `amax`, which is for a weight that is quantised a few rows at a time.
         """
-        values, overall = weight.float(), None
+        values = weight.float()
+        overall = None
         if format == "nvfp4":
             overall = numbers.scale_for(values.abs().max() if amax is None else amax, format).item()
         scales = numbers.weight_scales(values.abs(), format, overall)
         return cls(format, _rounded(values, format, scales, overall), scales, overall)
 
     def with_values(self, values: Tensor) -> Self:
-        """Its own scales, and the codes nearest to those fp32 values."""
+        """A copy with the same scales, and the codes nearest to the fp32 `values`."""
         return replace(self, codes=_rounded(values, self.format, self.scales, self.global_scale))
 
     @property
@@ -86,11 +88,11 @@ class QuantizedWeight:
         return replace(self, codes=self.codes[start:stop], scales=scales)
 
     def row_scales(self) -> Tensor:
-        """`scales`, with one that is for the whole tensor repeated for each row."""
+        """`scales`, with a per-tensor scale repeated for each row."""
         return self.scales if self.scales.ndim else self.scales.repeat(len(self.codes))
 
     def joins(self, other: "QuantizedWeight") -> bool:
-        """Whether one GEMM can compute both, from the same quantised input."""
+        """Whether one GEMM can compute both weights' layers, from the same quantised input."""
         ours, theirs = self.pre_quant_scale, other.pre_quant_scale
         same_input = ours is theirs if ours is None or theirs is None else ours.equal(theirs)
         names = "format", "global_scale", "input_scale", "rotation"
@@ -98,14 +100,14 @@ class QuantizedWeight:
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
-        """Their rows in order, with no bit changed. Raises ValueError unless each `joins` the first."""
+        """Concatenate the parts' rows, with no bit changed. Raises ValueError unless each part `joins` the first."""
         if not all(map(parts[0].joins, parts[1:])):
             raise ValueError("its parts differ in format, global scale or the treatment of their input")
         if len(parts) == 1:
             return parts[0]
-        shared = not parts[0].scales.ndim and all(each.scales.equal(parts[0].scales) for each in parts)
-        scales = parts[0].scales if shared else torch.cat([each.row_scales() for each in parts])
-        return replace(parts[0], codes=torch.cat([each.codes for each in parts]), scales=scales)
+        shared = not parts[0].scales.ndim and all(part.scales.equal(parts[0].scales) for part in parts)
+        scales = parts[0].scales if shared else torch.cat([part.row_scales() for part in parts])
+        return replace(parts[0], codes=torch.cat([part.codes for part in parts]), scales=scales)
 
 
 def _rounded(values: Tensor, format: str, scales: Tensor, overall: float | None) -> Tensor:

@@ -28,7 +28,7 @@ def load(
             model = opened.load_model()
             return Module(choose(opened, backend, device, cuda_graph), model)
         step = open_step(opened, backend, device, cuda_graph)
-    # It imports diffusers, which is slow, and which a server that only runs the graph does not need.
+    # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
     transformer = Transformer(opened.manifest.family(), opened.manifest.options.dtype, step)

@@ -14,14 +14,17 @@ from trt_attn.lora.inputs import LoraInputs, Selection
 
 
 class Adapters(nn.Module, BaseTunerLayer):
-    """A method that raises has changed nothing. It is a PEFT layer since pipelines ask the first one what is active."""
+    """The loaded LoRAs. A method that raises has changed nothing.
+
+    This is a PEFT layer, since pipelines ask a model's first PEFT layer which adapters are active.
+    """
 
     def __init__(self, inputs: LoraInputs) -> None:
         super().__init__()
         self.inputs = inputs
         self.loaded: dict[str, Factors] = {}
         self.enabled = True
-        self._scales: dict[str, float] = {}  # as last set, for each that is loaded
+        self._scales: dict[str, float] = {}  # as last set, for each loaded adapter
         self._active_adapter: list[str] = []
 
     @property
@@ -33,19 +36,22 @@ class Adapters(nn.Module, BaseTunerLayer):
         """For a pipeline's `unfuse_lora`. Nothing is ever fused."""
 
     def selection(self, scale: float = 1.0) -> Selection:
-        """With `scale`, from the call's attention keywords, on top of each one's own."""
+        """The active adapters, each at its own scale times `scale`, which is from the call's attention keywords."""
         scales = {name: _checked_scale(scale) * self._scales[name] for name in self._active_adapter if self.enabled}
         return self._fitting(self.loaded, scales)
 
     def load(self, name: str, factors: Factors, hotswap: bool) -> None:
-        """The new one becomes the only active one, unless it takes another's place."""
+        """Load an adapter. It becomes the only active one, unless `hotswap` puts it in another's place."""
         if hotswap and name not in self.loaded:
             raise InputError(f"There is no adapter {name!r} to swap. Leave out hotswap=True.")
         if name in self.loaded and not hotswap:
             raise InputError(f"An adapter {name!r} is loaded already. Choose another name, or pass hotswap=True.")
-        active, scales = self._active_adapter if hotswap else [name], self._scales | {name: 1.0}
+        active = self._active_adapter if hotswap else [name]
+        scales = self._scales | {name: 1.0}
         self._fitting(self.loaded | {name: factors}, {adapter: scales[adapter] for adapter in (*active, name)})
-        self.loaded, self._scales, self._active_adapter = self.loaded | {name: factors}, scales, active
+        self.loaded = self.loaded | {name: factors}
+        self._scales = scales
+        self._active_adapter = active
 
     def activate(self, scales: Mapping[str, Any]) -> None:
         self._check_loaded(scales)
@@ -54,9 +60,9 @@ class Adapters(nn.Module, BaseTunerLayer):
         self._scales, self._active_adapter = self._scales | chosen, list(chosen)
 
     def delete(self, names: Sequence[str]) -> None:
-        """If none of the active ones is left, the first of the others takes over, as in PEFT."""
+        """Delete the adapters. As in PEFT, if no active adapter is left, the first remaining one becomes active."""
         self._check_loaded(names)
-        self.loaded = {name: each for name, each in self.loaded.items() if name not in names}
+        self.loaded = {name: factors for name, factors in self.loaded.items() if name not in names}
         if self._active_adapter:
             self._active_adapter = [name for name in self._active_adapter if name in self.loaded] or [*self.loaded][:1]
 
@@ -65,11 +71,10 @@ class Adapters(nn.Module, BaseTunerLayer):
             raise InputError(f"No adapter {unknown[0]!r} is loaded; there are {list(self.loaded)}.")
 
     def _fitting(self, loaded: Mapping[str, Factors], scales: Mapping[str, float]) -> Selection:
-        """One at scale 0 takes no room."""
+        """The selection for `scales`, checked against the bundle's inputs. An adapter at scale 0 takes no room."""
         names = [name for name in scales if scales[name]]
-        self.inputs.check(
-            selection := [(loaded[name], scales[name]) for name in names], " with ".join(map(repr, names))
-        )
+        selection = [(loaded[name], scales[name]) for name in names]
+        self.inputs.check(selection, " with ".join(map(repr, names)))
         return selection
 
 

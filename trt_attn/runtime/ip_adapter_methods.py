@@ -14,7 +14,7 @@ EXPORT_WITH_IP_ADAPTER = "Export it with: trt-attn export SOURCE -o DIR --ip-ada
 
 
 class IpAdapterMethods:
-    """For `Transformer`. The adapters' weights are in the bundle, so only their scales can change."""
+    """A mixin of `Transformer`. The adapters' weights are in the bundle, so only their scales can change."""
 
     _family: Family
 
@@ -27,15 +27,15 @@ class IpAdapterMethods:
             self.attn_processors = {name: SimpleNamespace(scale=[1.0] * count) for name in names}
 
     def _load_ip_adapter_weights(self, state_dicts: Any, low_cpu_mem_usage: bool = True) -> None:
-        """Raises TrtAttnError unless they are the bundle's own, in order."""
-        given = state_dicts if isinstance(state_dicts, Sequence) else [state_dicts]
-        if not (own := [each["digest"] for each in self._family.ip_adapters]):
+        """Reset the scales. Raises TrtAttnError unless `state_dicts` are the bundle's own adapters, in order."""
+        state_dict_list = state_dicts if isinstance(state_dicts, Sequence) else [state_dicts]
+        if not (exported := [adapter["digest"] for adapter in self._family.ip_adapters]):
             raise InputError(
                 f"This bundle has no IP-Adapter, so it cannot honour load_ip_adapter. {EXPORT_WITH_IP_ADAPTER}"
             )
-        if [_digest(each, index) for index, each in enumerate(given)] != own:
+        if [_digest(state_dict, index) for index, state_dict in enumerate(state_dict_list)] != exported:
             raise InputError(
-                f"These IP-Adapters are not the {len(own)} that the bundle was exported with, in that order. "
+                f"These IP-Adapters are not the {len(exported)} that the bundle was exported with, in that order. "
                 + EXPORT_WITH_IP_ADAPTER
             )
         self._start_ip_adapters()
@@ -49,7 +49,7 @@ class IpAdapterMethods:
 
     def _scale_ip_adapters(self, feed: dict[str, Tensor]) -> None:
         if ip_adapter.SCALE in feed:
-            scales = torch.tensor([each.scale for each in self.attn_processors.values()], dtype=torch.float32)
+            scales = torch.tensor([processor.scale for processor in self.attn_processors.values()], dtype=torch.float32)
             feed[ip_adapter.SCALE] = feed[ip_adapter.SCALE] * scales
 
 

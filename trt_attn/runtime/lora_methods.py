@@ -26,29 +26,29 @@ MERGE = "trt-attn export SOURCE -o DIR --lora FILE[:SCALE]"
 
 
 def read_lora(source: Any, options: Mapping[str, Any]) -> LoraFile:
-    """From the first argument of diffusers' `load_lora_weights`, and its other keywords."""
+    """Read the LoRA that diffusers' `load_lora_weights` was given: its first argument, and its other keywords."""
     if isinstance(source, Mapping):
         return LoraFile.of_state_dict(source, options.get("metadata"))
-    given = {
+    location = {
         name: options[name] for name in ("weight_name", "subfolder", *HUB_OPTIONS) if options.get(name) is not None
     }
-    return LoraFile.open(locate(source, **given))
+    return LoraFile.open(locate(source, **location))
 
 
 class LoraMethods:
-    """For `Transformer`. A swap takes effect at the next call, and a method that raises has changed nothing."""
+    """A mixin of `Transformer`. A swap takes effect at the next call. A method that raises has changed nothing."""
 
     _step: Step
     _family: Family
     _modules: dict[str, Any]
     _lora_lock: threading.Lock
     step_cache: StepCache | None
-    _has_unapplied_keys = False  # those for text encoders, in a merged LoRA; `load` sets it
+    _has_unapplied_keys = False  # whether a merged LoRA's text encoder keys are still to apply; `load` sets it
     _pipelines_adapters: Collection[str] = ()  # while a pipeline calls: the names that any of its models has
 
     @property
     def peft_config(self) -> dict[str, Any]:
-        """A pipeline lists adapters by its keys, and takes a model that lacks it to have none."""
+        """The loaded adapters. A pipeline lists these keys, and takes a model without this attribute to have none."""
         if not self._loaded:
             raise AttributeError("peft_config")
         return dict(self._loaded)
@@ -71,14 +71,16 @@ class LoraMethods:
             for key, alpha in (network_alphas or {}).items()
         }
         tensors = {**lora.tensors, **LoraFile.of_state_dict(alphas).tensors}
-        own = {key.removeprefix(f"{prefix}."): x for key, x in tensors.items() if not keys.is_for_text_encoder(key)}
-        if own or not tensors:
-            factors = self._read_factors(replace(lora, tensors=own))
+        transformer_tensors = {
+            key.removeprefix(f"{prefix}."): x for key, x in tensors.items() if not keys.is_for_text_encoder(key)
+        }
+        if transformer_tensors or not tensors:
+            factors = self._read_factors(replace(lora, tensors=transformer_tensors))
             lora.check_unchanged()
             self._load_factors(self._adapter_name(adapter_name), factors, hotswap)
 
     def set_adapters(self, adapter_names: Sequence[str] | str, weights: Any = None) -> None:
-        """Switch on those, at those scales, and the others off. Raises TrtAttnError if their ranks do not fit."""
+        """Activate only the named adapters, scaled by `weights`. Raises TrtAttnError if their ranks do not fit."""
         names = _as_list(adapter_names)
         scales = weights if isinstance(weights, list) else [weights] * len(names)
         if len(names) != len(scales):
@@ -103,7 +105,7 @@ class LoraMethods:
             self._adapters("enable_lora").enabled = True
 
     def unload_lora(self) -> None:
-        """Those that the export merged stay."""
+        """Unload every adapter. LoRAs that the export merged stay."""
         if self._modules.pop("adapters", None) is not None:
             self._adapters("unload_lora")
 
@@ -113,12 +115,13 @@ class LoraMethods:
         )
 
     def merge_into_text_encoders(self, pipe: Any) -> None:
-        """Change the weights of the pipeline's text encoders by the keys for them in the bundle's merged LoRAs.
+        """Merge the text encoder keys of the bundle's merged LoRAs into the weights of the pipeline's text encoders.
 
-        Raises TrtAttnError if the keys do not fit those encoders, or if those have had keys merged already.
+        Raises TrtAttnError if the keys do not fit the encoders, or if the encoders have had keys merged already.
         """
         assert self._step.source is not None
-        with (bundle := self._step.source.bundle).unchanged():
+        bundle = self._step.source.bundle
+        with bundle.unchanged():
             records = [record for record in bundle.manifest.source.loras if record.text_encoder_keys]
             loras = [(LoraFile.open(merged.file_of(bundle, record)), record.scale) for record in records]
             text_encoder.merge(pipe, loras)
@@ -181,7 +184,10 @@ class LoraMethods:
 
     @contextmanager
     def _with_loras(self, arguments: dict[str, Any]) -> Iterator[None]:
-        """Takes `scale` out of the call's `arguments`. Threads may give different ones, so they take turns."""
+        """Set the LoRAs for a call, taking `scale` out of its `arguments`.
+
+        Threads may give different scales, so they take turns.
+        """
         if self._has_unapplied_keys:
             raise InputError(
                 "A LoRA that was merged into this bundle also changes a text encoder, which is not part of the graph. "
@@ -191,7 +197,8 @@ class LoraMethods:
         scale = 1.0
         for name, value in arguments.items():
             if self._step.lora_inputs and name.endswith("attention_kwargs") and isinstance(value, Mapping):
-                scale, arguments[name] = value.get("scale", 1.0), {**value, "scale": 1}
+                scale = value.get("scale", 1.0)
+                arguments[name] = {**value, "scale": 1}
         if (adapters := self._modules.get("adapters")) is None:  # A server sets the step's LoRAs itself.
             yield
             return

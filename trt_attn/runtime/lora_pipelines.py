@@ -21,7 +21,7 @@ _TRANSFORMERS = ("transformer", "transformer_2")  # Wan 2.2 has both.
 
 @cache
 def take_over() -> None:
-    """Wrap the methods, once for the process."""
+    """Wrap the pipelines' LoRA methods, once for the process."""
     from diffusers.loaders.lora_pipeline import LoraBaseMixin
 
     for loader in LoraBaseMixin.__subclasses__():
@@ -34,14 +34,14 @@ def take_over() -> None:
 
 
 def _bundles(pipe: Any) -> dict[str, LoraMethods]:
-    """The pipeline's transformers that are ours, also inside `torch.compile`'s wrapper."""
+    """The pipeline's transformers that are bundles, also inside `torch.compile`'s wrapper."""
     models = {name: getattr(pipe, name, None) for name in _TRANSFORMERS}
     models = {name: getattr(model, "_orig_mod", model) for name, model in models.items()}
     return {name: model for name, model in models.items() if isinstance(model, LoraMethods)}
 
 
 class _WithTextEncoders:
-    """The components that a pipeline scales, lists and unloads. Of the text encoders, diffusers has only CLIP there."""
+    """The components whose LoRAs a pipeline scales, lists and unloads. diffusers' list has no text encoder but CLIP."""
 
     def __init__(self, usual: list[str]) -> None:
         self._usual = usual
@@ -72,9 +72,11 @@ def _load(
     hotswap: bool = False,
     **options: Any,
 ) -> None:
-    """Everything is checked before anything changes."""
-    lora, encoders = read_lora(pretrained_model_name_or_path_or_dict, options), TextEncoders.of(pipe)
-    for_transformer, for_encoders = transformer._read_factors(lora), encoders.factors(lora)
+    """`load_lora_weights` for a bundle. Everything is checked before anything changes."""
+    lora = read_lora(pretrained_model_name_or_path_or_dict, options)
+    encoders = TextEncoders.of(pipe)
+    for_transformer = transformer._read_factors(lora)
+    for_encoders = encoders.factors(lora)
     lora.check_unchanged()
     name = transformer._adapter_name(adapter_name, encoders.adapter_names)
     if hotswap and (for_encoders or name in encoders.adapter_names):
@@ -92,7 +94,7 @@ def _load(
 
 @contextmanager
 def _not_offloaded(pipe: Any, changed: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Offloading hooks know only the layers that were there when they were installed."""
+    """Suspend offloading, since its hooks know only the layers that were there when they were installed."""
     from diffusers.hooks.group_offloading import _maybe_remove_and_reapply_group_offloading
 
     by_model, by_layer, _ = pipe._optionally_disable_offloading(pipe)
@@ -121,7 +123,7 @@ def _refusing_first(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _for_all_models(original: Callable[..., None]) -> Callable[..., None]:
-    """The pipeline gives each of its models every adapter's name, also of those that only the others have."""
+    """Wrap a method that gives each model every adapter's name, even of adapters that only other models have."""
 
     @wraps(original)
     def method(pipe: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""What takes the place of any exported module."""
+"""The stand-in for any exported module."""
 
 from typing import Any, NoReturn
 
@@ -13,11 +13,13 @@ from trt_attn.runtime.weightless import Weightless
 
 
 class Module(Weightless):
-    """Takes the arguments that the module was exported with, and returns what it did."""
+    """Takes the arguments that the module was exported with, and returns what the module returned."""
 
     def __init__(self, backend: Backend, model: ir.Model) -> None:
         super().__init__()
-        self._manifest, self._limits, self._runner = backend.bundle.manifest, backend.limits(), backend.open(model)
+        self._manifest = backend.bundle.manifest
+        self._limits = backend.limits()
+        self._runner = backend.open(model)
         self._call = self._manifest.module_call(model.graph)
         self._place(self._manifest.options.dtype, backend.name, backend.device)
 
@@ -42,17 +44,20 @@ class Module(Weightless):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         feed = self._call.feed(args, kwargs)
-        for name in (name for name, x in feed.items() if x.requires_grad and torch.is_grad_enabled()):
-            raise InputError(f"{name} requires a gradient, but a bundle has none. Call it in torch.no_grad().")
+        if with_gradient := [name for name, x in feed.items() if x.requires_grad and torch.is_grad_enabled()]:
+            raise InputError(
+                f"{with_gradient[0]} requires a gradient, but a bundle has none. Call it in torch.no_grad()."
+            )
         dimensions = measure_module(self._manifest.inputs, feed, self._manifest.source.guards)
         if self._limits:
             self._limits.check(dimensions)
-        outputs, device = self._runner.infer(feed), next(iter(feed.values()), self.anchor).device
+        outputs = self._runner.infer(feed)
+        device = next(iter(feed.values()), self.anchor).device
         return decoded(self._call.result, lambda name: outputs[name].to(device), _model_output)
 
 
 def _model_output(entries: dict[str, Any]) -> Any:
-    """Like those of diffusers and transformers, it answers to keys, attributes and positions."""
+    """An output that, like those of diffusers and transformers, can be read by key, attribute or position."""
     from diffusers.utils import BaseOutput
 
     return BaseOutput(entries)

@@ -1,7 +1,7 @@
 """Makes diffusers' `apply_*` functions, such as `apply_first_block_cache`, refuse a bundle.
 
-They put hooks on a model's blocks, and most do nothing if they find none. So the bundle shows them the blocks of the
-model that was exported, without weights, and those refuse the hooks.
+These functions put hooks on a model's blocks, and most do nothing if they find no blocks. So the bundle shows them the
+blocks of the exported model, without weights, and the blocks refuse the hooks.
 """
 
 from diffusers.hooks import HookRegistry, ModelHook
@@ -15,10 +15,10 @@ ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.
 
 
 class RefusingRegistry(HookRegistry):
-    """Takes group offloading's hooks, since there are no weights for them to move."""
+    """Refuses hooks, except group offloading's, which have no weights to move."""
 
     def __init__(self, module: nn.Module, is_called: bool) -> None:
-        """A module that is called also takes the user's own hooks."""
+        """With `is_called`, the module really runs, so the user's own hooks are accepted too."""
         super().__init__(module)
         self._is_called = is_called
 

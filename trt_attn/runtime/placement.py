@@ -8,7 +8,9 @@ from torch import nn
 
 
 def place_pipeline(pipe: Any, device: torch.device, text_encoders_on_host: bool) -> None:
-    """With `text_encoders_on_host`, each of their layers is copied to the device only while it runs.
+    """Move the pipeline's parts to `device`.
+
+    With `text_encoders_on_host`, each layer of a text encoder is copied to the device only while it runs.
 
     Moving a whole encoder would not do: T5-XXL alone is larger than what NVFP4 FLUX.1 leaves free of 16 GB.
     Load any LoRAs into the encoders first.

@@ -26,19 +26,20 @@ class _Trajectory:
 
     settings: Feed
     latents: Tensor  # of the last call
-    time: float  # likewise
+    time: float  # of the last call
     schedule: Tensor | None  # see `_schedule_of`
     steps: int = 0
     first_residual: Tensor | None = None  # what the first block added at the last computed step
-    body_residual: Tensor | None = None  # and what the others added
+    body_residual: Tensor | None = None  # what the other blocks added at that step
     body_outputs: dict[str, Tensor] = field(default_factory=dict)
 
     def has_settings_of(self, feed: Feed) -> bool:
         return all(_same(x, feed[name]) for name, x in self.settings.items())
 
     def continues_with(self, feed: Feed, time: float, schedule: Tensor | None) -> bool:
-        """A pipeline resets the cache when it ends, but not when it is stopped. Its next call has a new schedule.
+        """Whether this call belongs to the same image.
 
+        A pipeline resets the cache when it ends, but not when it is stopped. Its next call has a new schedule.
         A loop that shows no schedule is judged by its calls alone. Within an image, time never rises.
         """
         if _address(schedule) != _address(self.schedule):
@@ -56,7 +57,7 @@ class _Trajectories(threading.local):
 
 
 class StepCache:
-    """`skipped` of its `calls` ran only the first block. Each thread has its own trajectories."""
+    """The cache. `skipped` counts the `calls` that ran only the first block. Each thread has its own trajectories."""
 
     def __init__(self, runner: SplitRunner, threshold: float) -> None:
         self.runner, self.threshold = runner, threshold
@@ -79,11 +80,13 @@ class StepCache:
 
     def _run(self, feed: Feed, trajectory: _Trajectory, dimensions: Dimensions) -> Tensor:
         def image(stream: Tensor) -> Tensor:
-            """A longer stream has the text before the image, and any references after it."""
-            length, start = dimensions.get("image_tokens", stream.shape[1]), dimensions["text_tokens"]
+            """The stream's image tokens. A longer stream has the text before the image, and any references after it."""
+            length = dimensions.get("image_tokens", stream.shape[1])
+            start = dimensions["text_tokens"]
             return stream if stream.shape[1] == length else stream[:, start : start + length]
 
-        split, values = self.runner.split, {**feed, **self.runner.infer_part(HEAD, feed)}
+        split = self.runner.split
+        values = {**feed, **self.runner.infer_part(HEAD, feed)}
         after_first = image(values[split.first_output])
         residual = after_first - image(values[split.first_input])
         if trajectory.first_residual is None or _change(residual, trajectory.first_residual) > self.threshold:
@@ -94,7 +97,7 @@ class StepCache:
             estimate = trajectory.body_residual + after_first  # type: ignore[operator]
             for name in split.controlnet:  # diffusers adds these between its skipped blocks too.
                 estimate += feed[name].to(estimate.device)
-            # Of the body's other outputs, and of the other tokens in this one, the tail reads only the shapes.
+            # Of the body's other outputs, and of the other tokens in this stream, the tail reads only the shapes.
             stream = trajectory.body_outputs[split.last_output] = trajectory.body_outputs[split.last_output].clone()
             image(stream).copy_(estimate)
             self.skipped += 1
@@ -103,19 +106,25 @@ class StepCache:
         return self.runner.infer_part(TAIL, values | trajectory.body_outputs)[OUTPUT]
 
     def _trajectory(self, feed: Feed, context: str | None, schedule: Tensor | None) -> _Trajectory:
-        """FLUX.3's pipelines name no context. Their prompts tell their branches of guidance apart."""
-        kept, time, latents = self._kept, feed["timestep"].max().item(), feed[IMAGE].clone()
+        """The trajectory that this call continues, or a new one.
+
+        FLUX.3's pipelines name no context, so their branches of guidance are told apart by their prompts.
+        """
+        kept = self._kept
+        time = feed["timestep"].max().item()
+        latents = feed[IMAGE].clone()
         if context is None:
-            found = next((each for each in kept.unnamed if each.has_settings_of(feed)), None)
+            previous = next((trajectory for trajectory in kept.unnamed if trajectory.has_settings_of(feed)), None)
         else:
-            found = kept.named.get(context)
-        if found and found.continues_with(feed, time, schedule):
-            found.latents, found.time = latents, time
-            return found
+            previous = kept.named.get(context)
+        if previous and previous.continues_with(feed, time, schedule):
+            previous.latents, previous.time = latents, time
+            return previous
         settings = {name: x.clone() for name, x in feed.items() if not _CHANGING.fullmatch(name)}
         new = _Trajectory(settings, latents, time, schedule)
         if context is None:
-            kept.unnamed = [new, *(each for each in kept.unnamed if each is not found)][:_MAX_UNNAMED]
+            others = [trajectory for trajectory in kept.unnamed if trajectory is not previous]
+            kept.unnamed = [new, *others][:_MAX_UNNAMED]
         else:
             kept.named[context] = new
         return new
@@ -124,7 +133,7 @@ class StepCache:
 def _schedule_of(timestep: Any) -> Tensor | None:
     """A pipeline's `timestep` is a view into its scheduler's timesteps, which are allocated anew for each image.
 
-    The view's storage so identifies the image, and keeping the view keeps that address from being used again.
+    So the view's storage identifies the image, and keeping the view keeps that address from being used again.
     """
     if not isinstance(timestep, Tensor) or timestep.ndim:
         return None
@@ -138,7 +147,7 @@ def _address(schedule: Tensor | None) -> int | None:
 
 
 def _change(new: Tensor, old: Tensor) -> float:
-    """Over the whole batch, and in the tensors' own dtype, as in diffusers."""
+    """The relative mean change, over the whole batch and in the tensors' own dtype, as in diffusers."""
     return ((new - old.to(new.device)).abs().mean() / old.abs().mean()).item()
 
 

@@ -56,7 +56,7 @@ class _Forward:
 class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
-    It is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
+    This class is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
     """
 
     config_name = "config.json"
@@ -64,7 +64,9 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
 
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
-        self._family, self._dtype, self._step = family.for_graph(step.signature.inputs), dtype, step
+        self._family = family.for_graph(step.signature.inputs)
+        self._dtype = dtype
+        self._step = step
         self.step_cache: StepCache | None = None
         self._cache_context = _CacheContext()
         self._lora_lock = threading.Lock()
@@ -96,7 +98,8 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
             feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
             self._scale_ip_adapters(feed)
             if self.step_cache:
-                context, dimensions = self._cache_context, self._step.check(feed)
+                context = self._cache_context
+                dimensions = self._step.check(feed)
                 sample = self.step_cache.run(feed, context.name, context.timestep, dimensions).to(latents.device)
             else:
                 sample = self._step(feed).to(latents.device)
@@ -109,7 +112,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
     def enable_cache(self, config: Any) -> None:
         """Skip steps as diffusers does for `config`, a `FirstBlockCacheConfig`. This changes the image.
 
-        Raises TrtAttnError for another kind, if a cache is on already, or for an engine built without `--step-cache`.
+        Raises TrtAttnError for another config, if a cache is already on, or if the engine lacks `--step-cache`.
         """
         if not isinstance(config, diffusers.FirstBlockCacheConfig):
             raise InputError(f"A bundle cannot honour a {type(config).__name__}. {ENABLE_CACHE}")
@@ -125,7 +128,8 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
     def cache_context(self, name: str, timestep: Any = None, **_: Any) -> Iterator[None]:
         """Pipelines name each branch of guidance, and each name has a cache of its own."""
         context = self._cache_context
-        outer, (context.name, context.timestep) = (context.name, context.timestep), (name, timestep)
+        outer = context.name, context.timestep
+        context.name, context.timestep = name, timestep
         try:
             yield
         finally:

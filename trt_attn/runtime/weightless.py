@@ -26,11 +26,12 @@ class Weightless(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `to`, `half` and `cuda` comes through here. The backend stays where it is, and inputs go to it."""
-        moved, own = fn(self.anchor.data), self.anchor.dtype
-        if moved.dtype != own:
+        moved = fn(self.anchor.data)
+        dtype = self.anchor.dtype
+        if moved.dtype != dtype:
             raise InputError(
-                f"The bundle is {dtypes.name_of(own)}, and cannot become {dtypes.name_of(moved.dtype)}. "
-                f"Pass dtype={own}, or export it again with another --dtype."
+                f"The bundle is {dtypes.name_of(dtype)}, and cannot become {dtypes.name_of(moved.dtype)}. "
+                f"Pass dtype={dtype}, or export it again with another --dtype."
             )
         if moved.device.type == "cuda" and moved.device != self._device:
             advice = f"To move it, call trt_attn.load(DIR, device='{moved.device}')."

@@ -60,7 +60,7 @@ class AttentionDelta(BackwardOp):
 
 @dataclass(frozen=True, kw_only=True)
 class FlashAttentionBackward(BackwardOp):
-    """`lse` is from `with_lse`. It and `delta` may be those of more keys than `k` has.
+    """`lse` comes from `with_lse`. `lse` and `delta` may cover more keys than `k` has.
 
     With `partial`, the gradients stay in fp32.
     """
@@ -91,7 +91,7 @@ class FlashAttentionBackward(BackwardOp):
         return [Spec("fp32" if self.partial else dtype, shape) for dtype, shape in inputs[:3]]
 
     def inputs_for(self, forward_inputs: Sequence[Tensor], d_out: Tensor) -> list[Tensor]:
-        """With `lse` and `delta` from the reference."""
+        """This op's inputs for a forward call and its `d_out`, with `lse` and `delta` from the reference."""
         out, lse = with_lse(self.forward, *forward_inputs[3:]).reference(forward_inputs)
         (delta,) = AttentionDelta().reference([out, d_out])
         return [*forward_inputs[:3], d_out, lse.float(), delta.float().contiguous(), *forward_inputs[3:]]
@@ -103,7 +103,7 @@ class FlashAttentionBackward(BackwardOp):
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         specs = (_FLUX,) * 4 + (Spec("fp32", (None, FLUX_HEADS, None)),) * 2
-        return [(cls(precision=each), specs) for each in ("bf16", "fp32")]
+        return [(cls(precision=precision), specs) for precision in ("bf16", "fp32")]
 
     def _check(self, inputs: Sequence[Spec]) -> None:
         if self.precision == "fp8":
@@ -116,7 +116,8 @@ class FlashAttentionBackward(BackwardOp):
     def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
         """`operand` rounds P and dS."""
         q, k, v, d_out, lse, delta, *masks = inputs
-        group, scale = q.shape[2] // k.shape[2], self.forward.scale_for(q.shape[3])
+        group = q.shape[2] // k.shape[2]
+        scale = self.forward.scale_for(q.shape[3])
         k, v = (x.repeat_interleave(group, 2).transpose(1, 2) for x in (k, v))
         offset, lse = lse.unbind(-1) if any(map(is_additive, masks)) else (torch.zeros_like(lse), lse)
         shift = lse.masked_fill(lse.isneginf(), torch.inf)

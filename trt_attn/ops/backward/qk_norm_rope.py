@@ -12,16 +12,16 @@ from trt_attn.ops.backward.base import BackwardOp
 from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS, Node, Spec
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE, FusedQKNormRope
 
-CHUNK_TOKENS = 16  # that share a row of d_weights. csrc/cpu/backward_ops.h agrees.
+CHUNK_TOKENS = 16  # tokens that share a row of d_weights; must match csrc/cpu/backward_ops.h
 _SAMPLE_TOKENS, _SAMPLE_OTHER_TOKENS = CHUNK_TOKENS + 3, 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class QKNormRopeBackward(BackwardOp):
-    """The tables and the incoming gradients cover both streams. This one comes first if it is the `text`, or else last.
+    """The tables and the incoming gradients cover both streams. This op's stream is first with `text`, otherwise last.
 
     `d_qkv` has only the columns of Q, K and V. `d_weights` has a column for each channel of Q and K, and a row for each
-    CHUNK_TOKENS of a sample. Adding those up in a fixed order is left to the caller, so the kernels need no atomics.
+    CHUNK_TOKENS of a sample. The caller adds up the rows in a fixed order, so the kernels need no atomics.
     """
 
     INPUTS = ("qkv", "q_weight", "k_weight", "cos", "sin", "dq", "dk", "dv")
@@ -47,7 +47,7 @@ class QKNormRopeBackward(BackwardOp):
 
     @property
     def widths(self) -> list[int]:
-        """Of Q, K and V."""
+        """The column counts of Q, K and V."""
         return [heads * self.head_dim for heads in self.forward.head_counts]
 
     def outputs(self, inputs: Sequence[Spec]) -> list[Spec]:
@@ -65,7 +65,8 @@ class QKNormRopeBackward(BackwardOp):
         self._flag("text")
         self._expect_shape("qkv", inputs[0], ("batch", "tokens", "width"))
         self._expect_shape("cos", inputs[3], ("tokens", "pairs"))
-        (dtype, (batch, tokens, width)), all_tokens = inputs[0], inputs[3].shape[0]
+        dtype, (batch, tokens, width) = inputs[0]
+        all_tokens = inputs[3].shape[0]
         if isinstance(tokens, int) and isinstance(all_tokens, int) and tokens > all_tokens:
             raise self._error(f"qkv has {tokens} tokens, expected at most the {all_tokens} of cos")
         joint = [Spec(dtype, (batch, all_tokens, width)), *inputs[1:5]]
@@ -82,7 +83,7 @@ class QKNormRopeBackward(BackwardOp):
         d_qkv, d_weights = [], []
         for x, weight, dy in zip(packed, weights, incoming, strict=False):
             rotated_back = self.forward.rotate(dy, cos, -sin).flatten(2)
-            x, g = (each.unflatten(-1, (-1, len(weight))) for each in (x, rotated_back))
+            x, g = (tensor.unflatten(-1, (-1, len(weight))) for tensor in (x, rotated_back))
             factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
             normed = x * factor
             d_qkv.append(((g * weight - normed * (g * weight * normed).mean(-1, keepdim=True)) * factor).flatten(2))
