@@ -36,7 +36,7 @@ inputs = {name: x.to(device) for name, x in inputs.items()}
 
 with torch.inference_mode():
     alone = model(**inputs).sample.float()
-    trt_attn.parallel.fuse(model, dist.group.WORLD)
+    trt_attn.fuse(model, dist.group.WORLD)
     together = model(**inputs).sample.float()
 
 if dist.get_rank() == 0:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trt_attn.engine import build
     from trt_attn.exporter import export
     from trt_attn.formats.captures import capture
-    from trt_attn.parallel import fuse, unfuse
+    from trt_attn.parallel.model import fuse, unfuse
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
     from trt_attn.serving import serve
@@ -61,13 +61,13 @@ _HOMES = {
     "doctor": "tools.doctor",
     "export": "exporter",
     "flash_attention": "plugins.pytorch",
-    "fuse": "parallel",
+    "fuse": "parallel.model",
     "fused_qk_norm_rope": "plugins.pytorch",
     "kernels": "tools.kernels",
     "load": "runtime",
     "rollback": "deployment.versions",
     "serve": "serving",
-    "unfuse": "parallel",
+    "unfuse": "parallel.model",
 }
 _STEPS = {"bench", "build", "compare", "demo", "deploy", "doctor", "export", "kernels", "load", "rollback", "serve"}
 

@@ -146,7 +146,9 @@ def test_an_arrangement_that_fails_is_left_out_and_tried_again_next_time(world, 
     world.builds = lambda model: True
     assert record_of(bundle, trt_attn.build(bundle, launcher="aot", **RANGES)).config.attention == "native"
     world.builds = lambda model: False
-    with pytest.raises(TrtAttnError, match="No arrangement of transformer_blocks.0 builds.*find any implementation"):
+    with pytest.raises(
+        TrtAttnError, match="No choice of attention builds and runs for transformer_blocks.0.*find any implementation"
+    ):
         trt_attn.build(bundle, launcher="aot", size=32)
 
 

@@ -17,11 +17,10 @@ import torch
 
 from tests.exporter.models import seeded
 from tests.parallel.test_failures import assert_all_refuse
-from trt_attn import TrtAttnError
+from trt_attn import TrtAttnError, fuse, unfuse
 from trt_attn.models import FAMILIES
 from trt_attn.ops import torch_ops
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
-from trt_attn.parallel import fuse, unfuse
 from trt_attn.sizes import Size
 
 FAMILY_NAMES = ["flux1", "flux2"]

@@ -60,7 +60,7 @@ def build(
     size: str | int | None = None,
     batch: str | int | None = None,
     text_tokens: str | int | None = None,
-    attention: str | None = "auto",
+    attention: str = "auto",
     launcher: str = "auto",
     frames: str | int | None = None,
     weight_streaming: bool = False,
@@ -84,7 +84,6 @@ def build(
     failed build or a wrong engine. The bundle's engines are then unchanged.
     """
     opened = Bundle.open(bundle)
-    attention = "auto" if attention is None else attention
     manifest = opened.manifest
     one_of("attention", attention, ("auto", *ATTENTIONS))
     one_of("launcher", launcher, ("auto", *LAUNCHERS))

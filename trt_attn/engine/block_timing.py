@@ -33,7 +33,7 @@ def time_blocks(
     model: ir.Model,
     bounds: Mapping[str, Bounds],
     toolchain: Toolchain,
-    arrangements: Sequence[AttentionBuildOptions],
+    choices: Sequence[AttentionBuildOptions],
 ) -> list[BlockTiming]:
     """Build one block of each kind for the engine's ranges, and time it at the shapes that the engine is tuned for.
 
@@ -41,7 +41,7 @@ def time_blocks(
     """
     assert toolchain.gpu is not None
     device = devices.cuda(toolchain.gpu.index)
-    usable = list(arrangements)
+    usable = list(choices)
 
     def time_block(path: str, block: ir.Model) -> dict[str, float]:
         profile, runs = profile_of(block.graph, bounds), {}
@@ -57,7 +57,7 @@ def time_blocks(
                 except (RequirementError, torch.OutOfMemoryError) as error:
                     usable.remove(build_options)
                     if not usable:
-                        raise RequirementError(f"No arrangement of {path} builds and runs. {error}") from error
+                        raise RequirementError(f"No choice of attention builds and runs for {path}. {error}") from error
                     log.warning(
                         "--attention %s is left out, since it failed on %s: %s", build_options.attention, path, error
                     )

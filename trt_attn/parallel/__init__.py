@@ -1,7 +1,6 @@
 """Attention over a sequence that is split across the ranks of a `torch.distributed` group."""
 
 from trt_attn.parallel.attention import ring_attention
-from trt_attn.parallel.model import fuse, unfuse
 from trt_attn.parallel.split import Split
 
-__all__ = ["Split", "fuse", "ring_attention", "unfuse"]
+__all__ = ["Split", "ring_attention"]
