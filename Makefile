@@ -21,13 +21,8 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 test: $(INSTALLED)
 	$(PYTEST)
 
-# These share one export, and start no server.
-QUICK := ops/test_reference.py ops/test_lowering.py ops/test_merge.py ops/test_torch_ops.py plugins/ort quantization \
-	plugins/cuda/test_launcher.py ptx/test_traps.py formats test_staging.py \
-	exporter/test_sources.py exporter/test_passes.py exporter/test_lora_kinds.py engine/test_profile.py \
-	engine/test_auto.py runtime/test_gpu_backends.py comparison/test_reports.py
 test-quick: $(INSTALLED)
-	$(PYTEST) $(addprefix tests/,$(QUICK))
+	$(PYTEST) -m "not slow"
 
 # It installs nothing, so it also runs on a machine with no network, in the Python that is there.
 REPORT ?= gpu-check.md

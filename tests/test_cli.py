@@ -13,6 +13,9 @@ import pytest
 
 from trt_attn import cli
 
+pytestmark = pytest.mark.slow
+
+
 COMMAND = Path(sys.executable).with_name("trt-attn")
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -41,7 +44,7 @@ def run_here(monkeypatch, *arguments):
         ("export [red]nowhere -o out", "[red]nowhere does not exist"),
         ("export {checkpoint} -o out --precision tf32", "Unknown precision 'tf32'"),
         ("export {checkpoint} -o {checkpoint}", "is not a bundle"),
-        ("export {checkpoint} -o out --lora style.safetensors:0.5", "The LoRA style.safetensors is not a file"),
+        ("export {checkpoint} -o out --lora style.safetensors:0.5", "The LoRA style.safetensors does not exist"),
         ("export {checkpoint} -o out --precision blocks.9=fp32 --precision bf16", "matches no block"),
         ("build {bundle} --size 1000", "multiple of 16"),
         ("compare {checkpoint}", "is not a bundle"),

@@ -17,6 +17,9 @@ from trt_attn.formats.repository import Deployment
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.serving import gpu_memory
 
+pytestmark = pytest.mark.slow
+
+
 GB = 10**9
 OPTIONS = {"size": "32..64", "batch": "1..2", "text_tokens": "1..512", "attention": "stock"}
 

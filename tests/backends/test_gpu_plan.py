@@ -20,6 +20,9 @@ from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
 from trt_attn.formats.gpu_needs import GpuNeeds, PipelineNeeds
 
+pytestmark = pytest.mark.slow
+
+
 GB = 10**9
 FLUX_VAE = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "latent_channels": 16}
 FLUX_VAE |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}

@@ -26,6 +26,9 @@ from trt_attn.plugins.ort import session
 from trt_attn.quantization.nodes import E4M3, FLOAT, TypedWriter
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 MANY = {"tokens": 256}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from trt_attn.backends import memory
 from trt_attn.exporter import pytorch_model
 
 GPU = torch.device("cuda", 0)
@@ -31,6 +32,7 @@ class StandInGpu(TorchFunctionMode):
         for module in ("comparison", "comparison.images", "exporter.pytorch_model"):
             monkeypatch.setattr(f"trt_attn.{module}.pytorch_device", lambda: GPU)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**36, 2**36))
+        monkeypatch.setattr(memory, "on_gpu", lambda index: memory.GpuMemory(2**36, 2**36))
         run = pytorch_model.SteppedRun._run
 
         def in_thread(*arguments):

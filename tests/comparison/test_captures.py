@@ -15,6 +15,8 @@ from tests.runtime import pipelines
 from trt_attn import TrtAttnError
 from trt_attn.formats.captures import read_capture
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pipeline():

@@ -17,6 +17,9 @@ from trt_attn.exporter import pytorch_model
 from trt_attn.ops import FlashAttention
 from trt_attn.plugins.cuda import device
 
+pytestmark = pytest.mark.slow
+
+
 BLOCKS = [f"{kind}transformer_blocks.{index}" for kind in ("", "single_") for index in (0, 1)]
 
 

@@ -13,6 +13,9 @@ from trt_attn.backends.base import Backend
 from trt_attn.comparison import remedies
 from trt_attn.ops import FlashAttention
 
+pytestmark = pytest.mark.slow
+
+
 NORM, ATTENTION = (ATTN, "FusedQKNormRope"), (ATTN, "FlashAttention")
 QKV = f"{ATTN}.to_q+to_k+to_v.weight"
 FAULTS = {

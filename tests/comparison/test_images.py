@@ -35,6 +35,9 @@ from trt_attn.comparison.pipeline import PromptRunner
 from trt_attn.comparison.report_data import ImageResult, Score
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 PROMPT, MARKUP = "a red boat", "<script>alert('é')</script> [bold] & {{ 1 }}"
 
 

@@ -17,6 +17,8 @@ from trt_attn.exporter.families import EXPORTERS, exporter_for
 from trt_attn.lora.settings import Settings
 from trt_attn.models import naming
 
+pytestmark = pytest.mark.slow
+
 
 def reference_for(source, *loras):
     ours = Checkpoint.open(source, loras=loras)

@@ -13,6 +13,9 @@ import pytest
 from tests.comparison import faults
 from tests.comparison.faults import BLOCK, compare
 
+pytestmark = pytest.mark.slow
+
+
 SAMPLE = Path(__file__).parents[2] / "samples" / "polygraphy_run.sh"
 
 

@@ -17,6 +17,9 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter.pytorch_model import cast_floats
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 FP4_LAYER, INT8_LAYER = "transformer_blocks.2.img_mlp.net.2", "transformer_blocks.3.txt_mlp.net.2"
 
 

@@ -16,6 +16,8 @@ from trt_attn.ops.nodes import fused_nodes
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.tensorrt import library
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def built(variant, monkeypatch):

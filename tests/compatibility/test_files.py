@@ -17,6 +17,8 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_bundle_gives_what_it_gave(released):
     model = trt_attn.load(released / "bundle", backend="ort-cpu")

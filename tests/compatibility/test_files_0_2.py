@@ -16,6 +16,8 @@ from tests.serving.client import openai_client
 from trt_attn.formats import engines, repository
 from trt_attn.formats.manifest import Manifest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def released(tmp_path):

@@ -30,6 +30,8 @@ from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.plugins.ort import session
 
+pytestmark = pytest.mark.slow
+
 
 def config_of(folder, model="transformer"):
     from google.protobuf import text_format

@@ -20,6 +20,9 @@ from tests.serving.client import openai_client
 from trt_attn import TrtAttnError
 from trt_attn.formats import repository
 
+pytestmark = pytest.mark.slow
+
+
 PROMPT = "a red circle" + " a" * 80 + " purple cross"  # CLIP does not reach its end.
 
 

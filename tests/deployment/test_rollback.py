@@ -12,6 +12,8 @@ from trt_attn import TrtAttnError
 from trt_attn.formats import model_config, repository
 from trt_attn.serving.rollout import Release
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def deploy(released):

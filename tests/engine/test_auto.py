@@ -24,6 +24,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
 from trt_attn.plugins.cuda import compiler, device, selfcheck
 
+pytestmark = pytest.mark.slow
+
+
 RANGES = {"size": "32..64", "batch": "1..2", "text_tokens": "1..4"}
 
 
@@ -146,9 +149,7 @@ def test_an_arrangement_that_fails_is_left_out_and_tried_again_next_time(world, 
     world.builds = lambda model: True
     assert record_of(bundle, trt_attn.build(bundle, launcher="aot", **RANGES)).config.attention == "native"
     world.builds = lambda model: False
-    with pytest.raises(
-        TrtAttnError, match="No choice of attention builds and runs for transformer_blocks.0.*find any implementation"
-    ):
+    with pytest.raises(TrtAttnError, match="No choice of attention .* transformer_blocks.0.*find any implementation"):
         trt_attn.build(bundle, launcher="aot", size=32)
 
 

@@ -19,6 +19,8 @@ from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes, single_node_model
 from trt_attn.plugins.cuda import device, selfcheck
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):

@@ -28,6 +28,9 @@ from trt_attn.errors import RequirementError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 
+pytestmark = pytest.mark.slow
+
+
 # The smallest, tuned and largest calls have 1 x 4, 1 x 16 and 2 x 16 image tokens.
 OPTIONS = {"size": "32..64", "batch": "1..2", "text_tokens": "1..4", "attention": "plugin", "launcher": "aot"}
 

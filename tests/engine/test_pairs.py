@@ -15,6 +15,9 @@ from trt_attn.plugins.cuda import selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
+
 CASE = rope(batch=1, text=2, eps=1e-2)
 
 

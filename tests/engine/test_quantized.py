@@ -27,6 +27,9 @@ from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 
+pytestmark = pytest.mark.slow
+
+
 RANGES = {"size": "256..1024", "batch": "1..2"}
 
 

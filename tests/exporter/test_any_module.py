@@ -13,6 +13,8 @@ from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 
+pytestmark = pytest.mark.slow
+
 
 class Calls(nn.Module):
     def __init__(self, function):

@@ -17,6 +17,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.models import family_for
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 MARKER = {"__index_timestep_zero__": torch.empty(0)}
 EDIT_2511 = "qwen_image_edit_2511_4step.safetensors"
 

@@ -20,6 +20,9 @@ from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 MODULES = [f"{kind}transformer_blocks.{index}.attn" for kind in ("", "single_") for index in (0, 1)]
 
 

@@ -25,6 +25,9 @@ from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 LAST_SUM = "single_transformer_blocks.1.controlnet"
 # Attention modules, FusedQKNormRope nodes and FlashAttention nodes
 FUSED = {"fill with controlnet": (5, 5, 5), "flux3": (5, 5, 5), "chroma": (4, 4, 8), "ip adapters": (2, 2, 6)}

@@ -22,6 +22,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import MergedLora
 from trt_attn.lora import merged
 
+pytestmark = pytest.mark.slow
+
+
 PIPELINES = {"flux1": "Flux", "chroma": "Chroma", "flux2": "Flux2", "qwen": "QwenImage", "wan": "Wan"}
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
 

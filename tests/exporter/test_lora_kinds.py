@@ -17,6 +17,9 @@ from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import exporter_for
 
+pytestmark = pytest.mark.slow
+
+
 TARGETS = {"target_modules": ["to_q", "to_k", "proj_mlp"], "r": 4}
 PATTERNS = {"alpha_pattern": {"to_q": 3}, "rank_pattern": {"to_k": 2}}
 

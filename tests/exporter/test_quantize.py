@@ -27,6 +27,8 @@ from trt_attn.formats.captures import read_calls
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.quantization import QuantizedWeight
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def checkpoint_of(tmp_path_factory):

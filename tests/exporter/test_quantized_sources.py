@@ -22,6 +22,9 @@ from trt_attn.exporter.passes.quantize_weight import stored_weight
 from trt_attn.formats.tensor_files import read_header
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 TO_K = "transformer_blocks.1.attn.to_k.weight"
 
 

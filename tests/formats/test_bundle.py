@@ -12,6 +12,8 @@ import trt_attn
 from trt_attn import TrtAttnError
 from trt_attn.formats.bundle import Bundle, replacing
 
+pytestmark = pytest.mark.slow
+
 
 def contents(folder):
     return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}

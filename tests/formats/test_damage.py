@@ -18,6 +18,9 @@ from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 
+pytestmark = pytest.mark.slow
+
+
 MISSING = object()
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),

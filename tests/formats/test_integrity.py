@@ -15,6 +15,9 @@ from trt_attn.backends.tensorrt.builder import build_engine
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import FILES, Bundle, replacing
 
+pytestmark = pytest.mark.slow
+
+
 READERS = {
     "build": lambda bundle: trt_attn.build(bundle, size=64, batch=1),
     "load": lambda bundle: trt_attn.load(bundle, backend="ort-cpu"),

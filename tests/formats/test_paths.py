@@ -22,6 +22,9 @@ from trt_attn.formats import engines
 from trt_attn.formats.bundle import FILES, Bundle, replacing
 from trt_attn.formats.paths import is_plain_name
 
+pytestmark = pytest.mark.slow
+
+
 PENDING = ".trt-attn-pending"
 
 

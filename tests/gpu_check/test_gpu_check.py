@@ -10,6 +10,8 @@ from tests.gpu_check import supervisor
 from tests.gpu_check.supervisor import supervise
 from trt_attn.plugins.cuda import catalogue
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_rehearsal_checks_and_times_every_variant(tmp_path):
     report = supervise("tests.gpu_check.rehearsal", tmp_path / "report.md", 1200)

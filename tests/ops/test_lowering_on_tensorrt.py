@@ -19,6 +19,9 @@ from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 
+pytestmark = pytest.mark.slow
+
+
 TOKENS = 16384
 
 

@@ -21,6 +21,8 @@ from trt_attn.ops.backward import FlashAttentionBackward
 from trt_attn.parallel import Split, ring_attention
 from trt_attn.parallel.peers import Peers
 
+pytestmark = pytest.mark.slow
+
 
 def ring_gradients(group, case, order="contiguous", checkpointed=False, device="cpu", **options):
     """Each rank's gradients of the whole inputs are zero outside its slice."""

@@ -23,6 +23,8 @@ from trt_attn.parallel import Split, ring, ring_attention, split
 from trt_attn.parallel.peers import Peers
 from trt_attn.plugins.pytorch import check_covered
 
+pytestmark = pytest.mark.slow
+
 
 def qkv(*shape, dtype=torch.bfloat16, names="qkv", device="cpu"):
     return dict.fromkeys(names, torch.ones(shape, dtype=dtype, device=device))

@@ -15,6 +15,9 @@ from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 _THREE, _FOUR = (_HEADS | {"axes_dims_rope": axes} for axes in ((4, 6, 6), (4, 4, 4, 4)))
 CASES = {

@@ -23,6 +23,9 @@ from trt_attn.ops import torch_ops
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 FAMILY_NAMES = ["flux1", "flux2"]
 
 

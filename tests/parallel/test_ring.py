@@ -22,6 +22,9 @@ from trt_attn.ops.dtypes import spec_of
 from trt_attn.parallel import Split, ring, ring_attention
 from trt_attn.parallel.peers import Peers
 
+pytestmark = pytest.mark.slow
+
+
 SHAPES = [(2, 1), (2, 2), (3, 1), (3, 3), (4, 1), (4, 2), (4, 4)]  # ranks, and head_ranks
 
 

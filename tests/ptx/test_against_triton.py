@@ -18,6 +18,9 @@ from trt_attn.plugins.cuda.compiler import compile_variant
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
+
 FIXTURES = json.loads(lzma.decompress((Path(__file__).parent / "fixtures/kernels.json.xz").read_bytes()))
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8e4nv": torch.float8_e4m3fn}
 

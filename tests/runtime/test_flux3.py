@@ -14,6 +14,9 @@ from trt_attn import TrtAttnError
 from trt_attn.models.pipelines import default_steps, run_seeded
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 PICTURE = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8))
 CALL = {"prompt": "a red boat", "width": 64, "height": 64, "num_inference_steps": 2}
 

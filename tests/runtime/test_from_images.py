@@ -19,6 +19,9 @@ from trt_attn.backends.profile import bounds_for
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 PICTURE = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
 LIMIT = 1e-4
 

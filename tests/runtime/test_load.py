@@ -18,6 +18,9 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 EXTRA = {
     "flux1": {"negative_prompt": "fog", "true_cfg_scale": 2.0, "num_images_per_prompt": 2},
     "flux2 dev": {},

@@ -19,6 +19,7 @@ from tests.exporter.test_hub import hub  # noqa: F401
 from tests.exporter.test_lora import PIPELINES, TO_Q, linear_layers, lora_for, pipeline_around
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
+from trt_attn.backends.tensorrt import builder
 from trt_attn.deployment.loras import Loras
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.formats import engines
@@ -32,6 +33,9 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving.loras import DeployedLoras
 from trt_attn.sizes import Size
 from trt_attn.tools.bench import step
+
+pytestmark = pytest.mark.slow
+
 
 ONE_EACH = {"num_layers": 1, "num_single_layers": 1}
 
@@ -416,7 +420,9 @@ def test_a_swap_clears_the_step_cache_and_outlasts_the_split(bundle, arguments):
 def test_on_tensorrt_a_swap_keeps_the_cuda_graph(monkeypatch, bundle, pipe, arguments, tmp_path):
     pretend_tensorrt(monkeypatch, cuda := Cuda(monkeypatch), folder := shutil.copytree(bundle, tmp_path / "bundle"))
     cuda.current = cuda.stream(7)
+    monkeypatch.setattr(builder, "optimized", lambda model, profile: model)  # So it rounds as the CPU's graph does.
     trt_attn.build(folder, size="64x48", batch=2, attention="plugin", launcher="aot")
+    cuda.log.clear()
     on_gpu = pipeline_around(trt_attn.load(folder, backend="tensorrt", cuda_graph=True), "Flux")
     graphs = []
     for seed in range(4):

@@ -21,6 +21,9 @@ from trt_attn.exporter import module_guards
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.guards import Guard
 
+pytestmark = pytest.mark.slow
+
+
 AXES = {"x": {0: "rows", 1: "columns"}}
 TABLE = randn(2, 12)
 

@@ -29,6 +29,8 @@ from trt_attn.ops.nodes import fused_nodes, read_node, spec_of
 from trt_attn.plugins.cuda import device
 from trt_attn.serving import protocol
 
+pytestmark = pytest.mark.slow
+
 
 def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -22,6 +22,7 @@ from tests.runtime.test_load import paint
 from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.backends.ort import CudaRunner
+from trt_attn.backends.tensorrt import builder
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.models import family_for
@@ -30,6 +31,9 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import session
 from trt_attn.runtime import step_cache
 from trt_attn.sizes import Size
+
+pytestmark = pytest.mark.slow
+
 
 # How far each step's latents lie from the first's. Small moves add up, since a skipped step is not remembered.
 PATH = [0, 0.002, 0.004, 0.6, 0.602, 1.5, 1.5]
@@ -283,7 +287,9 @@ def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
     add_engine(bundle, size="64", batch="2")
     with pytest.raises(TrtAttnError, match="without --step-cache. Run: trt-attn build .* --step-cache --size 64x64 "):
         cached(bundle, backend="tensorrt")
+    monkeypatch.setattr(builder, "optimized", lambda model, profile: model)  # So it rounds as the CPU's graph does.
     path = trt_attn.build(bundle, size=64, batch=2, attention="plugin", launcher="aot", step_cache=True)
+    cuda.log.clear()
     assert len(engines.stored(Bundle.open(bundle))[path].plans) == 3
     assert_equal(run(on_gpu := cached(bundle, backend="tensorrt", cuda_graph=True), calls), run(model, calls))
     assert len({id(part._workspace) for part in on_gpu.step_cache.runner._runners.values()}) == 1

@@ -16,6 +16,9 @@ from trt_attn.lora import text_encoder
 from trt_attn.lora.file import LoraFile
 from trt_attn.ops.accuracy import relative_error
 
+pytestmark = pytest.mark.slow
+
+
 CLIP, T5 = "encoder.layers.0.mlp.fc1", "encoder.block.0.layer.0.SelfAttention.v"
 LAYERS = {"text_encoder": CLIP, "text_encoder_2": T5}
 # What comes before CLIP's and T5's layers, and whether names have underscores for dots.

@@ -41,6 +41,9 @@ from trt_attn.serving.api import answers, arrivals, queue
 from trt_attn.serving.api.model import ImageModel
 from trt_attn.serving.refusals import FieldError
 
+pytestmark = pytest.mark.slow
+
+
 KEY, QUEUE, LONG = "s3cret key", 2, 10_000
 SMALL = {"steps": 2, "seed": 5}
 

@@ -24,6 +24,9 @@ from trt_attn.serving.image_generator import ImageGenerator, with_pixels
 from trt_attn.serving.uploads import Upload
 from trt_attn.sizes import Size
 
+pytestmark = pytest.mark.slow
+
+
 RANGES = {"image_tokens": (1, 40_000), "text_tokens": (1, 2048)}
 
 

@@ -18,6 +18,9 @@ from trt_attn import TrtAttnError
 from trt_attn.formats import repository
 from trt_attn.serving.image_generator import ImageGenerator
 
+pytestmark = pytest.mark.slow
+
+
 OPTIONS = {"size": "32..64", "text_tokens": "1..32", "max_sequence_length": 32, "runtime": "ort-cpu"}
 REQUEST = {"width": 64, "height": 48, "steps": 2, "seed": 1}
 # `pop` is also a method of the ModuleDict in which PEFT keeps a text encoder's adapters.

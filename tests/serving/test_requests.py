@@ -22,6 +22,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving import protocol as requests
 
+pytestmark = pytest.mark.slow
+
+
 LIMITS = {"size": "32..128", "batch": "1..4", "text_tokens": "1..32", "runtime": "ort-cpu"}
 IMAGES = {"max_steps": 400, "max_sequence_length": 32}
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -28,6 +28,9 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, network, process
 from trt_attn.serving.web_pages import PageFilter
 
+pytestmark = pytest.mark.slow
+
+
 ANY_PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0, "api_port": 0}
 HOME = network.resolve("127.0.0.1")
 # It loads at once, and passes the warm-up.

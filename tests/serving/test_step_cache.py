@@ -1,6 +1,7 @@
 """`deploy --cache-threshold`, on the real tritonserver."""
 
 import diffusers
+import pytest
 import torch
 
 import trt_attn
@@ -8,6 +9,8 @@ from tests.runtime.pipelines import feed_for
 from tests.serving.client import image, sample, to_numpy
 from trt_attn.formats import repository
 from trt_attn.serving.image_generator import ImageGenerator
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_serves_the_cached_image_whatever_came_before(shared_bundle, shared_pipeline, tmp_path, monkeypatch):

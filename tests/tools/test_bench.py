@@ -19,6 +19,9 @@ from trt_attn.tools.bench import step, step_row
 from trt_attn.tools.bench.peak_memory import PeakMemory
 from trt_attn.tools.bench.step_row import COMPILED, EAGER, STOCK, Job, Measurement
 
+pytestmark = pytest.mark.slow
+
+
 MIB = 1 << 20
 
 

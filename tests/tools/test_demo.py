@@ -22,6 +22,9 @@ from trt_attn.deployment.wheel import WHEEL
 from trt_attn.tools import demo
 from trt_attn.tools.demo import PIPELINE, pictures, shapes
 
+pytestmark = pytest.mark.slow
+
+
 PROMPTS = [f"a {colour} {shape}" for colour, shape in shapes.SUBJECTS]
 
 
@@ -154,7 +157,9 @@ def test_the_command_ends_with_pictures_after_commands_that_work(tmp_path, monke
     printed = capsys.readouterr().out
     order = r"ms a step.*trt-attn serve.*PyTorch +trt-attn on .*Saved as"
     assert re.search(order, printed, re.DOTALL) and "".join(printed.split()).endswith("demo.png")
-    assert ("says little about a GPU" in " ".join(printed.split())) != torch.cuda.is_available()
+    timings = printed[printed.index("ms a step") : printed.index("trt-attn compare")]
+    assert bool(re.search(r"\d\.\d\dx", timings)) == torch.cuda.is_available()  # The CPU's rows differ in dtype.
+    assert ("No speed is given for ort-cpu" in " ".join(timings.split())) != torch.cuda.is_available()
     assert "Requests may have size 64x64," in caplog.text + printed  # So a request with no size gets the model's.
 
     (command,) = re.findall(r"^  (\S*trt-attn compare .*)", printed, re.MULTILINE)

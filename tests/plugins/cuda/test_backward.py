@@ -30,6 +30,8 @@ from trt_attn.plugins.cuda import selfcheck
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
 
 class BackwardOnCuda(TorchDispatchMode):
     """Gives the backward operators the kernel that CUDA tensors get. `launched` has each one's op and variant."""

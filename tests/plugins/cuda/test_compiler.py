@@ -15,6 +15,9 @@ from trt_attn.plugins.cuda import catalogue, compiler
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
+
 _ONE_KERNEL = """
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import Spec

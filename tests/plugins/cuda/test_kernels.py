@@ -32,6 +32,9 @@ from trt_attn.ops.dtypes import TORCH
 from trt_attn.plugins.cuda import plan
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
+
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 
 

@@ -12,6 +12,8 @@ from trt_attn.ops import FlashAttention
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 
+pytestmark = pytest.mark.slow
+
 
 def together_and_apart(case, precision=None, masks=(), **options):
     """Checks the pair, and returns the profile of each way."""

@@ -13,6 +13,9 @@ from tests.ptx import Profile
 from trt_attn.plugins.cuda.attention import Tuning, tuned
 from trt_attn.plugins.cuda.variant import Target
 
+pytestmark = pytest.mark.slow
+
+
 HOPPER = Target.of("sm_90a")
 KEY_KERNELS = [("sm_80", None), ("sm_89", "fp8"), ("sm_90a", None), ("sm_90a", "fp8")]
 

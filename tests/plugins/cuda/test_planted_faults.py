@@ -11,6 +11,9 @@ from tests.plugins.cuda.interpreted import first_of, interpret, variants
 from tests.ptx import Trap
 from trt_attn.plugins.cuda import compiler
 
+pytestmark = pytest.mark.slow
+
+
 ATTENTION, MMA = attention(queries=100, keys=150), "attention_mma.cu"
 WGMMA, TMA = "attention_wgmma.cu", "attention_tma.cu"
 

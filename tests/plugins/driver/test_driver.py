@@ -10,6 +10,9 @@ from tests.conftest import _shared_root
 from tests.plugins.driver import libraries
 from trt_attn.plugins.cuda.compiler import cache_folder
 
+pytestmark = pytest.mark.slow
+
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 

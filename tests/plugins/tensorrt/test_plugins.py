@@ -11,6 +11,8 @@ from trt_attn.ops.nodes import fused_nodes, read_node, single_node_model
 from trt_attn.plugins.cuda import plan, selfcheck
 from trt_attn.plugins.tensorrt import layers
 
+pytestmark = pytest.mark.slow
+
 
 def node_of(case, **changes):
     (node,) = single_node_model(case.op, case.specs).graph
