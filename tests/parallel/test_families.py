@@ -87,6 +87,7 @@ def largest_errors(group, case, checkpointed=False, lora=None, **options):
         model.add_adapter(LoraConfig(r=2, init_lora_weights=False, **lora))
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", None):
         ours = step(model, *calls)
+    model.disable_gradient_checkpointing()  # With it, diffusers drops the mask of Chroma's single blocks.
     theirs = step(trt_attn.unfuse(model), *calls)
     return [max(map(relative_error, *pair)) for pair in zip(ours, theirs, strict=True)]
 
@@ -103,6 +104,11 @@ def test_every_family_has_a_layout_and_a_case():
 @pytest.mark.parametrize("case", CASES)
 def test_on_one_device(case):
     assert_small(largest_errors(None, case))
+
+
+@pytest.mark.parametrize("case", ["chroma", "chroma with a bool mask"])
+def test_checkpointing_keeps_chromas_mask(case):
+    assert_small(largest_errors(None, case, checkpointed=True))
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ class Family(ABC):
     takes_controlnet: ClassVar[bool] = False
     takes_ip_adapter: ClassVar[bool] = False
     makes_video: ClassVar[bool] = False
+    checkpointing_drops_mask: ClassVar[bool] = False  # in diffusers, for the single blocks; `fuse` repairs that
     example_lengths: Mapping[str, int] = {}  # what `example_inputs` gives each dimension of `other_bounds`
     exported_inputs: Mapping[str, Any] = {}  # the specs of a graph that exists already, maybe from an earlier release
 

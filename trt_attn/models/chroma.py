@@ -22,6 +22,7 @@ MASK, HIDE = "attention_mask", "hide_padding"
 class Chroma(Family):
     class_name = "ChromaTransformer2DModel"
     block_lists = ("transformer_blocks", "single_transformer_blocks")
+    checkpointing_drops_mask = True
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "ChromaPipeline": Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt).input_ids))
     }

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from trt_attn.errors import InputError
 from trt_attn.models.attention import FUSED_PROCESSORS, FusedProcessor
 from trt_attn.ops import FlashAttention
+from trt_attn.parallel.checkpointing import keep_mask
 from trt_attn.parallel.checks import attention_modules, check_call, family_of, refuse_other_splitting
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.schedule import check_head_ranks
@@ -24,7 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 @dataclass
 class _Undo:
     processors: dict[str, Any]
-    hooks: RemovableHandle | Sharding
+    hooks: list[RemovableHandle | Sharding]
 
 
 def fuse(
@@ -64,7 +65,9 @@ def fuse(
         kind = FUSED_PROCESSORS[type(originals[path]).__name__]
         across_ranks = None if sharding is None else partial(sharding.attend, path)
         attn.set_processor(kind(precision, deterministic, across_ranks=across_ranks))
-    hooks = sharding or transformer.register_forward_pre_hook(check_call, with_kwargs=True)
+    hooks = [sharding or transformer.register_forward_pre_hook(check_call, with_kwargs=True)]
+    if family_of(transformer).checkpointing_drops_mask:
+        hooks += keep_mask(transformer)
     vars(transformer)["_trt_attn_undo"] = _Undo(originals, hooks)
     log.info("Fused %d attention modules, on %s.", len(modules), f"{peers.size} ranks" if peers else "one device")
     return transformer
@@ -74,7 +77,8 @@ def unfuse(transformer: Model) -> Model:
     """Undo `fuse`, if it was called, and return the transformer."""
     family_of(transformer, "unfuse")
     if undo := vars(transformer).pop("_trt_attn_undo", None):
-        undo.hooks.remove()
+        for hook in undo.hooks:
+            hook.remove()
         for path, attn in attention_modules(transformer).items():
             if isinstance(attn.processor, FusedProcessor):
                 attn.set_processor(undo.processors[path])
