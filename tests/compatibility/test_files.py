@@ -9,7 +9,7 @@ from PIL import Image
 
 import trt_attn
 from tests.comparison.faults import change_weight, failures
-from tests.compatibility.release import assert_released_output, captured_feed
+from tests.compatibility.release import assert_released_output, captured_feed, unpack
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.serving.client import image, openai_client, sample
 from trt_attn.formats import engines, repository
@@ -60,9 +60,13 @@ def test_compare_finds_a_fault_in_it(released):
         (repository.Deployment, "repository/transformer/1/deployment.json"),
     ],
 )
-def test_its_files_are_written_back_with_the_same_content(released, kind, pattern):
-    (file,) = released.glob(pattern)
-    assert json.loads(kind.from_file(file, "").to_json()) == json.loads(file.read_text())
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_each_releases_files_are_written_back_with_the_same_content(tmp_path, release, kind, pattern):
+    (file,) = unpack(tmp_path, release).glob(pattern)
+    stored = json.loads(file.read_text())
+    if release == "0.2.0" and kind is repository.Deployment:
+        del stored["settings"]["lora"]  # The originals' paths. The repository has its own copies.
+    assert json.loads(kind.from_file(file, "").to_json()) == stored
 
 
 def test_its_engine_keeps_its_name(released):

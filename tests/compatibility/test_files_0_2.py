@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 
 import numpy as np
 import pytest
@@ -13,8 +12,6 @@ from tests.compatibility.release import assert_released_output, captured_feed, u
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.serving.client import openai_client
-from trt_attn.formats import engines, repository
-from trt_attn.formats.manifest import Manifest
 
 pytestmark = pytest.mark.slow
 
@@ -37,21 +34,6 @@ def test_the_bundle_and_its_engine_give_what_they_gave(released, monkeypatch, ba
 def test_the_bundle_compares_on_its_capture(released):
     report = trt_attn.compare(released / "bundle", backend="ort-cpu", inputs=released / "capture.safetensors")
     assert report.passed and report.complete
-
-
-@pytest.mark.parametrize(
-    ("kind", "pattern"),
-    [
-        (Manifest, "bundle/manifest.json"),
-        (engines.EngineRecord, "bundle/*.engine.json"),
-        (repository.Deployment, "repository/transformer/1/deployment.json"),
-    ],
-)
-def test_its_files_are_written_back_with_the_same_content(released, kind, pattern):
-    (file,) = released.glob(pattern)
-    stored = json.loads(file.read_text())
-    stored.get("settings", {}).pop("lora", None)  # The originals' paths. The repository has its own copies.
-    assert json.loads(kind.from_file(file, "").to_json()) == stored
 
 
 @pytest.mark.parametrize("deployed_again", [False, True])

@@ -11,6 +11,7 @@ from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds, PipelineNeeds
 from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.formats.tensor_files import read_header, read_json
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import lora_inputs
@@ -113,7 +114,7 @@ def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) ->
 
 
 def _used(bundle: Bundle, bounds: Bounds) -> Bounds:
-    dynamic = {name for spec in bundle.manifest.inputs.values() for name in spec.dynamic}
+    dynamic = dynamic_dimensions(bundle.manifest.inputs)
     return {name: ends for name, ends in bounds.items() if name in dynamic}
 
 

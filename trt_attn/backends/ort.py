@@ -17,7 +17,7 @@ from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
 from trt_attn.backends.signature import with_derived
 from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
-from trt_attn.formats.schema import TensorSpec
+from trt_attn.formats.schema import TensorSpec, dimension_sizes
 from trt_attn.ops.nodes import spec_of
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.plugins.ort import cuda_kernels, session
@@ -120,11 +120,7 @@ class CudaRunner(DeviceRunner):
         )
 
     def _output_layouts(self, inputs: Feed) -> Mapping[str, Layout]:
-        sizes = {
-            str(axis): size
-            for name, spec in self._inputs.items()
-            for axis, size in zip(spec.shape, inputs[name].shape, strict=True)
-        }
+        sizes = dimension_sizes(self._inputs, {name: x.shape for name, x in inputs.items()})
         return {name: (dtype, spec.sized(with_derived(sizes))) for name, (dtype, spec) in self._outputs.items()}
 
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:

@@ -10,7 +10,7 @@ from trt_attn.backends.limits import OPTIONS
 from trt_attn.backends.signature import with_derived
 from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.schema import TensorSpec
+from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
 from trt_attn.models import family_for
 from trt_attn.models.base import Ranges
 from trt_attn.ops.nodes import spec_of
@@ -56,7 +56,7 @@ def named_bounds(inputs: Mapping[str, TensorSpec], ranges: NamedRanges, taken: C
     """
     listed = [ranges] if isinstance(ranges, str) else ranges or ()
     rules = [f"{name}={text}" for name, text in listed.items()] if isinstance(listed, Mapping) else map(str, listed)
-    dynamic = list(dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic))
+    dynamic = dynamic_dimensions(inputs)
     bounds: dict[str, Bounds] = {}
     for rule in rules:
         name, _, text = (part.strip() for part in rule.rpartition("="))

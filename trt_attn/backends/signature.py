@@ -12,7 +12,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.manifest import Manifest
-from trt_attn.formats.schema import TensorSpec
+from trt_attn.formats.schema import TensorSpec, dimension_sizes, dynamic_dimensions
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of
 
@@ -52,7 +52,7 @@ class Signature:
 
     @property
     def dynamic(self) -> set[str]:
-        return {size for spec in self.inputs.values() for size in spec.dynamic}
+        return set(dynamic_dimensions(self.inputs))
 
     @property
     def batches(self) -> bool:
@@ -133,8 +133,7 @@ def measure_module(
 def check_module_profile(manifest: Manifest, profile: Mapping[str, Sequence[Sequence[int]]]) -> None:
     """Raises InputError unless an engine's smallest, tuned and largest shapes each satisfy the module's guards."""
     for index, point in enumerate(("smallest", "tuned", "largest")):
-        axes = (zip(spec.shape, profile[name][index], strict=True) for name, spec in manifest.inputs.items())
-        sizes = {name: size for pairs in axes for name, size in pairs if isinstance(name, str)}
+        sizes = dimension_sizes(manifest.inputs, {name: shapes[index] for name, shapes in profile.items()})
         _check_guards(manifest.source.guards, sizes, f"The {point} shape has", "Give --range such sizes")
 
 

@@ -24,6 +24,7 @@ from trt_attn.exporter.device import pytorch_device
 from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import LinearRecord, StageRecord
+from trt_attn.formats.schema import dimension_sizes
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
 from trt_attn.ops.nodes import spec_of
@@ -92,7 +93,8 @@ class StageComparator(GraphComparator):
         return {name: result[value] for name, value in outputs.items()}
 
     def shipped(self, case: Case) -> None:
-        report, reason = self.results.report, self.backend.too_large(self._dimensions(case.inputs))
+        sizes = dimension_sizes(self.bundle.manifest.inputs, {name: x.shape for name, x in case.inputs.items()})
+        report, reason = self.results.report, self.backend.too_large(sizes)
         try:
             if not reason:
                 self._shipped(case)
@@ -102,11 +104,6 @@ class StageComparator(GraphComparator):
         if reason:
             what = "The whole graph's repeats were" if report.complete else "The as-shipped view was"
             report.notes.append(f"{what} not run: {reason.strip().rstrip('.')}.")
-
-    def _dimensions(self, feed: Feed) -> dict[str, int]:
-        specs = self.bundle.manifest.inputs
-        axes = (pair for name, spec in specs.items() for pair in zip(spec.shape, feed[name].shape, strict=True))
-        return {axis: size for axis, size in axes if isinstance(axis, str)}
 
     def _shipped(self, case: Case) -> None:
         """Check the whole model as shipped. Also runs a larger batch, since the other views see only one batch size."""

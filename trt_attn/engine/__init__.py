@@ -41,7 +41,7 @@ from trt_attn.errors import InputError, import_extra, one_of
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
-from trt_attn.formats.schema import TensorSpec
+from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
@@ -173,7 +173,7 @@ def _warn_of_pixel_defaults(
 ) -> None:
     """Warn of ranges taken from the default `--size`. A module's token counts as one pixel, so they rarely suit."""
     low, high = (with_derived({name: sizes[end] for name, sizes in bounds.items()}) for end in (0, -1))
-    for name in dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic):
+    for name in dynamic_dimensions(inputs):
         source = "image_tokens" if name == "tokens" else name
         if OPTIONS.get(source) == "size" and name not in named and source not in named:
             log.warning(

@@ -21,6 +21,7 @@ from trt_attn.backends.split import part_of, read_by
 from trt_attn.engine import reference
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats.bundle import GRAPH, Bundle
+from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.ops.nodes import LORA_PREFIX
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ class EngineCheck:
 
     def _distinct_calls(self, bounds: Mapping[str, Bounds]) -> list[_Call]:
         graph, inputs = self._model.graph, self._bundle.manifest.inputs
-        dynamic = dict.fromkeys(name for spec in inputs.values() for name in spec.dynamic)
+        dynamic = dynamic_dimensions(inputs)
         calls: dict[str, _Call] = {}
         for index, point in enumerate(_POINTS):
             dimensions = with_derived({name: ends[index] for name, ends in bounds.items()})

@@ -12,7 +12,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.module_call import ModuleCall
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
+from trt_attn.formats.schema import (
+    Document,
+    Schema,
+    TensorSpec,
+    Word,
+    check_model_config,
+    dynamic_dimensions,
+    expect,
+    require,
+)
 from trt_attn.models import Family, family_for
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
@@ -192,7 +201,7 @@ class Manifest(Document):
             expect("source.config._class_name", self.source.config["_class_name"], [self.source.family])
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
-        dynamic = [name for spec in self.inputs.values() for name in spec.dynamic]
+        dynamic = dynamic_dimensions(self.inputs)
         for index, guard in enumerate(self.source.guards):
             for name in dimensions_in(guard):
                 expect(f"source.guards.{index}", name, dynamic)

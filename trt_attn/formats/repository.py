@@ -14,7 +14,16 @@ from trt_attn.errors import InputError
 from trt_attn.formats import model_config
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.model_config import ModelConfig
-from trt_attn.formats.schema import Document, Schema, TensorSpec, Word, check_model_config, expect, require
+from trt_attn.formats.schema import (
+    Document,
+    Schema,
+    TensorSpec,
+    Word,
+    check_model_config,
+    dynamic_dimensions,
+    expect,
+    require,
+)
 from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
@@ -102,7 +111,7 @@ class Deployment(Document):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        dynamic = {name for spec in self.inputs.values() for name in spec.dynamic}
+        dynamic = dynamic_dimensions(self.inputs)
         require(dynamic, self.warm_up, "warm_up.")
         expect("backend", self.backend, BACKENDS)
         if self.output:

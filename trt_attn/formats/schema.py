@@ -1,7 +1,7 @@
 """What the typed JSON files share. They are checked when read, and keys from later releases are ignored."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from reprlib import repr as shortened
 from typing import Annotated, Any, ClassVar, Self
@@ -77,6 +77,17 @@ class TensorSpec(Schema):
     def sized(self, dimensions: Mapping[str, int]) -> tuple[int, ...]:
         """The shape, given a value for each dynamic dimension."""
         return tuple(dimensions[size] if isinstance(size, str) else size for size in self.shape)
+
+
+def dynamic_dimensions(specs: Mapping[str, TensorSpec]) -> list[str]:
+    """The name of each dynamic dimension, in order of first use."""
+    return list(dict.fromkeys(name for spec in specs.values() for name in spec.dynamic))
+
+
+def dimension_sizes(specs: Mapping[str, TensorSpec], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The size that `shapes` give each dynamic dimension. Whether the shapes agree is not checked."""
+    axes = (pair for name, spec in specs.items() for pair in zip(spec.shape, shapes[name], strict=True))
+    return {axis: size for axis, size in axes if isinstance(axis, str)}
 
 
 def require(keys: Iterable[str], found: Iterable[str], parent: str = "") -> None:

@@ -22,6 +22,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
+from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.plugins.cuda import device as driver
 
 
@@ -123,7 +124,7 @@ def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> 
         command += ["--weight-streaming"]
     if config.step_cache:
         command += ["--step-cache"]
-    dynamic = {name for spec in bundle.manifest.inputs.values() for name in spec.dynamic}
+    dynamic = dynamic_dimensions(bundle.manifest.inputs)
     ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in dynamic}
     in_pixels = bundle.manifest.source.family is not None
     return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}", in_pixels)
