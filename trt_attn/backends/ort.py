@@ -61,7 +61,7 @@ class OrtCuda(Backend):
     def _kernels(self) -> cuda_kernels.Available:
         """Prefers the kernels stored in the bundle, because those are what ships."""
         return cuda_kernels.Available(
-            lambda: self.bundle.load_model().graph, self.bundle.path / KERNELS, self._gpu.arch
+            lambda: self.bundle.shared_model.graph, self.bundle.path / KERNELS, self._gpu.arch
         )
 
     def open(self, model: ir.Model, threads: int = 0) -> Runner:

@@ -26,7 +26,7 @@ class CannotRun(RequirementError):
 class GraphComparator:
     def __init__(self, bundle: Bundle, backend: Backend, tolerances: Tolerances, results: Results) -> None:
         self.bundle, self.backend, self.tolerances, self.results = bundle, backend, tolerances, results
-        self.model, self.options = bundle.load_model(), bundle.manifest.options
+        self.model, self.options = bundle.shared_model, bundle.manifest.options
 
     def _op(self, block: str, case: OpCase, subgraph: ir.Model, overflow: tuple[str, float] | None) -> None:
         path, names = case.record.path, list(case.record.outputs.values())

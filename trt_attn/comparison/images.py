@@ -159,7 +159,7 @@ class ImageComparison:
         from trt_attn.runtime.transformer import Transformer
 
         with progress.task("Loading the bundle"):
-            step = Step.open(self.backend, self.backend.bundle.load_model())
+            step = Step.open(self.backend, self.backend.bundle.shared_model)
         model = Transformer(self.family, self.manifest.options.dtype, step)
         uncached = runner.generate(model, "the bundle")
         if (threshold := runner.settings.cache_threshold) is None:

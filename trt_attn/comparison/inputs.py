@@ -44,7 +44,7 @@ class Inputs:
     @classmethod
     def captured(cls, bundle: Bundle, family: Family, bounds: Bounds, path: Path) -> "Inputs":
         capture, manifest = read_capture(path), bundle.manifest
-        signature = Signature.of(bundle, bundle.load_model().graph)
+        signature = Signature.of(bundle, bundle.shared_model.graph)
         try:
             if missing := [name for name in (IMAGE, TEXT) if not isinstance(capture.get(name), Tensor)]:
                 raise InputError(f"{missing[0]} is missing.")

@@ -41,7 +41,7 @@ def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -
         raise InputError("Other inputs need the module too: trt_attn.compare(DIR, source=module, inputs=inputs)")
     if module is not None and not isinstance(module, nn.Module):
         raise InputError(f"{bundle.path} came from a module, so its source is that module. Pass it, or leave it out.")
-    call = bundle.manifest.module_call(bundle.load_model().graph)
+    call = bundle.manifest.module_call(bundle.shared_model.graph)
     recorded = Example.of(bundle) if inputs is None else None
     arguments = call.arguments_for(recorded.inputs) if recorded else split_arguments(inputs)
     dimensions = measure_module(bundle.manifest.inputs, call.feed(*arguments), bundle.manifest.source.guards)

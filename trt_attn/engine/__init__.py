@@ -81,7 +81,8 @@ def build(
     `arch`, like `sm_89`, builds with TensorRT-RTX for those GPUs. A quantised layer that would run wider is an error.
     Wherever the engine can run, it is stored only once it has matched ONNX Runtime at its smallest, tuned and largest
     shapes. Raises TrtAttnError for a bad option, a promise that the engine could not keep, a GPU that is too small, a
-    failed build or a wrong engine. The bundle's engines are then unchanged.
+    failed build or a wrong engine. The bundle's other engines are then unchanged; a stored one that fails its first
+    check is removed.
     """
     opened = Bundle.open(bundle)
     manifest = opened.manifest

@@ -47,7 +47,7 @@ class EngineCheck:
     """Checks an engine. The constructor computes the reference, so a graph that gives NaN fails before the build."""
 
     def __init__(self, bundle: Bundle, bounds: Mapping[str, Bounds], device: torch.device) -> None:
-        self._bundle, self._model = bundle, bundle.load_model()
+        self._bundle, self._model = bundle, bundle.shared_model
         self._outputs = [str(value.name) for value in self._model.graph.outputs]
         self._calls = self._distinct_calls(bounds)
         self._order = [*self._calls, self._calls[0]]

@@ -25,7 +25,7 @@ def load(
     opened = Bundle.open(Path(bundle).expanduser().absolute())  # `enable_cache` reads it again, maybe after a chdir.
     with opened.unchanged():
         if opened.manifest.source.family is None:
-            model = opened.load_model()
+            model = opened.shared_model
             return Module(choose(opened, backend, device, cuda_graph), model)
         step = open_step(opened, backend, device, cuda_graph)
     # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.

@@ -17,7 +17,7 @@ class TritonPythonModel(python_backend.Model):
         self.guards = bundle.manifest.source.guards
         backend = choose(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph)
         self.engine_limits = backend.limits()
-        self.runner = backend.open(bundle.load_model())
+        self.runner = backend.open(bundle.shared_model)
 
     def run(self, requests: list[Any]) -> list[Result]:
         return [self._result(request) for request in requests]

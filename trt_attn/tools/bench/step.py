@@ -58,7 +58,7 @@ def run(
 
     `quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes.
     """
-    manifest, signature = bundle.manifest, Signature.of(bundle, bundle.load_model().graph)
+    manifest, signature = bundle.manifest, Signature.of(bundle, bundle.shared_model.graph)
     pixels = None if size is None else parse_size(str(size))
     if pixels:
         pixels.grid(manifest.patch)
