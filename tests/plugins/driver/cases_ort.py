@@ -60,15 +60,14 @@ def test_a_failed_self_check_gives_the_next_variant_and_a_warning(tmp_path, monk
 
 def test_a_trap_stops_the_process_and_the_next_one_uses_another_kernel(tmp_path, monkeypatch, capfd, request):
     request.addfinalizer(selfcheck.forget_verdicts)
-    request.addfinalizer(stand_in.sticky_errors.clear)
+    request.addfinalizer(stand_in.restart)
     monkeypatch.setenv("STAND_IN_FAULTS", "trap:t128")
     model = stored_model(case := rope(), tmp_path)
     with pytest.raises(Exception, match="t128 hung or faulted in its self-check .* start it again, and that kernel"):
         run(open_session(model, tmp_path), case)
     with pytest.raises(Exception, match="an earlier CUDA error"):  # No other kernel takes the blame.
         run(open_session(model, tmp_path), case)
-    for state in (stand_in.sticky_errors, stand_in.allocations):
-        state.clear()
+    stand_in.restart()
     assert_correct(case.op, case.inputs(), run(open_session(model, tmp_path), case))
     assert [name[-4:] for name, _ in stand_in.launches] == ["t128", "_t64", "_t64"]
     assert "in an earlier run" in capfd.readouterr().err

@@ -22,7 +22,7 @@ def _no_verdicts():
     selfcheck.forget_verdicts()
     stand_in.launches.clear()
     yield
-    stand_in.sticky_errors.clear()
+    stand_in.restart()
 
 
 def first(case, gpu=None):
@@ -120,8 +120,8 @@ def test_a_trap_in_this_process_stops_it_and_the_next_one_uses_another_kernel(mo
         first(rope())
     with pytest.raises(TrtAttnError, match="Cannot use Stand-in H"):  # No other kernel takes the blame.
         first(rope())
-    for state in (stand_in.sticky_errors, stand_in.allocations, selfcheck._verdicts):
-        state.clear()
+    stand_in.restart()
+    selfcheck._verdicts.clear()
     assert first(rope()).endswith("t64")
     assert [name[-4:] for name, _ in stand_in.launches] == ["t128", "_t64"]
     assert "CUDA_ERROR_LAUNCH_FAILED" in caplog.text

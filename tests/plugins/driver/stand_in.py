@@ -145,6 +145,13 @@ def cuMemFree(address):
 cuMemAllocAsync, cuMemFreeAsync = cuMemAlloc, cuMemFree
 
 
+def restart():
+    """Act as a new process would after a trap: no sticky error, and none of the buffers that could not be freed."""
+    sticky_errors.clear()
+    for address in list(allocations):
+        cuMemFree(address)  # An extent left behind would cut short any later buffer that lies across its address.
+
+
 def cuMemcpyHtoD(to, of, size):
     ctypes.memmove(to, of, size)
 
