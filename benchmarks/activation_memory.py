@@ -26,9 +26,9 @@ from trt_attn.backends.tensorrt.toolchain import Toolchain
 from trt_attn.exporter.assembly import assemble
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
+from trt_attn.families.base import Ranges
 from trt_attn.formats.bundle import WEIGHTS
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models.base import Ranges
 
 _BOTH, _WAN = {"num_layers": 1, "num_single_layers": 2}, {"_class_name": "WanTransformer3DModel", "num_layers": 2}
 MODELS = {

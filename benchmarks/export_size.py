@@ -23,7 +23,7 @@ _CONFIG = {"_class_name": "FluxTransformer2DModel", "guidance_embeds": True}
 def write_checkpoint(folder: Path, depth: str, dense: bool) -> None:
     import torch
 
-    from trt_attn.models import family_for
+    from trt_attn.families import family_for
 
     config = _CONFIG | dict(zip(("num_layers", "num_single_layers"), map(int, depth.split("+")), strict=True))
     header, size = {}, 0
@@ -57,7 +57,7 @@ def stock_export(source: Path, output: Path) -> None:
     import torch
     from diffusers import FluxTransformer2DModel
 
-    from trt_attn.models import family_for
+    from trt_attn.families import family_for
     from trt_attn.sizes import Size
 
     model = FluxTransformer2DModel.from_pretrained(source, torch_dtype=torch.bfloat16).eval()

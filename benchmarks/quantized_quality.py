@@ -23,7 +23,7 @@ import trt_attn
 from trt_attn.comparison import similarity
 from trt_attn.exporter.passes import quantize_weight
 from trt_attn.exporter.pytorch_model import cast_floats
-from trt_attn.models.pipelines import run_seeded
+from trt_attn.families.pipelines import run_seeded
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.tools.demo import PIPELINE
 from trt_attn.tools.demo.shapes import SIZE, SUBJECTS

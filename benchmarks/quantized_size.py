@@ -25,7 +25,7 @@ def write_capture(source: Path, pixels: int, file: Path) -> None:
 
     import trt_attn
     from trt_attn.exporter.checkpoint import Checkpoint
-    from trt_attn.models import family_for
+    from trt_attn.families import family_for
     from trt_attn.sizes import Size
 
     class Model(torch.nn.Module):

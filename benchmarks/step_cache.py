@@ -17,8 +17,8 @@ from diffusers import FirstBlockCacheConfig
 import trt_attn
 from tests.seeded_models import seeded_flux
 from trt_attn.backends.timing import describe_cpu, median_seconds, wall_clock
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import Bundle
-from trt_attn.models import family_for
 from trt_attn.sizes import parse_size
 
 TARGETS = {"computed, caching on": 1.02, "skipped": 0.05}  # of an uncached step

@@ -14,8 +14,8 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
+from trt_attn.families import Family
 from trt_attn.formats.captures import read_calls
-from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

@@ -13,8 +13,8 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import Rules, matches, parsed_rules
+from trt_attn.families.base import in_any_block
 from trt_attn.formats.manifest import UNQUANTIZED, ExportOptions
-from trt_attn.models.base import in_any_block
 from trt_attn.ops import dtypes
 from trt_attn.quantization import FORMATS
 

@@ -20,7 +20,7 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import moved, pytorch_device
 from trt_attn.exporter.families.base import Calls
-from trt_attn.models import Family
+from trt_attn.families import Family
 
 _WIDENED = 1 << 22  # elements of a weight, at a time
 

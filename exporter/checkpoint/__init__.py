@@ -16,13 +16,13 @@ from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, nvfp4_layout, q
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.exporter.families import exporter_for
+from trt_attn.families import ip_adapter
+from trt_attn.families.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import checkpoint_files
 from trt_attn.formats.tensor_files import Stored, Weight, read_header
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.updates import Update
-from trt_attn.models import ip_adapter
-from trt_attn.models.naming import ALL_ROWS
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
 

@@ -13,11 +13,11 @@ from typing import Any
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import nvfp4_layout
 from trt_attn.exporter.families.base import FamilyExporter, Shapes
+from trt_attn.families import FAMILIES
+from trt_attn.families.base import HEAD_DIM, default_config
+from trt_attn.families.qwen_image import UNDECIDED
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.tensor_files import parse_json, read_json
-from trt_attn.models import FAMILIES
-from trt_attn.models.base import HEAD_DIM, default_config
-from trt_attn.models.qwen_image import UNDECIDED
 
 log = logging.getLogger(__name__)
 

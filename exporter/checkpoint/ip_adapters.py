@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from trt_attn.errors import InputError
+from trt_attn.families import Family, ip_adapter
+from trt_attn.families.naming import ALL_ROWS
 from trt_attn.formats.tensor_files import Weight, read_header
-from trt_attn.models import Family, ip_adapter
-from trt_attn.models.naming import ALL_ROWS
 
 
 def read(files: Sequence[Path], family: Family, tensors: Mapping[str, Weight]) -> dict[str, Weight]:

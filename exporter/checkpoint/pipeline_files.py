@@ -12,10 +12,10 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.sources import shard_names
+from trt_attn.families.pipelines import UPSAMPLER
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name, pipeline_indexes
 from trt_attn.formats.tensor_files import parse_json, read_json
-from trt_attn.models.pipelines import UPSAMPLER
 
 _OTHER_WEIGHTS = re.compile(r"\.(bin|ckpt|pt|pth|msgpack|h5|onnx|onnx_data|gguf)(\.|$)")
 _VARIANT = re.compile(r"\.(?!safetensors|index)(\w+)(?:-\d+-of-\d+)?\.(?:safetensors|json|index)")

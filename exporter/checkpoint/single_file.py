@@ -9,8 +9,8 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.quantized import refuse_other_layouts
 from trt_attn.exporter.families import EXPORTERS
 from trt_attn.exporter.families.base import FamilyExporter
+from trt_attn.families import naming
 from trt_attn.formats.tensor_files import Stored, Weight
-from trt_attn.models import naming
 
 log = logging.getLogger(__name__)
 

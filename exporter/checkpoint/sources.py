@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.paths import is_plain_name
 from trt_attn.formats.tensor_files import read_header, read_json
-from trt_attn.models import family_for
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,11 @@
-"""How each family is exported. A module here has the name of one in `trt_attn.models`, and defines `Exporter`."""
+"""How each family is exported. A module here has the name of one in `trt_attn.families`, and defines `Exporter`."""
 
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 from trt_attn.exporter.families.base import FamilyExporter
-from trt_attn.models import FAMILIES, family_for
+from trt_attn.families import FAMILIES, family_for
 
 EXPORTERS: dict[str, type[FamilyExporter]] = {
     name: import_module(f".{family.__module__.rpartition('.')[2]}", __name__).Exporter

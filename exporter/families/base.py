@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from trt_attn.families.base import Family
+from trt_attn.families.naming import Names
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models.base import Family
-from trt_attn.models.naming import Names
 from trt_attn.ops.contract import Spec
 
 Shapes = Mapping[str, Sequence[int]]

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE, stream
+from trt_attn.families import tensor_names
+from trt_attn.families.attention import Rotary
+from trt_attn.families.base import IMAGE, TEXT
+from trt_attn.families.flux1 import Flux1
+from trt_attn.families.ip_adapter import EMBEDS, SCALE
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models import tensor_names
-from trt_attn.models.attention import Rotary
-from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.models.flux1 import Flux1
-from trt_attn.models.ip_adapter import EMBEDS, SCALE
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import JOINT, PER_SAMPLE
+from trt_attn.families import tensor_names
+from trt_attn.families.attention import Rotary
+from trt_attn.families.base import IMAGE, TEXT
+from trt_attn.families.flux3 import REFERENCE, REFERENCE_IDS, Flux3
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models import tensor_names
-from trt_attn.models.attention import Rotary
-from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.models.flux3 import REFERENCE, REFERENCE_IDS, Flux3
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import FamilyExporter, ModelVariant, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import stream
+from trt_attn.families.attention import Rotary
+from trt_attn.families.base import IMAGE, TEXT
+from trt_attn.families.qwen_image import ADDITIONAL, AT_TIME_ZERO, MASK, QwenImage, cos_and_sin
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models.attention import Rotary
-from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.models.qwen_image import ADDITIONAL, AT_TIME_ZERO, MASK, QwenImage, cos_and_sin
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

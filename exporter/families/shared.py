@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from trt_attn.errors import InputError
 from trt_attn.exporter.families.base import Shapes, Stage, StageModule
 from trt_attn.exporter.options import op_attributes
+from trt_attn.families.attention import Rotary, projections
+from trt_attn.families.base import IMAGE, TEXT
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models.attention import Rotary, projections
-from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.ops import FusedQKNormRope
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.flash_attention import flash_attention

@@ -10,11 +10,11 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.families import shared
 from trt_attn.exporter.families.base import Calls, FamilyExporter, Shapes, Stage, StageModule
 from trt_attn.exporter.families.shared import PER_SAMPLE, stream
+from trt_attn.families import tensor_names
+from trt_attn.families.attention import Rotary
+from trt_attn.families.base import HEAD_DIM, TEXT
+from trt_attn.families.wan import CLIP, TEXT_BESIDE_CLIP, Wan
 from trt_attn.formats.manifest import ExportOptions
-from trt_attn.models import tensor_names
-from trt_attn.models.attention import Rotary
-from trt_attn.models.base import HEAD_DIM, TEXT
-from trt_attn.models.wan import CLIP, TEXT_BESIDE_CLIP, Wan
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import Spec
 

@@ -14,8 +14,8 @@ from tests.exporter.test_lora_kinds import TARGETS, base, trained
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import EXPORTERS, exporter_for
+from trt_attn.families import naming
 from trt_attn.lora.settings import Settings
-from trt_attn.models import naming
 
 pytestmark = pytest.mark.slow
 

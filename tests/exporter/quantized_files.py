@@ -93,7 +93,7 @@ def write_modelopt(folder, recipe, **options):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
-    from trt_attn.models import family_for
+    from trt_attn.families import family_for
     from trt_attn.sizes import Size
 
     model = seeded("flux1", torch.float32, num_layers=1, num_single_layers=1, pooled_projection_dim=32)

@@ -13,8 +13,8 @@ from tests.runtime.pipelines import bare_pipeline
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.config import read_given
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import Bundle
-from trt_attn.models import family_for
 from trt_attn.sizes import Size
 
 pytestmark = pytest.mark.slow

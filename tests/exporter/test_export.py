@@ -14,7 +14,7 @@ from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.exporter import assembly
 from trt_attn.exporter.families import shared
-from trt_attn.models import flux1
+from trt_attn.families import flux1
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
 from trt_attn.plugins.ort import session

@@ -18,7 +18,7 @@ import torch
 from tests.exporter.models import seeded
 from tests.parallel.test_failures import assert_all_refuse
 from trt_attn import TrtAttnError, fuse, unfuse
-from trt_attn.models import FAMILIES
+from trt_attn.families import FAMILIES
 from trt_attn.ops import torch_ops
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.sizes import Size

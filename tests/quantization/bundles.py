@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 import trt_attn
 from tests.exporter.models import seeded
 from tests.exporter.test_lora import linear_layers, lora_for
-from trt_attn.models import family_for
+from trt_attn.families import family_for
 from trt_attn.sizes import Size
 
 _ONE_HEAD = {"num_attention_heads": 1}

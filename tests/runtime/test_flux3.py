@@ -11,7 +11,7 @@ from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import flux3_pipeline
 from tests.runtime.test_load import loaded_with_example
 from trt_attn import TrtAttnError
-from trt_attn.models.pipelines import default_steps, run_seeded
+from trt_attn.families.pipelines import default_steps, run_seeded
 from trt_attn.ops.accuracy import relative_error
 
 pytestmark = pytest.mark.slow

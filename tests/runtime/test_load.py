@@ -12,8 +12,8 @@ from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import feed_for, pipeline
 from trt_attn import TrtAttnError
 from trt_attn.backends import memory
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import Bundle
-from trt_attn.models import family_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device
 from trt_attn.sizes import Size

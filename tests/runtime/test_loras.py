@@ -22,13 +22,13 @@ from trt_attn import TrtAttnError
 from trt_attn.backends.tensorrt import builder
 from trt_attn.deployment.loras import Loras
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.families import family_for
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.file import LoraFile
 from trt_attn.lora.targets import TransformerTarget
-from trt_attn.models import family_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.serving.loras import DeployedLoras
 from trt_attn.sizes import Size

@@ -9,7 +9,7 @@ import torch
 from tests.exporter.models import TI2V
 from tests.runtime.test_load import loaded_with_example
 from trt_attn import TrtAttnError
-from trt_attn.models import FAMILIES
+from trt_attn.families import FAMILIES
 from trt_attn.ops.contract import Spec
 
 CONTROLNET = "controlnet_block_samples controlnet_single_block_samples"

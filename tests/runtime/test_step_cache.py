@@ -23,9 +23,9 @@ from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.backends.ort import CudaRunner
 from trt_attn.backends.tensorrt import builder
+from trt_attn.families import family_for
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import Bundle
-from trt_attn.models import family_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import session

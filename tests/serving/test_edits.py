@@ -18,7 +18,7 @@ from tests.runtime.pipelines import flux3_pipeline, pipeline
 from tests.seeded_models import letter_tokenizer
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
-from trt_attn.models.pipelines import load_without_weights
+from trt_attn.families.pipelines import load_without_weights
 from trt_attn.serving import spool
 from trt_attn.serving.image_generator import ImageGenerator, with_pixels
 from trt_attn.serving.uploads import Upload

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from trt_attn.families import Family
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import Manifest
 from trt_attn.lora.inputs import zeros_for
-from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.sizes import Size
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from trt_attn.backends.limits import OPTIONS
 from trt_attn.backends.signature import with_derived
 from trt_attn.errors import InputError
+from trt_attn.families import family_for
+from trt_attn.families.base import Ranges
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
-from trt_attn.models import family_for
-from trt_attn.models.base import Ranges
 from trt_attn.ops.nodes import spec_of
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 

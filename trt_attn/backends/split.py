@@ -14,9 +14,9 @@ from torch import Tensor
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import OUTPUT
 from trt_attn.errors import InputError
+from trt_attn.families.base import TEXT
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import StageRecord
-from trt_attn.models.base import TEXT
 from trt_attn.ops.nodes import LORA_PREFIX, cut
 
 PARTS = HEAD, BODY, TAIL = "head", "body", "tail"

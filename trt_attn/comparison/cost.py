@@ -14,9 +14,9 @@ from trt_attn.comparison.quantized import QuantizedLayers, simulated
 from trt_attn.comparison.report_data import Cost, LayerCost, Suggestion
 from trt_attn.exporter.device import release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats
+from trt_attn.families import Family
+from trt_attn.families.base import in_any_block
 from trt_attn.formats.manifest import LinearRecord
-from trt_attn.models import Family
-from trt_attn.models.base import in_any_block
 from trt_attn.ops.accuracy import relative_error, row_errors
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import tensors_of

@@ -22,11 +22,11 @@ from trt_attn.errors import InputError, RequirementError, check_count, check_thr
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
+from trt_attn.families import Family
+from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.lora import text_encoder
-from trt_attn.models import Family
-from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.runtime.placement import place_pipeline

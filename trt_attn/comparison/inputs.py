@@ -14,11 +14,11 @@ from trt_attn.backends.example_inputs import typed_call
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
 from trt_attn.errors import InputError
+from trt_attn.families import Family
+from trt_attn.families.base import IMAGE, TEXT
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest
-from trt_attn.models import Family
-from trt_attn.models.base import IMAGE, TEXT
 from trt_attn.sizes import Size
 
 _SIZE, _BATCH, _TEXT_TOKENS, _LATENT_FRAMES = Size(256, 256), 1, 77, 2

@@ -25,8 +25,8 @@ from trt_attn.exporter.device import moved, release_memory
 from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import op_attributes
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
+from trt_attn.families.attention import projections
 from trt_attn.formats.manifest import Manifest, StageRecord
-from trt_attn.models.attention import projections
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import unnumbered
 

@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import Lora
+from trt_attn.families import Family, ip_adapter
 from trt_attn.formats.tensor_files import Stored, Weight
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.deltas import Delta, RowReader, Whole
 from trt_attn.lora.updates import KohyaDora, PeftDora, Replacement, Update
-from trt_attn.models import Family, ip_adapter
 
 _ADAPTER = "default"
 _ROW_BITS = 32

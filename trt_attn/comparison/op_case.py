@@ -11,8 +11,8 @@ from torch import Tensor
 from trt_attn.comparison.taps import AttentionTap
 from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.exporter.device import moved
+from trt_attn.families.attention import projections
 from trt_attn.formats.manifest import OpRecord
-from trt_attn.models.attention import projections
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import Op

@@ -13,10 +13,10 @@ from trt_attn import progress
 from trt_attn.comparison.report_data import ImageSettings
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.families import Family, pipelines
+from trt_attn.families.base import TEXT
+from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models import Family, pipelines
-from trt_attn.models.base import TEXT
-from trt_attn.models.pipelines import run_seeded
 from trt_attn.sizes import parse_size
 
 _EMBEDDINGS = (TEXT, "pooled_projections")

@@ -17,9 +17,9 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.passes.quantize_weight import Rows, follows_from, quantize_rest, stored_weight
 from trt_attn.exporter.pytorch_model import StreamedModel
+from trt_attn.families import Family
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.manifest import LinearRecord
-from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.quantization import QuantizedWeight
 from trt_attn.quantization.linear import QuantizedLinear

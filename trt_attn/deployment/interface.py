@@ -11,13 +11,13 @@ from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, measure_m
 from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.families import PIPELINES
+from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.example import Example
 from trt_attn.formats.repository import DTYPES, Settings
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models import PIPELINES
-from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops.nodes import spec_of
 
 _WARM_UP = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.

@@ -10,13 +10,13 @@ from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
+from trt_attn.families import PIPELINES
+from trt_attn.families.pipelines import check_configs
 from trt_attn.formats.bundle import MANIFEST, AnyPath, Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, Deployment
 from trt_attn.formats.tensor_files import read_header
-from trt_attn.models import PIPELINES
-from trt_attn.models.pipelines import check_configs
 
 log = logging.getLogger(__name__)
 

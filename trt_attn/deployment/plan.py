@@ -20,13 +20,13 @@ from trt_attn.deployment.pipeline import PipelineChoice, padded_text
 from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError, check_count, check_threshold, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
+from trt_attn.families import PIPELINES
+from trt_attn.families.qwen_image import check_takes_references
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import TEXT_TO_IMAGE, Deployment, PipelineConfig, Settings
 from trt_attn.lora.inputs import LoraInputs
-from trt_attn.models import PIPELINES
-from trt_attn.models.qwen_image import check_takes_references
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.serving.protocol import MAX_GUIDANCE
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from trt_attn.families import PIPELINES
 from trt_attn.formats import repository
 from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Deployment, PipelineConfig, Settings
-from trt_attn.models import PIPELINES
 from trt_attn.serving.protocol import pipeline_of
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import onnx_ir as ir
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from trt_attn.families import Family, family_for
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.module_call import ModuleCall
@@ -22,7 +23,6 @@ from trt_attn.formats.schema import (
     expect,
     require,
 )
-from trt_attn.models import Family, family_for
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 from trt_attn.quantization import FORMATS

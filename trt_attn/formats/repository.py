@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trt_attn import staging
 from trt_attn.errors import InputError
+from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats import model_config
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.model_config import ModelConfig
@@ -24,7 +25,6 @@ from trt_attn.formats.schema import (
     expect,
     require,
 )
-from trt_attn.models.base import TEXT_TOKENS
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 

@@ -14,7 +14,7 @@ import safetensors
 import torch
 
 from trt_attn.errors import InputError
-from trt_attn.models.naming import Rows
+from trt_attn.families.naming import Rows
 
 MAX_HEADER = 16 << 20  # bytes, of a file's header or of a JSON file
 DTYPES = {

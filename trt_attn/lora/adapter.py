@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from trt_attn.errors import InputError
+from trt_attn.families import naming
 from trt_attn.lora import keys
 from trt_attn.lora.changes import Change, changes_of
 from trt_attn.lora.file import LoraFile
 from trt_attn.lora.settings import Settings
 from trt_attn.lora.targets import Target
 from trt_attn.lora.updates import KohyaDora, Replacement, Spans, Update
-from trt_attn.models import naming
 
 log = logging.getLogger(__name__)
 

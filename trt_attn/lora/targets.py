@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from trt_attn.models import Family, naming
-from trt_attn.models.tensor_names import ORIGINAL_NAMES, SIBLING_LAYERS
+from trt_attn.families import Family, naming
+from trt_attn.families.tensor_names import ORIGINAL_NAMES, SIBLING_LAYERS
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from trt_attn.errors import InputError
+from trt_attn.families import naming
 from trt_attn.lora import keys
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.file import LoraFile
 from trt_attn.lora.targets import EncoderTarget
 from trt_attn.lora.updates import Update
-from trt_attn.models import naming
 
 log = logging.getLogger(__name__)
 

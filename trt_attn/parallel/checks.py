@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.models import FAMILIES, Family
-from trt_attn.models.attention import FusedProcessor
-from trt_attn.models.base import IMAGE, TEXT
-from trt_attn.models.flux1 import RESIDUALS
-from trt_attn.models.flux3 import REFERENCE
+from trt_attn.families import FAMILIES, Family
+from trt_attn.families.attention import FusedProcessor
+from trt_attn.families.base import IMAGE, TEXT
+from trt_attn.families.flux1 import RESIDUALS
+from trt_attn.families.flux3 import REFERENCE
 from trt_attn.parallel.digests import weight_differences
 from trt_attn.parallel.gradients import MOST_TRAINED_DIFFERENCE, WholeGradients, trainable
 from trt_attn.parallel.layouts import LAYOUTS

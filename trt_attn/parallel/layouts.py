@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.models import chroma, flux3, qwen_image
-from trt_attn.models.attention import broadcastable
-from trt_attn.models.base import IMAGE, TEXT, Family
-from trt_attn.models.flux1 import RESIDUALS, Flux1
-from trt_attn.models.flux2 import Flux2
-from trt_attn.models.wan import Wan
+from trt_attn.families import chroma, flux3, qwen_image
+from trt_attn.families.attention import broadcastable
+from trt_attn.families.base import IMAGE, TEXT, Family
+from trt_attn.families.flux1 import RESIDUALS, Flux1
+from trt_attn.families.flux2 import Flux2
+from trt_attn.families.wan import Wan
 
 Arguments = Mapping[str, Any]  # of the model's `forward`, by name
 

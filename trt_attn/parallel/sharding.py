@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_attn.errors import InputError
-from trt_attn.models.base import IMAGE
+from trt_attn.families.base import IMAGE
 from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checks import WeightAgreement, agree_on_call, family_of
 from trt_attn.parallel.gradients import WholeGradients

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.models import Family, ip_adapter
+from trt_attn.families import Family, ip_adapter
 
 EXPORT_WITH_IP_ADAPTER = "Export it with: trt-attn export SOURCE -o DIR --ip-adapter FILE"
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
+from trt_attn.families import Family
 from trt_attn.lora import keys, merged, text_encoder
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.file import LoraFile
 from trt_attn.lora.locate import HUB_OPTIONS, locate
 from trt_attn.lora.targets import TransformerTarget
-from trt_attn.models import Family
 from trt_attn.runtime.step_cache import StepCache
 
 if TYPE_CHECKING:

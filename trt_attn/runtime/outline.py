@@ -8,7 +8,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 from torch import nn
 
 from trt_attn.errors import InputError
-from trt_attn.models import Family
+from trt_attn.families import Family
 
 USE_PYTORCH = "Use the PyTorch transformer for that."
 ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."

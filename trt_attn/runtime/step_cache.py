@@ -14,7 +14,7 @@ from torch import Tensor
 from trt_attn.backends.runner import Feed
 from trt_attn.backends.signature import OUTPUT, Dimensions
 from trt_attn.backends.split import BODY, HEAD, TAIL, SplitRunner
-from trt_attn.models.base import IMAGE
+from trt_attn.families.base import IMAGE
 
 _MAX_UNNAMED = 8  # trajectories. An image needs two at most; a pipeline that was stopped leaves its own behind.
 _CHANGING = re.compile(rf"{IMAGE}|.*timestep|controlnet_.*")  # Other inputs stay the same throughout an image.

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
-from trt_attn.models import Family
-from trt_attn.models.base import default_config
+from trt_attn.families import Family
+from trt_attn.families.base import default_config
 from trt_attn.runtime import lora_pipelines, outline
 from trt_attn.runtime.ip_adapter_methods import EXPORT_WITH_IP_ADAPTER, IpAdapterMethods
 from trt_attn.runtime.lora_methods import MERGE, LoraMethods

@@ -16,10 +16,10 @@ from torch import nn
 
 from trt_attn.backends.limits import Limits
 from trt_attn.errors import RequirementError
+from trt_attn.families import PIPELINES
+from trt_attn.families.base import default_config
+from trt_attn.families.pipelines import keywords, load_without_weights, run_seeded
 from trt_attn.formats.repository import Deployment, PipelineConfig
-from trt_attn.models import PIPELINES
-from trt_attn.models.base import default_config
-from trt_attn.models.pipelines import keywords, load_without_weights, run_seeded
 from trt_attn.serving.protocol import MAX_GUIDANCE, MAX_PROMPT_BYTES
 from trt_attn.serving.refusals import FieldError, blaming
 from trt_attn.serving.uploads import Upload, open_uploads

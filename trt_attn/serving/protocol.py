@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trt_attn.errors import InputError
+from trt_attn.families import PIPELINES
 from trt_attn.formats import model_config
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.repository import DEPLOYMENT, MAX_QUEUE, TRANSFORMER, Deployment, PipelineConfig
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.models import PIPELINES
 
 # Text and PNG travel as bytes. A string tensor kills the Python backend of nvidia-pytriton's server under numpy 2.
 _BYTES = TensorSpec(dtype="uint8", shape=["bytes"])

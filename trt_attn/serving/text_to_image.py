@@ -21,10 +21,10 @@ from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.families import family_for
+from trt_attn.families.pipelines import load_pipeline
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
-from trt_attn.models import family_for
-from trt_attn.models.pipelines import load_pipeline
 from trt_attn.ops import dtypes
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.runtime.transformer import Transformer

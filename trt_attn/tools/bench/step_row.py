@@ -27,9 +27,9 @@ from trt_attn.engine import OWN_ATTENTION
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.pytorch_model import loaded_model
+from trt_attn.families import Family
 from trt_attn.formats.bundle import Bundle
 from trt_attn.lora import merged
-from trt_attn.models import Family
 from trt_attn.ops import dtypes
 from trt_attn.tools.bench.lora_swap import swapper
 from trt_attn.tools.bench.peak_memory import PeakMemory

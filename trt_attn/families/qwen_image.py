@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.models import examples
-from trt_attn.models.base import IMAGE, TEXT, Family, Pipeline
-from trt_attn.models.editing import MEGAPIXEL, Editing
+from trt_attn.families import examples
+from trt_attn.families.base import IMAGE, TEXT, Family, Pipeline
+from trt_attn.families.editing import MEGAPIXEL, Editing
 from trt_attn.sizes import Size
 
 MASK = "encoder_hidden_states_mask"

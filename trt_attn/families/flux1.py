@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.models import examples
-from trt_attn.models.attention import FusedAttnProcessor, FusedProcessor
-from trt_attn.models.base import HEAD_DIM, IMAGE, Bounds, ControlNet, Family, Pipeline
-from trt_attn.models.editing import Editing
-from trt_attn.models.ip_adapter import EMBEDS, SCALE
+from trt_attn.families import examples
+from trt_attn.families.attention import FusedAttnProcessor, FusedProcessor
+from trt_attn.families.base import HEAD_DIM, IMAGE, Bounds, ControlNet, Family, Pipeline
+from trt_attn.families.editing import Editing
+from trt_attn.families.ip_adapter import EMBEDS, SCALE
 from trt_attn.sizes import Size
 
 RESIDUALS = ("controlnet_block_samples", "controlnet_single_block_samples")  # for each list of blocks

@@ -3,7 +3,7 @@
 Single files and LoRAs use the original names. Qwen-Image's are the same as diffusers'.
 """
 
-from trt_attn.models.naming import Layers, Names, names, split, swapped
+from trt_attn.families.naming import Layers, Names, names, split, swapped
 
 
 def _mlp(old: str, new: str) -> dict[str, Layers]:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.models import examples
-from trt_attn.models.base import IMAGE, TEXT, Family, Pipeline
+from trt_attn.families import examples
+from trt_attn.families.base import IMAGE, TEXT, Family, Pipeline
 from trt_attn.sizes import Size
 
 MASK, HIDE = "attention_mask", "hide_padding"

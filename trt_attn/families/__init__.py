@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from trt_attn.errors import InputError
-from trt_attn.models.base import Family
+from trt_attn.families.base import Family
 
 FAMILIES: dict[str, type[Family]] = {
     value.class_name: value

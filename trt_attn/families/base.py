@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from trt_attn.errors import InputError
-from trt_attn.models import ip_adapter, pipelines
-from trt_attn.models.attention import FusedProcessor
-from trt_attn.models.editing import Editing
+from trt_attn.families import ip_adapter, pipelines
+from trt_attn.families.attention import FusedProcessor
+from trt_attn.families.editing import Editing
 from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.sizes import Size
 

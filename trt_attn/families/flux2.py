@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from trt_attn.models import examples
-from trt_attn.models.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
-from trt_attn.models.base import Family, Pipeline, Ranges
-from trt_attn.models.editing import Editing, cropped_to_megapixel
+from trt_attn.families import examples
+from trt_attn.families.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
+from trt_attn.families.base import Family, Pipeline, Ranges
+from trt_attn.families.editing import Editing, cropped_to_megapixel
 from trt_attn.sizes import Size
 
 _DEV_HEADS = 48

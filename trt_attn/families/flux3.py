@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.models import examples
-from trt_attn.models.base import IMAGE, Bounds, Family, Pipeline, Ranges
-from trt_attn.models.editing import MEGAPIXEL, Editing, cropped_to_megapixel
+from trt_attn.families import examples
+from trt_attn.families.base import IMAGE, Bounds, Family, Pipeline, Ranges
+from trt_attn.families.editing import MEGAPIXEL, Editing, cropped_to_megapixel
 from trt_attn.sizes import Size
 
 REFERENCE, REFERENCE_IDS = "image_cond_hidden_states", "image_cond_ids"

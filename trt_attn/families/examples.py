@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_attn.models.base import IMAGE, TEXT
+from trt_attn.families.base import IMAGE, TEXT
 from trt_attn.sizes import Size
 
 

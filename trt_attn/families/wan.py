@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.models import examples
-from trt_attn.models.base import IMAGE, TEXT, Bounds, Family, Pipeline, Ranges
+from trt_attn.families import examples
+from trt_attn.families.base import IMAGE, TEXT, Bounds, Family, Pipeline, Ranges
 from trt_attn.sizes import Size
 
 CLIP = "encoder_hidden_states_image"
