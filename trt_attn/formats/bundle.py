@@ -13,6 +13,7 @@ import onnx_ir as ir
 from trt_attn import staging
 from trt_attn.errors import InputError
 from trt_attn.formats import digests, graph_checks
+from trt_attn.formats.component_index import INDEX, ComponentIndex
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.paths import checkpoint_files
 from trt_attn.ops.nodes import count_fusions
@@ -208,7 +209,9 @@ def _finish_replacement(folder: Path) -> None:
     with staging.locked(folder):
         if not _has_pending(folder):
             return
-        entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: entry.name == MANIFEST)
+        entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: (entry.name == MANIFEST, entry.name != GRAPH))
+        if (folder / _PENDING / GRAPH).exists():  # The graph moves first, so the index is still the old bundle's.
+            _remove_components(folder)
         is_another_model = entries and not _same_model(folder, folder / _PENDING)
         stale_files = (*_engine_files(folder), *_kernel_files(folder)) if is_another_model else ()
         for stale in stale_files:
@@ -224,6 +227,31 @@ def _finish_replacement(folder: Path) -> None:
         if entries and f'"{LORAS}/'.encode() not in (folder / MANIFEST).read_bytes():
             shutil.rmtree(folder / LORAS, ignore_errors=True)  # rmtree follows no symlink.
         (folder / _PENDING).rmdir()
+
+
+def component_entries(folder: Path) -> list[str]:
+    """The names in `folder` that an earlier export's components take. A damaged index vouches only for itself."""
+    try:
+        index = ComponentIndex.in_folder(folder)
+    except InputError:
+        return [INDEX]
+    return index.entries() if index else []
+
+
+def _remove_components(folder: Path) -> None:
+    """Remove the old bundle's components. The engines and kernels of an unchanged graph go to the pending one."""
+    for name in component_entries(folder):
+        old = folder / name
+        if old.is_symlink() or not old.is_dir():
+            old.unlink(missing_ok=True)
+            continue
+        for graph in [file.parent for file in old.rglob(MANIFEST)]:
+            if _same_model(graph, new := folder / _PENDING / graph.relative_to(folder)):
+                for file in (*_engine_files(graph), *_kernel_files(graph)):
+                    if file.parent.resolve().is_relative_to(graph.resolve()):
+                        (target := new / file.relative_to(graph)).parent.mkdir(parents=True, exist_ok=True)
+                        file.rename(target)
+        shutil.rmtree(old)
 
 
 def _same_model(*folders: Path) -> bool:

@@ -23,6 +23,7 @@ from trt_attn.formats.schema import (
     expect,
     require,
 )
+from trt_attn.formats.size_rules import SizeRules
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 from trt_attn.quantization import FORMATS
@@ -61,6 +62,9 @@ class Source(Schema):
     call: ModuleCall | None = None
     example: Digest | None = None  # of the file with the tensors of `call`
     guards: list[Guard] = []  # on a module's dynamic dimensions
+    component: Word | None = None  # the class of the pipeline's component that `path` and `config` describe
+    submodule: str = ""  # the part of that component which the graph replaces
+    ranges: SizeRules | None = None  # of a component's dynamic dimensions
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
