@@ -15,11 +15,11 @@ from tests.quantization.test_linear import forms, model_of, on_ort, tokens
 from tests.seeded_models import seeded_flux
 from trt_attn.backends.tensorrt.passes import optimized
 from trt_attn.backends.tensorrt.passes.keep_batch_axis import keep_batch_axis
-from trt_attn.backends.tensorrt.passes.move_scales_outside import move_scales_outside
 from trt_attn.backends.tensorrt.passes.separate_siblings import separate_siblings
 from trt_attn.backends.tensorrt.passes.split_concat_products import split_concat_products
 from trt_attn.backends.tensorrt.passes.unpack_inputs_at_once import unpack_inputs_at_once
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.migrations import move_scales_outside
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import new_model
 from trt_attn.plugins.ort import session

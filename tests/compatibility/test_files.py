@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from PIL import Image
 import trt_attn
 from tests.comparison.faults import change_weight, failures
 from tests.compatibility.release import assert_released_output, captured_feed, unpack
+from tests.formats.edits import edit_json
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.serving.client import image, openai_client, sample
-from trt_attn.formats import engines, repository
+from trt_attn.formats import engines, migrations, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.manifest import Manifest
@@ -61,12 +63,33 @@ def test_compare_finds_a_fault_in_it(released):
     ],
 )
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_each_releases_files_are_written_back_with_the_same_content(tmp_path, release, kind, pattern):
+def test_each_releases_files_are_upgraded_once_and_written_back_whole(tmp_path, release, kind, pattern):
     (file,) = unpack(tmp_path, release).glob(pattern)
     stored = json.loads(file.read_text())
     if release == "0.2.0" and kind is repository.Deployment:
         del stored["settings"]["lora"]  # The originals' paths. The repository has its own copies.
-    assert json.loads(kind.from_file(file, "").to_json()) == stored
+    current = migrations.upgraded(kind.__name__, stored, file)
+    assert json.loads(kind.from_file(file, "").to_json()) == current
+    assert migrations.upgraded(kind.__name__, current, file) == current
+    if kind is not Manifest:  # These upgrades only add keys.
+        assert current.get("settings", {}).items() >= stored.pop("settings", {}).items()
+        assert {key: current[key] for key in stored} == stored
+
+
+def test_its_engine_without_plugins_reads_as_stock(released):
+    (file,) = released.glob("bundle/*.engine.json")
+    edit_json(file, lambda record: record["recipe"].update(attention="native", launcher=None, kernels=None))
+    assert engines.EngineRecord.from_file(file, "").config.attention == "stock"
+
+
+def test_its_version_without_a_pipeline_keeps_the_images_before_it(released):
+    folder = released / "repository"
+    later = shutil.copytree(folder / "transformer/1", folder / "transformer/3")
+    edit_json(later / "deployment.json", lambda deployment: deployment.update(pipeline=None))
+    deployment = repository.Deployment.read(later)
+    assert (deployment.replaced, deployment.transformer_only, deployment.max_sequence_length) == (1, True, 16)
+    assert repository.model_versions(folder, 3) == {"text_to_image": 1, "transformer": 3}
+    assert trt_attn.rollback(folder) == 1
 
 
 def test_its_engine_keeps_its_name(released):

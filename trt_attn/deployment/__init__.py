@@ -71,7 +71,7 @@ def deploy(
     asked = Settings.model_construct(**options, arch=archs or None, cache_threshold=cache_threshold)
     with _locked(folder / TRANSFORMER):  # Deploys take turns, since each builds on the last. `serve` is not held up.
         served = Served.read(folder)
-        last_settings = served.settings.given() if served else {}
+        last_settings = served.deployment.settings.given() if served else {}
         if kept := {name: value for name, value in last_settings.items() if name not in asked.given()}:
             log.info("Keeping the last version's %s.", _as_flags(kept))
         with opened.unchanged():

@@ -38,9 +38,7 @@ class LoraChanges:
         """The kept LoRAs whose text-encoder keys may be lost. Raises InputError if a pipeline would need the keys."""
         if served is None:
             return []
-        # Without a pipeline, earlier releases did not store such keys.
-        all_lost = served.images is None and served.deployment.transformer_only is None
-        names = [name for name in self.kept if all_lost or name in served.deployment.incomplete_loras]
+        names = [name for name in self.kept if name in served.deployment.incomplete_loras]
         if names and has_pipeline:
             raise InputError(
                 f"The LoRAs {', '.join(names)} were stored without any text-encoder keys, which {TEXT_TO_IMAGE} "

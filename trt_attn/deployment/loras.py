@@ -10,6 +10,7 @@ from pathlib import Path
 from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
+from trt_attn.formats import migrations
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.repository import LORA_NAME, TEXT_TO_IMAGE, TRANSFORMER, lora_file
 from trt_attn.lora import merged
@@ -102,8 +103,8 @@ class Loras:
     def _keep(self, name: str, previous: Served) -> None:
         self.served[name] = lora_file(previous.folder, name)
         places = [_encoder_file(previous.folder, name)]
-        if previous.images:  # Earlier releases stored the text-encoder keys only there.
-            places.append(lora_file(previous.images.folder, name))
+        if previous.images:
+            places.append(migrations.text_encoder_keys_file(previous.images.folder, name))
         if file := next(filter(Path.is_file, places), None):
             self.encoder_keys[name] = LoraFile.open(file)
 

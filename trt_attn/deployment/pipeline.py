@@ -2,9 +2,7 @@
 
 import logging
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError, TrtAttnError
@@ -12,10 +10,10 @@ from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
 from trt_attn.families import PIPELINES
 from trt_attn.families.pipelines import check_configs
-from trt_attn.formats.bundle import MANIFEST, AnyPath, Bundle
+from trt_attn.formats import migrations
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.engines import Engine
-from trt_attn.formats.manifest import Manifest
-from trt_attn.formats.repository import BUNDLE, PIPELINE, TEXT_TO_IMAGE, Deployment
+from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, Deployment
 from trt_attn.formats.tensor_files import read_header
 
 log = logging.getLogger(__name__)
@@ -47,7 +45,7 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
             raise InputError(f"--pipeline cannot serve {TEXT_TO_IMAGE}: {reason}.") from reason
 
     images = served.images if served else None
-    if transformer_only or (served and served.transformer_only):
+    if transformer_only or (served and served.deployment.transformer_only):
         if not transformer_only:
             log.info("Keeping the last version's --transformer-only; --pipeline ends that.")
         return PipelineChoice(_stored(bundle, images) if images else None, transformer_only=True)
@@ -64,10 +62,10 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
     return PipelineChoice(_stored(bundle, images))
 
 
-def _find(bundle: Bundle, named: AnyPath | None, source: Path | None = None) -> PipelineFiles:
+def _find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles:
     if (family := bundle.manifest.family()).makes_video:
         raise NoPipeline(f"{family.class_name} makes videos")
-    return pipeline_files.find(bundle, named, source, edits=True)
+    return pipeline_files.find(bundle, named, edits=True)
 
 
 def _stored(bundle: Bundle, images: ServedImages) -> PipelineFiles:
@@ -80,18 +78,9 @@ def _stored(bundle: Bundle, images: ServedImages) -> PipelineFiles:
 
 
 def _was_named(bundle: Bundle, served: Served, images: ServedImages) -> bool:
-    """Whether --pipeline named the served pipeline. If unrecorded, assume so unless it equals a bundle's own."""
-    if images.pipeline.named is not None:
-        return images.pipeline.named
-    sources = [bundle.source]
-    if (manifest := served.folder / BUNDLE / MANIFEST).is_file():
-        sources.append(manifest.parent / str(Manifest.from_file(manifest, "Give --pipeline.").source.path))
-    stored = _stored(bundle, images)
-    for source in dict.fromkeys(sources):
-        with suppress(InputError):
-            if _find(bundle, None, source).has_same_content(stored):
-                return False
-    return True
+    if images.pipeline.named is None:
+        return migrations.pipeline_was_named(images.folder / PIPELINE, served.folder, bundle.source)
+    return images.pipeline.named
 
 
 def padded_text(

@@ -57,7 +57,7 @@ def make_plan(
     served: Served | None,
 ) -> Plan:
     """Decide and check the new version. An option that is not in `asked` keeps its value from the `served` version."""
-    settings = served.settings.model_copy(update=asked.given()) if served else asked
+    settings = served.deployment.settings.model_copy(update=asked.given()) if served else asked
     backend = backend or (served.deployment.backend if served else None)
     runtime = None if settings.runtime == "auto" else settings.runtime
     cuda_graph = bool(settings.cuda_graph)

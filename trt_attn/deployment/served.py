@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from trt_attn.families import PIPELINES
 from trt_attn.formats import repository
-from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Deployment, PipelineConfig, Settings
+from trt_attn.formats.repository import TEXT_TO_IMAGE, TRANSFORMER, Deployment, PipelineConfig
 from trt_attn.serving.protocol import pipeline_of
 
 
@@ -45,23 +44,3 @@ class Served:
     @property
     def version(self) -> int:
         return int(self.folder.name)
-
-    @property
-    def transformer_only(self) -> bool:
-        recorded = self.deployment.transformer_only
-        return self.deployment.pipeline is None if recorded is None else recorded
-
-    @property
-    def settings(self) -> Settings:
-        """The served version's settings.
-
-        Earlier releases padded prompts only as far as --text-tokens. That length is kept, so that images do not change.
-        """
-        settings = self.deployment.settings
-        if self.images is None or self.deployment.padded_text:
-            return settings
-        traits = PIPELINES[self.images.pipeline.class_name]
-        length = self.deployment.max_sequence_length
-        if traits.pad_multiple is None and length < traits.max_sequence_length:
-            return settings.model_copy(update={"max_sequence_length": length})
-        return settings

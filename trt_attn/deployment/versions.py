@@ -46,7 +46,6 @@ def _replaced(folder: Path, stored: list[int]) -> int:
     assert current is not None
     if recorded := Deployment.read(folder / TRANSFORMER / str(current)).replaced:
         return recorded
-    if current == stored[0]:
-        remedy = f"Give --to one of: {', '.join(map(str, stored[1:]))}." if stored[1:] else "Deploy another first."
-        raise InputError(f"{folder} serves version {current}, and has none before it. {remedy}")
-    return stored[stored.index(current) - 1]
+    others = ", ".join(str(version) for version in stored if version != current)
+    remedy = f"Give --to one of: {others}." if others else "Deploy another first."
+    raise InputError(f"{folder} serves version {current}, and has none before it. {remedy}")

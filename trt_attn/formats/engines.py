@@ -87,7 +87,7 @@ class GpuRun(Schema):
 class EngineRecord(Document):
     config: BuildConfig = Field(validation_alias="recipe", serialization_alias="recipe")
     bytes: int  # of the engine
-    xxh128: Digest | None = None  # of the engine; release 0.1.0 recorded none
+    xxh128: Digest | None = None  # of the engine
     timings: Timings | None = None
     run: GpuRun | None = None  # None if the engine could not run where it was built
     plans: list[tuple[NonNegativeInt, PositiveInt]] | None = None  # the offset and bytes of each, if there are several

@@ -11,7 +11,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trt_attn import staging
 from trt_attn.errors import InputError
-from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats import model_config
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.model_config import ModelConfig
@@ -72,8 +71,7 @@ class PipelineConfig(Schema):
     max_steps: PositiveInt
     # The text encoder's adapters in its `loras` folder. One with a scale is always on: its transformer half was merged.
     loras: dict[Annotated[str, Field(pattern=rf"^{LORA_NAME}(\+\d+)?$")], float | None] = {}
-    # Whether the pipeline came from --pipeline, and not from the bundle's source. Earlier releases did not record that.
-    named: bool | None = None
+    named: bool | None = None  # whether it came from --pipeline, and not from the bundle; None if that is unknown
 
 
 class Deployment(Document):
@@ -100,14 +98,14 @@ class Deployment(Document):
     settings: Settings
     # The names that a request may choose; None if the graph has no LoRA inputs.
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
-    incomplete_loras: list[str] = []  # LoRAs kept from an earlier release that stored no text-encoder keys for them
+    incomplete_loras: list[str] = []  # those whose text-encoder keys, if they had any, were not stored
     replaced: PositiveInt | None = None  # the version that was served before this one
     text_to_image: PositiveInt | None = None  # without a `pipeline`, the older version of that model that stays
     module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
-    transformer_only: bool | None = None  # Earlier releases did not record it.
+    transformer_only: bool = False
     # The shortest and the longest text that `text_to_image` sends. `transformer` takes these lengths beside `ranges`.
     padded_text: tuple[PositiveInt, PositiveInt] | None = None
-    gpu_needs: GpuNeeds | None = None  # Earlier releases did not record it.
+    gpu_needs: GpuNeeds | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -133,12 +131,9 @@ class Deployment(Document):
         return {"sample": self.output} if self.output else self.module_outputs
 
     @property
-    def max_sequence_length(self) -> int:
-        """The length that `text_to_image` passes to its pipeline. Without `padded_text`, it lies within `ranges`."""
-        if self.padded_text:
-            return self.padded_text[1]
-        fewest, most = self.ranges["text_tokens"]
-        return min(max(fewest, TEXT_TOKENS), most)
+    def max_sequence_length(self) -> int | None:
+        """The length that `text_to_image` passes to its pipeline. None for a version without that model."""
+        return self.padded_text[1] if self.padded_text else None
 
     def write(self, folder: Path) -> None:
         (folder / DEPLOYMENT).write_text(self.to_json())
@@ -190,11 +185,11 @@ def latest(repository: Path, model: str = TRANSFORMER) -> Deployment | None:
 
 def model_versions(repository: Path, version: int) -> dict[str, int]:
     """Each model's folder number for `version`. `transformer` is last, since writing it commits a change."""
-    older = [number for number in versions(repository / TEXT_TO_IMAGE) if number <= version]
     deployment = Deployment.read(repository / TRANSFORMER / str(version))
-    if version not in older and deployment.replaced:  # Release 0.1.0 recorded neither, and always kept the newest.
-        older = [number for number in older if number == deployment.text_to_image]
-    return ({TEXT_TO_IMAGE: older[-1]} if older else {}) | {TRANSFORMER: version}
+    images = version if deployment.pipeline else deployment.text_to_image
+    if images and images in versions(repository / TEXT_TO_IMAGE):
+        return {TEXT_TO_IMAGE: images, TRANSFORMER: version}
+    return {TRANSFORMER: version}
 
 
 def config_for(repository: Path, model: str, version: int) -> ModelConfig:

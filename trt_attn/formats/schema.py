@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trt_attn.errors import InputError
+from trt_attn.formats import migrations
 from trt_attn.ops.contract import Spec
 
 Word = Annotated[str, Field(pattern=r"^\w+$")]  # safe as a part of a file's name
@@ -53,6 +54,7 @@ class Document(Schema):
                     raise InputError(f"{file} has format version {value}, expected {expected}. Upgrade trt-attn.")
             problem = f"{shortened(value)}, expected {expected!r}" if key in content else "missing"
             raise InputError(f"{file} is damaged: {key} is {problem}. {remedy}")
+        content = migrations.upgraded(cls.__name__, content, file)
         try:
             return cls.model_validate_json(json.dumps(content), strict=True, by_name=False)
         except ValidationError as error:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from trt_attn.errors import InputError
-from trt_attn.formats import digests
+from trt_attn.formats import digests, migrations
 from trt_attn.formats.bundle import LORAS, MANIFEST, Bundle
 from trt_attn.formats.manifest import MergedLora
 from trt_attn.lora.adapter import Adapter
@@ -38,22 +38,15 @@ def stored(bundle: Bundle) -> list[tuple[Path, float]]:
 
 
 def file_of(bundle: Bundle, record: MergedLora) -> Path:
-    """The path of a merged LoRA. Raises InputError if the file is missing or has changed.
-
-    Earlier releases kept no copy and no digest. There, only the modification time can show that the original was
-    overwritten.
-    """
+    """The path of a merged LoRA. Raises InputError if the file is missing or has changed."""
     path = bundle.path / record.path
     if not path.is_file():
         raise InputError(
             f"A merged LoRA is no longer at {path}. Put it back, or export again; "
             f"`compare` also takes each as --lora FILE:{record.scale:g}."
         )
-    if record.xxh128 and digests.of_file(path) != record.xxh128:
+    if record.xxh128 is None:
+        migrations.check_uncopied_lora(path, bundle.path / MANIFEST)
+    elif digests.of_file(path) != record.xxh128:
         raise InputError(f"{path} has changed since the export. Copy the bundle again, or export it again.")
-    if not record.xxh128 and path.stat().st_mtime > (bundle.path / MANIFEST).stat().st_mtime:
-        raise InputError(
-            f"The merged LoRA {path} is newer than the bundle, so it may have been overwritten. Export again, or, "
-            f"if it is the same file, run: touch {bundle.path / MANIFEST}"
-        )
     return path

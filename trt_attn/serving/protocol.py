@@ -49,7 +49,7 @@ def add_inputs(config: ModelConfig, specs: Mapping[str, TensorSpec]) -> None:
 
 
 def complete(config: ModelConfig, deployment: Deployment) -> None:
-    """Add what a configuration of `text_to_image` lacks. It may be new, or from an earlier release."""
+    """Give a configuration of `text_to_image` its tensors and its queue's bound, keeping those that it has."""
     add_inputs(config, REQUEST | (LORA if deployment.loras is not None else {}))
     for name in RESPONSE:
         if all(tensor.name != name for tensor in config.output):

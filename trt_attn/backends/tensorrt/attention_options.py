@@ -26,8 +26,7 @@ class AttentionBuildOptions:
 
     @classmethod
     def of(cls, config: BuildConfig) -> Self:
-        """Release 0.1.0 recorded an engine with no plugins as `native`."""
-        return cls(config.attention if config.launcher else "stock", config.launcher)
+        return cls(config.attention, config.launcher)
 
     @property
     def joins_pairs(self) -> bool:
