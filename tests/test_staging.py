@@ -1,5 +1,7 @@
 """An output is written through whatever its name is, and never replaces an input."""
 
+import errno
+import fcntl
 import json
 import os
 import socket
@@ -13,7 +15,7 @@ import torch
 
 import trt_attn
 from trt_attn import TrtAttnError
-from trt_attn.staging import check_outputs, whole_file
+from trt_attn.staging import check_outputs, scratch_folder, whole_file
 
 
 def write(path, text="report"):
@@ -84,6 +86,24 @@ def test_what_cannot_be_written_is_refused_before_the_work(tmp_path, monkeypatch
     for name, message in {"loop": "Cannot write loop .*symbolic links", "socket": "is a socket"}.items():
         with pytest.raises(TrtAttnError, match=message):
             check_outputs({"--json": name})
+
+
+def test_a_file_system_that_cannot_lock_is_refused_and_left_clean(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with pytest.raises(TrtAttnError, match=r"Cannot lock .*\(No locks available\)"):
+        write(tmp_path / "report")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_scratch_folder_in_use_outlives_another_runs_clean_up(tmp_path):
+    with scratch_folder(tmp_path) as in_use:
+        (in_use / "half").touch()
+        write(tmp_path / "report")
+        assert [entry.name for entry in in_use.iterdir()] == ["half"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["report"]
 
 
 @pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])

@@ -4,7 +4,6 @@ For a file that the user names, call `check_outputs` before the work and write i
 """
 
 import errno
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,6 +11,8 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from trt_attn.errors import InputError, RequirementError
 
@@ -100,7 +101,7 @@ def whole_file(path: Path, follow_symlinks: bool = True) -> Iterator[Path]:
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Yield a hidden folder to fill and then rename. It is removed on exit or, after a kill, by a later run."""
     for leftover in parent.glob(f"{PREFIX}*"):
-        with suppress(OSError), locked(leftover, wait=False):
+        with suppress(OSError, RequirementError), locked(leftover, wait=False):
             if any(leftover.iterdir()):  # An empty one may be too new to have its lock yet.
                 shutil.rmtree(leftover)
     folder = parent / f"{PREFIX}{uuid.uuid4().hex[:12]}"
@@ -114,14 +115,21 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Hold an exclusive lock on a folder. The system releases it if the process dies."""
+    """Hold an exclusive lock on the folder itself, so that no lock file is left in it. It ends with the process.
+
+    Raises RequirementError if the file system cannot lock, and without `wait`, filelock.Timeout if the lock is held.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            if not wait:  # Some network file systems cannot lock a folder; work goes on there without the lock.
-                raise
+            acquired = filelock.lock_descriptor(descriptor, blocking=wait)
+        except OSError as error:
+            raise RequirementError(
+                f"Cannot lock {folder} ({error.strerror}), so two commands could overwrite each other there. "
+                "Mount its file system with support for flock, or work on a local disk and copy the result."
+            ) from error
+        if not acquired:
+            raise filelock.Timeout(str(folder))
         yield
     finally:
         os.close(descriptor)

@@ -1,11 +1,10 @@
 """This installation of trt-attn as a wheel, so that a repository with Python models needs no checkout to run."""
 
-import base64
-import hashlib
 import platform
-import zipfile
 from importlib import metadata
 from pathlib import Path
+
+from wheel.wheelfile import WheelFile
 
 import trt_attn
 from trt_attn import exporter, plugins
@@ -32,15 +31,9 @@ def write(folder: Path) -> None:
     files[f"{info}/METADATA"] = "".join(f"{line}\n" for line in lines).encode()
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nGenerator: trt-attn\nRoot-Is-Purelib: false\nTag: {_TAG}\n".encode()
     files[f"{info}/entry_points.txt"] = (installed.read_text("entry_points.txt") or "").encode()
-    rows = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items()]
-    files[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(folder / WHEEL, "w", zipfile.ZIP_DEFLATED) as wheel:
+    with WheelFile(folder / WHEEL, "w") as wheel:
         for name, content in files.items():
             wheel.writestr(name, content)
     # Without a build's label, such as +cpu, since the container may have a GPU.
     pins = {name: dist.version.partition("+")[0] for name in _PINNED for dist in metadata.distributions(name=name)}
     (folder / PINS).write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
-
-
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
