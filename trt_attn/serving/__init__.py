@@ -63,7 +63,7 @@ class Server:
         warned = False
         while not self._process.ended(within=0.5):
             if self._process.has_dead_model():
-                if not self._process.loading:
+                if not network.is_loading(self.http):
                     break
                 if not warned:
                     log.warning("A new version's process died, perhaps for lack of memory. Restart to load any more.")

@@ -4,7 +4,8 @@ So `serve` decides when each model changes version, and never writes to the repo
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from trt_attn.formats import model_config
@@ -58,6 +59,18 @@ class Mirror:
         """Remove `model`. Triton then takes no more requests for it, and unloads it after the last."""
         if (self.folder / model).exists():
             shutil.rmtree((self.folder / model).rename(self._spare / model))
+
+    @contextmanager
+    def listing(self, model: str) -> Iterator[None]:
+        """Triton's index lists a model only while it has a folder, so give a hidden model an empty one meanwhile."""
+        folder = self.folder / model
+        is_hidden = not folder.exists()
+        folder.mkdir(exist_ok=True)
+        try:
+            yield
+        finally:
+            if is_hidden:
+                folder.rmdir()
 
     def prune(self, model: str, kept: int) -> None:
         """Unlink every version but `kept`, so that the user may delete them."""

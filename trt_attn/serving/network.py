@@ -3,8 +3,10 @@
 import errno
 import http.client
 import ipaddress
+import json
 import socket
 from contextlib import closing
+from typing import NamedTuple
 
 from trt_attn.errors import InputError, RequirementError
 
@@ -45,11 +47,11 @@ def listen(name: str, address: Address, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {address}:{port} ({error}). Check --host and --{name}-port.") from error
 
 
-def get(address: str, route: str) -> bytes | None:
-    """GET `route` from Triton. Returns the body, or None unless the answer is 200."""
+def get(address: str, route: str, method: str = "GET") -> bytes | None:
+    """Ask Triton for `route`. Returns the body, or None unless the answer is 200."""
     try:
         with closing(http.client.HTTPConnection(address, timeout=5)) as connection:
-            connection.request("GET", route)
+            connection.request(method, route)
             response = connection.getresponse()
             return response.read() if response.status == http.HTTPStatus.OK else None
     except (OSError, http.client.HTTPException):
@@ -58,3 +60,21 @@ def get(address: str, route: str) -> bytes | None:
 
 def is_ready(address: str, route: str = "/v2/health/ready") -> bool:
     return get(address, route) is not None
+
+
+class VersionState(NamedTuple):
+    model: str
+    version: int
+    state: str  # READY, LOADING, UNLOADING or UNAVAILABLE
+
+
+def version_states(address: str) -> list[VersionState] | None:
+    """Every version that Triton has tried to load, from its repository index. None if it does not answer."""
+    if (index := get(address, "/v2/repository/index", "POST")) is None:
+        return None
+    entries = [entry for entry in json.loads(index) if "version" in entry]
+    return [VersionState(entry["name"], int(entry["version"]), entry["state"]) for entry in entries]
+
+
+def is_loading(address: str) -> bool:
+    return any(entry.state == "LOADING" for entry in version_states(address) or ())

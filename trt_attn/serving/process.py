@@ -25,10 +25,8 @@ LOG_PREFIX = "trt-attn: "  # of what our models write to the server's log
 STOP_SECONDS = 30  # from SIGTERM until whatever is still running is killed
 _ZOMBIE_SECONDS = 5
 _LINE = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] (.*)")
-_LOAD_STEP = re.compile(r"(loading: |successfully loaded '|failed to load ')([^:']+)")
-_LOADING = re.compile(r"loading: (.+):(\d+)$")
-_UNLOADED = re.compile(r"(?:successfully unloaded|failed to load) '(.+?)' version (\d+)")
-_FAILED = re.compile(r"(?:failed to load|Poll failed for model directory) '(.+?)'(?: version (\d+))?:")
+# Errors that only say that there is no GPU, or that Triton polled the empty folder of `Mirror.listing`.
+_HARMLESS = re.compile(r"CudaDriverHelper|/text_to_image/config\.pbtxt: No such file")
 # prctl(PR_SET_PDEATHSIG, SIGTERM), then exec: the server gets SIGTERM when its parent thread ends, however it ends.
 _EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -40,9 +38,6 @@ class Process:
         self._errors: deque[str] = deque(maxlen=20)
         self._healthy_at = time.monotonic()  # when the server last had no dead child
         self._model_died = False
-        self.loading: set[str] = set()  # the models of which Triton is loading a version
-        self._resident: set[tuple[str, int]] = set()
-        self._failed_at: dict[tuple[str, int | None], float] = {}  # version None: an unusable configuration
         self.serving = False  # Once True, a model that fails to load is a warning, since the old version goes on.
         flags = [*flags, f"--exit-timeout-secs={STOP_SECONDS}"]
         flags += [f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}"]
@@ -82,20 +77,9 @@ class Process:
         with suppress(ValueError):
             text = json.loads(text) if text.startswith('"') else text
         self._tail.append(text)
-        if step := _LOAD_STEP.match(text):
-            if step[1].startswith("loading"):
-                self.loading.add(step[2])
-            else:
-                self.loading.discard(step[2])
-        if step := _LOADING.match(text):
-            self._resident |= {(step[1], int(step[2]))}
-        if step := _UNLOADED.match(text):
-            self._resident -= {(step[1], int(step[2]))}
-        if step := _FAILED.match(text):
-            self._failed_at[step[1], int(step[2]) if step[2] else None] = time.monotonic()
         if level and text.startswith(LOG_PREFIX):
             log.log(logging.INFO if level == "I" else logging.WARNING, "%s", text.removeprefix(LOG_PREFIX))
-        elif level == "E" and "CudaDriverHelper" not in text:  # That error only says that there is no GPU.
+        elif level == "E" and not _HARMLESS.search(text):
             text = text.partition("\n\nAt:")[0]
             self._errors.append(text)
             if self.serving:
@@ -105,13 +89,6 @@ class Process:
         """From now on a library in a model may print a prompt, so `cause` quotes only Triton's own errors."""
         self.serving = True
         self._tail = deque(maxlen=0)
-
-    def resident(self, model: str) -> set[int]:
-        """The versions that are loading, are loaded, or still have requests to answer."""
-        return {version for name, version in self._resident.copy() if name == model}
-
-    def failed_to_load(self, model: str, version: int, since: float) -> bool:
-        return any(self._failed_at.get((model, number), -1) >= since for number in (version, None))
 
     def ended(self, within: float = 0) -> bool:
         with suppress(subprocess.TimeoutExpired):

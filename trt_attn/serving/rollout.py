@@ -24,6 +24,7 @@ from trt_attn.serving.process import Process
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _WAIT_SECONDS = 0.5, 0.05
+_IDLE_SECONDS = 30  # Triton polls every second, so by then it has passed over a version that it is not loading.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Rollout:
         Call this after `stop` and before SIGTERM, after which Triton would refuse those images' steps.
         """
         self._mirror.hide(TEXT_TO_IMAGE)
-        while time.monotonic() < deadline and self._process.resident(TEXT_TO_IMAGE):
+        while time.monotonic() < deadline and self._holds_other_versions(TEXT_TO_IMAGE, kept=set()):
             if self._process.ended(within=_WAIT_SECONDS):
                 return
 
@@ -150,14 +151,31 @@ class Rollout:
         if kept:
             self._wait_for_load(release, model)
         when_loaded()
-        while self._process.resident(model) - kept:
+        while self._holds_other_versions(model, kept):
             self._pause()
         self._mirror.prune(model, release.version)
 
+    def _holds_other_versions(self, model: str, kept: set[int]) -> bool:
+        """Whether a version outside `kept` may be loading, be loaded, or still have requests to answer."""
+        with self._mirror.listing(model):
+            states = network.version_states(self._address)
+        return states is None or any(
+            entry.model == model and entry.version not in kept and entry.state != "UNAVAILABLE" for entry in states
+        )
+
     def _wait_for_load(self, release: Release, model: str) -> None:
-        since = time.monotonic()
-        while not network.is_ready(self._address, f"/v2/models/{model}/versions/{release.version}/ready"):
-            if self._process.failed_to_load(model, release.version, since):
+        """Raises RequirementError if the version fails to load, or if Triton never starts to load it."""
+        has_started = False  # Until then, UNAVAILABLE is left from an earlier attempt or from an unloading.
+        busy_at = time.monotonic()
+        while True:
+            states = network.version_states(self._address)
+            state = {(entry.model, entry.version): entry.state for entry in states or ()}.get((model, release.version))
+            if state == "READY":
+                return
+            has_started |= state == "LOADING"
+            if states is None or any(entry.state in ("LOADING", "UNLOADING") for entry in states):
+                busy_at = time.monotonic()
+            if (has_started and state == "UNAVAILABLE") or time.monotonic() - busy_at > _IDLE_SECONDS:
                 raise RequirementError(
                     f"{model} of version {release.version} did not load. Deploy again, or run trt-attn rollback, "
                     "since a restart would load it too."
