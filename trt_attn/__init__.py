@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
     from trt_attn.serving import serve
+    from trt_attn.skipping.config import ForecastConfig
     from trt_attn.tools.bench import bench
     from trt_attn.tools.demo import demo
     from trt_attn.tools.doctor import doctor
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = [
+    "ForecastConfig",
     "TrtAttnError",
     "attention_merge",
     "bench",
@@ -51,6 +53,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ForecastConfig": "skipping.config",
     "attention_merge": "plugins.pytorch",
     "bench": "tools.bench",
     "build": "engine",

@@ -24,6 +24,7 @@ from trt_attn.formats.schema import (
     require,
 )
 from trt_attn.formats.size_rules import SizeRules
+from trt_attn.formats.tuning import Tuned
 from trt_attn.ops import OPS
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 from trt_attn.quantization import FORMATS
@@ -196,6 +197,7 @@ class Manifest(Document):
     stages: list[StageRecord]
     weights_bytes: NonNegativeInt
     xxh128: Digests | None = None  # Release 0.1.0 recorded none.
+    tuned: Tuned | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

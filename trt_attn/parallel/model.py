@@ -16,6 +16,7 @@ from trt_attn.parallel.checks import attention_modules, check_call, family_of, r
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.schedule import check_head_ranks
 from trt_attn.parallel.sharding import Sharding
+from trt_attn.skipping.model import enable_cache
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ def fuse(
 
     Without a `group` it runs on one device. With one, such as `torch.distributed.group.WORLD`, every rank passes the
     same whole inputs, computes a slice of the tokens, and gets the whole output, and in training the whole gradients.
-    `precision` and `deterministic` are the ops'. A second call replaces the first.
+    `precision` and `deterministic` are the ops'. A second call replaces the first. The model's `enable_cache` then
+    also takes a `ForecastConfig`.
 
     Raises `TrtAttnError`, and changes nothing, for another kind of model or a custom attention processor.
     """
@@ -69,6 +71,7 @@ def fuse(
     if family_of(transformer).checkpointing_drops_mask:
         hooks += keep_mask(transformer)
     vars(transformer)["_trt_attn_undo"] = _Undo(originals, hooks)
+    vars(transformer)["enable_cache"] = partial(enable_cache, transformer)
     log.info("Fused %d attention modules, on %s.", len(modules), f"{peers.size} ranks" if peers else "one device")
     return transformer
 
@@ -77,6 +80,7 @@ def unfuse(transformer: Model) -> Model:
     """Undo `fuse`, if it was called, and return the transformer."""
     family_of(transformer, "unfuse")
     if undo := vars(transformer).pop("_trt_attn_undo", None):
+        del vars(transformer)["enable_cache"]
         for hook in undo.hooks:
             hook.remove()
         for path, attn in attention_modules(transformer).items():

@@ -22,6 +22,8 @@ from trt_attn.runtime.lora_methods import MERGE, LoraMethods
 from trt_attn.runtime.outline import ENABLE_CACHE, USE_PYTORCH
 from trt_attn.runtime.step_cache import StepCache
 from trt_attn.runtime.weightless import Weightless
+from trt_attn.skipping.config import ForecastConfig
+from trt_attn.skipping.model import enable_forecast
 
 # What pipelines and their users call to change a transformer.
 _REFUSED = {
@@ -97,7 +99,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         with self._with_loras(arguments):
             feed = self._step.signature.fitted(self._family.graph_inputs(arguments))
             self._scale_ip_adapters(feed)
-            if self.step_cache:
+            if isinstance(self.step_cache, StepCache):  # A forecaster wraps the whole call instead.
                 context = self._cache_context
                 dimensions = self._step.check(feed)
                 sample = self.step_cache.run(feed, context.name, context.timestep, dimensions).to(latents.device)
@@ -110,10 +112,13 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         return self.step_cache is not None
 
     def enable_cache(self, config: Any) -> None:
-        """Skip steps as diffusers does for `config`, a `FirstBlockCacheConfig`. This changes the image.
+        """Skip steps as `config` says, a `ForecastConfig` or diffusers' `FirstBlockCacheConfig`. This changes the image.
 
         Raises TrtAttnError for another config, if a cache is already on, or if the engine lacks `--step-cache`.
         """
+        if isinstance(config, ForecastConfig):
+            enable_forecast(self, config)
+            return
         if not isinstance(config, diffusers.FirstBlockCacheConfig):
             raise InputError(f"A bundle cannot honour a {type(config).__name__}. {ENABLE_CACHE}")
         if self.is_cache_enabled:

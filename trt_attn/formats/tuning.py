@@ -1,0 +1,64 @@
+"""How steps are skipped, and the choice that `tune` records in a bundle's manifest."""
+
+from typing import Any, Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from trt_attn.errors import InputError, check_threshold
+from trt_attn.formats.schema import Schema
+from trt_attn.skipping.config import ForecastConfig
+
+
+class Skipping(Schema):
+    """One way to skip steps, or none."""
+
+    forecast: ForecastConfig | None = None
+    cache_threshold: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        if self.forecast and self.cache_threshold is not None:
+            raise ValueError("forecast and cache_threshold are both set, expected one")
+        return self
+
+    @classmethod
+    def of_options(cls, forecast: float | ForecastConfig | None, cache_threshold: float | None) -> Self | None:
+        """What --forecast and --cache-threshold ask for, or None if neither was given. Raises InputError."""
+        check_threshold("--cache-threshold", cache_threshold)
+        if forecast is None:
+            return None if cache_threshold is None else cls(cache_threshold=float(cache_threshold))
+        config = forecast if isinstance(forecast, ForecastConfig) else ForecastConfig(forecast)
+        if config.ratio == 1:
+            return cls.of_options(None, cache_threshold) or cls()
+        if cache_threshold:
+            raise InputError("--forecast and --cache-threshold are two ways to skip steps. Give one.")
+        return cls(forecast=config)
+
+    @property
+    def skips(self) -> bool:
+        return self.forecast is not None or self.cache_threshold is not None
+
+    def apply(self, transformer: Any) -> None:
+        """Make a loaded transformer skip steps in this way, in place of any other."""
+        transformer.disable_cache()
+        if self.forecast:
+            transformer.enable_cache(self.forecast)
+        elif self.cache_threshold is not None:
+            from diffusers import FirstBlockCacheConfig
+
+            transformer.enable_cache(FirstBlockCacheConfig(self.cache_threshold))
+
+    def __str__(self) -> str:
+        if self.cache_threshold is not None:
+            return f"cache threshold {self.cache_threshold:g}"
+        return str(self.forecast or "no skipped steps")
+
+
+class Tuned(Schema):
+    """What `tune` chose for running the bundle, and what that was measured for."""
+
+    skipping: Skipping
+    min_psnr: float
+    size: str
+    steps: PositiveInt
+    target: str  # a GPU's architecture, or "cpu"

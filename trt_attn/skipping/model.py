@@ -1,0 +1,84 @@
+"""Puts forecasting around any transformer: a loaded bundle, or a model in PyTorch."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+from trt_attn.errors import InputError
+from trt_attn.skipping.config import ForecastConfig
+from trt_attn.skipping.forecast import Forecaster
+
+
+class _CacheContext(threading.local):
+    name: str | None = None
+    timestep: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CacheContext, ()
+
+
+class _Forecasting:
+    """What a model gains while it forecasts.
+
+    It wraps `__call__` and not `forward`, so a forecast step runs no hook. Hooks move weights to the GPU, and split
+    the inputs over ranks, which must all decide alike.
+    """
+
+    step_cache: Forecaster
+    _forecast_context: _CacheContext
+    _forecast_parameters: list[str]
+    is_cache_enabled = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
+        context = self._forecast_context
+        compute = partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
+        return self.step_cache.run(compute, arguments, context.name, context.timestep)
+
+    @contextmanager
+    def cache_context(self, name: str, timestep: Any = None, **_: Any) -> Iterator[None]:
+        context = self._forecast_context
+        outer = context.name, context.timestep
+        context.name, context.timestep = name, timestep
+        try:
+            yield
+        finally:
+            context.name, context.timestep = outer
+
+    def _reset_stateful_cache(self, recurse: bool = True) -> None:
+        """A pipeline calls this as it ends."""
+        self.step_cache.reset()
+
+    def disable_cache(self) -> None:
+        self.__class__ = type(self).__bases__[1]
+        vars(self)["step_cache"] = None
+        del self._forecast_context, self._forecast_parameters
+
+
+@cache
+def _forecasting_class(kind: type) -> type:
+    """A subclass under the model's own name, by which diffusers saves it and looks things up."""
+    return type(kind.__name__, (_Forecasting, kind), {"__module__": kind.__module__})
+
+
+def enable_forecast(model: Any, config: ForecastConfig) -> None:
+    """Make `model` forecast until its `disable_cache()`. Raises InputError if it already skips steps."""
+    if getattr(model, "is_cache_enabled", False):
+        raise InputError("Caching has already been enabled. Call disable_cache() first.")
+    model._forecast_parameters = list(inspect.signature(model.forward).parameters)
+    model._forecast_context = _CacheContext()
+    model.step_cache = Forecaster(config)
+    model.__class__ = _forecasting_class(type(model))
+
+
+def enable_cache(model: Any, config: Any) -> None:
+    """`enable_cache` for a PyTorch model: it takes a ForecastConfig beside diffusers' own configs."""
+    if isinstance(config, ForecastConfig):
+        enable_forecast(model, config)
+    elif hasattr(type(model), "enable_cache"):
+        type(model).enable_cache(model, config)
+    else:
+        raise InputError(f"{type(model).__name__} cannot honour a {type(config).__name__}. Use a ForecastConfig.")

@@ -1,0 +1,1 @@
+"""Finds the fastest bundle and settings within a quality budget."""
