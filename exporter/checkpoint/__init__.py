@@ -57,7 +57,7 @@ class Checkpoint:
         parsed_loras = [Lora.parse(spec) for spec in loras]
         overrides = dict(given_config or {})
         located = sources.locate(source, variant)
-        stored, metadata = _read_headers(located.files)
+        stored, metadata = read_headers(located.files)
         layout = overrides.get(nvfp4_layout.SETTING)
         if located.config is None:
             family, stored = single_file.transformer_in(located.path, stored)
@@ -109,6 +109,13 @@ class Checkpoint:
         recorded = bundle.manifest.source
         variant = None if Path(source).is_file() else recorded.variant
         return cls.open(source, variant, loras, recorded.given_config, bundle.ip_adapter_files())
+
+    def inside(self, submodule: str) -> "Checkpoint":
+        """The checkpoint of one submodule, with names that are relative to it."""
+        prefix = submodule and f"{submodule}."
+        tensors = {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+        updates = {name.removeprefix(prefix): x for name, x in self.updates.items() if name.startswith(prefix)}
+        return replace(self, tensors=tensors, updates=updates)
 
     def files(self) -> list[Path]:
         """The files that the checkpoint reads, and the other files of its pipeline."""
@@ -202,7 +209,7 @@ def _finite(values: torch.Tensor) -> bool:
     return bool(bits.view(f"i{size}").max() < int(positive) and bits.view(f"u{size}").max() < negative)
 
 
-def _read_headers(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[Path, dict[str, str]]]:
+def read_headers(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[Path, dict[str, str]]]:
     """The tensors of all the files, and each file's metadata."""
     tensors, metadata = dict[str, Stored](), {}
     for file in files:

@@ -4,7 +4,7 @@ import filecmp
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -108,43 +108,54 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
         raise NoPipeline("the bundle takes a ControlNet's residuals; export it without --controlnet")
     if bundle.manifest.family().ip_adapters:
         raise NoPipeline("the bundle takes an IP-Adapter's images; export it without --ip-adapter")
-    if "transformer_2" in _part_names(index, file):
+    if "transformer_2" in part_classes(file):
         raise NoPipeline(f"{folder} shares its steps between two transformers, and a bundle holds one")
-    return _files(bundle, file, index)
+    return _files((None, bundle.manifest.source.variant), file, index)
+
+
+def whole(folder: Path, variant: str | None) -> PipelineFiles:
+    """The pipeline in `folder`, of any class, with `variant`'s weights where a part has them. Its index comes first."""
+    if not (indexes := pipeline_indexes(folder)):
+        raise InputError(f"{folder} has no {PIPELINE_INDEX}. Pass the whole pipeline's diffusers folder or Hub id.")
+    index = read_json(indexes[0])
+    if not (isinstance(name := index.get("_class_name"), str) and name.isidentifier()):
+        raise InputError(f"{indexes[0]} is damaged: _class_name is {name!r}, expected a class. Download it again.")
+    return _files((variant,), indexes[0], index)
+
+
+def part_classes(index_file: Path) -> dict[str, str]:
+    """The class of each part that a pipeline's index lists. Raises InputError if an entry is damaged.
+
+    A part's name and its library's name are checked, since diffusers makes paths of both.
+    """
+    classes = {}
+    for name, entry in read_json(index_file).items():
+        if isinstance(entry, list) and len(entry) == 3 and entry[0] is None and isinstance(entry[2], dict):
+            entry = [*(entry[2].get("type_hint") or entry[:2]), entry[2]]  # A modular pipeline had not loaded it.
+        if not isinstance(entry, list) or entry[:1] == [None] or name.startswith(("_", UPSAMPLER)):
+            continue
+        if not is_plain_name(name):
+            raise InputError(
+                f"{index_file} has a part {name!r}, expected the name of a folder beside it. Download it again."
+            )
+        if len(entry) != (2 if index_file.name == PIPELINE_INDEX else 3) or not all(map(is_plain_name, entry[:2])):
+            raise InputError(
+                f"{index_file} is damaged: {name} is {entry}, expected [library, class]. Download it again."
+            )
+        classes[name] = entry[1]
+    return classes
 
 
 def _not_whole(path: Path) -> NoPipeline:
     return NoPipeline(f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}")
 
 
-def _part_names(index: dict[str, Any], file: Path) -> Iterator[str]:
-    """Yield the names of the pipeline's parts other than the transformer.
-
-    A part's name and its library's name are checked, since diffusers makes paths of both.
-    """
-    for name, entry in index.items():
-        if isinstance(entry, list) and len(entry) == 3 and entry[0] is None and isinstance(entry[2], dict):
-            entry = [*(entry[2].get("type_hint") or entry[:2]), entry[2]]  # A modular pipeline had not loaded it.
-        if (
-            not isinstance(entry, list)
-            or entry[:1] == [None]
-            or name.startswith(("_", UPSAMPLER))
-            or name == "transformer"
-        ):
-            continue
-        if not is_plain_name(name):
-            raise InputError(f"{file} has a part {name!r}, expected the name of a folder beside it. Download it again.")
-        if len(entry) != (2 if file.name == PIPELINE_INDEX else 3) or not all(map(is_plain_name, entry[:2])):
-            raise InputError(f"{file} is damaged: {name} is {entry}, expected [library, class]. Download it again.")
-        yield name
-
-
-def _files(bundle: Bundle, index_file: Path, index: dict[str, Any]) -> PipelineFiles:
-    """One set of weights for each part: the default ones if all have them, and otherwise a variant such as fp16."""
+def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, Any]) -> PipelineFiles:
+    """One set of weights for each part: the first of `variants` that suits them all, or else bf16 or fp16."""
     parts: dict[str, dict[Path, str | None]] = {}  # each part's weights, and their variants
     folder = index_file.parent
     files = [Path(index_file.name)]
-    for name in _part_names(index, index_file):
+    for name in [name for name in part_classes(index_file) if name != "transformer"]:
         if (folder / name).is_dir():
             list((folder / name).iterdir())  # This raises PermissionError, where `rglob` would find no files.
         part_files = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
@@ -161,7 +172,7 @@ def _files(bundle: Bundle, index_file: Path, index: dict[str, Any]) -> PipelineF
         files += [file for file in part_files if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
         parts |= {name: weights} if weights else {}
 
-    for variant in (None, bundle.manifest.source.variant, "bf16", "fp16"):
+    for variant in (*variants, "bf16", "fp16"):
         if all({variant, None} & set(weights.values()) for weights in parts.values()):
             for weights in parts.values():
                 taken = variant if variant in weights.values() else None

@@ -2,20 +2,25 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.families import family_for
+from trt_attn.families.pipelines import UPSAMPLER
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.paths import is_plain_name
 from trt_attn.formats.tensor_files import read_header, read_json
 
 log = logging.getLogger(__name__)
 
-_STEM, _CONFIG = "diffusion_pytorch_model", "config.json"
+_CONFIG = "config.json"
+_STEMS = ("diffusion_pytorch_model", "model")  # of the weights' files, in diffusers and in transformers
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")  # a pipeline's settings and tokenizers
 _VARIANTS = (None, "bf16", "fp16")  # in order of preference
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".bin", ".ckpt", ".pt", ".pth")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?P<inside>(?:/\w[\w.-]*)*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
@@ -44,7 +49,7 @@ def locate(source: AnyPath, variant: str | None = None) -> Source:
         return _single_file(path, variant)
     if path.is_dir():
         path = _snapshot(path)
-        located = _in_folder(lambda name: path / name if (path / name).is_file() else None, variant)
+        located = _in_folder(partial(_local_file, path), variant)
         if located is None:
             file = next((entry for entry in sorted(path.iterdir()) if entry.suffix in _WEIGHT_SUFFIXES), None)
             advice = f"To export a single file, pass the file, such as {file}." if file else "Pass a diffusers folder."
@@ -55,6 +60,40 @@ def locate(source: AnyPath, variant: str | None = None) -> Source:
     if not match or Path(path.parts[0]).exists() or match["repo"].endswith(_WEIGHT_SUFFIXES):
         raise InputError(f"{path} does not exist. Pass a diffusers folder, a .safetensors file or a Hub id.")
     return _on_hub(match["repo"], match["inside"].lstrip("/"), match["revision"], variant)
+
+
+def component(folder: Path, variant: str | None) -> Source:
+    """The files of a pipeline's component: those of `variant` if it has them. Raises InputError if there are none."""
+    files, taken = _component_weights(partial(_local_file, folder), "", folder, variant)
+    return Source(folder, files, variant=taken)
+
+
+def download_pipeline(source: AnyPath, folder: Path, variant: str | None) -> None:
+    """If `source` is a Hub id, fetch the rest of its pipeline into `folder`, where `locate` has put the transformer."""
+    if Path(source).expanduser().exists() or not (match := _HUB_ID.fullmatch(str(source))):
+        return
+    from huggingface_hub import snapshot_download
+
+    snapshot = next(path for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+    inside = "/".join(folder.relative_to(snapshot).parts)
+    with _from_hub(match["repo"], inside, snapshot.name) as fetch:
+        patterns = ["/".join(filter(None, (inside, pattern))) for pattern in _SMALL_FILES]
+        with suppress(OSError):  # Offline, the cache may have them all. What it lacks is named later.
+            snapshot_download(match["repo"], revision=snapshot.name, allow_patterns=patterns)
+        for part in [file.parent for file in sorted(folder.glob(f"*/{_CONFIG}"))]:
+            if "tokenizer" not in part.name and not part.name.startswith(UPSAMPLER):
+                _component_weights(fetch, f"{part.name}/", part, variant)
+
+
+def _local_file(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).is_file() else None
+
+
+def _component_weights(fetch: Fetch, inside: str, folder: Path, variant: str | None) -> tuple[list[Path], str | None]:
+    stem = _STEMS["_class_name" not in read_json(folder / _CONFIG)]
+    with suppress(_Missing):
+        return _weights(fetch, inside, folder, variant, stem)
+    return _weights(fetch, inside, folder, None, stem)
 
 
 def _single_file(path: Path, variant: str | None) -> Source:
@@ -83,25 +122,27 @@ def _in_folder(fetch: Fetch, variant: str | None) -> Source | None:
             files, taken = _weights(fetch, inside, config_file.parent, variant)
             if taken != variant:
                 log.info("Found no plain weights, so taking the %s variant.", taken)
-            if inside and fetch(f"transformer_2/{_CONFIG}"):
-                log.warning("This pipeline has a second model. Export its transformer_2 folder too, as another bundle.")
+            if inside:
+                fetch(f"transformer_2/{_CONFIG}")  # `export` points out a second model, if it finds this file.
             return Source(config_file.parent, files, config, taken)
     return None
 
 
-def _weights(fetch: Fetch, inside: str, folder: Path, variant: str | None) -> tuple[list[Path], str | None]:
+def _weights(
+    fetch: Fetch, inside: str, folder: Path, variant: str | None, stem: str = _STEMS[0]
+) -> tuple[list[Path], str | None]:
     """The weights' files, and which variant they are."""
     for candidate in (variant,) if variant else _VARIANTS:
         tag = f".{candidate}" if candidate else ""
         for name in dict.fromkeys((f"index{tag}.json", f"{tag}.index.json".lstrip("."))):  # the new and the old form
-            if index := fetch(f"{inside}{_STEM}.safetensors.{name}"):
+            if index := fetch(f"{inside}{stem}.safetensors.{name}"):
                 return _shards(index, lambda shard: fetch(inside + shard)), candidate
-        if file := fetch(f"{inside}{_STEM}{tag}.safetensors"):
+        if file := fetch(f"{inside}{stem}{tag}.safetensors"):
             return [file], candidate
     for other in sorted(folder.iterdir()):
         if other.suffix in _WEIGHT_SUFFIXES and other.is_file():
             read_header(other)  # This raises an error that says what is wrong with a file of another format.
-    wanted = folder / f"{_STEM}{f'.{variant}' if variant else ''}.safetensors"
+    wanted = folder / f"{stem}{f'.{variant}' if variant else ''}.safetensors"
     raise _Missing(f"{wanted} is missing, and so is an index of its shards. Download the .safetensors weights.")
 
 
@@ -124,6 +165,19 @@ def _shards(index: Path, fetch: Fetch) -> list[Path]:
 
 def _on_hub(repo: str, inside: str, revision: str | None, variant: str | None) -> Source:
     """Fetches one file at a time into the Hugging Face cache, so the text encoders and the VAE stay on the Hub."""
+    with _from_hub(repo, inside, revision) as fetch:
+        if inside.endswith(_WEIGHT_SUFFIXES):
+            located = _single_file(file, variant) if (file := fetch("")) else None
+        else:
+            located = _in_folder(fetch, variant)
+        if located is None:
+            raise _Missing(f"{repo} has no {inside or _CONFIG}. For a single file, pass {repo}/NAME.safetensors.")
+    return located
+
+
+@contextmanager
+def _from_hub(repo: str, inside: str, revision: str | None) -> Iterator[Fetch]:
+    """Yield a function that fetches the files under `inside`, and explain a file that the Hub did not serve."""
     from huggingface_hub import errors, hf_hub_download
 
     unreachable: list[Exception] = []
@@ -152,12 +206,7 @@ def _on_hub(repo: str, inside: str, revision: str | None, variant: str | None) -
         return file
 
     try:
-        if inside.endswith(_WEIGHT_SUFFIXES):
-            located = _single_file(file, variant) if (file := fetch("")) else None
-        else:
-            located = _in_folder(fetch, variant)
-        if located is None:
-            raise _Missing(f"{repo} has no {inside or _CONFIG}. For a single file, pass {repo}/NAME.safetensors.")
+        yield fetch
     except _Missing as error:
         if unreachable:
             raise RequirementError(
@@ -165,4 +214,3 @@ def _on_hub(repo: str, inside: str, revision: str | None, variant: str | None) -
                 "Check the connection and HF_HUB_OFFLINE; for a gated model, log in: hf auth login"
             ) from error
         raise
-    return located

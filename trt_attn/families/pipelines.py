@@ -19,14 +19,44 @@ log = logging.getLogger(__name__)
 UPSAMPLER = "prompt_upsampler"
 
 
+def pipeline_class(name: str) -> Any:
+    """Import a pipeline class quietly: the import warns of image processors, which a prompt alone never needs."""
+    import diffusers
+    from transformers.utils import logging as output
+
+    level = output.get_verbosity()
+    output.set_verbosity_error()
+    try:
+        kind = getattr(diffusers, name, None)
+    finally:
+        output.set_verbosity(level)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline | diffusers.ModularPipeline)):
+        raise InputError(f"diffusers {diffusers.__version__} has no pipeline {name}.")
+    return kind
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Hide the bars that diffusers and transformers show as they load."""
+    import diffusers
+    import transformers
+
+    with ExitStack() as restore:
+        for output in (diffusers.utils.logging, transformers.utils.logging):
+            if output.is_progress_bar_enabled():
+                output.disable_progress_bar()
+                restore.callback(output.enable_progress_bar)
+        yield
+
+
 def load_pipeline(
-    kind: Any, folder: Path, transformer: nn.Module | None, dtype: torch.dtype, variant: str | None
+    kind: Any, folder: Path, transformer: nn.Module | None, dtype: torch.dtype, variant: str | None, **given: Any
 ) -> Any:
-    """A pipeline of that diffusers class around `transformer`. Every other part comes from `folder`."""
+    """A pipeline of that diffusers class around `transformer` and the parts `given`. The rest come from `folder`."""
+    parts = {"transformer": transformer, **given}
     if not _is_modular(kind):
-        return kind.from_pretrained(folder, transformer=transformer, dtype=dtype, variant=variant, use_safetensors=True)
+        return kind.from_pretrained(folder, **parts, dtype=dtype, variant=variant, use_safetensors=True)
     pipe = _modular_without_parts(kind, folder)
-    parts = {"transformer": transformer}
     for name in (name for name in pipe.pretrained_component_names if name not in parts):
         # The index may name other repositories, and `load_components` would only warn of a part that fails.
         place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
@@ -42,19 +72,15 @@ def load_pipeline(
 
 def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any:
     """With its tokenizers, to check a call that another process will run. `transformer` needs only a `config`."""
-    heavy = {file.parent.name for file in folder.glob("*/*.safetensors")} | {"transformer"}
+    files = (*folder.glob("*/*.safetensors"), *folder.glob("*/*.onnx"))
+    heavy = {file.parent.name for file in files} | {"transformer"}
     if _is_modular(kind):
         pipe = _modular_without_parts(kind, folder)
         for name in (name for name in pipe.pretrained_component_names if name not in heavy):
             place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
             pipe.update_components(**{name: pipe.get_component_spec(name).load(**place)})
     else:
-        from diffusers.utils import logging as settings
-
-        with ExitStack() as quiet:
-            if settings.is_progress_bar_enabled():
-                settings.disable_progress_bar()
-                quiet.callback(settings.enable_progress_bar)
+        with no_progress_bars():
             pipe = kind.from_pretrained(folder, **dict.fromkeys(heavy))
     pipe.transformer = transformer
     return pipe

@@ -19,8 +19,8 @@ def keep(adapter: Adapter, scale: float, bundle_folder: Path, index: int) -> Mer
     weights = adapter.file.copy_into(folder)
     if adapter.text_encoder_keys:
         log.warning(
-            "%d tensors of %s are for a text encoder, which is not part of the graph. `deploy` and `compare` apply "
-            "them; in a pipeline of your own, call pipe.transformer.merge_into_text_encoders(pipe) once.",
+            "%d tensors of %s are for a text encoder, not the transformer. `load_pipeline`, `deploy` and `compare` "
+            "apply them; in a pipeline of your own, call pipe.transformer.merge_into_text_encoders(pipe) once.",
             *(len(adapter.text_encoder_keys), weights.name),
         )
     return MergedLora(

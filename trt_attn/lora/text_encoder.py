@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
@@ -14,6 +14,7 @@ from torch import nn
 
 from trt_attn.errors import InputError
 from trt_attn.families import naming
+from trt_attn.families.weightless import weightless_model
 from trt_attn.lora import keys
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
@@ -36,7 +37,7 @@ class TextEncoders:
 
     def __init__(self, pipeline_name: str, models: Mapping[str, Any]) -> None:
         """`models` has each of the pipeline's encoders by its name, or None for one that is not loaded."""
-        self.models = {name: model for name, model in models.items() if hasattr(model, "add_adapter")}
+        self.models = {name: model for name, model in models.items() if _is_pytorch(model)}
         self._not_pytorch = [name for name in models if name not in self.models]
         self._lacks_clip = pipeline_name.startswith("Chroma")  # Chroma takes FLUX.1's LoRAs, and keeps only its T5.
 
@@ -107,13 +108,21 @@ class TextEncoders:
                 set_weights_and_activate_adapters(model, names, [scales[name] for name in names])
 
 
-def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]]) -> None:
-    """Merge the LoRAs, each at its scale, into the pipeline's text encoders: in order, in fp32, and rounded once."""
-    encoders = TextEncoders.of(pipe)
+def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]], exported: Collection[str] = ()) -> None:
+    """Merge the LoRAs, each at its scale, into the pipeline's text encoders: in order, in fp32, and rounded once.
+
+    `exported` names the components that were exported with these LoRAs, and so have their changes already.
+    """
+    if not loras:
+        return
+    models = {name: getattr(pipe, name) for name in NAMES if hasattr(pipe, name)}
+    for name in models.keys() & exported:  # Their layers still tell which keys are theirs.
+        models[name] = weightless_model(type(models[name]).__name__, models[name].config.to_dict())
+    encoders = TextEncoders(type(pipe).__name__, models)
     updates: dict[str, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
     for lora, scale in loras:
         for encoder, adapter in encoders.adapters(lora, scale).items():
-            for name, tensor_updates in adapter.updates.items():
+            for name, tensor_updates in adapter.updates.items() if encoder not in exported else ():
                 updates[encoder][name] += [update for update in tensor_updates if not update.is_zero()]
     if repeated := [name for name in updates if encoders.models[name] in _merged_into]:
         raise InputError(f"This pipeline's {repeated[0]} has had LoRAs merged into it already. Load it again first.")
@@ -161,6 +170,11 @@ def _add_adapter(model: Any, name: str, factors: Factors) -> None:
             up.weight[:, : len(weight.down)].copy_(weight.up.float() * weight.strength)
         if path in factors.biases:
             up.bias.copy_(factors.biases[path])
+
+
+def _is_pytorch(model: Any) -> bool:
+    """A loaded bundle has its class's methods, and also a `backend`."""
+    return hasattr(model, "add_adapter") and not hasattr(model, "backend")
 
 
 def _on_meta(folder: Path) -> nn.Module:

@@ -114,9 +114,10 @@ class LoraMethods:
             f"A bundle is a fixed graph, so it cannot honour fuse_lora. Merge LoRAs as you export: {MERGE}"
         )
 
-    def merge_into_text_encoders(self, pipe: Any) -> None:
+    def merge_into_text_encoders(self, pipe: Any, exported: Collection[str] = ()) -> None:
         """Merge the text encoder keys of the bundle's merged LoRAs into the weights of the pipeline's text encoders.
 
+        `exported` names the pipeline's components that come from this bundle, and so have those keys already.
         Raises TrtAttnError if the keys do not fit the encoders, or if the encoders have had keys merged already.
         """
         assert self._step.source is not None
@@ -124,7 +125,7 @@ class LoraMethods:
         with bundle.unchanged():
             records = [record for record in bundle.manifest.source.loras if record.text_encoder_keys]
             loras = [(LoraFile.open(merged.file_of(bundle, record)), record.scale) for record in records]
-            text_encoder.merge(pipe, loras)
+            text_encoder.merge(pipe, loras, exported)
         self._has_unapplied_keys = False
 
     def ignore_text_encoder_keys(self) -> None:
