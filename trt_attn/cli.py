@@ -230,6 +230,9 @@ def deploy(
     cache_threshold: Annotated[
         float | None, _option("T", "Let text_to_image skip steps whose first block changes less; 0 for none.")
     ] = None,
+    forecast: Annotated[
+        float | None, _option("RATIO", "Let text_to_image compute one step in RATIO; 1 for all.")
+    ] = None,
     lora: Annotated[
         list[str] | None, _option("NAME=FILE", "Add a LoRA for requests to choose; none removes all. May repeat.")
     ] = None,
@@ -258,6 +261,7 @@ def deploy(
         cuda_graph=cuda_graph,
         arch=arch,
         cache_threshold=cache_threshold,
+        forecast=forecast,
         lora=lora or None,
         remove_lora=remove_lora or None,
         max_queue=max_queue,

@@ -233,7 +233,7 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             ({"output_format": "gif"}, "output_format", "'png', 'jpeg' or 'webp'"),
             ({"output_compression": 50}, "output_compression", "jpeg and webp"),
             ({"background": "transparent"}, "background", "cannot honour"),
-            ({"quality": "hd"}, "quality", "cannot honour"),
+            ({"quality": "low"}, "quality", "'high' or 'hd'"),
             ({"style": "vivid"}, "style", "cannot honour"),
             ({"stream": True}, "stream", "cannot honour"),
         ]:

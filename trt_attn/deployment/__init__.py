@@ -12,7 +12,7 @@ from trt_attn.deployment import configs, container, contents, wheel
 from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import NamedLoras
 from trt_attn.deployment.pipeline import check_serves, choose
-from trt_attn.deployment.plan import Plan, make_plan
+from trt_attn.deployment.plan import Plan, kept_settings, make_plan
 from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError
 from trt_attn.formats import repository
@@ -40,6 +40,7 @@ def deploy(
     cuda_graph: bool | None = None,
     arch: str | Sequence[str] | None = None,
     cache_threshold: float | None = None,
+    forecast: float | None = None,
     lora: NamedLoras | None = None,
     remove_lora: str | Sequence[str] | None = None,
     max_queue: int | None = None,
@@ -52,7 +53,8 @@ def deploy(
     `backend` is `tensorrt`, `onnxruntime` or `python`. `size`, `batch`, `text_tokens` and `frames` are ranges, as for
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
     `lora` maps names to files, which join those that requests may choose; `remove_lora` names those to drop.
-    `steps` and `guidance` are for a request that names none. docs/deploy.md describes the rest.
+    `steps` and `guidance` are for a request that names none. `forecast` or `cache_threshold` skips steps, in place of
+    any way that `tune` chose. docs/deploy.md describes the rest.
 
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
@@ -66,13 +68,12 @@ def deploy(
     }
     options |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
     options |= {"steps": steps, "guidance": guidance, "max_sequence_length": max_sequence_length}
-    options |= {"max_queue": max_queue}
+    options |= {"max_queue": max_queue, "forecast": forecast}
     # Not validated here: `make_plan` checks the values, and names the option at fault.
     asked = Settings.model_construct(**options, arch=archs or None, cache_threshold=cache_threshold)
     with _locked(folder / TRANSFORMER):  # Deploys take turns, since each builds on the last. `serve` is not held up.
         served = Served.read(folder)
-        last_settings = served.deployment.settings.given() if served else {}
-        if kept := {name: value for name, value in last_settings.items() if name not in asked.given()}:
+        if kept := kept_settings(asked, served):
             log.info("Keeping the last version's %s.", _as_flags(kept))
         with opened.unchanged():
             chosen = choose(opened, pipeline, transformer_only, served)
@@ -154,7 +155,7 @@ def _tensors(deployment: Deployment) -> dict[str, object]:
 
 def _check_can_keep(images: ServedImages, plan: Plan, folder: Path) -> None:
     """Raises InputError unless the served `text_to_image`, unchanged, would make the new version's images."""
-    if images.deployment.settings.cache_threshold:
+    if images.deployment.cache_threshold:
         problem = "caches steps, so it runs its own version's weights and would not use these"
     elif (images.deployment.loras or []) != (plan.deployment.loras or []):
         problem = "was deployed for other LoRAs than this version's"
@@ -183,7 +184,9 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
     if deployment.loras:
         log.info("Requests may choose the LoRAs %s.", ", ".join(deployment.loras))
-    if threshold := deployment.settings.cache_threshold:
+    if forecast := deployment.skipping.forecast:
+        log.info('%s skips steps with %s, unless a request has the quality "high".', TEXT_TO_IMAGE, forecast)
+    if threshold := deployment.cache_threshold:
         log.info(
             "%s skips steps at a threshold of %g, which changes its images. It holds the weights itself, and %s loads "
             "a second copy only if a client calls it.",

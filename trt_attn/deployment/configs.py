@@ -28,7 +28,7 @@ def transformer(plan: Plan, version: int) -> str:
         model_config.bound_queue(config, most)
 
     # With a step cache, the model loads its weights only if it is called. For a module, zeros may not be valid inputs.
-    if not (deployment.settings.cache_threshold or deployment.module_outputs):
+    if not (deployment.cache_threshold or deployment.module_outputs):
         warm_up = config.model_warmup.add(name="zeros", batch_size=1)
         for name, spec in deployment.inputs.items():
             zeros = warm_up.inputs[name]

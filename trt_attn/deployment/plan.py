@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,7 +19,7 @@ from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import Loras
 from trt_attn.deployment.pipeline import PipelineChoice, padded_text
 from trt_attn.deployment.served import Served
-from trt_attn.errors import InputError, check_count, check_threshold, one_of
+from trt_attn.errors import InputError, check_count, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
 from trt_attn.families import PIPELINES
 from trt_attn.families.qwen_image import check_takes_references
@@ -26,6 +27,7 @@ from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import TEXT_TO_IMAGE, Deployment, PipelineConfig, Settings
+from trt_attn.formats.tuning import Skipping
 from trt_attn.lora.inputs import LoraInputs
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.serving.protocol import MAX_GUIDANCE
@@ -33,6 +35,7 @@ from trt_attn.serving.protocol import MAX_GUIDANCE
 log = logging.getLogger(__name__)
 
 _MAX_STEPS, _MAX_INSTANCES = 100, 64
+_SKIPPING = {"forecast", "cache_threshold"}
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,14 @@ def make_plan(
     served: Served | None,
 ) -> Plan:
     """Decide and check the new version. An option that is not in `asked` keeps its value from the `served` version."""
-    settings = served.deployment.settings.model_copy(update=asked.given()) if served else asked
+    settings = asked.model_copy(update=kept_settings(asked, served))
     backend = backend or (served.deployment.backend if served else None)
     runtime = None if settings.runtime == "auto" else settings.runtime
     cuda_graph = bool(settings.cuda_graph)
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     _check_numbers(settings)
+    skipping = _skipping(bundle, settings, chosen)
     instances = settings.instances or 1
     max_steps = settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(arch).arch for arch in settings.arch or ()))
@@ -71,7 +75,7 @@ def make_plan(
     options = bundle.manifest.options
 
     lora_inputs = LoraInputs.of(bundle.manifest)
-    needs_python = settings.runtime or cuda_graph or settings.cache_threshold or lora_inputs
+    needs_python = settings.runtime or cuda_graph or skipping.cache_threshold or lora_inputs
     backend = backend or ("python" if needs_python else None)
     if lora_inputs and backend != "python":
         raise InputError(
@@ -81,7 +85,7 @@ def make_plan(
     if cuda_graph and runtime not in (None, "tensorrt"):
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
-    if settings.cache_threshold:
+    if skipping.cache_threshold:
         _check_can_cache(bundle, model, backend, engine, chosen.to_copy is not None)
 
     interface = (
@@ -144,9 +148,38 @@ def make_plan(
         text_to_image=served.images.version if served and served.images and not pipeline else None,
         transformer_only=chosen.transformer_only,
         padded_text=padded,
+        skipping=skipping,
+        tuned_steps=bundle.manifest.tuned.steps if bundle.manifest.tuned else None,
     )
     deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files)
     return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras)
+
+
+def kept_settings(asked: Settings, served: Served | None) -> dict[str, Any]:
+    """The last version's options that still hold. One way to skip steps replaces the other."""
+    replaced = set(asked.given())
+    if replaced & _SKIPPING:
+        replaced |= _SKIPPING
+    last = served.deployment.settings.given() if served else {}
+    return {name: value for name, value in last.items() if name not in replaced}
+
+
+def _skipping(bundle: Bundle, settings: Settings, chosen: PipelineChoice) -> Skipping:
+    """How `text_to_image` will skip steps: as the options say, or else as `tune` chose."""
+    if asked := Skipping.of_options(settings.forecast, settings.cache_threshold):
+        if asked.forecast and not chosen.files:
+            raise InputError(
+                f"--forecast is for {TEXT_TO_IMAGE}, which this version lacks. Give --pipeline, or --forecast 1."
+            )
+        return asked if asked.cache_threshold != 0 else Skipping()
+    if not (tuned := bundle.manifest.tuned):
+        return Skipping()
+    if tuned.skipping.skips and not chosen.files:
+        log.warning(
+            "tune chose %s, which only %s would use. Give --pipeline to serve it.", tuned.skipping, TEXT_TO_IMAGE
+        )
+        return Skipping()
+    return tuned.skipping
 
 
 def _check_numbers(settings: Settings) -> None:
@@ -155,7 +188,6 @@ def _check_numbers(settings: Settings) -> None:
     check_count("--steps", settings.steps, settings.max_steps or _MAX_STEPS)
     check_count("--max-sequence-length", settings.max_sequence_length, 100_000)
     check_count("--max-queue", settings.max_queue, 100_000)
-    check_threshold("--cache-threshold", settings.cache_threshold)
     guidance = settings.guidance
     if guidance is not None and (type(guidance) not in (int, float) or not 0 <= guidance <= MAX_GUIDANCE):
         raise InputError(f"--guidance is {guidance!r}; use a number from 0 to {MAX_GUIDANCE}.")

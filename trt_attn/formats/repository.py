@@ -24,6 +24,7 @@ from trt_attn.formats.schema import (
     expect,
     require,
 )
+from trt_attn.formats.tuning import Skipping
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 
@@ -53,7 +54,8 @@ class Settings(Schema):
     runtime: str | None = None
     cuda_graph: bool | None = None
     arch: list[str] | None = None
-    cache_threshold: NonNegativeFloat | None = None  # If it is above 0, `text_to_image` runs the transformer itself.
+    cache_threshold: NonNegativeFloat | None = None
+    forecast: float | None = None
     max_queue: PositiveInt | None = None
 
     def given(self) -> dict[str, Any]:
@@ -106,6 +108,9 @@ class Deployment(Document):
     # The shortest and the longest text that `text_to_image` sends. `transformer` takes these lengths beside `ranges`.
     padded_text: tuple[PositiveInt, PositiveInt] | None = None
     gpu_needs: GpuNeeds | None = None
+    # How `text_to_image` skips steps: as `settings` ask, or else as `tune` chose. See `cache_threshold` too.
+    skipping: Skipping = Skipping()
+    tuned_steps: PositiveInt | None = None  # what `tune` measured; the default unless `settings` has `steps`
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -129,6 +134,11 @@ class Deployment(Document):
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         return {"sample": self.output} if self.output else self.module_outputs
+
+    @property
+    def cache_threshold(self) -> float | None:
+        """The first-block cache's threshold. With one, `text_to_image` runs the transformer itself."""
+        return self.skipping.cache_threshold or self.settings.cache_threshold or None
 
     @property
     def max_sequence_length(self) -> int | None:

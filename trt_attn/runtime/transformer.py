@@ -77,7 +77,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         self._forward_signature = inspect.signature(partial(original.forward, None))
         config = default_config(family.class_name) | family.config
         self.register_to_config(**{key: value for key, value in config.items() if key != "self"})
-        self._place(dtype, step.backend, step.device)
+        self._place(family.class_name, dtype, step)
         self._diffusers_hook = outline.RefusingRegistry(self, is_called=True)
         self._modules |= outline.block_lists(self._family)
         lora_pipelines.take_over()
@@ -112,7 +112,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         return self.step_cache is not None
 
     def enable_cache(self, config: Any) -> None:
-        """Skip steps as `config` says, a `ForecastConfig` or diffusers' `FirstBlockCacheConfig`. This changes the image.
+        """Skip steps as `config` says, a `ForecastConfig` or a `FirstBlockCacheConfig`. This changes the image.
 
         Raises TrtAttnError for another config, if a cache is already on, or if the engine lacks `--step-cache`.
         """

@@ -57,7 +57,8 @@ class ImageGenerator:
         """`deployment` is that of the version of `transformer` that `pipe` calls."""
         limits = Limits.of_deployment(deployment.ranges, deployment.patch)
         settings = deployment.settings
-        return cls(pipe, limits, max_steps, deployment.max_sequence_length, settings.steps, settings.guidance)
+        steps = settings.steps or deployment.tuned_steps
+        return cls(pipe, limits, max_steps, deployment.max_sequence_length, steps, settings.guidance)
 
     @classmethod
     def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:

@@ -23,9 +23,11 @@ REQUEST = {
     "image": _BYTES,  # the files to edit, one after another
     "image_lengths": TensorSpec(dtype="int64", shape=["images"]),  # in bytes, if there are several
     "mask": _BYTES,
+    "quality": _BYTES,  # HIGH_QUALITY skips no steps
 }
 LORA = {"lora": _BYTES}  # `NAME[:SCALE],...`, optional, for both models of a bundle with LoRA inputs
 RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"], "version": REQUEST["seed"]}
+HIGH_QUALITY = b"high"
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
 SAME_VERSION = "same_version"  # a parameter of `text_to_image`: call only the `transformer` with its own number
 QUEUE_FULL = "Exceeds maximum queue size"  # in Triton's message

@@ -1,8 +1,8 @@
 """The model `text_to_image` on Triton's Python backend. Every repository's model.py imports it from here.
 
 It runs the stock diffusers pipeline, and sends each step to the model `transformer`, whose weights so load only once.
-With a step cache it runs the transformer itself. The cache is tens of megabytes a step, and Triton sends a request to
-any instance, so `transformer` could neither be sent it nor keep it.
+With the first-block cache it runs the transformer itself. That cache is tens of megabytes a step, and Triton sends a
+request to any instance, so `transformer` could neither be sent it nor keep it.
 """
 
 import logging
@@ -25,6 +25,7 @@ from trt_attn.families import family_for
 from trt_attn.families.pipelines import load_pipeline
 from trt_attn.formats import repository
 from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
+from trt_attn.formats.tuning import Skipping
 from trt_attn.ops import dtypes
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.runtime.transformer import Transformer
@@ -97,7 +98,8 @@ class TritonPythonModel(python_backend.Model):
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
         self.versions = self.folder.parent.with_name(TRANSFORMER)
-        threshold = deployment.settings.cache_threshold
+        threshold = deployment.cache_threshold
+        self.skipping = Skipping(cache_threshold=threshold) if threshold else deployment.skipping
         self.request: Any = None
         self.version = int(self.folder.name)  # of the weights that this model last used
         self.remote = None if threshold else _RemoteRunner(deployment, device, self._pause)
@@ -105,8 +107,7 @@ class TritonPythonModel(python_backend.Model):
         self.loras = None if self.remote else DeployedLoras(self.versions / self.folder.name, deployment.loras or ())
         transformer = Transformer(family_for(deployment.config), deployment.dtype, step)
         transformer.register_forward_pre_hook(self._stop_if_cancelled)
-        if threshold:
-            transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold))
+        self.skipping.apply(transformer)
         pipeline_class = getattr(diffusers, settings.class_name)
         dtype = dtypes.TORCH[deployment.dtype]
         pipe = load_pipeline(pipeline_class, self.folder / PIPELINE, transformer, dtype, settings.variant)
@@ -134,6 +135,9 @@ class TritonPythonModel(python_backend.Model):
 
     def _draw(self, inputs: dict[str, Tensor]) -> Result:
         self._choose_loras(python_backend.to_bytes(inputs.pop("lora", None)))
+        quality = python_backend.to_bytes(inputs.pop("quality", None))
+        if quality not in (b"", protocol.HIGH_QUALITY):
+            raise InputError(f"quality is {quality[:80]!r}; use high to skip no steps, or leave it out.")
         images = _files(python_backend.to_bytes(inputs.pop("image", None)), inputs.pop("image_lengths", None))
         fields: dict[str, Any] = {
             name: python_backend.to_bytes(x) if x.dtype == torch.uint8 else x.item() for name, x in inputs.items()
@@ -142,6 +146,8 @@ class TritonPythonModel(python_backend.Model):
             images, fields["mask"] = spooled
         while True:
             self._begin()
+            # This also starts a new history, in case the last request was cut short.
+            (Skipping() if quality else self.skipping).apply(self.pipe.transformer)
             arguments, seed = self.generator.arguments_for(**fields, images=images)
             try:
                 png = python_backend.from_bytes(self.generator.generate(arguments, seed))
@@ -151,13 +157,13 @@ class TritonPythonModel(python_backend.Model):
 
     def _begin(self) -> None:
         self._stop_if_cancelled()
-        self.pipe.transformer._reset_stateful_cache()  # The last request may have been cut short.
         if self.remote is None:
             return
         self.version = self._own_version() if protocol.SAME_VERSION in self.config["parameters"] else self._newest()
         if self.version != self.remote.version:  # That version may have other limits than this model's own.
             deployment = Deployment.read(self.versions / str(self.version))
             self.generator = ImageGenerator.of_deployment(self.pipe, deployment, self.generator.max_steps)
+            self.skipping = Skipping(forecast=deployment.skipping.forecast)  # The first-block cache needs the weights.
             self.remote.version = self.version
 
     def _own_version(self) -> int:

@@ -23,7 +23,7 @@ class TritonPythonModel(python_backend.Model):
         # PyTorch only checks and copies here, and idle threads would spin beside the backend's.
         torch.set_num_threads(1)
         self.loras = DeployedLoras(self.folder, self.deployment.loras or ())
-        if not self.deployment.settings.cache_threshold:  # With a step cache, text_to_image holds the weights.
+        if not self.deployment.cache_threshold:  # With a step cache, text_to_image holds the weights.
             _ = self.step
 
     @cached_property

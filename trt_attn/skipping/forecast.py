@@ -27,19 +27,23 @@ class _Point(NamedTuple):
 
 
 class _History:
-    """The computed outputs of one trajectory. A scheduler's second call at a timestep is part of the same step."""
+    """The computed outputs of one trajectory.
+
+    Each call counts as a step, also a scheduler's second at one timestep. That spreads the computed calls over twice
+    as many timesteps as computing both would.
+    """
 
     def __init__(self) -> None:
         self.step = -1
         self.times = torch.empty(0)
-        self._points: dict[int, _Point] = {}  # by step
+        self._points: list[_Point] = []  # at different timesteps
         self._structure: Any = None
-        self._latents: list[Tensor] = []  # at the last two steps
+        self._latents: list[Tensor] = []  # at the last two timesteps
 
     def advance(self, times: Tensor, latents: Tensor) -> None:
+        self.step += 1
         if torch.equal(times, self.times):
             return
-        self.step += 1
         self.times = times
         latents = latents.to(torch.float32, copy=True)
         if len(self._latents) == 2:
@@ -50,14 +54,13 @@ class _History:
         leaves, self._structure = tree_flatten(output)
         if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
             raise InputError("A forecast step has no gradient. Call the model in torch.no_grad(), or disable_cache().")
-        self._points[self.step] = _Point(self.times, [_copy(leaf) for leaf in leaves])
-        self._points = dict(list(self._points.items())[-order - 1 :])
+        earlier = [point for point in self._points if not torch.equal(point.times, self.times)]
+        self._points = [*earlier[-order:], _Point(self.times, [_copy(leaf) for leaf in leaves])]
 
     def forecast(self) -> Any:
         """The polynomial through the recorded outputs, at the current timestep."""
-        points = list(self._points.values())
-        weights = _lagrange_weights([point.times for point in points], self.times)
-        series = zip(*(point.outputs for point in points), strict=True)
+        weights = _lagrange_weights([point.times for point in self._points], self.times)
+        series = zip(*(point.outputs for point in self._points), strict=True)
         return tree_unflatten([_weighted_sum(values, weights) for values in series], self._structure)
 
 

@@ -18,11 +18,10 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "background": ("auto", "opaque"),
     "moderation": ("auto", "low"),
     "partial_images": (0, "0"),
-    "quality": ("auto", "standard"),
     "stream": (False, "false"),
 }
 _UNUSED = ("user", "safety_identifier")  # They name the caller, and do not change the image.
-_RENAMED = {"num_inference_steps": "steps", "guidance_scale": "guidance", "lora": "loras", "quality": "steps"}
+_RENAMED = {"num_inference_steps": "steps", "guidance_scale": "guidance", "lora": "loras"}
 _RENAMED |= {"width": "size", "height": "size", "mask_image": "mask"}
 _RENAMED |= dict.fromkeys(("image", "images", "mask"), "/v1/images/edits")
 
@@ -37,6 +36,7 @@ class Fields(BaseModel):
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: Annotated[int, Field(ge=0, le=100)] = 100
+    quality: Literal["auto", "standard", "high", "hd"] = "auto"  # The last two skip no steps.
     seed: Annotated[int, Field(ge=0, le=2**63 - MAX_N)] | None = None
     steps: int | None = None
     guidance: float | None = None

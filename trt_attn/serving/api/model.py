@@ -8,7 +8,7 @@ from trt_attn.lora.inputs import LoraInputs
 from trt_attn.serving.api.bodies import Body
 from trt_attn.serving.image_generator import ImageGenerator
 from trt_attn.serving.loras import DeployedLoras, parse_choice
-from trt_attn.serving.protocol import pipeline_of
+from trt_attn.serving.protocol import HIGH_QUALITY, pipeline_of
 from trt_attn.serving.refusals import blaming
 from trt_attn.serving.rollout import Release
 
@@ -61,6 +61,8 @@ class ImageModel:
             self._loras.check(self._lora_inputs, choice)
         if choice:
             inputs["lora"] = text
+        if fields.quality in ("high", "hd"):
+            inputs["quality"] = HIGH_QUALITY
         return inputs, arguments
 
     def check_pixels(self, arguments: dict[str, Any]) -> None:
