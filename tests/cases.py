@@ -22,6 +22,8 @@ class Case:
         tensors = self.specs[:2] + self.specs[3:] if isinstance(self.op, FlashAttention) else self.specs[::5]
         if isinstance(self.op, AttentionMerge):
             tensors, shown = tensors[:1], {"of": len(self.specs) // 2, **shown}
+        elif "rope" in self.op.attributes() and self.specs[3].shape[1:] != (self.op.head_dim // 2,):
+            tensors += self.specs[3:4]
         words = [self.op.name, *(f"{dtype}_{'x'.join(map(str, shape))}" for dtype, shape in tensors)]
         words += [
             f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in shown.items()
@@ -93,13 +95,18 @@ def rope(
     dim=128,
     extra=0,
     weights=None,
+    rotated=None,
+    tables=None,
     skewed=False,
     **attributes,
 ):
+    """`rotated` counts the channels that rotate. `tables` gives 4D tables their sizes for samples and heads."""
     op = FusedQKNormRope(num_heads=heads, num_kv_heads=kv_heads or heads, head_dim=dim, **attributes)
     sizes = [dim * (count if op.norm == "across_heads" else 1) for count in op.head_counts[:2]]
     norms = [Spec(weights or dtype, (size,)) for size in sizes]
-    table = Spec("fp32", (tokens + (text or 0), dim // 2))
+    rows, pairs = tokens + (text or 0), (rotated or dim) // 2
+    shape = (tables[0], rows, tables[1], pairs) if tables else (rows, pairs)
+    table = Spec("fp32", (1, 1) if op.rope == "none" else shape)
     second = [] if text is None else [Spec(dtype, (batch, text, op.width)), *norms]
     return Case(op, (Spec(dtype, (batch, tokens, op.width + extra)), *norms, table, table, *second), skewed)
 
@@ -107,6 +114,17 @@ def rope(
 def pair(case, **attributes):
     """A case of `rope` and the attention of its outputs, as one op."""
     return replace(case, op=NormRopeAttention.of(case.op, FlashAttention(**attributes)))
+
+
+def rope_of_models(batch, tokens, heads):
+    """By model, the forms of the op that FLUX does not use."""
+    shape = {"batch": batch, "tokens": tokens, "heads": heads}
+    return {
+        "MiniMax-H3": rope(rope="half", rotated=96, **shape),
+        "LTX-2": rope(rope="half", norm="across_heads", tables=(batch, heads), **shape),
+        "Z-Image": rope(tables=(batch, 1), **shape),
+        "Stable Diffusion 3.5": rope(rope="none", dim=64, text=tokens // 8, **shape),
+    }
 
 
 ATTENTION_CASES = [
@@ -167,6 +185,13 @@ ROPE_CASES = [
     rope("fp32", rope="half", dim=40),
     rope(norm="across_heads", heads=12, kv_heads=3, text=2, weights="fp32", skewed=True),
     rope("fp16", norm="across_heads", rope="half", dim=24, extra=4),
+    rope(rope="half", rotated=96),  # MiniMax-H3
+    rope("fp32", heads=4, kv_heads=2, dim=72, rotated=24, text=2, tables=(2, 1)),
+    rope("fp16", rope="half", dim=40, rotated=8, tables=(1, 3), extra=1),
+    rope(tables=(2, 1), skewed=True),  # Z-Image
+    rope(norm="across_heads", rope="half", heads=9, dim=64, tables=(2, 9)),  # LTX-2
+    rope(rope="none", dim=64, text=3, skewed=True),  # Stable Diffusion 3.5
+    rope("fp32", rope="none", norm="across_heads", heads=4, kv_heads=1, dim=24),
 ]
 
 FP8_CASES = [
@@ -197,6 +222,8 @@ CPU_ONLY_CASES = [
     attention("fp32", dim=1),
     rope(dim=6),
     rope("fp16", dim=2, rope="half"),
+    rope(dim=64, rotated=6, tables=(2, 3)),
+    rope("fp16", dim=64, rotated=2, rope="half"),
     merge("fp16", dim=7, queries=40, skewed=True),
 ]
 
@@ -212,6 +239,8 @@ CHANGED_CASES = [
     *_changes(rope(heads=2, dim=64), eps=0.5, rope="half", num_heads=1, num_kv_heads=1),
     (rope(heads=2, dim=64), rope(heads=2, dim=32, extra=192)),
     (rope(), rope(norm="across_heads")),
+    (rope(), rope(rope="none")),
+    (rope(), rope(rotated=96, tables=(2, 3))),
     *_changes(merge("fp32"), out_dtype="bf16", partial=1),
     *_changes(merge(), out_dtype="fp16"),
 ]
@@ -267,6 +296,15 @@ BAD_CASES = [
     (_broken(rope(), {3: ("bf16", (5, 64))}), "cos is bf16; cast it to fp32"),
     (_broken(rope(), {4: ("fp32", (5, 128))}), "sin has shape [5, 128], expected [5, 64]"),
     (_broken(rope(text=2), {3: ("fp32", (5, 64))}), "cos has shape [5, 64], expected [7, 64]"),
+    (_broken(rope(), {3: ("fp32", (5, 65))}), "cos has shape [5, 65], expected [5, 64]"),
+    (_broken(rope(), {3: ("fp32", (5, 0))}), "cos has shape [5, 0], expected [5, 64]"),
+    (_broken(rope(), {3: ("fp32", (2, 5, 64))}), "cos has shape [2, 5, 64], expected [5, 64]"),
+    (_broken(rope(rotated=96), {4: ("fp32", (5, 64))}), "sin has shape [5, 64], expected [5, 48]"),
+    (_broken(rope(), {3: ("fp32", (3, 5, 1, 64))}), "cos has shape [3, 5, 1, 64], expected [2, 5, 1, 64]"),
+    (_broken(rope(), {3: ("fp32", (2, 3, 5, 64))}), "cos has shape [2, 3, 5, 64], expected [2, 5, 3, 64]"),
+    (_broken(rope(tables=(2, 3)), {4: ("fp32", (1, 5, 3, 64))}), "sin has shape [1, 5, 3, 64], expected [2, 5, 3, 64]"),
+    (_broken(rope(tables=(1, 3)), num_kv_heads=1), "cos has angles for 3 heads, but Q and K differ"),
+    (_broken(rope(), rope="none"), "cos has shape [5, 64], expected [1, 1]"),
     (_broken(rope(text=2), {5: ("fp16", (2, 2, 1152))}), "txt_qkv is fp16"),
     (_broken(rope(text=2), {5: ("bf16", (1, 2, 1152))}), "txt_qkv has shape [1, 2, 1152]"),
     (_broken(rope(text=2), {7: None}), "got 7 inputs; pass 5 or 8"),

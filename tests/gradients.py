@@ -33,6 +33,9 @@ ROPE_GRADIENT_CASES = [
     rope("fp32", heads=10, kv_heads=2, dim=72, extra=2, rope="half", eps=1e-2),
     rope("fp16", norm="across_heads", heads=12, kv_heads=3, dim=64, tokens=18, weights="fp32"),
     rope(heads=1, dim=256, extra=3),
+    rope(rope="half", rotated=96, text=2, tokens=17, tables=(2, 1)),
+    rope("fp32", norm="across_heads", dim=40, rotated=16, text=2, tables=(1, 3)),
+    rope("fp16", rope="none", heads=2, kv_heads=1, dim=64, text=2),
 ]
 GRADIENT_CASES = ATTENTION_GRADIENT_CASES + ROPE_GRADIENT_CASES
 
@@ -92,10 +95,14 @@ def _pytorch_norm_rope(op, qkv, q_weight, k_weight, cos, sin, *text):
         return [x.unflatten(-1, (-1, op.head_dim)) for x in (*qk, v)]
 
     def rotated(x):
+        if op.rope == "none":
+            return x
+        x, rest = x[..., : 2 * cos.shape[-1]], x[..., 2 * cos.shape[-1] :]
+        angles = torch.complex(cos, sin) if cos.ndim == 4 else torch.complex(cos, sin)[:, None]
         pairs = x.unflatten(-1, (2, -1)).mT if op.rope == "half" else x.unflatten(-1, (-1, 2))
-        turned = torch.view_as_complex(pairs.to(cos.dtype).contiguous()) * torch.complex(cos, sin)[:, None]
+        turned = torch.view_as_complex(pairs.to(cos.dtype).contiguous()) * angles
         pairs = torch.view_as_real(turned)
-        return (pairs.mT if op.rope == "half" else pairs).flatten(-2).to(x.dtype)
+        return torch.cat([(pairs.mT if op.rope == "half" else pairs).flatten(-2).to(x.dtype), rest], -1)
 
     streams = [stream(*text)] if text else []
     q, k, v = (torch.cat(parts, 1) for parts in zip(*streams, stream(qkv, q_weight, k_weight), strict=True))

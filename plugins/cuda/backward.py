@@ -9,7 +9,7 @@ from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward, QKNorm
 from trt_attn.ops.backward.qk_norm_rope import CHUNK_TOKENS
 from trt_attn.ops.contract import Op, Spec
 from trt_attn.plugins.cuda.attention import Problem, Tile, problem_of
-from trt_attn.plugins.cuda.qk_norm_rope import projection_definitions
+from trt_attn.plugins.cuda.qk_norm_rope import projection_definitions, rope_name, table_scalars
 from trt_attn.plugins.cuda.variant import Launch, Shapes, Target, Variant, ceil_div, define, round_up, static
 
 _STATISTICS_BYTES = 1024  # of a stage; see attention_backward.cuh
@@ -90,14 +90,14 @@ def norm_rope_variants(op: QKNormRopeBackward, inputs: Sequence[Spec], target: T
     definitions = f"{constants}\n{projection_definitions(op.forward, inputs[:5])}"
     heads = f"h{op.num_heads}kv{op.num_kv_heads}d{op.head_dim}"
     stream = "text" if op.text else "image"
-    name = f"qk_norm_rope_backward_{dtype}_{heads}_{stream}_{op.norm}_{op.rope}"
+    name = f"qk_norm_rope_backward_{dtype}_{heads}_{stream}_{op.norm}_{rope_name(op.forward, inputs)}"
     shared = 8 * CHUNK_TOKENS * across
     yield Variant(name, "qk_norm_rope_backward.cu", target.arch, definitions, 128, shared, _norm_rope_launch, name)
 
 
 def _norm_rope_launch(shapes: Shapes) -> Launch:
     batch, tokens, _ = shapes[0]
-    return Launch(ceil_div(tokens, CHUNK_TOKENS) * batch * 3, (tokens, shapes[3][0]))
+    return Launch(ceil_div(tokens, CHUNK_TOKENS) * batch * 3, (*table_scalars(shapes), tokens, shapes[5][1]))
 
 
 def _check_head_dim(op: Op, head_dim: int) -> None:

@@ -22,7 +22,7 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
     if not (plain := attention.tuned(op.attention, op.attention_inputs(inputs), target, tuning)):
         return []
 
-    suffix = f"_{'dual' if count == 8 else 'single'}_{op.rope}"
+    suffix = f"_{'dual' if count == 8 else 'single'}_{qk_norm_rope.rope_name(op.norm_rope, projections)}"
     extra = "\n#define IS_PAIR 1\n" + qk_norm_rope.projection_definitions(op.norm_rope, projections)
     box_rows = tuning.block_n // tuning.cluster
     row_words = _workspace_width(op, count) // 2
@@ -31,7 +31,7 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
             quantizer.variant,
             name=f"norm_rope_{quantizer.variant.name}{suffix}",
             definitions=quantizer.variant.definitions + extra + "\n" + define({}, {}, kHeads=op.num_heads),
-            launch=lambda shapes: Launch(quantizer.variant.launch([_joint(shapes)]).blocks, _lengths(shapes)),
+            launch=lambda shapes: Launch(quantizer.variant.launch([_joint(shapes)]).blocks, _scalars(shapes)),
         )
         prepass = Prepass(first, slice(count), lambda shapes: quantizer.output_shape([_joint(shapes)]))
     else:
@@ -47,6 +47,11 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
 def _lengths(shapes: Shapes) -> tuple[Any, Any]:
     """The token counts of the image and of the text."""
     return shapes[0][1], shapes[5][1] if len(shapes) >= 8 else 0
+
+
+def _scalars(shapes: Shapes) -> tuple[Any, ...]:
+    """The first int32 arguments of each kernel that reads the projections."""
+    return *qk_norm_rope.table_scalars(shapes), *_lengths(shapes)
 
 
 def _joint(shapes: Shapes) -> tuple[Any, Any]:
@@ -73,5 +78,5 @@ def _launch(op: NormRopeAttention, plain: Variant, widths: list[int], box_rows: 
             maps.append(attention.rows_map(index, width, shapes[index][1], batch, box_rows))
     # The kernel always takes a map of the text, though it may not use it.
     return Launch(
-        blocks, (*_lengths(shapes), tokens, *scalars), (*maps[:2], maps[-1], out._replace(tensor=workspace + 1))
+        blocks, (*_scalars(shapes), tokens, *scalars), (*maps[:2], maps[-1], out._replace(tensor=workspace + 1))
     )

@@ -16,7 +16,7 @@ from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.tensorrt import library_path
 
-NAMESPACE, VERSION = "trt_attn", "1"  # as in csrc/tensorrt/plugin.h
+NAMESPACE, VERSION = "trt_attn", "2"  # the last version in csrc/tensorrt/plugin.h
 
 
 def load() -> None:

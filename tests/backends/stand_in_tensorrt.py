@@ -73,7 +73,8 @@ class OnnxParser:
         network._model, network._folder = ir.from_proto(onnx.load_from_string(serialised)), Path(path).parent
         nodes = fused_nodes(network._model.graph)
         network._layers = [SimpleNamespace(name=node.name, type=self._trt.LayerType.PLUGIN_V3) for node in nodes]
-        return all(registry.get_creator(x.op_type, "1", x.attributes["plugin_namespace"].value) for x in nodes)
+        keys = ("plugin_version", "plugin_namespace")
+        return all(registry.get_creator(x.op_type, *(x.attributes[key].value for key in keys)) for x in nodes)
 
     def get_error(self, index):
         return "Plugin not found"

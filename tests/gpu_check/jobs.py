@@ -37,6 +37,10 @@ _TESTS = (
     (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "fp8"),
     *((test_on_gpu.test_gradients_repeat_and_every_variant_gives_the_same_bits, dim) for dim in (128, 256)),
     (test_on_gpu.test_gradients_at_flux_shape,),
+    *(
+        (test_on_gpu.test_a_models_rope_forward_backward_and_joined_with_attention, model)
+        for model in test_on_gpu.MODEL_ROPES
+    ),
 )
 
 
@@ -109,6 +113,9 @@ def _timed_jobs(setup, tokens):
     found = []
     groups = _flux_cases(setup.heads, tokens)
     pairs = [cases.pair(groups["QK-norm + RoPE"][0], precision=each) for each in ("bf16", "fp8")]
+    if tokens == setup.token_counts[0]:
+        ropes = cases.rope_of_models(batch=1, tokens=tokens, heads=setup.heads)
+        groups |= {f"QK-norm + RoPE of {model}": [ropes[model]] for model in ("MiniMax-H3", "LTX-2")}
     for title, forms in (groups | ({"Both as one": pairs} if _variants(pairs[0]) else {})).items():
         group, first_case = f"{title}, {tokens:,} tokens", {}
         for case in forms:

@@ -25,6 +25,7 @@ def test_a_rehearsal_checks_and_times_every_variant(tmp_path):
     for case in (attention(dim=128, precision=precision) for precision in ("bf16", "fp8", "fp32")):
         assert {each.name for each in catalogue.every_variant((case.op, case.specs), "sm_90a")} <= timed
     assert sum(name.startswith("norm_rope_attention") for name in filter(None, timed)) == 2
+    assert any("half96" in name for name in filter(None, timed))
     text = (tmp_path / "report.md").read_text()
     assert all(part in text for part in ("Interpreter (sm_90a)", "## Failures", "## First use", "first choice"))
 

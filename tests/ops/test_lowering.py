@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.cases import CASES, attention, case_id, check, merge, rope
 from trt_attn import TrtAttnError
+from trt_attn.ops.contract import Spec
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.nodes import fused_nodes, single_node_model
@@ -46,6 +47,19 @@ def test_case(case):
 )
 def test_tensorrts_form_of_norm_and_rope_meets_the_same_limits(case):
     check(lambda op, inputs: run_lowered(op, inputs, "tensorrt"), case)
+
+
+def test_tables_of_dynamic_width_rotate_the_whole_head_or_are_refused():
+    case = rope("fp32")
+    table = Spec("fp32", (5, "pairs"))
+    lower(model := single_node_model(case.op, [*case.specs[:3], table, table]))
+
+    def run(op, inputs):
+        return list(session.run(session.create_session(model), dict(zip(op.INPUTS, inputs, strict=False))).values())
+
+    check(run, case)
+    with pytest.raises(Exception, match="Reshape"):
+        check(run, rope("fp32", rotated=2))  # One pair would broadcast over the head.
 
 
 @given(

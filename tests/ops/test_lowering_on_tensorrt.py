@@ -87,9 +87,13 @@ def test_attentions_with_operands_in_common_build_and_keep_their_values(activati
     assert [relative_error(x, expected) < torch.finfo(x.dtype).eps for x in found.values()] == [True] * 4
 
 
-@pytest.mark.parametrize("text", [0, 128])
-def test_q_and_k_pass_between_tensorrts_kernels_in_16_bits(tmp_path, text):
-    case = rope(batch=1, heads=8, text=text, tokens=1024)
+@pytest.mark.parametrize(
+    "form",
+    [{"text": 0}, {"text": 128}, {"rope": "half", "rotated": 96, "tables": (1, 8)}, {"rope": "none", "text": 128}],
+    ids=str,
+)
+def test_q_and_k_pass_between_tensorrts_kernels_in_16_bits(tmp_path, form):
+    case = rope(batch=1, heads=8, tokens=1024, **form)
     lower(model := single_node_model(case.op, case.specs), "tensorrt")
     written = [x for kernel in kernels_of(model, {}, tmp_path) for x in kernel.outputs]
     assert max(x.nbytes for x in written if x.dtype == "Float") <= 4 * 8 * 1024  # one number for each head of a token

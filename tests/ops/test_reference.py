@@ -33,6 +33,39 @@ def test_norm_and_rope_are_diffusers(style, axis):
     torch.testing.assert_close(case.op.reference(inputs)[1].float(), expected)
 
 
+def normed_q(inputs):
+    return rms_norm(inputs[0].chunk(3, -1)[0].unflatten(-1, (-1, len(inputs[1]))), inputs[1].shape, inputs[1], 1e-6)
+
+
+def test_rope_on_the_first_channels_is_minimax_h3s():
+    from diffusers.models.transformers.transformer_minimax_h3 import _apply_rotary_emb
+
+    case = rope("fp32", rope="half", rotated=96)
+    inputs = case.inputs()
+    expected = _apply_rotary_emb(normed_q(inputs), *(table.repeat(1, 2) for table in inputs[3:]))
+    torch.testing.assert_close(case.op.reference(inputs)[0].float(), expected)
+
+
+@pytest.mark.parametrize("style", ["interleaved", "half"])
+def test_tables_for_each_sample_and_head_are_ltx2s(style):
+    from diffusers.models.transformers.transformer_ltx2 import apply_interleaved_rotary_emb, apply_split_rotary_emb
+
+    case = rope("fp32", norm="across_heads", rope=style, tables=(2, 3))
+    inputs = case.inputs()
+    q = normed_q(inputs).flatten(2)
+    if style == "half":
+        expected = apply_split_rotary_emb(q, [table.transpose(1, 2) for table in inputs[3:]])
+    else:
+        expected = apply_interleaved_rotary_emb(q, [table.flatten(2).repeat_interleave(2, 2) for table in inputs[3:]])
+    torch.testing.assert_close(case.op.reference(inputs)[0].float().flatten(2), expected)
+
+
+def test_no_rope_is_the_norm_alone():
+    case = rope("fp32", rope="none")
+    inputs = case.inputs()
+    torch.testing.assert_close(case.op.reference(inputs)[0].float(), normed_q(inputs))
+
+
 def blockwise(q, k, v, weights, sums):
     p = (q[0, :, 0].float() @ k[0, :, 0].float().T / 8).softmax(-1).to(weights).float()
     total = torch.zeros(len(p), 64, dtype=sums)

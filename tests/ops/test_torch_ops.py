@@ -97,6 +97,26 @@ def test_torch_compile_with_dynamic_numbers_and_weights_that_require_a_gradient(
         assert torch.equal(*(torch.autograd.grad(each, inputs[1], out.detach())[0] for each in (out, eager)))
 
 
+class NormAlone(torch.nn.Module):
+    def forward(self, *inputs):
+        return fused_qk_norm_rope(*inputs, num_heads=3, head_dim=128, rope="none")
+
+
+def test_a_norm_without_rope_takes_no_tables_when_called_compiled_or_exported():
+    case = rope(rope="none")
+    inputs = case.inputs()[:3]
+    assert_correct(case.op, case.inputs(), eager := NormAlone()(*inputs))
+    assert all(map(torch.equal, torch.compile(NormAlone(), fullgraph=True, backend="aot_eager")(*inputs), eager))
+    model = torch.onnx.export(NormAlone().eval(), tuple(inputs), verbose=False).model
+    feed = {value.name: tensor for value, tensor in zip(model.graph.inputs, inputs, strict=True)}
+    assert all(map(torch.equal, session.run(session.create_session(model), feed).values(), eager))
+
+
+def test_rope_without_tables_is_refused():
+    with pytest.raises(TrtAttnError, match="cos is a NoneType"):
+        fused_qk_norm_rope(*rope().inputs()[:3], num_heads=3, head_dim=128)
+
+
 def test_torch_compile_keeps_one_graph():
     inputs = rope(text=2).inputs()
     assert torch.equal(torch.compile(Attention(), fullgraph=True, backend="aot_eager")(*inputs), Attention()(*inputs))

@@ -88,9 +88,12 @@ class NormRopeAttention(Op):
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
         tensors = super().sample_inputs(inputs)
-        for table in tensors[3:5]:  # The norm undoes any earlier gain. A gain here makes attention rescale its output.
+        # A gain makes attention rescale its output. The norm would undo a gain on the projections.
+        for table in tensors[3:5]:
             table /= 2
-            table[300::40] *= 8
+            (table[:, 300::40] if table.ndim == 4 else table[300::40]).mul_(8)
+        if self.rope == "none":
+            tensors[1] *= 8
         for mask in tensors[self.projection_count(inputs) :]:
             FlashAttention.give_runs(mask)
         return tensors
@@ -125,9 +128,8 @@ class NormRopeAttention(Op):
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
         count = self.projection_count(inputs)
         tokens = _SAMPLE_IMAGE + _SAMPLE_TEXT
-        lengths = {0: _SAMPLE_IMAGE, 5: _SAMPLE_TEXT} if count == 8 else {0: tokens}
-        leading = {index: (2, length) for index, length in lengths.items()} | {3: (tokens,), 4: (tokens,)}
-        shapes = [(*leading.get(index, ()), spec.shape[-1]) for index, spec in enumerate(inputs[:count])]
+        lengths = [_SAMPLE_IMAGE, _SAMPLE_TEXT] if count == 8 else [tokens]
+        shapes = self.norm_rope.sample_shapes(inputs[:count], lengths)
         return shapes + [
             self.attention.sample_mask_shape(mask, self.num_heads, tokens, tokens) for mask in inputs[count:]
         ]

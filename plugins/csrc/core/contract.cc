@@ -65,6 +65,24 @@ void CheckPrecision(const Promises& op, DType dtype) {
     Fail("precision " + precision + " does not suit " + own + " inputs; use fp32, fp8 or the inputs' dtype");
 }
 
+void CheckTables(const FusedQKNormRope& op, const Tensor& cos, const Tensor& sin, int64_t batch, int64_t tokens) {
+  const Shape& found = cos.shape;
+  const int64_t most = op.head_dim / 2, pairs = found.empty() || found.back() < 1 ? most : std::min(found.back(), most);
+  Shape expected{tokens, pairs};
+  if (op.rope == "none") {
+    expected = {1, 1};
+  } else if (found.size() == 4) {
+    if (found[2] != 1 && op.KvHeads() != op.num_heads)
+      Fail("cos has angles for " + to_string(found[2]) + " heads, but Q and K differ in their head counts; " +
+           "use one table for all heads");
+    expected = {found[0] == 1 ? 1 : batch, tokens, found[2] == 1 ? 1 : op.num_heads, pairs};
+  }
+  for (const auto& [name, table] : {std::pair{"cos", &cos}, std::pair{"sin", &sin}}) {
+    ExpectDType(name, *table, {DType::kFp32});
+    ExpectShape(name, *table, expected);
+  }
+}
+
 }  // namespace
 
 string Show(const Shape& shape) {
@@ -93,7 +111,7 @@ void FusedQKNormRope::CheckAttributes() const {
   ExpectFinite("eps", eps);
   if (eps < 0) Fail("eps is " + to_string(eps) + "; use a number that is not negative");
   ExpectOneOf("norm", norm, {"per_head", "across_heads"});
-  ExpectOneOf("rope", rope, {"interleaved", "half"});
+  ExpectOneOf("rope", rope, {"interleaved", "half", "none"});
 }
 
 Tensors FusedQKNormRope::Outputs(const Tensors& inputs) const {
@@ -118,11 +136,7 @@ Tensors FusedQKNormRope::Outputs(const Tensors& inputs) const {
       ExpectShape(name, inputs[first + 1 + is_k], {heads * head_dim});
     }
   }
-  for (size_t index : {3, 4}) {
-    const string name = index == 3 ? "cos" : "sin";
-    ExpectDType(name, inputs[index], {DType::kFp32});
-    ExpectShape(name, inputs[index], {tokens, head_dim / 2});
-  }
+  CheckTables(*this, inputs[3], inputs[4], batch, tokens);
   CheckPrecision(*this, dtype);
   const Tensor kv{dtype, {batch, tokens, KvHeads(), head_dim}};
   return {Tensor{dtype, {batch, tokens, num_heads, head_dim}}, kv, kv};

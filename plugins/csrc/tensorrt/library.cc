@@ -26,16 +26,17 @@ using Creators = std::vector<v_1_0::IPluginCreatorInterface*>;
 
 class Creator : public v_1_0::IPluginCreatorV3One {
  public:
-  explicit Creator(const std::string& name) : name_(name) {}
+  Creator(const std::string& name, const char* version) : name_(name), version_(version) {}
 
   v_1_0::IPluginV3* CreatePlugin(const char*, const FieldCollection*, int32_t) noexcept override { return nullptr; }
   const FieldCollection* GetFieldNames() noexcept override { return &field_names_; }
   const char* GetName() const noexcept override { return name_.c_str(); }
-  const char* GetVersion() const noexcept override { return kPluginVersion; }
+  const char* GetVersion() const noexcept override { return version_; }
   const char* GetNamespace() const noexcept override { return kPluginNamespace; }
 
  protected:
   const std::string name_;
+  const char* const version_;
   FieldCollection field_names_{};
 };
 
@@ -48,7 +49,7 @@ FieldType TypeOf(const std::optional<T>&) { return TypeOf(T{}); }
 template <class Op>
 class OpCreator final : public Creator {
  public:
-  OpCreator() : Creator(Op::kName) {
+  explicit OpCreator(const char* version) : Creator(Op::kName, version) {
     Op{}.Fields([&](const char* name, const auto& member) { fields_.push_back({name, nullptr, TypeOf(member), 1}); });
     field_names_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
   }
@@ -56,7 +57,9 @@ class OpCreator final : public Creator {
   v_1_0::IPluginV3* CreatePlugin(const char* name, const FieldCollection* fields, int32_t) noexcept override {
     const char* layer = name && *name ? name : Op::kName;
     v_1_0::IPluginV3* plugin = nullptr;
-    AsStatus(layer, [&] { plugin = NewPlugin(layer, std::make_shared<Node>(Op{}, fields ? *fields : FieldCollection{})); });
+    AsStatus(layer, [&] {
+      plugin = NewPlugin(layer, version_, std::make_shared<Node>(Op{}, fields ? *fields : FieldCollection{}));
+    });
     return plugin;
   }
 
@@ -68,8 +71,10 @@ class OpCreator final : public Creator {
 const Creators& OpCreators() {
   static const Creators* const creators = [] {
     auto* all = new Creators;
-    ForEachOp([&](auto op) { all->push_back(new OpCreator<decltype(op)>); });
-    all->push_back(new OpCreator<NormRopeAttention>);
+    for (const char* version : kPluginVersions) {
+      ForEachOp([&](auto op) { all->push_back(new OpCreator<decltype(op)>(version)); });
+      all->push_back(new OpCreator<NormRopeAttention>(version));
+    }
     return all;
   }();
   return *creators;
@@ -83,7 +88,7 @@ bool Has(const IPluginRegistry& registry, const Creator& wanted) {
     if (each->GetLanguage() != Language::kCpp || std::strcmp(each->GetInterfaceInfo().kind, Creator::kKind)) return false;
     const auto& creator = *static_cast<const v_1_0::IPluginCreatorV3One*>(each);
     const auto same = [](const char* theirs, const char* ours) { return theirs && !std::strcmp(theirs, ours); };
-    return same(creator.GetName(), wanted.GetName()) && same(creator.GetVersion(), kPluginVersion) &&
+    return same(creator.GetName(), wanted.GetName()) && same(creator.GetVersion(), wanted.GetVersion()) &&
            same(creator.GetNamespace(), kPluginNamespace);
   });
 }
@@ -107,7 +112,7 @@ thread_local bool loading = false;
 const Creators* NewPlaceholder() {
   static std::atomic<uint64_t> count;
   const std::string name = "Loaded_" + std::to_string(reinterpret_cast<uintptr_t>(&count)) + "_" + std::to_string(count++);
-  return new Creators{new Creator(name)};
+  return new Creators{new Creator(name, kPluginVersions[0])};
 }
 
 // The global registry of the TensorRT whose code is at that address, which may be one that we cannot register in.

@@ -59,7 +59,8 @@ class Plugin final : public v_1_0::IPluginV3,
                      public v_2_0::IPluginV3OneBuild,
                      public v_1_0::IPluginV3OneRuntime {
  public:
-  Plugin(const std::string& layer, std::shared_ptr<Node> node) : layer_(layer), node_(std::move(node)) {}
+  Plugin(const std::string& layer, const char* version, std::shared_ptr<Node> node)
+      : layer_(layer), version_(version), node_(std::move(node)) {}
 
   v_1_0::IPluginCapability* GetCapability(Capability capability) noexcept override {
     switch (capability) {
@@ -77,7 +78,7 @@ class Plugin final : public v_1_0::IPluginV3,
   }
 
   const char* GetName() const noexcept override { return node_->op_type; }
-  const char* GetVersion() const noexcept override { return kPluginVersion; }
+  const char* GetVersion() const noexcept override { return version_; }
   const char* GetNamespace() const noexcept override { return kPluginNamespace; }
 
   int32_t Configure(const DynamicTensorDesc*, int32_t inputs, const DynamicTensorDesc*, int32_t outputs) noexcept override {
@@ -192,12 +193,15 @@ class Plugin final : public v_1_0::IPluginV3,
   }
 
   std::string layer_;
+  const char* version_;
   std::shared_ptr<Node> node_;
   size_t variant_ = 0;
 };
 
 }  // namespace
 
-v_1_0::IPluginV3* NewPlugin(const std::string& layer, std::shared_ptr<Node> node) { return new Plugin(layer, std::move(node)); }
+v_1_0::IPluginV3* NewPlugin(const std::string& layer, const char* version, std::shared_ptr<Node> node) {
+  return new Plugin(layer, version, std::move(node));
+}
 
 }  // namespace trt_attn

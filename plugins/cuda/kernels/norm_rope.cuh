@@ -1,10 +1,12 @@
 // The arithmetic of FusedQKNormRope, for its own kernel and for those that do it on the way to attention.
 //
 // kLanes neighbouring lanes share a head, and each holds four of its rotation pairs: 8 consecutive channels (one 16-byte
-// access in 16 bits), or with kHalf four channels from each half.
+// access in 16 bits), or with kHalf four channels from each half. Only a head's first kPairs pairs rotate, and each lane
+// past those holds 8 consecutive channels.
 //
-// The variant defines T, the four weight types, kHeads, kKvHeads, kHeadDim, kWidth, kTextWidth, kEps, kHalf, and
-// kAlignment (the bytes to which every packed row is aligned).
+// The variant defines T, the four weight types, kHeads, kKvHeads, kHeadDim, kWidth, kTextWidth, kEps, kHalf, kPairs,
+// kTableHeads, and kAlignment (the bytes to which every packed row is aligned). The tables are [tokens, kPairs], or with
+// BATCHED_TABLES [samples or 1, tokens, kTableHeads, kPairs].
 #pragma once
 
 #include "numbers.cuh"
@@ -14,13 +16,17 @@ constexpr int kLanes = kUsedLanes > 16 ? 32 : kUsedLanes > 8 ? 16 : kUsedLanes >
 constexpr int kQSize = kHeads * kHeadDim, kKvSize = kKvHeads * kHeadDim;
 
 DEVICE int lane_in_head() { return threadIdx.x % kLanes; }
+// A lane past kUsedLanes stores nothing, so either answer suits it.
+DEVICE bool lane_rotates() { return kPairs == kHeadDim / 2 || lane_in_head() < kPairs / 4; }
 
 // A lane's 8 channels of one head.
 template <class E>
 struct HeadSlice {
   Elements<E, kHalf ? 4 : 8> parts[kHalf ? 2 : 1];
 
-  DEVICE static int offset(int part) { return kHalf ? part * kHeadDim / 2 + lane_in_head() * 4 : lane_in_head() * 8; }
+  DEVICE static int offset(int part) {
+    return kHalf && lane_rotates() ? part * kPairs + lane_in_head() * 4 : lane_in_head() * 8 + part * 4;
+  }
   template <int kAligned = 16>
   DEVICE void load(const E* head) {
     UNROLL for (int part = 0; part <= kHalf; ++part) parts[part].template load<kAligned>(head + offset(part));
@@ -54,13 +60,14 @@ struct Rotation {
     UNROLL for (int pair = 0; pair < 4; ++pair) {
       const int i = kHalf ? pair : 2 * pair, j = kHalf ? pair + 4 : i + 1;
       const float a = x[i] * factor * weight[i], b = x[j] * factor * weight[j];
-      x[i] = fmaf(a, cos.get(pair), -b * sin.get(pair));
-      x[j] = fmaf(a, sin.get(pair), b * cos.get(pair));
+      x[i] = lane_rotates() ? fmaf(a, cos.get(pair), -b * sin.get(pair)) : a;
+      x[j] = lane_rotates() ? fmaf(a, sin.get(pair), b * cos.get(pair)) : b;
     }
     slice.set(x);
   }
 
   DEVICE void rotate_back(float (&x)[8]) const {
+    if (!lane_rotates()) return;
     UNROLL for (int pair = 0; pair < 4; ++pair) {
       const int i = kHalf ? pair : 2 * pair, j = kHalf ? pair + 4 : i + 1;
       const float a = x[i], b = x[j];
@@ -89,7 +96,15 @@ using TxtKWeight = KWeight;
 #define PROJECTION_INPUTS IMAGE_INPUTS
 #define TEXT_STREAM nullptr, nullptr, nullptr, 0
 #endif
-#define PROJECTIONS Projections{qkv, q_weight, k_weight, image_tokens, TEXT_STREAM, cos_table, sin_table}
+#if BATCHED_TABLES
+#define TABLE_SHAPE int table_samples, int table_tokens,
+#define TABLE_SAMPLE_STRIDE (table_samples > 1 ? table_tokens : 0)
+#else
+#define TABLE_SHAPE
+#define TABLE_SAMPLE_STRIDE 0
+#endif
+#define PROJECTIONS \
+  Projections{qkv, q_weight, k_weight, image_tokens, TEXT_STREAM, cos_table, sin_table, TABLE_SAMPLE_STRIDE}
 
 template <class QW, class KW>
 struct Stream {
@@ -112,6 +127,7 @@ struct Projections {
   Stream<QWeight, KWeight> image;
   Stream<TxtQWeight, TxtKWeight> text;
   const float *cos, *sin;
+  int table_sample_stride;  // in tokens
 
   DEVICE int tokens() const { return image.tokens + text.tokens; }
   DEVICE bool is_text(int token) const { return HAS_TEXT && token < text.tokens; }
@@ -121,11 +137,14 @@ struct Projections {
                           : image.qkv + (batch * image.tokens + token - text.tokens) * kWidth;
   }
 
-  DEVICE Rotation rotation(int token) const {
+  // The tables' last head stands in for any past it.
+  DEVICE Rotation rotation(i64 batch, int token, int head) const {
+    i64 row = batch * table_sample_stride + token;
+    if constexpr (kTableHeads > 1) row = row * kTableHeads + min(head, kTableHeads - 1);
     Rotation angles = {};
-    if (lane_in_head() < kUsedLanes) {
-      angles.cos.load(cos + i64(token) * (kHeadDim / 2) + lane_in_head() * 4);
-      angles.sin.load(sin + i64(token) * (kHeadDim / 2) + lane_in_head() * 4);
+    if (lane_in_head() < kPairs / 4) {
+      angles.cos.load(cos + row * kPairs + lane_in_head() * 4);
+      angles.sin.load(sin + row * kPairs + lane_in_head() * 4);
     }
     return angles;
   }
@@ -138,7 +157,7 @@ struct Projections {
     Rotation angles[kCount];
     UNROLL for (int i = 0; i < kCount; ++i) {
       slices[i].template load<kAlignment>(row(batch, token(i)) + kKeys * kQSize + head * kHeadDim);
-      angles[i] = rotation(token(i));
+      angles[i] = rotation(batch, token(i), head);
     }
     float of_image[8], of_text[8] = {}, weight[8];
     image.load_weight<kKeys>(0, of_image);

@@ -1,8 +1,8 @@
 // FusedQKNormRope in one pass over memory.
 //
-// A block takes one token. A thread keeps its place within the head, so it loads cos, sin and per-head weights once, then
-// steps through the heads kBatch at a time, loads first. The across-heads norm reads a row twice, the second time from
-// cache.
+// A block takes one token. A thread keeps its place within the head, so it loads the angles and weights that the heads
+// share once, then steps through the heads kBatch at a time, loads first. The across-heads norm reads a row twice, the
+// second time from cache.
 //
 // The variant defines kAcrossHeads, kThreads, and what norm_rope.cuh needs. With KEYS_ONLY it writes only the workspace
 // of sources.cuh: K, and beside it the kSeamRows rows of V among which the text ends.
@@ -24,9 +24,10 @@ DEVICE void for_heads(const T* row, F f) {
   }
 }
 
-// Q's heads of a packed row, or with kKeys K's.
+// Q's heads of a packed row, or with kKeys K's. `angles` serves every head, unless each has its own.
 template <bool kKeys>
-DEVICE void norm_and_rotate(const Projections& inputs, const T* row, bool is_text, const Rotation& angles, T* out) {
+DEVICE void norm_and_rotate(const Projections& inputs, const T* row, u32 batch, int token, Rotation& angles, T* out) {
+  const bool is_text = inputs.is_text(token);
   constexpr int kCount = kKeys ? kKvHeads : kHeads;
   row += kKeys * kQSize;
   float weight[8] = {}, mean = 0;
@@ -40,6 +41,7 @@ DEVICE void norm_and_rotate(const Projections& inputs, const T* row, bool is_tex
     load_weight(0);
   }
   for_heads<kCount>(row, [&](HeadSlice<T>& slice, int head, bool active) {
+    if constexpr (kTableHeads > 1) angles = inputs.rotation(batch, token, head);
     if constexpr (!kAcrossHeads) mean = mean_square(slice);
     if (!active) return;
     if constexpr (kAcrossHeads) load_weight(head * kHeadDim);
@@ -56,22 +58,23 @@ DEVICE void copy_values(const T* row, T* out) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
 #if KEYS_ONLY
-KERNEL(PROJECTION_INPUTS, int image_tokens, int text_tokens, T* __restrict__ workspace) {
+KERNEL(PROJECTION_INPUTS, TABLE_SHAPE int image_tokens, int text_tokens, T* __restrict__ workspace) {
 #else
-KERNEL(PROJECTION_INPUTS, int image_tokens, int text_tokens, T* __restrict__ q, T* __restrict__ k, T* __restrict__ v) {
+KERNEL(PROJECTION_INPUTS, TABLE_SHAPE int image_tokens, int text_tokens, T* __restrict__ q, T* __restrict__ k,
+       T* __restrict__ v) {
 #endif
   const Projections inputs = PROJECTIONS;
-  const u32 tokens = inputs.tokens(), token = blockIdx.x % tokens;
+  const u32 tokens = inputs.tokens(), batch = blockIdx.x / tokens, token = blockIdx.x % tokens;
   const i64 out_row = blockIdx.x;
-  const T* row = inputs.row(blockIdx.x / tokens, token);
-  const Rotation angles = inputs.rotation(token);
+  const T* row = inputs.row(batch, token);
+  Rotation angles = inputs.rotation(batch, token, 0);
 #if KEYS_ONLY
   T* k = workspace + out_row * (1 + HAS_TEXT) * kKvSize;
-  norm_and_rotate<true>(inputs, row, inputs.is_text(token), angles, k);
+  norm_and_rotate<true>(inputs, row, batch, token, angles, k);
   if (HAS_TEXT && text_tokens % kSeamRows && token / kSeamRows == text_tokens / kSeamRows) copy_values(row, k + kKvSize);
 #else
-  norm_and_rotate<false>(inputs, row, inputs.is_text(token), angles, q + out_row * kQSize);
-  norm_and_rotate<true>(inputs, row, inputs.is_text(token), angles, k + out_row * kKvSize);
+  norm_and_rotate<false>(inputs, row, batch, token, angles, q + out_row * kQSize);
+  norm_and_rotate<true>(inputs, row, batch, token, angles, k + out_row * kKvSize);
   copy_values(row, v + out_row * kKvSize);
 #endif
 }

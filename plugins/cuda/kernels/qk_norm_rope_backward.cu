@@ -13,8 +13,8 @@ constexpr int kHeadsAtOnce = kThreads / kLanes, kBatch = 4, kGradientWidth = kQS
 
 // A block's tokens. Rows count through the batch.
 struct Chunk {
-  i64 row, joint_row;  // of the first token: in this stream, and among both
-  int place, tokens;   // that token's in the tables, and how many there are
+  i64 batch, row, joint_row;  // of the first token, whose rows are in this stream and among both
+  int place, tokens;          // that token's in the tables, and how many there are
 
   // The last token stands in for any past the end.
   DEVICE int clamped(int token) const { return min(token, tokens - 1); }
@@ -46,7 +46,7 @@ DEVICE void norm_backward(const Projections& inputs, const Chunk& chunk, const T
     if (is_active(head)) inputs.image.load_weight<kKeys>(kAcrossHeads ? head * kHeadDim : 0, weight);
   };
   const auto load = [&](int head, int token) {
-    Token loaded = {{}, {}, inputs.rotation(chunk.place + token)};
+    Token loaded = {{}, {}, inputs.rotation(chunk.batch, chunk.place + token, head)};
     if (is_active(head)) {
       loaded.x.load<kAlignment>(inputs.image.qkv + (chunk.row + token) * kWidth + kFirst + head * kHeadDim);
       loaded.dy.load(incoming + ((chunk.joint_row + token) * kCount + head) * kHeadDim);
@@ -110,13 +110,13 @@ DEVICE void copy_values(const Chunk& chunk, const T* dv, T* d_qkv) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-KERNEL(PROJECTION_INPUTS, const T* __restrict__ dq, const T* __restrict__ dk, const T* __restrict__ dv, int image_tokens,
-       int all_tokens, T* __restrict__ d_qkv, float* __restrict__ d_weights) {
+KERNEL(PROJECTION_INPUTS, const T* __restrict__ dq, const T* __restrict__ dk, const T* __restrict__ dv,
+       TABLE_SHAPE int image_tokens, int all_tokens, T* __restrict__ d_qkv, float* __restrict__ d_weights) {
   const Projections inputs = PROJECTIONS;  // Its one stream is `image`, whichever this is.
   const u32 part = blockIdx.x % 3, index = blockIdx.x / 3, chunks = ceil_div(image_tokens, kChunkTokens);
   const int first = index % chunks * kChunkTokens, place = first + (kIsText ? 0 : all_tokens - image_tokens);
   const i64 batch = index / chunks;
-  const Chunk chunk{batch * image_tokens + first, batch * all_tokens + place, place,
+  const Chunk chunk{batch, batch * image_tokens + first, batch * all_tokens + place, place,
                     min(kChunkTokens, image_tokens - first)};
   d_weights += i64(index) * (kQSize + kKvSize);
   if (part == 0) norm_backward<false>(inputs, chunk, dq, d_qkv, d_weights);

@@ -82,7 +82,7 @@ DEVICE float quantize_values(Row row, int keys, QuantizedKv& kv_tile) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
 #if IS_PAIR
-KERNEL(PROJECTION_INPUTS, int image_tokens, int text_tokens, QuantizedKv* __restrict__ kv_tiles) {
+KERNEL(PROJECTION_INPUTS, TABLE_SHAPE int image_tokens, int text_tokens, QuantizedKv* __restrict__ kv_tiles) {
   const Projections inputs = PROJECTIONS;
   const int keys = inputs.tokens();
 #else

@@ -51,7 +51,7 @@ struct Sources {
 
 #define SOURCE_INPUTS PROJECTION_INPUTS
 // As a parameter, the sum takes no register. With a mask for each query the main loop has none to spare.
-#define SOURCE_LENGTHS int image_tokens, int text_tokens, int token_count
+#define SOURCE_LENGTHS TABLE_SHAPE int image_tokens, int text_tokens, int token_count
 #define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP text_map
 #define SOURCES Sources{token_count, token_count, k_map, v_map, text_map, PROJECTIONS}
 

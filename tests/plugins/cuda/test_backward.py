@@ -195,9 +195,10 @@ def test_if_no_kernel_passes_pytorchs_ops_stand_in_with_a_warning_unless_determi
 
 
 def small_nodes():
-    case, gradient = rope(batch=1, tokens=3, heads=1), Spec("bf16", (1, 3, 1, 128))
-    norm_rope = QKNormRopeBackward(**case.op.attributes()), case.specs + (gradient,) * 3
-    return [(AttentionDelta(), (Spec("fp32", gradient.shape), gradient)), norm_rope]
+    gradient = Spec("bf16", (1, 3, 1, 128))
+    cases = [rope(batch=1, tokens=3, heads=1, **form) for form in ({}, {"tables": (1, 1)}, {"rope": "none"})]
+    norm_ropes = [(QKNormRopeBackward(**case.op.attributes()), case.specs + (gradient,) * 3) for case in cases]
+    return [(AttentionDelta(), (Spec("fp32", gradient.shape), gradient)), *norm_ropes]
 
 
 @pytest.mark.parametrize("node", [*small_nodes(), backward_node(attention())], ids=lambda node: node[0].name)

@@ -5,7 +5,7 @@ from importlib.metadata import files
 
 import pytest
 
-from tests.cases import Case, attention, rope
+from tests.cases import Case, attention, pair, rope, rope_of_models
 from tests.gradients import backward_node
 from tests.plugins.cuda import main_loop, sass
 from trt_attn import TrtAttnError
@@ -45,6 +45,14 @@ def test_no_spills_notes_or_warnings_at_the_usual_head_sizes(arch):
             binary = compiler.compile_variant(kernel)
             assert (kernel.name, binary.spilled_bytes, binary.notes) == (kernel.name, 0, [])
             assert "warning" not in binary.log
+
+
+@pytest.mark.parametrize("model", ["MiniMax-H3", "Z-Image", "Stable Diffusion 3.5"])
+def test_the_pair_with_other_tables_and_a_key_mask_has_no_spills_or_notes(model):
+    case = pair(rope_of_models(batch=2, tokens=8, heads=24)[model])
+    for kernel in first_variant(Case(case.op, (*case.specs, Spec("bool", (2, 1, 1, None)))), "sm_90a").kernels:
+        binary = compiler.compile_variant(kernel)
+        assert (kernel.name, binary.spilled_bytes, binary.notes) == (kernel.name, 0, [])
 
 
 def compiled_with(file, right, wrong, case=None):

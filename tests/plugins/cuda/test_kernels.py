@@ -27,6 +27,7 @@ from tests.cases import (
 from tests.plugins.cuda.interpreted import first_of, interpret, variants
 from tests.ptx import Profile
 from tests.ptx.memory import untouched
+from trt_attn import TrtAttnError
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.dtypes import TORCH
 from trt_attn.plugins.cuda import plan
@@ -147,6 +148,7 @@ def test_any_lengths(queries, keys, causal):
         ("sm_80", attention("fp16", batch=2, dim=256, deterministic=1)),
         ("sm_80", attention("fp32", batch=2, queries=9, keys=20, dim=512, deterministic=1)),
         ("sm_80", rope(batch=2, text=2, norm="across_heads", deterministic=1)),
+        ("sm_80", rope(batch=2, rotated=96, tables=(2, 3), deterministic=1)),
         ("sm_80", merge("fp32", partials=3, partial=1, deterministic=1)),
     ],
     ids=case_id,
@@ -174,6 +176,7 @@ def test_every_head_size_has_a_pinned_arithmetic_that_all_launchers_share(arch):
         ("sm_80", attention(batch=2**20 + 1, keys=64, queries=64, dim=32, mask=("bool", (2**20 + 1, 1, 64, 64)))),
         ("sm_89", attention(batch=2**20 + 1, keys=20, queries=20, dim=128, precision="fp8")),
         ("sm_80", rope(batch=2**22 + 1, tokens=1, text=1)),
+        ("sm_80", rope(batch=2**22 + 1, tokens=3, tables=(2**22 + 1, 3))),
         ("sm_80", merge("fp32", batch=2**20 + 1, partials=1, partial=1)),
     ],
     ids=case_id,
@@ -218,6 +221,20 @@ def test_norm_and_rope_moves_little_more_than_the_minimum(arch):
     inputs = case.inputs()
     outputs = interpret(case.op, inputs, arch=arch, profile=profile)
     assert 1 <= profile.global_bytes / sum(tensor.nbytes for tensor in inputs + outputs) <= 1.05
+
+
+@settings(max_examples=8)
+@given(data=st.data(), lanes=st.integers(1, 32), style=st.sampled_from(["interleaved", "half"]))
+def test_rope_on_any_number_of_channels_with_any_tables(data, lanes, style):
+    rotated = 8 * data.draw(st.integers(1, lanes))
+    tables = data.draw(st.sampled_from([None, (1, 1), (2, 1), (1, 3), (2, 3)]))
+    check(interpret, rope(tokens=2, dim=8 * lanes, rotated=rotated, tables=tables, rope=style))
+
+
+def test_rope_that_would_split_a_lanes_channels_is_refused():
+    case = rope(rotated=36)
+    with pytest.raises(TrtAttnError, match="no kernel for RoPE on 36 channels; use a multiple of 8"):
+        plan.plan(case.op, case.specs, Target.of("sm_80"))
 
 
 def test_every_merge_tactic_gives_the_same_bits():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import trt_attn
-from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, nan_outputs, rope
+from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, nan_outputs, rope, rope_of_models
 from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients
 from trt_attn import flash_attention
 from trt_attn.ops import FlashAttention
@@ -17,6 +17,8 @@ from trt_attn.plugins.cuda import catalogue, device
 from trt_attn.plugins.pytorch import run_variant
 
 pytestmark = pytest.mark.gpu
+
+MODEL_ROPES = rope_of_models(batch=2, tokens=600, heads=24)
 
 
 @pytest.mark.parametrize("case", CASES + LONG_CASES, ids=case_id)
@@ -110,6 +112,18 @@ def test_gradients(case):
 def test_gradients_at_flux_shape():
     for case in (attention(heads=24, dim=128, queries=1536, keys=1536), rope(heads=24, text=512, tokens=1024)):
         test_gradients(case)
+
+
+@pytest.mark.parametrize("model", MODEL_ROPES)
+def test_a_models_rope_forward_backward_and_joined_with_attention(model):
+    case, op = MODEL_ROPES[model], FlashAttention(deterministic=1)
+    test_torch_op(case)
+    test_gradients(case)
+    inputs = [x.cuda() for x in case.inputs()]
+    (expected,) = call(op, call(case.op, inputs))
+    for variant in catalogue.every_variant((NormRopeAttention.of(case.op, op), case.specs), device.gpus()[0].arch):
+        run_variant(variant, inputs, [out := torch.full_like(expected, torch.nan)])
+        assert torch.equal(out, expected), variant.name
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])

@@ -42,6 +42,20 @@ def test_it_moves_fewer_bytes_without_bank_conflicts(case, precision):
     assert together.global_bytes < apart.global_bytes
 
 
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [
+        (rope(heads=2, tokens=20, rope="half", rotated=96, tables=(2, 2)), None),
+        (rope(heads=2, dim=64, text=3, rope="half", rotated=24, tables=(2, 2)), "fp8"),
+        (rope(heads=2, kv_heads=1, dim=64, text=3, rotated=40, tables=(1, 1)), None),
+        (rope(heads=1, dim=64, text=3, rope="none"), None),
+    ],
+    ids=["96 of 128 channels", "24 of 64 in fp8", "one table for all samples", "no RoPE"],
+)
+def test_other_tables(case, precision):
+    together_and_apart(case, precision)
+
+
 @settings(max_examples=4)
 @given(text=st.integers(0, 140), image=st.integers(1, 140))
 @example(text=0, image=5)
@@ -52,8 +66,9 @@ def test_any_lengths_with_a_key_mask(text, image):
     together_and_apart(rope(batch=1, heads=1, dim=64, text=text, tokens=image), masks=[mask], clusters=2)
 
 
-def test_the_self_checks_sample_suits_it():
-    case = rope(heads=1, dim=64, text=3)
+@pytest.mark.parametrize("form", [{"tables": (1, 1)}, {"rope": "none"}], ids=str)
+def test_the_self_checks_sample_suits_it(form):
+    case = rope(heads=1, dim=64, text=3, **form)
     op = NormRopeAttention.of(case.op, FlashAttention())
     inputs = op.sample_inputs([*case.specs, spec_of(torch.ones(2, 1, 1, 8, dtype=torch.bool))])
     assert_correct(op, inputs, interpret(op, inputs, arch="sm_90a"))

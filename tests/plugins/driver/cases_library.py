@@ -48,8 +48,9 @@ def layer_of(trt, case, specs=None):
 
 def test_opening_it_registers_each_op_and_tensorrt_can_still_load_it_and_its_copies(trt, tmp_path):
     registry = trt.get_plugin_registry()
-    creators = [registry.get_creator(name, "1", "trt_attn") for name in OPS]
-    assert [each.name for each in creators] == list(OPS)
+    for version in ("1", library.VERSION):
+        creators = [registry.get_creator(name, version, "trt_attn") for name in OPS]
+        assert [(creator.name, creator.plugin_version) for creator in creators] == [(name, version) for name in OPS]
     assert registry.load_library(library_path())
     for name in ("first engine's.so", "second engine's.so"):
         assert registry.load_library(shutil.copy(library_path(), tmp_path / name).as_posix())
@@ -79,7 +80,7 @@ def test_tensorrts_bindings_read_the_plugin(trt):
     """They call through TensorRT's own declarations of the interfaces."""
     plugin = layer_of(trt, attention(partial=1)).plugin
     core, build = (plugin.get_capability_interface(getattr(trt.PluginCapabilityType, x)) for x in ("CORE", "BUILD"))
-    assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == ("FlashAttention", "1", "trt_attn")
+    assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == ("FlashAttention", "2", "trt_attn")
     assert (build.num_outputs, build.format_combination_limit) == (2, 100)
     assert build.metadata_string.startswith("FlashAttention causal=0 deterministic=0 partial=1 precision=bf16")
 
@@ -128,6 +129,25 @@ def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_
     assert layers[0].workspace_bytes > 0
     assert len(stand_in.modules) - loaded <= 2  # the quantiser and attention, unless an earlier test has them
     assert not stand_in.allocations
+
+
+def test_one_context_takes_tables_for_each_sample_or_for_all_and_no_other_number(trt, capfd):
+    cases = [rope(batch=3, rotated=96, tables=(samples, 3)) for samples in (3, 1, 2)]
+    dynamic = [Spec(x.dtype, (None, None, *x.shape[2:])) if len(x.shape) > 1 else x for x in cases[0].specs]
+    layer = layer_of(trt, cases[0], dynamic)
+    context = layer.context()
+    for case in cases[:2]:
+        assert_correct(case.op, case.inputs(), layer.run(context=context, inputs=case.inputs()))
+    with pytest.raises(Refused, match="onShapeChange"):
+        layer.run(context=context, inputs=cases[2].inputs())
+    assert "cos has shape [2, 5, 3, 48], expected [3, 5, 3, 48]" in capfd.readouterr().err
+
+
+def test_a_layer_of_plugin_version_1_still_runs(trt, monkeypatch):
+    monkeypatch.setattr(library, "VERSION", "1")
+    layer = layer_of(trt, case := rope())
+    assert layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE).plugin_version == "1"
+    assert_correct(case.op, case.inputs(), layer.run())
 
 
 def test_deterministic_bits_are_the_embedded_kernels_with_more_tiles_than_blocks(trt):

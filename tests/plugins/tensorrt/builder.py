@@ -70,7 +70,8 @@ def _recording_creator(rtx, like, seen):
     class Recorder(rtx.IPluginCreatorV3One):
         def __init__(self):
             super().__init__()
-            self.name, self.plugin_version, self.plugin_namespace = like.name, "1", like.plugin_namespace
+            self.name, self.plugin_namespace = like.name, like.plugin_namespace
+            self.plugin_version = like.plugin_version
             self.field_names = rtx.PluginFieldCollection([rtx.PluginField(each.name) for each in like.field_names])
 
         def create_plugin(self, name, fields, phase):

@@ -64,11 +64,11 @@ class QKNormRopeBackward(BackwardOp):
     def _check(self, inputs: Sequence[Spec]) -> None:
         self._flag("text")
         self._expect_shape("qkv", inputs[0], ("batch", "tokens", "width"))
-        self._expect_shape("cos", inputs[3], ("tokens", "pairs"))
+        self._expect_shape("dq", inputs[5], ("batch", "tokens", self.num_heads, self.head_dim))
         dtype, (batch, tokens, width) = inputs[0]
-        all_tokens = inputs[3].shape[0]
+        all_tokens = inputs[5].shape[1]
         if isinstance(tokens, int) and isinstance(all_tokens, int) and tokens > all_tokens:
-            raise self._error(f"qkv has {tokens} tokens, expected at most the {all_tokens} of cos")
+            raise self._error(f"qkv has {tokens} tokens, expected at most the {all_tokens} of dq")
         joint = [Spec(dtype, (batch, all_tokens, width)), *inputs[1:5]]
         for index, expected in enumerate(self.forward.checked(joint).outputs(joint), 5):
             self._expect(self.INPUTS[index], inputs[index], expected)
@@ -76,25 +76,24 @@ class QKNormRopeBackward(BackwardOp):
     def _compute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         qkv, *weights = inputs[:3]
         tokens = qkv.shape[1]
-        first = 0 if self.text else len(inputs[3]) - tokens
-        cos, sin = (table[first : first + tokens, None] for table in inputs[3:5])
-        *incoming, dv = (x[:, first : first + tokens] for x in inputs[5:])
+        first = 0 if self.text else inputs[5].shape[1] - tokens
+        cos, sin, dq, dk, dv = inputs[3:]
+        rotated_back = [self.forward.rotate(dy, cos, -sin) for dy in (dq, dk)]
+        *incoming, dv = (x[:, first : first + tokens].flatten(2) for x in (*rotated_back, dv))
         packed = qkv[..., : sum(self.widths)].split(self.widths, -1)
         d_qkv, d_weights = [], []
         for x, weight, dy in zip(packed, weights, incoming, strict=False):
-            rotated_back = self.forward.rotate(dy, cos, -sin).flatten(2)
-            x, g = (tensor.unflatten(-1, (-1, len(weight))) for tensor in (x, rotated_back))
+            x, g = (tensor.unflatten(-1, (-1, len(weight))) for tensor in (x, dy))
             factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
             normed = x * factor
             d_qkv.append(((g * weight - normed * (g * weight * normed).mean(-1, keepdim=True)) * factor).flatten(2))
             d_weights.append((g * normed).flatten(2))
         by_token = torch.nn.functional.pad(torch.cat(d_weights, -1), (0, 0, 0, -tokens % CHUNK_TOKENS))
-        return [torch.cat([*d_qkv, dv.flatten(2)], -1), by_token.unflatten(1, (-1, CHUNK_TOKENS)).sum(2)]
+        return [torch.cat([*d_qkv, dv], -1), by_token.unflatten(1, (-1, CHUNK_TOKENS)).sum(2)]
 
     def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
         return [accuracy.rounded_once(inputs[0].dtype, expected[0]), accuracy.as_close_as(torch.float32, expected[1])]
 
     def _sample_shapes(self, inputs: Sequence[Spec]) -> list[tuple[int, ...]]:
-        tokens = _SAMPLE_TOKENS + _SAMPLE_OTHER_TOKENS
-        leading = [(2, _SAMPLE_TOKENS), (), (), (tokens,), (tokens,), *[(2, tokens)] * 3]
-        return [(*first, *spec.shape[len(first) :]) for first, spec in zip(leading, inputs, strict=True)]
+        gradients = [(2, _SAMPLE_TOKENS + _SAMPLE_OTHER_TOKENS, *spec.shape[2:]) for spec in inputs[5:]]
+        return self.forward.sample_shapes(inputs[:5], [_SAMPLE_TOKENS], _SAMPLE_OTHER_TOKENS) + gradients
