@@ -12,12 +12,12 @@ from torch import nn
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError, check_count
-from trt_attn.exporter import any_module
 from trt_attn.exporter.assembly import Assembly, assemble
 from trt_attn.exporter.calibration import Calibration
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.config import read_given
 from trt_attn.exporter.checkpoint.lora import LoraSpec
+from trt_attn.exporter.component import write_component
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.layer_formats import layer_formats, summary
 from trt_attn.exporter.options import Rules, checked_options
@@ -28,6 +28,7 @@ from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.manifest import UNQUANTIZED, Digests, Manifest, Source
+from trt_attn.formats.module_call import split_arguments
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.lora import merged
 from trt_attn.ops import dtypes, lowering
@@ -52,6 +53,7 @@ def export(
     variant: str | None = None,
     controlnet: str | None = None,
     dynamic_shapes: Any = None,
+    more_examples: list[Any] | None = None,
     quantize: Rules = None,
     calibration: AnyPath | Sequence[AnyPath] | None = None,
     max_lora_rank: int | None = None,
@@ -65,7 +67,8 @@ def export(
     the linear layers, with `PATTERN=FORMAT` or `PATTERN=none` for some. `calibration` names files from `capture`, which
     give their activations constant scales. With `max_lora_rank`, LoRAs whose ranks add up to that can be swapped
     at run time. `config` is a JSON file of the settings that shapes cannot show. `ip_adapter` names FLUX.1's
-    IP-Adapters, which become part of the graph. docs/export.md and docs/quantization.md describe the rest.
+    IP-Adapters, which become part of the graph. `more_examples` are a module's other calls: sizes that differ are
+    dynamic, and each kind of call gets a graph. docs/export.md, docs/modules.md and docs/quantization.md have the rest.
     """
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
@@ -74,12 +77,24 @@ def export(
         if output is None or example_inputs is None:
             raise InputError("A module needs inputs and a folder: trt_attn.export(module, example_inputs, DIR).")
         folder = Path(output).expanduser()
+        if not isinstance(more_examples, list | None):
+            raise InputError(f"more_examples is a {type(more_examples).__name__}, expected a list of examples.")
+        calls = {"": [split_arguments(example) for example in (example_inputs, *(more_examples or ()))]}
         with bundle.replacing(folder) as content:
-            any_module.write_bundle(source, example_inputs, dynamic_shapes, precision, deterministic, portable, content)
+            write_component(
+                source,
+                calls,
+                content,
+                dynamic_shapes=dynamic_shapes,
+                precision=precision,
+                deterministic=deterministic,
+                portable=portable,
+            )
     else:
         if output is None:
             example_inputs, output = None, example_inputs
         _refuse("a module; leave it out", example_inputs=example_inputs, dynamic_shapes=dynamic_shapes)
+        _refuse("a module; leave it out", more_examples=more_examples)
         if not isinstance(output, str | os.PathLike):
             raise InputError("A checkpoint needs a folder to go to: trt_attn.export(source, DIR).")
         folder = Path(output).expanduser()

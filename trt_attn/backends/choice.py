@@ -8,7 +8,6 @@ import torch
 from trt_attn.backends import devices
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.ort import OrtCpu, OrtCuda
-from trt_attn.backends.signature import Signature
 from trt_attn.backends.step import Step
 from trt_attn.backends.tensorrt.backend import TensorRT
 from trt_attn.errors import InputError, RequirementError, one_of
@@ -27,9 +26,8 @@ def open_step(
     cuda_graph: bool = False,
     weight_budget: int | None = None,
 ) -> Step:
-    """Load a transformer on the named backend, or else the best available. `weight_budget` is as in `Backend`."""
+    """Load one graph on the named backend, or else the best available. `weight_budget` is as in `Backend`."""
     model = bundle.shared_model
-    Signature.of(bundle, model.graph)  # Raises for a bundle that is not a transformer.
     chosen = choose(bundle, backend, device, cuda_graph)
     chosen.weight_budget = weight_budget
     return Step.open(chosen, model)

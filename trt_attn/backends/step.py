@@ -1,6 +1,7 @@
-"""One denoising step: a runner of the whole model, behind the checks that every call must pass."""
+"""A runner of one whole graph, such as a denoising step, behind the checks that every call must pass."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import onnx_ir as ir
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor
 from trt_attn.backends.base import Backend
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
-from trt_attn.backends.signature import OUTPUT, Dimensions, Signature
+from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, measure_module
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import InputError
+from trt_attn.formats.guards import Guard
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.lora.inputs import LoraInputs, Selection
+from trt_attn.ops.nodes import spec_of
 
 
 @dataclass
 class Step:
-    """A callable step. It takes tensors from any device, and returns a tensor on `device` that the caller owns."""
+    """It takes tensors from any device, and returns tensors on `device` that the caller owns."""
 
     backend: str
     device: torch.device
@@ -26,22 +30,36 @@ class Step:
     limits: Limits | None = None
     source: Backend | None = None  # the backend that opened the runner, if it is in this process
     lora_inputs: LoraInputs | None = None
+    guards: list[Guard] | None = None  # a module's; None for a family's transformer, whose signature checks its sizes
     _loras: Selection | None = ()  # the adapters that the LoRA inputs now hold
 
     @classmethod
     def open(cls, backend: Backend, model: ir.Model) -> "Step":
         """Load `model`, the graph of the backend's bundle, with no LoRA active."""
-        signature = Signature.of(backend.bundle, model.graph)
-        runner = backend.open_base(model)
-        lora_inputs = LoraInputs.of(backend.bundle.manifest)
-        return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs)
+        manifest = backend.bundle.manifest
+        signature = Signature(manifest.inputs, TensorSpec.of(spec_of(model.graph.outputs[0])))
+        runner, lora_inputs = backend.open_base(model), LoraInputs.of(manifest)
+        guards = None if manifest.source.family else manifest.source.guards
+        return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs, guards)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copies of a loaded model share the backend's weights, which nothing changes."""
+        return self
 
     def __call__(self, feed: Feed) -> Tensor:
+        """A transformer's prediction."""
+        return self.infer(feed)[OUTPUT]
+
+    def infer(self, feed: Feed) -> dict[str, Tensor]:
+        """Every output by name. Raises InputError for inputs that the graph or its engine does not take."""
         self.check(feed)
-        return self.runner.infer(feed)[OUTPUT]
+        return self.runner.infer(feed)
 
     def check(self, feed: Feed) -> Dimensions:
-        dimensions = self.signature.measure(feed)
+        if self.guards is None:
+            dimensions = self.signature.measure(feed)
+        else:
+            dimensions = measure_module(self.signature.inputs, feed, self.guards)
         if self.limits:
             self.limits.check(dimensions)
         return dimensions

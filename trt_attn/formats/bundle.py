@@ -21,6 +21,8 @@ from trt_attn.staging import AnyPath as AnyPath
 
 GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
 EXAMPLE = "model.example.safetensors"  # only for a module
+GRAPHS = "model.graphs"  # a module's further graphs, each a bundle in a numbered folder
+PYTORCH_WEIGHTS = "model.pytorch.safetensors"  # those of a model that are in none of its graphs
 LORAS = "model.loras"  # a copy of each merged LoRA
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
@@ -74,8 +76,28 @@ class Bundle:
 
     def files(self) -> list[Path]:
         """The bundle's own files, including its engines and kernels."""
-        names = (*FILES, EXAMPLE) if self.manifest.source.example else FILES
-        return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files()]
+        source = self.manifest.source
+        names = [*FILES, EXAMPLE] if source.example else [*FILES]
+        names += [PYTORCH_WEIGHTS] if source.component and source.component.weights else []
+        further = [file for graph in self.graphs()[1:] for file in graph.files()]
+        return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files(), *further]
+
+    def graphs(self) -> list["Bundle"]:
+        """This bundle, and then one for each further kind of call, submodule or run of blocks."""
+        numbers = range(1, self.manifest.source.more_graphs + 1)
+        return [self, *(Bundle.open(self.path / GRAPHS / str(number), self.strict) for number in numbers)]
+
+    def require_single_graph(self, runner: str) -> None:
+        """Raises InputError unless one graph computes the whole model. `runner` names what needs that."""
+        source = self.manifest.source
+        name = source.component.class_name if source.component else source.module
+        if source.submodule or (source.route and source.route.blocks):
+            problem = f"keeps {name} in PyTorch, around graphs for its {source.submodule or 'blocks'}"
+        elif source.more_graphs:
+            problem = f"has a graph for each of {source.more_graphs + 1} kinds of call of {name}"
+        else:
+            return
+        raise InputError(f"{runner} needs a single graph, but {self.path} {problem}. Run it with trt_attn.load.")
 
     def source_files(self) -> list[Path]:
         """The files of the checkpoint and the adapters that the bundle was exported from."""
@@ -239,8 +261,8 @@ def component_entries(folder: Path) -> list[str]:
 
 
 def _remove_components(folder: Path) -> None:
-    """Remove the old bundle's components. The engines and kernels of an unchanged graph go to the pending one."""
-    for name in component_entries(folder):
+    """Remove the old bundle's components and further graphs. An unchanged graph keeps its engines and kernels."""
+    for name in (*component_entries(folder), GRAPHS, PYTORCH_WEIGHTS):
         old = folder / name
         if old.is_symlink() or not old.is_dir():
             old.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from trt_attn.families import Family, family_for
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.module_call import ModuleCall
+from trt_attn.formats.routes import Route
 from trt_attn.formats.schema import (
     Document,
     Schema,
@@ -49,6 +50,15 @@ class MergedLora(Schema):
     xxh128: Digest | None = None  # of the bundle's copy. Earlier releases kept no copy, only the original's path.
 
 
+class ComponentRecord(Schema):
+    """The model of diffusers or transformers that `load` builds around the graphs."""
+
+    class_name: Word
+    config: dict[str, Any]
+    dtype: Literal["fp32", "fp16", "bf16", "float64"]
+    weights: Digest | None  # of the file with the tensors that stay in PyTorch, if there are any
+
+
 class Source(Schema):
     """A checkpoint, or else a PyTorch module, which has no `path` and no `family`."""
 
@@ -63,7 +73,10 @@ class Source(Schema):
     call: ModuleCall | None = None
     example: Digest | None = None  # of the file with the tensors of `call`
     guards: list[Guard] = []  # on a module's dynamic dimensions
-    component: Word | None = None  # the class of the pipeline's component that `path` and `config` describe
+    route: Route | None = None  # if the module's arguments are not simply those of `call`
+    example_sizes: dict[str, tuple[int, int]] = {}  # the smallest and largest of each dimension, among the examples
+    more_graphs: NonNegativeInt = 0  # only in the first graph's manifest, as is `component`
+    component: ComponentRecord | None = None
     submodule: str = ""  # the part of that component which the graph replaces
     ranges: SizeRules | None = None  # of a component's dynamic dimensions
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from trt_attn.backends.choice import choose, open_step
+from trt_attn.backends.choice import open_step
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.runtime.module import Module
+from trt_attn.runtime import pipeline_methods
+from trt_attn.runtime.graphs import Graph
+from trt_attn.runtime.module import Module, load_component
 
 
 def load(
@@ -23,14 +25,18 @@ def load(
     the current GPU. With `cuda_graph`, TensorRT replays a CUDA graph while the shapes stay the same.
     """
     opened = Bundle.open(Path(bundle).expanduser().absolute())  # `enable_cache` reads it again, maybe after a chdir.
+    source = opened.manifest.source
     with opened.unchanged():
-        if opened.manifest.source.family is None:
-            model = opened.shared_model
-            return Module(choose(opened, backend, device, cuda_graph), model)
-        step = open_step(opened, backend, device, cuda_graph)
+        graphs = opened.graphs()
+        first = open_step(opened, backend, device, cuda_graph)
+        steps = [first, *(open_step(graph, first.backend, device, cuda_graph) for graph in graphs[1:])]
+        pipeline_methods.take_over()
+        if source.family is None:
+            stand_in = load_component if source.component else Module
+            return stand_in(opened, list(map(Graph.of, graphs, steps)))
     # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
-    transformer = Transformer(opened.manifest.family(), opened.manifest.options.dtype, step)
-    transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in opened.manifest.source.loras)
+    transformer = Transformer(opened.manifest.family(), opened.manifest.options.dtype, first)
+    transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in source.loras)
     return transformer

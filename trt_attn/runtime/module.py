@@ -1,63 +1,104 @@
-"""The stand-in for any exported module."""
+"""What `load` returns for the bundle of a module, or of a model of diffusers or transformers."""
 
+from collections.abc import Sequence
+from functools import cache, wraps
 from typing import Any, NoReturn
 
-import onnx_ir as ir
 import torch
+from safetensors.torch import load_file
 
-from trt_attn.backends.base import Backend
-from trt_attn.backends.signature import measure_module
 from trt_attn.errors import InputError
+from trt_attn.families.block_runs import BlockRuns, resolved
+from trt_attn.families.hollow import hollow_model
+from trt_attn.formats import digests
+from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
 from trt_attn.formats.nested import decoded
-from trt_attn.runtime.weightless import Weightless
+from trt_attn.ops import dtypes
+from trt_attn.runtime.graphs import Graph, Graphs
+from trt_attn.runtime.weightless import Weightless, refusing
+from trt_attn.skipping.config import ForecastConfig
+from trt_attn.skipping.model import enable_forecast
 
 
 class Module(Weightless):
     """Takes the arguments that the module was exported with, and returns what the module returned."""
 
-    def __init__(self, backend: Backend, model: ir.Model) -> None:
+    def __init__(self, bundle: Bundle, graphs: Sequence[Graph]) -> None:
         super().__init__()
-        self._manifest = backend.bundle.manifest
-        self._limits = backend.limits()
-        self._runner = backend.open(model)
-        self._call = self._manifest.module_call(model.graph)
-        self._place(self._manifest.options.dtype, backend.name, backend.device)
+        self._graphs = Graphs(graphs)
+        self._place(bundle.manifest.source.module, bundle.manifest.options.dtype, graphs[0].step)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.anchor.dtype
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._graphs(*args, **kwargs)
 
     @property
     def device(self) -> torch.device:
         return self.anchor.device
 
-    def extra_repr(self) -> str:
-        return f"{self._manifest.source.module} in {self._manifest.options.dtype} on {self.backend} ({self._device})"
-
     @property
     def text_model(self) -> NoReturn:
         """diffusers looks for this attribute before it loads a LoRA into a text encoder."""
         raise InputError(
-            f"This LoRA also changes the text encoder, but that {self._manifest.source.module} is a bundle, so "
+            f"This LoRA also changes the text encoder, but that {self.exported_class} is a bundle, so "
             "only the transformer has it. Keep the PyTorch text encoder, or fuse the LoRA into it before export."
         )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        feed = self._call.feed(args, kwargs)
-        if with_gradient := [name for name, x in feed.items() if x.requires_grad and torch.is_grad_enabled()]:
-            raise InputError(
-                f"{with_gradient[0]} requires a gradient, but a bundle has none. Call it in torch.no_grad()."
-            )
-        dimensions = measure_module(self._manifest.inputs, feed, self._manifest.source.guards)
-        if self._limits:
-            self._limits.check(dimensions)
-        outputs = self._runner.infer(feed)
-        device = next(iter(feed.values()), self.anchor).device
-        return decoded(self._call.result, lambda name: outputs[name].to(device), _model_output)
+
+@refusing(
+    "Fuse the LoRA into the PyTorch model, and export that.",
+    *("add_adapter", "load_adapter", "load_lora_adapter"),
+)
+@refusing("Change the PyTorch model, and export that.", "set_attn_processor", "resize_token_embeddings", "generate")
+class Component(Weightless):
+    """A mixin of a model's own class, in which graphs replace the forward, some submodules or runs of blocks."""
+
+    _graphs: Graphs | None = None  # for the model's own forward
+    _runs: BlockRuns | None = None
+
+    def enable_cache(self, config: Any) -> None:
+        if not isinstance(config, ForecastConfig):
+            raise InputError(f"This bundle cannot honour a {type(config).__name__}. Use a trt_attn.ForecastConfig.")
+        enable_forecast(self, config)
+
+    def disable_cache(self) -> None:
+        """Nothing is on. A model that forecasts has another method of this name."""
 
 
-def _model_output(entries: dict[str, Any]) -> Any:
-    """An output that, like those of diffusers and transformers, can be read by key, attribute or position."""
-    from diffusers.utils import BaseOutput
+def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
+    """Build the exported class from its config, with only the weights that stay in PyTorch."""
+    record, file = bundle.manifest.source.component, bundle.path / PYTORCH_WEIGHTS
+    assert record is not None
+    if record.weights and not (file.is_file() and digests.of_file(file) == record.weights):
+        raise InputError(f"{file} is missing, or has changed since the export. Copy the bundle again, or export again.")
+    # safetensors maps the file, which a later copy into the bundle could change under the model.
+    outside = {name: x.clone() for name, x in load_file(file).items()} if record.weights else {}
+    returns = {path: decoded(names, str) for graph in graphs for path, names in graph.route.blocks.items()}
+    parts = list(returns or dict.fromkeys(graph.submodule for graph in graphs))
+    model = hollow_model(record.class_name, record.config, dtypes.to_torch(record.dtype), parts, outside)
+    model.to(graphs[0].step.device)
+    model.__class__ = _component_class(type(model))
+    model._place(record.class_name, record.dtype, graphs[0].step)
+    if returns:
+        model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks)
+    elif parts == [""]:
+        model._graphs = Graphs(graphs)
+    else:
+        for path in parts:
+            model.get_submodule(path).forward = Graphs([graph for graph in graphs if graph.submodule == path])
+    return model
 
-    return BaseOutput(entries)
+
+@cache
+def _component_class(original: Any) -> type:
+    """A subclass under the original's name, by which diffusers and transformers look things up."""
+
+    @wraps(original.forward)  # A modular pipeline passes only the arguments in the signature.
+    def forward(model: Component, *args: Any, **kwargs: Any) -> Any:
+        if model._graphs:
+            return model._graphs(*args, **kwargs)
+        if not model._runs:
+            return original.forward(model, *args, **kwargs)
+        with model._runs.calling():
+            return resolved(original.forward(model, *args, **kwargs))
+
+    return type(original.__name__, (Component, original), {"__module__": original.__module__, "forward": forward})

@@ -1,28 +1,62 @@
-"""A PyTorch module whose weights are in a backend."""
+"""What all that `load` returns has in common: a PyTorch module whose weights are in a backend."""
 
 import logging
 from collections.abc import Callable
-from typing import Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T", bound=type)
 
+
+def refusing(advice: str, *names: str) -> Callable[[T], T]:
+    """Give a class methods of those names, which raise an InputError that ends with `advice`."""
+
+    def method(name: str) -> Callable[..., NoReturn]:
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            raise InputError(f"A bundle is a fixed graph, so it cannot honour {name}. {advice}")
+
+        return refuse
+
+    def decorate(kind: T) -> T:
+        for name in names:
+            setattr(kind, name, method(name))
+        return kind
+
+    return decorate
+
+
+@refusing(
+    "Use the PyTorch model for that.",
+    *("load_state_dict", "fuse_qkv_projections", "set_attention_backend", "enable_layerwise_casting"),
+    *("enable_parallelism", "enable_xformers_memory_efficient_attention"),
+)
 class Weightless(nn.Module):
-    def _place(self, dtype: str, backend: str, device: torch.device) -> None:
-        self._backend, self._device = backend, device
+    """A deep copy shares the backend's memory, and has settings of its own."""
+
+    def _place(self, exported_class: str, dtype: str, step: Step) -> None:
+        self.exported_class, self._backend, self._device = exported_class, step.backend, step.device
         # diffusers and accelerate read a model's device and dtype from its parameters, and offload by moving them.
-        self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.to_torch(dtype), device=device), False)
+        self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.to_torch(dtype), device=step.device), False)
 
     @property
     def backend(self) -> str:
         """`tensorrt`, `ort-cuda` or `ort-cpu`."""
         return self._backend
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.anchor.dtype
+
+    def extra_repr(self) -> str:
+        return f"{self.exported_class} in {dtypes.name_of(self.dtype)} on {self.backend} ({self._device})"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every `to`, `half` and `cuda` comes through here. The backend stays where it is, and inputs go to it."""

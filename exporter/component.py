@@ -1,0 +1,215 @@
+"""Exports a module from its example calls: whole, by its submodules, or as PyTorch around runs of its blocks."""
+
+import inspect
+import json
+import logging
+import shutil
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from trt_attn.errors import InputError, TrtAttnError
+from trt_attn.exporter import any_module, runs
+from trt_attn.exporter.calls import Axis, Call, by_name, called, named_axes, varying_integers
+from trt_attn.exporter.frame_calls import frame_calls
+from trt_attn.exporter.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.options import Rules
+from trt_attn.exporter.tensor_call import Keep, changed_arguments
+from trt_attn.families.hollow import hollow_model, tensors_outside
+from trt_attn.formats import digests
+from trt_attn.formats.bundle import PYTORCH_WEIGHTS
+from trt_attn.formats.manifest import ComponentRecord
+from trt_attn.formats.module_call import Arguments
+from trt_attn.formats.nested import encoded
+from trt_attn.formats.routes import opened
+from trt_attn.ops import dtypes
+
+log = logging.getLogger(__name__)
+
+
+def write_component(
+    module: nn.Module,
+    calls: Mapping[str, Sequence[Arguments]],
+    folder: Path,
+    *,
+    dynamic_shapes: Any = None,
+    keep: Keep | None = None,
+    precision: Rules = None,
+    deterministic: bool = False,
+    portable: bool = False,
+) -> None:
+    """Fill the empty `folder` with a bundle that serves `calls`. Raises InputError if the module cannot be exported.
+
+    `calls` has examples for each submodule that graphs replace, by its path. The path "" is the module's own forward,
+    and only that takes `dynamic_shapes`, or `keep`, which maps a result to the part of it that is needed.
+    """
+
+    def write_graph(part: nn.Module, example: Any, shapes: Any, destination: Path) -> None:
+        any_module.write_bundle(part, example, shapes, precision, deterministic, portable, destination)
+
+    writer = _Writer(module, folder, write_graph)
+    if "" in calls:
+        writer.write_forward(calls[""], dynamic_shapes, keep)
+    else:
+        writer.write_submodules(calls)
+
+
+class _Writer:
+    def __init__(self, module: nn.Module, folder: Path, write_graph: WriteGraph) -> None:
+        self.module, self.folder, self.write_graph = module, folder, write_graph
+        self.name, self.config = type(module).__name__, _config_of(module)
+
+    def write_submodules(self, calls: Mapping[str, Sequence[Arguments]]) -> None:
+        self._hollow(calls)  # Refuse a model that load could not build, before the work.
+        graphs = self._start()
+        for path, examples in calls.items():
+            part = self.module.get_submodule(path)
+            graphs.add(part, [by_name(part, example) for example in examples], submodule=path)
+        self._finish(graphs, calls)
+
+    def write_forward(self, examples: Sequence[Arguments], dynamic_shapes: Any, keep: Keep | None) -> None:
+        """Write one graph for each kind of call, or else fall back to runs of blocks."""
+        module = self.module
+        calls = [by_name(module, example) for example in examples]
+        named: dict[Axis, Any] = dict(named_axes("", calls[0], dynamic_shapes))
+        calls += frame_calls(module, calls, named)
+        sizes = varying_integers(calls)
+        can_split = self.config is not None and not module.training and bool(runs.find_blocks(module))
+        try:
+            if can_split and (varying := _lists_that_vary(calls)):
+                raise InputError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
+            graphs = self._start()
+            if len(calls) == 1 and not keep and _is_simple(module, examples[0]):
+                graphs.add_example(module, examples[0][0] or examples[0][1], dynamic_shapes)
+            else:
+                graphs.add(module, calls, sizes, named, keep)
+        except InputError as error:
+            if can_split and (len(calls) > 1 or not named):  # Only examples can show which sizes of a run vary.
+                return self._write_runs(calls, error)
+            if not sizes:
+                raise
+            graphs = self._start()  # The integers are flags after all.
+            graphs.add(module, calls, (), named, keep)
+        self._finish(graphs, [""])
+
+    def _write_runs(self, calls: Sequence[Call], reason: InputError) -> None:
+        log.warning("%s cannot be one graph, so the code around its blocks stays in PyTorch. %s", self.name, reason)
+        try:
+            expected, returns = runs.run_eagerly(self.module, calls, runs.find_blocks(self.module))
+        except TrtAttnError:
+            raise
+        except Exception as error:  # The model's code may raise anything.
+            raise InputError(f"{self.name} fails on an example ({error}). Give inputs on which it runs.") from error
+        while returns:
+            graphs = self._start()
+            learned = runs.learn_runs(self.module, self._hollow(returns), calls, expected, returns)
+            try:
+                for blocks, run in learned.items():
+                    layouts = {path: _encoded_names(returns[path]) for path in blocks}
+                    keep = partial(_only, run.used)
+                    part = runs.Blocks(self.module, blocks)
+                    graphs.add(part, run.calls, varying_integers(run.calls), keep=keep, blocks=layouts)
+            except InputError as error:
+                lists = {path.rpartition(".")[0] for path in blocks}
+                failed = [path for path in returns if path.rpartition(".")[0] in lists]
+                returns = {path: names for path, names in returns.items() if path not in failed}
+                if self._weights_in(failed) >= self._weights_in(returns):  # Then the bundle would gain little.
+                    raise InputError(
+                        f"{reason} Nor can its {' and '.join(sorted(lists))} be exported alone. {error}"
+                    ) from error
+                log.warning("%s stays in PyTorch too. %s", " and ".join(sorted(lists)), error)
+            else:
+                spans = (blocks[0] if len(blocks) == 1 else f"{blocks[0]} to {blocks[-1]}" for blocks in learned)
+                log.warning("Graphs replace %s. A backend that needs a single graph cannot run that.", ", ".join(spans))
+                return self._finish(graphs, returns)
+        raise reason
+
+    def _weights_in(self, paths: Collection[str]) -> int:
+        return sum(x.numel() for path in paths for x in self.module.get_submodule(path).parameters())
+
+    def _start(self) -> GraphSet:
+        """Remove what an earlier attempt wrote."""
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        return GraphSet(self.folder, self.write_graph)
+
+    def _hollow(self, parts: Collection[str]) -> nn.Module:
+        if self.config is None:
+            raise InputError(f"{self.name} is no class of diffusers or transformers, so it can only be exported whole.")
+        outside = {name: x.detach() for name, x in tensors_outside(self.module, parts).items()}
+        return hollow_model(self.name, self.config, self.module.dtype, parts, outside)  # type: ignore[arg-type]
+
+    def _finish(self, graphs: GraphSet, parts: Collection[str]) -> None:
+        if self.config is None:
+            return graphs.finish()
+        digest = None
+        if outside := tensors_outside(self.module, parts):
+            file = self.folder / PYTORCH_WEIGHTS
+            layout = torch.contiguous_format
+            save_file(
+                {name: x.detach().to("cpu", copy=True, memory_format=layout) for name, x in outside.items()}, file
+            )
+            file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
+            digest = digests.of_file(file)
+        dtype = dtypes.name_of(self.module.dtype)
+        graphs.finish(component=ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest))
+
+
+def _config_of(module: Any) -> dict[str, Any] | None:
+    """The config that builds the module again, or None unless it is a model of diffusers or transformers."""
+    kind = type(module)
+    library = kind.__module__.partition(".")[0]
+    if library not in ("diffusers", "transformers") or not hasattr(module, "save_pretrained"):
+        return None
+    if getattr(sys.modules[library], kind.__name__, None) is not kind:
+        return None
+    text = module.to_json_string() if library == "diffusers" else module.config.to_json_string(use_diff=False)
+    return {key: value for key, value in json.loads(text).items() if key != "_name_or_path"}
+
+
+def _lists_that_vary(calls: Sequence[Call]) -> list[str]:
+    """The names of the lists of tensors, such as one for each prompt, whose length differs between the calls."""
+    lengths = {
+        (name, len(value))
+        for call in calls
+        for name, value in call.items()
+        if isinstance(value, list) and value and all(isinstance(item, Tensor) for item in value)
+    }
+    names = [name for name, _ in lengths]
+    return sorted({name for name in names if names.count(name) > 1})
+
+
+def _is_simple(module: nn.Module, example: Arguments) -> bool:
+    """Whether the exporter takes the call as it is: by position or by declared keywords, and with nothing to update."""
+    positional, keywords = example
+    declared = inspect.signature(module.forward).parameters
+    is_direct = not (positional and keywords) and keywords.keys() <= declared.keys()
+    return is_direct and not _changes_arguments(module, by_name(module, example))
+
+
+def _changes_arguments(module: nn.Module, call: Call) -> bool:
+    """Whether a call puts anything into a list, a dict or an object that it is given."""
+    if not any(isinstance(value, list | dict) for value in opened(call).values()):
+        return False
+    try:
+        arguments = runs.copied(call)
+        before, buffers = opened(arguments), {name: x.clone() for name, x in module.named_buffers()}
+        with torch.no_grad():
+            called(module, arguments, lambda *args, **kwargs: torch.func.functional_call(module, buffers, args, kwargs))
+    except Exception:  # The exporter makes the same call, and explains the error.
+        return False
+    return bool(changed_arguments(before, opened(arguments)))
+
+
+def _only(names: Collection[str], results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x for name, x in results.items() if name in names}
+
+
+def _encoded_names(names: Any) -> Any:
+    return encoded("", names, lambda path, _: path)

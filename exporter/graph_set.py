@@ -1,0 +1,121 @@
+"""Writes a graph for each kind of call, as one bundle."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from torch import nn
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.calls import Axis, Call, Sample, by_kind, dynamic_axes
+from trt_attn.exporter.shared_weights import SharedWeights
+from trt_attn.exporter.tensor_call import Keep, TensorCall
+from trt_attn.formats.bundle import GRAPH, GRAPHS, MANIFEST, Bundle
+from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.routes import Route
+from trt_attn.formats.schema import dimension_sizes
+
+log = logging.getLogger(__name__)
+
+WriteGraph = Callable[[nn.Module, Any, Any, Path], None]  # takes a module, its example, dynamic_shapes and a folder
+
+
+class GraphSet:
+    def __init__(self, folder: Path, write_graph: WriteGraph) -> None:
+        self._folder, self._write_graph = folder, write_graph
+        self._manifests: dict[Path, Manifest] = {}
+        self._weights: dict[str, SharedWeights] = {}
+
+    def add_example(self, module: nn.Module, example: Any, dynamic_shapes: Any) -> None:
+        """Export the one call of a module that the exporter takes as it is."""
+        self._write("", module, example, dynamic_shapes)
+
+    def add(
+        self,
+        module: nn.Module,
+        calls: Sequence[Call],
+        sizes: Sequence[str] = (),
+        named: Mapping[Axis, Any] = {},
+        keep: Keep | None = None,
+        submodule: str = "",
+        blocks: Mapping[str, Any] = {},
+    ) -> None:
+        """Export graphs until each call has one that takes it.
+
+        `sizes` are the paths of the integers that vary, and `named` the axes that the user made dynamic. `module` is
+        the model's `submodule`, or else a run of its `blocks`, which are as in `Route`.
+        """
+        samples = [Sample.of(call, sizes) for call in calls]
+        group = next(iter(blocks), "").rpartition(".")[0] or submodule
+        for kind in by_kind(samples):
+            names = dynamic_axes(kind, samples, named)
+            waiting = sorted(kind, key=lambda sample: _cost(sample, names))
+            while waiting:  # A guard of the first graph may exclude some sizes.
+                first = waiting[0]
+                call = TensorCall(module, first, keep)
+                example = {name: first.tensors[path] for path, name in call.parameters.items()}
+                shapes: dict[str, dict[int, Any]] = {name: {} for name in example}
+                for (path, axis), name in names.items():
+                    if first.axes[path, axis] > 1:
+                        shapes[call.parameters[path]][axis] = name
+                folder = self._write(group, call.module, example, shapes)
+                manifest = self._manifests[folder]
+                outputs = [str(value.name) for value in ir.load(folder / GRAPH).graph.outputs]
+                route = call.route(list(manifest.inputs), outputs)
+                taken = [_dimensions(manifest, first, sample) for sample in waiting]
+                route = Route.model_validate(route.model_dump(exclude_unset=True) | {"blocks": blocks})
+                self._describe(folder, route, submodule, [sizes for sizes in taken if sizes is not None])
+                waiting = [sample for sample, sizes in zip(waiting[1:], taken[1:], strict=True) if sizes is None]
+
+    def _write(self, group: str, module: nn.Module, example: Any, dynamic_shapes: Any) -> Path:
+        folder = self._folder / GRAPHS / str(len(self._manifests)) if self._manifests else self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self._write_graph(module, example, dynamic_shapes, folder)
+        self._manifests[folder] = Bundle.open(folder).manifest
+        if group in self._weights:
+            self._weights[group].take(folder)
+        else:
+            self._weights[group] = SharedWeights(folder)
+        return folder
+
+    def _describe(self, folder: Path, route: Route, submodule: str, seen: Sequence[Mapping[str, int]]) -> None:
+        if not seen:
+            raise InputError("The graph does not take the sizes of the example that it was traced on.")
+        spans = {name: (min(sizes[name] for sizes in seen), max(sizes[name] for sizes in seen)) for name in seen[0]}
+        self._update_source(folder, submodule=submodule, example_sizes=spans)
+        if route.sizes or route.updates or route.blocks:
+            self._update_source(folder, route=route)
+        else:  # The call is one that compare can make of the module itself.
+            self._update_source(folder, call=route.call)
+
+    def _update_source(self, folder: Path, **changes: Any) -> None:
+        manifest = self._manifests[folder]
+        self._manifests[folder] = manifest.model_copy(update={"source": manifest.source.model_copy(update=changes)})
+
+    def finish(self, **source: Any) -> None:
+        """Write the manifests. `source` is added to the first, which describes the whole bundle."""
+        if len(self._manifests) > 1:
+            source["more_graphs"] = len(self._manifests) - 1
+            log.info("The bundle has %d graphs.", len(self._manifests))
+        self._update_source(self._folder, **source)
+        for weights in self._weights.values():
+            for folder, changes in weights.link().items():
+                self._manifests[folder] = self._manifests[folder].model_copy(update=changes)
+        for folder, manifest in self._manifests.items():
+            (folder / MANIFEST).write_text(manifest.to_json())
+
+
+def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:
+    """The best example to trace has no dynamic size of 1, which a trace would fix, and is small."""
+    axes = sample.axes
+    return sum(axes[axis] < 2 for axis in dynamic), sum(x.numel() for x in sample.tensors.values())
+
+
+def _dimensions(manifest: Manifest, traced: Sample, sample: Sample) -> dict[str, int] | None:
+    """The graph's dynamic dimensions for `sample`, or None if the graph does not take it."""
+    shapes = {name: sample.tensors[path].shape for name, path in zip(manifest.inputs, traced.tensors, strict=True)}
+    sizes = dimension_sizes(manifest.inputs, shapes)
+    fits = all(spec.sized(sizes) == shapes[name] for name, spec in manifest.inputs.items())
+    return sizes if fits and all(guard.holds(sizes) for guard in manifest.source.guards) else None

@@ -1,0 +1,108 @@
+"""Shows one kind of call to the exporter as a function from tensors to tensors."""
+
+import inspect
+import keyword
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.calls import Sample, called, defaults_of, identifier, positional_names
+from trt_attn.formats.nested import encoded
+from trt_attn.formats.routes import Route, leaves, opened, plain, restored
+
+Keep = Callable[[Any], Any]
+
+
+class TensorCall:
+    """`module` has the original's layers and weights. It takes the sample's tensors, and returns a tuple of tensors:
+    those of the result, and then those that the call put into its arguments.
+    """
+
+    def __init__(self, original: nn.Module, sample: Sample, keep: Keep | None) -> None:
+        if "forward" in vars(original) or original._forward_hooks or original._forward_pre_hooks:
+            raise InputError(f"{type(original).__name__} has hooks on its forward, as offloading adds. Remove them.")
+        self._original, self._sample, self._keep = original, sample, keep
+        self._layout: dict[str, Any] = {}  # the result and the updates as JSON, with a number for each tensor
+        self._encoded_arguments(dict.fromkeys(sample.tensors, ""))  # Refuse an object before the work.
+        self.parameters: dict[str, str] = {}  # of `module.forward`, by each tensor's path
+        for path in sample.tensors:
+            name = identifier(path)
+            while name in ("self", *self.parameters.values()) or keyword.iskeyword(name):
+                name += "_"
+            self.parameters[path] = name
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *self.parameters.values())])
+        base = type(original)
+
+        def forward(module: nn.Module, /, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, ...]:
+            given = signature.bind(module, *args, **kwargs).arguments
+            tensors = {path: given[name] for path, name in self.parameters.items()}
+            return self._run(base.forward.__get__(module), tensors)
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        # transformers looks a model's settings up by the full name of its class.
+        names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        self.module: nn.Module = object.__new__(type(base.__name__, (base,), names | {"forward": forward}))
+        vars(self.module).update(vars(original))
+
+    def _run(self, forward: Callable[..., Any], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        arguments = restored(self._sample.arguments, tensors)
+        before = opened(arguments)
+        originals = leaves(before)
+        result = called(self._original, arguments, forward)
+        outputs: list[Tensor] = []
+
+        def numbered(path: str, x: Tensor) -> Any:
+            if originals.get(path) is x and not x.is_complex():
+                return list(tensors).index(path)
+            outputs.append(x)
+            return len(tensors) + len(outputs) - 1
+
+        layout = {"result": encoded("the result", self._keep(result) if self._keep else result, numbered)}
+        after = opened(arguments)
+        layout["updates"] = {name: encoded(name, after[name], numbered) for name in changed_arguments(before, after)}
+        self._layout = self._layout or layout
+        return tuple(outputs)
+
+    def route(self, inputs: list[str], outputs: list[str]) -> Route:
+        """The route to the exported graph, whose tensors have those names."""
+        names = positional_names(self._original, len(self._sample.arguments))
+        call = {
+            "positional": [name for name in names if name in self._sample.arguments or name.isidentifier()],
+            "arguments": self._encoded_arguments(dict(zip(self._sample.tensors, inputs, strict=True))),
+            "defaults": defaults_of(self._original),
+            "result": _renamed(self._layout["result"], inputs + outputs),
+        }
+        updates = {name: _renamed(value, inputs + outputs) for name, value in self._layout["updates"].items()}
+        try:
+            return Route.model_validate({"call": call, "sizes": self._sample.sizes, "updates": updates})
+        except ValidationError as error:
+            raise InputError("A dictionary in the arguments or the result has a key that is not text.") from error
+
+    def _encoded_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
+        arguments = plain(self._sample.arguments, self._sample.sizes)
+        return {name: encoded(name, value, lambda path, _: names[path]) for name, value in arguments.items()}
+
+
+def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """The names of the arguments that hold other tensors or constants than before. Both are results of `opened`."""
+
+    def content(value: Any) -> dict[str, Any]:
+        return {path: id(x) if isinstance(x, Tensor) else repr(x) for path, x in leaves({"": value}).items()}
+
+    return [name for name in before if content(before[name]) != content(after[name])]
+
+
+def _renamed(value: Any, names: list[str]) -> Any:
+    """`encoded`'s result, with each tensor's number replaced by its name."""
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tensor":
+        return {kind: names[content]}
+    if kind == "dict":
+        return {kind: {key: _renamed(item, names) for key, item in content.items()}}
+    return {kind: [_renamed(item, names) for item in content]}
