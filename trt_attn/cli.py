@@ -177,6 +177,8 @@ def compare(
     save_inputs: Annotated[Path | None, _option("FILE", "Write the inputs for polygraphy run.")] = None,
     save_outputs: Annotated[Path | None, _option("FILE", "Write PyTorch's output for polygraphy run.")] = None,
     prompt: Annotated[list[str] | None, _option("TEXT", "Also compare the pipeline's images. May be repeated.")] = None,
+    prompts: Annotated[Path | None, _option("FILE", "More prompts, one a line.")] = None,
+    forecast: Annotated[float | None, _option("RATIO", "For --prompt: compute one step in RATIO; 1 for all.")] = None,
     steps: Annotated[int | None, _option("N", "For --prompt; by default the model's own.")] = None,
     cache_threshold: Annotated[float | None, _option("T", "For --prompt: cache steps on the bundle's side.")] = None,
     min_psnr: Annotated[float | None, _option("DB", "For --prompt: fail if an image's PSNR is lower.")] = None,
@@ -199,9 +201,44 @@ def compare(
         save_inputs=save_inputs,
         save_outputs=save_outputs,
         prompt=prompt,
+        prompts=prompts,
+        forecast=forecast,
         steps=steps,
         cache_threshold=cache_threshold,
         min_psnr=min_psnr,
+        pipeline=pipeline,
+    )
+    _conclude(report)
+
+
+@app.command()
+def tune(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A diffusers folder, .safetensors file or Hub id.")],
+    output: Output,
+    min_psnr: Annotated[float, _option("DB", "The lowest PSNR that an image may have against PyTorch's.")],
+    prompts: Annotated[Path | None, _option("FILE", "Your prompts, one a line; by default eight general ones.")] = None,
+    size: Annotated[str | None, _option("WxH", "By default 1024x1024; on the CPU 256x256.")] = None,
+    steps: Annotated[int | None, _option("N", "By default the model's own.")] = None,
+    arch: Annotated[str | None, _option("sm_XY", "The GPU to tune for; by default this machine's.")] = None,
+    html: Annotated[Path | None, _option("FILE", "Write the report as one page, with every candidate's image.")] = None,
+    dtype: Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")] = None,
+    lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
+    variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
+    pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
+) -> None:
+    """Export the fastest bundle, with its way to skip steps, within a quality budget. Exits with 1 if there is none."""
+    report = trt_attn.tune(
+        source,
+        output,
+        min_psnr=min_psnr,
+        prompts=prompts,
+        size=size,
+        steps=steps,
+        arch=arch,
+        html=html,
+        dtype=dtype,
+        lora=lora,
+        variant=variant,
         pipeline=pipeline,
     )
     _conclude(report)
@@ -306,9 +343,10 @@ def bench(
     device: Annotated[str | None, _option("cpu|cuda", "By default the GPU, if there is one.")] = None,
     tokens: Annotated[list[int] | None, _option("N", "With no DIR: a sequence length. May be repeated.")] = None,
     json: Annotated[Path | None, _option("FILE", "Also write the results here.")] = None,
+    forecast: Annotated[float | None, _option("RATIO", "Also time steps of which one in RATIO is computed.")] = None,
 ) -> None:
     """Time a bundle's step on each backend, beside diffusers. With no DIR, time the fused ops beside their peers."""
-    out.print(trt_attn.bench(bundle, size=size, device=device, tokens=tokens, json=json))
+    out.print(trt_attn.bench(bundle, size=size, device=device, tokens=tokens, json=json, forecast=forecast))
 
 
 @app.command()

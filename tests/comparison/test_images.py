@@ -234,7 +234,9 @@ def test_a_single_file_has_its_merged_lora_in_both_images(shared_pipeline, tmp_p
 
 
 def test_equal_images_give_valid_json(shared_fp32_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(images.ImageComparison, "_with_bundle", lambda self, runner: (self._with_pytorch(runner), []))
+    monkeypatch.setattr(
+        images.ImageComparison, "_with_bundle", lambda self, runner: (self.with_pytorch(runner), [], [])
+    )
     report = compare(shared_fp32_bundle, steps=1, min_psnr=99, json=tmp_path / "a.json", html=tmp_path / "a.html")
     (saved,) = json.loads((tmp_path / "a.json").read_text(), parse_constant=pytest.fail)["images"]
     assert (saved["psnr"], saved["ssim"], saved["identical"], saved["passed"]) == (None, pytest.approx(1), True, True)

@@ -73,6 +73,24 @@ def test_on_the_cpu_each_row_runs_the_same_model(shared_bundle, tmp_path, monkey
     assert f"Skipped ort-cuda, {STOCK}, tensorrt: " in printed(report)
 
 
+def test_a_forecasting_row_is_the_mean_step_of_an_image(shared_bundle, monkeypatch):
+    """The clock counts the graph's runs."""
+    runs, run = [], session.run
+
+    def count(work):
+        runs.clear()
+        work()
+        return len(runs)
+
+    monkeypatch.setattr(session, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    monkeypatch.setattr(step_row, "wall_clock", count)
+    monkeypatch.setattr(step, "_ROWS", ("ort-cpu", "ort-cpu, forecasting"))
+    monkeypatch.setattr(step, "measure_in_subprocess", step.measure)
+    report = trt_attn.bench(shared_bundle, size=32, device="cpu", forecast=7)
+    assert [(row.seconds, row.difference) for row in report.rows] == [(1, 0), (4 / 28, 0)]
+    assert "mean of 28 steps, of which 4 are computed" in printed(report)
+
+
 def test_a_video_model_has_a_step_too(exported):
     report = step.run(exported("wan"), 32, "cpu", quick=True)
     assert [row.name for row in report.rows] == [EAGER, "ort-cpu"], report.skipped

@@ -23,6 +23,7 @@ from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.comparison.module import ModuleComparator, example_for
+from trt_attn.comparison.prompts import read_prompts
 from trt_attn.comparison.report import Report
 from trt_attn.comparison.report_data import ImageResult
 from trt_attn.comparison.results import Results
@@ -36,6 +37,7 @@ from trt_attn.exporter.families import exporter_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
 from trt_attn.lora import merged
 from trt_attn.sizes import parse_size
+from trt_attn.skipping.config import ForecastConfig
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +62,19 @@ def compare(
     save_inputs: AnyPath | None = None,
     save_outputs: AnyPath | None = None,
     prompt: str | Sequence[str] | None = None,
+    prompts: AnyPath | None = None,
     steps: int | None = None,
+    forecast: float | ForecastConfig | None = None,
     cache_threshold: float | None = None,
     min_psnr: float | None = None,
     pipeline: AnyPath | None = None,
 ) -> Report:
     """Compare the bundle with the checkpoint that it came from, on seeded inputs or those captured in `inputs`.
 
-    For each `prompt` it also compares the whole pipeline's images, after `steps` steps from `seed`. The bundle's side
-    caches steps if there is a `cache_threshold`, and an image below `min_psnr` dB fails. `pipeline` is a diffusers
-    folder with the text encoders and the VAE, if they are not beside the checkpoint.
+    For each `prompt`, and each line of the file `prompts`, it also compares the whole pipeline's images, after `steps`
+    steps from `seed`. The bundle's side skips steps as `forecast` or `cache_threshold` says, or else as `tune` chose.
+    An image below `min_psnr` dB fails. `pipeline` is a diffusers folder with the text encoders and the VAE, if they
+    are not beside the checkpoint.
 
     A module's bundle is compared with the outputs that its export recorded, or with the module, if that is `source`.
     `inputs` are then its arguments, as for `export`.
@@ -77,14 +82,16 @@ def compare(
     A mismatch is not an exception: see the report's `passed`, `first_failure`, `remedy`, `layers` and `images`.
     Raises TrtAttnError for a bad option, or a backend that cannot run. docs/compare.md describes the checks.
     """
-    prompts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    image_options = ImageOptions(prompts, steps, cache_threshold, min_psnr, pipeline)
+    texts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    texts += [] if prompts is None else read_prompts(prompts)
+    image_options = ImageOptions(texts, steps, cache_threshold, min_psnr, pipeline, forecast)
     opened = Bundle.open(bundle, strict=False)
     manifest = opened.manifest
+    image_options = image_options.or_tuned(manifest.tuned)
     pixels = None if size is None else parse_size(str(size))
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     if manifest.source.family is None:
-        for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": prompt}.items():
+        for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": texts}.items():
             if text:
                 raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
         return _compare_module(opened, backend, source, inputs, layers, tolerance, wanted)
@@ -94,13 +101,14 @@ def compare(
         pixels.grid(manifest.patch)
     check_count("--batch", batch, _MAX_BATCH)
     for option, value in {"--size": pixels, "--batch": batch, "--seed": seed}.items():
-        if value and inputs is not None and (option == "--batch" or not prompts):
+        if value and inputs is not None and (option == "--batch" or not texts):
             raise InputError(f"{option} is for seeded inputs, and --inputs has its own. Leave it out.")
     captured = None if inputs is None else Path(inputs).expanduser()
     checkpoint = _checkpoint(opened, source, lora_list(lora))
     read = {"the bundle": opened.files(), "the checkpoint": checkpoint.files() + opened.source_files()}
-    if parts := image_options.find_pipeline(opened, checkpoint) if prompts else None:
+    if parts := image_options.find_pipeline(opened, checkpoint) if texts else None:
         read["the pipeline"] = [parts.folder / file for file in parts.files]
+    read["--prompts"] = [] if prompts is None else [Path(prompts).expanduser()]
     files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
     family = exporter_for(checkpoint.config, manifest.options.controlnet).for_graph(manifest.inputs)
     paths = layers_of(manifest, family)
@@ -129,8 +137,9 @@ def compare(
     images: list[ImageResult] = []
     if parts:  # First, since only the pipeline can show that a prompt is too long.
         with opened.unchanged(), running_pytorch():
+            tuned_size = parse_size(manifest.tuned.size) if manifest.tuned else None
             comparison = ImageComparison(runtime, checkpoint, family, image_options)
-            report.image_settings, images = comparison.run(parts, pixels, seed)
+            report.image_settings, images = comparison.run(parts, pixels or tuned_size, seed)
         report.notes += comparison.notes
         release_memory()
     with opened.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
@@ -155,7 +164,8 @@ def compare(
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
         _save_for_polygraphy(runtime, files, model_inputs.feed, whole)
     report.images = images
-    report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost)
+    forecasts = image_options.skipping.forecast is not None
+    report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost, forecasts)
     _save_report(report, opened, files)
     return report
 

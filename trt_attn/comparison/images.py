@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -16,9 +16,10 @@ from trt_attn.backends.gpu_plan import GpuPlan
 from trt_attn.backends.step import Step
 from trt_attn.comparison import similarity
 from trt_attn.comparison.inputs import shape_within
-from trt_attn.comparison.pipeline import Generation, PromptRunner, load_pipeline
+from trt_attn.comparison.perceptual import Lpips, load_lpips
+from trt_attn.comparison.pipeline import Generation, Job, PromptRunner, load_pipeline
 from trt_attn.comparison.report_data import ImageResult, ImageSettings, Score
-from trt_attn.errors import InputError, RequirementError, check_count, check_threshold
+from trt_attn.errors import InputError, RequirementError, check_count
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
@@ -26,11 +27,13 @@ from trt_attn.families import Family
 from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
+from trt_attn.formats.tuning import Skipping, Tuned
 from trt_attn.lora import text_encoder
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.sizes import Size
+from trt_attn.skipping.config import ForecastConfig
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +50,31 @@ class ImageOptions:
     cache_threshold: float | None
     min_psnr: float | None
     pipeline: AnyPath | None
+    forecast: float | ForecastConfig | None = None
 
     def __post_init__(self) -> None:
-        for name in ("steps", "cache_threshold", "min_psnr", "pipeline"):
+        for name in ("steps", "cache_threshold", "forecast", "min_psnr", "pipeline"):
             if not self.prompts and getattr(self, name) is not None:
                 raise InputError(f"--{name.replace('_', '-')} is for comparing images. Add --prompt TEXT.")
         for prompt in self.prompts:
             if not isinstance(prompt, str) or prompt != prompt.encode(errors="replace").decode():
                 raise InputError(f"--prompt is {prompt!r}; use text in UTF-8.")
         check_count("--steps", self.steps, _MAX_STEPS)
-        check_threshold("--cache-threshold", self.cache_threshold)
+        Skipping.of_options(self.forecast, self.cache_threshold)
         least = self.min_psnr
         if least is not None and (isinstance(least, bool) or not isinstance(least, Real) or not 0 <= least < math.inf):
             raise InputError(f"--min-psnr is {least!r}; use a finite number of decibels, 0 or more, like 30.")
+
+    @property
+    def skipping(self) -> Skipping:
+        return Skipping.of_options(self.forecast, self.cache_threshold) or Skipping()
+
+    def or_tuned(self, tuned: Tuned | None) -> "ImageOptions":
+        """These options, with what `tune` chose wherever they say nothing."""
+        if tuned is None or not self.prompts:
+            return self
+        is_told = self.forecast is not None or self.cache_threshold is not None
+        return replace(self, steps=self.steps or tuned.steps, **({} if is_told else dict(tuned.skipping)))
 
     def find_pipeline(self, bundle: Bundle, checkpoint: Checkpoint) -> pipeline_files.PipelineFiles:
         try:
@@ -79,24 +94,28 @@ class ImageComparison:
         self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int
     ) -> tuple[ImageSettings, list[ImageResult]]:
         """Generate and score each prompt's images. The bundle runs first, since it may refuse the pipeline's calls."""
-        runner = self._prepared(files, size, seed)
+        runner = self.prepared(files, size, seed)
         release_memory()
-        ours, uncached = self._with_bundle(runner)
+        ours, uncached, plain = self._with_bundle(runner)
         release_memory()
-        baseline = self._with_pytorch(runner)
+        baseline = self.with_pytorch(runner)
         release_memory()
         reference = self._with_fp32(runner)
+        lpips = load_lpips(self.notes)
         results = [
             ImageResult(
                 prompt=prompt,
-                **vars(score := _score(ours[index], baseline[index])),
+                **vars(score := _score(ours[index], baseline[index], lpips)),
                 passed=score.psnr >= (self.options.min_psnr or 0),  # NaN fails.
-                noise_floor=_score(baseline[index], reference[index]) if reference else None,
-                uncached=_score(uncached[index], baseline[index]) if uncached else None,
+                noise_floor=_score(baseline[index], reference[index], lpips) if reference else None,
+                uncached=_score(uncached[index], baseline[index], lpips) if uncached else None,
                 skipped=ours[index].skipped,
                 calls=ours[index].calls,
                 pytorch_pixels=baseline[index].pixels.numpy(),
                 bundle_pixels=ours[index].pixels.numpy(),
+                plain=replace(_score(plain[index], baseline[index], lpips), drift=[]) if plain else None,
+                plain_steps=_computed_steps(ours[index], runner.settings.steps) if plain else None,
+                plain_pixels=plain[index].pixels.numpy() if plain else None,
             )
             for index, prompt in enumerate(self.options.prompts)
         ]
@@ -106,10 +125,12 @@ class ImageComparison:
                 self.notes.append(f"{owner} output has NaN or Inf, so it has no score.{advice}")
         return runner.settings, results
 
-    def _prepared(self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int) -> PromptRunner:
+    def prepared(self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int) -> PromptRunner:
+        """Load the pipeline, and encode the prompts."""
         options, backend = self.options, self.backend
         size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, TEXT_TOKENS)
-        if options.cache_threshold is not None and (reason := backend.why_unsplittable()):
+        skipping = options.skipping
+        if skipping.cache_threshold is not None and (reason := backend.why_unsplittable()):
             raise InputError(f"Cannot use --cache-threshold: {reason}.")
         plan = self._plan(files, size, text_tokens, frames)
         backend.weight_budget = plan.weight_budget
@@ -124,7 +145,8 @@ class ImageComparison:
             steps=options.steps or self.family.pipelines[files.class_name].default_steps(pipe, self.family.config),
             text_tokens=text_tokens,
             seed=seed % 2**63,
-            cache_threshold=None if options.cache_threshold is None else float(options.cache_threshold),
+            cache_threshold=skipping.cache_threshold,
+            forecast=skipping.forecast,
             min_psnr=None if options.min_psnr is None else float(options.min_psnr),
         )
         runner = PromptRunner(pipe, self.family, options.prompts, settings)
@@ -152,31 +174,35 @@ class ImageComparison:
         available = memory.available_on_gpu(self.device.index)
         return gpu_plan.plan(needs.model_copy(update={"pipeline": parts}), available, f"--prompt at {size}")
 
-    def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation]]:
-        """Generate as asked, and also uncached if step caching is on. Unlike `load`, this accepts an edited bundle."""
-        from diffusers import FirstBlockCacheConfig
+    def _with_bundle(self, runner: PromptRunner) -> tuple[list[Generation], list[Generation], list[Generation]]:
+        """Generate as asked and, if that skips steps, also with all steps and with only as many as were computed.
 
+        Unlike `load`, this accepts an edited bundle.
+        """
         from trt_attn.runtime.transformer import Transformer
 
         with progress.task("Loading the bundle"):
             step = Step.open(self.backend, self.backend.bundle.shared_model)
         model = Transformer(self.family, self.manifest.options.dtype, step)
         uncached = runner.generate(model, "the bundle")
-        if (threshold := runner.settings.cache_threshold) is None:
-            return uncached, []
-        model.enable_cache(FirstBlockCacheConfig(threshold=threshold))
-        return runner.generate(model, "the bundle and step caching"), uncached
+        if not (skipping := self.options.skipping).skips:
+            return uncached, [], []
+        skipping.apply(model)
+        ours = runner.generate(model, f"the bundle and {skipping}")
+        model.disable_cache()
+        fewer = [job._replace(steps=_computed_steps(ours[job.prompt], job.steps)) for job in runner.jobs()]
+        return ours, uncached, runner.generate(model, "the bundle and as many plain steps", fewer)
 
-    def _with_pytorch(self, runner: PromptRunner) -> list[Generation]:
+    def with_pytorch(self, runner: PromptRunner, jobs: Sequence[Job] = ()) -> list[Generation]:
         label = f"PyTorch in {self.manifest.options.dtype}"
         if not (reason := self._too_large(self.dtype)):
             try:
-                return runner.generate(self._loaded(self.dtype), label)
+                return runner.generate(self._loaded(self.dtype), label, jobs)
             except torch.OutOfMemoryError:
                 reason = "the GPU ran out of memory"
         log.warning("PyTorch will read each block's weights again at every step, which is slow: %s.", reason)
         release_memory()
-        return runner.generate(StreamedModel(self.checkpoint, self.family, self.dtype).self_loading(), label)
+        return runner.generate(StreamedModel(self.checkpoint, self.family, self.dtype).self_loading(), label, jobs)
 
     def _with_fp32(self, runner: PromptRunner) -> list[Generation]:
         """Generate with only the transformer in fp32. A whole pipeline in fp32 would draw other noise from the seed."""
@@ -206,9 +232,15 @@ class ImageComparison:
         return memory.short_on(self.device, int(_ROOM * elements * dtype.itemsize))
 
 
-def _score(actual: Generation, expected: Generation) -> Score:
+def _computed_steps(generation: Generation, steps: int) -> int:
+    """How many plain steps make as many calls as this generation computed. A step may be several calls."""
+    return max(1, round(steps * (1 - (generation.skipped or 0) / (generation.calls or 1))))
+
+
+def _score(actual: Generation, expected: Generation, lpips: Lpips | None) -> Score:
     drift = list(map(relative_error, actual.latents, expected.latents))
     if not (actual.finite and expected.finite):
         return Score(math.nan, math.nan, False, drift)
     psnr = similarity.psnr(actual.pixels, expected.pixels)
-    return Score(psnr, similarity.ssim(actual.pixels, expected.pixels), psnr == math.inf, drift)
+    distance = lpips(actual.pixels, expected.pixels) if lpips else None
+    return Score(psnr, similarity.ssim(actual.pixels, expected.pixels), psnr == math.inf, drift, lpips=distance)

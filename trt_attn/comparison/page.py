@@ -14,7 +14,7 @@ from PIL import Image
 
 from trt_attn import staging
 from trt_attn.comparison.report import Report
-from trt_attn.comparison.report_data import Breakdown, ImageResult, Layer, show_psnr
+from trt_attn.comparison.report_data import Breakdown, ImageResult, Layer, show_lpips, show_psnr
 from trt_attn.comparison.table import (
     COLUMNS,
     COST_COLUMNS,
@@ -73,7 +73,7 @@ class Panel:
 
     image: ImageResult
     frame: int  # the frame that differs most
-    pictures: list[str]  # PyTorch's, the bundle's and their difference, as data URLs
+    pictures: list[str]  # as data URLs: PyTorch's, the bundle's, their difference, and any with plain steps
     largest: int  # the largest difference, in levels of 255
     gain: int
     lines: dict[str, list[tuple[float, float]]]  # the drift's points, for each score
@@ -85,7 +85,7 @@ def write(report: Report, name: str, path: Path) -> None:
     plots = [_plot(column, [row.get(column) for row in rows.values()], list(rows)) for column in _TITLES]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": show_number}
-    environment.filters |= {"psnr": show_psnr, "ssim": show_ssim}
+    environment.filters |= {"psnr": show_psnr, "ssim": show_ssim, "lpips": show_lpips}
     environment.filters |= {"cost": show_cost, "cost_rows": cost_rows, "suggestions": show_suggestions}
     text = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         name=name,
@@ -166,8 +166,9 @@ def _panel(image: ImageResult) -> Panel:
     frame = int(np.square(difference, dtype=np.float32).mean((1, 2, 3)).argmax())
     largest = int(difference[frame].max())
     gain = min(255 // max(largest, 1), _MAX_GAIN)
-    pictures = [_png(pixels[frame]) for pixels in (image.pytorch_pixels, image.bundle_pixels, difference * gain)]
-    drifts = {label: score.drift for label, score in image.scores().items()}
+    shown = image.pytorch_pixels, image.bundle_pixels, difference * gain, image.plain_pixels
+    pictures = [png_url(pixels[frame]) for pixels in shown if pixels is not None]
+    drifts = {label: score.drift for label, score in image.scores().items() if score.drift}
     top = _top(error for drift in drifts.values() for error in drift)
     step = _WIDTH / len(image.drift)
     lines = {
@@ -181,7 +182,7 @@ def _panel(image: ImageResult) -> Panel:
     return Panel(image, frame, pictures, largest, gain, lines, top)
 
 
-def _png(pixels: np.ndarray) -> str:
+def png_url(pixels: np.ndarray) -> str:
     file = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,10 +1,10 @@
 """A stock diffusers pipeline that makes the same images with one transformer after another."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,18 @@ _EMBEDDINGS = (TEXT, "pooled_projections")
 _USE_ITS_OWN = "Give --pipeline the model's own diffusers folder."
 
 
+class Job(NamedTuple):
+    prompt: int  # its index
+    seed: int
+    steps: int
+
+
 @dataclass(frozen=True)
 class Generation:
     pixels: Tensor  # uint8 [frames, height, width, channels]; an image is one frame
     latents: list[Tensor]  # after each step
     finite: bool
-    skipped: int | None  # of the transformer's calls, with step caching
+    skipped: int | None  # of the transformer's calls, where steps are skipped
     calls: int | None
 
 
@@ -38,9 +44,9 @@ class _Encoded(BaseException):
 
 def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
     """Load the pipeline on the CPU, without a transformer. Raises InputError if diffusers cannot."""
-    kind = _pipeline_class(files.class_name)
+    kind = pipelines.pipeline_class(files.class_name)
     try:
-        with _no_progress_bars(), files.readable() as folder:
+        with pipelines.no_progress_bars(), files.readable() as folder:
             pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant)
     except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
@@ -55,6 +61,7 @@ class PromptRunner:
     def __init__(self, pipe: Any, family: Family, prompts: Sequence[str], settings: ImageSettings) -> None:
         """Raises InputError for a prompt that the pipeline would cut off."""
         self.pipe, self.settings = pipe, settings
+        self.on_generation: Callable[[Job, Generation], None] = lambda job, generation: None
         traits, size = family.pipelines[type(pipe).__name__], parse_size(settings.size)
         video = {"num_frames": settings.frames} if settings.frames else {}
         guidance = traits.default_guidance(pipe, family.config)
@@ -96,13 +103,22 @@ class PromptRunner:
             if keeps_embeddings and name.startswith("text_encoder"):
                 setattr(self.pipe, name, None)
 
-    def generate(self, transformer: nn.Module, label: str) -> list[Generation]:
-        """Run the pipeline with `transformer`, and return one generation for each prompt."""
-        total = len(self.calls) * self.settings.steps
-        with self._using(transformer), progress.task(f"Running the pipeline with {label}", total) as advance:
-            return [self._generate(arguments, advance) for arguments in self.calls]
+    def jobs(self) -> list[Job]:
+        """Every prompt, with the settings' seed and steps."""
+        return [Job(index, self.settings.seed, self.settings.steps) for index in range(len(self.calls))]
 
-    def _generate(self, arguments: dict[str, Any], advance: progress.Advance) -> Generation:
+    def generate(self, transformer: nn.Module, label: str, jobs: Sequence[Job] = ()) -> list[Generation]:
+        """Run the pipeline with `transformer`, and return one generation for each job; by default, for each prompt."""
+        jobs = jobs or self.jobs()
+        total = sum(job.steps for job in jobs)
+        with self._using(transformer), progress.task(f"Running the pipeline with {label}", total) as advance:
+            generations = []
+            for job in jobs:
+                generations.append(self._generate(job, advance))
+                self.on_generation(job, generations[-1])
+            return generations
+
+    def _generate(self, job: Job, advance: progress.Advance) -> Generation:
         latents = []
 
         def keep(pipe: Any, step: int, time: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -112,7 +128,8 @@ class PromptRunner:
 
         counts = getattr(self.pipe.transformer, "step_cache", None)
         before = (counts.skipped, counts.calls) if counts else (0, 0)
-        image = torch.from_numpy(run_seeded(self.pipe, arguments | {"callback_on_step_end": keep}, self.settings.seed))
+        arguments = self.calls[job.prompt] | {"num_inference_steps": job.steps, "callback_on_step_end": keep}
+        image = torch.from_numpy(run_seeded(self.pipe, arguments, job.seed))
         skipped, calls = (counts.skipped - before[0], counts.calls - before[1]) if counts else (None, None)
         finite = bool(image.isfinite().all() and latents[-1].isfinite().all())
         pixels = (255 * image.nan_to_num(0)).round().to(torch.uint8).reshape(-1, *image.shape[-3:])
@@ -129,29 +146,3 @@ class PromptRunner:
 
 def _cause(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
-
-
-def _pipeline_class(name: str) -> Any:
-    """Import a pipeline class quietly: the import warns of image processors, which a prompt alone never needs."""
-    import diffusers
-    from transformers.utils import logging as output
-
-    level = output.get_verbosity()
-    output.set_verbosity_error()
-    try:
-        return getattr(diffusers, name)
-    finally:
-        output.set_verbosity(level)
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    import diffusers
-    import transformers
-
-    with ExitStack() as restore:
-        for output in (diffusers.utils.logging, transformers.utils.logging):
-            if output.is_progress_bar_enabled():
-                output.disable_progress_bar()
-                restore.callback(output.enable_progress_bar)
-        yield

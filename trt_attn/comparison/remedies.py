@@ -125,7 +125,11 @@ def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
 
 
 def for_images(
-    images: Sequence[ImageResult], min_psnr: float | None, quantized: bool = False, cost: Cost | None = None
+    images: Sequence[ImageResult],
+    min_psnr: float | None,
+    quantized: bool = False,
+    cost: Cost | None = None,
+    forecasts: bool = False,
 ) -> str | None:
     """The remedy for the image furthest below `min_psnr`, which the summary names. For when no layer failed."""
     if min_psnr is None or not (failed := [result for result in images if result.psnr < min_psnr]):
@@ -133,7 +137,8 @@ def for_images(
     image = min(failed, key=lambda result: result.psnr)
     uncached, floor = (image.uncached or image).psnr, image.noise_floor
     if uncached >= min_psnr:
-        return f"Without caching that image has {show_psnr(uncached)}. Lower --cache-threshold."
+        option = "--forecast" if forecasts else "--cache-threshold"
+        return f"Without caching that image has {show_psnr(uncached)}. Lower {option}."
     if floor and uncached >= floor.psnr - _ROUNDING_DB:
         subject = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
         return (

@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils._pytree import tree_map_only
 
 from trt_attn import staging
+from trt_attn.skipping.config import ForecastConfig
 
 _OPS = {"FusedQKNormRope": "norm", "FlashAttention": "attention"}
 
@@ -68,10 +69,12 @@ class ImageSettings:
     seed: int
     cache_threshold: float | None
     min_psnr: float | None
+    forecast: ForecastConfig | None = None
 
     def __str__(self) -> str:
         frames = f"{self.frames} frame{'s' * (self.frames > 1)} of " if self.frames else ""
         cache = "" if self.cache_threshold is None else f", cache threshold {self.cache_threshold:g}"
+        cache += f", {self.forecast}" if self.forecast else ""
         return f"{frames}{self.size}, {self.steps} step{'s' * (self.steps > 1)}, seed {self.seed}{cache}"
 
 
@@ -82,7 +85,8 @@ class Score:
     psnr: float  # in dB
     ssim: float
     identical: bool  # Then the PSNR is infinite, which is null in JSON.
-    drift: list[float]  # the relative L2 error of the latents after each step
+    drift: list[float]  # the relative L2 error of the latents after each step; empty if the steps differ
+    lpips: float | None = field(default=None, kw_only=True)  # None without the lpips extra and its weights
 
 
 @dataclass(frozen=True)
@@ -92,15 +96,20 @@ class ImageResult(Score):
     prompt: str
     passed: bool
     noise_floor: Score | None  # PyTorch's image against the one with its transformer in fp32
-    uncached: Score | None  # with step caching, the bundle's score without it
-    skipped: int | None  # with step caching, how many of the transformer's calls ran only the first block
+    uncached: Score | None  # where steps are skipped, the bundle's score with none skipped
+    skipped: int | None  # how many of the transformer's calls were forecast, or ran only the first block
     calls: int | None  # one for each step, or two with classifier-free guidance
     pytorch_pixels: np.ndarray = field(repr=False, compare=False)  # uint8 [frames, height, width, 3]; not in JSON
     bundle_pixels: np.ndarray = field(repr=False, compare=False)
+    plain: Score | None = None  # where steps are skipped, the bundle's score when asked only for as many as it computed
+    plain_steps: int | None = None
+    plain_pixels: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def scores(self) -> dict[str, Score]:
         """The scores that were measured, by label."""
         ours = {"cached": self, "uncached": self.uncached} if self.uncached else {"bundle": self}
+        if self.plain:
+            ours[f"{self.plain_steps} plain step{'s' * (self.plain_steps != 1)}"] = self.plain
         return ours | ({"noise floor": self.noise_floor} if self.noise_floor else {})
 
 
@@ -161,6 +170,11 @@ class ReportData:
         return all(layer.passed for layer in self.layers) and all(image.passed for image in self.images)
 
     @property
+    def is_conclusive(self) -> bool:
+        """Whether every layer was checked, and any images were held to a limit."""
+        return self.complete and (self.image_settings is None or self.image_settings.min_psnr is not None)
+
+    @property
     def complete(self) -> bool:
         """Whether every layer was checked, and the model ran as shipped."""
         return any(layer.view == "shipped" for layer in self.layers)
@@ -203,16 +217,22 @@ class ReportData:
     def summary(self) -> str:
         """The layers' verdict and the images', with a failure first."""
         if not (settings := self.image_settings):
-            return self._layers_summary()
+            unjudged = " They do not judge what quantising does to an image; --prompt shows that."
+            return self._layers_summary() + (unjudged if self.formats and self.passed else "")
         count, failed = len(self.images), sum(not image.passed for image in self.images)
         if any(math.isnan(image.psnr) for image in self.images):
             return f"{failed} of {count} images failed, with NaN or Inf in a run. {self._layers_summary()}"
         lowest = f"The lowest PSNR is {show_psnr(min(image.psnr for image in self.images))}"
+        if plain := [image.plain.psnr for image in self.images if image.plain]:
+            lowest += f" ({show_psnr(min(plain))} with as many plain steps)"
+        if distances := [image.lpips for image in self.images if image.lpips is not None]:
+            lowest += f" and the highest LPIPS {show_lpips(max(distances))}"
         if failed:
             below = f"{failed} of {count} images fell below --min-psnr {settings.min_psnr:g}"
             return f"{below}. {lowest}. {self._layers_summary()}"
-        gate = "" if settings.min_psnr is None else f", which meets --min-psnr {settings.min_psnr:g}"
-        return f"{self._layers_summary()} {lowest}{gate}."
+        if settings.min_psnr is None:
+            return f"{self._layers_summary()} {lowest}; the images were not judged, since no --min-psnr was given."
+        return f"{self._layers_summary()} {lowest}, which meets --min-psnr {settings.min_psnr:g}."
 
     def _layers_summary(self) -> str:
         failed, where = [layer for layer in self.layers if not layer.passed], f"on {self.backend} at {self.size}"
@@ -224,13 +244,17 @@ class ReportData:
     def write_json(self, path: Path) -> None:
         content: dict[str, Any] = {name: getattr(self, name) for name in ("passed", "complete", "first_failure")}
         fields = asdict(
-            self, dict_factory=lambda items: {key: value for key, value in items if not isinstance(value, np.ndarray)}
+            self, dict_factory=lambda items: {key: value for key, value in items if not key.endswith("_pixels")}
         )
         content |= tree_map_only(
             float, lambda number: number if math.isfinite(number) else None, fields
         )  # JSON has no NaN or Inf.
         with staging.whole_file(path) as file:
             file.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def show_lpips(distance: float | None) -> str:
+    return "none" if distance is None else f"{distance:.3f}"
 
 
 def show_psnr(psnr: float) -> str:

@@ -7,7 +7,7 @@ from rich.console import RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from trt_attn.comparison.report_data import Cost, ImageResult, Layer, ReportData, show_psnr
+from trt_attn.comparison.report_data import Cost, ImageResult, Layer, ReportData, show_lpips, show_psnr
 
 COLUMNS = {"norm": "Norm+RoPE", "attention": "Attention", "layer": "Isolated", "accumulated": "Accumulated"}
 IMAGE_LEGEND = "Drift: the latents' relative error. Noise floor: PyTorch in {} against fp32."
@@ -44,7 +44,7 @@ def render(report: ReportData, width: int) -> RenderResult:
             yield _image_table(image)
         yield Text(IMAGE_LEGEND.format(report.dtype), "dim")
     yield from (Text(note, "yellow") for note in report.notes)
-    yield Text(report.summary(), ("bold green" if report.complete else "yellow") if report.passed else "bold red")
+    yield Text(report.summary(), ("bold green" if report.is_conclusive else "yellow") if report.passed else "bold red")
     if report.remedy:
         yield Text(report.remedy, "bold")
 
@@ -83,12 +83,14 @@ def _image_table(image: ImageResult) -> Table:
     steps = sorted({round(last * column / (_DRIFT_COLUMNS - 1)) for column in range(_DRIFT_COLUMNS)})
     table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
     table.add_column(min_width=13)
-    for name in ("PSNR", "SSIM", "Drift: step 1", *(f"step {step + 1}" for step in steps[1:])):
+    has_lpips = image.lpips is not None
+    for name in ("PSNR", "SSIM", *["LPIPS"] * has_lpips, "Drift: step 1", *(f"step {step + 1}" for step in steps[1:])):
         table.add_column(name, justify="right", no_wrap=True)
     for label, score in image.scores().items():
-        drift = (show_number(score.drift[step]) for step in steps)
+        drift = (show_number(score.drift[step]) for step in steps if score.drift)
+        lpips = [show_lpips(score.lpips)] * has_lpips
         style = "bold red" if score is image and not image.passed else ""
-        table.add_row(f"  {label}", show_psnr(score.psnr), show_ssim(score.ssim), *drift, style=style)
+        table.add_row(f"  {label}", show_psnr(score.psnr), show_ssim(score.ssim), *lpips, *drift, style=style)
     return table
 
 

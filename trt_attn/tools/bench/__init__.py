@@ -11,6 +11,8 @@ import torch
 
 from trt_attn import staging
 from trt_attn.errors import InputError, RequirementError, one_of
+from trt_attn.formats.tuning import Skipping
+from trt_attn.skipping.config import ForecastConfig
 
 if TYPE_CHECKING:
     from trt_attn.tools.bench.results import Results
@@ -24,12 +26,14 @@ def bench(
     device: str | None = None,
     tokens: Sequence[int] | None = None,
     json: str | PathLike[str] | None = None,
+    forecast: float | ForecastConfig | None = None,
 ) -> "StepReport | Results":
     """Time one step of `bundle` on each backend, beside diffusers and a plugin-free engine. The bundle is not changed.
 
     `size` is in pixels: by default the one that the engine is tuned for, or else 1024x1024, and 256x256 on the CPU.
     With no bundle, time attention, its backward pass and QK-norm + RoPE at FLUX's shape, at each length in `tokens`.
     `device` is `cpu` or `cuda`; by default the GPU, if there is one. `json` is a file for the result.
+    With a `forecast`, or one that `tune` chose, each backend also gets a row with the mean step of a whole image.
 
     Returns a printable report. A step's has `rows`, each with `name`, `seconds` and `peak_bytes`, and `skipped`.
     Raises `TrtAttnError` for a bad option, or if nothing could be timed.
@@ -40,6 +44,9 @@ def bench(
         raise RequirementError("--device cuda needs an NVIDIA GPU and a CUDA build of PyTorch. Use --device cpu.")
     if bundle is None and size is not None:
         raise InputError("--size is for a bundle's step. Name the bundle, or give the ops a length with --tokens.")
+    skipping = Skipping.of_options(forecast, None)
+    if bundle is None and skipping:
+        raise InputError("--forecast is for a bundle's steps. Name the bundle, or leave it out.")
     if bundle is not None and tokens:
         raise InputError("--tokens is for timing the ops alone. For a bundle, use --size.")
     if tokens and not 2 <= min(tokens) <= max(tokens) <= 1 << 17:
@@ -60,7 +67,8 @@ def bench(
         inputs = {"the bundle": opened.files(), "the checkpoint": opened.source_files()}
         outputs = staging.check_outputs({"--json": json}, inputs)
         with opened.unchanged():
-            report = step.run(opened, size, device)
+            skipping = skipping or (opened.manifest.tuned.skipping if opened.manifest.tuned else Skipping())
+            report = step.run(opened, size, device, forecast=skipping.forecast)
     if output := outputs.get("--json"):
         with staging.whole_file(output) as file:
             file.write_text(dumps(asdict(report), indent=1) + "\n")

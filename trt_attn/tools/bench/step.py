@@ -28,11 +28,13 @@ from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
+from trt_attn.skipping.config import ForecastConfig
 from trt_attn.tools.bench.inputs import TEXT_TOKENS
 from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
 from trt_attn.tools.bench.step_row import (
     COMPILED,
     EAGER,
+    FORECAST,
     SKIPPED,
     STOCK,
     Job,
@@ -45,14 +47,21 @@ from trt_attn.tools.bench.step_row import (
 log = logging.getLogger(__name__)
 
 _BACKENDS = ("ort-cpu", "ort-cuda", "tensorrt")
+_SKIPPING_ROWS = {backend + kind: backend for kind in (SKIPPED, FORECAST) for backend in _BACKENDS}
 # torch.compile takes the longest, so it comes last.
-_ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *(backend + SKIPPED for backend in _BACKENDS), COMPILED)
+_ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *_SKIPPING_ROWS, COMPILED)
+_FORECAST_STEPS = 28
 _CPU_SIZE = Size(256, 256)
 _LATENT_FRAMES = 2  # used if there is no engine to take the count from
 
 
 def run(
-    bundle: Bundle, size: str | int | None, device: str, quick: bool = False, text_tokens: int = TEXT_TOKENS
+    bundle: Bundle,
+    size: str | int | None,
+    device: str,
+    quick: bool = False,
+    text_tokens: int = TEXT_TOKENS,
+    forecast: ForecastConfig | None = None,
 ) -> StepReport:
     """Time one step in every way that can run here.
 
@@ -82,12 +91,17 @@ def run(
     if limits and engine and engine.config.launcher is None:
         reasons[STOCK] = "the bundle's own engine has no plugins"
 
+    steps = manifest.tuned.steps if manifest.tuned else _FORECAST_STEPS
     outcomes: dict[str, Outcome] = {}
     measure_row = measure if quick else measure_in_subprocess
     for name in _ROWS:
         job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), inputs.arguments)
-        if name.endswith(SKIPPED) and (quick or isinstance(outcomes[name.removesuffix(SKIPPED)], str)):
+        if name in _SKIPPING_ROWS and (quick or isinstance(outcomes[_SKIPPING_ROWS[name]], str)):
             continue
+        if name.endswith(FORECAST):
+            if forecast is None:
+                continue
+            job = replace(job, forecast=forecast, steps=steps)
         if reason := reasons.get(name) or (name in _BACKENDS and _too_large(bundle, name, dimensions)):
             outcomes[name] = reason
         elif name == STOCK:
@@ -107,6 +121,9 @@ def run(
         report.notes.append(
             f"The bundle has {formats} layers, which ONNX Runtime only simulates and diffusers' rows lack."
         )
+    if forecast:
+        computed = sum(map(forecast.computes, range(steps)))
+        report.notes.append(f"With {forecast}, a row is the mean of {steps} steps, of which {computed} are computed.")
     _fill(report, outcomes, manifest.formats())
     return report
 
@@ -188,7 +205,7 @@ def _arithmetic_of(row: str, dtype: str, formats: Sequence[str]) -> str:
 
     ONNX Runtime's CPU provider has no 16-bit arithmetic, and only TensorRT multiplies in the quantised formats.
     """
-    if (name := row.removesuffix(SKIPPED)) == "ort-cpu":
+    if (name := _SKIPPING_ROWS.get(row, row)) == "ort-cpu":
         return "fp32"
     return "+".join([dtype, *formats]) if name in (STOCK, "tensorrt") else dtype
 

@@ -31,6 +31,7 @@ from trt_attn.families import Family
 from trt_attn.formats.bundle import Bundle
 from trt_attn.lora import merged
 from trt_attn.ops import dtypes
+from trt_attn.skipping.config import ForecastConfig
 from trt_attn.tools.bench.lora_swap import swapper
 from trt_attn.tools.bench.peak_memory import PeakMemory
 
@@ -38,18 +39,20 @@ log = logging.getLogger(__name__)
 
 EAGER, COMPILED, STOCK = "diffusers eager", "diffusers torch.compile", "plugin-free engine"
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-SKIPPED = ", skipped step"  # after a backend's name
+SKIPPED, FORECAST = ", skipped step", ", forecasting"  # after a backend's name
 _SECONDS_TO_SPEND, _TIMEOUT = 2, 3600
 
 
 @dataclass(frozen=True)
 class Job:
-    name: str  # a backend, with or without SKIPPED, or EAGER, COMPILED or STOCK
+    name: str  # a backend, alone or with SKIPPED or FORECAST, or EAGER, COMPILED or STOCK
     bundle: Path
     device: torch.device
     threads: int
     arguments: dict[str, Any]  # of diffusers' forward
     build: dict[str, Any] | None = None  # the options of an engine to build into `bundle` first
+    forecast: ForecastConfig | None = None
+    steps: int = 1  # of one image, whose mean is the row's time
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,12 @@ def _measure(job: Job) -> Measurement:
         model = _load(job, bundle, family)
 
         def step() -> Tensor:
+            """Run the job's steps at falling timesteps, and return the first one's output."""
+            if job.forecast:
+                model.step_cache.reset()
             (output,) = model(**arguments, return_dict=False)
+            for index in range(1, job.steps):
+                model(**arguments | {"timestep": arguments["timestep"] * (1 - index / job.steps)}, return_dict=False)
             if on_gpu:
                 torch.cuda.synchronize()
             return output
@@ -134,17 +142,19 @@ def _measure(job: Job) -> Measurement:
         if job.name in BACKENDS and bundle.manifest.options.max_lora_rank:
             swap_seconds = median_seconds({"swap": swapper(model._step)}, wall_clock, 5)["swap"]
     messages = [record.getMessage() for record in warnings.buffer if record.msg != OWN_ATTENTION]
-    return Measurement(statistics.median(samples), len(samples), peak_bytes, output, messages, swap_seconds)
+    return Measurement(statistics.median(samples) / job.steps, len(samples), peak_bytes, output, messages, swap_seconds)
 
 
 def _load(job: Job, bundle: Bundle, family: Family) -> Any:
     """Load the model as a pipeline would call it, so that our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
-        backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED)
+        backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED).removesuffix(FORECAST)
         loaded = trt_attn.load(job.bundle, backend=backend, device=job.device)
         loaded.ignore_text_encoder_keys()
         if job.name.endswith(SKIPPED):  # Only the first step is then computed.
             loaded.enable_cache(import_module("diffusers").FirstBlockCacheConfig(math.inf))
+        if job.forecast:
+            loaded.enable_cache(job.forecast)
         return loaded
     manifest = bundle.manifest
     if reason := memory.short_on(job.device, gpu_needs.widened_bytes(bundle)):
