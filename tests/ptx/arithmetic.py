@@ -12,6 +12,7 @@ INTEGER = "([su](?:16|32|64))"
 BITS = "(b16|b32|b64)"
 WORD = "([sub](?:16|32|64)|f32)"
 _SMALLEST_NORMAL = np.full(32, 2.0**-126, np.float32)
+_WHOLE_WARP, _LAST_LANE = (np.full(32, value, np.uint32).tobytes() for value in (0xFFFFFFFF, 31))
 
 
 def compute(kernel, operands, types, function):
@@ -34,6 +35,13 @@ def doubled(name):
 
 def flushed(x):
     return x * (np.abs(x) >= _SMALLEST_NORMAL)
+
+
+def flushed_exp2(x):
+    """The input needs no flushing: a subnormal gives 1, as zero does."""
+    result = np.exp2(x)
+    result[result < _SMALLEST_NORMAL] = 0
+    return result
 
 
 def fma(a, b, c):
@@ -75,6 +83,8 @@ def unary(kernel, operands, name, dtype):
 @opcode(r"(rcp)\.rn()\.f32")
 def function(kernel, operands, name, ftz):
     exact = _FUNCTIONS[name]
+    if name == "ex2" and ftz:
+        return compute(kernel, operands, ["f32"], flushed_exp2)
     return compute(kernel, operands, ["f32"], (lambda x: flushed(exact(flushed(x)))) if ftz else exact)
 
 
@@ -109,6 +119,9 @@ def wide_product(kernel, operands, name, dtype):
 @opcode(r"(shr)\.([sub](?:16|32|64))")
 def shift(kernel, operands, name, dtype):
     move = np.left_shift if name == "shl" else np.right_shift  # NumPy clamps long shifts, as PTX does.
+    if operands[2].isdigit():
+        count = np.full(32, min(int(operands[2]), 64), TYPES[dtype])
+        return compute(kernel, operands[:2], [dtype], lambda x: move(x, count))
     return compute(kernel, operands, [dtype, "u32"], lambda x, n: move(x, np.minimum(n, 64).astype(x.dtype)))
 
 
@@ -218,7 +231,7 @@ _VOTES = {"any.pred": np.any, "all.pred": np.all, "ballot.b32": lambda x: np.pac
 @opcode(r"vote\.sync\.(any\.pred|all\.pred|ballot\.b32)", whole_warp=True)
 def vote(kernel, operands, mode):
     def count(votes, members):
-        if (members != 0xFFFFFFFF).any():
+        if members.tobytes() != _WHOLE_WARP:
             raise Trap("not modelled: a vote in part of a warp")
         return np.full(32, _VOTES[mode](votes))
 
@@ -239,7 +252,7 @@ def shuffle(kernel, operands, mode):
     to, _, in_range = operands[0].partition("|")
 
     def exchange(x, lane, clamp, members):
-        if (clamp != 31).any() or (members != 0xFFFFFFFF).any():
+        if clamp.tobytes() != _LAST_LANE or members.tobytes() != _WHOLE_WARP:
             raise Trap("not modelled: a shuffle over part of a warp")
         return x[(LANES ^ lane if mode == "bfly" else lane) & 31]
 

@@ -99,9 +99,26 @@ def target(kernel, operand):
     return write
 
 
+def targets(kernel, operands):
+    """Like `target` for 32-bit registers, each of which gets one row of the values."""
+    if any(kernel.register_bits[operand] != 32 for operand in operands):
+        raise ValueError(operands)
+
+    def write(warp, rows):
+        if warp.mask is None and not warp.pinned:
+            for index, operand in enumerate(operands):  # Indexing is quicker than iterating over an array.
+                warp.registers[operand] = rows[index]
+        else:
+            for operand, row in zip(operands, rows, strict=True):
+                warp.set(operand, row)
+
+    return write
+
+
 def address(kernel, operand):
     """A function from a warp to its active lanes' addresses."""
     base, offset = operand
     wide = kernel.register_bits.get(base) == 64
     read = source(kernel, base, "s64" if wide else "s32")
-    return lambda warp: warp.active_values(read(warp) + offset).astype(np.int64)
+    offsets = np.full(32, offset, np.int64 if wide else np.int32)
+    return lambda warp: warp.active_values(read(warp) + offsets).astype(np.int64)

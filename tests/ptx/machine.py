@@ -53,7 +53,7 @@ class Warp:
         self.stores = [[]]  # likewise, of bulk copies out of shared memory
         self.initialised = 0  # its clock at the last fence.mbarrier_init
         self.cluster_phase = None  # that of its arrival at the cluster's barrier, until it has waited
-        self.fenced, self.pinned = {}, set()  # See tensor.py.
+        self.fenced, self.pinned, self.last_result = {}, set(), []  # See tensor.py.
 
     @property
     def now(self):

@@ -35,7 +35,7 @@ class Barrier:
 
 
 def uniform(values):
-    if (values != values[0]).any():
+    if np.count_nonzero(values != values[0]):
         raise Trap("not modelled: lanes that disagree on a barrier")
     return int(values[0])
 
@@ -182,7 +182,7 @@ def _check_no_lane_lags(warp, arriving):
     """
     others = np.ones(32, bool)
     others[warp.active_values(LANES)[arriving]] = False
-    if (others & warp.lagging).any():
+    if np.count_nonzero(others & warp.lagging):
         raise Trap("missing __syncwarp: lanes arrive at an mbarrier while others may still wait or use shared memory")
 
 

@@ -94,9 +94,10 @@ def test_the_fixtures_cover_our_kernels_layouts_and_asynchronous_instructions(ar
     assert not ours - {form for fixture in (FIXTURES | TMA_FIXTURES).values() for form in forms(fixture["ptx"])}
 
 
-@pytest.mark.parametrize("layout", ["left_matrix", "right_matrix"])
-def test_the_fixtures_expose_a_misread_fragment_layout(monkeypatch, layout):
-    right = getattr(tensor, layout)
-    monkeypatch.setattr(tensor, layout, lambda words, dtype: right(words[::-1].copy(), dtype))
+@pytest.mark.parametrize(("layout", "registers"), [("left_order", 4), ("right_order", 2)])
+def test_the_fixtures_expose_a_misread_fragment_layout(monkeypatch, layout, registers):
+    order = getattr(tensor, layout)(16)
+    last_register_first = np.arange(order.size).reshape(registers, -1)[::-1]
+    monkeypatch.setattr(tensor, layout, lambda _: last_register_first.take(order))
     error, _ = error_and_limit("matmul-sm_80-bf16-64-128-64-False")
     assert error > 0.5

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.ptx.decode import TYPES, address, opcode, source, target
+from tests.ptx.decode import TYPES, address, opcode, source, target, targets
 from tests.ptx.memory import Trap
 
 ELEMENT = r"(?:\.v([24]))?\.([sub](?:8|16|32|64)|f32)"
@@ -47,10 +47,13 @@ def load(kernel, operands, space, count, dtype):
             data = warp.block.shared.read(warp, shared_words(warp, where(warp), size))
         else:
             data = warp.block.memory.read(where(warp), size)
-        values = np.zeros((len(writes), 32), TYPES[dtype])
-        values[:, slice(None) if warp.mask is None else warp.mask] = data.view(TYPES[dtype]).T
-        for write, value in zip(writes, values, strict=True):
-            write(warp, value)
+        if warp.mask is None:
+            values = data.view(TYPES[dtype]).T.copy()
+        else:
+            values = np.zeros((len(writes), 32), TYPES[dtype])
+            values[:, warp.mask] = data.view(TYPES[dtype]).T
+        for index, write in enumerate(writes):
+            write(warp, values[index])
 
     return run
 
@@ -60,7 +63,7 @@ def store(kernel, operands, space, count, dtype):
     where, reads = address(kernel, operands[0]), [source(kernel, part, dtype) for part in vector(operands[1], count)]
 
     def run(warp):
-        data = warp.active_values(np.stack([read(warp) for read in reads], 1)).view(np.uint8)
+        data = warp.active_values(np.array([read(warp) for read in reads]).T.copy()).view(np.uint8)
         if space == "shared":
             warp.block.shared.write(warp, shared_words(warp, where(warp), data.shape[1]), data.view(np.uint32))
         else:
@@ -72,14 +75,14 @@ def store(kernel, operands, space, count, dtype):
 @opcode(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16", whole_warp=True)
 def load_matrices(kernel, operands, count, transposed):
     """Lanes 8i to 8i + 7 give the rows of matrix i. Lane l receives elements 2 (l % 4) and the next of row l / 4."""
-    writes, where = [target(kernel, part) for part in vector(operands[0], count)], address(kernel, operands[1])
+    write, where = targets(kernel, vector(operands[0], count)), address(kernel, operands[1])
+    lanes = 8 * int(count)
 
     def run(warp):
-        rows = warp.block.shared.read(warp, shared_words(warp, where(warp)[: 8 * len(writes)], 16))
+        rows = warp.block.shared.read(warp, shared_words(warp, where(warp)[:lanes], 16))
         if transposed:
             rows = rows.view(np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1).copy().view(np.uint32)
-        for write, matrix in zip(writes, rows.reshape(-1, 32), strict=True):
-            write(warp, matrix)
+        write(warp, rows.reshape(-1, 32))
 
     return run
 
@@ -107,11 +110,15 @@ def copy_async(kernel, operands, cache):
 
     def run(warp):
         words, sizes = shared_words(warp, destination(warp), count), warp.active_values(wanted(warp))
-        if (sizes & ~np.uint32(count)).any():
+        real = sizes == count
+        if (copying := np.count_nonzero(real)) != np.count_nonzero(sizes):
             raise Trap(f"not modelled: a source size other than 0 or {count}")
-        data, real = np.zeros(words.shape, np.uint32), sizes == count
-        if real.any():
-            data[real] = warp.block.memory.read(origin(warp)[real], count).view(np.uint32)
+        if copying == len(real):
+            data = warp.block.memory.read(origin(warp), count).view(np.uint32)
+        else:
+            data = np.zeros(words.shape, np.uint32)
+            if copying:
+                data[real] = warp.block.memory.read(origin(warp)[real], count).view(np.uint32)
         warp.block.shared.begin_write(warp, words)
         warp.copies[-1].append(partial(warp.block.shared.finish_write, warp, words, data))
 
