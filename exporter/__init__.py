@@ -23,10 +23,12 @@ from trt_attn.exporter.layer_formats import layer_formats, summary
 from trt_attn.exporter.options import Rules, checked_options
 from trt_attn.exporter.passes.add_lora_inputs import add_lora_inputs
 from trt_attn.exporter.passes.quantize_linears import LinearQuantizer
+from trt_attn.exporter.pipeline import PipelineExport, point_out_second_transformer
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.components import TRANSFORMER
 from trt_attn.formats.manifest import UNQUANTIZED, Digests, Manifest, Source
 from trt_attn.formats.module_call import split_arguments
 from trt_attn.formats.schema import TensorSpec
@@ -59,6 +61,7 @@ def export(
     max_lora_rank: int | None = None,
     config: AnyPath | None = None,
     ip_adapter: AnyPath | Sequence[AnyPath] | None = None,
+    components: str | Sequence[str] | None = None,
 ) -> Path:
     """Write a bundle, and return its folder: `export(checkpoint, DIR)` or `export(module, example_inputs, DIR)`.
 
@@ -69,11 +72,13 @@ def export(
     at run time. `config` is a JSON file of the settings that shapes cannot show. `ip_adapter` names FLUX.1's
     IP-Adapters, which become part of the graph. `more_examples` are a module's other calls: sizes that differ are
     dynamic, and each kind of call gets a graph. docs/export.md, docs/modules.md and docs/quantization.md have the rest.
+    `components` is `all`, or the names of a pipeline's other models to put in the bundle: see docs/pipeline.md.
     """
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
         _refuse("a checkpoint; save the model with save_pretrained", quantize=quantize, calibration=calibration)
         _refuse("a checkpoint; leave it out", max_lora_rank=max_lora_rank, config=config, ip_adapter=ip_adapter)
+        _refuse("a pipeline's folder; save it with save_pretrained", components=components)
         if output is None or example_inputs is None:
             raise InputError("A module needs inputs and a folder: trt_attn.export(module, example_inputs, DIR).")
         folder = Path(output).expanduser()
@@ -106,9 +111,19 @@ def export(
         for name in bundle.FILES:
             if (folder / name).exists() and any(map((folder / name).samefile, checkpoint.files())):
                 raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
+        pipeline = PipelineExport(source, checkpoint, components, folder, precision, quantize) if components else None
+        point_out_second_transformer(checkpoint, pipeline)
+
+        def write_transformer(name: str, weights: Checkpoint, destination: Path, dtype: str | None) -> None:
+            floor, formats = pipeline.rules[name] if pipeline else (precision, quantize)
+            final, calibrated = (folder, captures) if name == TRANSFORMER else (folder / name, None)
+            choices = dtype, floor, deterministic, portable, controlnet, formats
+            write_bundle(weights, destination, final, *choices, calibrated, max_lora_rank)
+
         with bundle.replacing(folder) as content:
-            choices = dtype, precision, deterministic, portable, controlnet, quantize
-            write_bundle(checkpoint, content, folder, *choices, captures, max_lora_rank)
+            write_transformer(TRANSFORMER, checkpoint, content, dtype)
+            if pipeline:
+                pipeline.write(content, write_transformer, is_dtype_given=dtype is not None)
     log.info("Wrote the bundle %s.", folder)
     return Bundle.open(folder).path
 

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from trt_attn.parallel.model import fuse, unfuse
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
+    from trt_attn.runtime.pipeline import load_pipeline
     from trt_attn.serving import serve
     from trt_attn.skipping.config import ForecastConfig
     from trt_attn.tools.bench import bench
     from trt_attn.tools.demo import demo
     from trt_attn.tools.doctor import doctor
     from trt_attn.tools.kernels import kernels
+    from trt_attn.tuning import tune
 
 __version__ = "0.3.0"
 __all__ = [
@@ -45,10 +47,12 @@ __all__ = [
     "fused_qk_norm_rope",
     "kernels",
     "load",
+    "load_pipeline",
     "parallel",
     "plugins",
     "rollback",
     "serve",
+    "tune",
     "unfuse",
 ]
 
@@ -68,11 +72,27 @@ _HOMES = {
     "fused_qk_norm_rope": "plugins.pytorch",
     "kernels": "tools.kernels",
     "load": "runtime",
+    "load_pipeline": "runtime.pipeline",
     "rollback": "deployment.versions",
     "serve": "serving",
+    "tune": "tuning",
     "unfuse": "parallel.model",
 }
-_STEPS = {"bench", "build", "compare", "demo", "deploy", "doctor", "export", "kernels", "load", "rollback", "serve"}
+_STEPS = {
+    "bench",
+    "build",
+    "compare",
+    "demo",
+    "deploy",
+    "doctor",
+    "export",
+    "kernels",
+    "load",
+    "load_pipeline",
+    "rollback",
+    "serve",
+    "tune",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -66,6 +66,9 @@ def demo(output: Output = Path("demo-bundle")) -> None:
 def export(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A diffusers folder, .safetensors file or Hub id.")],
     output: Output,
+    components: Annotated[
+        list[str] | None, _option("all|NAME,...", "Add the pipeline's other models, such as text_encoder or vae.")
+    ] = None,
     dtype: Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")] = None,
     precision: Annotated[
         list[str] | None,
@@ -102,6 +105,7 @@ def export(
         max_lora_rank=max_lora_rank,
         quantize=quantize,
         calibration=calibration,
+        components=components,
     )
 
 

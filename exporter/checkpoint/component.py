@@ -19,11 +19,12 @@ def open_component(folder: Path, variant: str | None, model: Any, config: dict[s
     stored, metadata = read_headers(located.files)
     quantized.refuse_other_layouts(stored)
     stored = _renamed(model, quantized.with_scales(stored, metadata, None, "quantization_config" in config))
-    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if x.is_floating_point()}
+    state = model.state_dict(keep_vars=True)
     layers = {name.removesuffix(".weight") for name in state}
     if unknown := [x for name, x in stored.items() if name not in state and name.rpartition(".")[0] in layers]:
         raise InputError(f"{unknown[0]} changes a layer in a way that cannot be read. Use the 16-bit weights.")
 
+    state = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
     tied = defaultdict(list)  # A file has tied weights only once.
     for name, tensor in state.items():
         tied[id(tensor)] += [stored[name]] if name in stored else []

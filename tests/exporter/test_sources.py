@@ -16,6 +16,7 @@ from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
+from trt_attn.exporter.pipeline import point_out_second_transformer
 from trt_attn.exporter.pytorch_model import checked_model
 
 model_of = cache(seeded)
@@ -234,8 +235,8 @@ def test_an_fp8_weight_without_a_scale_is_read_if_it_was_cast_and_refused_if_it_
 def test_a_second_model_in_the_pipeline_is_pointed_out(tmp_path, caplog):
     for name in ("transformer", "transformer_2"):
         model_of("wan").save_pretrained(tmp_path / name)
-    Checkpoint.open(tmp_path)
-    assert "Export its transformer_2 folder too" in caplog.text
+    point_out_second_transformer(Checkpoint.open(tmp_path), None)
+    assert "add --components transformer_2" in caplog.text
 
 
 def test_wan_takes_a_timestep_that_is_repeated_for_each_token():

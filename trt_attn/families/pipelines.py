@@ -55,6 +55,7 @@ def load_pipeline(
     """A pipeline of that diffusers class around `transformer` and the parts `given`. The rest come from `folder`."""
     parts = {"transformer": transformer, **given}
     if not _is_modular(kind):
+        logging.getLogger("diffusers.pipelines.pipeline_utils").addFilter(_is_not_about_our_transformer)
         return kind.from_pretrained(folder, **parts, dtype=dtype, variant=variant, use_safetensors=True)
     pipe = _modular_without_parts(kind, folder)
     for name in (name for name in pipe.pretrained_component_names if name not in parts):
@@ -68,6 +69,12 @@ def load_pipeline(
         parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)
     pipe.update_components(**parts)
     return pipe
+
+
+def _is_not_about_our_transformer(record: logging.LogRecord) -> bool:
+    """diffusers warns that a loaded transformer is not of the class that it stands in for."""
+    message = record.getMessage()
+    return not (message.startswith("Expected types for transformer") and "trt_attn." in message)
 
 
 def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any:

@@ -5,17 +5,11 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
-from trt_attn.formats.schema import Document, Schema, Word
+from trt_attn.formats.schema import Document, Word
 
 INDEX = "components.json"
 
 EntryName = Annotated[str, Field(pattern=r"^\w+(\.json)?$")]
-ModulePath = Annotated[str, Field(pattern=r"^(\w+(\.\w+)*)?$")]
-
-
-class ComponentRecord(Schema):
-    class_name: Word  # in diffusers or transformers
-    graphs: list[ModulePath] = Field(min_length=1)  # the submodules that are graphs; "" is the whole component
 
 
 class ComponentIndex(Document):
@@ -24,13 +18,13 @@ class ComponentIndex(Document):
     pipeline: Word  # the diffusers class
     source: str  # the pipeline's folder, absolute or relative to the bundle
     variant: Word | None  # of the source's weights
-    exported: dict[Word, ComponentRecord]  # each in the subfolder of that name
+    exported: dict[Word, Word]  # the class of each model that has a bundle in the subfolder of its name
     copied: list[EntryName]  # the pipeline's index, and the folders that have no weights
-    left_out: list[Word]  # the models that are still read from `source`
+    left_out: dict[Word, Word]  # the class of each model that is still read from `source`
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self | None:
-        """The bundle's index, or None if it holds only a transformer or a module. Raises InputError if it is damaged."""
+        """The bundle's index, or None if it has no components. Raises InputError if it is damaged."""
         file = folder / INDEX
         if not (file.is_file() and cls.HEADER["format"].encode() in file.read_bytes().replace(b"\0", b"")):
             return None

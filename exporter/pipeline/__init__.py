@@ -1,0 +1,175 @@
+"""Exports a pipeline's other components into the bundle of its transformer."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import Checkpoint, sources
+from trt_attn.exporter.component import write_component
+from trt_attn.exporter.options import Rules, parsed_rules
+from trt_attn.exporter.pipeline.calls import Run, is_vae, learn_calls, with_values
+from trt_attn.exporter.pipeline.outputs import keeping
+from trt_attn.exporter.pipeline.ranges import size_rules
+from trt_attn.exporter.pipeline.source import CONFIG, SourcePipeline
+from trt_attn.formats import bundle
+from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.component_index import INDEX, ComponentIndex
+from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
+from trt_attn.formats.manifest import Manifest
+from trt_attn.ops import dtypes
+
+log = logging.getLogger(__name__)
+
+ALL = "all"
+_SECOND = TRANSFORMERS[1]
+
+WriteTransformer = Callable[[str, Checkpoint, Path, str], None]  # takes a name, a checkpoint, a folder and a dtype
+
+
+class PipelineExport:
+    """What `--components` asks for. Making one checks the names and the checkpoints, before any long work."""
+
+    def __init__(
+        self,
+        source: AnyPath,
+        transformer: Checkpoint,
+        names: str | Sequence[str],
+        final: Path,
+        precision: Rules,
+        quantize: Rules,
+    ) -> None:
+        """`final` is where the bundle will be. Raises InputError if a component is unknown or cannot be read."""
+        if transformer.path.name != TRANSFORMER:
+            raise InputError(f"--components needs a whole pipeline's folder or Hub id, and {source} is one model.")
+        sources.download_pipeline(source, transformer.path.parent, transformer.variant)
+        self._source = SourcePipeline(transformer.path.parent, transformer.variant, transformer.loras)
+        self._final = final
+        self.names = _chosen(names, self._source.models)
+        # Each component's share of --precision and of --quantize.
+        self.rules = {
+            name: (self._share(name, precision), self._share(name, quantize)) for name in (TRANSFORMER, *self.names)
+        }
+        self._copied = [file for file in self._source.files.files if file.parts[0] not in self._source.models]
+        self._check_destination()
+        self._checkpoints = {name: self._source.checkpoint(name) for name in self.names if name != _SECOND}
+        if _SECOND in self.names:
+            folder = self._source.files.folder / _SECOND
+            self._checkpoints[_SECOND] = Checkpoint.open(folder, transformer.variant, (), transformer.given_config)
+            if transformer.loras:
+                log.warning("--lora is merged into %s only, as diffusers would load it, not %s.", TRANSFORMER, _SECOND)
+
+    def _share(self, name: str, rules: Rules) -> list[str]:
+        """The rules for one component. One that names no component is the transformers', except a floor of fp32."""
+        share = []
+        for pattern, value in parsed_rules(rules):
+            owner, _, layers = (pattern or "").partition(".")
+            if owner in self._source.models and owner not in self.names:
+                raise InputError(f"{pattern}={value} is for {owner}, which is not exported. Add it to --components.")
+            if owner == name:
+                share.append(f"{layers}={value}" if layers else value)
+            elif pattern is None and (name in TRANSFORMERS or value == "fp32"):
+                share.append(value)
+            elif name in TRANSFORMERS and owner not in (TRANSFORMER, *self.names):
+                share.append(f"{pattern}={value}")
+        return share
+
+    def write(self, folder: Path, write_transformer: WriteTransformer, is_dtype_given: bool) -> None:
+        """Add the components to `folder`, which has the transformer. Raises InputError that names one which fails."""
+        transformer = Bundle.open(folder).manifest
+        model_dtypes = dict.fromkeys((TRANSFORMER, *self._source.models), dtypes.TORCH[transformer.options.dtype])
+        if transformer.family().makes_video and not is_dtype_given and self._is_exported_from_fp32("vae"):
+            model_dtypes["vae"] = torch.float32  # diffusers' examples load a video VAE so, for the frames' quality.
+        runs = learn_calls(self._source, transformer.family(), model_dtypes) if {*self.names} - {_SECOND} else []
+        for name in self.names:
+            log.info("Exporting %s (%s).", name, self._source.class_name(name))
+            (folder / name).mkdir()
+            try:
+                if name == _SECOND:
+                    write_transformer(name, self._checkpoints[name], folder / name, transformer.options.dtype)
+                else:
+                    self._write_component(name, folder / name, model_dtypes[name], runs, transformer)
+            except InputError as error:
+                others = ",".join(other for other in self.names if other != name)
+                option = f"pass --components {others}" if others else "leave out --components"
+                raise InputError(f"Cannot export {name}: {error} To keep it in PyTorch, {option}.") from error
+        self._write_index(folder)
+
+    def _is_exported_from_fp32(self, name: str) -> bool:
+        weights = self._checkpoints[name].tensors.values() if name in self.names else ()
+        return {weight.parts[0].computes_in for weight in weights} == {torch.float32}
+
+    def _write_component(
+        self, name: str, folder: Path, dtype: torch.dtype, runs: Sequence[Run], transformer: Manifest
+    ) -> None:
+        small, large = runs
+        precision, quantize = self.rules[name]
+        model = self._source.model(name, dtype)
+        calls = {path: [*map(with_values, made), *large.calls[name][path]] for path, made in small.calls[name].items()}
+        if not all(calls.values()):
+            raise InputError(f"{self._source.files.class_name} does not call it by default, so its inputs are unknown.")
+        if quantize:
+            raise InputError("Only the transformers can be quantised.")
+        checkpoint, state = self._checkpoints[name], model.state_dict()
+        weights = {key: checkpoint.tensor(key, state[key].dtype) for key in checkpoint.tensors}
+        model.load_state_dict(weights, strict=False, assign=True)
+        write_component(
+            model,
+            calls,
+            folder,
+            keep=None if is_vae(model) else keeping(small.outputs_read[name], small.results[name]),
+            precision=precision,
+            deterministic=transformer.options.deterministic,
+            portable=transformer.options.portable,
+        )
+        for graph in Bundle.open(folder).graphs():
+            source = graph.manifest.source
+            ranges = size_rules(source.example_sizes, runs, transformer.family().default_ranges, is_vae(model))
+            manifest = graph.manifest.model_copy(update={"source": source.model_copy(update={"ranges": ranges})})
+            (graph.path / bundle.MANIFEST).write_text(manifest.to_json())
+
+    def _write_index(self, folder: Path) -> None:
+        """Also copy the pipeline's index, its parts that have no weights, and each exported model's config.json."""
+        files = self._source.files
+        for file in (*self._copied, *(Path(name, CONFIG) for name in self.names)):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if (text := files.text(file)) is None:
+                shutil.copyfile(files.folder / file, folder / file)
+            else:
+                (folder / file).write_bytes(text)
+        source, final = files.folder.resolve(), self._final.resolve()
+        classes = {name: self._source.class_name(name) for name in self._source.models}
+        index = ComponentIndex(
+            pipeline=files.class_name,
+            source=str(source.relative_to(final) if source.is_relative_to(final) else source),
+            variant=files.variant,
+            exported={name: classes[name] for name in self.names},
+            copied=list(dict.fromkeys(file.parts[0] for file in self._copied)),
+            left_out={name: class_name for name, class_name in classes.items() if name not in self.names},
+        )
+        (folder / INDEX).write_text(index.to_json())
+
+    def _check_destination(self) -> None:
+        """Raises InputError if a component would replace something that no export put in the bundle's folder."""
+        entries = {*self.names, *(file.parts[0] for file in self._copied), INDEX}
+        for name in sorted(entries - {*bundle.component_entries(self._final)}):
+            if (path := self._final / name).exists() or path.is_symlink():
+                raise InputError(f"{path} is not part of a bundle, and --components needs that name. Move it.")
+
+
+def point_out_second_transformer(transformer: Checkpoint, pipeline: PipelineExport | None) -> None:
+    """Warn if the pipeline shares its steps with a second transformer, which the bundle will lack."""
+    has_second = transformer.path.name == TRANSFORMER and (transformer.path.with_name(_SECOND) / CONFIG).is_file()
+    if has_second and not (pipeline and _SECOND in pipeline.names):
+        log.warning("This pipeline has a second transformer. To export it too, add --components %s.", _SECOND)
+
+
+def _chosen(names: str | Sequence[str], models: Sequence[str]) -> list[str]:
+    """The models that `names` asks for, in the pipeline's order. The transformer is exported in any case."""
+    asked = {name.strip() for text in ([names] if isinstance(names, str) else names) for name in str(text).split(",")}
+    if unknown := sorted(asked - {ALL, TRANSFORMER, *models}):
+        raise InputError(f"This pipeline has no model {unknown[0]!r}. Use {ALL}, or any of: {', '.join(models)}.")
+    return [name for name in models if asked & {name, ALL}]
