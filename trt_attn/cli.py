@@ -50,8 +50,8 @@ def _options(
 
 @app.command()
 def demo(output: Output = Path("demo-bundle")) -> None:
-    """Run every step on a tiny trained FLUX, and draw with it. Needs no GPU and no download."""
-    from trt_attn.tools.demo import draw_pictures, next_commands, time_step
+    """Run every step on a tiny trained FLUX, draw with it, and tune it. Needs no GPU and no download."""
+    from trt_attn.tools.demo import draw_pictures, next_commands, time_step, tune_steps
 
     out.print(report := trt_attn.demo(output))
     if not report.passed:
@@ -60,6 +60,8 @@ def demo(output: Output = Path("demo-bundle")) -> None:
     out.print(time_step(output))
     out.print(Text(f"\n{next_commands(output)}\n"), soft_wrap=True)
     out.print(draw_pictures(output))
+    out.print()
+    _conclude(tune_steps(output))
 
 
 @app.command()
@@ -223,7 +225,7 @@ def tune(
     prompts: Annotated[Path | None, _option("FILE", "Your prompts, one a line; by default eight general ones.")] = None,
     size: Annotated[str | None, _option("WxH", "By default 1024x1024; on the CPU 256x256.")] = None,
     steps: Annotated[int | None, _option("N", "By default the model's own.")] = None,
-    arch: Annotated[str | None, _option("sm_XY", "The GPU to tune for; by default this machine's.")] = None,
+    arch: Annotated[str | None, _option("sm_XY|cpu", "What to tune for; by default this machine.")] = None,
     html: Annotated[Path | None, _option("FILE", "Write the report as one page, with every candidate's image.")] = None,
     dtype: Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")] = None,
     lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,

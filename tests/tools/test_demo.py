@@ -28,6 +28,10 @@ pytestmark = pytest.mark.slow
 PROMPTS = [f"a {colour} {shape}" for colour, shape in shapes.SUBJECTS]
 
 
+class TunedInto(str):
+    passed = True
+
+
 def files_of(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
@@ -140,11 +144,14 @@ def test_the_terminal_shows_both_pictures_within_its_width(width, colours):
         assert (inks[0], inks[-1]) == ((255, 0, 0), shapes.BACKGROUND)
 
 
-def test_the_command_ends_with_pictures_after_commands_that_work(tmp_path, monkeypatch, capsys, caplog, request):
-    """Building an engine is left to `make wheel-check`, which runs the whole command."""
+def test_the_command_ends_with_pictures_and_tuning_after_commands_that_work(
+    tmp_path, monkeypatch, capsys, caplog, request
+):
+    """Building an engine and tuning are left to `make wheel-check`, which runs the whole command."""
     caplog.set_level("INFO", "trt_attn")
     monkeypatch.setattr(demo, "best_toolchain", lambda: None)
     monkeypatch.setattr(demo, "build", lambda *_, **__: None)
+    monkeypatch.setattr(demo, "tune", lambda source, output, **_: TunedInto(output.name))
     monkeypatch.setattr(sys, "argv", ["trt-attn", "demo", "-o", str(folder := tmp_path / "my demo")])
     threads, drawn_on, grid = torch.get_num_threads(), [], pictures._grid
     monkeypatch.setattr(pictures, "_grid", lambda pipe: drawn_on.append(torch.get_num_threads()) or grid(pipe))
@@ -156,7 +163,7 @@ def test_the_command_ends_with_pictures_after_commands_that_work(tmp_path, monke
     assert (drawn_on, torch.get_num_threads()) == ([1, 1], 2)
     printed = capsys.readouterr().out
     order = r"ms a step.*trt-attn serve.*PyTorch +trt-attn on .*Saved as"
-    assert re.search(order, printed, re.DOTALL) and "".join(printed.split()).endswith("demo.png")
+    assert re.search(order, printed, re.DOTALL) and "".join(printed.split()).endswith("demo.pngdemo-tuned")
     timings = printed[printed.index("ms a step") : printed.index("trt-attn compare")]
     assert bool(re.search(r"\d\.\d\dx", timings)) == torch.cuda.is_available()  # The CPU's rows differ in dtype.
     assert ("No speed is given for ort-cpu" in " ".join(timings.split())) != torch.cuda.is_available()

@@ -28,6 +28,7 @@ class _Forecasting:
     """
 
     step_cache: Forecaster
+    _cache_config: ForecastConfig  # diffusers' name, under which ranks compare their caches
     _forecast_context: _CacheContext
     _forecast_parameters: list[str]
     is_cache_enabled = True
@@ -55,7 +56,7 @@ class _Forecasting:
     def disable_cache(self) -> None:
         self.__class__ = type(self).__bases__[1]
         vars(self)["step_cache"] = None
-        del self._forecast_context, self._forecast_parameters
+        del self._cache_config, self._forecast_context, self._forecast_parameters
 
 
 @cache
@@ -70,6 +71,7 @@ def enable_forecast(model: Any, config: ForecastConfig) -> None:
         raise InputError("Caching has already been enabled. Call disable_cache() first.")
     model._forecast_parameters = list(inspect.signature(model.forward).parameters)
     model._forecast_context = _CacheContext()
+    model._cache_config = config
     model.step_cache = Forecaster(config)
     model.__class__ = _forecasting_class(type(model))
 

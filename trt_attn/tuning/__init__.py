@@ -1,1 +1,177 @@
 """Finds the fastest bundle and settings within a quality budget."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import trt_attn
+from trt_attn import staging
+from trt_attn.backends.choice import open_backend
+from trt_attn.comparison.images import ImageComparison, ImageOptions
+from trt_attn.comparison.prompts import read_prompts
+from trt_attn.errors import InputError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint.lora import LoraSpec
+from trt_attn.exporter.device import running_pytorch
+from trt_attn.formats import bundle
+from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.tuning import Tuned
+from trt_attn.lora import merged
+from trt_attn.sizes import Size, parse_size
+from trt_attn.tuning import page
+from trt_attn.tuning.candidates import Candidate, Recipe
+from trt_attn.tuning.exports import Exports
+from trt_attn.tuning.report import TuneReport
+from trt_attn.tuning.search import MOST_DRAWINGS, Search
+from trt_attn.tuning.target import Target
+from trt_attn.tuning.trials import Trials
+from trt_attn.tuning.workspace import Workspace, folder_beside
+
+log = logging.getLogger(__name__)
+
+_GPU_SIZE, _CPU_SIZE = Size(1024, 1024), Size(256, 256)
+_FEWEST_DRAWINGS = 3  # PyTorch's, the unquantised bundle's, and a few with skipped steps
+_PROMPTS = (
+    "a portrait of an old fisherman in a yellow raincoat",
+    "a child laughing on a swing, backlit by the evening sun",
+    "a bakery window with a sign that reads OPEN",
+    "a concert poster with the words NIGHT TRAIN",
+    "a misty pine forest above a mountain lake",
+    "a crowded street market in the rain at night",
+    "a watercolour of a fox asleep in a teacup",
+    "a close-up of the gears inside a pocket watch",
+)
+
+
+def tune(
+    source: AnyPath,
+    output: AnyPath,
+    *,
+    min_psnr: float,
+    prompts: AnyPath | Sequence[str] | None = None,
+    size: str | int | None = None,
+    steps: int | None = None,
+    arch: str | None = None,
+    html: AnyPath | None = None,
+    dtype: str | None = None,
+    lora: AnyPath | Sequence[LoraSpec] | None = None,
+    variant: str | None = None,
+    pipeline: AnyPath | None = None,
+) -> TuneReport:
+    """Export the fastest bundle whose images all have `min_psnr` dB against PyTorch's, and record how to run it.
+
+    `prompts` is a file with one a line, or a list. `arch`, like `sm_89` or `cpu`, is what to tune for; by default this
+    machine. `dtype`, `lora` and `variant` are as for `export`, and `pipeline` as for `compare`. The same call
+    resumes after an interruption. docs/tune.md describes the search.
+
+    If nothing meets the budget, the report's `passed` is false and `output` is unchanged. Raises TrtAttnError for a
+    bad option or checkpoint.
+    """
+    if min_psnr is None:
+        raise InputError("tune needs a budget. Give --min-psnr, like 30.")
+    options = ImageOptions(_distinct_prompts(prompts), steps, None, min_psnr, pipeline)
+    target = Target.find(arch)
+    pixels = parse_size(str(size)) if size is not None else _CPU_SIZE if target.backend == "ort-cpu" else _GPU_SIZE
+    folder = Path(output).expanduser()
+    bundle.check_destination(folder)
+    read = {"--prompts": [Path(prompts).expanduser()] if isinstance(prompts, str | Path) else []}
+    read["the bundle"] = [folder / name for name in bundle.FILES]
+    if (
+        html is not None
+        and not bundle.is_bundle(folder)
+        and folder.resolve() in Path(html).expanduser().resolve().parents
+    ):
+        raise InputError(f"--html is inside {folder}, which must stay empty until the bundle is written. Move it out.")
+    staging.check_outputs({"--html": html}, read)
+
+    with folder_beside(folder) as work:
+        with staging.scratch_folder(work) as scratch:
+            exports = Exports(
+                source, {"dtype": dtype, "lora": lora, "variant": variant}, scratch, target.backend, pixels
+            )
+            exact = exports.bundle(Recipe())
+            pixels.grid(exact.manifest.patch)
+            checkpoint = Checkpoint.behind(exact, exact.source, merged.stored(exact))
+            parts = options.find_pipeline(exact, checkpoint)
+            files = [parts.folder / file for file in parts.files]
+            outputs = staging.check_outputs({"--html": html}, {"the checkpoint": [*exact.source_files(), *files]})
+            _refuse_overwriting(folder, checkpoint)
+
+            exports.model(Candidate())  # TensorRT's backend opens only once it has an engine.
+            exports.unload()
+            comparison = ImageComparison(
+                open_backend(exact, target.backend), checkpoint, exact.manifest.family(), options
+            )
+            with running_pytorch():
+                runner = comparison.prepared(parts, pixels, 0)
+            settings = runner.settings
+            inputs = options.prompts, settings.size, settings.steps, target, *_identity(exact, files)
+            workspace = Workspace(work / "results", inputs)
+            if workspace.is_resumed:
+                log.info("Resuming with the images in %s.", work)
+            trials = Trials(comparison, runner, exports, workspace, target)
+            _log_estimate(trials.seconds_to_draw_once(), len(options.prompts), target)
+            trials.draw_references()
+
+            search = Search(trials, min_psnr)
+            choice = search.run()
+            notes = [*target.notes, *search.notes]
+            if choice is None:
+                notes.append(f"The images are kept in {work}, so a run with another budget starts from them.")
+            report = TuneReport(
+                bundle=folder,
+                target=target,
+                settings=settings,
+                prompts=list(options.prompts),
+                min_psnr=min_psnr,
+                trials=sorted(search.tried.values(), key=lambda trial: (trial != search.exact, -trial.cost)),
+                checks=search.checked,
+                choice=choice,
+                drawings=trials.spent,
+                notes=notes,
+            )
+            if path := outputs.get("--html"):
+                page.write(report, trials.pixels, path)
+            if choice:
+                facts = {"min_psnr": min_psnr, "size": settings.size, "steps": settings.steps, "target": target.name}
+                exports.publish(choice.candidate.recipe, Tuned(skipping=choice.candidate.skipping, **facts), folder)
+        if report.passed:
+            shutil.rmtree(work)
+    return report
+
+
+def _distinct_prompts(prompts: AnyPath | Sequence[str] | None) -> list[str]:
+    if prompts is None:
+        return list(_PROMPTS)
+    texts = list(dict.fromkeys(prompts if isinstance(prompts, list | tuple) else read_prompts(prompts)))  # type: ignore[arg-type]
+    if len(texts) < 2:
+        raise InputError("tune searches on half of the prompts and confirms on the rest. Give two or more that differ.")
+    return texts
+
+
+def _refuse_overwriting(folder: Path, checkpoint: Checkpoint) -> None:
+    for file in (folder / name for name in bundle.FILES):
+        if file.exists() and any(map(file.samefile, checkpoint.files())):
+            raise InputError(f"{file} is part of the checkpoint. Tune into another folder.")
+
+
+def _identity(exact: Bundle, pipeline_files: Sequence[Path]) -> tuple[Any, ...]:
+    """What the images depend on, beside the options."""
+    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in pipeline_files]
+    loras = [(lora.xxh128, lora.scale) for lora in exact.manifest.source.loras]
+    return exact.digest(), loras, files, trt_attn.__version__, version("diffusers"), version("torch")
+
+
+def _log_estimate(seconds: float, prompts: int, target: Target) -> None:
+    def duration(seconds: float) -> str:
+        return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+    log.info(
+        "Drawing the %d prompts once takes about %s, so tuning should take %s to %s%s. If you stop it, the same "
+        "command resumes.",
+        *(prompts, duration(seconds), duration(_FEWEST_DRAWINGS * seconds), duration(MOST_DRAWINGS * seconds)),
+        f", plus an export{' and a build' * target.is_measured} for each quantised candidate" if target.formats else "",
+    )

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,11 +21,15 @@ from trt_attn.tools.bench import step
 from trt_attn.tools.bench.step_report import StepReport
 from trt_attn.tools.demo import pictures
 from trt_attn.tools.demo.shapes import SIZE
+from trt_attn.tuning import tune
+from trt_attn.tuning.report import TuneReport
 
 log = logging.getLogger(__name__)
 
 PIPELINE = Path(__file__).with_name("pipeline")
 CHECKPOINT, REPOSITORY, PICTURES = "demo-checkpoint", "demo-repository", "demo.png"
+TUNED, TUNING_REPORT = "demo-tuned", "tune.html"
+_MIN_PSNR = 40
 
 
 def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
@@ -59,6 +64,17 @@ def time_step(output: Path) -> StepReport:
     """Time a step of the demo's pictures as `bench` does, without the slow rows."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return step.run(bundle.Bundle.open(output), SIZE, device, quick=True, text_tokens=pictures.TEXT_TOKENS)
+
+
+@pictures.one_thread()
+def tune_steps(output: Path) -> TuneReport:
+    """Tune the demo's model for the CPU, which needs no engine and no quantised export, into the bundle's folder."""
+    folder = output.expanduser()
+    log.info(
+        "Tuning: how many steps can be skipped within %d dB? The report goes to %s.", _MIN_PSNR, folder / TUNING_REPORT
+    )
+    options: dict[str, Any] = {"prompts": pictures.PROMPTS, "size": SIZE, "steps": pictures.STEPS, "arch": "cpu"}
+    return tune(folder / CHECKPOINT, folder / TUNED, min_psnr=_MIN_PSNR, html=folder / TUNING_REPORT, **options)
 
 
 def _copy_pipeline(folder: Path) -> None:

@@ -94,7 +94,7 @@ def _quiet_loading() -> Iterator[None]:
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """Use one thread. The ops are so small that threads mostly wait, and on a busy machine take 20 times as long."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -112,7 +112,7 @@ def _grid(pipe: Any) -> Image.Image:
     return make_image_grid([pipe(prompt, **options, generator=generator).images[0] for prompt in PROMPTS], 2, 2)
 
 
-@_one_thread()
+@one_thread()
 def draw(checkpoint: Path, bundle: Path, file: Path) -> Pictures:
     """Run the pipeline in `checkpoint` as it is and with `bundle` as its transformer, and save both as `file`."""
     with _quiet_loading():
