@@ -1,13 +1,18 @@
 import gc
 import os
+import random
+import runpy
 import shutil
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from torch._logging._internal import trace_log
 
 import trt_attn
 from trt_attn.staging import locked
@@ -17,14 +22,44 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # The workers already fill the cores.
-gc.set_threshold(50_000, 20)  # With the default, a tenth of a trace or an import goes to collecting.
+# Hypothesis mixes in the constants of whichever modules are imported, so its examples would depend on the tests' order.
+providers.is_local_module_file = lambda path: False
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores, and a waiting thread spins.
+    torch.set_num_threads(1)
+    os.environ |= {"OMP_NUM_THREADS": "1", "ORT_INTRA_OP_NUM_THREADS": "1"}
+
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+
+# pytest gives its handlers to each logger that does not propagate. If this logger has any, PyTorch describes every
+# guard and graph of a trace to it.
+trace_log.handlers, trace_log.propagate = [], True
+
+
+def _seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU and a CUDA build of PyTorch")
+    _seed()
+
+
+def pytest_runtest_call():
+    """A test draws the same numbers whichever tests and fixtures ran before it."""
+    _seed()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_older_objects():
+    """Otherwise each full collection walks all that the earlier files imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def _shared_root(tmp_path_factory):
@@ -41,12 +76,14 @@ def _kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _one_onnx_registry():
-    """PyTorch builds its table of ONNX translations anew for each trace, which is a fifth of an export."""
+def _cache_export_tables():
+    """For each trace PyTorch builds its table of ONNX translations anew, and looks up every composite op many times."""
     if find_spec("onnxscript") and "PYTEST_XDIST_WORKER" in os.environ:  # A short run would only pay for the import.
+        from torch._export import utils
         from torch.onnx._internal.exporter._registration import ONNXRegistry
 
         ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+        utils._materialize_cpp_cia_ops = cache(utils._materialize_cpp_cia_ops)  # Those of C++ come with PyTorch itself.
 
 
 def _once(tmp_path_factory, name, make):

@@ -10,6 +10,7 @@ from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
+from tests.conftest import STARTUP
 from tests.plugins.driver import stand_in
 
 DRIVER = "libcuda.so.1"
@@ -42,7 +43,7 @@ def build(folder):
         for name, version in re.findall(r" (_*cu\w+)(?:@(\S+))?$", imported, re.MULTILINE):
             functions[version or DRIVER].add(name)  # NVIDIA names a symbol's version after its library.
     folder.mkdir()
-    (folder / "sitecustomize.py").write_text(_SITE)
+    (folder / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + _SITE)
     for library, names in functions.items():
         lines = [f"{'FORWARD' if hasattr(stand_in, x.removesuffix('_v2')) else 'SUCCEED'}({x})" for x in sorted(names)]
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library}", "-include", Path(__file__).with_name("forward.h")]
