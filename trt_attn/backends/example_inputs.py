@@ -75,6 +75,6 @@ def _transformer_feed(
 
 def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Truncate or repeat `x` along each axis, so that token ids and masks keep valid values."""
-    for axis, size in enumerate(shape):
-        x = x.index_select(axis, torch.arange(size) % x.shape[axis])
-    return x
+    wanted = tuple(slice(size) for size in shape)
+    repeats = [-(-size // length) for size, length in zip(shape, x.shape, strict=True)]
+    return x[wanted].tile(repeats)[wanted].contiguous()
