@@ -3,13 +3,14 @@
 import re
 import subprocess
 import tempfile
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.metadata import files
 from typing import NamedTuple
 
 _WRITES_NO_REGISTER = re.compile(r"ST[GLS]|LDGSTS|BAR|BRA|RET|WARPSYNC|NANOSLEEP|[FIH]SETP|R2P|UTMA")
 
 
+@cache
 def disassemble(cubin):
     nvdisasm = next(path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
