@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -322,14 +321,12 @@ def test_what_cannot_be_fused_is_refused_and_left_alone():
 
 
 def test_the_sample_under_torchrun(shared_checkpoint):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     sample = Path(__file__).parents[2] / "samples" / "context_parallel.py"
     launch = [
         "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
         sample,
         shared_checkpoint,
         "128",

@@ -286,9 +286,10 @@ def test_beyond_loopback_it_needs_a_key_or_no_auth(deployed, monkeypatch):
 
 def test_a_released_command_line_starts_although_the_apis_port_is_taken(folder, monkeypatch, caplog):
     (folder / "transformer/1/model.py").write_text(IDLE)
-    with socket.create_server(("127.0.0.1", 0)) as other:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            http_port = free.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as other, socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))  # The server can listen there, but no other test is given this port.
+        http_port = reserved.getsockname()[1]
         monkeypatch.setattr(serving, "_API_PORT", other.getsockname()[1])
         with trt_attn.serve(folder, http_port=http_port, grpc_port=0, metrics_port=0) as server:
             assert network.is_ready(server.api, "/health/ready") and "so the API gets another" in caplog.text
