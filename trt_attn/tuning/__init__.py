@@ -1,6 +1,7 @@
 """Finds the fastest bundle and settings within a quality budget."""
 
 import logging
+import os
 import shutil
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -77,85 +78,91 @@ def tune(
     pixels = parse_size(str(size)) if size is not None else _CPU_SIZE if target.backend == "ort-cpu" else _GPU_SIZE
     folder = Path(output).expanduser()
     bundle.check_destination(folder)
-    read = {"--prompts": [Path(prompts).expanduser()] if isinstance(prompts, str | Path) else []}
-    read["the bundle"] = [folder / name for name in bundle.FILES]
-    if (
-        html is not None
-        and not bundle.is_bundle(folder)
-        and folder.resolve() in Path(html).expanduser().resolve().parents
-    ):
-        raise InputError(f"--html is inside {folder}, which must stay empty until the bundle is written. Move it out.")
-    staging.check_outputs({"--html": html}, read)
+    page_file = _checked_page(html, folder, prompts)
 
     with folder_beside(folder) as work:
         with staging.scratch_folder(work) as scratch:
-            exports = Exports(
-                source, {"dtype": dtype, "lora": lora, "variant": variant}, scratch, target.backend, pixels
-            )
-            exact = exports.bundle(Recipe())
-            pixels.grid(exact.manifest.patch)
-            checkpoint = Checkpoint.behind(exact, exact.source, merged.stored(exact))
-            parts = options.find_pipeline(exact, checkpoint)
-            files = [parts.folder / file for file in parts.files]
-            outputs = staging.check_outputs({"--html": html}, {"the checkpoint": [*exact.source_files(), *files]})
-            _refuse_overwriting(folder, checkpoint)
-
-            exports.model(Candidate())  # TensorRT's backend opens only once it has an engine.
-            exports.unload()
-            comparison = ImageComparison(
-                open_backend(exact, target.backend), checkpoint, exact.manifest.family(), options
-            )
-            with running_pytorch():
-                runner = comparison.prepared(parts, pixels, 0)
-            settings = runner.settings
-            inputs = options.prompts, settings.size, settings.steps, target, *_identity(exact, files)
-            workspace = Workspace(work / "results", inputs)
-            if workspace.is_resumed:
-                log.info("Resuming with the images in %s.", work)
-            trials = Trials(comparison, runner, exports, workspace, target)
+            export_options = {"dtype": dtype, "lora": lora, "variant": variant}
+            exports = Exports(source, export_options, scratch, target.backend, pixels)
+            trials = _start_trials(exports, options, target, pixels, work, [page_file, *_files_of(folder)])
             _log_estimate(trials.seconds_to_draw_once(), len(options.prompts), target)
             trials.draw_references()
-
             search = Search(trials, min_psnr)
             choice = search.run()
-            notes = [*target.notes, *search.notes]
-            if choice is None:
-                notes.append(f"The images are kept in {work}, so a run with another budget starts from them.")
+            kept = [] if choice else [f"The images are kept in {work}, so a run with another budget starts from them."]
             report = TuneReport(
                 bundle=folder,
                 target=target,
-                settings=settings,
+                settings=trials.settings,
                 prompts=list(options.prompts),
                 min_psnr=min_psnr,
                 trials=sorted(search.tried.values(), key=lambda trial: (trial != search.exact, -trial.cost)),
                 checks=search.checked,
                 choice=choice,
                 drawings=trials.spent,
-                notes=notes,
+                notes=[*target.notes, *search.notes, *kept],
             )
-            if path := outputs.get("--html"):
-                page.write(report, trials.pixels, path)
+            if page_file:
+                page.write(report, trials.pixels, page_file)
             if choice:
-                facts = {"min_psnr": min_psnr, "size": settings.size, "steps": settings.steps, "target": target.name}
-                exports.publish(choice.candidate.recipe, Tuned(skipping=choice.candidate.skipping, **facts), folder)
-        if report.passed:
+                recipe, skipping = choice.candidate
+                tuned = Tuned(
+                    skipping=skipping, min_psnr=min_psnr, size=str(pixels), steps=trials.steps, target=target.name
+                )
+                exports.publish(recipe, tuned, folder)
+        if choice:
             shutil.rmtree(work)
     return report
 
 
+def _start_trials(
+    exports: Exports, options: ImageOptions, target: Target, size: Size, work: Path, outputs: Sequence[Path | None]
+) -> Trials:
+    """Export the unquantised bundle, and load the pipeline. Raises InputError if one of `outputs` is part of either."""
+    exact = exports.bundle(Recipe())
+    size.grid(exact.manifest.patch)
+    checkpoint = Checkpoint.behind(exact, exact.source, merged.stored(exact))
+    parts = options.find_pipeline(exact, checkpoint)
+    pipeline_files = [parts.folder / file for file in parts.files]
+    read = [file for file in (*exact.source_files(), *pipeline_files) if file.exists()]
+    for output in outputs:
+        if output and output.exists() and any(map(output.samefile, read)):
+            raise InputError(f"{output} is part of the checkpoint. Choose another name or folder.")
+
+    exports.model(Candidate())  # TensorRT's backend opens only once it has an engine.
+    exports.unload()
+    comparison = ImageComparison(open_backend(exact, target.backend), checkpoint, exact.manifest.family(), options)
+    with running_pytorch():
+        runner = comparison.prepared(parts, size, 0)
+    inputs = options.prompts, size, runner.settings.steps, target, *_identity(exact, pipeline_files)
+    workspace = Workspace(work / "results", inputs)
+    if workspace.is_resumed:
+        log.info("Resuming with the images in %s.", work)
+    return Trials(comparison, runner, exports, workspace, target)
+
+
+def _files_of(folder: Path) -> list[Path]:
+    return [folder / name for name in bundle.FILES]
+
+
+def _checked_page(html: AnyPath | None, folder: Path, prompts: AnyPath | Sequence[str] | None) -> Path | None:
+    if html is None:
+        return None
+    if not bundle.is_bundle(folder) and folder.resolve() in Path(html).expanduser().resolve().parents:
+        raise InputError(f"--html is inside {folder}, which must stay empty until the bundle is written. Move it out.")
+    prompts_file = [Path(prompts).expanduser()] if isinstance(prompts, str | os.PathLike) else []
+    return staging.check_outputs({"--html": html}, {"--prompts": prompts_file, "the bundle": _files_of(folder)})[
+        "--html"
+    ]
+
+
 def _distinct_prompts(prompts: AnyPath | Sequence[str] | None) -> list[str]:
-    if prompts is None:
-        return list(_PROMPTS)
-    texts = list(dict.fromkeys(prompts if isinstance(prompts, list | tuple) else read_prompts(prompts)))  # type: ignore[arg-type]
-    if len(texts) < 2:
+    given = (
+        read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else _PROMPTS if prompts is None else prompts
+    )
+    if len(texts := list(dict.fromkeys(given))) < 2:
         raise InputError("tune searches on half of the prompts and confirms on the rest. Give two or more that differ.")
     return texts
-
-
-def _refuse_overwriting(folder: Path, checkpoint: Checkpoint) -> None:
-    for file in (folder / name for name in bundle.FILES):
-        if file.exists() and any(map(file.samefile, checkpoint.files())):
-            raise InputError(f"{file} is part of the checkpoint. Tune into another folder.")
 
 
 def _identity(exact: Bundle, pipeline_files: Sequence[Path]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The candidates' bundles. Each is as large as the model, so few are kept on disk, and one in memory."""
+"""The candidates' bundles. They stay on disk while there is room, and one at a time is in memory."""
 
 import logging
 import shutil
@@ -17,7 +17,7 @@ from trt_attn.sizes import Size
 from trt_attn.tuning.candidates import Candidate, Recipe
 from trt_attn.tuning.workspace import name_for
 
-_KEPT = 3  # bundles on disk
+_ROOM = 3  # times the unquantised weights: for the next export, its engine, and some to spare
 _FRAMES = "1..5"  # of the videos that are drawn
 
 
@@ -32,9 +32,7 @@ class Exports:
     def bundle(self, recipe: Recipe) -> Bundle:
         opened = self._bundles.pop(recipe, None)
         if opened is None:
-            if len(self._bundles) == _KEPT:
-                self.unload()
-                shutil.rmtree(self._bundles.pop(next(iter(self._bundles))).path)
+            self._make_room()
             with _quiet():
                 folder = self._folder / name_for(recipe.options)
                 opened = Bundle.open(trt_attn.export(self._source, folder, **self._options, **dict(recipe.options)))
@@ -69,6 +67,13 @@ class Exports:
                 if not entry.name.startswith(bundle.ENGINE_PREFIX):
                     shutil.move(entry, content)
             (content / bundle.MANIFEST).write_text(opened.manifest.model_copy(update={"tuned": tuned}).to_json())
+
+    def _make_room(self) -> None:
+        """Delete the bundles that were used longest ago. The unquantised one stays, since it holds the LoRAs' copies."""
+        for recipe in [recipe for recipe in self._bundles if recipe != Recipe()]:
+            if shutil.disk_usage(self._folder).free < _ROOM * self._bundles[Recipe()].manifest.weights_bytes:
+                self.unload()
+                shutil.rmtree(self._bundles.pop(recipe).path)
 
     def _build(self, opened: Bundle, step_cache: bool) -> None:
         options: dict[str, Any] = {"size": str(self._size), "batch": 1, "step_cache": step_cache}

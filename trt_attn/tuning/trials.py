@@ -39,7 +39,7 @@ class Trials:
     def __init__(
         self, comparison: ImageComparison, runner: PromptRunner, exports: Exports, workspace: Workspace, target: Target
     ) -> None:
-        self.target, self.steps = target, runner.settings.steps
+        self.target, self.settings, self.steps = target, runner.settings, runner.settings.steps
         self._comparison, self._runner, self._exports, self._workspace = comparison, runner, exports, workspace
         self._jobs = [job._replace(seed=job.prompt) for job in runner.jobs()]
         self._trials: dict[tuple[Candidate, bool], Trial] = {}
