@@ -1,19 +1,19 @@
 """Finds the text encoders, the VAE and the scheduler that go with a bundle."""
 
-import filecmp
 import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.sources import shard_names
 from trt_attn.families.pipelines import UPSAMPLER
-from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.bundle import GRAPH, AnyPath, Bundle, is_bundle
+from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name, pipeline_indexes
 from trt_attn.formats.tensor_files import parse_json, read_json
 
@@ -28,7 +28,16 @@ class PipelineFiles:
     folder: Path
     class_name: str
     variant: str | None
-    files: list[Path]  # relative to the folder
+    files: list[Path]  # relative to the folder. Of an exported part, only its config.json.
+    exported: dict[str, Bundle] = field(default_factory=dict)  # the parts that are bundles
+    elsewhere: dict[str, Path] = field(default_factory=dict)  # the source's folder, for each part that a bundle lacks
+
+    def path(self, name: Path) -> Path:
+        """Where one of `files` lies."""
+        return self.elsewhere.get(name.parts[0], self.folder) / name
+
+    def paths(self) -> list[Path]:
+        return [self.path(name) for name in self.files]
 
     def text(self, name: Path) -> bytes | None:
         """A text file as UTF-8 without a byte order mark, which is all that diffusers and transformers read.
@@ -38,7 +47,7 @@ class PipelineFiles:
         """
         if name.suffix not in _TEXT_SUFFIXES:
             return None
-        file = self.folder / name
+        file = self.path(name)
         data = file.read_bytes()
         try:
             text = data.decode(json.detect_encoding(data))
@@ -56,19 +65,14 @@ class PipelineFiles:
     def readable(self) -> Iterator[Path]:
         """A temporary folder for diffusers to load: the text files as `text` gives them, and links to the rest."""
         with tempfile.TemporaryDirectory(prefix="trt-attn-") as folder:
-            for name in self.files:
+            for name in (*self.files, *(Path(part, GRAPH) for part in self.exported)):
                 file = folder / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 if (text := self.text(name)) is None:
-                    file.symlink_to((self.folder / name).absolute())
+                    file.symlink_to(self.path(name).absolute())
                 else:
                     file.write_bytes(text)
             yield Path(folder)
-
-    def has_same_content(self, other: "PipelineFiles") -> bool:
-        return {*self.files} == {*other.files} and all(
-            filecmp.cmp(self.folder / name, other.folder / name, shallow=False) for name in self.files
-        )
 
 
 def without_local_paths(settings: Any, key: str = "") -> Any:
@@ -109,7 +113,7 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
     if bundle.manifest.family().ip_adapters:
         raise NoPipeline("the bundle takes an IP-Adapter's images; export it without --ip-adapter")
     if "transformer_2" in part_classes(file):
-        raise NoPipeline(f"{folder} shares its steps between two transformers, and a bundle holds one")
+        raise NoPipeline(f"{folder} shares its steps between two transformers, which only trt_attn.load_pipeline runs")
     return _files((None, bundle.manifest.source.variant), file, index)
 
 
@@ -150,15 +154,33 @@ def _not_whole(path: Path) -> NoPipeline:
     return NoPipeline(f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}")
 
 
+def _left_out_of(folder: Path) -> dict[str, Path]:
+    """If `folder` is a bundle of some components, the source's folder for each of the others."""
+    if (index := ComponentIndex.in_folder(folder)) is None:
+        return {}
+    source = folder / index.source
+    if gone := [name for name in index.left_out if not (source / name).is_dir()]:
+        raise InputError(
+            f"{folder} has no {gone[0]}, and {source / gone[0]} is gone. Put it back, or export with --components all."
+        )
+    return dict.fromkeys(index.left_out, source)
+
+
 def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, Any]) -> PipelineFiles:
     """One set of weights for each part: the first of `variants` that suits them all, or else bf16 or fp16."""
     parts: dict[str, dict[Path, str | None]] = {}  # each part's weights, and their variants
     folder = index_file.parent
     files = [Path(index_file.name)]
+    exported, elsewhere = {}, _left_out_of(folder)
     for name in [name for name in part_classes(index_file) if name != "transformer"]:
-        if (folder / name).is_dir():
-            list((folder / name).iterdir())  # This raises PermissionError, where `rglob` would find no files.
-        part_files = [file.relative_to(folder) for file in sorted((folder / name).rglob("*")) if file.is_file()]
+        root = elsewhere.get(name, folder)
+        if is_bundle(root / name):
+            exported[name] = Bundle.open(root / name)
+            files.append(Path(name, "config.json"))
+            continue
+        if (root / name).is_dir():
+            list((root / name).iterdir())  # This raises PermissionError, where `rglob` would find no files.
+        part_files = [file.relative_to(root) for file in sorted((root / name).rglob("*")) if file.is_file()]
         weights = {
             file: (match := _VARIANT.search(file.name)) and match[1]
             for file in part_files
@@ -166,9 +188,7 @@ def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, An
         }
         if not part_files or (Path(name, "config.json") in part_files and "tokenizer" not in name and not weights):
             lack = ".safetensors weights" if part_files else "files"
-            raise InputError(
-                f"{folder / name} has no {lack}. Download them; only deploy --transformer-only needs none."
-            )
+            raise InputError(f"{root / name} has no {lack}. Download them; only deploy --transformer-only needs none.")
         files += [file for file in part_files if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
         parts |= {name: weights} if weights else {}
 
@@ -178,9 +198,10 @@ def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, An
                 taken = variant if variant in weights.values() else None
                 files += [file for file, file_variant in weights.items() if file_variant == taken]
             for file in files[1:]:
-                check_link(folder / file, folder)
-                for shard in shard_names(folder / file) if ".index." in file.name else ():
+                root = elsewhere.get(file.parts[0], folder)
+                check_link(root / file, root)
+                for shard in shard_names(root / file) if ".index." in file.name else ():
                     if file.with_name(shard) not in files:
-                        raise InputError(f"{folder / file} lists {shard}, which is missing. Download it again.")
-            return PipelineFiles(folder, index["_class_name"], variant, files)
+                        raise InputError(f"{root / file} lists {shard}, which is missing. Download it again.")
+            return PipelineFiles(folder, index["_class_name"], variant, files, exported, elsewhere)
     raise InputError(f"The parts of {folder} do not all have plain, bf16 or fp16 weights. Download one such set.")

@@ -66,7 +66,7 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
     )
     model = trt_attn.load(bundle, backend="ort-cpu")
     pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
-    generator = ImageGenerator.of_deployment(pipe, deployment, 9)
+    generator = ImageGenerator.of_deployment(pipe, deployment, deployment.pipeline)
     weight = pipe.text_encoder_2.get_submodule(T5_LAYER).weight
     down, up = lora_for({T5_LAYER: T5_SHAPE}, "", seed=2).values()
     by_hand = (weight.float() + 0.6 * 2 * up @ down).bfloat16()

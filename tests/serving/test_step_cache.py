@@ -37,7 +37,7 @@ def test_it_serves_the_cached_image_whatever_came_before(shared_bundle, shared_p
     folder = trt_attn.deploy(shared_bundle, tmp_path / "repository", cache_threshold=100, **options)
     deployment, model = repository.latest(folder), trt_attn.load(shared_bundle, backend="ort-cpu")
     pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
-    generator = ImageGenerator.of_deployment(pipe, deployment, 9)
+    generator = ImageGenerator.of_deployment(pipe, deployment, deployment.pipeline)
     request = {"width": 64, "height": 48, "steps": 3, "seed": 1}
     uncached = generator.generate(*generator.arguments_for(b"a boat", **request))
     model.enable_cache(diffusers.FirstBlockCacheConfig(100))
@@ -62,7 +62,7 @@ def test_it_forecasts_as_tuned_unless_a_request_wants_high_quality(
     folder = trt_attn.deploy(bundle, tmp_path / "repository", **options)
     model = trt_attn.load(bundle, backend="ort-cpu")
     pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
-    generator = ImageGenerator.of_deployment(pipe, repository.latest(folder), 9)
+    generator = ImageGenerator.of_deployment(pipe, deployment := repository.latest(folder), deployment.pipeline)
     request = generator.arguments_for(b"a boat", width=64, height=48, steps=3, seed=1)
     exact = generator.generate(*request)
     model.enable_cache(config)

@@ -55,21 +55,36 @@ def for_ort(bundle: Bundle, graph: ir.Graph, bounds: Bounds) -> GpuNeeds:
     return _for_graph(bundle, graph, bounds, widened_bytes(bundle))
 
 
-def for_pipeline(folder: Path, files: Sequence[Path], bundle: Bundle, most_pixels: int) -> PipelineNeeds:
-    """Estimate the needs of the text encoders and the VAE in the bundle's dtype. `files` are relative to `folder`."""
+def for_pipeline(
+    files: Sequence[Path],
+    bundle: Bundle,
+    most_pixels: int,
+    exported: Mapping[str, Bundle] | None = None,
+    on_ort: bool = False,
+) -> PipelineNeeds:
+    """Estimate the needs of the parts around the transformer, in the bundle's dtype.
+
+    `files` has the PyTorch parts' weights, and the VAE's config.json. `exported` has the parts that are bundles.
+    """
     itemsize = dtypes.TORCH[bundle.manifest.options.dtype].itemsize
-    encoders, vae = list[int](), list[int]()
+    # Each graph is a session or an engine with its own copy of the weights, even where graphs share a file.
+    weights = {
+        name: sum(widened_bytes(graph) if on_ort else graph.manifest.weights_bytes for graph in part.graphs())
+        for name, part in (exported or {}).items()
+    }
+    encoders, vae = list[int](), [weights.pop("vae", 0)]
     for file in files:
         if file.suffix == ".safetensors":
-            sizes = [itemsize * math.prod(tensor.shape) for tensor in read_header(folder / file)[0].values()]
-            (encoders if file.parts[0].startswith("text_encoder") else vae).extend(sizes)
-    config = folder / "vae" / "config.json"
-    frames = _DECODED_FRAMES if bundle.manifest.family().makes_video else 1
+            sizes = [itemsize * math.prod(tensor.shape) for tensor in read_header(file)[0].values()]
+            (encoders if file.parent.name.startswith("text_encoder") else vae).extend(sizes)
+    config = next((file for file in files if file.match("vae/config.json")), None)
+    frames = _DECODED_FRAMES if bundle.manifest.source.family and bundle.manifest.family().makes_video else 1
     return PipelineNeeds(
         text_encoders=sum(encoders),
+        exported=weights,
         largest_layer=max(encoders, default=0),
         vae=sum(vae),
-        per_pixel=itemsize * decoder_elements_per_pixel(read_json(config)) if config.exists() else 0,
+        per_pixel=itemsize * decoder_elements_per_pixel(read_json(config)) if config else 0,
         most_pixels=most_pixels * frames,
     )
 

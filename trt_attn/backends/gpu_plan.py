@@ -69,7 +69,7 @@ def most(needs: GpuNeeds) -> GpuPlan:
 def least(needs: GpuNeeds) -> GpuPlan:
     """The plan that uses the least GPU memory: everything that can wait in host memory does."""
     weights = min(needs.weights, _STREAMING_BYTES) if needs.streaming == "on" else needs.weights
-    return _placed(needs, text_encoders_on_host=needs.pipeline is not None, weights=weights)
+    return _placed(needs, bool(needs.pipeline and needs.pipeline.text_encoders), weights)
 
 
 def _fitting(needs: GpuNeeds, available: int) -> GpuPlan | None:
@@ -96,6 +96,7 @@ def _placed(needs: GpuNeeds, text_encoders_on_host: bool, weights: int) -> GpuPl
     if pipeline := needs.pipeline:
         pixels = min(pipeline.most_pixels, largest.get("image_tokens", pipeline.most_pixels) * needs.patch**2)
         parts["text encoders"] = (pipeline.largest_layer if text_encoders_on_host else pipeline.text_encoders) * count
+        parts |= {name: size * count for name, size in pipeline.exported.items()}  # A backend cannot offload layers.
         parts["the VAE"] = (pipeline.vae + pipeline.per_pixel * pixels) * count
     parts["TensorRT's builder"] = needs.builder
     parts["CUDA"] = PROCESS_BYTES * (1 + needs.processes_per_instance * count)

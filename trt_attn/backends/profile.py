@@ -36,12 +36,20 @@ def bounds_for(
     text_tokens: str | int | None,
     frames: str | int | None,
 ) -> dict[str, Bounds]:
-    """Each dynamic dimension's bounds. A range of None takes the family's default; a bad one raises InputError."""
+    """Each dynamic dimension's bounds. A range of None takes the family's default; a bad one raises InputError.
+
+    A pipeline's text encoder or VAE has rules by which its dimensions follow the pipeline's ranges.
+    """
+    source = bundle.manifest.source
+    if source.ranges:  # An engine's record always has an image model's dimensions too.
+        return dimension_bounds(bundle.manifest.patch, *Ranges()[:3]) | source.ranges.bounds(size, batch, text_tokens)
     asked = zip((size, batch, text_tokens, frames), default_ranges(bundle), strict=True)
     ranges = Ranges(*(default if value is None else value for value, default in asked))
     patch = bundle.manifest.patch
     bounds = dimension_bounds(patch, ranges.size, ranges.batch, ranges.text_tokens)
-    bounds |= bundle.manifest.family().other_bounds if bundle.manifest.source.family else {}
+    if source.family:
+        bounds |= bundle.manifest.family().other_bounds
+    bounds = {name: (low, high, high) for name, (low, high) in source.example_sizes.items() if low < high} | bounds
     if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
         return bounds | video_bounds(patch, ranges.size, ranges.frames)
     if frames is not None:

@@ -16,6 +16,7 @@ from trt_attn.backends.runner import Feed
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import Case, StageComparator
+from trt_attn.comparison.components import add_other_graphs, all_files, other_graphs
 from trt_attn.comparison.cost import measure_cost
 from trt_attn.comparison.graph_comparator import CannotRun
 from trt_attn.comparison.images import ImageComparison, ImageOptions
@@ -27,7 +28,7 @@ from trt_attn.comparison.prompts import read_prompts
 from trt_attn.comparison.report import Report
 from trt_attn.comparison.report_data import ImageResult
 from trt_attn.comparison.results import Results
-from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers
+from trt_attn.comparison.tolerances import Texts, Tolerances, chosen_layers, general_rules
 from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -76,6 +77,8 @@ def compare(
     An image below `min_psnr` dB fails. `pipeline` is a diffusers folder with the text encoders and the VAE, if they
     are not beside the checkpoint.
 
+    A bundle's components are compared too, in the same report, and make the bundle's side of the images.
+
     A module's bundle is compared with the outputs that its export recorded, or with the module, if that is `source`.
     `inputs` are then its arguments, as for `export`.
 
@@ -94,7 +97,11 @@ def compare(
         for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": texts}.items():
             if text:
                 raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
-        return _compare_module(opened, backend, source, inputs, layers, tolerance, wanted)
+        files = _checked_outputs(wanted, {"the bundle": all_files(opened)})
+        report = _compare_module(opened, backend, source, inputs, layers, tolerance, files)
+        _add_components(report, opened, layers, tolerance, source)
+        _save_report(report, opened, files)
+        return report
     if isinstance(source, torch.nn.Module) or not isinstance(inputs, str | os.PathLike | None):
         raise InputError(f"{opened.path} came from a checkpoint, so give source and inputs as paths.")
     if pixels:
@@ -105,7 +112,7 @@ def compare(
             raise InputError(f"{option} is for seeded inputs, and --inputs has its own. Leave it out.")
     captured = None if inputs is None else Path(inputs).expanduser()
     checkpoint = _checkpoint(opened, source, lora_list(lora))
-    read = {"the bundle": opened.files(), "the checkpoint": checkpoint.files() + opened.source_files()}
+    read = {"the bundle": all_files(opened), "the checkpoint": checkpoint.files() + opened.source_files()}
     if parts := image_options.find_pipeline(opened, checkpoint) if texts else None:
         read["the pipeline"] = [parts.folder / file for file in parts.files]
     read["--prompts"] = [] if prompts is None else [Path(prompts).expanduser()]
@@ -163,6 +170,7 @@ def compare(
             )
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
         _save_for_polygraphy(runtime, files, model_inputs.feed, whole)
+    _add_components(report, opened, layers, tolerance, source, size=size, batch=batch, seed=seed)
     report.images = images
     forecasts = image_options.skipping.forecast is not None
     report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost, forecasts)
@@ -177,9 +185,8 @@ def _compare_module(
     inputs: Any,
     layers: Texts,
     tolerance: Texts,
-    wanted: Mapping[str, AnyPath | None],
+    files: Mapping[str, Path],
 ) -> Report:
-    files = _checked_outputs(wanted, {"the bundle": bundle.files()})
     paths = list(bundle.manifest.expected_ops())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
     runtime = _backend(bundle, backend)
@@ -190,8 +197,27 @@ def _compare_module(
         ModuleComparator(bundle, runtime, tolerances, Results(report, _CHANNELS)).run(example, chosen)
         report.notes.extend(_changed_files(bundle, complete=True))
         _save_for_polygraphy(runtime, files, example.inputs, Case(example.inputs, example.baseline, example.reference))
-    _save_report(report, bundle, files)
     return report
+
+
+def _add_components(
+    report: Report, bundle: Bundle, layers: Texts, tolerance: Texts, source: object, **seeded_inputs: Any
+) -> None:
+    """Add the bundle's other graphs to `report`. Layers that an option names are those of the first graph."""
+    if layers is not None:
+        if names := ", ".join(other_graphs(bundle)):
+            report.notes.append(f"--layers left out {names}.")
+        return
+    rules = general_rules(tolerance)
+
+    def compare_graph(name: str, graph: Bundle) -> Report:
+        release_memory()
+        if graph.manifest.source.family is None:
+            return _compare_module(graph, report.backend, None, None, None, rules, {})
+        moved = Path(source, name) if isinstance(source, str | os.PathLike) and Path(source, name).is_dir() else None
+        return compare(graph.path, backend=report.backend, tolerance=rules, source=moved, **seeded_inputs)
+
+    add_other_graphs(report, bundle, compare_graph)
 
 
 def _backend(bundle: Bundle, name: str | None) -> Backend:

@@ -26,6 +26,7 @@ from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_
 from trt_attn.families import Family
 from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.tuning import Skipping, Tuned
 from trt_attn.lora import text_encoder
@@ -78,9 +79,12 @@ class ImageOptions:
 
     def find_pipeline(self, bundle: Bundle, checkpoint: Checkpoint) -> pipeline_files.PipelineFiles:
         try:
-            return pipeline_files.find(bundle, self.pipeline, checkpoint.path)
+            files = pipeline_files.find(bundle, self.pipeline, checkpoint.path)
         except pipeline_files.NoPipeline as reason:
             raise InputError(f"--prompt needs the model's text encoders and VAE, but {reason}.") from reason
+        if files.exported:
+            raise InputError(f"--pipeline is for PyTorch's side, and {files.folder} is a bundle. Give its source.")
+        return files
 
 
 class ImageComparison:
@@ -94,9 +98,16 @@ class ImageComparison:
         self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int
     ) -> tuple[ImageSettings, list[ImageResult]]:
         """Generate and score each prompt's images. The bundle runs first, since it may refuse the pipeline's calls."""
-        runner = self.prepared(files, size, seed)
+        bundle = self.backend.bundle
+        own_files = pipeline_files.find(bundle, bundle.path) if ComponentIndex.in_folder(bundle.path) else None
+        runner = self.prepared(own_files or files, size, seed)
         release_memory()
         ours, uncached, plain = self._with_bundle(runner)
+        if own_files:
+            self.notes.append(f"The bundle's images are made with its own {', '.join(own_files.exported)} too.")
+            del runner
+            release_memory()
+            runner = self.prepared(files, size, seed)
         release_memory()
         baseline = self.with_pytorch(runner)
         release_memory()
@@ -136,9 +147,11 @@ class ImageComparison:
         backend.weight_budget = plan.weight_budget
         empty = checked_model(self.checkpoint, self.family, self.dtype)
         with progress.task("Loading the text encoders and the VAE"):
-            pipe = load_pipeline(files, self.dtype)
+            pipe = load_pipeline(files, self.dtype, backend.name)
         # Merge the LoRAs' text-encoder weights too, as the server does.
-        text_encoder.merge(pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters])
+        text_encoder.merge(
+            pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters], files.exported
+        )
         settings = ImageSettings(
             size=str(size),
             frames=4 * frames - 3 if self.family.makes_video else None,
@@ -170,7 +183,10 @@ class ImageComparison:
             return GpuPlan({})
         needs = backend.gpu_needs({name: [count] for name, count in sizes.items()})
         needs = needs or GpuNeeds(weights=0, per_token=0, ranges={}, patch=self.manifest.patch)
-        parts = gpu_needs.for_pipeline(files.folder, files.files, backend.bundle, size.width * size.height)
+        exported = {} if backend.name == "ort-cpu" else files.exported
+        parts = gpu_needs.for_pipeline(
+            files.paths(), backend.bundle, math.prod(size), exported, backend.name == "ort-cuda"
+        )
         available = memory.available_on_gpu(self.device.index)
         return gpu_plan.plan(needs.model_copy(update={"pipeline": parts}), available, f"--prompt at {size}")
 

@@ -82,7 +82,8 @@ class Panel:
 
 def write(report: Report, name: str, path: Path) -> None:
     rows = report.rows()
-    plots = [_plot(column, [row.get(column) for row in rows.values()], list(rows)) for column in _TITLES]
+    stages = list(dict.fromkeys(layer.stage for layer in report.layers if not layer.component))
+    plots = [_plot(column, [rows[stage].get(column) for stage in stages], stages) for column in _TITLES]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": show_number}
     environment.filters |= {"psnr": show_psnr, "ssim": show_ssim, "lpips": show_lpips}

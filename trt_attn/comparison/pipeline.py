@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+import trt_attn
 from trt_attn import progress
 from trt_attn.comparison.report_data import ImageSettings
 from trt_attn.errors import InputError
@@ -42,12 +43,16 @@ class _Encoded(BaseException):
     """Stops a pipeline once it reaches its transformer. A modular pipeline would log a traceback for an Exception."""
 
 
-def load_pipeline(files: PipelineFiles, dtype: torch.dtype) -> Any:
-    """Load the pipeline on the CPU, without a transformer. Raises InputError if diffusers cannot."""
+def load_pipeline(files: PipelineFiles, dtype: torch.dtype, backend: str) -> Any:
+    """Load the pipeline without a transformer: its exported parts on `backend`, and the others on the CPU.
+
+    Raises InputError if diffusers cannot.
+    """
     kind = pipelines.pipeline_class(files.class_name)
+    exported = {name: trt_attn.load(part.path, backend=backend) for name, part in files.exported.items()}
     try:
         with pipelines.no_progress_bars(), files.readable() as folder:
-            pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant)
+            pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant, **exported)
     except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
     pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.

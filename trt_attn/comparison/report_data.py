@@ -28,6 +28,7 @@ class Layer:
     value: float
     limit: float
     passed: bool
+    component: str = ""  # the graph that it belongs to, if that is not the bundle's first
 
     @property
     def column(self) -> str | None:
@@ -149,6 +150,23 @@ class Cost:
         return {layer.stage: self.blocks.get(layer.stage, layer.error) for layer in self.layers}
 
 
+@dataclass(frozen=True)
+class ComponentResult:
+    """The verdict on one more graph of the bundle. Its checks are among the report's `layers`."""
+
+    name: str  # like text_encoder or vae.decoder
+    dtype: str
+    size: str  # of its inputs
+    passed: bool
+    complete: bool
+    cost: Cost | None
+
+    def __str__(self) -> str:
+        verdict = "FAILED" if not self.passed else "passed" if self.complete else "passed, but did not run as shipped"
+        cost = f" Quantising cost {self.cost.output:.2%} of its output." if self.cost else ""
+        return f"{self.name} ({self.dtype}; {self.size}) {verdict}.{cost}"
+
+
 @dataclass
 class ReportData:
     backend: str
@@ -164,6 +182,7 @@ class ReportData:
     image_settings: ImageSettings | None = None
     formats: list[str] = field(default_factory=list)  # of the quantised layers, which `layers` judges as quantised
     cost: Cost | None = None
+    components: list[ComponentResult] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -177,7 +196,8 @@ class ReportData:
     @property
     def complete(self) -> bool:
         """Whether every layer was checked, and the model ran as shipped."""
-        return any(layer.view == "shipped" for layer in self.layers)
+        shipped = any(layer.view == "shipped" and not layer.component for layer in self.layers)
+        return shipped and all(component.complete for component in self.components)
 
     @property
     def first_failure(self) -> str | None:
@@ -212,7 +232,7 @@ class ReportData:
             same, other = (", ".join(way for way in repeats if repeats[way] == equal) for equal in (True, False))
             parts = [f"gave {bits} bits {ways}" for bits, ways in (("equal", same), ("other", other)) if ways]
             lines.append(f"The whole graph, whose other ops are outside that promise, {'; it '.join(parts)}.")
-        return lines
+        return lines + [str(component) for component in self.components]
 
     def summary(self) -> str:
         """The layers' verdict and the images', with a failure first."""

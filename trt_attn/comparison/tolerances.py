@@ -124,6 +124,11 @@ class Tolerances:
         return Tolerance(max(times, default=None), max((rule.fixed for rule in rules if rule.fixed), default=None))
 
 
+def general_rules(rules: Texts) -> list[str]:
+    """The rules of --tolerance that name no layer."""
+    return [rule for rule in _items(rules) if "=" not in rule]
+
+
 def chosen_layers(patterns: Texts, paths: Collection[str]) -> set[str]:
     if patterns is not None and not _items(patterns):
         raise InputError("--layers is empty; name a layer, like transformer_blocks.3, or leave it out.")

@@ -182,6 +182,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
             {"steps": f"1..{deployment.pipeline.max_steps}"} if deployment.pipeline else {}
         )
         log.info("Requests may have %s.", ", ".join(f"{name} {text}" for name, text in limits.items()))
+    if plan.pipeline and plan.pipeline.exported:
+        log.info("%s runs these exported components: %s.", TEXT_TO_IMAGE, ", ".join(plan.pipeline.exported))
     if deployment.loras:
         log.info("Requests may choose the LoRAs %s.", ", ".join(deployment.loras))
     if forecast := deployment.skipping.forecast:

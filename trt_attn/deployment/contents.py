@@ -2,6 +2,10 @@
 changes a file's timestamp, which makes Triton reload the version that has it."""
 
 import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,8 +13,10 @@ from xxhash import xxh128
 
 from trt_attn import progress, staging
 from trt_attn.deployment.plan import Plan
+from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
 from trt_attn.formats import bundle, digests, engines, paths
+from trt_attn.formats.engines import Engine
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.repository import BUNDLE, PIPELINE, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
 from trt_attn.plugins import tensorrt
@@ -24,49 +30,95 @@ OP_LIBRARY = "libtrt_attn_ops.so"
 _MODEL_PY = "from trt_attn.serving.{} import TritonPythonModel  # noqa: F401\n"
 
 
+@dataclass
+class _Copies:
+    """The files that are still to be copied, each by its destination."""
+
+    sources: dict[Path, Path] = field(default_factory=dict)
+    checks: dict[Path, Callable[[str], None]] = field(default_factory=dict)  # of a copy's digest
+
+    def add(self, place: Path, source: Path, owner: bundle.Bundle, check: Callable[[str], None] | None = None) -> None:
+        """Add a file of `owner`. If no `check` of its digest vouches for it, it must not link out of that bundle."""
+        self.sources[place] = source
+        if check:
+            self.checks[place] = check
+        else:
+            paths.check_link(source, owner.path)
+
+    def add_weights(self, folder: Path, graph: bundle.Bundle) -> None:
+        check = partial(graph.verify, bundle.WEIGHTS) if graph.manifest.xxh128 else None
+        self.add(folder / bundle.WEIGHTS, graph.path / bundle.WEIGHTS, graph, check)
+
+    def add_engine(self, place: Path, engine: Path, graph: bundle.Bundle) -> None:
+        self.add(place, engine, graph, partial(engines.verify, engine) if engines.read_record(engine).xxh128 else None)
+
+
 def write(plan: Plan, scratch: Path) -> None:
     """Fill a folder for each model, except for its configuration and its deployment.json."""
-    files = {Path(TRANSFORMER, name): source for name, source in _transformer_files(plan).items()}
-    weights = plan.bundle.path / bundle.WEIGHTS
-    engine = plan.engine.path if plan.engine else None
-    unverified = plan.bundle.kernel_files() + ([] if plan.bundle.manifest.xxh128 else [weights])
-    unverified += [engine] if engine and engines.read_record(engine).xxh128 is None else []
-    for source in {*files.values()} & {*unverified}:  # The rest are parsed, or must match a digest.
-        paths.check_link(source, plan.bundle.path)
+    backend, engine, copies = plan.deployment.backend, plan.engine, _Copies()
+    transformer = scratch / TRANSFORMER
+    transformer.mkdir()
+    if backend == "python":
+        _write_bundle(plan.bundle, transformer / BUNDLE, {plan.bundle.path: engine} if engine else {}, copies)
+        _write_python_model(transformer)
+    elif engine:
+        copies.add_engine(transformer / "model.plan", engine.path, plan.bundle)
+        if engine.config.launcher == "library":
+            copies.sources[scratch / PLUGIN_LIBRARY] = Path(tensorrt.library_path())
+    else:
+        copies.add_weights(transformer, plan.bundle)
+        if not plan.bundle.manifest.options.portable:
+            copies.sources[transformer / OP_LIBRARY] = Path(library_path())
     if plan.pipeline:
-        files |= _write_pipeline_texts(plan.pipeline, scratch)
-    if plan.deployment.backend == "tensorrt" and plan.engine and plan.engine.config.launcher == "library":
-        files[Path(PLUGIN_LIBRARY)] = Path(tensorrt.library_path())
+        folder = scratch / TEXT_TO_IMAGE / PIPELINE
+        _write_pipeline(plan.pipeline, folder, copies)
+        for name, part in plan.pipeline.exported.items():
+            _write_bundle(part, folder / name, plan.component_engines, copies)
+        _write_python_model(scratch / TEXT_TO_IMAGE)
     plan.loras.write(scratch)  # Before the copy, since this may refuse a LoRA.
-    copied = _copy(files, scratch)
-    if weights in copied:
-        plan.bundle.verify(bundle.WEIGHTS, copied[weights])
-    if engine:
-        engines.verify(engine, copied[engine])
-    for model in (TRANSFORMER, TEXT_TO_IMAGE) if plan.pipeline else (TRANSFORMER,):
-        (scratch / model).mkdir(exist_ok=True)
-        if model == TEXT_TO_IMAGE or plan.deployment.backend == "python":
-            source_file = "module" if plan.deployment.module_outputs else model
-            (scratch / model / "model.py").write_text(_MODEL_PY.format(source_file))
-            # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.
-            (scratch / model / "__pycache__").touch()
-    if plan.deployment.backend == "python":
-        (scratch / TRANSFORMER / BUNDLE / bundle.MANIFEST).write_text(_without_paths(plan.bundle.manifest).to_json())
-    if plan.deployment.backend == "onnxruntime":
-        _write_graph(plan, scratch / TRANSFORMER)
+    _copy(copies, scratch)
+    if backend == "onnxruntime":
+        _write_graph(plan, transformer)
 
 
-def _write_pipeline_texts(pipeline: PipelineFiles, scratch: Path) -> dict[Path, Path]:
-    """Write the pipeline's text files. Returns its other files, still to be copied, as sources by destination."""
-    others = {}
+def _write_python_model(folder: Path) -> None:
+    (folder / "model.py").write_text(_MODEL_PY.format(folder.name))
+    # A file, so that no bytecode can be written: Triton would take that for a change, and load the model twice.
+    (folder / "__pycache__").touch()
+
+
+def _write_bundle(source: bundle.Bundle, folder: Path, chosen: Mapping[Path, Engine], copies: _Copies) -> None:
+    """Write what `load` reads of a bundle. `chosen` has the engine to keep for each graph, by the graph's folder."""
+    for graph in source.graphs():
+        target = folder / graph.path.relative_to(source.path)
+        target.mkdir(parents=True, exist_ok=True)
+        (target / bundle.MANIFEST).write_text(_without_paths(graph.manifest).to_json())
+        _ = graph.shared_model  # This refuses a damaged graph.
+        copies.sources[target / bundle.GRAPH] = graph.path / bundle.GRAPH
+        copies.add_weights(target, graph)
+        for file in graph.kernel_files():
+            copies.add(target / file.relative_to(graph.path), file, graph)
+        if engine := chosen.get(graph.path):
+            copies.add_engine(target / engine.path.name, engine.path, graph)
+            copies.sources[engines.record_of(target / engine.path.name)] = engines.record_of(engine.path)
+    if (record := source.manifest.source.component) and record.weights:
+        file = source.path / bundle.PYTORCH_WEIGHTS
+
+        def check(digest: str) -> None:
+            if digest != record.weights:
+                raise InputError(f"{file} has changed since the export. Copy the bundle again, or export it again.")
+
+        copies.add(folder / file.name, file, source, check)
+
+
+def _write_pipeline(pipeline: PipelineFiles, folder: Path, copies: _Copies) -> None:
+    """Write the pipeline's text files, and add its other files to `copies`."""
     for name in pipeline.files:
-        place = Path(TEXT_TO_IMAGE, PIPELINE, name)
         if (text := pipeline.text(name)) is None:
-            others[place] = pipeline.folder / name
+            copies.sources[folder / name] = pipeline.path(name)
         else:
-            (scratch / place).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / place).write_bytes(text)
-    return others
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text)
 
 
 def _without_paths(manifest: Manifest) -> Manifest:
@@ -84,33 +136,25 @@ def _without_paths(manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"source": source.model_copy(update=names)})
 
 
-def _transformer_files(plan: Plan) -> dict[Path, Path]:
-    source = plan.bundle.path
-    engine_files = [plan.engine.path, engines.record_of(plan.engine.path)] if plan.engine else []
-    if plan.deployment.backend == "tensorrt":
-        return {Path("model.plan"): engine_files[0]}
-    if plan.deployment.backend == "onnxruntime":
-        library = {} if plan.bundle.manifest.options.portable else {Path(OP_LIBRARY): Path(library_path())}
-        return {Path(bundle.WEIGHTS): source / bundle.WEIGHTS} | library
-    files = [source / bundle.GRAPH, source / bundle.WEIGHTS, *engine_files, *plan.bundle.kernel_files()]
-    return {BUNDLE / file.relative_to(source): file for file in files}
-
-
-def _copy(files: dict[Path, Path], scratch: Path) -> dict[Path, str]:
-    """Copy `files`, which maps destinations to sources. Returns the digest of what was read from each source."""
-    total = sum(source.stat().st_size for source in files.values())
-    source_digests = {}
+def _copy(copies: _Copies, scratch: Path) -> None:
+    """Copy and check each file. Graphs that share their weights in a bundle share them here too, by a relative link."""
+    first_places: dict[Path, Path] = {}
+    for place, source in copies.sources.items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if place.name == bundle.WEIGHTS and first_places.setdefault(source.resolve(), place) != place:
+            place.symlink_to(os.path.relpath(first_places[source.resolve()], place.parent))
+    sources = {place: source for place, source in copies.sources.items() if not place.is_symlink()}
+    total = sum(source.stat().st_size for source in sources.values())
     staging.check_space(scratch, total, "This version", "Remove old versions")
     with progress.task("Copying the model", total) as advance:
-        for name, source in files.items():
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        for place, source in sources.items():
             hasher = xxh128()
-            with (scratch / name).open("wb") as copy:
+            with place.open("wb") as copy:
                 for chunk in digests.chunks(source):
                     hasher.update(chunk)
                     advance(copy.write(chunk))
-            source_digests[source] = hasher.hexdigest()
-    return source_digests
+            if check := copies.checks.get(place):
+                check(hasher.hexdigest())
 
 
 def _write_graph(plan: Plan, folder: Path) -> None:

@@ -51,7 +51,10 @@ def _needs(
         overrides["ranges_set_by"] = None
     if pipeline:
         most_pixels = ranges["image_tokens"][1] * deployment.patch**2
-        overrides["pipeline"] = gpu_needs.for_pipeline(pipeline.folder, pipeline.files, bundle, most_pixels)
+        exported = {} if deployment.runtime == "ort-cpu" else pipeline.exported
+        overrides["pipeline"] = gpu_needs.for_pipeline(
+            pipeline.paths(), bundle, most_pixels, exported, on_ort=engine is None
+        )
     processes = (deployment.backend == "python") + (pipeline is not None)
     return needs.model_copy(
         update=overrides | {"instances": deployment.settings.instances or 1, "processes_per_instance": processes}

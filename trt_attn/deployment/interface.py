@@ -32,9 +32,11 @@ class Interface:
     batches: bool  # whether requests could be joined
 
     @classmethod
-    def of_transformer(
+    def of(
         cls, bundle: Bundle, graph: ir.Graph, engine: Engine | None, settings: Settings, pipeline: PipelineFiles | None
     ) -> Self:
+        if bundle.manifest.source.family is None:
+            return cls._of_module(bundle, graph, engine, settings)
         signature = Signature.of(bundle, graph)
         limits = _limits(bundle, signature, engine, settings, pipeline)
         preferred = _tuned_for(engine) if engine else _WARM_UP
@@ -47,7 +49,7 @@ class Interface:
         )
 
     @classmethod
-    def of_module(cls, bundle: Bundle, graph: ir.Graph, engine: Engine | None, settings: Settings) -> Self:
+    def _of_module(cls, bundle: Bundle, graph: ir.Graph, engine: Engine | None, settings: Settings) -> Self:
         """A module's interface. Only an engine limits its sizes.
 
         Requests are never joined, since nothing shows that the module's samples are independent.

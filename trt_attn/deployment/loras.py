@@ -118,10 +118,15 @@ class Loras:
                 *(TEXT_TO_IMAGE, ", ".join(self.encoder_keys | self.always_on)),
             )
             return
-        encoders = TextEncoders.without_weights(pipeline.class_name, pipeline.folder)
+        with pipeline.readable() as folder:
+            encoders = TextEncoders.without_weights(pipeline.class_name, folder)
         for name, file in self.encoder_keys.items():
             if name not in self.always_on:
-                encoders.factors(file)
+                if fixed := sorted(encoders.factors(file).keys() & pipeline.exported):
+                    raise InputError(
+                        f"The LoRA {name} changes {fixed[0]}, which is a fixed graph in this bundle. Leave "
+                        f"{fixed[0]} out of export's --components, or merge the LoRA with export --lora."
+                    )
                 continue
             for adapter in encoders.adapters(file).values():
                 for update in chain.from_iterable(adapter.updates.values()):

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError, TrtAttnError
@@ -11,10 +12,12 @@ from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFile
 from trt_attn.families import PIPELINES
 from trt_attn.families.pipelines import check_configs
 from trt_attn.formats import migrations
-from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
+from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, Deployment
 from trt_attn.formats.tensor_files import read_header
+from trt_attn.lora import text_encoder
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +34,17 @@ class PipelineChoice:
 
 
 def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served: Served | None) -> PipelineChoice:
-    """Choose the pipeline that --pipeline names, now or for the served version, or else that of the bundle's source."""
+    """Choose, in this order: what --pipeline names, the bundle's components, the last --pipeline, or the source's."""
     if transformer_only and named is not None:
         raise InputError(f"--pipeline is for {TEXT_TO_IMAGE}, which --transformer-only leaves out. Give only one.")
+    has_components = ComponentIndex.in_folder(bundle.path) is not None
     if bundle.manifest.source.family is None:
         if named is not None:
             raise InputError(f"--pipeline is for a diffusion transformer, and {bundle.path} is not one. Leave it out.")
         return PipelineChoice()
     if named is not None:
+        if has_components and Path(named).expanduser().resolve() != bundle.path.resolve():
+            log.warning("%s will run the parts in --pipeline, not the bundle's own components.", TEXT_TO_IMAGE)
         try:
             return PipelineChoice(_find(bundle, named), named=True)
         except NoPipeline as reason:
@@ -49,11 +55,11 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
         if not transformer_only:
             log.info("Keeping the last version's --transformer-only; --pipeline ends that.")
         return PipelineChoice(_stored(bundle, images) if images else None, transformer_only=True)
-    if served and images and _was_named(bundle, served, images):
+    if served and images and not has_components and _was_named(bundle, served, images):
         log.info("Keeping the last version's --pipeline.")
         return PipelineChoice(_stored(bundle, images), named=True)
     try:
-        return PipelineChoice(_find(bundle, None))
+        return PipelineChoice(_find(bundle, bundle.path if has_components else None))
     except NoPipeline as reason:
         if images is None:
             log.warning("This version has no %s model: %s.", TEXT_TO_IMAGE, reason)
@@ -65,7 +71,25 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
 def _find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles:
     if (family := bundle.manifest.family()).makes_video:
         raise NoPipeline(f"{family.class_name} makes videos")
-    return pipeline_files.find(bundle, named, edits=True)
+    files = pipeline_files.find(bundle, named, edits=True)
+    if files.folder.resolve() != bundle.path.resolve():
+        _check_foreign_components(bundle, files)
+    return files
+
+
+def _check_foreign_components(bundle: Bundle, files: PipelineFiles) -> None:
+    """Raises InputError unless parts that were exported with another transformer would give this bundle's images."""
+    remedy = "Export this bundle with --components, or give --pipeline a diffusers folder."
+    dtype = bundle.manifest.options.dtype
+    for name, part in files.exported.items():
+        if (other := part.manifest.options.dtype) != dtype:
+            raise InputError(f"{part.path} is {other}, but {bundle.path} is {dtype}. {remedy}")
+        if name not in text_encoder.NAMES:
+            continue
+        owners = [bundle, Bundle.open(files.folder)] if is_bundle(files.folder) else [bundle]
+        is_merged = any(lora.text_encoder_keys for owner in owners for lora in owner.manifest.source.loras)
+        if is_merged or any(files.folder.parent.glob("loras/merged+*")):  # The second is for a repository's pipeline.
+            raise InputError(f"{part.path} was not exported with this bundle's merged LoRAs. {remedy}")
 
 
 def _stored(bundle: Bundle, images: ServedImages) -> PipelineFiles:
@@ -128,7 +152,7 @@ def check_serves(files: PipelineFiles, deployment: Deployment) -> None:
     assert deployment.pipeline is not None
     for name in files.files:
         if name.suffix == ".safetensors":
-            read_header(files.folder / name)
+            read_header(files.path(name))
     with files.readable() as folder:
         try:
             check_configs(folder)

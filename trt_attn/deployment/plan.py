@@ -3,6 +3,7 @@
 import logging
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -49,6 +50,7 @@ class Plan:
     instances: int
     archs: list[str]
     loras: Loras
+    component_engines: dict[Path, Engine]  # by the folder of the graph
 
 
 def make_plan(
@@ -71,7 +73,8 @@ def make_plan(
     instances = settings.instances or 1
     max_steps = settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(arch).arch for arch in settings.arch or ()))
-    model = bundle.load_model()
+    bundle.require_single_graph("Triton")
+    model = bundle.shared_model
     options = bundle.manifest.options
 
     lora_inputs = LoraInputs.of(bundle.manifest)
@@ -88,11 +91,7 @@ def make_plan(
     if skipping.cache_threshold:
         _check_can_cache(bundle, model, backend, engine, chosen.to_copy is not None)
 
-    interface = (
-        Interface.of_transformer(bundle, model.graph, engine, settings, chosen.files)
-        if bundle.manifest.source.family
-        else Interface.of_module(bundle, model.graph, engine, settings)
-    )
+    interface = Interface.of(bundle, model.graph, engine, settings, chosen.files)
     padded = None
     if chosen.files:
         if PIPELINES[chosen.files.class_name].editing:
@@ -112,11 +111,14 @@ def make_plan(
     specs = interface.inputs | interface.outputs
     sent_as_fp32 = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
     wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in sent_as_fp32}
+    component_engines = _component_engines(pipeline, engine) if pipeline and engine else {}
+    outputs = {name: wire[name] for name in interface.outputs}
+    output = outputs.pop(OUTPUT) if bundle.manifest.source.family else None
     deployment = Deployment(
         backend=backend,
         inputs={name: wire[name] for name in interface.inputs},
-        output=wire[OUTPUT] if bundle.manifest.source.family else None,
-        module_outputs={} if bundle.manifest.source.family else {name: wire[name] for name in interface.outputs},
+        output=output,
+        module_outputs=outputs,
         # A matrix product's bits may depend on the batch around a sample, which `deterministic` rules out.
         # Two requests may want different LoRAs.
         batches=interface.batches and not (options.deterministic or lora_inputs),
@@ -135,6 +137,8 @@ def make_plan(
                 variant=pipeline.variant,
                 max_steps=max_steps,
                 loras={name: loras.always_on.get(name) for name in loras.text_encoder},
+                exported=list(pipeline.exported),
+                longest_side=_longest_side(pipeline, component_engines),
                 named=chosen.named,
             )
             if pipeline
@@ -152,7 +156,34 @@ def make_plan(
         tuned_steps=bundle.manifest.tuned.steps if bundle.manifest.tuned else None,
     )
     deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files)
-    return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras)
+    return Plan(
+        bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras, component_engines
+    )
+
+
+def _component_engines(pipeline: PipelineFiles, engine: Engine) -> dict[Path, Engine]:
+    """An engine for each graph of the exported parts, for the same TensorRT and GPU as the transformer's `engine`."""
+    identity = engine.config.model_dump(include={"builder", "version", "gpu"})
+    found = {}
+    for graph in (graph for part in pipeline.exported.values() for graph in part.graphs()):
+        if (match := engines.newest(graph, lambda config: config.matches(identity))) is None:
+            raise InputError(
+                f"{graph.path} has no engine for TensorRT {engine.config.version} on {engine.config.gpu}, though the "
+                "transformer has. Run trt-attn build on a bundle that has both, or deploy with --runtime ort-cuda."
+            )
+        found[graph.path] = match
+    return found
+
+
+def _longest_side(pipeline: PipelineFiles, component_engines: dict[Path, Engine]) -> int | None:
+    """The longest side of an image that the parts' engines cover. The transformer's limits only the area."""
+    sides = []
+    for graph in (graph for part in pipeline.exported.values() for graph in part.graphs()):
+        if (engine := component_engines.get(graph.path)) and (ranges := graph.manifest.source.ranges):
+            for name, rule in ranges.dimensions.items():
+                if rule.follows in ("height", "width"):
+                    sides.append(round((engine.config.bounds[name][-1] - rule.offset) / rule.scale))
+    return min(sides, default=None)
 
 
 def kept_settings(asked: Settings, served: Served | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import platform
 from importlib import metadata
 from pathlib import Path
+from zipfile import ZIP_STORED
 
 from wheel.wheelfile import WheelFile
 
@@ -31,7 +32,7 @@ def write(folder: Path) -> None:
     files[f"{info}/METADATA"] = "".join(f"{line}\n" for line in lines).encode()
     files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nGenerator: trt-attn\nRoot-Is-Purelib: false\nTag: {_TAG}\n".encode()
     files[f"{info}/entry_points.txt"] = (installed.read_text("entry_points.txt") or "").encode()
-    with WheelFile(folder / WHEEL, "w") as wheel:
+    with WheelFile(folder / WHEEL, "w", ZIP_STORED) as wheel:  # Compressing would be most of a small deploy's time.
         for name, content in files.items():
             wheel.writestr(name, content)
     # Without a build's label, such as +cpu, since the container may have a GPU.

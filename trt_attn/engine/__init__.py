@@ -1,18 +1,27 @@
 """From a bundle to a TensorRT engine."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 import trt_attn
 from trt_attn.backends import gpu_needs, gpu_plan, memory
 from trt_attn.backends.limits import OPTIONS
-from trt_attn.backends.profile import Bounds, NamedRanges, bounds_for, named_bounds, profile_for, profile_of
+from trt_attn.backends.profile import (
+    Bounds,
+    NamedRanges,
+    bounds_for,
+    default_ranges,
+    named_bounds,
+    profile_for,
+    profile_of,
+)
 from trt_attn.backends.signature import check_module_profile, with_derived
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.attention_options import (
@@ -38,7 +47,7 @@ from trt_attn.engine.block_timing import time_blocks
 from trt_attn.engine.gate import Gate
 from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
-from trt_attn.formats import engines
+from trt_attn.formats import components, engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
@@ -47,11 +56,20 @@ from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import compiler
+from trt_attn.sizes import parse_range, parse_size
 
 log = logging.getLogger(__name__)
 
 OWN_ATTENTION = "This engine uses TensorRT's own attention. %s"
 _BUILDER_BYTES = 2_000_000_000  # of GPU memory, for timing tactics and blocks
+
+
+class _Options(NamedTuple):
+    attention: str
+    launcher: str
+    weight_streaming: bool
+    step_cache: bool
+    archs: list[str]
 
 
 def build(
@@ -68,10 +86,11 @@ def build(
     arch: str | Sequence[str] | None = None,
     range: NamedRanges = None,
 ) -> Path:
-    """Build an engine for those ranges into the bundle, or reuse one that matches in everything. Returns its path.
+    """Build an engine for each graph of the bundle, or reuse one that matches in everything. Returns the first's path.
 
-    A range that is left out is the one that suits the model's family. `range` sets any dynamic dimension by its
-    name in the graph, like `height=64..256`, and may be a list or a dict.
+    A range that is left out is the one that suits the model's family. The text encoders' and the VAE's follow from the
+    same options. `range` sets any other dynamic dimension by its name in the graph, like `height=64..256`, and may be
+    a list or a dict.
     `attention` is `plugin` (our kernels), `native` (our norm + RoPE, TensorRT's attention) or `stock` (no plugins).
     `auto` times the choices that keep the bundle's promises, and takes the fastest.
     `launcher` is `library` (the C++ plugin library), `aot` (TensorRT launches our PTX) or `cupy` (Python does).
@@ -85,28 +104,87 @@ def build(
     check is removed.
     """
     opened = Bundle.open(bundle)
-    manifest = opened.manifest
     one_of("attention", attention, ("auto", *ATTENTIONS))
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
-    range_options = {"size": size, "batch": batch, "text-tokens": text_tokens, "frames": frames}
-    named = named_bounds(manifest.inputs, range, [option for option, text in range_options.items() if text is not None])
-    bounds = bounds_for(opened, size, batch, text_tokens, frames) | named
-    if step_cache and manifest.source.family is None:
+    if step_cache and opened.manifest.source.family is None:
         raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
-    check_module_profile(manifest, profile_for(manifest.inputs, bounds))  # Raises for a missing or wrong range.
-    if manifest.source.family is None and size is None:
-        _warn_of_pixel_defaults(manifest.inputs, bounds, named)
+    tuned = opened.manifest.tuned
+    step_cache = step_cache or bool(tuned and tuned.skipping.cache_threshold)
+    graphs = components.graphs(opened)
+    bounds = _bounds_by_graph(opened, graphs, size, batch, text_tokens, frames, range)
     gpus = [arch] if isinstance(arch, str) else list(arch or ())
     toolchain = _toolchain(opened, attention, launcher, bool(gpus))
-    archs = checked_archs(opened, toolchain, gpus)
+    archs = {name: checked_archs(graph, toolchain, gpus) for name, graph in graphs.items()}
+    if toolchain.gpu is None and not gpus:
+        log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
+    top_bounds = next(iter(bounds.values()))
+    # Reusing every engine needs no room on the GPU, so this runs only before the first build.
+    check_pipeline = cache(partial(_check_pipeline_fits, opened, top_bounds, size, toolchain, weight_streaming))
+    paths = []
+    for position, (name, graph) in enumerate(graphs.items(), 1):
+        if len(graphs) > 1:
+            log.info("%s (%d of %d)", name, position, len(graphs))
+        is_main = _is_transformer(name)  # Only a transformer streams its weights, or has a step cache.
+        options = _Options(attention, launcher, weight_streaming and is_main, step_cache and is_main, archs[name])
+        paths.append(_build_graph(graph, bounds[name], toolchain, options, check_pipeline))
+    return paths[0]
+
+
+def _is_transformer(graph_name: str) -> bool:
+    """False for a pipeline's text encoders and VAE. Whatever lies at the top of a bundle counts as its transformer."""
+    return graph_name.startswith(components.TRANSFORMERS)
+
+
+def _bounds_by_graph(
+    bundle: Bundle,
+    graphs: Mapping[str, Bundle],
+    size: str | int | None,
+    batch: str | int | None,
+    text_tokens: str | int | None,
+    frames: str | int | None,
+    rules: NamedRanges,
+) -> dict[str, dict[str, Bounds]]:
+    """Each graph's bounds. Raises InputError for a missing or wrong range, before any graph is built."""
+    given = {"size": size, "batch": batch, "text-tokens": text_tokens, "frames": frames}
+    own_inputs = {
+        f"{graph.path}/{name}": spec for graph in bundle.graphs() for name, spec in graph.manifest.inputs.items()
+    }
+    named = named_bounds(own_inputs, rules, [option for option, text in given.items() if text is not None])
+    found = {}
+    for name, graph in graphs.items():
+        manifest = graph.manifest
+        found[name] = bounds = bounds_for(graph, size, batch, text_tokens, frames)
+        if _is_transformer(name):
+            bounds |= {key: named[key] for key in dynamic_dimensions(manifest.inputs) if key in named}
+        check_module_profile(manifest, profile_for(manifest.inputs, bounds))
+        if not (manifest.source.family or manifest.source.ranges) and size is None:
+            _warn_of_pixel_defaults(manifest.inputs, bounds, named)
+    return found
+
+
+def _build_graph(
+    opened: Bundle,
+    bounds: Mapping[str, Bounds],
+    toolchain: Toolchain,
+    options: _Options,
+    check_pipeline_fits: Callable[[], None],
+) -> Path:
+    """Build or reuse one graph's engine, and return its path."""
+    manifest = opened.manifest
+    attention, launcher, weight_streaming, step_cache, archs = options
     model = opened.load_model()
     opened.verify()
     split = Split.of(opened, model) if step_cache else None
     graphs = list(split.graphs.values()) if split else [model]
     local_arch = toolchain.gpu.arch if toolchain.gpu else None
     needs = gpu_needs.for_new_engine(opened, model.graph, bounds, local_arch, weight_streaming)
-    check_fits = cache(partial(_check_fits, needs, toolchain))  # Reusing an engine needs no room on the GPU.
-    candidates = ["stock"] if archs else _candidates(model.graph, toolchain, attention, launcher)
+
+    @cache
+    def check_fits() -> None:
+        check_pipeline_fits()
+        _check_fits(needs, toolchain)
+
+    candidates = _candidates(model.graph, toolchain, attention, launcher)
     # Without timings, auto can only launch by aot, whose small tiles are likely slower than TensorRT's own kernels.
     untimed = "stock" if launcher == "auto" and "stock" in candidates else candidates[0]
     if candidates != ["stock"]:
@@ -129,7 +207,7 @@ def build(
     chosen = build_options[auto_attention.fastest(timings) if timings else untimed]
     if lowered := sum(chosen.prepare(part, toolchain.gpu) for part in graphs):
         log.info(NOTICE, lowered)
-    if chosen.attention != "plugin":
+    if chosen.attention != "plugin" and manifest.expected_ops():
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
 
@@ -147,10 +225,10 @@ def build(
         return path
     check_fits()
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    options = chosen.launcher, weight_streaming, archs, manifest.linears()
+    settings = chosen.launcher, weight_streaming, archs, manifest.linears()
     plans, run = gate.admit_new(
         lambda: [
-            build_engine(part, opened.path, toolchain, profile_of(part.graph, bounds), *options) for part in graphs
+            build_engine(part, opened.path, toolchain, profile_of(part.graph, bounds), *settings) for part in graphs
         ]
     )
     engines.save(opened, plans, config, timings, run)
@@ -158,6 +236,23 @@ def build(
     covered = engine_limits(opened, path, config).flags() or "its fixed shapes"
     log.info("Built %s (%.1f MB) for %s.", path, path.stat().st_size / 1e6, covered)
     return path
+
+
+def _check_pipeline_fits(
+    bundle: Bundle, bounds: Mapping[str, Bounds], size: str | int | None, toolchain: Toolchain, streams: bool
+) -> None:
+    """Raises RequirementError if the GPU could not hold the engines of all components at their largest shapes."""
+    others = {name: part.bundle for name, part in components.components(bundle).items() if part.bundle is not bundle}
+    if not others:
+        return
+    gpu = toolchain.gpu
+    sizes = size or (bundle.manifest.source.ranges or default_ranges(bundle)).size
+    most_pixels = math.prod(parse_range(sizes, parse_size, math.prod)[1])
+    needs = gpu_needs.for_new_engine(bundle, bundle.shared_model.graph, bounds, gpu.arch if gpu else None, streams)
+    pipeline = gpu_needs.for_pipeline(list(bundle.path.glob("vae/config.json")), bundle, most_pixels, others)
+    needs = needs.model_copy(update={"pipeline": pipeline, "ranges_set_by": "build"})
+    plan = gpu_plan.plan(needs, memory.available_on_gpu(gpu.index), "This pipeline") if gpu else gpu_plan.least(needs)
+    log.info("At its largest shapes the whole pipeline will need %s, by estimate.", plan)
 
 
 def _check_fits(needs: GpuNeeds, toolchain: Toolchain) -> None:
@@ -220,7 +315,6 @@ def _toolchain(bundle: Bundle, attention: str, launcher: str, for_archs: bool) -
 def _candidates(graph: ir.Graph, toolchain: Toolchain, attention: str, launcher: str) -> list[str]:
     """The choices of attention to consider. A choice that leaves no plugin is `stock`, whatever was asked."""
     if toolchain.gpu is None:
-        log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
         return ["stock"]
     if attention == "auto":
         return auto_attention.candidates(graph, toolchain.gpu, launcher)

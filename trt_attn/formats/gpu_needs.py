@@ -10,7 +10,8 @@ from trt_attn.formats.schema import Schema
 class PipelineNeeds(Schema):
     """The memory needs of the pipeline's parts around the transformer, in bytes."""
 
-    text_encoders: NonNegativeInt
+    text_encoders: NonNegativeInt  # those in PyTorch
+    exported: dict[str, NonNegativeInt] = {}  # the weights of each component but the VAE that is a bundle, by name
     largest_layer: NonNegativeInt  # of the text encoders, which is on the GPU even while the rest wait on the host
     vae: NonNegativeInt  # its weights
     per_pixel: NonNegativeInt  # the VAE's activations

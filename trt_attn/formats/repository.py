@@ -73,6 +73,8 @@ class PipelineConfig(Schema):
     max_steps: PositiveInt
     # The text encoder's adapters in its `loras` folder. One with a scale is always on: its transformer half was merged.
     loras: dict[Annotated[str, Field(pattern=rf"^{LORA_NAME}(\+\d+)?$")], float | None] = {}
+    exported: list[Word] = []  # the parts whose folders are bundles
+    longest_side: PositiveInt | None = None  # in pixels, if the VAE runs as an engine
     named: bool | None = None  # whether it came from --pipeline, and not from the bundle; None if that is unknown
 
 

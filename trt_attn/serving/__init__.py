@@ -156,7 +156,7 @@ def serve(
         tritonserver = binary.locate(deployment.backend, scratch)
         environment = {name: value for name, value in tritonserver.environment.items() if name != KEY_VARIABLE}
         environment |= budget.environment() | {spool.FOLDER_VARIABLE: str(scratch / spool.FOLDER)}
-        listeners["grpc"].close()  # Triton listens there itself. No browser can speak gRPC.
+        cleanup.enter_context(network.reserve(listeners["grpc"]))  # Triton listens there. No browser can speak gRPC.
         process = Process(replace(tritonserver, environment=environment), flags, mirror.folder)
         cleanup.callback(process.stop, within=0)
         api = Api(listeners["api"], addresses, key, pages, scratch)

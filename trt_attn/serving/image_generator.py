@@ -39,9 +39,11 @@ class ImageGenerator:
         max_sequence_length: int | None = None,
         steps: int | None = None,
         guidance: float | None = None,
+        longest_side: int | None = None,
     ) -> None:
         """`max_sequence_length`, `steps` and `guidance` default to the model's. A request may override the last two."""
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
+        self.longest_side = longest_side
         self.size = limits.nearest_size(Size(1024, 1024))
         self.traits = PIPELINES[type(pipe).__name__]
         self.keywords = keywords(pipe)
@@ -53,12 +55,13 @@ class ImageGenerator:
         pipe.set_progress_bar_config(disable=True)
 
     @classmethod
-    def of_deployment(cls, pipe: Any, deployment: Deployment, max_steps: int) -> Self:
+    def of_deployment(cls, pipe: Any, deployment: Deployment, pipeline: PipelineConfig) -> Self:
         """`deployment` is that of the version of `transformer` that `pipe` calls."""
         limits = Limits.of_deployment(deployment.ranges, deployment.patch)
         settings = deployment.settings
         steps = settings.steps or deployment.tuned_steps
-        return cls(pipe, limits, max_steps, deployment.max_sequence_length, steps, settings.guidance)
+        length = deployment.max_sequence_length
+        return cls(pipe, limits, pipeline.max_steps, length, steps, settings.guidance, pipeline.longest_side)
 
     @classmethod
     def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:
@@ -74,7 +77,7 @@ class ImageGenerator:
             raise RequirementError(f"Cannot load {folder}: {' '.join(str(error).split())}") from error
         finally:
             transformers.logging.set_verbosity(verbosity)
-        return cls.of_deployment(pipe, deployment, pipeline.max_steps)
+        return cls.of_deployment(pipe, deployment, pipeline)
 
     def arguments_for(
         self,
@@ -182,6 +185,13 @@ class ImageGenerator:
             )
         with blaming("size"):
             self.limits.check({"image_tokens": tokens + added})
+        for image in (size, *references):
+            if self.longest_side and max(image) > self.longest_side:
+                raise FieldError(
+                    "size" if image is size else "image",
+                    f"An image of {image} is too long for the VAE's engine, which covers sides up to "
+                    f"{self.longest_side}. Ask for less, or build with a --size that has a side of {max(image)}.",
+                )
         is_reference_size = width is None and height is None and references[:1] == [size]
         return size, is_reference_size and editing is not None and editing.crops_back
 

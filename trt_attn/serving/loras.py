@@ -10,7 +10,7 @@ from typing import Any
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
-from trt_attn.formats.repository import lora_file
+from trt_attn.formats.repository import PipelineConfig, lora_file
 from trt_attn.lora import text_encoder
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.file import LoraFile
@@ -67,10 +67,12 @@ class DeployedLoras:
 class EncoderLoras:
     """The keys for text encoders in a version's LoRAs, loaded into its pipeline."""
 
-    def __init__(self, pipe: Any, version: Path, scales: Mapping[str, float | None]) -> None:
+    def __init__(self, pipe: Any, version: Path, settings: PipelineConfig) -> None:
         """`version` is a folder of `text_to_image`. A LoRA with a scale was merged at export, and is merged here."""
+        scales = settings.loras
         files = {name: LoraFile.open(lora_file(version, name)) for name in scales}
-        text_encoder.merge(pipe, [(files[name], scale) for name, scale in scales.items() if scale is not None])
+        merged = [(files[name], scale) for name, scale in scales.items() if scale is not None]
+        text_encoder.merge(pipe, merged, settings.exported)
         self._encoders = text_encoder.TextEncoders.of(pipe)
         for name, scale in scales.items():
             if scale is None:

@@ -47,6 +47,15 @@ def listen(name: str, address: Address, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {address}:{port} ({error}). Check --host and --{name}-port.") from error
 
 
+def reserve(listener: socket.socket) -> socket.socket:
+    """Close `listener`, and hold its port for a server that will listen there, so that no bind to port 0 gets it."""
+    address, reserved = listener.getsockname(), socket.socket(listener.family)
+    listener.close()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(address)
+    return reserved
+
+
 def get(address: str, route: str, method: str = "GET") -> bytes | None:
     """Ask Triton for `route`. Returns the body, or None unless the answer is 200."""
     try:

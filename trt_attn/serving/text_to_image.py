@@ -17,6 +17,7 @@ import transformers
 import triton_python_backend_utils as triton
 from torch import Tensor
 
+import trt_attn
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.signature import OUTPUT, Signature
 from trt_attn.backends.step import Step
@@ -92,7 +93,7 @@ class TritonPythonModel(python_backend.Model):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
         deployment = self.deployment
-        settings = protocol.pipeline_of(self.folder)
+        self.settings = settings = protocol.pipeline_of(self.folder)
         device = self.place
         torch.backends.cudnn.allow_tf32 = False  # It is on by default, and TF32 is not fp32.
         for library in (diffusers, transformers):
@@ -110,15 +111,19 @@ class TritonPythonModel(python_backend.Model):
         self.skipping.apply(transformer)
         pipeline_class = getattr(diffusers, settings.class_name)
         dtype = dtypes.TORCH[deployment.dtype]
-        pipe = load_pipeline(pipeline_class, self.folder / PIPELINE, transformer, dtype, settings.variant)
-        self.encoder_loras = EncoderLoras(pipe, self.folder, settings.loras)
+        folder = self.folder / PIPELINE
+        runtime = "tensorrt" if deployment.backend == "tensorrt" else deployment.runtime
+        options = {"backend": runtime, "device": self.runtime_device, "cuda_graph": deployment.cuda_graph}
+        exported = {name: trt_attn.load(folder / name, **options) for name in settings.exported}
+        pipe = load_pipeline(pipeline_class, folder, transformer, dtype, settings.variant, **exported)
+        self.encoder_loras = EncoderLoras(pipe, self.folder, settings)
         place_pipeline(pipe, device, self.gpu_plan.text_encoders_on_host)
         self.pipe = pipe
-        self.generator = ImageGenerator.of_deployment(self.pipe, deployment, settings.max_steps)
+        self.generator = ImageGenerator.of_deployment(self.pipe, deployment, settings)
         self.generator.warm_up(on_gpu=device.type == "cuda")
         for library in (diffusers, transformers):  # Their messages may quote a prompt, as when CLIP truncates it.
             library.utils.logging.set_verbosity(logging.CRITICAL)
-        log.info("Running the text encoders and the VAE of %s on %s.", settings.class_name, device)
+        log.info("Running the PyTorch parts of %s on %s.", settings.class_name, device)
 
     def run(self, requests: list[Any]) -> list[Result]:
         results: list[Result] = []
@@ -162,7 +167,7 @@ class TritonPythonModel(python_backend.Model):
         self.version = self._own_version() if protocol.SAME_VERSION in self.config["parameters"] else self._newest()
         if self.version != self.remote.version:  # That version may have other limits than this model's own.
             deployment = Deployment.read(self.versions / str(self.version))
-            self.generator = ImageGenerator.of_deployment(self.pipe, deployment, self.generator.max_steps)
+            self.generator = ImageGenerator.of_deployment(self.pipe, deployment, self.settings)
             self.skipping = Skipping(forecast=deployment.skipping.forecast)  # The first-block cache needs the weights.
             self.remote.version = self.version
 

@@ -1,4 +1,4 @@
-"""The model `transformer` on Triton's Python backend. Every repository's model.py imports it from here."""
+"""The model `transformer`, which may be any module, on Triton's Python backend. Its model.py imports it from here."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -38,8 +38,9 @@ class TritonPythonModel(python_backend.Model):
         for index, request in enumerate(requests):
             try:
                 inputs = python_backend.inputs_of(request)
-                choices[index] = parse_choice(python_backend.to_bytes(inputs.pop("lora", None)), self.loras.names)
-                feed = self._checked(inputs)
+                lora = inputs.pop("lora", None) if self.deployment.loras is not None else None
+                choices[index] = parse_choice(python_backend.to_bytes(lora), self.loras.names)
+                feed = self._checked(inputs) if self.deployment.output else inputs
                 shapes = tuple(feed[name].shape[1:] for name in self.deployment.inputs)
                 batches[shapes if self.deployment.batches else index][index] = feed
             except Exception as error:
@@ -47,12 +48,13 @@ class TritonPythonModel(python_backend.Model):
         for batch in batches.values():
             try:
                 self.loras.apply(self.step, choices[min(batch)])  # With LoRAs, a batch is one request.
-                responses |= zip(batch, map(_result, self._run(list(batch.values()))), strict=True)
+                responses |= zip(batch, map(self._result, self._run(list(batch.values()))), strict=True)
             except Exception as error:
                 responses |= dict.fromkeys(batch, error)
         return [responses[index] for index in range(len(requests))]
 
     def _checked(self, feed: Feed) -> Feed:
+        """What a diffusion transformer adds to the step's own checks. A module may use infinities, as in a mask."""
         dimensions = dict(self.step.signature.measure(feed))
         padded = self.deployment.padded_text
         if padded and padded[0] <= dimensions["text_tokens"] <= padded[1]:  # --text-tokens does not count padding.
@@ -63,17 +65,21 @@ class TritonPythonModel(python_backend.Model):
                 raise InputError(f"{name} holds NaN or Inf, expected finite values.")
         return feed
 
-    def _run(self, feeds: list[Feed]) -> tuple[Tensor, ...]:
-        joined = feeds[0] if len(feeds) == 1 else {name: torch.cat([feed[name] for feed in feeds]) for name in feeds[0]}
-        return self.step(joined).cpu().split([len(feed["hidden_states"]) for feed in feeds])
+    def _run(self, feeds: list[Feed]) -> list[Feed]:
+        """Each request's outputs. Requests are joined only where every tensor starts with the batch axis."""
+        if len(feeds) == 1:
+            return [{name: x.cpu() for name, x in self.step.infer(feeds[0]).items()}]
+        (outputs,) = self._run([{name: torch.cat([feed[name] for feed in feeds]) for name in feeds[0]}])
+        sizes = [len(next(iter(feed.values()))) for feed in feeds]
+        shares = zip(*(x.split(sizes) for x in outputs.values()), strict=True)
+        return [dict(zip(outputs, share, strict=True)) for share in shares]
+
+    def _result(self, outputs: Feed) -> Result:
+        if self.deployment.output and not all(map(_finite, outputs.values())):
+            return RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")
+        return outputs
 
 
 def _finite(tensor: Tensor) -> bool:
     """Whether every element is finite, in one pass and with no temporary: the extremes are NaN if any element is."""
     return not tensor.is_floating_point() or all(end.isfinite() for end in tensor.aminmax())
-
-
-def _result(sample: Tensor) -> Result:
-    if _finite(sample):
-        return {"sample": sample}
-    return RequirementError("The result is not finite. Check the inputs' scale; for fp16, try bf16.")

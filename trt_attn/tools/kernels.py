@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -12,6 +13,7 @@ from rich.table import Table
 from trt_attn import progress, staging
 from trt_attn.backends.tensorrt.pairs import joined_nodes
 from trt_attn.errors import InputError
+from trt_attn.formats import components
 from trt_attn.formats.bundle import KERNELS, AnyPath, Bundle
 from trt_attn.ops.nodes import distinct_nodes
 from trt_attn.plugins.cuda import catalogue, compiler, device
@@ -74,18 +76,20 @@ def kernels(
     if dump is not None:
         staging.check_writable(Path(dump, targets[0].arch, "kernel.ptx"))
     opened = None if bundle is None else Bundle.open(bundle)
-    graph = opened.load_model().graph if opened else None
     if opened and opened.manifest.options.portable:
         raise InputError(f"{opened.path} is portable, so it uses none of our kernels. Export without --portable.")
-
-    for folder in (opened.path / KERNELS / target.arch for target in targets) if opened else ():
-        if opened and not folder.resolve().is_relative_to(opened.path.resolve()):
+    parts = list(components.graphs(opened).values()) if opened else []
+    for part, target in product(parts, targets):
+        folder = part.path / KERNELS / target.arch
+        if not folder.resolve().is_relative_to(part.path.resolve()):
             raise InputError(f"{folder} links to {folder.resolve()}, outside the bundle. Remove the link.")
 
+    graphs = [part.shared_model.graph for part in parts]
+    nodes = [node for graph in graphs for node in distinct_nodes(graph) + joined_nodes(graph)]
     variants = {
         kernel: target
         for target in targets
-        for node in (catalogue.flux_nodes(target) if graph is None else distinct_nodes(graph) + joined_nodes(graph))
+        for node in (nodes if opened else catalogue.flux_nodes(target))
         for variant in catalogue.every_variant(node, target.arch)
         for kernel in variant.kernels
     }
@@ -99,10 +103,11 @@ def kernels(
                     with staging.whole_file(Path(dump, target.arch, f"{variant.name}.{suffix}")) as file:
                         file.write_bytes(content)
             advance(1)
-    if opened and graph is not None:
-        with opened.unchanged():
+    for part in parts:
+        with part.unchanged():
             for target in targets:
-                cuda_kernels.store(graph, opened.path / KERNELS, target.arch)
+                cuda_kernels.store(part.shared_model.graph, part.path / KERNELS, target.arch)
+    if opened:
         log.info("Stored the kernels for ONNX Runtime in %s.", opened.path / KERNELS)
     return report
 

@@ -36,6 +36,7 @@ def bench(
     With a `forecast`, or one that `tune` chose, each backend also gets a row with the mean step of a whole image.
 
     Returns a printable report. A step's has `rows`, each with `name`, `seconds` and `peak_bytes`, and `skipped`.
+    For a bundle with components, its `image` has each one's share of a whole image.
     Raises `TrtAttnError` for a bad option, or if nothing could be timed.
     """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -60,11 +61,12 @@ def bench(
         with torch.no_grad():
             report = suite.run(tokens or suite.TOKENS)
     else:
+        from trt_attn.comparison.components import all_files
         from trt_attn.formats.bundle import Bundle
         from trt_attn.tools.bench import step
 
         opened = Bundle.open(bundle)
-        inputs = {"the bundle": opened.files(), "the checkpoint": opened.source_files()}
+        inputs = {"the bundle": all_files(opened), "the checkpoint": opened.source_files()}
         outputs = staging.check_outputs({"--json": json}, inputs)
         with opened.unchanged():
             skipping = skipping or (opened.manifest.tuned.skipping if opened.manifest.tuned else Skipping())

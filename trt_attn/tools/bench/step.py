@@ -22,13 +22,15 @@ from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.backends.timing import describe_cpu
 from trt_attn.comparison.inputs import Inputs
-from trt_attn.errors import InputError, RequirementError
+from trt_attn.errors import InputError, RequirementError, TrtAttnError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
 from trt_attn.skipping.config import ForecastConfig
+from trt_attn.tools.bench.image import time_image
 from trt_attn.tools.bench.inputs import TEXT_TOKENS
 from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
 from trt_attn.tools.bench.step_row import (
@@ -125,6 +127,13 @@ def run(
         computed = sum(map(forecast.computes, range(steps)))
         report.notes.append(f"With {forecast}, a row is the mean of {steps} steps, of which {computed} are computed.")
     _fill(report, outcomes, manifest.formats())
+    if ComponentIndex.in_folder(bundle.path) and not quick:
+        frames = 4 * counts["latent_frames"] - 3
+        try:
+            place = gpu or torch.device("cpu")
+            report.image = time_image(bundle, pixels, counts["text_tokens"], frames, place, forecast)
+        except (TrtAttnError, torch.OutOfMemoryError) as error:  # The steps' rows stand.
+            report.skipped.append(Skipped("a whole image", str(error).partition("\n")[0]))
     return report
 
 

@@ -38,6 +38,36 @@ class SpeedTarget:
     met: bool | None  # None at any size but the target's own
 
 
+@dataclass(frozen=True)
+class Share:
+    """One component's part in an image."""
+
+    name: str
+    backend: str  # or PyTorch, for a component that was not exported
+    calls: int
+    seconds: float  # of all its calls
+
+
+@dataclass(frozen=True)
+class ImageTiming:
+    """The median of `rounds` whole images, from the prompt to the pixels."""
+
+    steps: int
+    rounds: int
+    seconds: float
+    components: list[Share]
+
+    def table(self) -> Table:
+        table = Table(f"One image, {self.steps} steps", "Runs on", box=None, pad_edge=False)
+        for name in ("Calls", "ms", "Share"):
+            table.add_column(name, justify="right")
+        rest = self.seconds - sum(share.seconds for share in self.components)
+        rows = [(share.name, share.backend, str(share.calls), share.seconds) for share in self.components]
+        for *cells, seconds in (*rows, ("the rest", "PyTorch", "", rest), ("total", "", "", self.seconds)):
+            table.add_row(*map(str, cells), f"{seconds * 1e3:,.1f}", f"{seconds / self.seconds:.1%}")
+        return table
+
+
 @dataclass
 class StepReport:
     machine: str
@@ -48,6 +78,7 @@ class StepReport:
     skipped: list[Skipped] = field(default_factory=list)
     target: SpeedTarget | None = None
     notes: list[str] = field(default_factory=list)
+    image: ImageTiming | None = None  # for a bundle with components
 
     def why_skipped(self) -> list[str]:
         """One sentence for each reason that rows were skipped."""
@@ -78,6 +109,9 @@ class StepReport:
                 outcome[target.met],
                 ".",
             )
+        if self.image:
+            yield ""
+            yield self.image.table()
 
     def _table(self) -> Table:
         table, baseline = Table("Run with", box=None, pad_edge=False), self.rows[0]
