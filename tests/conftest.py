@@ -147,6 +147,16 @@ def trained_bundle(tmp_path_factory, trained_pipeline):
 
 
 @pytest.fixture(scope="session")
+def pipeline_bundle(tmp_path_factory, trained_pipeline):
+    """Its bundle with all components. Not to be changed."""
+
+    def export(folder):
+        trt_attn.export(trained_pipeline, folder, components="all")
+
+    return _once(tmp_path_factory, "pipeline bundle", export)
+
+
+@pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """Gives the opened bundle of one of `tests.exporter.models.CASES`. Not to be changed."""
 

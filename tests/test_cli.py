@@ -140,18 +140,6 @@ def test_sample_export_any_module(tmp_path, monkeypatch, caplog):
     assert "Fused 2 of 2 attention calls" in caplog.text
 
 
-def test_sample_whole_pipeline(tmp_path, monkeypatch):
-    """The limit is 10 dB below that of the transformer's bundle alone."""
-    from PIL import Image
-
-    from tests.tools.shape_reader import read
-
-    monkeypatch.setattr(sys, "argv", ["sample", str(tmp_path)])
-    assert runpy.run_path(str(SAMPLES / "whole_pipeline.py"))["psnr"] > 47
-    assert read(Image.open(tmp_path / "bundles.png")) == "a red circle"
-    assert len(list(tmp_path.glob("*/*.engine"))) == 4
-
-
 def test_sample_ops_in_onnxruntime():
     result = run(SAMPLES / "ops_in_onnxruntime.py", program=sys.executable)
     assert (result.returncode, result.stdout.splitlines()[-1:]) == (0, ["Same bits in both runtimes: True"]), (

@@ -84,6 +84,8 @@ class PipelineExport:
         if transformer.family().makes_video and not is_dtype_given and self._is_exported_from_fp32("vae"):
             model_dtypes["vae"] = torch.float32  # diffusers' examples load a video VAE so, for the frames' quality.
         runs = learn_calls(self._source, transformer.family(), model_dtypes) if {*self.names} - {_SECOND} else []
+        if unused := [name for name in self.names if name != _SECOND and not all(runs[0].calls[name].values())]:
+            raise self._failure(unused[0], "the pipeline does not call it by default, so its inputs are unknown.")
         for name in self.names:
             log.info("Exporting %s (%s).", name, self._source.class_name(name))
             (folder / name).mkdir()
@@ -93,10 +95,13 @@ class PipelineExport:
                 else:
                     self._write_component(name, folder / name, model_dtypes[name], runs, transformer)
             except InputError as error:
-                others = ",".join(other for other in self.names if other != name)
-                option = f"pass --components {others}" if others else "leave out --components"
-                raise InputError(f"Cannot export {name}: {error} To keep it in PyTorch, {option}.") from error
+                raise self._failure(name, str(error)) from error
         self._write_index(folder)
+
+    def _failure(self, name: str, cause: str) -> InputError:
+        others = ",".join(other for other in self.names if other != name)
+        option = f"pass --components {others}" if others else "leave out --components"
+        return InputError(f"Cannot export {name}: {cause} To keep it in PyTorch, {option}.")
 
     def _is_exported_from_fp32(self, name: str) -> bool:
         weights = self._checkpoints[name].tensors.values() if name in self.names else ()
@@ -109,8 +114,6 @@ class PipelineExport:
         precision, quantize = self.rules[name]
         model = self._source.model(name, dtype)
         calls = {path: [*map(with_values, made), *large.calls[name][path]] for path, made in small.calls[name].items()}
-        if not all(calls.values()):
-            raise InputError(f"{self._source.files.class_name} does not call it by default, so its inputs are unknown.")
         if quantize:
             raise InputError("Only the transformers can be quantised.")
         checkpoint, state = self._checkpoints[name], model.state_dict()
@@ -127,7 +130,7 @@ class PipelineExport:
         )
         for graph in Bundle.open(folder).graphs():
             source = graph.manifest.source
-            ranges = size_rules(source.example_sizes, runs, transformer.family().default_ranges, is_vae(model))
+            ranges = size_rules(source, runs, transformer.family().default_ranges, is_vae(model))
             manifest = graph.manifest.model_copy(update={"source": source.model_copy(update={"ranges": ranges})})
             (graph.path / bundle.MANIFEST).write_text(manifest.to_json())
 

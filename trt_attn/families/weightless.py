@@ -34,6 +34,7 @@ def weightless_model(class_name: str, config: Mapping[str, Any], dtype: torch.dt
     with meta_parameters():
         if hasattr(kind, "config_class"):
             model = kind._from_config(kind.config_class.from_dict(dict(config)), dtype=dtype)
+            install_output_hooks(model)
             kept = {*(model._keep_in_fp32_modules_strict or ())}
             kept |= {*(model._keep_in_fp32_modules or ())} if dtype == torch.float16 else set()
         else:
@@ -44,6 +45,19 @@ def weightless_model(class_name: str, config: Mapping[str, Any], dtype: torch.dt
             is_kept = kept & {*name.split(".")}
             tensor.data = tensor.data.to(torch.promote_types(dtype, torch.float32) if is_kept else dtype)
     return model.eval()
+
+
+def install_output_hooks(model: nn.Module) -> None:
+    """Install the hooks that collect a transformers model's hidden states, which it would do on their first use.
+
+    A trace must not be that use: it keeps the hooks but not the mark that they are there, so they would be doubled.
+    """
+    if any(hasattr(module, "_can_record_outputs") for module in model.modules()):
+        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+        for module in model.modules():
+            if getattr(module, "_can_record_outputs", None):
+                maybe_install_capturing_hooks(module)
 
 
 @contextmanager
