@@ -1,6 +1,6 @@
 """What forecasting costs and saves on the demo model, beside the first-block cache and as many plain steps.
 
-    python -m benchmarks.forecast [--speed-size 128] [--rounds 5]
+    python -m benchmarks.forecast [--dtype bf16] [--speed-size 128] [--rounds 5]
 
 Quality is of 16 prompts, each with its own seed, against the bundle's own 28 steps. Speed is of a whole image, with the
 text encoders and the VAE, at 512 text tokens, where the transformer dominates. `--rounds 0` leaves speed out.
@@ -50,7 +50,7 @@ def print_quality(pipe: Any) -> None:
             scores.append(psnr(draw(pipe, skipping, steps, seed), reference))
             computed.append(steps - (pipe.transformer.step_cache.skipped if skipping.skips else 0))
         name = skipping if skipping.skips else f"{steps} plain steps"
-        target = f" (target {TARGET_PSNR}: {verdict(min(scores), TARGET_PSNR)})" if skipping == FORECAST else ""
+        target = f" (target {TARGET_PSNR}: {verdict(min(scores), TARGET_PSNR)})" if skipping.forecast else ""
         print(f"| {name} | {mean(computed):.1f} | {mean(scores):.1f} | {min(scores):.1f}{target} |", flush=True)
 
 
@@ -71,11 +71,12 @@ def verdict(value: float, target: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--dtype", default="bf16")
     parser.add_argument("--speed-size", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        pipe = trt_attn.load_pipeline(trt_attn.export(PIPELINE, scratch), backend="ort-cpu")
+        pipe = trt_attn.load_pipeline(trt_attn.export(PIPELINE, scratch, dtype=options.dtype), backend="ort-cpu")
         pipe.set_progress_bar_config(disable=True)
         if options.rounds:  # First, since the first-block cache leaves the graph in three parts.
             print_speed(pipe, options.speed_size, options.rounds)

@@ -93,6 +93,16 @@ def test_threads_and_copies_keep_apart_and_outputs_may_be_changed_in_place():
     assert torch.equal(denoise(model, [0.9])[0]["video"], expected[0]["video"])
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_forecasts_alike(in_place):
+    model, times, graphs = toy(ratio=2), [1, 0.8, 0.6, 0.4], []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph}
+    torch.compiler.reset()
+    compiled = (model.compile(**options) or model) if in_place else torch.compile(model, **options)
+    assert torch.equal(denoise(compiled, times)[-1]["video"], denoise(toy(ratio=2), times)[-1]["video"])
+    assert graphs and model.step_cache.skipped == 2
+
+
 def test_time_may_count_up_from_zero_and_a_loop_that_cannot_skip_is_told(caplog):
     denoise(model := toy(ratio=2), [0, 0.2, 0.4, 0.6] * 2)
     assert model.computed == [0, 0.4] * 2

@@ -50,6 +50,7 @@ class _History:
             _refuse_fresh_noise(*self._latents, latents)
         self._latents = [*self._latents[-1:], latents]
 
+    @torch.compiler.disable
     def record(self, output: Any, order: int) -> None:
         leaves, self._structure = tree_flatten(output)
         if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
@@ -57,6 +58,7 @@ class _History:
         earlier = [point for point in self._points if not torch.equal(point.times, self.times)]
         self._points = [*earlier[-order:], _Point(self.times, [_copy(leaf) for leaf in leaves])]
 
+    @torch.compiler.disable
     def forecast(self) -> Any:
         """The polynomial through the recorded outputs, at the current timestep."""
         weights = _lagrange_weights([point.times for point in self._points], self.times)
@@ -84,11 +86,12 @@ class Forecaster:
         self._trajectories = Trajectories(_History)
         self._restarts = 0
 
+    @torch.compiler.disable(recursive=False)  # Under torch.compile, only `compute` is traced.
     def run(self, compute: Callable[[], Any], arguments: Mapping[str, Any], context: str | None, timestep: Any) -> Any:
         """What `compute` returns, or a forecast of it. `context` and `timestep` are those of `cache_context`."""
         try:
-            history = self._history_for(arguments, context, timestep)
-            if self.config.computes(history.step):
+            history, is_due = self._history_for(arguments, context, timestep)
+            if is_due:
                 output = compute()
                 history.record(output, self.config.order)
             else:
@@ -100,7 +103,9 @@ class Forecaster:
         self.calls += 1
         return output
 
-    def _history_for(self, arguments: Mapping[str, Any], context: str | None, timestep: Any) -> _History:
+    @torch.compiler.disable
+    def _history_for(self, arguments: Mapping[str, Any], context: str | None, timestep: Any) -> tuple[_History, bool]:
+        """The call's history, and whether this step is to be computed."""
         latents = _latents(arguments)
         times = _times(arguments)
         history = self._trajectories.state_for(Call(arguments, latents, times.max().item(), context, timestep))
@@ -111,7 +116,7 @@ class Forecaster:
                 "other than the latents changes at every step."
             )
         history.advance(times, latents)
-        return history
+        return history, self.config.computes(history.step)
 
 
 def _argument(arguments: Mapping[str, Any], names: tuple[str, ...]) -> Any:

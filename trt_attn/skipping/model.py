@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from trt_attn.errors import InputError
 from trt_attn.skipping.config import ForecastConfig
 from trt_attn.skipping.forecast import Forecaster
@@ -33,6 +35,7 @@ class _Forecasting:
     _forecast_parameters: list[str]
     is_cache_enabled = True
 
+    @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
         context = self._forecast_context

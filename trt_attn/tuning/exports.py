@@ -69,7 +69,7 @@ class Exports:
             (content / bundle.MANIFEST).write_text(opened.manifest.model_copy(update={"tuned": tuned}).to_json())
 
     def _make_room(self) -> None:
-        """Delete the bundles that were used longest ago. The unquantised one stays, since it holds the LoRAs' copies."""
+        """Delete the bundles that were used longest ago. The unquantised one stays: it holds the LoRAs."""
         for recipe in [recipe for recipe in self._bundles if recipe != Recipe()]:
             if shutil.disk_usage(self._folder).free < _ROOM * self._bundles[Recipe()].manifest.weights_bytes:
                 self.unload()
