@@ -14,11 +14,13 @@ from safetensors.torch import save_file
 
 import trt_attn
 from tests.comparison.faults import change_weight
+from tests.exporter.test_more_examples import Gated, export_gated, randn
 from tests.formats.edits import edit_json, forget_digests
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
 from tests.serving.client import image
 from trt_attn import TrtAttnError
 from trt_attn.backends.tensorrt import timing_cache
+from trt_attn.deployment import contents
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
@@ -182,3 +184,19 @@ def test_deploy_refuses_a_damaged_component(bundle, tmp_path):
     with pytest.raises(TrtAttnError, match="text_encoder_2/model.onnx.data has changed since the export"):
         trt_attn.deploy(bundle, tmp_path / "repository", runtime="ort-cpu")
     assert not (tmp_path / "repository").exists()
+
+
+def test_a_module_of_several_graphs_takes_each_command_once(tmp_path, monkeypatch):
+    folder, call = export_gated(tmp_path / "gated"), (randn(4, 64), randn(4))
+    with pytest.raises(TrtAttnError, match="Triton needs a single graph"):
+        trt_attn.deploy(folder, tmp_path / "repository")
+
+    contents._write_bundle(Bundle.open(folder), tmp_path / "copy", {}, copies := contents._Copies())
+    contents._copy(copies, tmp_path)
+    assert {file.resolve() for file in (tmp_path / "copy").rglob("*.data")} == {tmp_path / "copy/model.onnx.data"}
+    torch.testing.assert_close(trt_attn.load(tmp_path / "copy", backend="ort-cpu")(*call), Gated()(*call))
+
+    pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+    trt_attn.build(folder, range="batch=1..8")
+    report = trt_attn.compare(folder, backend="tensorrt")
+    assert report.passed and [part.passed for part in report.components] == [True]

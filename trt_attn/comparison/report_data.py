@@ -108,7 +108,7 @@ class ImageResult(Score):
 
     def scores(self) -> dict[str, Score]:
         """The scores that were measured, by label."""
-        ours = {"cached": self, "uncached": self.uncached} if self.uncached else {"bundle": self}
+        ours: dict[str, Score] = {"cached": self, "uncached": self.uncached} if self.uncached else {"bundle": self}
         if self.plain:
             ours[f"{self.plain_steps} plain step{'s' * (self.plain_steps != 1)}"] = self.plain
         return ours | ({"noise floor": self.noise_floor} if self.noise_floor else {})

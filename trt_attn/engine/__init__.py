@@ -247,9 +247,9 @@ def _check_pipeline_fits(
         return
     gpu = toolchain.gpu
     sizes = size or (bundle.manifest.source.ranges or default_ranges(bundle)).size
-    most_pixels = math.prod(parse_range(sizes, parse_size, math.prod)[1])
+    _, largest = parse_range(sizes, parse_size, lambda end: end.width * end.height)
     needs = gpu_needs.for_new_engine(bundle, bundle.shared_model.graph, bounds, gpu.arch if gpu else None, streams)
-    pipeline = gpu_needs.for_pipeline(list(bundle.path.glob("vae/config.json")), bundle, most_pixels, others)
+    pipeline = gpu_needs.for_pipeline(list(bundle.path.glob("vae/config.json")), bundle, math.prod(largest), others)
     needs = needs.model_copy(update={"pipeline": pipeline, "ranges_set_by": "build"})
     plan = gpu_plan.plan(needs, memory.available_on_gpu(gpu.index), "This pipeline") if gpu else gpu_plan.least(needs)
     log.info("At its largest shapes the whole pipeline will need %s, by estimate.", plan)

@@ -8,6 +8,7 @@ request to any instance, so `transformer` could neither be sent it nor keep it.
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -113,8 +114,8 @@ class TritonPythonModel(python_backend.Model):
         dtype = dtypes.TORCH[deployment.dtype]
         folder = self.folder / PIPELINE
         runtime = "tensorrt" if deployment.backend == "tensorrt" else deployment.runtime
-        options = {"backend": runtime, "device": self.runtime_device, "cuda_graph": deployment.cuda_graph}
-        exported = {name: trt_attn.load(folder / name, **options) for name in settings.exported}
+        load = partial(trt_attn.load, backend=runtime, device=self.runtime_device, cuda_graph=deployment.cuda_graph)
+        exported = {name: load(folder / name) for name in settings.exported}
         pipe = load_pipeline(pipeline_class, folder, transformer, dtype, settings.variant, **exported)
         self.encoder_loras = EncoderLoras(pipe, self.folder, settings)
         place_pipeline(pipe, device, self.gpu_plan.text_encoders_on_host)

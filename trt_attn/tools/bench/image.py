@@ -31,8 +31,8 @@ class _Stopwatch:
         for name, part in pipe.components.items():
             if isinstance(part, nn.Module):
                 # A pipeline calls a VAE's `encode` and `decode`, which run no hook of the VAE itself.
-                for module in (part.encoder, part.decoder) if hasattr(part, "decode") else (part,):
-                    self._watch(name, module)
+                for path in ("encoder", "decoder") if hasattr(part, "decode") else ("",):
+                    self._watch(name, part.get_submodule(path))
 
     def now(self) -> float:
         if self._device.type == "cuda":
