@@ -47,7 +47,7 @@ class _History:
         self.times = times
         latents = latents.to(torch.float32, copy=True)
         if len(self._latents) == 2:
-            _refuse_fresh_noise(*self._latents, latents)
+            _refuse_fresh_noise(self._latents[0], self._latents[1], latents)
         self._latents = [*self._latents[-1:], latents]
 
     @torch.compiler.disable

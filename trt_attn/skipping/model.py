@@ -76,7 +76,7 @@ def enable_forecast(model: Any, config: ForecastConfig) -> None:
     model._forecast_context = _CacheContext()
     model._cache_config = config
     model.step_cache = Forecaster(config)
-    model.__class__ = _forecasting_class(type(model))
+    model.__class__ = _forecasting_class(model.__class__)
 
 
 def enable_cache(model: Any, config: Any) -> None:

@@ -129,7 +129,7 @@ class Trials:
         """The arguments and the output of the call in the middle of the first image."""
 
         def capture() -> dict[str, Any]:
-            calls = []
+            calls: list[Any] = []
 
             def keep(_: Any, __: Any, arguments: dict[str, Any], output: Any) -> None:
                 is_middle = len(calls) == self.steps // 2
