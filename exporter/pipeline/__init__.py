@@ -11,10 +11,11 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint, sources
 from trt_attn.exporter.component import write_component
 from trt_attn.exporter.options import Rules, parsed_rules
-from trt_attn.exporter.pipeline.calls import Run, is_vae, learn_calls, with_values
+from trt_attn.exporter.pipeline.calls import in_dtype, is_vae, learn_calls, with_values
 from trt_attn.exporter.pipeline.outputs import keeping
 from trt_attn.exporter.pipeline.ranges import size_rules
 from trt_attn.exporter.pipeline.source import CONFIG, SourcePipeline
+from trt_attn.families import family_for
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.component_index import INDEX, ComponentIndex
@@ -31,7 +32,7 @@ WriteTransformer = Callable[[str, Checkpoint, Path, str], None]  # takes a name,
 
 
 class PipelineExport:
-    """What `--components` asks for. Making one checks the names and the checkpoints, before any long work."""
+    """What `--components` asks for. Making one checks the checkpoints and learns the calls, before any long work."""
 
     def __init__(
         self,
@@ -56,6 +57,9 @@ class PipelineExport:
         self._copied = [file for file in self._source.files.files if file.parts[0] not in self._source.models]
         self._check_destination()
         self._checkpoints = {name: self._source.checkpoint(name) for name in self.names if name != _SECOND}
+        self._runs = learn_calls(self._source, family_for(transformer.config)) if self._checkpoints else []
+        if unused := [name for name in self._checkpoints if not all(self._runs[0].calls[name].values())]:
+            raise self._failure(unused[0], "the pipeline does not call it by default, so its inputs are unknown.")
         if _SECOND in self.names:
             folder = self._source.files.folder / _SECOND
             self._checkpoints[_SECOND] = Checkpoint.open(folder, transformer.variant, (), transformer.given_config)
@@ -80,12 +84,6 @@ class PipelineExport:
     def write(self, folder: Path, write_transformer: WriteTransformer, is_dtype_given: bool) -> None:
         """Add the components to `folder`, which has the transformer. Raises InputError that names one which fails."""
         transformer = Bundle.open(folder).manifest
-        model_dtypes = dict.fromkeys((TRANSFORMER, *self._source.models), dtypes.TORCH[transformer.options.dtype])
-        if transformer.family().makes_video and not is_dtype_given and self._is_exported_from_fp32("vae"):
-            model_dtypes["vae"] = torch.float32  # diffusers' examples load a video VAE so, for the frames' quality.
-        runs = learn_calls(self._source, transformer.family(), model_dtypes) if {*self.names} - {_SECOND} else []
-        if unused := [name for name in self.names if name != _SECOND and not all(runs[0].calls[name].values())]:
-            raise self._failure(unused[0], "the pipeline does not call it by default, so its inputs are unknown.")
         for name in self.names:
             log.info("Exporting %s (%s).", name, self._source.class_name(name))
             (folder / name).mkdir()
@@ -93,7 +91,9 @@ class PipelineExport:
                 if name == _SECOND:
                     write_transformer(name, self._checkpoints[name], folder / name, transformer.options.dtype)
                 else:
-                    self._write_component(name, folder / name, model_dtypes[name], runs, transformer)
+                    self._write_component(
+                        name, folder / name, self._dtype(name, transformer, is_dtype_given), transformer
+                    )
             except InputError as error:
                 raise self._failure(name, str(error)) from error
         self._write_index(folder)
@@ -103,17 +103,20 @@ class PipelineExport:
         option = f"pass --components {others}" if others else "leave out --components"
         return InputError(f"Cannot export {name}: {cause} To keep it in PyTorch, {option}.")
 
-    def _is_exported_from_fp32(self, name: str) -> bool:
-        weights = self._checkpoints[name].tensors.values() if name in self.names else ()
-        return {weight.parts[0].computes_in for weight in weights} == {torch.float32}
+    def _dtype(self, name: str, transformer: Manifest, is_dtype_given: bool) -> torch.dtype:
+        """The transformer's, as `from_pretrained` would give it. diffusers' video examples keep two models in fp32."""
+        stored = {weight.parts[0].computes_in for weight in self._checkpoints[name].tensors.values()}
+        is_sensitive = transformer.family().makes_video and name in ("vae", "image_encoder")
+        if is_sensitive and stored == {torch.float32} and not is_dtype_given:
+            return torch.float32
+        return dtypes.TORCH[transformer.options.dtype]
 
-    def _write_component(
-        self, name: str, folder: Path, dtype: torch.dtype, runs: Sequence[Run], transformer: Manifest
-    ) -> None:
-        small, large = runs
+    def _write_component(self, name: str, folder: Path, dtype: torch.dtype, transformer: Manifest) -> None:
+        small, large = self._runs
         precision, quantize = self.rules[name]
         model = self._source.model(name, dtype)
         calls = {path: [*map(with_values, made), *large.calls[name][path]] for path, made in small.calls[name].items()}
+        calls = in_dtype(calls, dtype)
         if quantize:
             raise InputError("Only the transformers can be quantised.")
         checkpoint, state = self._checkpoints[name], model.state_dict()
@@ -130,7 +133,7 @@ class PipelineExport:
         )
         for graph in Bundle.open(folder).graphs():
             source = graph.manifest.source
-            ranges = size_rules(source, runs, transformer.family().default_ranges, is_vae(model))
+            ranges = size_rules(source, self._runs, transformer.family().default_ranges, is_vae(model))
             manifest = graph.manifest.model_copy(update={"source": source.model_copy(update={"ranges": ranges})})
             (graph.path / bundle.MANIFEST).write_text(manifest.to_json())
 

@@ -19,8 +19,10 @@ from trt_attn.exporter.pipeline.outputs import named_outputs
 from trt_attn.exporter.pipeline.source import SourcePipeline
 from trt_attn.families import Family, pipelines
 from trt_attn.families.base import TEXT
+from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
 from trt_attn.formats.module_call import Arguments
 
+_DTYPE = torch.bfloat16  # of the weightless models
 _VAE_PARTS = ("decoder", "encoder")
 _FRAMES = (
     9  # A video's first and second latent frames each get a call of their own kind, and the third is like the rest.
@@ -51,17 +53,17 @@ def is_vae(model: nn.Module) -> bool:
     return all(hasattr(model, name) for name in ("encode", "decode", *_VAE_PARTS))
 
 
-def learn_calls(source: SourcePipeline, family: Family, dtypes: Mapping[str, torch.dtype]) -> Sequence[Run]:
+def learn_calls(source: SourcePipeline, family: Family) -> Sequence[Run]:
     """A small run and a larger one. Every size differs between them, each by a ratio of its own.
 
-    `dtypes` has each model's dtype, by its name. Raises InputError if diffusers cannot run the pipeline.
+    Raises InputError if diffusers cannot run the pipeline.
     """
-    models = {name: _with_zero_weights(source.model(name, dtype)) for name, dtype in dtypes.items()}
+    models = {name: _with_zero_weights(source.model(name, _DTYPE)) for name in (TRANSFORMER, *source.models)}
     runs = Run(2, 2 * family.patch, 3 * family.patch, 64), Run(3, 5 * family.patch, 4 * family.patch, 80)
     try:
         with _quiet(), source.files.readable() as folder:
             kind = pipelines.pipeline_class(source.files.class_name)
-            pipe = pipelines.load_pipeline(kind, folder, dtype=dtypes["transformer"], variant=None, **models)
+            pipe = pipelines.load_pipeline(kind, folder, dtype=_DTYPE, variant=None, **models)
             pipe.set_progress_bar_config(disable=True)
             for run in runs:
                 _record(pipe, models, run, needs_image=kind.__name__ not in family.pipelines)
@@ -80,6 +82,11 @@ def with_values(call: Arguments) -> Arguments:
     return tree_map_only(
         Tensor, lambda x: torch.randn(x.shape, generator=generator).to(x.dtype) if x.is_meta else x, call
     )
+
+
+def in_dtype(calls: Any, dtype: torch.dtype) -> Any:
+    """The calls that a model in `dtype` would get."""
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype == _DTYPE else x, calls)
 
 
 def _record(pipe: Any, models: Mapping[str, Any], run: Run, needs_image: bool) -> None:
@@ -104,7 +111,7 @@ def _record(pipe: Any, models: Mapping[str, Any], run: Run, needs_image: bool) -
 
     with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng(devices=[]), mode:
         for name, model in models.items():
-            if name.startswith("transformer"):
+            if name in TRANSFORMERS:
                 hooks.enter_context(model.register_forward_pre_hook(measure_text, with_kwargs=True))
                 continue
             run.calls[name] = {path: [] for path in (_VAE_PARTS if is_vae(model) else [""])}
@@ -140,7 +147,10 @@ def _arguments(pipe: Any, run: Run, needs_image: bool) -> dict[str, Any]:
         "max_sequence_length": run.max_sequence_length,
     }
     if needs_image:
-        arguments |= dict.fromkeys(("image", "mask_image", "control_image"), PIL.Image.new("RGB", (64, 64)))
+        picture = PIL.Image.new("RGB", (2 * run.width, 2 * run.height))
+        arguments |= dict.fromkeys(("image", "mask_image", "control_image"), picture)
+        if pipe.transformer.config.get("pos_embed_seq_len"):  # Wan's model of a first and a last frame needs both.
+            arguments["last_image"] = arguments["image"]
     return {key: value for key, value in arguments.items() if key in pipelines.keywords(pipe)}
 
 

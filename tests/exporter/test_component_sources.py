@@ -8,7 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.exporter.models import CLIP, seeded
 from tests.exporter.text_encoders import save_pipeline
+from tests.runtime.pipelines import pipeline
 from trt_attn import TrtAttnError
 from trt_attn.exporter.pipeline.calls import learn_calls
 from trt_attn.exporter.pipeline.source import SourcePipeline
@@ -41,8 +43,7 @@ def test_weights_and_calls_of_each_published_class(case, tmp_path):
     source = SourcePipeline(tmp_path, None, [])
     for name in ("text_encoder", "vae"):
         assert_reads_as_its_library(source, name, torch.float16)
-    dtypes = dict.fromkeys(("transformer", *source.models), torch.bfloat16)
-    for run in learn_calls(source, family_for(source.config("transformer")), dtypes):
+    for run in learn_calls(source, family_for(source.config("transformer"))):
         decodes, encodes = (run.calls["vae"][part] for part in ("decoder", "encoder"))
         assert (run.outputs_read["text_encoder"], len(decodes)) == PIPELINES[case]
         assert [call[0][0].shape[-2:] for call in encodes] == [(run.height, run.width)] * len(decodes)
@@ -101,3 +102,20 @@ def test_weights_that_do_not_fit_are_refused(folder, change, message):
     edit(folder / "text_encoder_2/model.safetensors", change)
     with pytest.raises(TrtAttnError, match=message):
         SourcePipeline(folder, None, []).checkpoint("text_encoder_2")
+
+
+def test_a_pipeline_that_needs_an_image_is_given_one(tmp_path, monkeypatch):
+    from diffusers.pipelines.wan import pipeline_wan_i2v
+
+    monkeypatch.setattr(pipeline_wan_i2v, "basic_clean", str)  # It needs ftfy.
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    parts = pipeline("wan").components | {
+        "transformer": seeded("wan", in_channels=36, out_channels=16, num_attention_heads=1, **CLIP),
+        "image_encoder": transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, patch_size=14)),
+        "image_processor": transformers.CLIPImageProcessorPil(),
+    }
+    diffusers.WanImageToVideoPipeline(**parts).save_pretrained(tmp_path)
+    source = SourcePipeline(tmp_path, None, [])
+    for run in learn_calls(source, family_for(source.config("transformer"))):
+        assert run.outputs_read["image_encoder"] == {"hidden_states.1"}
+        assert len(run.calls["vae"]["encoder"]) == 3

@@ -1,6 +1,7 @@
 """Hub ids, through the real client and a stand-in for the Hub on loopback."""
 
 import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ from tests.exporter.models import original_tensors
 from tests.exporter.test_sources import assert_reads_as, model_of
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.pipeline import PipelineExport
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -24,7 +26,20 @@ def hub(tmp_path, monkeypatch):
     state = SimpleNamespace(files=tmp_path / "served", cache=tmp_path / "cache", sent=[], revisions=[])
 
     class Handler(BaseHTTPRequestHandler):
+        def list_files(self):
+            """For both the repository's record and its tree."""
+            names = [str(file.relative_to(state.files)) for file in state.files.rglob("*") if file.is_file()]
+            tree = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            record = {"id": "maker/flux", "sha": COMMIT, "siblings": [{"rfilename": name} for name in names]}
+            data = json.dumps(tree if "/tree/" in self.path else record).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+
         def do_GET(self):
+            if self.path.startswith("/api/models/maker/flux"):
+                return self.list_files()
             _, _, repo, _, revision, name = [*self.path.split("/", 5), "", "", "", ""][:6]
             file = state.files / name
             error = {"gated": "GatedRepo", "flux": None if file.is_file() else "EntryNotFound"}.get(
@@ -76,6 +91,21 @@ def test_only_the_transformer_is_fetched_and_the_cache_then_serves(hub):
         assert assert_reads_as(source, model).path == snapshot
     with pytest.raises(TrtAttnError, match="maker/other .* the Hub did not serve it"):
         Checkpoint.open("maker/other")
+
+
+def test_components_fetch_one_set_of_each_part_and_the_cache_then_serves(hub, trained_pipeline, tmp_path):
+    def plan():
+        return PipelineExport("maker/flux", Checkpoint.open("maker/flux"), "all", tmp_path / "bundle", None, None)
+
+    shutil.copytree(trained_pipeline, hub.files)
+    needed = sorted(str(file.relative_to(hub.files)) for file in hub.files.rglob("*") if file.is_file())
+    for other in ("flux1-dev.safetensors", "text_encoder/model.fp16.safetensors", "text_encoder/pytorch_model.bin"):
+        (hub.files / other).write_bytes(b"not to be fetched")
+    assert plan().names == ["text_encoder", "text_encoder_2", "vae"]
+    (snapshot,) = hub.cache.glob("*/snapshots/*")
+    assert sorted(str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()) == needed
+    hub.go_offline()
+    assert plan().names == ["text_encoder", "text_encoder_2", "vae"]
 
 
 def test_one_file_of_a_repository_at_a_revision(hub):

@@ -1,0 +1,193 @@
+"""`export --components` and `load_pipeline`, against diffusers' own pipelines."""
+
+import copy
+import json
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import trt_attn
+from tests.exporter.models import seeded
+from tests.runtime.pipelines import pipeline
+from tests.runtime.test_text_encoder_loras import LAYERS, assert_changed_by, lora
+from tests.tools.shape_reader import read
+from trt_attn import TrtAttnError
+from trt_attn.families.pipelines import run_seeded
+from trt_attn.formats import bundle as bundles
+from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.components import graphs
+from trt_attn.ops.accuracy import relative_error
+
+pytestmark = pytest.mark.slow
+
+CALL = {"prompt": "a red circle", "height": 64, "width": 64, "num_inference_steps": 20, "max_sequence_length": 16}
+
+
+@pytest.fixture(scope="module")
+def ours(pipeline_bundle):
+    return trt_attn.load_pipeline(pipeline_bundle, backend="ort-cpu")
+
+
+@pytest.fixture(scope="module")
+def theirs(trained_pipeline):
+    return diffusers.FluxPipeline.from_pretrained(trained_pipeline, dtype=torch.bfloat16)
+
+
+def psnr(found, expected):
+    return -10 * np.log10(np.square(found - expected).mean())
+
+
+def test_a_bundle_of_all_components_draws_without_its_source(pipeline_bundle, theirs, tmp_path):
+    """The limit is 10 dB below that of the transformer's bundle alone."""
+    moved = shutil.copytree(pipeline_bundle, tmp_path / "moved")
+    for file in (moved / "components.json", moved / "manifest.json"):
+        file.write_text(file.read_text().replace("trained pipeline", "gone"))
+    pipe = trt_attn.load_pipeline(moved, backend="ort-cpu")
+    assert type(pipe) is diffusers.FluxPipeline
+    assert {getattr(pipe, name).backend for name in ("transformer", *LAYERS, "vae")} == {"ort-cpu"}
+    image = run_seeded(pipe, CALL, 0)
+    assert read(Image.fromarray((255 * image).round().astype(np.uint8))) == "a red circle"
+    assert psnr(image, run_seeded(theirs, CALL, 0)) > 47
+
+
+@torch.no_grad()
+def test_the_vae_encodes_and_decodes_in_tiles(ours, theirs):
+    def round_trip(vae, pixels, tile):
+        vae = copy.deepcopy(vae)
+        vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = True, tile, tile // 8
+        return vae.decode(vae.encode(pixels).latent_dist.mode()).sample
+
+    image = torch.from_numpy(run_seeded(theirs, CALL | {"width": 80}, 0)).permute(2, 0, 1)[None]
+    pixels = (2 * image - 1).bfloat16()
+    whole, tiled = (round_trip(theirs.vae, pixels, tile) for tile in (128, 32))
+    assert 3 * relative_error(round_trip(ours.vae, pixels, 32), tiled) < relative_error(whole, tiled)
+
+
+def test_an_output_that_the_pipeline_does_not_read_is_refused_by_name(ours):
+    result = ours.text_encoder(torch.zeros(1, 77, dtype=torch.int64), output_hidden_states=False)
+    assert result[1] is result.pooler_output
+    for use in (lambda: result[0] + 1, lambda: torch.stack([result.last_hidden_state]), lambda: result[0].shape):
+        with pytest.raises(TrtAttnError, match="The output last_hidden_state was left out"):
+            use()
+
+
+def test_a_swapped_lora_for_an_exported_text_encoder_is_refused(ours, theirs):
+    tensors = {"text_encoder_2.encoder.block.0.layer.0.SelfAttention.v.lora_A.weight": torch.ones(4, 4)}
+    tensors |= {key.replace("lora_A", "lora_B"): x for key, x in tensors.items()}
+    with pytest.raises(TrtAttnError, match="text_encoder_2 is a bundle"):
+        ours.load_lora_weights(tensors)
+
+
+def test_ranges_follow_the_size_the_batch_and_the_prompt(pipeline_bundle):
+    def largest(graph):
+        bounds = graph.manifest.source.ranges.bounds("256x512..1024x768", "2..3", "8..100")
+        (spec,) = graph.manifest.inputs.values()
+        return [spec.sized({name: sizes[point] for name, sizes in bounds.items()}) for point in (0, 2)]
+
+    found = {
+        name: largest(graph) for name, graph in graphs(Bundle.open(pipeline_bundle)).items() if name != "transformer"
+    }
+    clip, channels = found["text_encoder"][0][1], found["vae.decoder"][0][1]
+    assert found == {
+        "text_encoder": [(1, clip), (3, clip)],
+        "text_encoder_2": [(1, 1), (3, 100)],
+        "vae.decoder": [(1, channels, 1, 1), (3, channels, 128, 128)],
+        "vae.encoder": [(1, 3, 8, 8), (3, 3, 1024, 1024)],
+    }
+
+
+def test_the_rest_come_from_the_source_and_a_lora_reaches_both_kinds_once(shared_pipeline, tmp_path):
+    source = shutil.copytree(shared_pipeline, tmp_path / "source")
+    theirs = diffusers.FluxPipeline.from_pretrained(source, dtype=torch.float32)
+    encoders = {name: getattr(theirs, name) for name in LAYERS}
+    save_file(lora(encoders), file := tmp_path / "lora.safetensors")
+    bundle = trt_attn.export(source, tmp_path / "bundle", components="text_encoder_2", dtype="fp32", lora=[(file, 0.5)])
+    shutil.rmtree(source / "text_encoder_2")
+    pipe = trt_attn.load_pipeline(bundle, backend="ort-cpu")
+    assert [hasattr(getattr(pipe, name), "backend") for name in (*LAYERS, "vae")] == [False, True, False]
+    assert_changed_by(pipe, encoders, 0.5)
+    assert np.isfinite(run_seeded(pipe, CALL | {"num_inference_steps": 1}, 0)).all()
+    shutil.rmtree(source)
+    with pytest.raises(TrtAttnError, match="The bundle has no text_encoder, and .* is gone"):
+        trt_attn.load_pipeline(bundle, backend="ort-cpu")
+
+
+def test_a_second_transformer_takes_the_later_steps(tmp_path, caplog):
+    first, second = (seeded("wan", torch.float32, num_layers=1) for _ in range(2))
+    second.proj_out.weight.data *= -1
+    parts = pipeline("wan").to(torch.float32).components | {"transformer": first, "transformer_2": second}
+    (theirs := diffusers.WanPipeline(**parts, boundary_ratio=0.7)).save_pretrained(tmp_path / "source")
+    ours = trt_attn.load_pipeline(
+        trt_attn.export(tmp_path / "source", tmp_path / "bundle", components="transformer_2"), backend="ort-cpu"
+    )
+    assert ours.transformer_2.backend == "ort-cpu"
+    assert "second transformer" not in caplog.text
+    call = CALL | {"num_inference_steps": 3, "num_frames": 5, "height": 32, "width": 32}
+    expected = run_seeded(theirs, call, 0)
+    theirs.transformer_2 = first
+    assert psnr(run_seeded(ours, call, 0), expected) > 80 > 50 > psnr(run_seeded(theirs, call, 0), expected)
+
+
+def test_a_bundle_of_the_transformer_alone(trained_bundle, shared_bundle, theirs):
+    pipe = trt_attn.load_pipeline(trained_bundle, backend="ort-cpu")
+    assert psnr(run_seeded(pipe, CALL, 0), run_seeded(theirs, CALL, 0)) > 47
+    with pytest.raises(TrtAttnError, match="holds one model, and no pipeline is found"):
+        trt_attn.load_pipeline(shared_bundle)
+
+
+def test_a_new_export_removes_the_old_components_and_keeps_unchanged_engines(pipeline_bundle, trained_bundle, tmp_path):
+    folder = shutil.copytree(pipeline_bundle, tmp_path / "bundle")
+    engine = folder / "vae/model.graphs/1/tensorrt-sm_89.engine"
+    for file in (engine, folder / "notes.txt"):
+        file.write_text("kept")
+    with bundles.replacing(folder) as content:
+        shutil.copytree(pipeline_bundle, content, dirs_exist_ok=True)
+    assert engine.read_text() == "kept"
+    with bundles.replacing(folder) as content:
+        shutil.copytree(trained_bundle, content, dirs_exist_ok=True)
+    assert {path.name for path in folder.iterdir()} == {"notes.txt", *(path.name for path in trained_bundle.iterdir())}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"components": "vae,t5"}, "no model 't5'. Use all, or any of: text_encoder, text_encoder_2, vae"),
+        ({"components": "vae", "quantize": "text_encoder=fp8"}, "text_encoder, which is not exported"),
+        ({"components": ["text_encoder", "vae"]}, "vae is not part of a bundle, and --components needs that name"),
+    ],
+)
+def test_refusals_lose_nothing(trained_pipeline, bundle, options, message):
+    (bundle / "vae").mkdir()
+    (bundle / "vae/mine").touch()
+    before = sorted(bundle.rglob("*"))
+    with pytest.raises(TrtAttnError, match=message):
+        trt_attn.export(trained_pipeline, bundle, **options)
+    assert sorted(bundle.rglob("*")) == before
+
+
+def test_a_model_alone_has_no_components(shared_checkpoint, tmp_path):
+    with pytest.raises(TrtAttnError, match="--components needs a whole pipeline's folder"):
+        trt_attn.export(shared_checkpoint, tmp_path / "bundle", components="all")
+
+
+def test_a_component_that_cannot_be_exported_is_named(trained_pipeline, tmp_path):
+    import transformers
+
+    source = shutil.copytree(trained_pipeline, tmp_path / "source")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**sizes))
+    model.save_pretrained(source / "image_encoder")
+    index = json.loads((source / "model_index.json").read_text())
+    (source / "model_index.json").write_text(
+        json.dumps(index | {"image_encoder": ["transformers", type(model).__name__]})
+    )
+    with pytest.raises(
+        TrtAttnError, match="Cannot export image_encoder: .* --components text_encoder,text_encoder_2,vae"
+    ):
+        trt_attn.export(source, tmp_path / "bundle", components="all")
+    assert not (tmp_path / "bundle").exists()
