@@ -165,6 +165,13 @@ def test_it_beats_as_many_plain_steps(pipe, task):
     assert counts.calls - counts.skipped == (16 if task == "two calls a step" else 8)
 
 
+@pytest.mark.parametrize(("steps", "computed"), [(2, 2), (4, 4), (9, 4), (14, 4), (21, 6)])
+def test_fewer_steps_than_the_ratio_is_meant_for_compute_as_many(pipe, steps, computed):
+    pipe.transformer.enable_cache(ForecastConfig(3.5, steps=14))
+    draw(pipe, steps=steps)
+    assert steps - pipe.transformer.step_cache.skipped == computed
+
+
 def test_a_scheduler_that_adds_fresh_noise_is_refused(pipe):
     pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
     pipe.transformer.enable_cache(ForecastConfig(3.5))

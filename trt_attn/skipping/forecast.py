@@ -108,7 +108,8 @@ class Forecaster:
         """The call's history, and whether this step is to be computed."""
         latents = _latents(arguments)
         times = _times(arguments)
-        history = self._trajectories.state_for(Call(arguments, latents, times.max().item(), context, timestep))
+        call = Call(arguments, latents, times.max().item(), context, timestep)
+        history = self._trajectories.state_for(call)
         self._restarts = self._restarts + 1 if history.step < 0 else 0
         if self._restarts == _RESTARTS_TO_WARN:
             log.warning(
@@ -116,7 +117,7 @@ class Forecaster:
                 "other than the latents changes at every step."
             )
         history.advance(times, latents)
-        return history, self.config.computes(history.step)
+        return history, self.config.computes(history.step, call.total_steps)
 
 
 def _argument(arguments: Mapping[str, Any], names: tuple[str, ...]) -> Any:

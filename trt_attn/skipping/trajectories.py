@@ -40,6 +40,12 @@ class Call:
         return timestep if is_view else None
 
     @property
+    def total_steps(self) -> int | None:
+        """The length of the scheduler's timesteps, if the call shows them."""
+        schedule = self.schedule
+        return None if schedule is None else schedule.untyped_storage().nbytes() // schedule.itemsize
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.inputs.items() if not _CHANGING.fullmatch(name)}
 

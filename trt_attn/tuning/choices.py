@@ -24,7 +24,7 @@ def skipping_ladders(steps: int) -> list[list[Skipping]]:
     for order, warmup in _ORDERS_AND_WARMUPS:
         counts = range(math.floor(_MOST_COMPUTED * steps), warmup, -1)
         ratios = (math.ceil(100 * (steps - warmup + 1) / (count - warmup + 1)) / 100 for count in counts)
-        ladders.append([Skipping(forecast=ForecastConfig(ratio, order, warmup)) for ratio in ratios])
+        ladders.append([Skipping(forecast=ForecastConfig(ratio, order, warmup, steps)) for ratio in ratios])
     ladders.append([Skipping(cache_threshold=threshold) for threshold in _CACHE_THRESHOLDS])
     return [[Skipping(), *ladder] for ladder in ladders]
 

@@ -73,7 +73,7 @@ def tune_steps(output: Path) -> TuneReport:
     log.info(
         "Tuning: how many steps can be skipped within %d dB? The report goes to %s.", _MIN_PSNR, folder / TUNING_REPORT
     )
-    options: dict[str, Any] = {"prompts": pictures.PROMPTS, "size": SIZE, "steps": pictures.STEPS, "arch": "cpu"}
+    options: dict[str, Any] = {"prompts": pictures.PROMPTS[:2], "size": SIZE, "steps": pictures.STEPS, "arch": "cpu"}
     return tune(folder / CHECKPOINT, folder / TUNED, min_psnr=_MIN_PSNR, html=folder / TUNING_REPORT, **options)
 
 
