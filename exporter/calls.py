@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,8 +134,21 @@ def dynamic_axes(kind: Sequence[Sample], samples: Sequence[Sample], named: Mappi
         name = names.get(axis) or next(matching, None)
         if name or axis in varying:
             is_batch = not axis[1] and kind[0].tensors[axis[0]].ndim > 1 and not names
-            names[axis] = name or ("batch" if is_batch else _dimension_name(axis, kind[0]))
+            names[axis] = name or ("batch" if is_batch else _dimension_name(axis, kind[0], list(names.values())))
     return names
+
+
+def traceable(dynamic: Collection[Axis], traced: Sample, samples: Sequence[Sample]) -> list[Axis]:
+    """The axes that stay dynamic in a trace of one sample. It fixes a size of 1, and so any that follows from that."""
+    own, everyone = traced.axes, [sample.axes for sample in samples]
+    ones = [axis for axis in dynamic if own[axis] < 2]
+
+    def follows(axis: Axis, one: Axis) -> bool:
+        pairs = {(axes[axis], axes[one]) for axes in everyone if axis in axes and one in axes}
+        is_offset = all(size == own[axis] + other - 1 for size, other in pairs)
+        return len(pairs) > 1 and (is_offset or all(size == own[axis] * other for size, other in pairs))
+
+    return [axis for axis in dynamic if axis not in ones and not any(follows(axis, one) for one in ones)]
 
 
 def named_axes(path: str, value: Any, dynamic_shapes: Any) -> Iterator[tuple[Axis, Any]]:
@@ -162,6 +175,10 @@ def identifier(path: str) -> str:
     return re.sub(r"\W+", "_", path).strip("_")
 
 
-def _dimension_name(axis: Axis, sample: Sample) -> str:
+def _dimension_name(axis: Axis, sample: Sample, taken: Collection[Any]) -> str:
+    """Like `hidden_states_1`. A block's argument goes without the block's path, unless that name is taken."""
     path, index = axis
-    return identifier(path if path in sample.sizes else f"{path}.{index}")
+    whole = path if path in sample.sizes else f"{path}.{index}"
+    block = next(name for name in sample.arguments if f"{path}.".startswith(f"{name}.")).rpartition(".")[0]
+    short = identifier(whole.removeprefix(block))
+    return identifier(whole) if short in taken else short

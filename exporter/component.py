@@ -19,16 +19,17 @@ from trt_attn.exporter import any_module, runs
 from trt_attn.exporter.calls import Axis, Call, by_name, called, named_axes, varying_integers
 from trt_attn.exporter.frame_calls import frame_calls
 from trt_attn.exporter.graph_set import GraphSet, WriteGraph
-from trt_attn.exporter.options import Rules
+from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
 from trt_attn.exporter.tensor_call import Keep, changed_arguments
 from trt_attn.families.hollow import hollow_model, tensors_outside
+from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS
 from trt_attn.formats.manifest import ComponentRecord
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.nested import encoded
 from trt_attn.formats.routes import opened
-from trt_attn.ops import dtypes
+from trt_attn.ops import FlashAttention, dtypes
 
 log = logging.getLogger(__name__)
 
@@ -50,30 +51,50 @@ def write_component(
     and only that takes `dynamic_shapes`, or `keep`, which maps a result to the part of it that is needed.
     """
 
-    def write_graph(part: nn.Module, example: Any, shapes: Any, destination: Path) -> None:
-        any_module.write_bundle(part, example, shapes, precision, deterministic, portable, destination)
+    def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
+        rules = _rules_for(part, path, precision)
+        any_module.write_bundle(part, example, shapes, rules, deterministic, portable, destination)
 
+    general, _ = precision_rules(precision, [path for path, _ in module.named_modules() if path])
+    FlashAttention(precision=general, deterministic=deterministic)  # A bad option is no reason to fall back.
+    install_output_hooks(module)
     writer = _Writer(module, folder, write_graph)
-    if "" in calls:
-        writer.write_forward(calls[""], dynamic_shapes, keep)
-    else:
-        writer.write_submodules(calls)
+    parts = writer.write_forward(calls[""], dynamic_shapes, keep) if "" in calls else writer.write_submodules(calls)
+    exported = [path for part in parts for path, _ in module.get_submodule(part).named_modules(prefix=part)]
+    for pattern, value in parsed_rules(precision):
+        if pattern and not matches(pattern, exported):
+            raise InputError(f"{pattern}={value} names only layers that stay in PyTorch. Leave it out.")
+    writer.finish(parts)
+
+
+def _rules_for(part: nn.Module, path: str, rules: Rules) -> list[str]:
+    """The rules that concern a part of the model, with patterns that start inside that part."""
+    inside = [name for name, _ in part.named_modules(prefix=path)]
+    return [
+        value if pattern is None or pattern == path else f"{pattern.removeprefix(f'{path}.')}={value}"
+        for pattern, value in parsed_rules(rules)
+        if pattern is None or matches(pattern, inside)
+    ]
 
 
 class _Writer:
+    """Each `write_` method returns the paths of the submodules that graphs replace."""
+
+    graphs: GraphSet
+
     def __init__(self, module: nn.Module, folder: Path, write_graph: WriteGraph) -> None:
         self.module, self.folder, self.write_graph = module, folder, write_graph
         self.name, self.config = type(module).__name__, _config_of(module)
 
-    def write_submodules(self, calls: Mapping[str, Sequence[Arguments]]) -> None:
+    def write_submodules(self, calls: Mapping[str, Sequence[Arguments]]) -> list[str]:
         self._hollow(calls)  # Refuse a model that load could not build, before the work.
         graphs = self._start()
         for path, examples in calls.items():
             part = self.module.get_submodule(path)
             graphs.add(part, [by_name(part, example) for example in examples], submodule=path)
-        self._finish(graphs, calls)
+        return list(calls)
 
-    def write_forward(self, examples: Sequence[Arguments], dynamic_shapes: Any, keep: Keep | None) -> None:
+    def write_forward(self, examples: Sequence[Arguments], dynamic_shapes: Any, keep: Keep | None) -> list[str]:
         """Write one graph for each kind of call, or else fall back to runs of blocks."""
         module = self.module
         calls = [by_name(module, example) for example in examples]
@@ -96,9 +117,9 @@ class _Writer:
                 raise
             graphs = self._start()  # The integers are flags after all.
             graphs.add(module, calls, (), named, keep)
-        self._finish(graphs, [""])
+        return [""]
 
-    def _write_runs(self, calls: Sequence[Call], reason: InputError) -> None:
+    def _write_runs(self, calls: Sequence[Call], reason: InputError) -> list[str]:
         log.warning("%s cannot be one graph, so the code around its blocks stays in PyTorch. %s", self.name, reason)
         try:
             expected, returns = runs.run_eagerly(self.module, calls, runs.find_blocks(self.module))
@@ -127,7 +148,7 @@ class _Writer:
             else:
                 spans = (blocks[0] if len(blocks) == 1 else f"{blocks[0]} to {blocks[-1]}" for blocks in learned)
                 log.warning("Graphs replace %s. A backend that needs a single graph cannot run that.", ", ".join(spans))
-                return self._finish(graphs, returns)
+                return list(returns)
         raise reason
 
     def _weights_in(self, paths: Collection[str]) -> int:
@@ -137,7 +158,8 @@ class _Writer:
         """Remove what an earlier attempt wrote."""
         shutil.rmtree(self.folder)
         self.folder.mkdir()
-        return GraphSet(self.folder, self.write_graph)
+        self.graphs = GraphSet(self.folder, self.write_graph)
+        return self.graphs
 
     def _hollow(self, parts: Collection[str]) -> nn.Module:
         if self.config is None:
@@ -145,9 +167,9 @@ class _Writer:
         outside = {name: x.detach() for name, x in tensors_outside(self.module, parts).items()}
         return hollow_model(self.name, self.config, self.module.dtype, parts, outside)  # type: ignore[arg-type]
 
-    def _finish(self, graphs: GraphSet, parts: Collection[str]) -> None:
+    def finish(self, parts: Collection[str]) -> None:
         if self.config is None:
-            return graphs.finish()
+            return self.graphs.finish()
         digest = None
         if outside := tensors_outside(self.module, parts):
             file = self.folder / PYTORCH_WEIGHTS
@@ -158,7 +180,9 @@ class _Writer:
             file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
             digest = digests.of_file(file)
         dtype = dtypes.name_of(self.module.dtype)
-        graphs.finish(component=ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest))
+        self.graphs.finish(
+            component=ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
+        )
 
 
 def _config_of(module: Any) -> dict[str, Any] | None:

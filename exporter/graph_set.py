@@ -9,7 +9,7 @@ import onnx_ir as ir
 from torch import nn
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.calls import Axis, Call, Sample, by_kind, dynamic_axes
+from trt_attn.exporter.calls import Axis, Call, Sample, by_kind, dynamic_axes, traceable
 from trt_attn.exporter.shared_weights import SharedWeights
 from trt_attn.exporter.tensor_call import Keep, TensorCall
 from trt_attn.formats.bundle import GRAPH, GRAPHS, MANIFEST, Bundle
@@ -19,7 +19,8 @@ from trt_attn.formats.schema import dimension_sizes
 
 log = logging.getLogger(__name__)
 
-WriteGraph = Callable[[nn.Module, Any, Any, Path], None]  # takes a module, its example, dynamic_shapes and a folder
+# Takes a module, its path in the model, its example, dynamic_shapes and a folder.
+WriteGraph = Callable[[nn.Module, str, Any, Any, Path], None]
 
 
 class GraphSet:
@@ -30,7 +31,7 @@ class GraphSet:
 
     def add_example(self, module: nn.Module, example: Any, dynamic_shapes: Any) -> None:
         """Export the one call of a module that the exporter takes as it is."""
-        self._write("", module, example, dynamic_shapes)
+        self._write("", module, "", example, dynamic_shapes)
 
     def add(
         self,
@@ -57,10 +58,9 @@ class GraphSet:
                 call = TensorCall(module, first, keep)
                 example = {name: first.tensors[path] for path, name in call.parameters.items()}
                 shapes: dict[str, dict[int, Any]] = {name: {} for name in example}
-                for (path, axis), name in names.items():
-                    if first.axes[path, axis] > 1:
-                        shapes[call.parameters[path]][axis] = name
-                folder = self._write(group, call.module, example, shapes)
+                for path, axis in traceable(names, first, samples):
+                    shapes[call.parameters[path]][axis] = names[path, axis]
+                folder = self._write(group, call.module, submodule, example, shapes)
                 manifest = self._manifests[folder]
                 outputs = [str(value.name) for value in ir.load(folder / GRAPH).graph.outputs]
                 route = call.route(list(manifest.inputs), outputs)
@@ -69,10 +69,10 @@ class GraphSet:
                 self._describe(folder, route, submodule, [sizes for sizes in taken if sizes is not None])
                 waiting = [sample for sample, sizes in zip(waiting[1:], taken[1:], strict=True) if sizes is None]
 
-    def _write(self, group: str, module: nn.Module, example: Any, dynamic_shapes: Any) -> Path:
+    def _write(self, group: str, module: nn.Module, path: str, example: Any, dynamic_shapes: Any) -> Path:
         folder = self._folder / GRAPHS / str(len(self._manifests)) if self._manifests else self._folder
         folder.mkdir(parents=True, exist_ok=True)
-        self._write_graph(module, example, dynamic_shapes, folder)
+        self._write_graph(module, path, example, dynamic_shapes, folder)
         self._manifests[folder] = Bundle.open(folder).manifest
         if group in self._weights:
             self._weights[group].take(folder)

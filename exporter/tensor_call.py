@@ -5,8 +5,10 @@ import keyword
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.calls import Sample, called, defaults_of, identifier, positional_names
@@ -26,7 +28,7 @@ class TensorCall:
             raise InputError(f"{type(original).__name__} has hooks on its forward, as offloading adds. Remove them.")
         self._original, self._sample, self._keep = original, sample, keep
         self._layout: dict[str, Any] = {}  # the result and the updates as JSON, with a number for each tensor
-        self._encoded_arguments(dict.fromkeys(sample.tensors, ""))  # Refuse an object before the work.
+        _refuse_objects(plain(sample.arguments))
         self.parameters: dict[str, str] = {}  # of `module.forward`, by each tensor's path
         for path in sample.tensors:
             name = identifier(path)
@@ -52,7 +54,8 @@ class TensorCall:
         arguments = restored(self._sample.arguments, tensors)
         before = opened(arguments)
         originals = leaves(before)
-        result = called(self._original, arguments, forward)
+        with _ComplexAsPairs():
+            result = called(self._original, arguments, forward)
         outputs: list[Tensor] = []
 
         def numbered(path: str, x: Tensor) -> Any:
@@ -61,8 +64,9 @@ class TensorCall:
             outputs.append(x)
             return len(tensors) + len(outputs) - 1
 
-        layout = {"result": encoded("the result", self._keep(result) if self._keep else result, numbered)}
-        after = opened(arguments)
+        result, after = self._keep(result) if self._keep else result, opened(arguments)
+        _refuse_objects({"the result": result})
+        layout = {"result": encoded("the result", result, numbered)}
         layout["updates"] = {name: encoded(name, after[name], numbered) for name in changed_arguments(before, after)}
         self._layout = self._layout or layout
         return tuple(outputs)
@@ -70,9 +74,11 @@ class TensorCall:
     def route(self, inputs: list[str], outputs: list[str]) -> Route:
         """The route to the exported graph, whose tensors have those names."""
         names = positional_names(self._original, len(self._sample.arguments))
+        arguments = plain(self._sample.arguments, self._sample.sizes)
+        by_path = dict(zip(self._sample.tensors, inputs, strict=True))
         call = {
             "positional": [name for name in names if name in self._sample.arguments or name.isidentifier()],
-            "arguments": self._encoded_arguments(dict(zip(self._sample.tensors, inputs, strict=True))),
+            "arguments": {name: encoded(name, x, lambda path, _: by_path[path]) for name, x in arguments.items()},
             "defaults": defaults_of(self._original),
             "result": _renamed(self._layout["result"], inputs + outputs),
         }
@@ -82,9 +88,15 @@ class TensorCall:
         except ValidationError as error:
             raise InputError("A dictionary in the arguments or the result has a key that is not text.") from error
 
-    def _encoded_arguments(self, names: Mapping[str, str]) -> dict[str, Any]:
-        arguments = plain(self._sample.arguments, self._sample.sizes)
-        return {name: encoded(name, value, lambda path, _: names[path]) for name, value in arguments.items()}
+
+class _ComplexAsPairs(TorchFunctionMode):
+    """ONNX's exporter multiplies complex tensors, such as RoPE's tables, but cannot give them another axis."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.unsqueeze, torch.unsqueeze) and len(args) == 2 and args[0].is_complex():
+            x, axis = args
+            return torch.view_as_complex(torch.view_as_real(x).unsqueeze(axis % (x.ndim + 1)))
+        return func(*args, **kwargs or {})
 
 
 def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -96,9 +108,16 @@ def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> li
     return [name for name in before if content(before[name]) != content(after[name])]
 
 
+def _refuse_objects(values: Mapping[str, Any]) -> None:
+    for path, value in leaves(values).items():
+        if not isinstance(value, Tensor | int | float | str | Mapping | list | tuple | None):
+            advice = "Pass use_cache=False." if "past_key_value" in path else "Use tensors, constants, lists and dicts."
+            raise InputError(f"{path} is a {type(value).__name__}, which a graph cannot take or return. {advice}")
+
+
 def _renamed(value: Any, names: list[str]) -> Any:
     """`encoded`'s result, with each tensor's number replaced by its name."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or "left_out" in value:
         return value
     ((kind, content),) = value.items()
     if kind == "tensor":

@@ -1,5 +1,6 @@
 """LoRAs that are swapped at run time, against the same calls on diffusers' own transformer."""
 
+import copy
 import json
 import shutil
 from types import SimpleNamespace
@@ -268,6 +269,15 @@ def test_a_then_b_then_a_gives_as_bits_and_unloading_the_bases(pipe, arguments):
     assert torch.equal(run(pipe, arguments), results[1])
     pipe.unload_lora_weights()
     assert torch.equal(run(pipe, arguments), base)
+
+
+def test_a_deep_copy_has_loras_of_its_own(pipe, arguments):
+    base, bare = run(pipe, arguments), SimpleNamespace(transformer=copy.deepcopy(pipe.transformer))
+    pipe.load_lora_weights(lora(4, 0))
+    adapted, copied = run(pipe, arguments), SimpleNamespace(transformer=copy.deepcopy(pipe.transformer))
+    assert relative_error(adapted, base) > 0.01 and torch.equal(run(bare, arguments), base)
+    pipe.unload_lora_weights()
+    assert torch.equal(run(copied, arguments), adapted) and torch.equal(run(pipe, arguments), base)
 
 
 def pefts_file(folder):

@@ -214,14 +214,14 @@ def test_a_table_that_is_made_on_first_use_is_no_state(tmp_path):
         assert torch.equal(model(x[:3]), x[:3] + torch.arange(8.0))
 
 
-def test_a_write_to_a_cache_is_refused_and_an_ignored_axis_is_warned_of(tmp_path, caplog):
+def test_a_write_into_a_cached_tensor_is_refused_and_an_ignored_axis_is_warned_of(tmp_path, caplog):
     def function(x, cache):
-        cache[0] = x
+        cache[0].copy_(x[0])
         return -x
 
     dynamic = {"x": {0: "rows", -1: "width"}, "cache": [None]}
     with pytest.raises(TrtAttnError, match="A call of the module changes cache, which a call of a bundle cannot"):
-        trt_attn.export(Calling(function), (randn(3, 8), [None]), tmp_path / "bundle", dynamic_shapes=dynamic)
+        trt_attn.export(Calling(function), (randn(3, 8), [randn(8)]), tmp_path / "bundle", dynamic_shapes=dynamic)
     assert "width on axis -1 of a tensor of shape [3, 8], which has no effect" in caplog.text
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from trt_attn.errors import InputError
+from trt_attn.formats.left_out import LeftOut
 from trt_attn.formats.nested import Value, decoded
 from trt_attn.formats.schema import Schema
 
@@ -72,6 +73,8 @@ def split_arguments(inputs: Any) -> Arguments:
 def _paired(path: str, expected: Any, given: Any) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of `given` with its name in the graph. All else must be as it was at the export."""
     prefix = path and f"{path}."
+    if isinstance(expected, LeftOut):
+        return
     if isinstance(expected, _Name) and isinstance(given, Tensor):
         yield str(expected), given
     elif isinstance(expected, dict) and isinstance(given, Mapping):
@@ -85,7 +88,7 @@ def _paired(path: str, expected: Any, given: Any) -> Iterator[tuple[str, Tensor]
     elif isinstance(expected, _Name | dict) or not _is_plain(given) or given != expected:
         raise InputError(
             f"The graph cannot honour {path}: it is {_shown(given)}, but was {_shown(expected)} at the export. "
-            "Pass the same, or export again with this among the example inputs."
+            "Pass the same, or export again with such a call in more_examples."
         )
 
 

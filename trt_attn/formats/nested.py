@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from trt_attn.errors import InputError
+from trt_attn.formats.left_out import LeftOut
 from trt_attn.formats.schema import Schema
 
 
@@ -14,6 +15,7 @@ class Nested(Schema):
     """A tensor's name, or a container."""
 
     tensor: str = ""
+    left_out: str = ""  # the path of an output that the graph does not compute
     entries: "dict[str, Value]" = Field({}, alias="dict")
     items: "list[Value]" = Field([], alias="list")
     fixed_items: "list[Value]" = Field([], alias="tuple")
@@ -30,6 +32,8 @@ Value = Nested | bool | int | float | str | None
 
 def encoded(path: str, value: Any, name_of: Callable[[str, Tensor], str]) -> Any:
     """Encode `value` as JSON values. `name_of` names each tensor, given its path, like `kwargs.mask` or `states.0`."""
+    if isinstance(value, LeftOut):
+        return {"left_out": value._output}
     if isinstance(value, Tensor):
         return {"tensor": name_of(path, value)}
     if isinstance(value, Mapping):
@@ -48,6 +52,8 @@ def decoded(value: Value, tensor: Callable[[str], Any], mapping: Callable[[dict[
         return value
     if "tensor" in value.model_fields_set:
         return tensor(value.tensor)
+    if "left_out" in value.model_fields_set:
+        return LeftOut(value.left_out)
     if "entries" in value.model_fields_set:
         return mapping({key: decoded(item, tensor, mapping) for key, item in value.entries.items()})
     items = [decoded(item, tensor, mapping) for item in value.items or value.fixed_items]

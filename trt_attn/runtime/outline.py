@@ -11,7 +11,7 @@ from trt_attn.errors import InputError
 from trt_attn.families import Family
 
 USE_PYTORCH = "Use the PyTorch transformer for that."
-ENABLE_CACHE = "Call transformer.enable_cache(FirstBlockCacheConfig(threshold=0.1)), the one cache that it has."
+ENABLE_CACHE = "Call transformer.enable_cache with a trt_attn.ForecastConfig or a FirstBlockCacheConfig."
 
 
 class RefusingRegistry(HookRegistry):

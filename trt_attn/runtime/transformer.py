@@ -1,11 +1,12 @@
 """What a diffusers pipeline sees in place of its transformer."""
 
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import diffusers
 import torch
@@ -21,18 +22,9 @@ from trt_attn.runtime.ip_adapter_methods import EXPORT_WITH_IP_ADAPTER, IpAdapte
 from trt_attn.runtime.lora_methods import MERGE, LoraMethods
 from trt_attn.runtime.outline import ENABLE_CACHE, USE_PYTORCH
 from trt_attn.runtime.step_cache import StepCache
-from trt_attn.runtime.weightless import Weightless
+from trt_attn.runtime.weightless import Weightless, refusing
 from trt_attn.skipping.config import ForecastConfig
 from trt_attn.skipping.model import enable_forecast
-
-# What pipelines and their users call to change a transformer.
-_REFUSED = {
-    "add_adapter": f"Merge LoRAs as you export: {MERGE}",
-    "load_state_dict": USE_PYTORCH,
-    **dict.fromkeys(("fuse_qkv_projections", "set_attention_backend", "enable_layerwise_casting"), USE_PYTORCH),
-    **dict.fromkeys(("enable_parallelism", "enable_xformers_memory_efficient_attention"), USE_PYTORCH),
-    "save_pretrained": "Copy the bundle instead.",
-}
 
 
 class _NoIpAdapter(InputError, AttributeError):
@@ -55,6 +47,7 @@ class _Forward:
         return bound
 
 
+@refusing(f"Merge LoRAs as you export: {MERGE}", "add_adapter")
 class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
@@ -67,7 +60,6 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
         self._family = family.for_graph(step.signature.inputs)
-        self._dtype = dtype
         self._step = step
         self.step_cache: StepCache | None = None
         self._cache_context = _CacheContext()
@@ -83,7 +75,18 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         lora_pipelines.take_over()
 
     def __repr__(self) -> str:
-        return f"Transformer({self._family.class_name} in {self._dtype} on {self.backend} ({self._step.device}))"
+        return f"Transformer({self.extra_repr()})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy shares the step. So both models set their own LoRAs before each call, under one lock."""
+        if self._step.lora_inputs:
+            self._adapters("deepcopy")
+        memo |= {id(self._lora_lock): self._lora_lock, id(self._cache_context): _CacheContext()}
+        if isinstance(cache := self.step_cache, StepCache):
+            memo[id(cache)] = StepCache(cache.runner, cache.threshold)
+        memo[id(self)] = duplicate = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -154,14 +157,3 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
             if name == "encoder_hid_proj":
                 raise _NoIpAdapter(f"This bundle has no IP-Adapter. {EXPORT_WITH_IP_ADAPTER}") from None
             raise
-
-
-def _refusing(name: str, advice: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise InputError(f"A bundle is a fixed graph, so it cannot honour {name.strip('_')}. {advice}")
-
-    return refuse
-
-
-for _name, _advice in _REFUSED.items():
-    setattr(Transformer, _name, _refusing(_name, _advice))
