@@ -15,8 +15,8 @@ class ForecastConfig:
     """For `enable_cache`: compute one step in `ratio`, and extrapolate the others from the computed outputs.
 
     `order` is 1 for a line through the last two outputs, or 2 for a parabola through the last three. The first
-    `warmup` steps are all computed. If `ratio` was chosen for a number of `steps`, it shrinks for an image with fewer, so
-    that as many are computed. Raises TrtAttnError for a bad value.
+    `warmup` steps are all computed. If `ratio` was chosen for a number of `steps`, it shrinks for an image with fewer,
+    so that as many are computed. Raises TrtAttnError for a bad value.
     """
 
     ratio: float = 3.5
