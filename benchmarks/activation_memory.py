@@ -17,18 +17,18 @@ from typing import Any
 
 import tensorrt_rtx
 
+from tests.exporter.models import without_weights
 from trt_attn.backends.gpu_needs import activation_bytes_per_token
 from trt_attn.backends.gpu_plan import tokens_in
 from trt_attn.backends.profile import dimension_bounds, profile_for, video_bounds
 from trt_attn.backends.tensorrt import builder, logger
 from trt_attn.backends.tensorrt.attention_options import AttentionBuildOptions
 from trt_attn.backends.tensorrt.toolchain import Toolchain
-from trt_attn.exporter.assembly import assemble
-from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import checked_options
+from trt_attn.exporter.weights_file import placed_after
+from trt_attn.families import family_for
 from trt_attn.families.base import Ranges
 from trt_attn.formats.bundle import WEIGHTS
-from trt_attn.formats.schema import TensorSpec
+from trt_attn.ops.nodes import new_model
 
 _BOTH, _WAN = {"num_layers": 1, "num_single_layers": 2}, {"_class_name": "WanTransformer3DModel", "num_layers": 2}
 MODELS = {
@@ -44,15 +44,21 @@ MODELS = {
 
 def measure(config: dict[str, Any], asked: dict[str, str]) -> tuple[Ranges, int, int]:
     """The ranges, which are the family's unless `asked`, the builder's bytes, and the plan's."""
-    family, toolchain = exporter_for(config), Toolchain(tensorrt_rtx, None)
+    family, toolchain = family_for(config), Toolchain(tensorrt_rtx, None)
     size, batch, text_tokens, frames = ranges = family.default_ranges._replace(**asked)
-    assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
+    writer, end = without_weights(family), 0
+    for weight in [value for value in writer.graph.inputs if value.name not in writer.inputs]:
+        weight.const_value = tensor = placed_after(end, weight.name, weight.dtype, weight.shape)
+        writer.graph.inputs.remove(weight)
+        writer.graph.register_initializer(weight)
+        end = tensor.offset + tensor.nbytes
+    model = new_model(writer.graph)
     bounds = dimension_bounds(family.patch, size, batch, text_tokens)
     bounds |= video_bounds(family.patch, size, frames) if family.makes_video else {}
-    profile = profile_for({name: TensorSpec.of(spec) for name, spec in assembly.inputs.items()}, bounds)
+    profile = profile_for(writer.inputs, bounds)
     tokens = tokens_in({name: high for name, (_, _, high) in bounds.items()})
-    estimate = tokens * activation_bytes_per_token(assembly.model.graph, assembly.stages)
-    AttentionBuildOptions("stock", None).prepare(assembly.model, toolchain.gpu)
+    estimate = tokens * activation_bytes_per_token(writer.graph, writer.stages)
+    AttentionBuildOptions("stock", None).prepare(model, toolchain.gpu)
     messages, level = BufferingHandler(10**6), logger.log.level
     with TemporaryDirectory() as folder, ExitStack() as restore:
         logger.log.addHandler(messages)
@@ -60,8 +66,8 @@ def measure(config: dict[str, Any], asked: dict[str, str]) -> tuple[Ranges, int,
         restore.callback(logger.log.removeHandler, messages)
         restore.callback(logger.log.setLevel, level)
         with Path(folder, WEIGHTS).open("wb") as file:
-            file.truncate(assembly.weights_bytes)
-        builder.build_engine(assembly.model, Path(folder), toolchain, profile)
+            file.truncate(end)
+        builder.build_engine(model, Path(folder), toolchain, profile)
     said = " ".join(record.getMessage() for record in messages.buffer)
     needed = int(re.findall(r"Total Activation Memory: (\d+)", said)[-1])
     if needed < 2 * tokens * family.model().proj_out.in_features:  # seen with 340,000 tokens or more

@@ -1,117 +1,145 @@
-"""Repeats the traced stages into one graph, and lays out its weights."""
+"""Puts a copy of each traced block in place of its repeats, and runs the passes that work across blocks."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from itertools import takewhile
 
 import onnx_ir as ir
-from torch import nn
 
-from trt_attn import progress
-from trt_attn.exporter.families.base import Stage
+from trt_attn.errors import InputError
+from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, UNFUSED
+from trt_attn.exporter.passes.hoist_invariants import hoist_invariants
 from trt_attn.exporter.passes.join_weights import joined_name
-from trt_attn.exporter.passes.lift_weights import Weights
-from trt_attn.exporter.tracing import Template, trace
-from trt_attn.exporter.weights_file import placed_after
-from trt_attn.formats.manifest import OpRecord, StageRecord
-from trt_attn.ops import dtypes
-from trt_attn.ops.contract import DOMAIN, Spec
-from trt_attn.ops.nodes import new_model, node_inputs, read_node
+from trt_attn.exporter.passes.keep_streams_joined import keep_streams_joined
+from trt_attn.exporter.passes.localize_sizes import localize_sizes
+from trt_attn.exporter.stages import Stage, StagedGraph, copy_of, module_of, place, stage_of, with_nested
+from trt_attn.exporter.trace import Trace
+from trt_attn.exporter.trace.blocks import BlockCall
+from trt_attn.ops.nodes import fused_nodes, node_inputs, numbered, read_node
 
 
-@dataclass
-class Assembly:
-    model: ir.Model
-    inputs: dict[str, Spec]
-    stages: list[StageRecord] = field(default_factory=list)
-    # For each stage's path, its weights, with the checkpoint's tensors that lie back to back in each.
-    weights: dict[str, Weights] = field(default_factory=dict)
-    weights_bytes: int = 0  # before any quantising
+def assemble(traced: Trace, root: str, precisions: Mapping[str, str]) -> StagedGraph:
+    """The whole graph. `root` names an attention call that the model's own `forward` makes.
+
+    `precisions` replaces the traced precision in the modules that it names, and in those inside them.
+    """
+    graph = traced.model.graph
+    graph.name = "main"
+    staged = StagedGraph(graph, traced.weights, [Stage(0)])
+    _copy_outputs(graph)
+    _Repeater(staged, traced.calls).run()
+    _remove_markers(staged, root)
+    keep_streams_joined(staged)
+    hoist_invariants(staged)
+    localize_sizes(staged)
+    staged.tidy()
+    for node in fused_nodes(graph):
+        owner = module_of(node)
+        place(node, stage_of(node), owner or root)
+        for path in sorted(path for path in precisions if f"{owner}.".startswith(f"{path}.")):
+            op, specs = read_node(node)
+            node.attributes["precision"] = ir.AttrString(
+                "precision", str(replace(op, precision=precisions[path]).checked(specs).precision)
+            )
+    for weight, keys in staged.weights.items():
+        weight.name = joined_name(keys)
+    return staged
 
 
-def assemble(stages: Sequence[Stage], precisions: Mapping[str, str]) -> Assembly:
-    """`precisions` replaces the traced precision in the stages that it names."""
-    kinds = {stage.module: stage for stage in stages}
-    templates: dict[nn.Module, Template] = {}
-    with progress.task("Tracing each kind of block", len(kinds)) as advance:
-        for module, stage in kinds.items():
-            templates[module] = trace(stage)
-            advance(1)
+class _Repeater:
+    """Walks the graph in order, and gives each node its stage."""
 
-    inputs: dict[str, Spec] = {}
-    known: set[str] = set()
-    for stage in stages:
-        inputs |= {name: spec for name, spec in stage.inputs.items() if name not in known}
-        known |= {*stage.inputs, *stage.outputs}
-    latest = {name: ir.val(name, dtypes.ONNX[dtype], shape) for name, (dtype, shape) in inputs.items()}
-    graph = ir.Graph(list(latest.values()), [], nodes=[], name="transformer")
-    assembly = Assembly(new_model(graph), inputs)
-    for stage in stages:
-        latest |= _append(assembly, stage, templates[stage.module], latest, precisions.get(stage.path))
-    graph.outputs.extend(latest[name] for name in stages[-1].outputs)
-    assembly.model = new_model(graph)
-    return assembly
+    def __init__(self, staged: StagedGraph, calls: Sequence[BlockCall]) -> None:
+        self.staged, self.calls = staged, calls
+        self.templates: dict[BlockCall | None, list[ir.Node]] = {}  # from the Enter marker to the Leave
+        self.weights = {keys: weight for weight, keys in staged.weights.items()}
 
+    def run(self) -> None:
+        template: list[ir.Node] | None = None
+        for node in list(self.staged.graph):
+            marker = node.op_type if node.domain == MARKERS else None
+            call = self.calls[node.attributes["call"].as_int()] if marker in (ENTER, LEAVE, REPEAT) else None
+            if marker == ENTER:
+                template = self.templates[call] = []
+            if marker == REPEAT:
+                assert call is not None
+                for copy in self._copies(node, call):
+                    self._place(copy, call)
+                continue
+            self._place(node, call)
+            if template is not None:
+                template.append(node)
+            if marker == LEAVE:
+                template = None
 
-def _append(
-    assembly: Assembly, stage: Stage, template: Template, latest: dict[str, ir.Value], precision: str | None
-) -> dict[str, ir.Value]:
-    graph, inputs = assembly.model.graph, {name: latest[name] for name in stage.inputs}
-    values: dict[ir.Value | None, Any] = {None: None, **dict(zip(template.graph.inputs, inputs.values(), strict=False))}
-    weights = assembly.weights[stage.path] = {}
-    for value, names in template.weights.items():
-        values[value] = _add_weight(assembly, value, keys := tuple(stage.prefix + name for name in names))
-        weights[values[value]] = keys
-    for name, value in template.graph.initializers.items():
-        values[value] = ir.val(f"{stage.path}/{name}", const_value=value.const_value)
-        graph.register_initializer(values[value])
+    def _place(self, node: ir.Node, call: BlockCall | None) -> None:
+        stages, marker = self.staged.stages, node.op_type if node.domain == MARKERS else None
+        if marker == ENTER and call:
+            arguments = dict(zip(call.arguments, node_inputs(node), strict=True))
+            stages.append(Stage(len(stages), call.path, arguments, returns=call.returns))
+        place(node, stages[-1])
+        if marker == LEAVE and call:
+            stages[-1].results = dict(zip(call.results, node_inputs(node), strict=True))
+            stages.append(Stage(len(stages)))
 
-    def placed(name: str | None) -> str:
-        return f"{stage.path}{name}" if str(name).startswith("/") else f"{stage.prefix}{name}"
+    def _copies(self, repeat: ir.Node, call: BlockCall) -> list[ir.Node]:
+        """Replace the marker with its template's nodes, on this block's own weights."""
+        assert call.template is not None
+        first, (enter, *body) = call.template.module, self.templates[call.template]
 
-    fused = []
-    for node in template.graph:
-        values |= {old: ir.Value(name=placed(old.name), type=old.type, shape=old.shape) for old in node.outputs}
-        sources, results = ([values[old] for old in side] for side in (node.inputs, node.outputs))
-        copy = ir.node(node.op_type, sources, node.attributes, domain=node.domain, outputs=results, graph=graph)
-        copy.name = placed(node.name)
-        if node.domain == DOMAIN:
-            fused.append(copy)
-            if precision:
-                copy.attributes["precision"] = ir.AttrString("precision", precision)
+        def moved(path: str) -> str:
+            return call.module + path.removeprefix(first) if f"{path}.".startswith(f"{first}.") else path
 
-    outputs = {name: values[old] for name, old in zip(stage.outputs, template.graph.outputs, strict=True)}
-    for name, value in outputs.items():
-        value.name, value.shape = (
-            name if stage.kind == "head" else f"{stage.path}/{name}",
-            ir.Shape(stage.outputs[name].shape),
+        copies = [copy_of(enter, repeat.inputs)]
+        values: dict[ir.Value | None, ir.Value | None] = dict(zip(enter.outputs, copies[0].outputs, strict=True))
+        for node in body:
+            if with_nested(node)[1:]:
+                raise InputError(
+                    f"{call.path} holds a torch.cond or a loop, which cannot be repeated. Use torch.where."
+                )
+            for weight in (value for value in node_inputs(node) if value in self.staged.weights):
+                values[weight] = self._weight(tuple(map(moved, self.staged.weights[weight])), weight)
+            copy = copy_of(node, [values.get(value, value) for value in node.inputs])
+            copies.append(place(copy, stage_of(node), moved(module_of(node))))
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+        ir.convenience.replace_nodes_and_values(
+            self.staged.graph, repeat, [repeat], copies, repeat.outputs, copies[-1].outputs
         )
-    record = {"path": stage.path, "kind": stage.kind, "inputs": _names(inputs), "outputs": _names(outputs)}
-    assembly.stages.append(StageRecord.model_validate(record | {"ops": [describe(node) for node in fused]}))
-    return outputs
+        return copies
+
+    def _weight(self, keys: tuple[str, ...], like: ir.Value) -> ir.Value:
+        if keys not in self.weights:
+            self.weights[keys] = weight = ir.Value(name=joined_name(keys), type=like.type, shape=like.shape)
+            self.staged.graph.inputs.append(weight)
+            self.staged.weights[weight] = keys
+        return self.weights[keys]
 
 
-def _add_weight(assembly: Assembly, like: ir.Value, keys: tuple[str, ...]) -> ir.Value:
-    name = joined_name(keys)
-    assert like.dtype is not None and like.shape is not None
-    tensor = placed_after(assembly.weights_bytes, name, like.dtype, like.shape)
-    assembly.model.graph.register_initializer(value := ir.val(name, const_value=tensor))
-    assembly.weights_bytes = (tensor.offset or 0) + tensor.nbytes
-    return value
+def _remove_markers(staged: StagedGraph, root: str) -> None:
+    markers = [node for node in staged.graph.all_nodes() if node.domain == MARKERS]
+    sources: dict[ir.Value, ir.Value] = {}
+    unfused = Counter[str]()
+    for node in markers:
+        if node.op_type == UNFUSED:
+            owner = module_of(node) or root
+            staged.unfused[numbered(owner, unfused[owner])] = node.attributes["reason"].as_string()
+            unfused[owner] += 1
+        for source, value in zip(node_inputs(node), node.outputs, strict=True):
+            value.replace_all_uses_with(source, replace_graph_outputs=True)
+            sources[value] = source
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+    for named in (names for stage in staged.stages for names in (stage.arguments, stage.results)):
+        named.update({name: sources[value] for name, value in named.items() if value in sources})
 
 
-def describe(node: ir.Node) -> OpRecord:
-    """A fused node, as the manifest records it."""
-    op, _ = read_node(node)
-    inputs = dict(zip(op.INPUTS, node_inputs(node), strict=False))
-    return OpRecord(
-        path=str(node.name).rpartition("/")[0],
-        op_type=op.name,
-        attributes=op.attributes(),
-        inputs=_names({name: value for name, value in inputs.items() if not value.is_initializer()}),
-        outputs=_names(dict(zip(op.output_names, node.outputs, strict=True))),
-    )
-
-
-def _names(values: dict[str, ir.Value]) -> dict[str, str]:
-    return {name: str(value.name) for name, value in values.items()}
+def _copy_outputs(graph: ir.Graph) -> None:
+    """Make the last stage give every output, even one that a block or an earlier stage computes."""
+    markers = [node for node in graph if node.domain == MARKERS]
+    last_stage = set(takewhile(lambda node: node is not markers[-1], reversed(graph))) if markers else set(graph)
+    for index, value in enumerate(graph.outputs):
+        if value.producer() and value.producer() not in last_stage:
+            name, value.name = value.name, f"{value.name}/source"
+            graph.outputs[index] = output = ir.Value(name=name, type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[output]))

@@ -16,8 +16,8 @@ from trt_attn.exporter.device import release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.families import Family
 from trt_attn.formats.captures import read_calls
+from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes
-from trt_attn.ops.contract import Spec
 
 _WAITING_BYTES = 192 << 20  # of the calls that share one reading of the weights
 _WAITING_CALLS = 32
@@ -35,7 +35,12 @@ class Calibration:
         return sum(self.counts.values())
 
     def measure(
-        self, checkpoint: Checkpoint, family: Family, dtype: str, inputs: Mapping[str, Spec], paths: Collection[str]
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        dtype: str,
+        inputs: Mapping[str, TensorSpec],
+        paths: Collection[str],
     ) -> dict[str, Tensor]:
         """For each of those layers, the largest magnitude in each channel of its input. `inputs` are the graph's."""
 
@@ -72,7 +77,7 @@ class Calibration:
         return amax
 
 
-def _fitted(file: Path, call: Call, dtype: str, inputs: Mapping[str, Spec]) -> Call:
+def _fitted(file: Path, call: Call, dtype: str, inputs: Mapping[str, TensorSpec]) -> Call:
     """In the graph's dtypes. Only sizes that belong to the model are checked."""
     own = {name: spec.dtype for name, spec in inputs.items() if spec.dtype != "bool"}
     call = {name: cast_floats(x, dtypes.TORCH[own.get(name, dtype)]) for name, x in call.items()}
@@ -103,7 +108,8 @@ def _run_some(model: StreamedModel, file: Path, calls: Iterator[Call], advance: 
             size = 3 * sum(x.nbytes for x in run.at.values() if isinstance(x, Tensor))
             if (len(runs) + 1) * size > _WAITING_BYTES or len(runs) == _WAITING_CALLS:
                 break
-        for path in model.blocks if runs else ():
+        while waiting := {run.path for run in runs} - {None}:
+            path = next(path for path in model.blocks if path in waiting)
             with model.loaded(path) as block:
                 for run in runs:
                     if run.path == path:

@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.exporter import any_module, runs
+from trt_attn.exporter import runs
 from trt_attn.exporter.calls import Axis, Call, by_name, called, named_axes, varying_integers
 from trt_attn.exporter.frame_calls import frame_calls
 from trt_attn.exporter.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.module import write_bundle
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
 from trt_attn.exporter.tensor_call import Keep, changed_arguments
 from trt_attn.families.hollow import hollow_model, tensors_outside
@@ -52,8 +53,7 @@ def write_component(
     """
 
     def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
-        rules = _rules_for(part, path, precision)
-        any_module.write_bundle(part, example, shapes, rules, deterministic, portable, destination)
+        write_bundle(part, example, shapes, _rules_for(part, path, precision), deterministic, portable, destination)
 
     general, _ = precision_rules(precision, [path for path, _ in module.named_modules() if path])
     FlashAttention(precision=general, deterministic=deterministic)  # A bad option is no reason to fall back.

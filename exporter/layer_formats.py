@@ -11,9 +11,9 @@ from torch import nn
 from trt_attn.errors import InputError, one_of
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.quantized import Quantized
-from trt_attn.exporter.families.base import FamilyExporter
 from trt_attn.exporter.options import Rules, matches, parsed_rules
-from trt_attn.families.base import in_any_block
+from trt_attn.families.base import Family, in_any_block
+from trt_attn.families.blocks import find_blocks
 from trt_attn.formats.manifest import UNQUANTIZED, ExportOptions
 from trt_attn.ops import dtypes
 from trt_attn.quantization import FORMATS
@@ -21,17 +21,17 @@ from trt_attn.quantization import FORMATS
 log = logging.getLogger(__name__)
 
 _MULTIPLE = 16  # of both sides of a weight, for the tensor cores' loads
+_BYTES = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.6}  # of a weight's element, with its scales and any branch
 _WIDE = "BF16", "F16", "F32"  # in a checkpoint
 
 
 def layer_formats(
-    rules: Rules, checkpoint: Checkpoint, family: FamilyExporter, options: ExportOptions
+    rules: Rules, checkpoint: Checkpoint, model: nn.Module, options: ExportOptions, family: Family | None = None
 ) -> dict[str, str]:
     """Of every linear layer by its path, or nothing if no rule asks for a format. Raises InputError for a bad rule."""
     if not (parsed := parsed_rules(rules)):
         return {}
     dtype = dtypes.TORCH[options.dtype]
-    model = family.model(dtype)
     linears = {path: each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
     unfit = {path: reason for path, each in linears.items() if (reason := _why_unfit(each, dtype))}
     general, special = UNQUANTIZED, dict[str, str]()
@@ -59,6 +59,12 @@ def layer_formats(
     return formats
 
 
+def bundle_bytes(model: nn.Module, formats: Mapping[str, str]) -> int:
+    """Roughly how large the model's weights are in those formats."""
+    by_weight = {f"{path}.weight": _BYTES.get(format) for path, format in formats.items()}
+    return int(sum(x.numel() * (by_weight.get(name) or x.itemsize) for name, x in model.named_parameters()))
+
+
 def summary(formats: Mapping[str, str], dtype: str) -> str:
     counts = Counter(formats.values())
     quantized = ", ".join(f"{counts[format]} in {format}" for format in FORMATS if counts[format])
@@ -75,14 +81,13 @@ def _files_choice(format: str, checkpoint: Checkpoint, paths: Iterable[str]) -> 
     return {path: part.format if (format, part.format) == ("nvfp4", "fp8") else format for path, part in chosen.items()}
 
 
-def _defaults(
-    format: str, family: FamilyExporter, model: nn.Module, linears: Mapping[str, nn.Linear]
-) -> dict[str, str]:
-    blocks, edge = list(family.blocks(model)), family.sensitive_blocks
+def _defaults(format: str, family: Family | None, model: nn.Module, linears: Mapping[str, nn.Linear]) -> dict[str, str]:
+    blocks, edge = list(find_blocks(model)), family.sensitive_blocks if family else 0
     inner = tuple(f"{path}." for path in blocks[edge : len(blocks) - edge])
     formats = {path: format for path in linears if path.startswith(inner)}
     # A modulation layer sees one token, so 4 bits would gain no speed, and its error reaches every token.
-    modulations = [path for path in formats if any(fnmatchcase(path, each) for each in family.modulation_layers)]
+    patterns = family.modulation_layers if family else ()
+    modulations = [path for path in formats if any(fnmatchcase(path, pattern) for pattern in patterns)]
     return formats | dict.fromkeys(modulations, "fp8" if format == "nvfp4" else format)
 
 

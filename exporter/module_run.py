@@ -1,4 +1,4 @@
-"""Traces any module, or runs it in PyTorch as it is or in a wider dtype, and leaves it unchanged."""
+"""Runs any module in PyTorch as it is or in a wider dtype, and leaves it unchanged."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.export import ExportedProgram
-from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,24 +15,12 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.device import running_pytorch
 from trt_attn.exporter.module_checks import refuse_writes
 from trt_attn.exporter.pytorch_model import arithmetic
+from trt_attn.exporter.trace.modes import OneDtype
 from trt_attn.formats.example import Example
 from trt_attn.formats.module_call import Arguments, ModuleCall
 from trt_attn.formats.nested import encoded
 
-_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _FROM_CONFIG = ("output_attentions", "output_hidden_states", "return_dict")  # where transformers keeps their defaults
-
-
-def traced(module: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
-    """PyTorch restores the attributes that a trace changes, but leaves those that it adds, with their fake tensors."""
-    known = {part: set(vars(part)) for part in module.modules()}
-    try:
-        with torch.no_grad(), OneDtype():
-            return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
-    finally:
-        for part, names in known.items():
-            for name in vars(part).keys() - names:
-                del vars(part)[name]
 
 
 def run_as_it_is(module: nn.Module, arguments: Arguments) -> Any:
@@ -53,6 +39,14 @@ def run_widened(module: nn.Module, arguments: Arguments) -> Any:
 def record(
     module: nn.Module, arguments: Arguments, result: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> tuple[ModuleCall, Example]:
+    """The module's call, and its results on the example."""
+    call = call_of(module, arguments, result, inputs, outputs)
+    return call, _example(module, call, arguments, result)
+
+
+def call_of(
+    module: nn.Module, arguments: Arguments, result: Any, inputs: Sequence[str], outputs: Sequence[str]
+) -> ModuleCall:
     """`inputs` and `outputs` name the graph's. Raises InputError if the call or its result holds what JSON cannot."""
     parameters = inspect.signature(module.forward).parameters.values()
     positional, given = _positional_names(module, arguments), _by_name(module, arguments)
@@ -61,10 +55,9 @@ def record(
         defaults |= {name: getattr(module.config, name, None) for name in _FROM_CONFIG if defaults.get(name) is None}
     layout = {"arguments": _named("the arguments", given, inputs)["dict"], "result": _named("result", result, outputs)}
     try:
-        call = ModuleCall.model_validate(layout | {"positional": positional, "defaults": defaults})
+        return ModuleCall.model_validate(layout | {"positional": positional, "defaults": defaults})
     except ValidationError as error:
         raise InputError("A dictionary in its arguments or its result has a key that is not text.") from error
-    return call, _example(module, call, arguments, result)
 
 
 def run_example(module: nn.Module, call: ModuleCall, arguments: Arguments) -> Example:
@@ -109,16 +102,6 @@ def _run(
     (positional, keywords), buffers = tree_map_only(Tensor, Tensor.clone, (arguments, dict(module.named_buffers())))
     with running_pytorch(), torch.no_grad(), precision, OneDtype():
         return torch.func.functional_call(module, buffers, positional, keywords), (positional, keywords), buffers
-
-
-class OneDtype(TorchFunctionMode):
-    """A norm or RoPE often leaves Q and K in fp32 beside a 16-bit V, which attention rejects."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not sdpa:
-            return func(*args, **(kwargs or {}))
-        named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
-        return func(**named | {name: named[name].to(named["value"].dtype) for name in ("query", "key")})
 
 
 class _Widened(TorchFunctionMode):

@@ -18,8 +18,9 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.module_guards import guards_of
-from trt_attn.exporter.module_run import run_as_it_is, run_widened, traced
+from trt_attn.exporter.module_run import run_as_it_is, run_widened
+from trt_attn.exporter.trace import export_program
+from trt_attn.exporter.trace.guards import guards_of
 from trt_attn.formats import bundle
 from trt_attn.formats.guards import Guard, Sizes, dimensions_in, evaluate
 from trt_attn.formats.module_call import Arguments
@@ -39,15 +40,14 @@ def checked_guards(
     module: nn.Module,
     arguments: Arguments,
     inputs: Mapping[str, TensorSpec],
-    first: ExportedProgram,
-    decomposed: ExportedProgram,
+    program: ExportedProgram,
     folder: Path,
 ) -> list[Guard]:
-    """The guards for the graph in `folder`, from its two traces. Raises InputError if it is wrong at a second size."""
+    """The guards for the graph in `folder`, from its trace. Raises InputError if it is wrong at a second size."""
     if not any(spec.dynamic for spec in inputs.values()):
         return []
-    own, lowered = guards_of(first, inputs), guards_of(decomposed, inputs, decomposed=True)
-    guards, incidental = _distinct(own.required + lowered.required), _distinct(own.incidental + lowered.incidental)
+    own = guards_of(program, inputs)
+    guards, incidental = _distinct(own.required), _distinct(own.incidental)
     space = _SizeSpace(_example_sizes(arguments, inputs), own.derived)
     candidates = [space.second_size(guards, incidental, larger) for larger in (False, True)]
     try:
@@ -165,7 +165,7 @@ class _Probe:
             named = [axis for axis, size in enumerate(spec.shape) if isinstance(size, str) and x.shape[axis] > 1]
             shapes[x] = dict.fromkeys(named, torch.export.Dim.AUTO)
         try:
-            return guards_of(traced(self.module, arguments, shapes), self.inputs).required
+            return guards_of(export_program(self.module, arguments, shapes), self.inputs).required
         except Exception:  # The module's code may raise anything.
             log.debug("Cannot trace the module at %s.", _shown(sizes), exc_info=True)
             return None

@@ -5,7 +5,7 @@ It computes on the GPU if there is one. What `call` and `run` take and give is o
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread, local
@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import moved, pytorch_device
-from trt_attn.exporter.families.base import Calls
 from trt_attn.families import Family
+from trt_attn.families.blocks import find_blocks
 
 _WIDENED = 1 << 22  # elements of a weight, at a time
 
-# Called in place of a block, with its path and its arguments. Returns the block's outputs.
+# Called in place of a block, with its path and its arguments. Returns the block's result.
 Visitor = Callable[[str, dict[str, Any]], Any]
+ModelSource = Family | Callable[[torch.dtype], nn.Module]  # which builds a model without weights
 
 
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
@@ -51,7 +52,7 @@ def checked_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype) ->
         raise InputError(f"diffusers rejects {origin} ({cause}). Download it again.") from error
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     checkpoint.check_against(shapes, model._keys_to_ignore_on_load_unexpected or ())
-    if not family.blocks(model):
+    if not find_blocks(model):
         raise InputError(
             f"{checkpoint.path} has no transformer blocks, so there is nothing to fuse. Pass a real model."
         )
@@ -67,18 +68,25 @@ def loaded_model(checkpoint: Checkpoint, family: Family, dtype: torch.dtype, dev
 
 
 class StreamedModel:
-    def __init__(self, checkpoint: Checkpoint, family: Family, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, source: ModelSource, dtype: torch.dtype) -> None:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, pytorch_device()
-        self.model = checked_model(checkpoint, family, dtype)
-        self.blocks = family.blocks(self.model)
+        self.model = checked_model(checkpoint, source, dtype) if isinstance(source, Family) else source(dtype)
+        self.blocks = find_blocks(self.model)
         self._thread = local()  # Several runs may wait at once, each in its own thread with its own visitor.
-        self.dtypes = {name: tensor.dtype for name, tensor in self.model.state_dict().items()}
-        outside = [name for name in self.dtypes if not family.is_in_block(name)]
-        self._outer = {name: each for name, each in self.model.named_modules() if not family.is_in_block(name)}
+        self.dtypes = {name: x.dtype for name, x in self.model.state_dict().items() if x.is_floating_point()}
+        in_blocks = tuple(f"{path}." for path in self.blocks)
+        outside = [name for name in self.dtypes if not name.startswith(in_blocks)]
         self.model.load_state_dict({name: self._weight(name) for name in outside}, False, assign=True)
+        for path, module in self.model.named_modules():
+            if path and not f"{path}.".startswith(in_blocks):
+                module.register_forward_hook(partial(self._keep_result, path))
         for name, table in list(self.model.named_buffers()):  # those that the model computes for itself
             owner, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(owner), attribute, table.to(self.device))
+
+    def _keep_result(self, path: str, _: nn.Module, __: Any, result: Any) -> None:
+        if (results := getattr(self._thread, "results", None)) is not None:
+            results.setdefault(path, []).append(moved(result, "cpu"))
 
     def _weight(self, name: str) -> Tensor:
         return self.checkpoint.tensor(name, self.dtypes[name]).to(self.device)
@@ -86,13 +94,13 @@ class StreamedModel:
     @contextmanager
     def loaded(self, path: str) -> Iterator[nn.Module]:
         block = self.blocks[path]
+        names = [name for name in block.state_dict() if f"{path}.{name}" in self.dtypes]
         try:
-            weights = {name: self._weight(f"{path}.{name}") for name in block.state_dict()}
-            block.load_state_dict(weights, assign=True)
-            del weights
+            block.load_state_dict({name: self._weight(f"{path}.{name}") for name in names}, False, assign=True)
             yield block
         finally:
-            block.to("meta")
+            state = block.state_dict()
+            block.load_state_dict({name: state[name].to("meta") for name in names}, False, assign=True)
 
     def self_loading(self) -> nn.Module:
         """The model, for a pipeline to call. Each block reads its weights whenever it runs."""
@@ -105,34 +113,30 @@ class StreamedModel:
             block.forward = partial(forward, path)
         return self.model
 
-    def call(self, block: nn.Module, arguments: Mapping[str, Any]) -> list[Tensor]:
-        """Run diffusers' own `forward` of that block, which `run` has replaced with the visitor."""
+    def call(self, block: nn.Module, arguments: Mapping[str, Any]) -> Any:
+        """Run the model's own `forward` of that block, which `run` has replaced with the visitor."""
         with self.arithmetic():
-            return moved(tree_leaves(type(block).forward(block, **moved(arguments, self.device))), "cpu")
+            return moved(type(block).forward(block, **moved(arguments, self.device)), "cpu")
 
     def arithmetic(self) -> Any:
         return arithmetic(self.dtype, self.device)
 
-    def run(self, arguments: Mapping[str, Any], visit: Visitor) -> tuple[Tensor, Calls]:
-        """The model's output, and what last passed through each module outside the blocks."""
-        calls: dict[str, tuple[Any, Any]] = {}
-
-        def keep(name: str, _: nn.Module, arguments: Any, output: Any) -> None:
-            calls[name] = moved((arguments, output), "cpu")
+    def run(self, arguments: Mapping[str, Any], visit: Visitor, results: dict[str, list[Any]] | None = None) -> Any:
+        """The model's result. `results` gathers what each module outside the blocks gives, by its path."""
 
         def forward(path: str, *positional: Any, **keywords: Any) -> Any:
             names = list(inspect.signature(type(self.blocks[path]).forward).parameters)[1:]
             given = moved(dict(zip(names, positional, strict=False)) | keywords, "cpu")
-            outputs = moved(self._thread.visit(path, given), self.device)
-            return outputs if len(outputs) > 1 else outputs[0]
+            return moved(self._thread.visit(path, given), self.device)
 
-        self._thread.visit = visit
+        self._thread.visit, self._thread.results = visit, results
         for path, block in self.blocks.items():
             block.forward = partial(forward, path)
-        with ExitStack() as hooks, self.arithmetic(), torch.inference_mode():
-            for name, module in self._outer.items():
-                hooks.enter_context(module.register_forward_hook(partial(keep, name)))
-            return self.model(**moved(arguments, self.device), return_dict=False)[0].cpu(), calls
+        try:
+            with self.arithmetic(), torch.inference_mode():
+                return moved(self.model(**moved(arguments, self.device)), "cpu")
+        finally:
+            self._thread.results = None
 
 
 class _Abandoned(Exception):
@@ -147,10 +151,12 @@ class SteppedRun:
 
     def __init__(self, model: StreamedModel, arguments: Mapping[str, Any]) -> None:
         self._reached: SimpleQueue[Any] = SimpleQueue()
-        self._outputs: SimpleQueue[list[Tensor] | None] = SimpleQueue()
+        self._outputs: SimpleQueue[Any] = SimpleQueue()
         self._thread = Thread(target=self._run, args=(model, arguments), daemon=True)
         self.path: str | None = None  # of the next block. A call may have no use for some.
-        self.at: Any = None  # the arguments of the next block; after the last, what `StreamedModel.run` returns
+        self.at: Any = (
+            None  # the next block's arguments; after the last, the result, and those of the modules since that block
+        )
 
     def __enter__(self) -> "SteppedRun":
         self._thread.start()
@@ -161,7 +167,7 @@ class SteppedRun:
         self._outputs.put(None)
         self._thread.join()
 
-    def resume(self, outputs: list[Tensor]) -> None:
+    def resume(self, outputs: Any) -> None:
         self._outputs.put(outputs)
         self._wait()
 
@@ -171,14 +177,17 @@ class SteppedRun:
             raise self.at
 
     def _run(self, model: StreamedModel, arguments: Mapping[str, Any]) -> None:
-        def pause(path: str, arguments: dict[str, Any]) -> list[Tensor]:
+        results: dict[str, list[Any]] = {}
+
+        def pause(path: str, arguments: dict[str, Any]) -> Any:
+            results.clear()
             self._reached.put((path, arguments))
             if (outputs := self._outputs.get()) is None:
                 raise _Abandoned
             return outputs
 
         try:
-            self._reached.put((None, model.run(arguments, pause)))
+            self._reached.put((None, (model.run(arguments, pause, results), results)))
         except BaseException as error:
             self._reached.put((None, error))
 
@@ -219,6 +228,10 @@ def attention_by_head(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **rest: Any
 ) -> Tensor:
     """PyTorch's SDPA. A GPU has no fused kernel for fp64, and all heads' scores take 55 GB for FLUX.1 at 2048x2048."""
+    rest.pop("enable_gqa", None)
+    key, value = (
+        x.repeat_interleave(query.shape[1] // x.shape[1], 1) if x.shape[1] < query.shape[1] else x for x in (key, value)
+    )
     heads = [x.split(1, 1) for x in (query, key, value)]
     if attn_mask is not None:
         heads.append(attn_mask.expand(*query.shape[:3], key.shape[2]).split(1, 1))

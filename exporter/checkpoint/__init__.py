@@ -15,8 +15,7 @@ from trt_attn.exporter.checkpoint import config as configs
 from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, nvfp4_layout, quantized, single_file, sources
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
-from trt_attn.exporter.families import exporter_for
-from trt_attn.families import ip_adapter
+from trt_attn.families import family_for, ip_adapter
 from trt_attn.families.naming import ALL_ROWS
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.paths import checkpoint_files
@@ -73,10 +72,10 @@ class Checkpoint:
             tensors = {name: tensor.select(ALL_ROWS) for name, tensor in scaled.items()}
             config = configs.of_folder(located.path, located.config, overrides)
         config.pop(ip_adapter.CONFIG_KEY, None)
-        tensors |= ip_adapters.read(ip_adapter_files, exporter_for(config), tensors)
-        if described := ip_adapters.described(exporter_for(config), tensors):
+        tensors |= ip_adapters.read(ip_adapter_files, family_for(config), tensors)
+        if described := ip_adapters.described(family_for(config), tensors):
             config[ip_adapter.CONFIG_KEY] = described
-        exporter = exporter_for(config)
+        exporter = family_for(config)
         shapes = {name: weight.shape for name, weight in tensors.items()}
         adapters = [lora.read(exporter, shapes) for lora in parsed_loras]
         updates = defaultdict[str, list[Update]](list)

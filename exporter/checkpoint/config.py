@@ -12,9 +12,8 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import nvfp4_layout
-from trt_attn.exporter.families.base import FamilyExporter, Shapes
 from trt_attn.families import FAMILIES
-from trt_attn.families.base import HEAD_DIM, default_config
+from trt_attn.families.base import HEAD_DIM, Family, Shapes, default_config
 from trt_attn.families.qwen_image import UNDECIDED
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.formats.tensor_files import parse_json, read_json
@@ -62,7 +61,7 @@ def of_folder(folder: Path, own: Config, given: Config) -> Config:
 
 def of_single_file(
     path: Path,
-    family: type[FamilyExporter],
+    family: type[Family],
     shapes: Shapes,
     markers: Config,
     metadata: Mapping[str, str],
@@ -115,7 +114,7 @@ def of_single_file(
     return config | {UNDECIDED: [model_variant.key for model_variant in undecided]} if undecided else config
 
 
-def _inferred(path: Path, family: type[FamilyExporter], shapes: Shapes) -> Config:
+def _inferred(path: Path, family: type[Family], shapes: Shapes) -> Config:
     try:
         config = family.infer_config(shapes)
     except KeyError as error:

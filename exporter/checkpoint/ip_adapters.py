@@ -28,10 +28,10 @@ def read(files: Sequence[Path], family: Family, tensors: Mapping[str, Weight]) -
                     "Use one in XLabs' form, with a linear image projection."
                 )
             file_weights[name] = stored.select(ALL_ROWS)
-        if len(file_weights) != (expected := 4 + 4 * family.setting("num_layers")):
+        if len(file_weights) != (expected := 4 + 4 * family.settings.num_layers):
             raise InputError(
                 f"{path} has {len(file_weights)} tensors, expected {expected} for this model's "
-                f"{family.setting('num_layers')} double blocks. Use an IP-Adapter that was trained for it."
+                f"{family.settings.num_layers} double blocks. Use an IP-Adapter that was trained for it."
             )
         weights |= file_weights
     return weights
@@ -48,7 +48,7 @@ def described(family: Family, tensors: Mapping[str, Weight]) -> list[dict[str, A
             (key for key in tensors if ip_adapter.index_of(key) == index),
             lambda key: torch.cat([part.read() for part in tensors[key].parts]),
         )
-        tokens = max(1, shape[0] // family.setting("joint_attention_dim"))
+        tokens = max(1, shape[0] // family.settings.joint_attention_dim)
         adapters.append({"embed_dim": shape[1], "tokens": tokens, "digest": digest})
     return adapters
 

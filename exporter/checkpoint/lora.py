@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.families.base import FamilyExporter
+from trt_attn.families.base import Family
 from trt_attn.formats.bundle import AnyPath
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.file import LoraFile
@@ -38,7 +38,7 @@ class Lora(NamedTuple):
             raise InputError(f"Cannot read the scale {scale!r} of {path}; use a number, like {path.name}:0.8.")
         return cls(path, number)
 
-    def read(self, family: FamilyExporter, shapes: Mapping[str, tuple[int, ...]]) -> Adapter:
+    def read(self, family: Family, shapes: Mapping[str, tuple[int, ...]]) -> Adapter:
         """Read the LoRA as updates to tensors of the given shapes. Its factors stay in the file until they are used."""
         adapter = Adapter.of_transformer(LoraFile.open(self.path), TransformerTarget(family, shapes), self.scale)
         name = self.path.name

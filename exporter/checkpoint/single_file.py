@@ -7,9 +7,8 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.quantized import refuse_other_layouts
-from trt_attn.exporter.families import EXPORTERS
-from trt_attn.exporter.families.base import FamilyExporter
-from trt_attn.families import naming
+from trt_attn.families import FAMILIES, naming
+from trt_attn.families.base import Family
 from trt_attn.formats.tensor_files import Stored, Weight
 
 log = logging.getLogger(__name__)
@@ -18,10 +17,10 @@ _BUNDLED = ("text_encoder", "vae.", "first_stage_model.", "cond_stage_model.", "
 _PARAMETERS = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 
 
-def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[FamilyExporter], dict[str, Stored]]:
+def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Family], dict[str, Stored]]:
     """The file's family, and the transformer's tensors without their prefix."""
     refuse_other_layouts({name: tensor for name, tensor in tensors.items() if not name.startswith(_BUNDLED)})
-    for family in EXPORTERS.values():
+    for family in FAMILIES.values():
         for signature in family.signatures:
             prefixes = [key.removesuffix(signature) for key in tensors if f".{key}".endswith(f".{signature}")]
             if len(prefixes) > 1:
@@ -35,19 +34,19 @@ def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Fami
     if any("lora" in key for key in tensors):
         raise InputError(f"{path} is a LoRA. Pass the base model as the source, and this file with --lora.")
     raise InputError(
-        f"{path} holds none of {', '.join(EXPORTERS)}; its first tensor is {min(tensors, default='missing')}. "
+        f"{path} holds none of {', '.join(FAMILIES)}; its first tensor is {min(tensors, default='missing')}. "
         "Pass the diffusion model's file."
     )
 
 
-def take_markers(family: type[FamilyExporter], tensors: dict[str, Stored]) -> dict[str, Any]:
+def take_markers(family: type[Family], tensors: dict[str, Stored]) -> dict[str, Any]:
     """Remove the tensors that only mark a setting, and return those settings."""
     return {
         model_variant.key: True for model_variant in family.model_variants if tensors.pop(model_variant.marker, None)
     }
 
 
-def renamed(family: type[FamilyExporter], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
+def renamed(family: type[Family], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
     """The tensors under diffusers' names, with packed layers split. Raises InputError if two map to one layer."""
     weights: dict[str, Weight] = {}
     for key, stored in tensors.items():

@@ -6,26 +6,28 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 from torch import nn
 
-from trt_attn.exporter.assembly import Assembly
+from trt_attn.exporter.passes.lift_weights import Weights, products_of
 from trt_attn.formats.manifest import LoraSlot
+from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import LORA_PREFIX
 from trt_attn.quantization.nodes import TypedWriter
 
 
-def add_lora_inputs(assembly: Assembly, model: nn.Module, dtype: ir.DataType, max_rank: int) -> None:
-    """It leaves each layer's own product as it is, so that can be quantised afterwards."""
-    graph = assembly.model.graph
-    linears = {f"{path}.weight": each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
-    for index, stage in enumerate(assembly.stages):
-        weights = assembly.weights[stage.path].items()
-        if not (slots := {value: _slot(keys, linears) for value, keys in weights if keys[0] in linears}):
-            continue
+def add_lora_inputs(
+    graph: ir.Graph, stage: str, weights: Weights, model: nn.Module, dtype: str, max_rank: int
+) -> list[LoraSlot]:
+    """Add the input for one stage's `weights`. Each layer's own product stays as it is, so that can be quantised."""
+    linears = {f"{path}.weight": layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    slots = {weight: _slot(keys, linears) for weight, keys in weights.items() if keys[0] in linears}
+    if slots:
         edges = list(accumulate((size for slot in slots.values() for size in slot.sizes(max_rank)), initial=0))
-        graph.inputs.append(packed := ir.val(LORA_PREFIX + stage.path, dtype, [edges[-1]]))
+        graph.inputs.append(packed := ir.val(LORA_PREFIX + stage, dtypes.ONNX[dtype], [edges[-1]]))
         spans = pairwise(edges)
         for weight, slot in slots.items():
-            _add_branch(graph, weight, packed, [(next(spans), shape) for shape in slot.shapes(max_rank)])
-        assembly.stages[index] = stage.model_copy(update={"lora": list(slots.values())})
+            places = [(next(spans), shape) for shape in slot.shapes(max_rank)]
+            for product in products_of(weight):
+                _add_branch(graph, product, packed, places)
+    return list(slots.values())
 
 
 def _slot(keys: Sequence[str], linears: Mapping[str, nn.Linear]) -> LoraSlot:
@@ -34,11 +36,9 @@ def _slot(keys: Sequence[str], linears: Mapping[str, nn.Linear]) -> LoraSlot:
 
 
 def _add_branch(
-    graph: ir.Graph, weight: ir.Value, packed: ir.Value, places: Sequence[tuple[tuple[int, int], Sequence[int]]]
+    graph: ir.Graph, product: ir.Node, packed: ir.Value, places: Sequence[tuple[tuple[int, int], Sequence[int]]]
 ) -> None:
     """`places` has the span in `packed`, and the shape, of each of the branch's tensors."""
-    (reader,) = weight.consumers()
-    (product,) = reader.outputs[0].consumers() if reader.op_type == "Transpose" else (reader,)
     x, base = product.inputs[0], product.outputs[0]
     assert x is not None and x.dtype is not None
     g = TypedWriter(f"{product.name}/lora")

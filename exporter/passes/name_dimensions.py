@@ -1,7 +1,4 @@
-"""Gives a module's dynamic dimensions the names in `dynamic_shapes`.
-
-PyTorch does so only if every argument is a tensor, and they come in the signature's order.
-"""
+"""Gives a trace's dynamic dimensions the names in `dynamic_shapes`, and notes the size that each scalar holds."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +7,14 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
+
+SIZE = "size"  # the key, in a scalar's `meta`, for the dimension that it equals
 
 
-def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[str, Any], dynamic_shapes: Any) -> None:
+def name_dimensions(
+    graph: ir.Graph, program: ExportedProgram, leaves: Sequence[Any], arguments: Mapping[str, Any], dynamic_shapes: Any
+) -> None:
     """`leaves` are the flattened arguments, whose tensors are the graph's inputs. No tensor may be there twice."""
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     if len(tensors) != len(graph.inputs):  # A number is dynamic too.
@@ -24,14 +26,17 @@ def name_dimensions(graph: ir.Graph, leaves: Sequence[Any], arguments: Mapping[s
         if shape is not None and axis in range(x.ndim) and re.fullmatch(r"s\d+", symbol := str(shape[axis])):
             names.setdefault(symbol, name)
 
-    def renamed(size: int | ir.SymbolicDim) -> Any:
-        if isinstance(size, int) or size.value is None:
+    def renamed(size: Any) -> Any:
+        if isinstance(size, int) or getattr(size, "value", "") is None:
             return size
-        return re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), size.value)
+        return re.sub(r"\bs\d+\b", lambda match: names.get(match[0], match[0]), str(size))
 
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape(map(renamed, value.shape))
+        if isinstance(size := traced.get(value.name), torch.SymInt):
+            value.meta[SIZE] = renamed(size)
 
 
 def named_axes(value: Any, dynamic: Any) -> Iterator[tuple[Tensor, int, str]]:

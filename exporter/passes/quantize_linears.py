@@ -10,10 +10,12 @@ from torch import Tensor
 
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.passes.join_weights import joined_name
+from trt_attn.exporter.passes.lift_weights import products_of
 from trt_attn.exporter.passes.quantize_weight import Rows, calibrated, quantize_weight, stored_weight
 from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats.manifest import UNQUANTIZED, LinearRecord
 from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import numbered
 from trt_attn.quantization import QuantizedWeight, numbers
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import CODES, TypedWriter, tensors_of, write_product
@@ -37,34 +39,45 @@ class LinearQuantizer:
         return any(self.formats.get(key.removesuffix(".weight"), UNQUANTIZED) != UNQUANTIZED for key in keys)
 
     def replace(self, weight: ir.Value, keys: Sequence[str]) -> list[LinearRecord]:
-        """Joined layers stay one GEMM where they can. Returns a record of each quantised one."""
-        (reader,) = weight.consumers()
-        (product,) = reader.outputs[0].consumers() if reader.op_type == "Transpose" else (reader,)
-        (x, _, *bias), old = product.inputs, product.outputs[0]
-        assert x is not None and x.dtype is not None and old.shape is not None
-        self.graph.initializers.pop(str(weight.name))
-        layers, dtype = [key.removesuffix(".weight") for key in keys], dtypes.TORCH[dtypes.name_of(x.dtype)]
-        nodes, results, records = [], [], []
+        """Joined layers stay one GEMM where they can. Returns a record of each quantised one, at its last call."""
+        assert weight.dtype is not None
+        layers, dtype = [key.removesuffix(".weight") for key in keys], dtypes.TORCH[dtypes.name_of(weight.dtype)]
+        products = products_of(weight)
+        parts: list[list[ir.Value]] = [[] for _ in products]
+        records = {}
         for rows, linear, kept in self._gemms(layers, dtype):
-            g = TypedWriter(f"{(name := joined_name(rows.layers))}/{self.formats[rows.layers[0]]}")
+            name = joined_name(rows.layers)
             if linear is None:
-                plain = self._store(f"{name}.weight", x.dtype, rows.shape, (chunk.to(dtype) for chunk in rows))
-                y = g("MatMul", x, g("Transpose", plain, perm=[1, 0]))
+                plain = self._store(f"{name}.weight", weight.dtype, rows.shape, (chunk.to(dtype) for chunk in rows))
             else:
-                y, gemm = write_product(g, x, linear, self._initializers(name, linear))
-                records.append(_record(rows.layers, linear, kept, x, y, gemm))
-            y.shape = ir.Shape([*old.shape[:-1], rows.shape[0]])
-            nodes += g.nodes
-            results.append(y)
-        g = TypedWriter(str(product.name))
+                tensors = self._initializers(name, linear)
+            for index, product in enumerate(products):
+                g = TypedWriter(f"{numbered(name, index)}/{self.formats[rows.layers[0]]}")
+                x, shape = product.inputs[0], product.outputs[0].shape
+                assert x is not None and shape is not None
+                if linear is None:
+                    y = g("MatMul", x, g("Transpose", plain, perm=[1, 0]))
+                else:
+                    y, gemm = write_product(g, x, linear, tensors)
+                    records[name] = _record(rows.layers, linear, kept, x, y, gemm)
+                y.shape = ir.Shape([*shape[:-1], rows.shape[0]])
+                self.graph.insert_before(product, g.nodes)
+                parts[index].append(y)
+        readers = {*weight.consumers(), *products}
+        for product, results in zip(products, parts, strict=True):
+            self._join(product, results)
+        self.graph.remove(readers, safe=True)
+        return list(records.values())
+
+    def _join(self, product: ir.Node, results: Sequence[ir.Value]) -> None:
+        """Give the product's readers `results`, side by side and with its bias."""
+        g, old, bias = TypedWriter(str(product.name)), product.outputs[0], product.inputs[2:]
         new = g("Concat", *results, axis=-1) if len(results) > 1 else results[0]
         # The old value's name may be in the manifest, and so may the new one's.
         new = g("Add", new, bias[0]) if bias else g("Identity", new)
-        self.graph.insert_before(product, nodes + g.nodes)
+        self.graph.insert_before(product, g.nodes)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self.graph.remove({reader, product}, safe=True)
         new.name, new.shape = old.name, old.shape
-        return records
 
     def _gemms(self, layers: Sequence[str], dtype: torch.dtype) -> Iterator[tuple[Rows, QuantizedLinear | None, bool]]:
         """For each, its layers, what it computes unless that is plain, and whether the codes are the checkpoint's."""

@@ -12,12 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import activation_memory
+from tests.exporter.models import without_weights
 from trt_attn import TrtAttnError
 from trt_attn.backends import gpu_needs, gpu_plan, memory
 from trt_attn.backends.profile import dimension_bounds
-from trt_attn.exporter.assembly import assemble
-from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import checked_options
+from trt_attn.families import family_for
 from trt_attn.formats.gpu_needs import GpuNeeds, PipelineNeeds
 
 pytestmark = pytest.mark.slow
@@ -32,9 +31,9 @@ BUNDLE_BYTES = {"bf16": 23_810_000_000, "fp8": 11_990_000_000, "nvfp4": 8_450_00
 @pytest.fixture(scope="module")
 def flux():
     """Gives the needs of FLUX.1-dev with T5-XXL, CLIP and its VAE, on Triton's Python backend."""
-    family = exporter_for({"_class_name": "FluxTransformer2DModel", "num_layers": 0, "num_single_layers": 1})
-    assembly = assemble(family.stages(checked_options("bf16", "bf16", False, False)), {})
-    graph, stages = assembly.model.graph, assembly.stages
+    family = family_for({"_class_name": "FluxTransformer2DModel", "num_layers": 0, "num_single_layers": 1})
+    writer = without_weights(family)
+    graph, stages = writer.graph, writer.stages
     per_token = {name: gpu_needs.activation_bytes_per_token(graph, stages, [name]) for name in BUNDLE_BYTES}
     per_pixel = 2 * gpu_needs.decoder_elements_per_pixel(FLUX_VAE)
 

@@ -13,8 +13,7 @@ from tests.exporter.test_lora import linear_layers, lora_for
 from tests.exporter.test_lora_kinds import TARGETS, base, trained
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families import EXPORTERS, exporter_for
-from trt_attn.families import naming
+from trt_attn.families import FAMILIES, family_for, naming
 from trt_attn.lora.settings import Settings
 
 pytestmark = pytest.mark.slow
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def reference_for(source, *loras):
     ours = Checkpoint.open(source, loras=loras)
-    return ours, *as_loaded_by_diffusers(ours, exporter_for(ours.config))
+    return ours, *as_loaded_by_diffusers(ours, family_for(ours.config))
 
 
 def differing(ours, theirs):
@@ -35,7 +34,7 @@ def forget_alpha(monkeypatch):
 
 
 def swap_q_and_k(monkeypatch):
-    table, layer = EXPORTERS["FluxTransformer2DModel"].original_names, "double_blocks.#.txt_attn.qkv"
+    table, layer = FAMILIES["FluxTransformer2DModel"].original_names, "double_blocks.#.txt_attn.qkv"
     q, k, v = table[layer]
     monkeypatch.setitem(table, layer, naming.split(dict.fromkeys((k, q, v), 1)))
 

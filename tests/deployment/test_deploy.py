@@ -294,7 +294,7 @@ def test_the_dockerfiles_steps_install_the_wheel_and_start_the_server(shared_bun
     )
     result = subprocess.run([sys.executable, "-S", "-c", check], cwd=tmp_path / "site", capture_output=True, text=True)
     assert str(tmp_path / "site") in result.stdout and "diffusers" in result.stdout, result.stderr
-    for name in ("serving/transformer.py", "exporter/families/wan.py", "plugins/cuda/kernels/tiles.cuh"):
+    for name in ("serving/transformer.py", "exporter/trace/blocks.py", "plugins/cuda/kernels/tiles.cuh"):
         assert (tmp_path / "site/trt_attn" / name).is_file()
 
 

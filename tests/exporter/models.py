@@ -4,7 +4,10 @@ import re
 
 import torch
 
-from trt_attn.exporter.families import EXPORTERS
+from trt_attn.exporter.bundle_writer import BundleWriter
+from trt_attn.exporter.options import checked_options
+from trt_attn.exporter.transformer import trace_family
+from trt_attn.families import FAMILIES
 
 _COMMON = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 128}
 _FLUX = _COMMON | {"num_single_layers": 2, "joint_attention_dim": 48}
@@ -74,11 +77,17 @@ def ip_adapter(model, seed=0):
     }
 
 
+def without_weights(family):
+    """The family's assembled bf16 graph, whose weights are still inputs."""
+    model = family.model(torch.bfloat16)
+    return BundleWriter(trace_family(family, model, checked_options("bf16", None, False, False)), model, {}, None)
+
+
 def original_tensors(model):
     """Runs the family's table backwards. `test_sources` checks the result with diffusers' own converters."""
     state, tensors = dict(model.state_dict()), {}
     is_wan = "Wan" in type(model).__name__
-    for old, targets in EXPORTERS[type(model).__name__].original_names.items():
+    for old, targets in FAMILIES[type(model).__name__].original_names.items():
         for index in "01":
             for suffix in (".weight", ".bias", ""):
                 keys = {new.replace("#", index) + suffix: rows for new, rows in targets.items()}

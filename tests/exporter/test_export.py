@@ -7,16 +7,17 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
+from diffusers.models.transformers import transformer_flux
 from safetensors.torch import load_file, save_file
 
 import trt_attn
 from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
-from trt_attn.exporter import assembly
-from trt_attn.exporter.families import shared
+from trt_attn.exporter import transformer
 from trt_attn.families import flux1
+from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.ops.nodes import cut, fused_nodes, read_node
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
 
@@ -55,7 +56,7 @@ def test_each_attention_module_is_one_node_of_each_op_behind_one_matmul(shared_b
     assert not any(node.op_type in ("Softmax", "Attention") for node in graph)
     assert graph.initializers[f"{MODULES[0]}.to_q+to_k+to_v.weight"].shape == [768, 256]
     fusion = json.loads((shared_bundle / "manifest.json").read_text())["fusion"]
-    assert fusion == {"attention_modules": 4, "FusedQKNormRope": 4, "FlashAttention": 4}
+    assert fusion == {"attention_modules": 4, "FusedQKNormRope": 4, "FlashAttention": 4, "left": {}}
 
 
 @pytest.mark.parametrize(("size", "batch", "text"), [(Size(16, 16), 1, 1), (Size(112, 80), 3, 9), (Size(48, 48), 2, 9)])
@@ -73,19 +74,22 @@ def test_without_the_library_the_graph_does_not_load(shared_bundle):
         onnxruntime.InferenceSession(shared_bundle / "model.onnx", providers=[session.CPU])
 
 
-def test_rope_tables_match_float64_at_large_positions():
-    ids = torch.tensor([[0, 255, 511], [1, 4000, 17.5]])
-    exact = seeded_flux().pos_embed(ids)
-    for ours, theirs in zip(shared.rotary_tables(ids, (16, 56, 56), 10000), exact, strict=True):
+def test_rope_tables_match_float64_at_large_positions(shared_bundle):
+    ids, bundle = torch.tensor([[0, 255, 511], [1, 4000, 17.5]]), Bundle.open(shared_bundle)
+    inputs = bundle.manifest.stages[1].ops[0].inputs
+    tables = cut(bundle.load_model(), ["txt_ids", "img_ids"], [inputs["cos"], inputs["sin"]])
+    found = session.run(session.create_session(tables, shared_bundle), {"txt_ids": ids[:1], "img_ids": ids[1:]})
+    for ours, theirs in zip(found.values(), seeded_flux().pos_embed(ids), strict=True):
         torch.testing.assert_close(ours, theirs[:, ::2], rtol=0, atol=3e-7)
 
 
 def test_a_module_left_unfused_is_an_error_that_names_it(shared_checkpoint, tmp_path, monkeypatch):
-    def plain_attention(q, k, v, mask, **_):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
-    monkeypatch.setattr(shared, "flash_attention", plain_attention)
-    with pytest.raises(TrtAttnError, match=r"transformer_blocks.0.attn has 0 FlashAttention nodes, expected exactly 1"):
+    """A release of diffusers might rotate in a way that the op cannot."""
+    rotate = transformer_flux.apply_rotary_emb
+    monkeypatch.setattr(
+        transformer_flux, "apply_rotary_emb", lambda x, *given, **more: rotate(x.roll(1, -1), *given, **more)
+    )
+    with pytest.raises(TrtAttnError, match=r"transformer_blocks.0.attn did not become FusedQKNormRope"):
         trt_attn.export(shared_checkpoint, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 
@@ -93,19 +97,19 @@ def test_a_module_left_unfused_is_an_error_that_names_it(shared_checkpoint, tmp_
 def test_a_pipeline_folder_gives_the_same_bytes_from_one_trace_of_each_kind(
     checkpoint, shared_bundle, tmp_path, monkeypatch
 ):
-    traced, trace = [], assembly.trace
-    monkeypatch.setattr(assembly, "trace", lambda stage: traced.append(stage) or trace(stage))
+    traced, attend = [], transformer_flux.dispatch_attention_fn
+    monkeypatch.setattr(transformer_flux, "dispatch_attention_fn", lambda *a, **k: traced.append(a) or attend(*a, **k))
     (pipeline := tmp_path / "modèle 1").mkdir()
     shutil.move(checkpoint, pipeline / "transformer")
     out = trt_attn.export(pipeline, tmp_path / "sortie é", dtype="bfloat16")
-    assert [stage.kind for stage in traced] == ["embeddings", "block", "glue", "block", "glue", "head"]
+    assert len(traced) == 2  # of four blocks
     for name in ("model.onnx", "model.onnx.data"):
         assert (out / name).read_bytes() == (shared_bundle / name).read_bytes()
 
 
 def test_a_full_disk_is_found_before_the_work(shared_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr(assembly, "trace", None)
+    monkeypatch.setattr(transformer, "trace", None)
     with pytest.raises(TrtAttnError, match="The bundle needs .* GB free"):
         trt_attn.export(shared_checkpoint, tmp_path / "out")
 

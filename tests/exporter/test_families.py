@@ -1,5 +1,6 @@
 """Every family against its unmodified diffusers class."""
 
+import math
 import re
 import shutil
 from types import SimpleNamespace
@@ -11,11 +12,9 @@ import torch
 from safetensors.torch import save_file
 
 import trt_attn
-from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded
+from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded, without_weights
 from trt_attn import TrtAttnError
-from trt_attn.exporter.assembly import assemble
-from trt_attn.exporter.families import exporter_for
-from trt_attn.exporter.options import checked_options
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import Bundle
 from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops import dtypes
@@ -28,14 +27,14 @@ from trt_attn.sizes import Size
 pytestmark = pytest.mark.slow
 
 
-LAST_SUM = "single_transformer_blocks.1.controlnet"
+JOIN, LAST_SUM = "before.single_transformer_blocks.0", "before.single_transformer_blocks.1"
 # Attention modules, FusedQKNormRope nodes and FlashAttention nodes
 FUSED = {"fill with controlnet": (5, 5, 5), "flux3": (5, 5, 5), "chroma": (4, 4, 8), "ip adapters": (2, 2, 6)}
 FUSED |= {"qwen": (2, 2, 2), "qwen edit": (2, 2, 2), "wan": (4, 2, 4), "wan from an image": (4, 2, 6)}
 
 
 def run(bundle, arguments):
-    family = exporter_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     inputs = family.graph_inputs(arguments)
     feed = {name: inputs[name].to(dtypes.TORCH[spec.dtype]) for name, spec in bundle.manifest.inputs.items()}
     model = bundle.load_model()
@@ -43,7 +42,7 @@ def run(bundle, arguments):
 
 
 def example(bundle, size, batch, text_tokens, frames=1):
-    family = exporter_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
+    family = family_for(bundle.manifest.source.config, bundle.manifest.options.controlnet)
     return family.example_inputs(size, batch, text_tokens, torch.Generator().manual_seed(3), frames)
 
 
@@ -89,26 +88,20 @@ def test_kontext_appends_its_reference_image_as_more_tokens(shared_bundle):
     assert relative_error(run(bundle, arguments), seeded_flux().float()(**arguments).sample) < 0.02
 
 
-@pytest.mark.parametrize(("controlnet", "expected"), [("2", "00011"), ("2,0,repeat", "01010"), ("4", "00112")])
-def test_residuals_are_dealt_out_as_diffusers_does(controlnet, expected):
-    model = seeded("flux1", torch.float32, num_layers=5, num_single_layers=0, num_attention_heads=1)
-    family = exporter_for(model.config | {"_class_name": type(model).__name__}, controlnet)
-    arguments, seen = family.example_inputs(Size(16, 16), 1, 1, torch.Generator()), []
-    for index, residual in enumerate(arguments["controlnet_block_samples"]):
-        residual.fill_(index)
-    for block in model.transformer_blocks:
-        block.forward = lambda hidden_states, **_: (seen.append(hidden_states), 0 * hidden_states)
-    model.norm_out.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    model(**arguments)
-    stages = [stage for stage in family.stages(checked_options("fp32", "fp32", False, False)) if stage.kind == "glue"]
-    ours = "".join(list(stage.inputs)[1].removeprefix("controlnet_block_samples_") for stage in stages)
-    assert ours == "".join(str(int(x.mean())) for x in seen[1:]) == expected
+@pytest.mark.parametrize("controlnet", ["2,0,repeat", "4"])
+def test_residuals_are_dealt_out_as_diffusers_does(controlnet, tmp_path):
+    (model := seeded("flux1", torch.float32, num_layers=5, num_single_layers=0, num_attention_heads=1)).save_pretrained(
+        tmp_path / "model"
+    )
+    bundle = Bundle.open(trt_attn.export(tmp_path / "model", tmp_path / "bundle", controlnet=controlnet))
+    arguments = example(bundle, Size(32, 16), 1, 3)
+    assert relative_error(run(bundle, arguments), model(**arguments).sample) < 1e-5
 
 
 @pytest.mark.parametrize("case", ["fill with controlnet", "flux2 dev", "chroma"])
 def test_no_single_block_joins_or_splits_the_streams(exported, case):
     bundle = exported(case)
-    in_singles = re.compile(r"single_transformer_blocks\.\d+(?!\d|\.controlnet)")
+    in_singles = re.compile(r"single_transformer_blocks\.\d+")
     values = [value for node in bundle.load_model().graph if in_singles.match(node.name) for value in node.inputs]
     lengths = {str(value.shape[1]) for value in values if value and value.shape and len(value.shape) == 3}
     assert "tokens" in lengths
@@ -184,8 +177,8 @@ def test_chromas_graph_has_no_tensor_of_tokens_by_tokens(exported):
         ("qwen", "transformer_blocks.1.attn/FlashAttention", "mask", "transformer_blocks.1.attn"),
         ("wan from an image", "blocks.1.attn2#2/FlashAttention", "swap", "blocks.1.attn2#2"),
         ("wan", "blocks.1.attn2/FlashAttention", "swap", "blocks.1.attn2"),
-        ("flux2 dev", "join_streams/Concat_0", "swap", "join_streams"),
-        ("fill with controlnet", "join_streams/Concat_0", "swap", "join_streams"),
+        ("flux2 dev", f"{JOIN}/Concat", "swap", JOIN),
+        ("fill with controlnet", f"{JOIN}/Concat", "swap", JOIN),
         ("fill with controlnet", f"{LAST_SUM}/Concat", "swap", LAST_SUM),
     ],
 )
@@ -212,10 +205,11 @@ def test_a_single_file_gives_the_bundle_of_the_folder(exported, tmp_path):
 
 
 def test_flux2_dev_at_its_real_shapes_is_56_of_56_fused():
-    family = exporter_for({"_class_name": CONFIGS["flux2"][0]})
-    assembly = assemble(family.stages(checked_options("bf16", None, False, False)), {})
-    assert count_fusions(assembly.model.graph, {}) == {"FusedQKNormRope": 56, "FlashAttention": 56}
-    assert round(assembly.weights_bytes / 2e9) == 32
+    family = family_for({"_class_name": CONFIGS["flux2"][0]})
+    writer = without_weights(family)
+    assert count_fusions(writer.graph, {}) == {"FusedQKNormRope": 56, "FlashAttention": 56}
+    weights = [value for value in writer.graph.inputs if value.name not in writer.inputs]
+    assert round(sum(math.prod(weight.shape) for weight in weights) / 1e9) == 32
 
 
 @pytest.mark.parametrize(

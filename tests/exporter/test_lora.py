@@ -17,7 +17,7 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import Lora
-from trt_attn.exporter.families.flux1 import Exporter as Flux1
+from trt_attn.families.flux1 import Flux1
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import MergedLora
 from trt_attn.lora import merged

@@ -15,7 +15,7 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families import exporter_for
+from trt_attn.families import family_for
 
 pytestmark = pytest.mark.slow
 
@@ -134,7 +134,7 @@ def test_a_control_lora_widens_the_input_and_replaces_norms_beside_a_plain_one(f
     save_file(control, file)
     loras = [(file, 0.85), (plain, 0.5)]
     checkpoint = assert_merges_to(fused_by_diffusers("flux1", loras), base(), loras, file.parent)
-    config = checked_model(checkpoint, exporter_for(checkpoint.config), torch.float32).config
+    config = checked_model(checkpoint, family_for(checkpoint.config), torch.float32).config
     assert (config.in_channels, config.out_channels) == (128, 64)
 
 

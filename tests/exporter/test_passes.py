@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trt_attn.exporter.passes.clear_dimensions import clear_dimensions
 from trt_attn.exporter.passes.join_weights import join_weights, joined_keys, joined_name
 from trt_attn.exporter.passes.lift_weights import lift_weights
 
@@ -19,17 +18,17 @@ def concatenation(axis=0):
 
 def test_concatenated_weights_become_one_input():
     graph = concatenation()
-    weights = lift_weights(graph, {"q": "to_q.weight", "k": "to_k.weight"})
+    weights = lift_weights(graph, {"q", "k"})
     assert join_weights(graph, weights) == 1
     assert ([node.op_type for node in graph], dict(graph.initializers)) == (["Relu"], {})
-    assert weights == {graph[0].inputs[0]: ("to_q.weight", "to_k.weight")}
+    assert weights == {graph[0].inputs[0]: ("q", "k")}
     assert list(graph.inputs) == list(weights)
 
 
 @pytest.mark.parametrize(("axis", "lifted"), [(1, "qk"), (0, "q")], ids=["another axis", "with a constant"])
 def test_other_concatenations_stay(axis, lifted):
     graph = concatenation(axis)
-    weights = lift_weights(graph, {name: name for name in lifted})
+    weights = lift_weights(graph, lifted)
     assert (join_weights(graph, weights), len(graph), len(weights)) == (0, 2, len(lifted))
 
 
@@ -37,10 +36,3 @@ def test_other_concatenations_stay(axis, lifted):
 def test_a_joined_name_gives_its_keys_back(layers):
     keys = [f"blocks.0.{layer}.weight" for layer in layers]
     assert joined_keys(joined_name(keys)) == keys
-
-
-def test_only_the_graphs_own_dimensions_keep_their_names():
-    graph = concatenation()
-    graph.outputs[0].shape = ir.Shape(["batch", "s17", 8])
-    clear_dimensions(graph, keep={"batch"})
-    assert str(graph.outputs[0].shape) == "[batch,None,8]"

@@ -18,12 +18,14 @@ from trt_attn import TrtAttnError
 from trt_attn.comparison.quantized import QuantizedLayers
 from trt_attn.exporter import calibration, pytorch_model
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.layer_formats import layer_formats
 from trt_attn.exporter.options import checked_options
 from trt_attn.exporter.passes import quantize_weight as passes
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_calls
+from trt_attn.formats.schema import TensorSpec
+from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.quantization import QuantizedWeight
 
@@ -43,7 +45,8 @@ def checkpoint_of(tmp_path_factory):
 
 def planned(checkpoint, rules, dtype="bf16", portable=False):
     options = checked_options(dtype, None, False, portable)
-    return layer_formats(rules, checkpoint, exporter_for(checkpoint.config), options)
+    family = family_for(checkpoint.config)
+    return layer_formats(rules, checkpoint, family.model(dtypes.TORCH[dtype]), options, family)
 
 
 def stored_layers(bundle, checkpoint):
@@ -258,13 +261,18 @@ def test_calibration_measures_what_hooks_on_the_whole_model_see(quantized):
         assert (record.smoothed, record.rank) == (record.format == "int8", 16 * (record.format == "nvfp4"))
 
 
-def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(quantized, tmp_path, monkeypatch):
+def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(
+    shared_bundle, quantized, tmp_path, monkeypatch
+):
     bundle, path = quantized("nvfp4"), "transformer_blocks.5.img_mlp.net.2"
     checkpoint, capture = Checkpoint.open(bundle.source), bundle.source / "capture"
 
     def measured(*files, dtype="bf16"):
-        family = exporter_for(checkpoint.config)
-        inputs = family.stages(checked_options(dtype, None, False, False))[0].inputs
+        family = family_for(checkpoint.config)
+        inputs = Bundle.open(shared_bundle).manifest.inputs
+        inputs = {
+            name: TensorSpec(dtype=spec.dtype.replace("bf16", dtype), shape=spec.shape) for name, spec in inputs.items()
+        }
         return calibration.Calibration(files).measure(checkpoint, family, dtype, inputs, [path])[path]
 
     def changed(calls=2, **changes):

@@ -17,8 +17,8 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint, gguf_file, quantized
-from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.passes.quantize_weight import stored_weight
+from trt_attn.families import family_for
 from trt_attn.formats.tensor_files import read_header
 from trt_attn.ops.accuracy import relative_error
 
@@ -37,7 +37,7 @@ def path(tmp_path, monkeypatch):
 def assert_widens_to(path, expected, dtype="bf16", **options):
     """Two orders of the same fp32 products differ in the last bit."""
     checkpoint = Checkpoint.open(path, **options)
-    names = checked_model(checkpoint, exporter_for(checkpoint.config), torch.bfloat16).state_dict()
+    names = checked_model(checkpoint, family_for(checkpoint.config), torch.bfloat16).state_dict()
     assert checkpoint.dtype(names) == dtype
     for name in names:
         torch.testing.assert_close(checkpoint.tensor(name, torch.float32), expected[name].float(), rtol=3e-7, atol=1e-7)
@@ -142,7 +142,7 @@ def test_any_rows_of_tiled_nvfp4_of_any_shape(tmp_path_factory, height, width, d
 def test_modelopts_folder(tmp_path, recipe, format, error):
     original, stored = files.write_modelopt(tmp_path, recipe)
     checkpoint = Checkpoint.open(tmp_path)
-    checked_model(checkpoint, exporter_for(checkpoint.config), torch.bfloat16)
+    checked_model(checkpoint, family_for(checkpoint.config), torch.bfloat16)
     assert "quantization_config" not in checkpoint.config
     layers = [key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")]
     assert len(layers) > 20

@@ -14,10 +14,10 @@ from tests.exporter.models import CONFIGS, original_tensors, seeded
 from trt_attn import TrtAttnError
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.families import exporter_for
 from trt_attn.exporter.options import checked_options
 from trt_attn.exporter.pipeline import point_out_second_transformer
 from trt_attn.exporter.pytorch_model import checked_model
+from trt_attn.families import family_for
 
 model_of = cache(seeded)
 QKV = "double_blocks.1.img_attn.qkv"
@@ -25,7 +25,7 @@ QKV = "double_blocks.1.img_attn.qkv"
 
 def assert_reads_as(source, model, state=None, **options):
     checkpoint, state = Checkpoint.open(source, **options), state or model.state_dict()
-    rebuilt = checked_model(checkpoint, exporter_for(checkpoint.config), torch.bfloat16)
+    rebuilt = checked_model(checkpoint, family_for(checkpoint.config), torch.bfloat16)
     public = [{key: value for key, value in each.config.items() if key[0] != "_"} for each in (rebuilt, model)]
     assert (type(rebuilt), json.dumps(public[0], sort_keys=True)) == (
         type(model),
@@ -241,7 +241,7 @@ def test_a_second_model_in_the_pipeline_is_pointed_out(tmp_path, caplog):
 
 def test_wan_takes_a_timestep_that_is_repeated_for_each_token():
     wan, timesteps = (
-        exporter_for(model_of("wan").config | {"_class_name": CONFIGS["wan"][0]}),
+        family_for(model_of("wan").config | {"_class_name": CONFIGS["wan"][0]}),
         torch.tensor([[5.0] * 3, [7.0] * 3]),
     )
     latents = {"hidden_states": torch.ones(2, 16, 3, 2, 2)}

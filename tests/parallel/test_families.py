@@ -12,7 +12,6 @@ from tests.exporter.models import seeded
 from tests.parallel.test_failures import assert_all_refuse
 from trt_attn.families import FAMILIES
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
-from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.sizes import Size
 
 pytestmark = pytest.mark.slow
@@ -98,7 +97,7 @@ def assert_small(errors):
 
 
 def test_every_family_has_a_layout_and_a_case():
-    assert set(LAYOUTS) == set(FAMILIES.values()) == {FAMILIES[type(_model(case)).__name__] for case in CASES}
+    assert set(FAMILIES.values()) == {FAMILIES[type(_model(case)).__name__] for case in CASES}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -17,7 +17,7 @@ import trt_attn
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.runtime.test_modules import Calling, randn
 from trt_attn import TrtAttnError
-from trt_attn.exporter import module_guards
+from trt_attn.exporter.trace import guards
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.guards import Guard
 
@@ -162,6 +162,6 @@ TERMS = st.recursive(
 
 @given(st.sampled_from([sympy.Eq, sympy.Ne, sympy.Lt, sympy.Ge]), TERMS, TERMS, st.integers(1, 40), st.integers(1, 40))
 def test_a_stored_guard_holds_where_pytorchs_does(relation, left, right, a, b):
-    stored = module_guards._converted(relation(left, right, evaluate=False), {A: "a", B: "b"})
+    stored = guards._converted(relation(left, right, evaluate=False), {A: "a", B: "b"})
     expected = relation(*(term.subs({A: a, B: b}) for term in (left, right)))
     assert Guard.model_validate_json(stored.model_dump_json()).holds({"a": a, "b": b}) == bool(expected)

@@ -10,6 +10,7 @@ from tests.exporter.models import TI2V
 from tests.runtime.test_load import loaded_with_example
 from trt_attn import TrtAttnError
 from trt_attn.families import FAMILIES
+from trt_attn.formats.migrations import for_graph
 from trt_attn.ops.contract import Spec
 
 CONTROLNET = "controlnet_block_samples controlnet_single_block_samples"
@@ -94,14 +95,14 @@ def test_a_value_that_the_graph_cannot_honour_is_refused(exported, case, change,
 
 def test_the_graphs_of_an_earlier_release_are_fed_as_they_were():
     streams = {"hidden_states": torch.ones(1, 2, 64), "encoder_hidden_states": torch.ones(1, 3, 48)}
-    chroma = FAMILIES["ChromaTransformer2DModel"]({}).for_graph({"attention_mask": Spec("fp32", ("batch", "tokens"))})
+    chroma = for_graph(FAMILIES["ChromaTransformer2DModel"]({}), {"attention_mask": Spec("fp32", ("batch", "tokens"))})
     mask = torch.tensor([[1, 0.5, 0, 1, 1]])
     assert chroma.graph_inputs(streams | {"attention_mask": mask}).keys() == {*streams, "attention_mask"}
     assert chroma.graph_inputs(streams)["attention_mask"].tolist() == [[0] * 5]
     with pytest.raises(TrtAttnError, match="this bundle adds it to the scores. Export it again"):
         chroma.graph_inputs(streams | {"attention_mask": mask.bool()})
 
-    wan = FAMILIES["WanTransformer3DModel"](TI2V).for_graph({"timestep": Spec("fp32", ("batch",))})
+    wan = for_graph(FAMILIES["WanTransformer3DModel"](TI2V), {"timestep": Spec("fp32", ("batch",))})
     video = {"hidden_states": torch.ones(1, 48, 2, 2, 2)}
     assert wan.graph_inputs(video | {"timestep": torch.tensor([[5.0, 5.0]])})["timestep"].tolist() == [5]
     with pytest.raises(TrtAttnError, match="a value for each token.*Export it again"):

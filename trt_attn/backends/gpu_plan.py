@@ -7,8 +7,8 @@ from functools import reduce
 from itertools import combinations, product
 
 from trt_attn.backends.limits import options_for
-from trt_attn.backends.signature import with_derived
 from trt_attn.errors import RequirementError
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.gpu_needs import GpuNeeds
 
 PROCESS_BYTES = 600_000_000  # a CUDA context, and the kernels of cuBLAS, cuDNN and TensorRT

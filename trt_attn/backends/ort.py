@@ -14,10 +14,10 @@ from torch import Tensor
 from trt_attn.backends import devices, gpu_needs, memory
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
-from trt_attn.backends.signature import with_derived
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
-from trt_attn.formats.schema import TensorSpec, dimension_sizes
+from trt_attn.formats.schema import TensorSpec, dimension_sizes, is_settled
 from trt_attn.ops.nodes import spec_of
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.plugins.ort import cuda_kernels, session
@@ -113,9 +113,10 @@ class CudaRunner(DeviceRunner):
     @staticmethod
     def can_size_outputs(graph: ir.Graph) -> bool:
         """Whether every output dimension is fixed, or can be derived by name from the inputs' dimensions."""
-        named = with_derived({str(size): 2 for value in graph.inputs for size in value.shape or ()}).keys() - {"None"}
+        named = with_derived({str(size): 2 for value in graph.inputs for size in value.shape or ()})
         return all(
-            value.shape is not None and all(isinstance(size, int) or str(size) in named for size in value.shape)
+            value.shape is not None
+            and all(isinstance(size, int) or (size.value and is_settled(size.value, named)) for size in value.shape)
             for value in graph.outputs
         )
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from trt_attn.backends.limits import OPTIONS
-from trt_attn.backends.signature import with_derived
 from trt_attn.errors import InputError
 from trt_attn.families import family_for
 from trt_attn.families.base import Ranges
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
+from trt_attn.formats.schema import TensorSpec, dynamic_dimensions, is_settled
 from trt_attn.ops.nodes import spec_of
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
@@ -114,7 +114,7 @@ def video_bounds(patch: int, size: str | int, frames: str | int) -> dict[str, Bo
 
 def profile_for(inputs: Mapping[str, TensorSpec], bounds: Mapping[str, Bounds]) -> Profile:
     points = [with_derived({name: sizes[point] for name, sizes in bounds.items()}) for point in range(3)]
-    owners = {size: name for name, spec in inputs.items() for size in spec.dynamic if size not in points[0]}
+    owners = {size: name for name, spec in inputs.items() for size in spec.dynamic if not is_settled(size, points[0])}
     if owners:
         size = next(iter(owners))
         options = " ".join(f"--range {shlex.quote(dimension)}=LOW..HIGH" for dimension in owners)

@@ -21,25 +21,11 @@ Dimensions = dict[str, int]  # the value of each dynamic dimension in one call
 _MOST_COMBINATIONS = 1 << 24  # of sizes, for which a guard is evaluated
 
 
-def with_derived(sizes: Mapping[str, int]) -> Dimensions:
-    """Add the inner dimensions that follow from the inputs' dimensions. A video token is 2 x 2 latents of a frame."""
-    known = dict(sizes)
-    if known.keys() >= {"latent_frames", "latent_height", "latent_width"}:
-        known["image_tokens"] = known["latent_frames"] * known["latent_height"] * known["latent_width"] // 4
-    if known.keys() >= {"text_tokens", "image_tokens", "reference_tokens"}:  # One reference token stands for none.
-        references = known["reference_tokens"] if known["reference_tokens"] > 1 else 0
-        known["all_tokens"] = known["text_tokens"] + known["image_tokens"] + references
-    if known.keys() >= {"text_tokens", "image_tokens"}:
-        known.setdefault("tokens", known["text_tokens"] + known["image_tokens"])
-    elif known.keys() >= {"text_tokens", "tokens"}:
-        known["image_tokens"] = known["tokens"] - known["text_tokens"]
-    return known
-
-
 @dataclass(frozen=True)
 class Signature:
     inputs: dict[str, TensorSpec]
     output: TensorSpec
+    guards: Sequence[Guard] = ()
 
     @classmethod
     def of(cls, bundle: Bundle, graph: ir.Graph) -> "Signature":
@@ -48,7 +34,7 @@ class Signature:
                 f"{bundle.path} holds a {bundle.manifest.source.module}, expected a diffusion transformer. "
                 "Run it with trt_attn.load."
             )
-        return cls(bundle.manifest.inputs, TensorSpec.of(spec_of(graph.outputs[0])))
+        return cls(bundle.manifest.inputs, TensorSpec.of(spec_of(graph.outputs[0])), bundle.manifest.source.guards)
 
     @property
     def dynamic(self) -> set[str]:
@@ -100,6 +86,7 @@ class Signature:
         for side in ("latent_height", "latent_width"):
             if dimensions.get(side, 0) % 2:
                 raise InputError(f"{shown_by[side]} has {side} = {dimensions[side]}, expected an even number.")
+        _check_guards(self.guards, dimensions, "The inputs have", "Pass such sizes")
         return dimensions
 
 

@@ -21,7 +21,8 @@ from trt_attn.comparison.cost import measure_cost
 from trt_attn.comparison.graph_comparator import CannotRun
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
-from trt_attn.comparison.layerwise import LayerwiseComparison, layers_of
+from trt_attn.comparison.layers import layers_of
+from trt_attn.comparison.layerwise import LayerwiseComparison
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
 from trt_attn.comparison.module import ModuleComparator, example_for
 from trt_attn.comparison.prompts import read_prompts
@@ -34,8 +35,9 @@ from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
-from trt_attn.exporter.families import exporter_for
+from trt_attn.families import family_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
+from trt_attn.formats.migrations import for_graph
 from trt_attn.lora import merged
 from trt_attn.sizes import parse_size
 from trt_attn.skipping.config import ForecastConfig
@@ -117,8 +119,8 @@ def compare(
         read["the pipeline"] = [parts.folder / file for file in parts.files]
     read["--prompts"] = [] if prompts is None else [Path(prompts).expanduser()]
     files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
-    family = exporter_for(checkpoint.config, manifest.options.controlnet).for_graph(manifest.inputs)
-    paths = layers_of(manifest, family)
+    family = for_graph(family_for(checkpoint.config, manifest.options.controlnet), manifest.inputs)
+    paths = layers_of(manifest, opened.shared_model.graph, family.model())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):
         raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
@@ -153,7 +155,7 @@ def compare(
         whole = None
         try:
             if whole := LayerwiseComparison(comparator, family, paths, chosen).run(
-                model_inputs.arguments, model_inputs.feed
+                model_inputs.arguments, model_inputs.feed, lambda result: {"sample": result[0]}
             ):
                 comparator.shipped(whole)
             else:

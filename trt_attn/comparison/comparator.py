@@ -23,7 +23,7 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import pytorch_device
 from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.manifest import LinearRecord, StageRecord
+from trt_attn.formats.manifest import LinearRecord, OpRecord, StageRecord
 from trt_attn.formats.schema import dimension_sizes
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import Verdict
@@ -48,7 +48,7 @@ class Expectations:
     isolated: Case
     accumulated_reference: Feed = field(default_factory=dict)  # from the reference run's own earlier outputs
     small_residual: Case | None = None  # with the residual streams scaled down to the size of what is added
-    ops: Sequence[OpCase] = ()
+    ops: Sequence[OpCase | OpRecord] = ()  # An op that PyTorch does not show is held to its definition.
     overflow: tuple[str, float] | None = None
     linear_inputs: Feed = field(default_factory=dict)  # the baseline's, by the path of each quantised GEMM
 
@@ -62,26 +62,34 @@ class StageComparator(GraphComparator):
         self.quantized = QuantizedLayers(bundle, self.model.graph, checkpoint)
         self.overflowed = False  # After an overflow, the baseline's accumulated error cannot set a tolerance.
 
-    def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> dict[str, Tensor]:
-        """Check a stage, and return its outputs when it is fed `ours`, the backend's own values so far."""
+    def stage(self, record: StageRecord, expected: Expectations, ours: Feed) -> tuple[Feed, Feed]:
+        """Check a stage. Returns its outputs from `ours`, the backend's own values so far, and from the baseline's."""
         path, names = record.path, record.outputs
         subgraph = self._cut(path, record.inputs, names)
         linears = [linear for linear in record.linears if f"{linear.path}.codes" in subgraph.graph.initializers]
         self._weights(path, subgraph, linears)
-        for linear in linears:
+        for linear in (
+            linear
+            for linear in linears
+            if linear.output in _value_names(subgraph) and linear.path in expected.linear_inputs
+        ):
             self._linear(path, linear, expected.linear_inputs[linear.path], expected.overflow)
         for case in expected.ops:
-            self._op(
-                path, case, self._cut(case.record.path, case.record.inputs, case.record.outputs), expected.overflow
-            )
+            if isinstance(case, OpRecord):
+                self._ops_by_definition(path, [case], subgraph, _renamed(expected.isolated.inputs, record.inputs))
+            else:
+                self._op(
+                    path, case, self._cut(case.record.path, case.record.inputs, case.record.outputs), expected.overflow
+                )
         cases = [case for case in (expected.isolated, expected.small_residual) if case]
         feeds = [_renamed(feed, record.inputs) for feed in (ours, *(case.inputs for case in cases))]
         with self._running(path):
             outputs = self.backend.run(subgraph, feeds)
         accumulated, *actual = ({name: result[value] for name, value in names.items()} for result in outputs)
         self.overflowed |= bool(expected.overflow)
-        self._layer(record, subgraph, expected, list(zip(cases, actual, strict=True)), accumulated)
-        return accumulated
+        if expected.isolated.reference:
+            self._layer(record, subgraph, expected, list(zip(cases, actual, strict=True)), accumulated)
+        return accumulated, actual[0]
 
     def unchecked(self, record: StageRecord, names: Sequence[str], feed: Feed) -> dict[str, Tensor]:
         """Run a stage without checking it, and return the outputs in `names`, for which PyTorch has no values."""
@@ -108,19 +116,20 @@ class StageComparator(GraphComparator):
     def _shipped(self, case: Case) -> None:
         """Check the whole model as shipped. Also runs a larger batch, since the other views see only one batch size."""
         batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[0] == "batch"]
-        reference, baseline, feeds = case.reference["sample"], case.baseline["sample"], [case.inputs]
-        if (batch := len(reference) + 1) <= self.backend.bounds.get("batch", [batch])[-1]:
+        feeds, batch = [case.inputs], len(case.inputs[batched[0]]) + 1 if batched else None
+        if batch and batch <= self.backend.bounds.get("batch", [batch])[-1]:
             feeds.append(in_larger_batch(case.inputs, batched, 1, 0))
         with progress.task("Running the whole model as shipped"), self._running("the whole model"):
             actual, *larger = self.backend.run_whole(self.model, feeds)
-        within = self.tolerances.up_to().layer(reference, baseline, not self.overflowed)
-        outputs = {"sample": Output(actual["sample"], reference, within)}
-        outputs |= {
-            f"sample (in a batch of {batch})": Output(result["sample"][1:], reference, within) for result in larger
-        }
+        outputs = {}
+        for name, reference in case.reference.items():
+            within = self.tolerances.up_to().layer(reference, case.baseline[name], not self.overflowed)
+            outputs[name] = Output(actual[name], reference, within)
+            for result in larger:
+                outputs[f"{name} (in a batch of {batch})"] = Output(result[name][1:], reference, within)
 
         def remedy() -> str:
-            if outputs["sample"].verdict():
+            if all(outputs[name].verdict() for name in case.reference):
                 return remedies.BATCH.format(batch)
             return self._range(None, actual) or remedies.for_shipped(self.backend.name)
 
@@ -175,22 +184,19 @@ class StageComparator(GraphComparator):
         runs: Sequence[tuple[Case, Feed]],
         accumulated: Feed,
     ) -> None:
-        path, names = record.path, record.outputs
+        path, names = record.path, {name: record.outputs[name] for name in expected.isolated.reference}
         kind = record.kind if record.kind in ("block", "glue") else "module"
         check, tolerance = CheckId(path, path, kind), self.tolerances[path]
         outputs = {}
         for (case, actual), suffix in zip(runs, ("", " (small residual)"), strict=False):
             for name in names:
-                reference, residual = case.reference[name], case.inputs[name] if kind == "block" else None
-                within = (
-                    tolerance.glue(reference)
-                    if kind == "glue"
-                    else tolerance.layer(reference, case.baseline[name], not expected.overflow, residual)
-                )
-                outputs[names[name] + suffix] = Output(actual[name], reference, within)
+                ours, baseline, reference = _comparable(actual[name], case.baseline[name], case.reference[name])
+                residual = case.inputs.get(name) if kind == "block" and reference.ndim == 3 else None
+                within = tolerance.layer(reference, baseline, not expected.overflow, residual)
+                outputs[names[name] + suffix] = Output(ours, reference, within)
 
         def remedy() -> str:
-            tokens = sum(expected.isolated.baseline[name].shape[1] for name in names)
+            tokens = sum(x.shape[1] for x in expected.isolated.baseline.values() if x.ndim > 1)
             fallback = (
                 remedies.GLUE
                 if kind == "glue"
@@ -210,6 +216,15 @@ class StageComparator(GraphComparator):
                 {names[name]: Output(accumulated[name], accumulated_reference[name], checks[name]) for name in names},
                 lambda: self._range(expected.overflow, accumulated) or remedies.DRIFT,
             )
+
+
+def _comparable(*sides: Tensor) -> list[Tensor]:
+    """Masks and indices as floats, and at least a matrix."""
+    return [torch.atleast_2d(x if x.is_floating_point() else x.float()) for x in sides]
+
+
+def _value_names(model: ir.Model) -> set[str | None]:
+    return {value.name for node in model.graph for value in node.outputs}
 
 
 def _renamed(values: Feed, names: Mapping[str, str]) -> Feed:

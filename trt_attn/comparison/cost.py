@@ -1,9 +1,10 @@
 """What quantising cost: PyTorch in fp32 with the bundle's quantised layers, against the same without them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from trt_attn import progress
 from trt_attn.comparison.quantized import QuantizedLayers, simulated
 from trt_attn.comparison.report_data import Cost, LayerCost, Suggestion
 from trt_attn.exporter.device import release_memory
-from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats
-from trt_attn.families import Family
+from trt_attn.exporter.pytorch_model import ModelSource, StreamedModel, cast_floats
 from trt_attn.families.base import in_any_block
 from trt_attn.formats.manifest import LinearRecord
+from trt_attn.formats.nested import tensors_in
 from trt_attn.ops.accuracy import relative_error, row_errors
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import tensors_of
@@ -25,10 +26,14 @@ _SUGGESTIONS = 3
 
 
 def measure_cost(
-    layers: QuantizedLayers, family: Family, arguments: Mapping[str, Any], quantized_output: Tensor
+    layers: QuantizedLayers,
+    source: ModelSource,
+    arguments: Mapping[str, Any],
+    quantized_output: Tensor,
+    outputs_of: Callable[[Any], Tensor] = itemgetter(0),
 ) -> Cost:
     """Measure the cost by running each block on unquantised inputs: plain, all quantised, and one GEMM at a time."""
-    model = StreamedModel(layers.checkpoint, family, torch.float32)
+    model = StreamedModel(layers.checkpoint, source, torch.float32)
     costs, blocks = list[LayerCost](), {}
 
     def stored(record: LinearRecord) -> QuantizedLinear:
@@ -42,15 +47,15 @@ def measure_cost(
         )
         costs.append(LayerCost(record.path, record.layers, stage, record.format, error, saved))
 
-    def visit(path: str, block_arguments: dict[str, Any]) -> list[Tensor]:
+    def visit(path: str, block_arguments: dict[str, Any]) -> Any:
         with model.loaded(path) as block:
             plain, everything = model.call(block, block_arguments), dict[str, QuantizedLinear]()
 
             def error_with(linears: Mapping[str, QuantizedLinear]) -> float:
                 with simulated(model.model, linears):
-                    return _token_error(model.call(block, block_arguments), plain)
+                    return _token_error(_streams(model.call(block, block_arguments)), _streams(plain))
 
-            for record in layers.in_blocks[path]:
+            for record in layers.in_blocks.get(path, ()):
                 linear = stored(record)
                 parts = layers.by_layer(record, linear)
                 add(record, path, linear, error_with(parts))
@@ -69,9 +74,13 @@ def measure_cost(
     with ExitStack() as hooks, progress.task("Measuring what quantising cost", len(model.blocks)) as advance:
         for record in layers.outside:
             hooks.enter_context(model.model.get_submodule(record.path).register_forward_hook(partial(watch, record)))
-        output, _ = model.run(cast_floats(arguments, torch.float32), visit)
+        output = model.run(cast_floats(arguments, torch.float32), visit)
     best = sorted(_suggestions(costs), key=lambda suggestion: -suggestion.share)
-    return Cost(relative_error(quantized_output, output), blocks, costs, best[:_SUGGESTIONS])
+    return Cost(relative_error(quantized_output, outputs_of(output)), blocks, costs, best[:_SUGGESTIONS])
+
+
+def _streams(result: Any) -> list[Tensor]:
+    return [x for x in tensors_in({"result": result}).values() if x.ndim == 3]
 
 
 def _token_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -1,10 +1,12 @@
 """Runs pieces of a bundle's graph on the backend, and checks a fused op alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor
 
 from trt_attn.backends.base import Backend
 from trt_attn.backends.runner import Feed
@@ -15,8 +17,9 @@ from trt_attn.comparison.results import CheckId, Output, Results
 from trt_attn.comparison.tolerances import Tolerances
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.manifest import OpRecord
 from trt_attn.ops.accuracy import Verdict
-from trt_attn.ops.nodes import cut
+from trt_attn.ops.nodes import cut, fused_nodes, node_inputs, read_node, single_node_model
 
 
 class CannotRun(RequirementError):
@@ -55,12 +58,48 @@ class GraphComparator:
                 replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
             )
 
+    def _ops_by_definition(self, stage: str, records: Sequence[OpRecord], model: ir.Model, feed: Feed) -> None:
+        """Check each fused op against its definition, on the inputs that the backend computes for it from `feed`."""
+        nodes = {node.name: node for node in fused_nodes(model.graph)}
+        chosen = {name: record for record in records if (name := f"{record.path}/{record.op_type}") in nodes}
+        names = {
+            name: dict(zip(record.op.INPUTS, (str(value.name) for value in node_inputs(nodes[name])), strict=False))
+            | record.inputs
+            for name, record in chosen.items()
+        }
+        values = self._values(model, (value for own in names.values() for value in own.values()), feed) if names else {}
+        for name, record in chosen.items():
+            op, specs = read_node(nodes[name])
+            inputs = {key: values[value] for key, value in names[name].items()}
+            case = OpCase.defined(record, inputs, self.tolerances[stage or record.path])
+            # The model's batch may be fixed, and the check of determinism varies it.
+            specs = [
+                spec._replace(shape=("batch", *spec.shape[1:])) if key in case.batched else spec
+                for key, spec in zip(inputs, specs, strict=False)
+            ]
+            self._op(stage or record.path, case, single_node_model(op, specs), None)
+
+    def _values(self, model: ir.Model, wanted: Iterable[str], feed: Feed) -> dict[str, Tensor]:
+        piece = model.clone()
+        values = ir.convenience.create_value_mapping(piece.graph)
+        names = list(dict.fromkeys(wanted))
+        copies = [ir.node("Identity", [values[name]]) for name in names]  # Some are inputs, or weights.
+        for name, node in zip(names, copies, strict=True):
+            copy = node.outputs[0]
+            copy.name, copy.type, copy.shape = f"{name}/copy", values[name].type, values[name].shape
+        piece.graph.extend(copies)
+        piece.graph.outputs[:] = [node.outputs[0] for node in copies]
+        RemoveUnusedNodesPass()(piece)
+        with self._running("the graph up to its attention"):
+            (outputs,) = self.backend.run(piece, [feed])
+        return {name: outputs[f"{name}/copy"] for name in names}
+
     def _range(self, overflow: tuple[str, float] | None, outputs: Feed) -> str | None:
         return remedies.for_range(self.options.dtype, overflow, list(outputs.values()))
 
     def _cut(self, path: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> ir.Model:
         try:
-            return cut(self.model, list(inputs.values()), list(outputs.values()))
+            return cut(self.model, list(dict.fromkeys(inputs.values())), list(outputs.values()))
         except ValueError as error:
             raise CannotRun(
                 f"{path} in model.onnx no longer matches the manifest ({error}). Export the model again."

@@ -1,16 +1,18 @@
-"""Steps through the model, and gives the comparator PyTorch's results for each stage.
+"""Steps through the model, and gives the comparator PyTorch's results for each layer.
 
-Three runs advance in lockstep, so nothing is kept from earlier blocks: the baseline (PyTorch in the bundle's dtype),
-the reference (PyTorch in fp32 or fp64), and the backend on its own outputs. Isolated checks use the baseline's inputs.
-Both of PyTorch's runs quantise the layers that the bundle does.
+The runs advance in lockstep, so nothing is kept from earlier blocks: the baseline (PyTorch in the bundle's dtype), the
+reference (PyTorch in fp32 or fp64), and the backend on its own outputs. Isolated checks use the baseline's inputs, so
+a second run of the reference takes its blocks' results from the baseline. PyTorch quantises what the bundle does.
+
+PyTorch shows a value of the graph if a block takes or gives it, or if a module outside the blocks gives it. The
+backend computes any other value, which is checked as part of the next one that PyTorch shows.
 """
 
-from collections.abc import Collection, Mapping, Set
-from contextlib import ExitStack
-from fnmatch import fnmatchcase
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -18,87 +20,233 @@ from torch.utils._pytree import tree_map_only
 from trt_attn import progress
 from trt_attn.backends.runner import Feed
 from trt_attn.comparison.comparator import Case, Expectations, StageComparator
-from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.layers import module_of
+from trt_attn.comparison.op_case import observed_cases
 from trt_attn.comparison.quantized import SimulatedModel
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
-from trt_attn.exporter.device import moved, release_memory
-from trt_attn.exporter.families.base import FamilyExporter
+from trt_attn.exporter.device import release_memory
 from trt_attn.exporter.options import op_attributes
-from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
-from trt_attn.families.attention import projections
-from trt_attn.formats.manifest import Manifest, StageRecord
+from trt_attn.exporter.pytorch_model import ModelSource, SteppedRun, StreamedModel, cast_floats
+from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.nested import decoded, tensors_in
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import unnumbered
 
 _LARGE_RESIDUAL = 4  # times the size of what a block adds
 
-Arguments = Mapping[str, Any]  # of a diffusers model or block
+Arguments = Mapping[str, Any]  # of a model or a block
 Values = dict[str, Tensor]
-LayerOutputs = dict[str, list[str]]
 
 
-def layers_of(manifest: Manifest, family: FamilyExporter) -> LayerOutputs:
-    """The path of each layer in running order, with the names of its outputs."""
-    layers: LayerOutputs = {}
-    for name, path in family.stages(manifest.options)[0].producers.items():
-        layers.setdefault(path, []).append(name)
-    return layers | {record.path: list(record.outputs) for record in manifest.stages[1:]}
+class _NotAStream(Exception):
+    """A block gives something other than its updated arguments, so it cannot be skipped."""
 
 
 class LayerwiseComparison:
     def __init__(
-        self, comparator: StageComparator, family: FamilyExporter, layers: LayerOutputs, chosen: Set[str]
+        self, comparator: StageComparator, source: ModelSource, layers: Mapping[str, StageRecord], chosen: Set[str]
     ) -> None:
-        self.comparator, self.family, self.layers, self.chosen = comparator, family, layers, chosen
-        self.stages = comparator.bundle.manifest.stages
-        self.records = {record.path: record for record in self.stages}
+        self.comparator, self.layers, self.chosen = comparator, layers, chosen
+        self.values = ir.convenience.create_value_mapping(comparator.model.graph)
         dtype = dtypes.TORCH[comparator.options.dtype]
         with progress.task("Loading the checkpoint"):
-            self.baseline = SimulatedModel(comparator.quantized, family, dtype)
+            self.baseline = SimulatedModel(comparator.quantized, source, dtype)
             wider = torch.float64 if dtype == torch.float32 else torch.float32
-            self.reference = SimulatedModel(comparator.quantized, family, wider)
-        self.baseline_values: Values = {}  # the latest of each name
+            self.reference = SimulatedModel(comparator.quantized, source, wider)
+        self.baseline_values: Values = {}  # by their names in the graph, until no layer reads them any more
         self.backend_values: Values = {}
-        self.idle: list[str] = []  # the layers that diffusers does not run for these inputs
 
-    def run(self, arguments: Arguments, inputs: Feed) -> Case | None:
-        """Check the chosen layers. Returns the whole model's case if all layers were chosen, or else None."""
-        upcast, head = self._upcast(arguments), self.stages[-1]
+    def run(self, arguments: Arguments, inputs: Feed, outputs_of: Callable[[Any], Values]) -> Case | None:
+        """Check the chosen layers. Returns the whole model's case if all layers were chosen, or else None.
+
+        `outputs_of` gives the graph's outputs from the model's result.
+        """
         self.baseline_values, self.backend_values = dict(inputs), dict(inputs)
-        order, patterns = list(self.layers), self.family.idle_layers(arguments)
-        self.idle = [path for path in order if any(fnmatchcase(path, pattern) for pattern in patterns)]
-        if self.idle:
-            self.comparator.results.report.notes.append(
-                f"{len(self.idle)} layers, such as {self.idle[-1]}, were not checked: these inputs do not use them."
-            )
-        self._embeddings(arguments)
-        last = max(map(order.index, self.chosen))
-        blocks = [path for path in self.baseline.blocks if order.index(path) <= last]
-        with SteppedRun(self.baseline, arguments) as baseline, SteppedRun(self.reference, upcast) as reference:
-            with progress.task("Checking each block", len(blocks)) as advance:
-                for path in blocks:
-                    if path not in self.idle:
-                        self._check_glue_before(path, self.family.block_inputs(path, baseline.at))
-                        self._block(self.records[path], baseline, reference)
-                    release_memory(cycles=False)
-                    advance(1)
-            if baseline.path:
-                self._check_glue_before(baseline.path, self.family.block_inputs(baseline.path, baseline.at))
-                return None
-            whole, calls = Case(inputs, {"sample": baseline.at[0]}, {"sample": reference.at[0]}), baseline.at[1]
+        records, upcast = list(self.layers.values()), self._upcast(arguments)
+        records = records[: 1 + max(map(list(self.layers).index, self.chosen))]
+        self._check_embedders([record for record in records if record.kind == "embeddings"], arguments)
+        records, idle = [record for record in records if record.kind != "embeddings"], []
+        with ExitStack() as stack:
+            starts = (self.baseline, arguments), (self.reference, upcast), (self.reference, upcast)
+            runs = baseline, isolated, reference = [stack.enter_context(SteppedRun(*start)) for start in starts]
+            advance = stack.enter_context(progress.task("Checking each block", len(records)))
+            for record in records:
+                self._run_unexported_blocks(runs)
+                if record.kind == "block" and baseline.path != unnumbered(record.path)[0]:
+                    idle.append(record.path)
+                    self._compute_missing(record)
+                elif record.kind == "block":
+                    self._check_block(record, runs)
+                elif record.kind == "glue":
+                    block = self.layers.get(str(baseline.path))
+                    shown = (self._arguments(block, run.at) if block else {} for run in (baseline, isolated))
+                    self._check_outer(record, *shown)
+                else:
+                    self._check_head(record, runs, outputs_of)
+                self._forget_before(record)
+                release_memory(cycles=False)
+                advance(1)
+        if idle:
+            note = f"{len(idle)} layers, such as {idle[-1]}, were not checked: these inputs do not use them."
+            self.comparator.results.report.notes.append(note)
+        if len(self.chosen) < len(self.layers):
+            return None
+        return Case(inputs, outputs_of(baseline.at[0]), outputs_of(reference.at[0]))
 
-        self._check_glue_before(head.path, self.family.head_inputs(calls))
-        if head.path in self.chosen:
-            head_inputs, detector = _pick(self.baseline_values, head.inputs), self._detector()
-            with self.reference.arithmetic(), detector.over(module := self.family.head(self.reference.model)):
-                sample = module(moved(self._upcast(list(head_inputs.values())), self.reference.device))
-            isolated = Case(head_inputs, whole.baseline, {"sample": sample.cpu()})
-            self._check(head, Expectations(isolated, whole.reference, overflow=detector.found))
-        return whole if len(self.chosen) == len(order) else None
+    def _check_embedders(self, records: list[StageRecord], arguments: Arguments) -> None:
+        if records:
+            names = [name for record in records for name in record.outputs]
+            baseline = self._embedded(self.baseline, arguments, names)
+            reference = self._embedded(self.reference, self._upcast(arguments), names)
+        for record in records:
+            known = {name: name for name in self.baseline_values}
+            self._check_outer(record.model_copy(update={"inputs": known}), baseline, reference)
+
+    def _embedded(self, model: StreamedModel, arguments: Arguments, names: Iterable[str]) -> Values:
+        """What PyTorch shows of the embeddings' values, in a run in which the blocks change nothing."""
+        shown: Values = {}
+
+        def skip(path: str, given: Arguments) -> Any:
+            if path not in self.layers:
+                raise _NotAStream
+            shown.update(self._arguments(self.layers[path], given) | shown)
+            tensors = tensors_in(given)
+            if not tensors.keys() >= {*_result_names(self.layers[path])}:
+                raise _NotAStream
+            return decoded(self.layers[path].returns, tensors.__getitem__)
+
+        calls: dict[str, list[Any]] = {}
+        with suppress(_NotAStream):
+            model.run(arguments, skip, calls)
+        for name in names:
+            node = self.values[name].producer()
+            results = calls.get(module_of(node), []) if node else []
+            is_result = node and all(module_of(reader) != module_of(node) for reader in node.successors())
+            if is_result and len(results) == 1 and isinstance(results[0], Tensor) and node and len(node.outputs) == 1:
+                shown.setdefault(name, self._fitted(name, results[0]))
+        return shown
+
+    def _check_head(self, record: StageRecord, runs: list[SteppedRun], outputs_of: Callable[[Any], Values]) -> None:
+        baseline, isolated, reference = (outputs_of(run.at[0]) for run in runs)
+        detector = self._detector()
+        for path, results in runs[1].at[1].items():
+            detector.see(path, results)
+        self._check_outer(record, baseline, isolated, reference, detector)
+
+    def _check_outer(
+        self,
+        record: StageRecord,
+        baseline: Feed,
+        reference: Feed,
+        accumulated: Feed | None = None,
+        detector: OverflowDetector | None = None,
+    ) -> None:
+        """Check code outside the blocks. PyTorch's results are by their names in the graph."""
+        shown = {name: value for name, value in record.outputs.items() if value in baseline and value in reference}
+        if record.path in self.chosen:
+            case = Case(_pick(self.baseline_values, record.inputs), _pick(baseline, shown), _pick(reference, shown))
+            (detector := detector or self._detector()).see(record.path, case.reference)
+            self._check(
+                record, Expectations(case, _pick(accumulated, shown) if accumulated else {}, overflow=detector.found)
+            )
+        self._keep(record, _pick(baseline, shown))
+
+    def _check_block(self, record: StageRecord, runs: list[SteppedRun]) -> None:
+        baseline, isolated, reference = runs
+        path = str(baseline.path)
+        if record.path not in self.chosen:  # Only the baseline runs this block; the other runs take its results.
+            with self.baseline.loaded(path) as block:
+                result = self.baseline.call(block, baseline.at)
+            accumulated = self._upcast(result)
+        if record.path in self.chosen or not _is_finite(
+            result
+        ):  # An overflow here must not be blamed on a later layer.
+            expected, result, accumulated = self._expectations(record, path, baseline.at, reference.at)
+            self._check(record, expected)
+        self._keep(record, _outputs(record, result))
+        baseline.resume(result)
+        isolated.resume(self._upcast(result))
+        reference.resume(accumulated)
+
+    def _run_unexported_blocks(self, runs: list[SteppedRun]) -> None:
+        """No output of the graph depends on those, but PyTorch's run does not know that."""
+        while (path := runs[0].path) is not None and path not in self.layers:
+            with self.baseline.loaded(path) as block:
+                result = self.baseline.call(block, runs[0].at)
+            for run, given in zip(runs, (result, self._upcast(result), self._upcast(result)), strict=True):
+                run.resume(given)
+
+    def _expectations(
+        self, record: StageRecord, path: str, arguments: Arguments, reference_arguments: Arguments
+    ) -> tuple[Expectations, Any, Any]:
+        """Also gives the block's results with which the baseline and the reference go on."""
+        inputs, detector = _pick(self.baseline_values, record.inputs), self._detector()
+        with self.reference.loaded(path) as block:
+            with detector.over(block, path):
+                wide = self.reference.call(block, self._upcast(arguments))
+            detector.see(path, reference := _outputs(record, wide))
+            accumulated = self.reference.call(block, reference_arguments)
+            if small := _small_residual({name: inputs[name] for name in reference if name in inputs}, reference):
+                small_arguments = _with_streams(arguments, small)
+                small_reference = _outputs(record, self.reference.call(block, self._upcast(small_arguments)))
+
+        with self.baseline.loaded(path) as block:
+            small_case = None
+            if small:
+                small_case = Case(
+                    inputs | small, _outputs(record, self.baseline.call(block, small_arguments)), small_reference
+                )
+            taps = {
+                module: AttentionTap.of(self.baseline.model, module, record.ops)
+                for module, _ in (unnumbered(op.path) for op in record.ops)
+            }
+            with ExitStack() as recordings:
+                for tap in taps.values():
+                    recordings.enter_context(tap.recording())
+                result = self.baseline.call(block, arguments)
+            asked, tolerance = op_attributes(self.comparator.options, path), self.comparator.tolerances[record.path]
+            with self.baseline.arithmetic():
+                ops = observed_cases(record.ops, taps, self.values, self.baseline_values, asked, tolerance)
+        case = Case(inputs, _outputs(record, result), reference)
+        if not _is_finite(result):  # Keep the later isolated checks meaningful.
+            dtype, largest = self.baseline.dtype, torch.finfo(self.baseline.dtype).max
+            result = tree_map_only(Tensor, lambda x: x.clamp(-largest, largest).to(dtype), wide)
+        return Expectations(case, _outputs(record, accumulated), small_case, ops, detector.found), result, accumulated
 
     def _check(self, record: StageRecord, expected: Expectations) -> None:
         expected.linear_inputs = self.baseline.inputs
-        self.backend_values |= self.comparator.stage(record, expected, self.backend_values)
+        accumulated, isolated = self.comparator.stage(record, expected, _pick(self.backend_values, record.inputs))
+        self.backend_values |= {record.outputs[name]: x for name, x in accumulated.items()}
+        self.baseline_values |= {record.outputs[name]: x for name, x in isolated.items()}
+
+    def _keep(self, record: StageRecord, shown: Feed) -> None:
+        """Later layers get the baseline's outputs, which are by the record's own names."""
+        values = {record.outputs[name]: x for name, x in shown.items()}
+        self.baseline_values |= values
+        self.backend_values = values | self.backend_values
+        self._compute_missing(record)
+
+    def _compute_missing(self, record: StageRecord) -> None:
+        if missing := [name for name, value in record.outputs.items() if value not in self.baseline_values]:
+            outputs = self.comparator.unchecked(record, missing, _pick(self.baseline_values, record.inputs))
+            self._keep(record, outputs)
+
+    def _forget_before(self, record: StageRecord) -> None:
+        later = list(self.layers.values())[list(self.layers).index(record.path) + 1 :]
+        needed = {value for layer in later for value in layer.inputs.values()}
+        for values in (self.baseline_values, self.backend_values):
+            for name in values.keys() - needed:
+                del values[name]
+
+    def _arguments(self, record: StageRecord, arguments: Arguments) -> Values:
+        """A block's arguments, by their names in the graph."""
+        given = _joined(record.arguments, tensors_in(arguments))
+        return {record.arguments[name]: self._fitted(record.arguments[name], x) for name, x in given.items()}
+
+    def _fitted(self, name: str, x: Tensor) -> Tensor:
+        """The graph has a complex number as a pair, and a value that is the same for every token only once."""
+        x, shape = torch.view_as_real(x) if x.is_complex() else x, self.values[name].shape
+        return x[:, :1] if x.ndim == 3 and shape is not None and len(shape) == 3 and shape[1] == 1 else x
 
     def _upcast(self, values: Any) -> Any:
         return cast_floats(values, self.reference.dtype)
@@ -106,115 +254,34 @@ class LayerwiseComparison:
     def _detector(self) -> OverflowDetector:
         return OverflowDetector(self.baseline.dtype == torch.float16)
 
-    def _embeddings(self, arguments: Arguments) -> None:
-        record = self.stages[0]
-        embedders = [path for path in self.layers if path not in {*self.records, *self.idle}]
-        baseline = self._embedded(self.baseline, arguments, embedders)
-        reference = self._embedded(self.reference, self._upcast(arguments), embedders)
-        case = Case(_pick(self.baseline_values, record.inputs), baseline, reference)
-        if unused := [name for name in record.outputs if name not in baseline]:  # Later stages take them all the same.
-            self.baseline_values |= self.comparator.unchecked(record, unused, case.inputs)
-        self.baseline_values |= {name: baseline[name] for name in record.outputs if name in baseline}
-        self.backend_values |= self.baseline_values
-        for path in embedders:  # The stage holds several modules.
-            if path not in self.chosen:
-                continue
-            names = [name for name in self.layers[path] if name in baseline]
-            part = record.model_copy(update={"path": path, "outputs": _pick(record.outputs, names)})
-            detector = self._detector()
-            detector.see(path, _pick(reference, names))
-            expected = Expectations(case, overflow=detector.found, linear_inputs=self.baseline.inputs)
-            self.backend_values |= self.comparator.stage(part, expected, case.inputs)
 
-    def _embedded(self, model: StreamedModel, arguments: Arguments, own: list[str]) -> Values:
-        """The first value of each name, from a run in which the blocks change nothing."""
-        seen: Values = {}
+def _result_names(record: StageRecord) -> list[str]:
+    names: list[str] = []
+    decoded(record.returns, names.append)
+    return names
 
-        def skip(path: str, arguments: Arguments) -> list[Tensor]:
-            inputs = self.family.block_inputs(path, arguments)
-            seen.update(inputs | seen)
-            return [inputs[name] for name in self.family.block_outputs(list(self.records[path].outputs))]
 
-        _, calls = model.run(arguments, skip)
-        # A value that no block takes unchanged is read from the module that makes it.
-        outputs = {
-            name: calls[path][1] for path in own for name in self.layers[path] if isinstance(calls[path][1], Tensor)
-        }
-        return outputs | self.family.embedded(calls) | self.family.head_inputs(calls) | seen
+def _outputs(record: StageRecord, result: Any) -> Values:
+    """A block's result, by the names of its stage's outputs."""
+    tensors = tensors_in({"result": result}).values()
+    return _joined(record.outputs, dict(zip(_result_names(record), tensors, strict=False)))
 
-    def _check_glue_before(self, path: str, observed: Feed) -> None:
-        """Check that the glue stages just before `path` produce exactly `observed`, that stage's baseline inputs."""
-        earlier = reversed(self.stages[: list(self.records).index(path)])
-        for glue in reversed(list(takewhile(lambda stage: stage.kind == "glue", earlier))):
-            inputs = _pick(self.baseline_values, glue.inputs)
-            outputs = self.family.to_stage({**self.baseline_values, **observed}, glue.outputs)
-            self.baseline_values |= outputs
-            if glue.path in self.chosen:
-                self._check(glue, Expectations(Case(inputs, outputs, cast_floats(outputs, torch.float32))))
-            else:
-                self.backend_values |= outputs
-        self.baseline_values |= observed
 
-    def _block(self, record: StageRecord, baseline: SteppedRun, reference: SteppedRun) -> None:
-        if record.path not in self.chosen:  # Only the baseline runs this block; the other runs take its outputs.
-            with self.baseline.loaded(record.path):
-                outputs = self._call(self.baseline, record, baseline.at)
-        if record.path in self.chosen or not _finite(outputs):  # An overflow here must not be blamed on a chosen layer.
-            expected = self._expectations(record, baseline.at, reference.at)
-            self._check(record, expected)
-            outputs, accumulated = dict(expected.isolated.baseline), expected.accumulated_reference
-            if not _finite(outputs):  # Keep the later isolated checks meaningful.
-                dtype, largest = self.baseline.dtype, torch.finfo(self.baseline.dtype).max
-                outputs = {
-                    name: x.clamp(-largest, largest).to(dtype) for name, x in expected.isolated.reference.items()
-                }
-        else:
-            self.backend_values, accumulated = self.backend_values | outputs, self._upcast(outputs)
-        returned = self.family.to_block(outputs, baseline.at)
-        self.baseline_values |= outputs | returned
-        baseline.resume(list(returned.values()))
-        reference.resume(list(self.family.to_block(accumulated, reference.at).values()))
+def _joined(names: Iterable[str], tensors: Feed) -> Values:
+    """The tensor for each name that has one. A name like `text+image` joins several along their tokens."""
+    parts = {
+        name: [tensors[part] for part in name.split("+")] for name in names if tensors.keys() >= {*name.split("+")}
+    }
+    return {name: torch.cat(found, 1) if found[1:] else found[0] for name, found in parts.items()}
 
-    def _call(self, model: StreamedModel, record: StageRecord, arguments: Arguments) -> Values:
-        """Run diffusers' block, which must be loaded, and return its outputs under the stage's names."""
-        names, outputs = list(record.outputs), model.call(model.blocks[record.path], arguments)
-        return self.family.to_stage(dict(zip(self.family.block_outputs(names), outputs, strict=True)), names)
 
-    def _expectations(self, record: StageRecord, arguments: Arguments, reference_arguments: Arguments) -> Expectations:
-        path, inputs, detector = record.path, _pick(self.baseline_values, record.inputs), self._detector()
-        with self.reference.loaded(path) as block:
-            with detector.over(block, path):
-                reference = self._call(self.reference, record, self._upcast(arguments))
-            detector.see(path, reference)
-            accumulated = self._call(self.reference, record, reference_arguments)
-            if small := _small_residual(_pick(inputs, record.outputs), reference):
-                swaps = {id(self.baseline_values[n]): x for n, x in self.family.to_block(small, arguments).items()}
-                small_arguments = tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
-                small_reference = self._call(self.reference, record, self._upcast(small_arguments))
-
-        with self.baseline.loaded(path):
-            small_case = None
-            if small:
-                small_case = Case(inputs | small, self._call(self.baseline, record, small_arguments), small_reference)
-            taps = {module: self._tap(module) for module, _ in (unnumbered(op.path) for op in record.ops)}
-            with ExitStack() as recordings:
-                for tap in taps.values():
-                    recordings.enter_context(tap.recording())
-                baseline = self._call(self.baseline, record, arguments)
-            tables = {name[-3:]: x for name, x in inputs.items() if name.rpartition(".")[2] in ("cos", "sin")}
-            tolerance = self.comparator.tolerances[path]
-            asked = op_attributes(self.comparator.options, path)
-            with self.baseline.arithmetic():
-                ops = []
-                for op in record.ops:
-                    tap, index = taps[unnumbered(op.path)[0]], unnumbered(op.path)[1]
-                    tap.sdpa = self.family.attention_calls(tap.calls, moved(inputs, self.baseline.device))[index]
-                    ops.append(OpCase.observed(op, asked, tap, tables, tolerance))
-        return Expectations(Case(inputs, baseline, reference), accumulated, small_case, ops, detector.found)
-
-    def _tap(self, path: str) -> AttentionTap:
-        module = self.baseline.model.get_submodule(path)
-        return AttentionTap(module, [name for names in projections(module).values() for name in names])
+def _with_streams(arguments: Arguments, streams: Feed) -> Arguments:
+    """The inverse of `_joined`: a block's arguments with those streams in place of their own."""
+    tensors, swaps = tensors_in(arguments), {}
+    for name, stream in streams.items():
+        parts = [tensors[part] for part in name.split("+")]
+        swaps.update(zip(map(id, parts), stream.split([x.shape[1] for x in parts], 1), strict=True))
+    return tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)  # type: ignore[no-any-return]
 
 
 def _small_residual(streams: Feed, reference: Feed) -> Values:
@@ -223,6 +290,7 @@ def _small_residual(streams: Feed, reference: Feed) -> Values:
     The rounding error of a large residual stream would hide a fault in the block's update. A block normalises each
     token first, so it computes nearly the same update for the small stream, where the fault shows.
     """
+    streams = {name: x for name, x in streams.items() if x.ndim == 3}
     shares = {name: (reference[name] - x).norm(dim=-1) / x.float().norm(dim=-1) for name, x in streams.items()}
     if not any(share.nanmedian() < 1 / _LARGE_RESIDUAL for share in shares.values()):
         return {}
@@ -230,9 +298,10 @@ def _small_residual(streams: Feed, reference: Feed) -> Values:
     return {name: (x * scales[name][..., None]).to(x.dtype) for name, x in streams.items()}
 
 
-def _finite(values: Feed) -> bool:
-    return all(x.isfinite().all() for x in values.values())
+def _is_finite(result: Any) -> bool:
+    return all(x.isfinite().all() for x in tensors_in({"result": result}).values())
 
 
-def _pick(values: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: values[name] for name in names}
+def _pick(values: Mapping[str, Tensor], names: Mapping[str, str]) -> Values:
+    """The values that `names` maps to, under its keys."""
+    return {name: values[value] for name, value in names.items()}

@@ -1,32 +1,26 @@
 """Checks the bundle of any module: each fused op against float64, and the outputs against PyTorch's."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
 from trt_attn import progress
 from trt_attn.backends.base import Backend
-from trt_attn.backends.runner import Feed
 from trt_attn.backends.signature import measure_module
 from trt_attn.comparison.graph_comparator import GraphComparator
-from trt_attn.comparison.op_case import OpCase
 from trt_attn.comparison.results import CheckId, Output
 from trt_attn.errors import InputError
 from trt_attn.exporter.device import moved
 from trt_attn.exporter.module_run import run_example
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.example import Example
-from trt_attn.formats.manifest import OpRecord
 from trt_attn.formats.module_call import split_arguments
 from trt_attn.ops import accuracy
 from trt_attn.ops.accuracy import Verdict
-from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node, single_node_model
 
 _FEW = 100  # elements, among which PyTorch's own error may be far below its usual size by chance
 _WRONG = (
@@ -58,9 +52,9 @@ def example_for(bundle: Bundle, backend: Backend, module: object, inputs: Any) -
 
 class ModuleComparator(GraphComparator):
     def run(self, example: Example, chosen: Collection[str]) -> None:
-        records = [record for record in self.bundle.manifest.stages[0].ops if record.path in chosen]
-        if records and not self.options.portable:
-            self._ops(records, example.inputs)
+        records = [record for stage in self.bundle.manifest.stages for record in stage.ops if record.path in chosen]
+        with progress.task("Checking each fused op"):
+            self._ops_by_definition("", records, self.model, example.inputs)
         with progress.task("Running the whole module as shipped"), self._running("the whole module"):
             (actual,) = self.backend.run_whole(self.model, [example.inputs])
         check = CheckId("", "", "model", "shipped")
@@ -78,41 +72,6 @@ class ModuleComparator(GraphComparator):
             ours, theirs = actual[name], example.baseline[name]
             share = (ours != theirs).sum().item() / max(1, ours.numel()) if ours.shape == theirs.shape else 1
             self.results.add(check, name, Verdict("changed", share, 0), remedy)
-
-    def _ops(self, records: list[OpRecord], feed: Feed) -> None:
-        """Check each fused op against its definition, on the inputs that the backend computes for it."""
-        nodes = {node.name: node for node in fused_nodes(self.model.graph)}
-        chosen = [nodes[f"{record.path}/{record.op_type}"] for record in records]
-        values = self._values([value for node in chosen for value in node_inputs(node)], feed)
-        with progress.task("Checking each fused op", len(records)) as advance:
-            for record, node in zip(records, chosen, strict=True):
-                op, specs = read_node(node)
-                inputs = {
-                    name: values[str(value.name)] for name, value in zip(op.INPUTS, node_inputs(node), strict=False)
-                }
-                case = OpCase.defined(record, inputs, self.tolerances[record.path])
-                # The module's batch may be fixed, and the check of determinism varies it.
-                specs = [
-                    spec._replace(shape=("batch", *spec.shape[1:])) if name in case.batched else spec
-                    for name, spec in zip(inputs, specs, strict=True)
-                ]
-                self._op(record.path, case, single_node_model(op, specs), None)
-                advance(1)
-
-    def _values(self, wanted: Sequence[ir.Value], feed: Feed) -> dict[str, Tensor]:
-        piece = self.model.clone()
-        values = ir.convenience.create_value_mapping(piece.graph)
-        names = list(dict.fromkeys(str(value.name) for value in wanted))
-        copies = [ir.node("Identity", [values[name]]) for name in names]  # Some are inputs, or weights.
-        for name, node in zip(names, copies, strict=True):
-            copy = node.outputs[0]
-            copy.name, copy.type, copy.shape = f"{name}/copy", values[name].type, values[name].shape
-        piece.graph.extend(copies)
-        piece.graph.outputs[:] = [node.outputs[0] for node in copies]
-        RemoveUnusedNodesPass()(piece)
-        with self._running("the module up to its attention"):
-            (outputs,) = self.backend.run(piece, [feed])
-        return {name: outputs[f"{name}/copy"] for name in names}
 
     def _output(self, actual: Tensor, baseline: Tensor, reference: Tensor) -> Output:
         if actual.shape != reference.shape:

@@ -1,6 +1,6 @@
-"""One fused op's inputs and reference outputs, as seen in PyTorch's attention module."""
+"""One fused op's inputs and reference outputs: as seen in PyTorch's attention module, or by the op's definition."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,41 +8,84 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.taps import AttentionTap
+from trt_attn.comparison.taps import PACKED, AttentionTap
 from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.exporter.device import moved
-from trt_attn.families.attention import projections
 from trt_attn.formats.manifest import OpRecord
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import Op
-from trt_attn.ops.nodes import fused_nodes, read_node
+from trt_attn.ops.nodes import fused_nodes, read_node, spec_of, unnumbered
 
-_NORMS = {"q_weight": "norm_q", "k_weight": "norm_k", "txt_q_weight": "norm_added_q", "txt_k_weight": "norm_added_k"}
 _WIDTHS = {"fp8": 8, "bf16": 16, "fp16": 16, "fp32": 32}
-
 
 Observed = tuple[Op, Mapping[str, Tensor | None], list[Tensor]]  # the op, its inputs by name, its reference outputs
 
 
-def _attention(op: FlashAttention, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
-    inputs = dict(zip(op.INPUTS, (*tap.qkv(), tap.sdpa.get("attn_mask")), strict=True))
+def observed_cases(
+    records: Sequence[OpRecord],
+    taps: Mapping[str, AttentionTap],
+    values: Mapping[str, ir.Value],
+    known: Mapping[str, Tensor],
+    asked: Mapping[str, Any],
+    tolerance: Tolerance,
+) -> list["OpCase | OpRecord"]:
+    """For each fused op its case, from what the taps saw; or only its record, if PyTorch's module works another way.
+
+    `values` are the graph's, and `known` has the block's inputs by their names there. `asked` has the attributes that
+    the export asked for. Those in a record come from the node, which may have lost them.
+    """
+    cases: list[OpCase | OpRecord] = []
+    for record in records:
+        module, index = unnumbered(record.path)
+        tap, op = taps[module], replace(record.op, **asked)
+        calls = sum(
+            other.op_type == FlashAttention.__name__ and unnumbered(other.path)[0] == module for other in records
+        )
+        seen = None
+        if isinstance(op, FlashAttention) and calls == len(tap.calls):
+            tap.sdpa = tap.calls[index]
+            seen = _attention(op, record, tap, heads=spec_of(values[record.inputs["k"]]).shape[2])
+        elif isinstance(op, FusedQKNormRope) and tap.calls and not index:
+            tap.sdpa = tap.calls[0]
+            seen = _qk_norm_rope(op, record, tap, known)
+        if seen is None:
+            cases.append(record.model_copy(update={"attributes": op.attributes()}))
+            continue
+        op, (tensors, reference) = seen[0], moved(seen[1:], "cpu")
+        inputs = {name: x for name in op.INPUTS if (x := tensors.get(name)) is not None}
+        cases.append(OpCase(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference)))
+    return cases
+
+
+def _attention(op: FlashAttention, record: OpRecord, tap: AttentionTap, heads: int) -> Observed | None:
+    mask, (q, k, v) = tap.sdpa.get("attn_mask"), tap.qkv()
+    if (mask is None) == (op.INPUTS[3] in record.inputs) or not len(q) == len(k) == len(v):
+        return None
+    inputs = dict(zip(op.INPUTS, (q, _with_heads(k, heads), _with_heads(v, heads), mask), strict=True))
     # The tolerance depends on these, so take them from PyTorch's call, not from the exported node.
     op = replace(op, scale=tap.sdpa.get("scale") or 0.0, causal=bool(tap.sdpa.get("is_causal")))
     return op, inputs, [tap.reference_attention()]
 
 
-def _qk_norm_rope(op: FusedQKNormRope, tap: AttentionTap, tables: Mapping[str, Tensor]) -> Observed:
-    packed = projections(tap.module).items()
-    streams = {name: torch.cat([tap.projections[layer] for layer in names], -1) for name, names in packed}
-    norms = {name: getattr(tap.module, attribute, None) for name, attribute in _NORMS.items()}
-    weights = {name: norm.weight.clone() for name, norm in norms.items() if norm is not None}
-    dtype = torch.float64 if streams["qkv"].dtype == torch.float32 else torch.float32
-    return op, {**streams, **weights, **tables}, tap.reference_qkv(dtype)
+def _qk_norm_rope(
+    op: FusedQKNormRope, record: OpRecord, tap: AttentionTap, known: Mapping[str, Tensor]
+) -> Observed | None:
+    inputs = {name: known[value] for name, value in record.inputs.items() if value in known}
+    for name, keys in record.weights.items():
+        if name in PACKED:
+            inputs[name] = torch.cat([tap.projections[key.removesuffix(".weight")] for key in keys], -1)
+        else:
+            inputs[name] = tap.module.get_parameter(keys[0]).clone()
+    if not inputs.keys() >= {*op.INPUTS[: 8 if "txt_qkv" in record.inputs else 5]}:
+        return None
+    reference = tap.reference_qkv(torch.float64 if inputs["qkv"].dtype == torch.float32 else torch.float32)
+    return op, inputs, list(map(_with_heads, reference, op.head_counts))
 
 
-# Where, in a diffusers attention module, to find each op that the exporter writes for it.
-_OBSERVERS: dict[type[Op], Callable[..., Observed]] = {FlashAttention: _attention, FusedQKNormRope: _qk_norm_rope}
+def _with_heads(x: Tensor, heads: int) -> Tensor:
+    """Some models repeat the heads of K and V for each group of Q's."""
+    return x[:, :, :: x.shape[2] // heads]
 
 
 @dataclass(frozen=True)
@@ -52,26 +95,6 @@ class OpCase:
     inputs: dict[str, Tensor]  # by the contract's names, in its order
     reference: list[Tensor]
     checks: list[ToleranceCheck]
-
-    @classmethod
-    def observed(
-        cls,
-        record: OpRecord,
-        asked: Mapping[str, Any],
-        tap: AttentionTap,
-        tables: Mapping[str, Tensor],
-        tolerance: Tolerance,
-    ) -> "OpCase":
-        """Make the case from what `tap` saw in PyTorch's attention module.
-
-        `asked` has the attributes that the export asked for. Those in `record` come from the node, which may have lost
-        them.
-        """
-        op = replace(record.op, **asked)
-        op, tensors, reference = _OBSERVERS[type(op)](op, tap, tables)
-        tensors, reference = moved((tensors, reference), "cpu")
-        inputs = {name: x for name in op.INPUTS if (x := tensors.get(name)) is not None}
-        return cls(record, op, inputs, reference, tolerance.op(op, list(inputs.values()), reference))
 
     @classmethod
     def defined(cls, record: OpRecord, inputs: dict[str, Tensor], tolerance: Tolerance) -> "OpCase":
@@ -89,7 +112,7 @@ class OpCase:
     def batched(self) -> list[str]:
         """The values that have a batch axis. A mask that is broadcast along it has none."""
         first = self.inputs[self.op.INPUTS[0]]
-        return [name for name, x in self.feed.items() if x.ndim == first.ndim and len(x) == len(first)]
+        return [name for name, x in self.feed.items() if x.ndim >= first.ndim and len(x) == len(first)]
 
     def broken_promise(self, subgraph: ir.Model) -> tuple[str, object, object] | None:
         """Find a weakened attribute, which the CPU's fp32 would hide: its name, the value asked for, and the node's."""

@@ -16,8 +16,7 @@ from trt_attn.comparison.weights import Difference, opened, row_distances
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.passes.quantize_weight import Rows, follows_from, quantize_rest, stored_weight
-from trt_attn.exporter.pytorch_model import StreamedModel
-from trt_attn.families import Family
+from trt_attn.exporter.pytorch_model import ModelSource, StreamedModel
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.manifest import LinearRecord
 from trt_attn.ops import dtypes
@@ -54,7 +53,7 @@ class QuantizedLayers:
 
     def keep_only(self, block: str) -> None:
         """Free what `expected` has made for any other block."""
-        wanted = {record.path for record in (*self.outside, *self.in_blocks[block])}
+        wanted = {record.path for record in (*self.outside, *self.in_blocks.get(block, ()))}
         self._expected = {path: linear for path, linear in self._expected.items() if path in wanted}
 
     def by_layer(self, record: LinearRecord, linear: QuantizedLinear) -> dict[str, QuantizedLinear]:
@@ -137,8 +136,8 @@ def _simulate(model: nn.Module, linears: Mapping[str, QuantizedLinear]) -> None:
 class SimulatedModel(StreamedModel):
     """The diffusers model, with the bundle's quantised layers as `expected` has them."""
 
-    def __init__(self, layers: QuantizedLayers, family: Family, dtype: torch.dtype) -> None:
-        super().__init__(layers.checkpoint, family, dtype)
+    def __init__(self, layers: QuantizedLayers, source: ModelSource, dtype: torch.dtype) -> None:
+        super().__init__(layers.checkpoint, source, dtype)
         self.layers = layers
         self.inputs: dict[str, Tensor] = {}  # the latest input of each loaded GEMM, by its path
         _simulate(self.model, self._expected(layers.outside))
@@ -151,7 +150,7 @@ class SimulatedModel(StreamedModel):
         self.inputs = {
             record.path: self.inputs[record.path] for record in self.layers.outside if record.path in self.inputs
         }
-        with super().loaded(path) as block, simulated(self.model, self._expected(self.layers.in_blocks[path])):
+        with super().loaded(path) as block, simulated(self.model, self._expected(self.layers.in_blocks.get(path, ()))):
             yield block
 
     def _expected(self, records: Iterable[LinearRecord]) -> dict[str, QuantizedLinear]:

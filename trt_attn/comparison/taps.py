@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from trt_attn.exporter.families.base import Sdpa
 from trt_attn.exporter.pytorch_model import arithmetic, attention_by_head, cast_floats
+from trt_attn.formats.manifest import OpRecord
+from trt_attn.ops.nodes import unnumbered
 
 FP16_MAX = torch.finfo(torch.float16).max
+PACKED = ("qkv", "txt_qkv")  # FusedQKNormRope's inputs that are projections
+Sdpa = dict[str, Any]  # the arguments of scaled_dot_product_attention
 
 
 @dataclass
@@ -46,13 +49,20 @@ class AttentionTap(TorchFunctionMode):
     """Records what passes through one attention module: its arguments, its projections, and its calls of SDPA."""
 
     module: nn.Module
-    names: Sequence[str]  # of the projections
+    names: Sequence[str]  # of the projections, within the module
     stop_at_attention: bool = False
     inside: bool = False  # A block may have other attention modules.
     arguments: tuple[Any, Any] = ((), {})
     projections: dict[str, Tensor] = field(default_factory=dict)  # Those given at the start replace the real ones.
     calls: list[Sdpa] = field(default_factory=list)
     sdpa: Sdpa = field(default_factory=dict)  # the call that the methods below are about; at first, the latest
+
+    @classmethod
+    def of(cls, model: nn.Module, path: str, records: Sequence[OpRecord]) -> Self:
+        """A tap on the module at `path`, for those of the fused ops that it makes."""
+        own = (record for record in records if unnumbered(record.path)[0] == path)
+        keys = (key for record in own for name in PACKED for key in record.weights.get(name, ()))
+        return cls(model.get_submodule(path), [key.removesuffix(".weight") for key in keys])
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -69,7 +79,9 @@ class AttentionTap(TorchFunctionMode):
             hooks.enter_context(self.module.register_forward_pre_hook(keep_arguments, with_kwargs=True))
             hooks.enter_context(self.module.register_forward_hook(leave))
             for name in self.names:
-                hooks.enter_context(getattr(self.module, name).register_forward_hook(partial(keep_projection, name)))
+                hooks.enter_context(
+                    self.module.get_submodule(name).register_forward_hook(partial(keep_projection, name))
+                )
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

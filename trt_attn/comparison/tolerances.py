@@ -56,11 +56,6 @@ class Tolerance:
         limit, token_limit = self.limit(error(baseline)), self.limit(by_token(baseline).max().item())
         return _for_each_token(lambda actual: Verdict("error", error(actual), limit), by_token, token_limit)
 
-    def glue(self, reference: Tensor) -> ToleranceCheck:
-        if not reference.is_floating_point():
-            return accuracy.within(FP32_ERROR, reference)
-        return accuracy.within(self.fixed, reference) if self.fixed else accuracy.correctly_rounded(reference)
-
     def op(self, op: Op, inputs: Sequence[Tensor], reference: Sequence[Tensor]) -> list[ToleranceCheck]:
         if self.fixed:
             checks = [accuracy.within(self.fixed, x) for x in reference]

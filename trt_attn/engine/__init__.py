@@ -22,7 +22,7 @@ from trt_attn.backends.profile import (
     profile_for,
     profile_of,
 )
-from trt_attn.backends.signature import check_module_profile, with_derived
+from trt_attn.backends.signature import check_module_profile
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.attention_options import (
     ATTENTIONS,
@@ -47,6 +47,7 @@ from trt_attn.engine.block_timing import time_blocks
 from trt_attn.engine.gate import Gate
 from trt_attn.engine.library_proof import proven_launcher
 from trt_attn.errors import InputError, import_extra, one_of
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats import components, engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds

@@ -16,10 +16,10 @@ from trt_attn.backends.base import Backend
 from trt_attn.backends.example_inputs import feed_at
 from trt_attn.backends.profile import Bounds, Profile, profile_for
 from trt_attn.backends.runner import Feed, Runner
-from trt_attn.backends.signature import with_derived
 from trt_attn.backends.split import part_of, read_by
 from trt_attn.engine import reference
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.ops.nodes import LORA_PREFIX

@@ -1,6 +1,6 @@
 """What each family of models is: its dimensions, inputs, attention processors and pipelines.
 
-To add one, write its module here, and the module of the same name in `exporter/families`.
+To add one, write its module here.
 """
 
 import pkgutil
@@ -17,6 +17,7 @@ FAMILIES: dict[str, type[Family]] = {
     for value in vars(import_module(f"{__name__}.{module.name}")).values()
     if isinstance(value, type) and issubclass(value, Family) and value is not Family
 }
+FUSED_PROCESSORS = {name: ours for family in FAMILIES.values() for name, ours in family.processors.items()}
 # Those that make images, which `deploy` can serve.
 PIPELINES = {
     name: pipeline

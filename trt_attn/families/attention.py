@@ -1,6 +1,6 @@
-"""diffusers attention processors that run the fused ops. `fuse` installs them, and the exporter traces them.
+"""diffusers attention processors that run the fused ops. `fuse` installs them.
 
-In PyTorch they call each projection as a module, and count heads by the width that it returns. So LoRAs, quantised
+They call each projection as a module, and count heads by the width that it returns. So LoRAs, quantised
 layers and tensor parallelism all keep working.
 """
 
@@ -36,13 +36,10 @@ def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
 
 @dataclass(eq=False)
 class FusedProcessor:
-    """With `for_export`, projections are one product, and the rotary tables are the graph's: a column for each pair."""
-
     NORM: ClassVar[str] = "per_head"
 
     precision: str | None = None
     deterministic: bool | int = False
-    for_export: bool = False
     across_ranks: AcrossRanks | None = None
 
     @property
@@ -54,12 +51,7 @@ class FusedProcessor:
         if len(names) > 1 and getattr(attn, "fused_projections", False):
             names = (_JOINED[name],)
         layers = [getattr(attn, each) for each in names]
-        if len(layers) == 1:
-            return layers[0](x)
-        if not self.for_export:
-            return torch.cat([layer(x) for layer in layers], -1)
-        bias = None if layers[0].bias is None else torch.cat([each.bias for each in layers])
-        return nn.functional.linear(x, torch.cat([each.weight for each in layers]), bias)  # The bundle joins them once.
+        return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], -1)
 
     def tables(self, rotary: Rotary) -> Rotary:
         """From diffusers', which repeat each column."""
@@ -72,7 +64,7 @@ class FusedProcessor:
         """`width` is that of Q, K and V together, if `qkv` has more columns."""
         if rotary is None:
             raise InputError("image_rotary_emb is None, but QK-norm and RoPE are one op; pass the model's tables.")
-        cos, sin = rotary if self.for_export else self.tables(rotary)
+        cos, sin = self.tables(rotary)
         inputs = [qkv, _weight(attn.norm_q), _weight(attn.norm_k), cos, sin]
         if txt_qkv is not None:
             inputs += [txt_qkv, _weight(attn.norm_added_q), _weight(attn.norm_added_k)]
@@ -86,10 +78,7 @@ class FusedProcessor:
         q, k, v = fused_qk_norm_rope(*inputs, **attributes, eps=attn.norm_q.eps, norm=self.NORM)
         if self.across_ranks is not None:
             return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
-        return self.attention(q, k, v, mask).flatten(2)
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
-        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.op_attributes)
+        return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.op_attributes).flatten(2)
 
     def cross(self, attn: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention with no RoPE and no mask, over keys that every rank has. Each tensor has its heads side by side."""
@@ -97,14 +86,11 @@ class FusedProcessor:
         return flash_attention(q, k, v, **self.op_attributes).flatten(2)
 
     def project_out(self, attn: Any, out: Tensor) -> Tensor:
-        """A graph needs no dropout, nor the contiguous input that some quantised layers do."""
-        return attn.to_out[0](out) if self.for_export else attn.to_out[1](attn.to_out[0](out.contiguous()))
+        return attn.to_out[1](attn.to_out[0](out.contiguous()))  # Some quantised layers need a contiguous input.
 
     def project_streams(self, attn: Any, out: Tensor, image: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
         text_out, image_out = out.split([text.shape[1], image.shape[1]], 1)
-        return self.project_out(attn, image_out), attn.to_add_out(
-            text_out if self.for_export else text_out.contiguous()
-        )
+        return self.project_out(attn, image_out), attn.to_add_out(text_out.contiguous())
 
 
 class FusedAttnProcessor(FusedProcessor):
@@ -179,17 +165,6 @@ class FusedWanProcessor(FusedProcessor):
         if attn.add_k_proj is None:
             return [context]
         return context[:, -TEXT_BESIDE_CLIP:], context[:, :-TEXT_BESIDE_CLIP]
-
-
-# What stands in for each of diffusers' default processors. Any other does more than ours.
-FUSED_PROCESSORS: dict[str, type[FusedProcessor]] = {
-    "FluxAttnProcessor": FusedAttnProcessor,
-    "Flux2AttnProcessor": FusedAttnProcessor,
-    "Flux2ParallelSelfAttnProcessor": FusedParallelSelfAttnProcessor,
-    "Flux3AttnProcessor": FusedSelfAttnProcessor,
-    "QwenDoubleStreamAttnProcessor2_0": FusedQwenProcessor,
-    "WanAttnProcessor": FusedWanProcessor,
-}
 
 
 def from_rotations(rotations: tuple[Tensor, Tensor]) -> Rotary:

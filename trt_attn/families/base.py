@@ -1,34 +1,37 @@
-"""What every step needs to know about a family of models."""
+"""The facts that a family of models declares."""
 
 import copy
 import inspect
 import math
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.families import ip_adapter, pipelines
 from trt_attn.families.attention import FusedProcessor
 from trt_attn.families.editing import Editing
-from trt_attn.ops.contract import MODULE_OPS
+from trt_attn.families.layout import IMAGE as IMAGE
+from trt_attn.families.layout import TEXT as TEXT
+from trt_attn.families.layout import Layout
+from trt_attn.families.naming import Names
+from trt_attn.families.weightless import meta_parameters, weightless_model
 from trt_attn.sizes import Size
 
 HEAD_DIM = 128  # of every published model
 TEXT_TOKENS = 512  # as the pipelines pad a prompt by default
 _DISTILLED_STEPS = 4  # on the model cards of FLUX.1-schnell and FLUX.2-klein
 MAX_DEPTH = 256  # of each list of layers
-TEXT, IMAGE = "encoder_hidden_states", "hidden_states"  # diffusers' names for the two token streams
 
 Bounds = tuple[int, int, int]  # of a dynamic dimension: smallest, the one to tune for, largest
+Shapes = Mapping[str, Sequence[int]]  # of a checkpoint's tensors
 
 
 class ControlNet(NamedTuple):
@@ -46,6 +49,23 @@ class ControlNet(NamedTuple):
                 f"Cannot read --controlnet {text!r}; give the ControlNet's num_layers and num_single_layers, like 5,10."
             )
         return cls(int(match[1]), int(match[2] or 0), bool(match[3]))
+
+
+class ModelVariant(NamedTuple):
+    """A published model that has the shapes of a more usual one, and differs in one switch of its configuration."""
+
+    name: str
+    usual: str
+    key: str  # true for this model
+    file_names: str  # a pattern that its files' names have
+    marker: str = ""  # a tensor by which ComfyUI's files show it
+    needs: str = ""  # a switch that its shapes do show
+
+    def fits(self, config: Mapping[str, Any]) -> bool:
+        return not self.needs or bool(config.get(self.needs))
+
+    def is_named_in(self, name: str) -> bool:
+        return bool(re.search(self.file_names, name, re.IGNORECASE))
 
 
 class Ranges(NamedTuple):
@@ -123,14 +143,24 @@ def default_config(class_name: str) -> dict[str, Any]:
 
 def in_any_block(path: str) -> str:
     """The pattern for a layer and its like in the other blocks of its list."""
-    return re.sub(r"(blocks\.(?:[a-z_]+\.)?)\d+", r"\1*", path)
+    return re.sub(r"((?:blocks?|layers)\.(?:[a-z_]+\.)?)\d+", r"\1*", path, count=1)
 
 
 class Family(ABC):
     """One diffusers transformer class, with one configuration."""
 
     class_name: ClassVar[str]  # in diffusers
-    block_lists: ClassVar[tuple[str, ...]]  # the model's lists of blocks, in running order
+    signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
+    original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
+    model_variants: ClassVar[tuple[ModelVariant, ...]] = ()
+    unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
+    # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
+    sensitive_blocks: ClassVar[int] = 0
+    modulation_layers: ClassVar[tuple[str, ...]] = ()  # patterns for those inside the blocks
+    # Patterns for the layers that a sibling model has, and this one may lack or have in another shape. A LoRA's changes
+    # to those are left out. A pattern is searched for in a layer's name, in either naming, with underscores for dots.
+    sibling_layers: ClassVar[tuple[str, ...]] = ()
+    layout: ClassVar[Layout] = Layout()  # for `fuse` across ranks
     pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that run from a prompt alone, by class name
     edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that need an image too
     # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
@@ -141,7 +171,6 @@ class Family(ABC):
     makes_video: ClassVar[bool] = False
     checkpointing_drops_mask: ClassVar[bool] = False  # in diffusers, for the single blocks; `fuse` repairs that
     example_lengths: Mapping[str, int] = {}  # what `example_inputs` gives each dimension of `other_bounds`
-    exported_inputs: Mapping[str, Any] = {}  # the specs of a graph that exists already, maybe from an earlier release
 
     def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
         self.config, self.controlnet = dict(config), ControlNet.parse(controlnet) if controlnet else None
@@ -154,11 +183,6 @@ class Family(ABC):
                 raise InputError(
                     f"{key} is {value!r}, expected a whole number up to {MAX_DEPTH}. Check the model's config.json."
                 )
-
-    def for_graph(self, inputs: Mapping[str, Any]) -> Self:
-        """The family as it feeds a graph with those inputs."""
-        (family := copy.copy(self)).exported_inputs = inputs
-        return family
 
     def within(self, bounds: Mapping[str, Sequence[int]]) -> Self:
         """The family with example inputs that fit those bounds."""
@@ -186,46 +210,29 @@ class Family(ABC):
         """The default for each dynamic dimension that `Ranges` does not give."""
         return {}
 
-    def setting(self, key: str) -> Any:
-        """The configuration's value, or diffusers' default."""
-        return self.config[key] if key in self.config else default_config(self.class_name)[key]
+    @property
+    def settings(self) -> SimpleNamespace:
+        """The configuration, with diffusers' defaults for what it leaves out."""
+        return SimpleNamespace(**default_config(self.class_name) | self.config)
 
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """The unmodified diffusers model, in the dtypes that `from_pretrained` gives it, with meta parameters."""
-        import diffusers
-
-        def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
-            return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-        kind = getattr(diffusers, self.class_name)
-        known = {key: self.config[key] for key in default_config(self.class_name) if key in self.config}
-        # Unlike a meta device context, this leaves the tables that a model computes for itself real.
-        with (
-            torch.random.fork_rng(devices=[]),
-            register_module_parameter_registration_hook(to_meta),
-            warnings.catch_warnings(action="ignore", category=FutureWarning),  # diffusers warns of its own imports.
-        ):
-            model = kind(**known)
-            if self.ip_adapters:
-                ip_adapter.attach(model, self.ip_adapters)
-        for name, parameter in model.named_parameters():
-            kept = set(name.split(".")) & set(kind._keep_in_fp32_modules or ())
-            parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32) if kept else dtype)
+        model = weightless_model(self.class_name, self.config, dtype)
+        if self.ip_adapters:
+            with meta_parameters():
+                ip_adapter.attach(model, self.ip_adapters, dtype)
         return model.eval()
 
     @classmethod
-    def blocks(cls, model: nn.Module) -> dict[str, nn.Module]:
-        """Each block by its path, in running order."""
-        lists = {name: model.get_submodule(name).children() for name in cls.block_lists}
-        return {f"{name}.{index}": block for name, blocks in lists.items() for index, block in enumerate(blocks)}
+    @abstractmethod
+    def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
+        """The configuration of a checkpoint that has none, from its tensors in diffusers' naming."""
 
-    @classmethod
-    def is_in_block(cls, path: str) -> bool:
-        return path.startswith(tuple(f"{name}." for name in cls.block_lists))
-
-    def fused_ops(self, attention: nn.Module) -> list[str]:
-        """The op types that an attention module must become. One that attends more than once repeats a type."""
-        return list(MODULE_OPS)
+    def check_exportable(self) -> None:
+        """Raises InputError for a configuration that diffusers builds, but that no graph can serve."""
+        axes, head_dim = list(getattr(self.settings, "axes_dims_rope", ())), self.settings.attention_head_dim
+        if axes and (sum(axes) != head_dim or any(size % 2 for size in axes)):
+            raise InputError(f"axes_dims_rope is {axes}; config.json needs even sizes that add up to {head_dim}.")
 
     @abstractmethod
     def example_inputs(
@@ -236,6 +243,13 @@ class Family(ABC):
     def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Fill in the optional arguments that the graph always takes."""
         return dict(arguments)
+
+    def model_arguments(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """The arguments of `forward` for the graph's inputs: the inverse of `graph_inputs`, which the export traces.
+
+        `model` is only for that trace. A family may change it, where an input has no argument to go to.
+        """
+        return inputs
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         """The graph's inputs, in any dtype, from the arguments of the model's `forward`.

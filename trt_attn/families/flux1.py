@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.families import examples
+from trt_attn.families import examples, ip_adapter, shapes_of
 from trt_attn.families.attention import FusedAttnProcessor, FusedProcessor
-from trt_attn.families.base import HEAD_DIM, IMAGE, Bounds, ControlNet, Family, Pipeline
+from trt_attn.families.base import IMAGE, Bounds, ControlNet, Family, Pipeline, Shapes
+from trt_attn.families.bfl_names import BFL, GUIDANCE_LAYERS, mlp
 from trt_attn.families.editing import Editing
-from trt_attn.families.ip_adapter import EMBEDS, SCALE
+from trt_attn.families.ip_adapter import EMBEDS, OPTIONS, SCALE
+from trt_attn.families.layout import RESIDUALS
 from trt_attn.sizes import Size
 
-RESIDUALS = ("controlnet_block_samples", "controlnet_single_block_samples")  # for each list of blocks
-_OPTIONS = "joint_attention_kwargs"
 _PIPELINE = Pipeline(
     lambda pipe, prompt: len(pipe.tokenizer_2(prompt).input_ids),  # CLIP is meant to see only the start.
     guided=lambda pipe: pipe.transformer.config.guidance_embeds,
@@ -34,7 +34,15 @@ def _kontext_references(sizes: Sequence[Size]) -> list[Size]:
 
 class Flux1(Family):
     class_name = "FluxTransformer2DModel"
-    block_lists = ("transformer_blocks", "single_transformer_blocks")
+    signatures = ("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight")
+    modulation_layers = ("*.norm*.linear", "*.to_?_ip.*")
+    original_names = (
+        BFL
+        | mlp("time_in", "time_text_embed.timestep_embedder")
+        | mlp("vector_in", "time_text_embed.text_embedder")
+        | mlp("guidance_in", "time_text_embed.guidance_embedder")
+    )
+    sibling_layers = (*GUIDANCE_LAYERS, "^distilled_guidance_layer_")  # The last is Chroma's.
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "FluxPipeline": _PIPELINE,
         "FluxKontextPipeline": replace(_PIPELINE, editing=Editing(_kontext_references)),
@@ -55,23 +63,31 @@ class Flux1(Family):
     def other_bounds(self) -> dict[str, Bounds]:
         return dict.fromkeys(self.example_lengths, (1, 1, 4))
 
-    def fused_ops(self, attention: nn.Module) -> list[str]:
-        return super().fused_ops(attention) + ["FlashAttention"] * len(getattr(attention.processor, "to_k_ip", ()))
+    @classmethod
+    def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
+        return shapes_of.flux(shapes) | {
+            "pooled_projection_dim": shapes["time_text_embed.text_embedder.linear_1.weight"][1],
+            "guidance_embeds": "time_text_embed.guidance_embedder.linear_1.weight" in shapes,
+        }
 
-    def residual_inputs(self, which: int, blocks: int) -> list[str]:
-        """The ControlNet input that diffusers adds after each block of `block_lists[which]`."""
-        if not self.controlnet or not (count := self.controlnet[which]):
-            return []
-        if count > blocks:
-            raise InputError(f"--controlnet gives {count} residuals for {blocks} {self.block_lists[which]}. Use fewer.")
-        repeat, interval = self.controlnet.repeat and which == 0, -(-blocks // count)
-        return [f"{RESIDUALS[which]}_{index % count if repeat else index // interval}" for index in range(blocks)]
+    def check_exportable(self) -> None:
+        super().check_exportable()
+        blocks = {
+            "transformer_blocks": self.settings.num_layers,
+            "single_transformer_blocks": self.settings.num_single_layers,
+        }
+        for residuals, (name, count) in zip(self.controlnet or (), blocks.items(), strict=False):
+            if residuals > count:
+                raise InputError(f"--controlnet gives {residuals} residuals for {count} {name}. Use fewer.")
+
+    @property
+    def _width(self) -> int:
+        return int(self.settings.num_attention_heads * self.settings.attention_head_dim)
 
     def example_inputs(
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
     ) -> dict[str, Any]:
-        model, tokens = self.model(), size.tokens(self.patch)
-        config = model.config
+        config, tokens = self.settings, size.tokens(self.patch)
         inputs = examples.streams(config, tokens, batch, text_tokens, generator)
         inputs["pooled_projections"] = torch.randn(batch, config.pooled_projection_dim, generator=generator)
         inputs |= examples.ids(config, size, self.patch, text_tokens)
@@ -80,41 +96,42 @@ class Flux1(Family):
         if self.controlnet:
             inputs["controlnet_blocks_repeat"] = self.controlnet.repeat
             for name, count in zip(RESIDUALS, self.controlnet, strict=False):
-                inputs[name] = list(torch.randn(count, batch, tokens, model.inner_dim, generator=generator)) or None
+                inputs[name] = list(torch.randn(count, batch, tokens, self._width, generator=generator)) or None
         if self.ip_adapters:
             sizes = zip(self.example_lengths.values(), (each["embed_dim"] for each in self.ip_adapters), strict=True)
-            inputs[_OPTIONS] = {EMBEDS: [torch.randn(batch, *each, generator=generator) for each in sizes]}
+            inputs[OPTIONS] = {EMBEDS: [torch.randn(batch, *each, generator=generator) for each in sizes]}
         return inputs
 
     def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        if self.ip_adapters and (arguments.get(_OPTIONS) or {}).get(EMBEDS) is None:
+        if self.ip_adapters and (arguments.get(OPTIONS) or {}).get(EMBEDS) is None:
             raise InputError(f"{EMBEDS} is missing, and diffusers cannot run a model with an IP-Adapter without it.")
         return dict(arguments)
 
-    def _ip_adapter_inputs(self, embeds: Any, image: Tensor) -> dict[str, Tensor]:
-        """The scales are all 1, or 0 for a call without embeddings."""
-        if not self.ip_adapters:
-            if embeds is None:
-                return {}
-            raise InputError(f"The graph cannot honour {_OPTIONS}[{EMBEDS!r}]. Export it with --ip-adapter FILE.")
-        scale = torch.full((self.setting("num_layers"), len(self.ip_adapters)), float(embeds is not None))
-        if embeds is None:
-            embeds = [image.new_zeros(len(image), 1, each["embed_dim"]) for each in self.ip_adapters]
-        elif isinstance(embeds, Tensor):  # diffusers' older form
-            embeds = [embeds[:, None]]
-        if len(embeds) != len(self.ip_adapters) or not all(isinstance(x, Tensor) for x in embeds):
-            raise InputError(f"{EMBEDS} must hold a tensor for each of the {len(self.ip_adapters)} IP-Adapters.")
-        return {f"{EMBEDS}_{index}": x.to(image.dtype) for index, x in enumerate(embeds)} | {SCALE: scale}
+    def model_arguments(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        def listed(name: str, count: int) -> list[Tensor] | None:
+            return [inputs.pop(f"{name}_{index}") for index in range(count)] or None
+
+        others: dict[str, Any] = {}
+        if self.controlnet:
+            others = dict(zip(RESIDUALS, map(listed, RESIDUALS, self.controlnet), strict=True))
+            others["controlnet_blocks_repeat"] = self.controlnet.repeat
+        if self.ip_adapters:
+            ip_adapter.pass_scales(model, inputs.pop(SCALE))
+            others[OPTIONS] = {EMBEDS: listed(EMBEDS, len(self.ip_adapters))}
+        return inputs | others
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        rest = {**arguments, _OPTIONS: dict(arguments.get(_OPTIONS) or {})}
-        adapters = self._ip_adapter_inputs(rest[_OPTIONS].pop(EMBEDS, None), arguments[IMAGE])
+        rest = {**arguments, OPTIONS: dict(arguments.get(OPTIONS) or {})}
+        embeds, adapters = rest[OPTIONS].pop(EMBEDS, None), {}
+        if self.ip_adapters:
+            adapters = ip_adapter.graph_inputs(self.ip_adapters, self.settings.num_layers, embeds, arguments[IMAGE])
+        elif embeds is not None:
+            raise InputError(f"The graph cannot honour {OPTIONS}[{EMBEDS!r}]. Export it with --ip-adapter FILE.")
         double, single = (list(rest.pop(name, None) or ()) for name in RESIDUALS)
         repeat = bool(rest.pop("controlnet_blocks_repeat", False))
         ours, image = self.controlnet or ControlNet(0, 0, False), arguments[IMAGE]
         if not double and not single:  # Zeros switch the graph's residuals off.
-            width = self.config.get("num_attention_heads", 24) * self.config.get("attention_head_dim", HEAD_DIM)
-            zeros = image.new_zeros(()).expand(*image.shape[:2], width)
+            zeros = image.new_zeros(()).expand(*image.shape[:2], self._width)
             double, single = [zeros] * ours.double, [zeros] * ours.single
         elif (len(double), len(single)) != ours[:2] or (double and repeat != ours.repeat):
             option = f"--controlnet {len(double)},{len(single)}{',repeat' * repeat}"

@@ -1,24 +1,78 @@
 """Wan video models. The norm spans all heads, and cross-attention has no RoPE, so it is FlashAttention alone."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.families import examples
-from trt_attn.families.base import IMAGE, TEXT, Bounds, Family, Pipeline, Ranges
+from trt_attn.families import examples, shapes_of
+from trt_attn.families.attention import TEXT_BESIDE_CLIP, FusedProcessor, FusedWanProcessor
+from trt_attn.families.base import HEAD_DIM, IMAGE, TEXT, Bounds, Family, Pipeline, Ranges, Shapes
+from trt_attn.families.layout import Arguments, Layout
+from trt_attn.families.naming import names
 from trt_attn.sizes import Size
 
 CLIP = "encoder_hidden_states_image"
 _CLIP_TOKENS = 257  # of one image
-TEXT_BESIDE_CLIP = 512  # diffusers takes the last so many keys for the text's, and those before for CLIP's.
+_PATCH = [1, 2, 2]
+_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", "norm_q": "norm_q", "norm_k": "norm_k"}
+_BLOCK = {"ffn.0": "ffn.net.0.proj", "ffn.2": "ffn.net.2", "norm3": "norm2", "modulation": "scale_shift_table"}
+_CONDITIONS = {
+    "time_embedding.0": "time_embedder.linear_1",
+    "time_embedding.2": "time_embedder.linear_2",
+    "text_embedding.0": "text_embedder.linear_1",
+    "text_embedding.2": "text_embedder.linear_2",
+    "time_projection.1": "time_proj",
+    "img_emb.proj.0": "image_embedder.norm1",
+    "img_emb.proj.1": "image_embedder.ff.net.0.proj",
+    "img_emb.proj.3": "image_embedder.ff.net.2",
+    "img_emb.proj.4": "image_embedder.norm2",
+    "img_emb.emb_pos": "image_embedder.pos_embed",
+}
+_CLIP_KEYS = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
+
+
+class _Layout(Layout):
+    """Every rank keeps the whole text, for cross-attention."""
+
+    options, required, head = "attention_kwargs", (IMAGE, TEXT, "timestep"), "proj_out"
+    model_inputs: ClassVar[Mapping[str, int]] = {"timestep": 1}  # if there is one for each token
+    first_block_inputs: ClassVar[Mapping[str, int]] = {IMAGE: 1}
+    table_outputs: ClassVar[Mapping[str, int]] = {"rope": 1}
+
+    def lengths(self, model: Any, given: Arguments) -> dict[str, int]:
+        sizes = zip(given[IMAGE].shape[2:], model.config.patch_size, strict=True)
+        return {IMAGE: math.prod(size // patch for size, patch in sizes)}
+
+    def mask(self, given: Arguments, tokens: int) -> None:
+        return None
 
 
 class Wan(Family):
     class_name = "WanTransformer3DModel"
-    block_lists = ("blocks",)
+    signatures = ("time_projection.1.weight", "condition_embedder.time_proj.weight")
+    sensitive_blocks = 2
+    original_names = (
+        names({"head.head": "proj_out", "head.modulation": "scale_shift_table"})
+        | names(_CONDITIONS, "", "condition_embedder.")
+        | names(_BLOCK, "blocks.#.", "blocks.#.")
+        | names(_ATTENTION, "blocks.#.self_attn.", "blocks.#.attn1.")
+        | names(_ATTENTION | _CLIP_KEYS, "blocks.#.cross_attn.", "blocks.#.attn2.")
+    )
+    # Image-to-video has more input channels and attends to CLIP's embeddings. VACE adds blocks of its own.
+    sibling_layers = (
+        "^patch_embedding$",
+        "^img_emb_",
+        "_image_embedder_",
+        "_[kv]_img$",
+        "_(add_[kv]_proj|norm_added_k|to_added_kv)$",
+        "^vace_",
+    )
+    layout = _Layout()
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"WanAttnProcessor": FusedWanProcessor}
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "WanPipeline": Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt).input_ids))
     }
@@ -27,8 +81,8 @@ class Wan(Family):
 
     @property
     def has_token_times(self) -> bool:
-        """TI2V-5B gives an image's tokens the time 0. The graphs of release 0.1.0 have a time for each sample."""
-        return self.patch == 32 and (not self.exported_inputs or len(self.exported_inputs["timestep"].shape) > 1)
+        """TI2V-5B gives an image's tokens the time 0."""
+        return self.patch == 32
 
     @property
     def patch(self) -> int:
@@ -47,15 +101,41 @@ class Wan(Family):
         is_dynamic = self.config.get("image_dim") and not self.config.get("pos_embed_seq_len")
         return {"clip_tokens": (_CLIP_TOKENS, _CLIP_TOKENS, _CLIP_TOKENS)} if is_dynamic else {}
 
-    def fused_ops(self, attention: nn.Module) -> list[str]:
-        if not attention.is_cross_attention:
-            return super().fused_ops(attention)
-        return ["FlashAttention"] * (1 if attention.add_k_proj is None else 2)
+    @classmethod
+    def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
+        width, channels, *patch = shapes["patch_embedding.weight"]
+        config = {
+            "patch_size": patch,
+            "attention_head_dim": HEAD_DIM,  # No shape shows it.
+            "num_attention_heads": width // HEAD_DIM,
+            "in_channels": channels,
+            "out_channels": shapes["proj_out.weight"][0] // 4,
+            "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
+            "freq_dim": shapes["condition_embedder.time_embedder.linear_1.weight"][1],
+            "ffn_dim": shapes["blocks.0.ffn.net.2.weight"][1],
+            "num_layers": shapes_of.depth(shapes, "blocks"),
+            "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
+        }
+        if clip := shapes.get("condition_embedder.image_embedder.norm1.weight"):
+            config |= {"image_dim": clip[0], "added_kv_proj_dim": shapes["blocks.0.attn2.add_k_proj.weight"][1]}
+        if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
+            config |= {"pos_embed_seq_len": positions[1]}
+        return config
+
+    def check_exportable(self) -> None:
+        config = self.settings
+        if bool(config.image_dim) != bool(config.added_kv_proj_dim):
+            raise InputError(
+                f"image_dim is {config.image_dim} and added_kv_proj_dim is {config.added_kv_proj_dim}, expected both "
+                "or neither. Check the model's config.json."
+            )
+        if list(config.patch_size) != _PATCH:
+            raise InputError(f"patch_size is {config.patch_size}, expected {_PATCH}. Check the model's config.json.")
 
     def example_inputs(
         self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
     ) -> dict[str, Any]:
-        config, (rows, columns) = self.model().config, size.grid(self.patch)
+        config, (rows, columns) = self.settings, size.grid(self.patch)
         text_tokens = TEXT_BESIDE_CLIP if config.image_dim else text_tokens
         inputs = {
             IMAGE: torch.randn(batch, config.in_channels, frames, 2 * rows, 2 * columns, generator=generator),
@@ -75,6 +155,13 @@ class Wan(Family):
         if not self.has_token_times:
             return {**arguments, "timestep": self.graph_inputs(arguments)["timestep"]}
         return {**arguments, "timestep": self.graph_inputs(arguments)["timestep"][:, :, ::2, ::2].flatten(1)}
+
+    def model_arguments(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        if self.has_token_times:
+            inputs["timestep"] = inputs["timestep"][:, :, ::2, ::2].flatten(1)
+        if self.settings.pos_embed_seq_len:  # as the pipeline passes the first and the last frame's
+            inputs[CLIP] = inputs[CLIP].unflatten(1, (2, -1)).flatten(0, 1)
+        return inputs
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         inputs = super().graph_inputs(arguments)

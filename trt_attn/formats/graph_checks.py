@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trt_attn.formats.manifest import Manifest, OpRecord, StageRecord
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops.nodes import LORA_PREFIX, fused_nodes, read_node, spec_of
+from trt_attn.ops.nodes import LORA_PREFIX, fused_nodes, read_node, spec_of, unnumbered
 from trt_attn.quantization.nodes import CODES
 
 
@@ -81,7 +81,7 @@ def check_linears(manifest: Manifest, graph: ir.Graph) -> None:
 def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
     """Each stage must be a piece of the graph that runs on its inputs alone, which earlier stages give."""
     values = ir.convenience.create_value_mapping(graph)
-    latest = {name: name for name in manifest.inputs}
+    given = set(manifest.inputs)
     for index, stage in enumerate(manifest.stages):
         pieces: dict[str, StageRecord | OpRecord] = {f"stages.{index}": stage}
         pieces |= {f"stages.{index}.ops.{number}": op for number, op in enumerate(stage.ops)}
@@ -90,18 +90,21 @@ def check_stages(manifest: Manifest, graph: ir.Graph) -> None:
                 for name in names:
                     if names[name] not in values:
                         raise ValueError(f"{key}.{side}.{name} is {names[name]!r}, which the graph does not have")
-            if not piece.path.startswith(stage.path):
+            if stage.kind == "block" and not piece.path.startswith(unnumbered(stage.path)[0]):
                 raise ValueError(f"stages.{index}.path is {stage.path!r}, but it holds {piece.path}")
         for name, value in stage.inputs.items():
-            if latest.get(name) != value:
+            if value not in given:
                 raise ValueError(f"stages.{index}.inputs.{name} is {value!r}, which no earlier stage gives")
-            if f"{stage.path}/{name}" in values and name not in stage.outputs:
+            if stage.kind == "block" and f"{stage.path}/{name}" in values and name not in stage.outputs:
                 raise ValueError(f"stages.{index}.outputs.{name} is missing")
-        needed = _sources([values[name] for name in stage.outputs.values()], {*latest.values()})
+        for name, value in stage.arguments.items():
+            if value not in values:
+                raise ValueError(f"stages.{index}.arguments.{name} is {value!r}, which the graph does not have")
+        needed = _sources([values[name] for name in stage.outputs.values()], given)
         if missing := sorted(needed - {*stage.inputs.values()}):
             raise ValueError(f"stages.{index}.inputs has no {missing[0]}, which that stage reads")
-        latest |= stage.outputs
-    if graph.outputs[0].name not in latest.values():
+        given |= {*stage.outputs.values()}
+    if graph.outputs[0].name not in given:
         raise ValueError(f"stages does not end with the graph's output, {graph.outputs[0].name}")
 
 

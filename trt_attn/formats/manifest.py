@@ -10,9 +10,11 @@ import onnx_ir as ir
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from trt_attn.families import Family, family_for
+from trt_attn.formats import migrations
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.module_call import ModuleCall
+from trt_attn.formats.nested import Value
 from trt_attn.formats.routes import Route
 from trt_attn.formats.schema import (
     Document,
@@ -118,6 +120,7 @@ class OpRecord(Schema):
     attributes: dict[str, Any]
     inputs: dict[str, str]
     outputs: dict[str, str]
+    weights: dict[str, list[str]] = {}  # for an input that is a weight or a projection, its keys within the module
 
     @property
     def op(self) -> Op:
@@ -183,6 +186,10 @@ class StageRecord(Schema):
     kind: Literal["embeddings", "block", "glue", "head", "module"]
     inputs: dict[str, str] = {}
     outputs: dict[str, str] = {}
+    # For a block: the graph's value for each tensor among its PyTorch arguments, and the layout of its result. A name
+    # like `text+image`, here or in `outputs`, stands for those tensors joined along their tokens.
+    arguments: dict[str, str] = {}
+    returns: Value = None
     ops: list[OpRecord]
     linears: list[LinearRecord] = []
     lora: list[LoraSlot] = []  # what lies in the graph's input `lora/<path>`
@@ -238,7 +245,7 @@ class Manifest(Document):
 
     def family(self) -> Family:
         """The model's family. Only for a bundle that was exported from a checkpoint."""
-        return family_for(self.source.config, self.options.controlnet).for_graph(self.inputs)
+        return migrations.for_graph(family_for(self.source.config, self.options.controlnet), self.inputs)
 
     def module_call(self, graph: ir.Graph) -> ModuleCall:
         """How the module is called. Only for a bundle that was exported from a module."""

@@ -6,15 +6,19 @@ document alone. The functions after those are for what a document alone cannot s
 
 import filecmp
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.families import PIPELINES
+from trt_attn.families import PIPELINES, Family
+from trt_attn.families.base import IMAGE, TEXT
+from trt_attn.families.chroma import HIDE, MASK, Chroma
+from trt_attn.families.wan import Wan
 from trt_attn.ops.nodes import node_inputs
 from trt_attn.quantization.linear import INPUT_UNIT, WEIGHT_UNIT
 from trt_attn.quantization.nodes import E4M3, TypedWriter
@@ -36,6 +40,44 @@ def upgraded(kind: str, content: Content, file: Path) -> Content:
     except (AttributeError, LookupError, TypeError, ValueError):
         return content
     return result
+
+
+def _name_block_arguments(manifest: Content, file: Path) -> None:
+    """Up to 0.2.0 each family's stages were written by hand, and did not record the arguments of diffusers' blocks.
+
+    An input that is left out of `arguments` here, such as a rotary table, has another form than the block's own.
+    """
+    family = manifest["source"]["family"]
+    joins_streams = family in ("FluxTransformer2DModel", "Flux3Transformer2DModel")  # in each single block's `forward`
+    for stage in manifest["stages"]:
+        if stage["kind"] != "block" or "returns" in stage:
+            continue
+        streams = {name: name for name in stage["outputs"]}
+        if len(streams) == 1:
+            streams = {
+                name: f"{TEXT}+{IMAGE}" if name == "joint_states" and joins_streams else IMAGE for name in streams
+            }
+        conditions = {name: name for name in ("temb", "temb_mod", "temb_mod_img", "temb_mod_txt")}
+        conditions |= {f"{stage['path']}.temb": "temb", "modulation": "temb"}
+        conditions |= {name: "temb_mod" for name in stage["inputs"] if name.startswith("early_stream_modulations.")}
+        if "zero_temb" in stage["inputs"]:  # Qwen-Image-Edit's block takes both times as one tensor.
+            del conditions["temb"]
+        if family == "WanTransformer3DModel" and "encoder_hidden_states_image" not in stage["inputs"]:
+            conditions[TEXT] = TEXT
+        names = conditions | streams
+        stage["arguments"] = {names[name]: value for name, value in stage["inputs"].items() if name in names}
+        stage["inputs"] = {streams.get(name, name): value for name, value in stage["inputs"].items()}
+        stage["outputs"] = {streams[name]: value for name, value in stage["outputs"].items()}
+        results = [{"tensor": part} for name in stage["outputs"] for part in name.split("+")]
+        stage["returns"] = {"tuple": results} if results[1:] else results[0]
+        for op in (op for op in stage["ops"] if op["op_type"] == "FusedQKNormRope"):
+            layers = {"qkv": ["to_q", "to_k", "to_v"], "q_weight": ["norm_q"], "k_weight": ["norm_k"]}
+            if family == "Flux2Transformer2DModel" and stage["path"].startswith("single"):
+                layers["qkv"] = ["to_qkv_mlp_proj"]
+            if "txt_qkv" in op["inputs"]:
+                layers["txt_qkv"] = ["add_q_proj", "add_k_proj", "add_v_proj"]
+                layers |= {"txt_q_weight": ["norm_added_q"], "txt_k_weight": ["norm_added_k"]}
+            op["weights"] = {name: [f"{layer}.weight" for layer in own] for name, own in layers.items()}
 
 
 def _name_stock_attention(record: Content, file: Path) -> None:
@@ -90,10 +132,36 @@ def _images_model(deployment_file: Path) -> Path:
 
 
 _UPGRADES: dict[str, list[Callable[[Content, Path], None]]] = {
-    "Manifest": [],
+    "Manifest": [_name_block_arguments],
     "EngineRecord": [_name_stock_attention],
     "Deployment": [_link_versions, _record_transformer_only, _record_padding],
 }
+
+
+def for_graph(family: Family, inputs: Mapping[str, Any]) -> Family:
+    """The family as it feeds a graph with those inputs. Two graphs of 0.1.0 had other inputs than today's."""
+    if isinstance(family, Chroma) and HIDE not in inputs:
+        return _ChromaWithAddedMask(family.config)
+    if isinstance(family, Wan) and family.has_token_times and len(inputs["timestep"].shape) == 1:
+        return _WanWithOneTime(family.config)
+    return family
+
+
+class _ChromaWithAddedMask(Chroma):
+    """The graph adds the mask's outer product to the scores, as diffusers does with a mask of floats."""
+
+    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        inputs, image = Family.graph_inputs(self, arguments), arguments[IMAGE]
+        mask = inputs.get(MASK, image.new_zeros(len(image), arguments[TEXT].shape[1] + image.shape[1]))
+        if not mask.is_floating_point():
+            raise InputError(f"{MASK} is {mask.dtype}, but this bundle adds it to the scores. Export it again.")
+        return inputs | {MASK: mask}
+
+
+class _WanWithOneTime(Wan):
+    """The graph of TI2V-5B takes a time for each sample, not for each token."""
+
+    has_token_times = False
 
 
 def pipeline_was_named(stored: Path, transformer_version: Path, new_source: Path) -> bool:

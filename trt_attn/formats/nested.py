@@ -58,3 +58,15 @@ def decoded(value: Value, tensor: Callable[[str], Any], mapping: Callable[[dict[
         return mapping({key: decoded(item, tensor, mapping) for key, item in value.entries.items()})
     items = [decoded(item, tensor, mapping) for item in value.items or value.fixed_items]
     return items if "items" in value.model_fields_set else tuple(items)
+
+
+def tensors_in(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Each tensor among some arguments, by a path like `image_rotary_emb.0`."""
+    found: dict[str, Tensor] = {}
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            found |= tensors_in({f"{name}.{key}": item for key, item in items})
+    return found

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from reprlib import repr as shortened
 from typing import Annotated, Any, ClassVar, Self
 
+import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trt_attn.errors import InputError
@@ -78,7 +80,23 @@ class TensorSpec(Schema):
 
     def sized(self, dimensions: Mapping[str, int]) -> tuple[int, ...]:
         """The shape, given a value for each dynamic dimension."""
-        return tuple(dimensions[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(size if isinstance(size, int) else size_of(size, dimensions) for size in self.shape)
+
+
+def size_of(dimension: str, sizes: Mapping[str, int]) -> int:
+    """Inside a graph, a dimension may be a formula like `2*batch`. Raises KeyError if `sizes` do not settle it."""
+    if dimension in sizes:
+        return sizes[dimension]
+    with suppress(ValueError):
+        if isinstance(size := ir.SymbolicDim(dimension).evaluate(sizes), int):
+            return size
+    raise KeyError(dimension)
+
+
+def is_settled(dimension: str, sizes: Mapping[str, int]) -> bool:
+    with suppress(KeyError):
+        return size_of(dimension, sizes) is not None
+    return False
 
 
 def dynamic_dimensions(specs: Mapping[str, TensorSpec]) -> list[str]:

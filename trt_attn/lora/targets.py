@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from torch import nn
 
 from trt_attn.families import Family, naming
-from trt_attn.families.tensor_names import ORIGINAL_NAMES, SIBLING_LAYERS
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -39,7 +38,7 @@ class TransformerTarget(Target):
     def __init__(self, family: Family, shapes: Shapes | None = None) -> None:
         """`shapes` defaults to those of the family's model."""
         self.shapes = shapes or {name: tuple(x.shape) for name, x in family.model().state_dict().items()}
-        self.resizable_input, self._class_name = family.resizable_input, family.class_name
+        self.resizable_input, self._family = family.resizable_input, family
         self._own = {naming.flat(layer): layer for layer in (name.removesuffix(".weight") for name in self.shapes)}
 
     def layers(self, name: str) -> naming.Layers:
@@ -52,10 +51,10 @@ class TransformerTarget(Target):
             joined = [flat.removesuffix(fused) + part for part in parts]
             if flat.endswith(f"_{fused}") and all(part in self._own for part in joined):
                 return naming.split({self._own[part]: self.shapes[f"{self._own[part]}.weight"][0] for part in joined})
-        return naming.diffusers_layers(ORIGINAL_NAMES.get(self._class_name, {}), name) or {}
+        return naming.diffusers_layers(self._family.original_names, name) or {}
 
     def is_siblings(self, name: str) -> bool:
-        return any(re.search(pattern, naming.flat(name)) for pattern in SIBLING_LAYERS.get(self._class_name, ()))
+        return any(re.search(pattern, naming.flat(name)) for pattern in self._family.sibling_layers)
 
 
 class EncoderTarget(Target):

@@ -11,11 +11,11 @@ from trt_attn.errors import InputError
 from trt_attn.families import FAMILIES, Family
 from trt_attn.families.attention import FusedProcessor
 from trt_attn.families.base import IMAGE, TEXT
-from trt_attn.families.flux1 import RESIDUALS
+from trt_attn.families.blocks import block_lists_of, find_blocks
 from trt_attn.families.flux3 import REFERENCE
+from trt_attn.families.layout import RESIDUALS
 from trt_attn.parallel.digests import weight_differences
 from trt_attn.parallel.gradients import MOST_TRAINED_DIFFERENCE, WholeGradients, trainable
-from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import CallInfo, Peers, summary
 from trt_attn.parallel.ring import needs_gradient
 
@@ -44,7 +44,7 @@ def family_of(model: object, call: str = "fuse") -> type[Family]:
 
 
 def attention_modules(model: Any) -> dict[str, Any]:
-    blocks = family_of(model).blocks(model).items()
+    blocks = find_blocks(model).items()
     return {
         f"{path}.{name}": getattr(block, name) for path, block in blocks for name in _ATTENTIONS if hasattr(block, name)
     }
@@ -130,7 +130,7 @@ class WeightAgreement:
 
 def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     check_call(model, (), given)
-    for name in LAYOUTS[family_of(model)].required:
+    for name in family_of(model).layout.required:
         if not isinstance(given.get(name), Tensor):
             raise InputError(f"{name} is a {type(given.get(name)).__name__}; pass a torch.Tensor.")
     device = given[IMAGE].device
@@ -139,7 +139,7 @@ def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     for name, x in tensors.items():
         if name.endswith("_mask") and x.device != device:
             raise InputError(f"{name} is on {x.device} and {IMAGE} on {device}; move them to one device.")
-    block_lists = [model.get_submodule(name) for name in family_of(model).block_lists]
+    block_lists = [model.get_submodule(name) for name in block_lists_of(model)]
     blocks = [block_list[0] for block_list in block_lists if block_list]
     for hook in (hook for block in blocks for hook in getattr(getattr(block, "_diffusers_hook", None), "hooks", ())):
         if hook in _ADAPTIVE_CACHES:

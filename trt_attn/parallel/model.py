@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from trt_attn.errors import InputError
-from trt_attn.families.attention import FUSED_PROCESSORS, FusedProcessor
+from trt_attn.families import FUSED_PROCESSORS
+from trt_attn.families.attention import FusedProcessor
 from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checkpointing import keep_mask
 from trt_attn.parallel.checks import attention_modules, check_call, family_of, refuse_other_splitting

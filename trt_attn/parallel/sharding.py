@@ -17,10 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_attn.errors import InputError
 from trt_attn.families.base import IMAGE
+from trt_attn.families.blocks import find_blocks
 from trt_attn.ops import FlashAttention
 from trt_attn.parallel.checks import WeightAgreement, agree_on_call, family_of
 from trt_attn.parallel.gradients import WholeGradients
-from trt_attn.parallel.layouts import LAYOUTS
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.ring import Ring, check_mask
 from trt_attn.parallel.schedule import even_shards, schedule_for
@@ -37,11 +37,10 @@ class Sharding:
     """The hooks that split a model's tokens over the ranks. They stay installed until `remove`."""
 
     def __init__(self, model: Any, peers: Peers, head_ranks: int, op: FlashAttention) -> None:
-        family = family_of(model)
         self.peers = peers
         self.head_ranks = head_ranks
         self.op = op
-        self.layout = LAYOUTS[family]
+        self.layout = family_of(model).layout
         self._gradients = WholeGradients(peers)
         self._weights = WeightAgreement(peers, self._gradients)
         self._running: _Call | None = None
@@ -52,7 +51,7 @@ class Sharding:
             model.register_forward_pre_hook(self._start_call, with_kwargs=True),
             model.register_forward_hook(self._end_call, prepend=True, always_call=True),
         ]
-        for index, block in enumerate(family.blocks(model).values()):
+        for index, block in enumerate(find_blocks(model).values()):
             if inputs := {**self.layout.block_inputs, **({} if index else self.layout.first_block_inputs)}:
                 hook = partial(self._split_block_inputs, inputs)
                 self._hooks.append(block.register_forward_pre_hook(hook, with_kwargs=True))

@@ -21,9 +21,7 @@ class IpAdapterMethods:
     def _start_ip_adapters(self) -> None:
         if count := len(self._family.ip_adapters):
             self.encoder_hid_proj: Any = SimpleNamespace(num_ip_adapters=count)
-            names = (
-                f"transformer_blocks.{index}.attn.processor" for index in range(self._family.setting("num_layers"))
-            )
+            names = (f"transformer_blocks.{index}.attn.processor" for index in range(self._family.settings.num_layers))
             self.attn_processors = {name: SimpleNamespace(scale=[1.0] * count) for name in names}
 
     def _load_ip_adapter_weights(self, state_dicts: Any, low_cpu_mem_usage: bool = True) -> None:

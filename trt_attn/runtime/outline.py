@@ -9,6 +9,7 @@ from torch import nn
 
 from trt_attn.errors import InputError
 from trt_attn.families import Family
+from trt_attn.families.blocks import block_lists_of
 
 USE_PYTORCH = "Use the PyTorch transformer for that."
 ENABLE_CACHE = "Call transformer.enable_cache with a trt_attn.ForecastConfig or a FirstBlockCacheConfig."
@@ -34,7 +35,7 @@ class RefusingRegistry(HookRegistry):
 def block_lists(family: Family) -> dict[str, nn.Module]:
     """The children of the family's model that hold its blocks, by name."""
     model = family.model()
-    lists = {name: model.get_submodule(name) for name in (path.partition(".")[0] for path in family.block_lists)}
+    lists = {name: model.get_submodule(name) for name in (path.partition(".")[0] for path in block_lists_of(model))}
     for blocks in lists.values():
         for module in blocks.modules():
             module._parameters, module._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)

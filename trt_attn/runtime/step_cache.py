@@ -15,6 +15,7 @@ from trt_attn.backends.runner import Feed
 from trt_attn.backends.signature import OUTPUT, Dimensions
 from trt_attn.backends.split import BODY, HEAD, TAIL, SplitRunner
 from trt_attn.families.base import IMAGE
+from trt_attn.families.dimensions import with_derived
 
 _MAX_UNNAMED = 8  # trajectories. An image needs two at most; a pipeline that was stopped leaves its own behind.
 _CHANGING = re.compile(rf"{IMAGE}|.*timestep|controlnet_.*")  # Other inputs stay the same throughout an image.
@@ -79,27 +80,26 @@ class StepCache:
             raise
 
     def _run(self, feed: Feed, trajectory: _Trajectory, dimensions: Dimensions) -> Tensor:
-        def image(stream: Tensor) -> Tensor:
-            """The stream's image tokens. A longer stream has the text before the image, and any references after it."""
-            length = dimensions.get("image_tokens", stream.shape[1])
-            start = dimensions["text_tokens"]
-            return stream if stream.shape[1] == length else stream[:, start : start + length]
+        def image(name: str, values: Feed) -> Tensor:
+            """A stream's image tokens. It may have the text before those, and references after them."""
+            start = dimensions["text_tokens"] if name in split.after_text else 0
+            return values[name][:, start : start + with_derived(dimensions)["image_tokens"]]
 
         split = self.runner.split
         values = {**feed, **self.runner.infer_part(HEAD, feed)}
-        after_first = image(values[split.first_output])
-        residual = after_first - image(values[split.first_input])
+        after_first = image(split.first_output, values)
+        residual = after_first - image(split.first_input, values)
         if trajectory.first_residual is None or _change(residual, trajectory.first_residual) > self.threshold:
             trajectory.body_outputs = self.runner.infer_part(BODY, values)
             trajectory.first_residual = residual
-            trajectory.body_residual = image(trajectory.body_outputs[split.last_output]) - after_first
+            trajectory.body_residual = image(split.last_output, trajectory.body_outputs) - after_first
         else:
             estimate = trajectory.body_residual + after_first  # type: ignore[operator]
             for name in split.controlnet:  # diffusers adds these between its skipped blocks too.
                 estimate += feed[name].to(estimate.device)
             # Of the body's other outputs, and of the other tokens in this stream, the tail reads only the shapes.
-            stream = trajectory.body_outputs[split.last_output] = trajectory.body_outputs[split.last_output].clone()
-            image(stream).copy_(estimate)
+            trajectory.body_outputs[split.last_output] = trajectory.body_outputs[split.last_output].clone()
+            image(split.last_output, trajectory.body_outputs).copy_(estimate)
             self.skipped += 1
         self.calls += 1
         trajectory.steps += 1

@@ -17,6 +17,7 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
 from trt_attn.families import Family
 from trt_attn.families.base import default_config
+from trt_attn.formats import migrations
 from trt_attn.runtime import lora_pipelines, outline
 from trt_attn.runtime.ip_adapter_methods import EXPORT_WITH_IP_ADAPTER, IpAdapterMethods
 from trt_attn.runtime.lora_methods import MERGE, LoraMethods
@@ -59,7 +60,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
 
     def __init__(self, family: Family, dtype: str, step: Step) -> None:
         super().__init__()
-        self._family = family.for_graph(step.signature.inputs)
+        self._family = migrations.for_graph(family, step.signature.inputs)
         self._step = step
         self.step_cache: StepCache | None = None
         self._cache_context = _CacheContext()
@@ -149,7 +150,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
             self.step_cache.reset()
 
     def __getattr__(self, name: str) -> Any:
-        if "_family" in vars(self) and any(name == path.partition(".")[0] for path in self._family.block_lists):
+        if name in vars(self).get("_modules", ()):  # Only the outline is there.
             raise InputError(f"A bundle has no PyTorch blocks, so its {name} cannot be used or changed. {USE_PYTORCH}")
         try:
             return super().__getattr__(name)

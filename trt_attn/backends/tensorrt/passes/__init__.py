@@ -9,11 +9,11 @@ import logging
 import onnx_ir as ir
 
 from trt_attn.backends.profile import Profile
-from trt_attn.backends.signature import with_derived
 from trt_attn.backends.tensorrt.passes.keep_batch_axis import keep_batch_axis
 from trt_attn.backends.tensorrt.passes.separate_siblings import separate_siblings
 from trt_attn.backends.tensorrt.passes.split_concat_products import split_concat_products
 from trt_attn.backends.tensorrt.passes.unpack_inputs_at_once import unpack_inputs_at_once
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.migrations import move_scales_outside
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """Reads what a trace assumed about a module's sizes out of PyTorch's tracer."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from trt_attn.errors import InputError
 from trt_attn.formats.guards import Expression, Guard, dimensions_in
 from trt_attn.formats.schema import TensorSpec
+
+log = logging.getLogger(__name__)
 
 _OPS = {  # by the name of SymPy's or PyTorch's class
     "Or": "or",
@@ -48,8 +51,10 @@ _OPS = {  # by the name of SymPy's or PyTorch's class
     "OpaqueUnaryFn_sqrt": "sqrt",
     "OpaqueUnaryFn_log2": "log2",
 }
-# This code works out an op's strides, and is no part of the graph.
-_STRIDES = re.compile(r"torch/(_prims_common/|_refs/|_subclasses/|_ops\.py)")
+# Here PyTorch works out an op's strides, or how to decompose it. That code is no part of the graph.
+_STRIDES = re.compile(
+    r"torch/(_prims|_refs/|_subclasses/|_ops\.py|_decomp/|_export/|nn/modules/module\.py)|trace/modes"
+)
 # diffusers' Upsample2D calls contiguous() for a large batch or tensor.
 _ONLY_CONTIGUOUS = "diffusers/models/upsampling.py"
 
@@ -61,11 +66,8 @@ class TraceGuards:
     derived: dict[str, Expression] = field(default_factory=dict)  # the dimensions that follow from others
 
 
-def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec], decomposed: bool = False) -> TraceGuards:
-    """On the dimensions of `inputs`, the graph's. Raises InputError for a guard that a manifest cannot hold.
-
-    A `decomposed` program is the ONNX exporter's, which does not record where its guards came from.
-    """
+def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> TraceGuards:
+    """On the dimensions of `inputs`, the graph's. Raises InputError for a guard that a manifest cannot hold."""
     axes, found = list(_axes(program, inputs)), TraceGuards()
     environment = next((size.node.shape_env for _, size in axes if isinstance(size, torch.SymInt)), None)
     terms = [(name, size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)) for name, size in axes]
@@ -84,7 +86,9 @@ def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec], decomp
             if isinstance(name, str) and dimensions_in(value) and name not in dimensions_in(value):
                 found.derived[name] = value
     for condition, origin in _conditions(environment) if environment else ():
-        incidental = _excludes_0_or_1(condition) if decomposed else _is_about_layout(condition, origin)
+        incidental = _is_about_layout(condition, origin)
+        if condition is not sympy.true and not incidental:
+            log.debug("The trace assumed %s, at %s.", condition, origin)
         try:
             add(found.incidental if incidental else found.required, _converted(condition, names))
         except InputError:
@@ -141,8 +145,10 @@ def _excludes(condition: sympy.Basic, symbol: sympy.Symbol, size: sympy.Integer)
 
 
 def _is_about_layout(condition: sympy.Basic, origin: str) -> bool:
+    if "in check_contiguous" in origin:
+        return True
     if _STRIDES.search(origin):
-        is_stride_order = "_prims_common" in origin and not isinstance(condition, sympy.Eq)
+        is_stride_order = bool(re.search("_prims_common|in matmul", origin)) and not isinstance(condition, sympy.Eq)
         return is_stride_order or isinstance(condition, sympy.Ne) or _excludes_0_or_1(condition)
     return _ONLY_CONTIGUOUS in origin
 

@@ -1,0 +1,139 @@
+"""Exports any PyTorch module, with the inputs of an example call."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from trt_attn import progress, staging
+from trt_attn.errors import InputError, TrtAttnError
+from trt_attn.exporter.bundle_writer import BundleWriter
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
+from trt_attn.exporter.module_checks import check_axes, refuse_randomness, refuse_state
+from trt_attn.exporter.module_run import call_of, record, run_as_it_is
+from trt_attn.exporter.module_sizes import checked_guards
+from trt_attn.exporter.options import Rules, precision_rules
+from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
+from trt_attn.exporter.trace.guards import guards_of
+from trt_attn.formats.manifest import ExportOptions, Source
+from trt_attn.formats.module_call import Arguments, split_arguments
+from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops.nodes import unnumbered
+
+log = logging.getLogger(__name__)
+
+
+def write_bundle(
+    module: nn.Module,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    precision: Rules,
+    deterministic: bool,
+    portable: bool,
+    folder: Path,
+    *,
+    weights: Checkpoint | None = None,
+    quantize: Rules = None,
+) -> None:
+    """Fill `folder`. `example_inputs` is a tensor, a tuple of arguments or a dict of keywords.
+
+    With `weights`, the module's own may be on the meta device. They are then streamed, and the module is never run.
+    """
+    # Given one tensor twice, the trace would read only one of the two inputs.
+    arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), split_arguments(example_inputs))
+    general, special = precision_rules(precision, [path for path, _ in module.named_modules() if path])
+    FlashAttention(precision=general, deterministic=deterministic)  # Refuse bad options before the work.
+    check_axes(*named_arguments(module, arguments, dynamic_shapes))
+    state = module.state_dict()
+    # Whole numbers and scalars stay in the graph, where they can give shapes.
+    streamed = {name for name, x in state.items() if x.is_meta or (x.is_floating_point() and x.ndim)}
+    own_dtype = dtypes.name_of(next((x.dtype for name, x in state.items() if name in streamed), torch.float32))
+    options = ExportOptions(
+        dtype=own_dtype,
+        precision=general or own_dtype,
+        deterministic=bool(deterministic),
+        portable=bool(portable),
+        block_precision={},
+    )
+    formats = layer_formats(quantize, weights, module, options) if weights else {}
+    staging.check_space(folder, bundle_bytes(module, formats), "The bundle")
+
+    with progress.task("Tracing the module"):
+        attributes = {"precision": general, "deterministic": deterministic}
+        traced = trace(module, arguments, dynamic_shapes, streamed, attributes, narrow=weights is not None)
+    refuse_randomness(module, traced.model.graph)
+    writer = BundleWriter(traced, module, special, folder)
+    try:  # A rule for modules that make no fused call would be ignored.
+        precision_rules(precision, [unnumbered(op.path)[0] for op in writer.ops])
+    except InputError as error:
+        raise InputError(f"Only modules with fused attention take a precision: {error}") from error
+    if not (writer.ops or writer.unfused):
+        log.warning("%s never calls scaled_dot_product_attention, so nothing was fused.", type(module).__name__)
+    floats = [dtypes.name_of(x.dtype) for x in writer.graph.outputs if x.dtype and x.dtype.is_floating_point()]
+    dtype = next(iter([*writer.attention_dtypes, *floats]), "fp32")
+    found = {
+        "dtype": dtype,
+        "precision": general or dtype,
+        "block_precision": {op.path: special[op.path] for op in writer.ops if op.path in special},
+    }
+    options = options.model_copy(update=found | ({"quantize": writer.formats_in_graph(formats)} if formats else {}))
+
+    source = Source(path=None, family=None, module=type(module).__name__)
+    if weights:
+        writer.write_graph(options, weights.chunks, weights)
+        call = call_of(module, arguments, traced.result(), list(writer.inputs), _output_names(writer.graph))
+        source = source.model_copy(update={"call": call, "guards": guards_of(traced.program, writer.inputs).required})
+    else:
+        source = _write_checked(writer, traced, arguments, options, source)
+    if source.guards:
+        log.info("The bundle takes only sizes where %s.", "; ".join(map(str, source.guards)))
+    writer.write_manifest(source, options)
+
+
+def _write_checked(
+    writer: BundleWriter, traced: Trace, arguments: Arguments, options: ExportOptions, source: Source
+) -> Source:
+    """Write the graph of a module that holds its weights, check it beside the module, and record its outputs."""
+    module, state = writer.module, writer.module.state_dict()
+
+    def chunks(name: str, dtype: torch.dtype) -> Iterator[Tensor]:
+        yield state[name].to("cpu", dtype).contiguous()
+
+    with progress.task("Running the module"):
+        result = _result(module, arguments)
+        refuse_state(module, result, _result(module, arguments))
+    writer.write_graph(options, chunks)
+    with progress.task("Checking other sizes"), quiet():
+        guards = checked_guards(module, arguments, writer.inputs, traced.program, writer.folder)
+    source = source.model_copy(update={"guards": guards})
+    try:
+        with progress.task("Recording the module's outputs"):
+            call, example = record(module, arguments, result, list(writer.inputs), _output_names(writer.graph))
+    except Exception as error:  # The call may hold objects, and the run in a wider dtype may not fit in memory.
+        log.warning(
+            "No outputs were recorded for compare, and load will take the graph's own inputs, %s. The cause: %s",
+            *(", ".join(writer.inputs), str(error).strip().partition("\n")[0]),
+        )
+        return source
+    return source.model_copy(update={"call": call, "example": example.save(writer.folder)})
+
+
+def _output_names(graph: ir.Graph) -> list[str]:
+    return [str(value.name) for value in graph.outputs]
+
+
+def _result(module: nn.Module, arguments: Arguments) -> Any:
+    try:
+        return run_as_it_is(module, arguments)
+    except TrtAttnError:
+        raise
+    except Exception as error:  # The trace ran on no real values.
+        raise InputError(
+            f"{type(module).__name__} fails on the example ({cause_of(error)}). Give inputs on which it runs."
+        ) from error

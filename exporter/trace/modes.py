@@ -1,0 +1,55 @@
+"""Changes to PyTorch's functions that hold while a model is traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.overrides import TorchFunctionMode
+
+from trt_attn.exporter.trace.blocks import is_repeated_for_each_token
+
+_SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+class OneDtype(TorchFunctionMode):
+    """A norm or RoPE often leaves Q and K in fp32 beside a 16-bit V, which attention rejects."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not sdpa:
+            return func(*args, **(kwargs or {}))
+        named = dict(zip(_SDPA_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        dtype = named["value"].dtype
+        return func(**named | {name: named[name].to(dtype) for name in ("query", "key") if named[name].dtype != dtype})
+
+
+class ProjectOnce(TorchFunctionMode):
+    """Some models repeat a time's embedding for each token, and then project it. This projects it, and then repeats."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_by_row = func in (nn.functional.linear, nn.functional.silu) and not kwargs.get("inplace")
+        if is_by_row and args and isinstance(x := args[0], Tensor) and is_repeated_for_each_token(x):
+            return func(x[:, :1], *args[1:], **kwargs).expand(-1, x.shape[1], -1)
+        return func(*args, **kwargs)
+
+
+class KeepSizesDynamic(TorchFunctionMode):
+    """`torch.as_tensor` of a size would fix that size, and ONNX's optimiser fails on a `chunk` of a dynamic axis."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], torch.SymInt):
+            return torch.full((), args[0], **{"dtype": torch.int64} | kwargs)
+        if func in (torch.chunk, Tensor.chunk):
+            return _chunk(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if isinstance(length := input.shape[dim], int):
+        return torch.chunk(input, chunks, dim)
+    sizes = [(length + chunks - 1) // chunks] * (chunks - 1)
+    torch._check(length > sum(sizes))  # A shorter axis gives fewer chunks.
+    return tuple(input.split_with_sizes([*sizes, length - sum(sizes)], dim))
