@@ -12,6 +12,7 @@ from torch import nn
 import trt_attn
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
+from trt_attn.comparison.polygraphy_runner import BundleRunner
 from trt_attn.exporter.calls import Sample, by_kind, dynamic_axes, traceable, varying_integers
 from trt_attn.formats.bundle import GRAPHS, WEIGHTS, Bundle
 from trt_attn.formats.routes import leaves, plain, restored
@@ -74,15 +75,19 @@ def test_the_weights_are_stored_once_and_each_graph_is_a_bundle(gated):
     for graph in graphs:
         graph.verify()
         assert trt_attn.compare(graph.path, source=Gated().eval(), backend="ort-cpu").passed
+
+
+def test_what_needs_a_single_graph_refuses_it(gated, tmp_path):
     with pytest.raises(TrtAttnError, match="Triton needs a single graph, but .* 2 kinds of call of Gated"):
-        graphs[0].require_single_graph("Triton")
+        trt_attn.deploy(gated, tmp_path / "repository")
+    with pytest.raises(TrtAttnError, match="The Polygraphy runner needs a single graph"):
+        BundleRunner(str(gated), "ort-cpu", None)
 
 
 def test_a_copy_that_follows_links_runs_on_tensorrt_too(gated, tmp_path, monkeypatch):
     folder = shutil.copytree(gated, tmp_path / "copy")
     pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
-    for graph in Bundle.open(folder).graphs():
-        trt_attn.build(graph.path, batch="1..8")
+    trt_attn.build(folder, batch="1..8")
     call = randn(7, 64), randn(7)
     torch.testing.assert_close(trt_attn.load(folder, backend="tensorrt")(*call), Gated()(*call))
 

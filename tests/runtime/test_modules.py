@@ -315,6 +315,8 @@ def test_it_is_served_with_every_output(shared, tmp_path):
     call, given = Bundle.open(shared).manifest.source.call, awkward_inputs(4, 11)
     arrays = {name: x.numpy() for name, x in call.feed((), given).items()}
     folder = trt_attn.deploy(shared, tmp_path / "repository", backend="python")
+    # Stored repositories of a module name this.
+    (folder / "transformer/1/model.py").write_text("from trt_attn.serving.module import TritonPythonModel\n")
     with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
         with pytest.raises(Exception, match="has queries = [34], but .* has [34]"):
             client.infer(server, "grpc", "transformer", arrays | {"x": arrays["x"][:, :, :3]})

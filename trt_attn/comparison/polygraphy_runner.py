@@ -29,6 +29,7 @@ class BundleRunner(BaseRunner):
         if path.is_file() and path.name != GRAPH:
             raise InputError(f"{path} is not a bundle or its {GRAPH}. Pass the folder that trt-attn export wrote.")
         self.bundle = Bundle.open(path.parent if path.is_file() else path, strict=False)
+        self.bundle.require_single_graph("The Polygraphy runner")
         if outputs and backend == "tensorrt":
             raise InputError("An engine's outputs are fixed. Leave out --onnx-outputs, or run trt-attn compare.")
         self.model, self.backend = self.bundle.load_model(), open_backend(self.bundle, backend)
