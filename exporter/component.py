@@ -6,6 +6,7 @@ import logging
 import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,14 @@ from torch import Tensor, nn
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter import runs
 from trt_attn.exporter.calls import Axis, Call, by_name, called, named_axes, varying_integers
+from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.frame_calls import frame_calls
 from trt_attn.exporter.graph_set import GraphSet, WriteGraph
 from trt_attn.exporter.module import write_bundle
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
+from trt_attn.exporter.streaming import load_weights, reading_blocks
 from trt_attn.exporter.tensor_call import Keep, changed_arguments
+from trt_attn.families.blocks import find_blocks
 from trt_attn.families.hollow import hollow_model, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats import digests
@@ -45,23 +49,32 @@ def write_component(
     precision: Rules = None,
     deterministic: bool = False,
     portable: bool = False,
+    weights: Checkpoint | None = None,
+    quantize: Rules = None,
 ) -> None:
     """Fill the empty `folder` with a bundle that serves `calls`. Raises InputError if the module cannot be exported.
 
     `calls` has examples for each submodule that graphs replace, by its path. The path "" is the module's own forward,
     and only that takes `dynamic_shapes`, or `keep`, which maps a result to the part of it that is needed.
+
+    With `weights`, the module's own may be on the meta device. Those of the graphs are then streamed, and can be
+    quantised; the others are loaded into the module.
     """
 
     def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
-        write_bundle(part, example, shapes, _rules_for(part, path, precision), deterministic, portable, destination)
+        rules, formats = _rules_for(part, path, precision), _rules_for(part, path, quantize)
+        stored = weights.inside(path) if weights else None
+        write_bundle(
+            part, example, shapes, rules, deterministic, portable, destination, weights=stored, quantize=formats
+        )
 
     general, _ = precision_rules(precision, [path for path, _ in module.named_modules() if path])
     FlashAttention(precision=general, deterministic=deterministic)  # A bad option is no reason to fall back.
     install_output_hooks(module)
-    writer = _Writer(module, folder, write_graph)
+    writer = _Writer(module, weights, folder, write_graph)
     parts = writer.write_forward(calls[""], dynamic_shapes, keep) if "" in calls else writer.write_submodules(calls)
     exported = [path for part in parts for path, _ in module.get_submodule(part).named_modules(prefix=part)]
-    for pattern, value in parsed_rules(precision):
+    for pattern, value in parsed_rules(precision) + parsed_rules(quantize):
         if pattern and not matches(pattern, exported):
             raise InputError(f"{pattern}={value} names only layers that stay in PyTorch. Leave it out.")
     writer.finish(parts)
@@ -82,8 +95,8 @@ class _Writer:
 
     graphs: GraphSet
 
-    def __init__(self, module: nn.Module, folder: Path, write_graph: WriteGraph) -> None:
-        self.module, self.folder, self.write_graph = module, folder, write_graph
+    def __init__(self, module: nn.Module, weights: Checkpoint | None, folder: Path, write_graph: WriteGraph) -> None:
+        self.module, self.weights, self.folder, self.write_graph = module, weights, folder, write_graph
         self.name, self.config = type(module).__name__, _config_of(module)
 
     def write_submodules(self, calls: Mapping[str, Sequence[Arguments]]) -> list[str]:
@@ -101,12 +114,12 @@ class _Writer:
         named: dict[Axis, Any] = dict(named_axes("", calls[0], dynamic_shapes))
         calls += frame_calls(module, calls, named)
         sizes = varying_integers(calls)
-        can_split = self.config is not None and not module.training and bool(runs.find_blocks(module))
+        can_split = self.config is not None and not module.training and bool(find_blocks(module))
         try:
             if can_split and (varying := _lists_that_vary(calls)):
                 raise InputError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
             graphs = self._start()
-            if len(calls) == 1 and not keep and _is_simple(module, examples[0]):
+            if len(calls) == 1 and not (keep or self.weights) and _is_simple(module, examples[0]):
                 graphs.add_example(module, examples[0][0] or examples[0][1], dynamic_shapes)
             else:
                 graphs.add(module, calls, sizes, named, keep)
@@ -121,15 +134,19 @@ class _Writer:
 
     def _write_runs(self, calls: Sequence[Call], reason: InputError) -> list[str]:
         log.warning("%s cannot be one graph, so the code around its blocks stays in PyTorch. %s", self.name, reason)
+        all_blocks = find_blocks(self.module)
+        self._outside(all_blocks)
         try:
-            expected, returns = runs.run_eagerly(self.module, calls, runs.find_blocks(self.module))
+            with self._reading(all_blocks):
+                expected, returns = runs.run_eagerly(self.module, calls, all_blocks)
         except TrtAttnError:
             raise
         except Exception as error:  # The model's code may raise anything.
             raise InputError(f"{self.name} fails on an example ({error}). Give inputs on which it runs.") from error
         while returns:
             graphs = self._start()
-            learned = runs.learn_runs(self.module, self._hollow(returns), calls, expected, returns)
+            with self._reading(returns):
+                learned = runs.learn_runs(self.module, self._hollow(returns), calls, expected, returns)
             try:
                 for blocks, run in learned.items():
                     layouts = {path: _encoded_names(returns[path]) for path in blocks}
@@ -161,22 +178,28 @@ class _Writer:
         self.graphs = GraphSet(self.folder, self.write_graph)
         return self.graphs
 
+    def _outside(self, parts: Collection[str]) -> dict[str, Tensor]:
+        """The tensors that stay in PyTorch. Any that are in the checkpoint are loaded into the module first."""
+        if self.weights:
+            load_weights(self.module, self.weights, tensors_outside(self.module, parts))
+        return {name: x.detach() for name, x in tensors_outside(self.module, parts).items()}
+
+    def _reading(self, blocks: Collection[str]) -> AbstractContextManager[None]:
+        return reading_blocks(self.module, self.weights, blocks) if self.weights else nullcontext()
+
     def _hollow(self, parts: Collection[str]) -> nn.Module:
         if self.config is None:
             raise InputError(f"{self.name} is no class of diffusers or transformers, so it can only be exported whole.")
-        outside = {name: x.detach() for name, x in tensors_outside(self.module, parts).items()}
-        return hollow_model(self.name, self.config, self.module.dtype, parts, outside)  # type: ignore[arg-type]
+        return hollow_model(self.name, self.config, self.module.dtype, parts, self._outside(parts))  # type: ignore[arg-type]
 
     def finish(self, parts: Collection[str]) -> None:
         if self.config is None:
             return self.graphs.finish()
         digest = None
-        if outside := tensors_outside(self.module, parts):
+        if outside := self._outside(parts):
             file = self.folder / PYTORCH_WEIGHTS
             layout = torch.contiguous_format
-            save_file(
-                {name: x.detach().to("cpu", copy=True, memory_format=layout) for name, x in outside.items()}, file
-            )
+            save_file({name: x.to("cpu", copy=True, memory_format=layout) for name, x in outside.items()}, file)
             file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
             digest = digests.of_file(file)
         dtype = dtypes.name_of(self.module.dtype)

@@ -57,17 +57,6 @@ class LearnedRun:
     used: set[str] = field(default_factory=set)
 
 
-def find_blocks(model: nn.Module) -> list[str]:
-    """The paths of the outermost members of ModuleLists that have weights and layers of their own."""
-    paths: list[str] = []
-    for path, holder in model.named_modules():
-        if isinstance(holder, nn.ModuleList) and not f"{path}.".startswith(tuple(f"{block}." for block in paths)):
-            for name, block in holder.named_children():
-                if list(block.children()) and list(block.parameters()) and not isinstance(block, nn.ModuleList):
-                    paths.append(f"{path}.{name}")
-    return paths
-
-
 def run_eagerly(model: nn.Module, calls: Sequence[Call], blocks: Collection[str]) -> tuple[list[Any], dict[str, Any]]:
     """The model's result for each call, and `result_names` of each block that was called."""
     returns: dict[str, Any] = {}
