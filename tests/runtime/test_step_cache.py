@@ -31,6 +31,7 @@ from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import session
 from trt_attn.runtime import step_cache
 from trt_attn.sizes import Size
+from trt_attn.skipping import trajectories
 
 pytestmark = pytest.mark.slow
 
@@ -127,10 +128,10 @@ def test_each_family(exported, monkeypatch, case):
 
 def between_the_last_two(model, calls, monkeypatch):
     """A threshold between their changes of the first block's residual."""
-    change, seen = step_cache._change, []
+    change, seen = step_cache.relative_change, []
     with monkeypatch.context() as patch:
-        patch.setattr(step_cache._Trajectory, "continues_with", lambda *_: True)
-        patch.setattr(step_cache, "_change", lambda *pair: seen.append(change(*pair)) or 0)
+        patch.setattr(trajectories._Trajectory, "continues_with", lambda *_: True)
+        patch.setattr(step_cache, "relative_change", lambda *pair: seen.append(change(*pair)) or 0)
         run(model, calls, "probe")
     return (seen[-2] * seen[-1]) ** 0.5
 

@@ -3,8 +3,7 @@
 import copy
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -25,16 +24,11 @@ from trt_attn.runtime.outline import ENABLE_CACHE, USE_PYTORCH
 from trt_attn.runtime.step_cache import StepCache
 from trt_attn.runtime.weightless import Weightless, refusing
 from trt_attn.skipping.config import ForecastConfig
-from trt_attn.skipping.model import enable_forecast
+from trt_attn.skipping.model import CacheContext, CacheMethods, enable_forecast
 
 
 class _NoIpAdapter(InputError, AttributeError):
     """A pipeline that is given an IP-Adapter's image looks for the adapter before it calls the transformer."""
-
-
-class _CacheContext(threading.local):
-    name: str | None = None
-    timestep: Any = None
 
 
 class _Forward:
@@ -49,7 +43,7 @@ class _Forward:
 
 
 @refusing(f"Merge LoRAs as you export: {MERGE}", "add_adapter")
-class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
+class Transformer(LoraMethods, CacheMethods, IpAdapterMethods, Weightless, diffusers.ModelMixin, diffusers.ConfigMixin):
     """Has the `forward`, `config` and `dtype` of the model that was exported, and none of its weights.
 
     This class is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
@@ -63,7 +57,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         self._family = migrations.for_graph(family, step.signature.inputs)
         self._step = step
         self.step_cache: StepCache | None = None
-        self._cache_context = _CacheContext()
+        self._cache_context = CacheContext()
         self._lora_lock = threading.Lock()
         self._start_ip_adapters()
         original = getattr(diffusers, self._family.class_name)
@@ -82,7 +76,7 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
         """The copy shares the step. So both models set their own LoRAs before each call, under one lock."""
         if self._step.lora_inputs:
             self._adapters("deepcopy")
-        memo |= {id(self._lora_lock): self._lora_lock, id(self._cache_context): _CacheContext()}
+        memo[id(self._lora_lock)] = self._lora_lock
         if isinstance(cache := self.step_cache, StepCache):
             memo[id(cache)] = StepCache(cache.runner, cache.threshold)
         memo[id(self)] = duplicate = object.__new__(type(self))
@@ -132,22 +126,6 @@ class Transformer(LoraMethods, IpAdapterMethods, Weightless, diffusers.ModelMixi
 
     def disable_cache(self) -> None:
         self.step_cache = None
-
-    @contextmanager
-    def cache_context(self, name: str, timestep: Any = None, **_: Any) -> Iterator[None]:
-        """Pipelines name each branch of guidance, and each name has a cache of its own."""
-        context = self._cache_context
-        outer = context.name, context.timestep
-        context.name, context.timestep = name, timestep
-        try:
-            yield
-        finally:
-            context.name, context.timestep = outer
-
-    def _reset_stateful_cache(self, recurse: bool = True) -> None:
-        """A pipeline calls this as it ends."""
-        if self.step_cache:
-            self.step_cache.reset()
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_modules", ()):  # Only the outline is there.

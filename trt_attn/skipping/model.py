@@ -14,37 +14,25 @@ from trt_attn.skipping.config import ForecastConfig
 from trt_attn.skipping.forecast import Forecaster
 
 
-class _CacheContext(threading.local):
+class CacheContext(threading.local):
     name: str | None = None
     timestep: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _CacheContext, ()
+        """A copy of the model is in no context."""
+        return CacheContext, ()
 
 
-class _Forecasting:
-    """What a model gains while it forecasts.
+class CacheMethods:
+    """What diffusers' pipelines call on a model that may skip steps."""
 
-    It wraps `__call__` and not `forward`, so a forecast step runs no hook. Hooks move weights to the GPU, and split
-    the inputs over ranks, which must all decide alike.
-    """
-
-    step_cache: Forecaster
-    _cache_config: ForecastConfig  # diffusers' name, under which ranks compare their caches
-    _forecast_context: _CacheContext
-    _forecast_parameters: list[str]
-    is_cache_enabled = True
-
-    @torch.compiler.disable(recursive=False)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
-        context = self._forecast_context
-        compute = partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
-        return self.step_cache.run(compute, arguments, context.name, context.timestep)
+    step_cache: Any
+    _cache_context: CacheContext
 
     @contextmanager
     def cache_context(self, name: str, timestep: Any = None, **_: Any) -> Iterator[None]:
-        context = self._forecast_context
+        """Pipelines name each branch of guidance, and each name has a history of its own."""
+        context = self._cache_context
         outer = context.name, context.timestep
         context.name, context.timestep = name, timestep
         try:
@@ -54,12 +42,33 @@ class _Forecasting:
 
     def _reset_stateful_cache(self, recurse: bool = True) -> None:
         """A pipeline calls this as it ends."""
-        self.step_cache.reset()
+        if self.step_cache:
+            self.step_cache.reset()
+
+
+class _Forecasting(CacheMethods):
+    """What a model gains while it forecasts.
+
+    It wraps `__call__` and not `forward`, so a forecast step runs no hook. Hooks move weights to the GPU, and split
+    the inputs over ranks, which must all decide alike.
+    """
+
+    step_cache: Forecaster
+    _cache_config: ForecastConfig  # diffusers' name, under which ranks compare their caches
+    _forecast_parameters: list[str]
+    is_cache_enabled = True
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
+        context = self._cache_context
+        compute = partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
+        return self.step_cache.run(compute, arguments, context.name, context.timestep)
 
     def disable_cache(self) -> None:
         self.__class__ = type(self).__bases__[1]
         vars(self)["step_cache"] = None
-        del self._cache_config, self._forecast_context, self._forecast_parameters
+        del self._cache_config, self._forecast_parameters
 
 
 @cache
@@ -73,7 +82,7 @@ def enable_forecast(model: Any, config: ForecastConfig) -> None:
     if getattr(model, "is_cache_enabled", False):
         raise InputError("Caching has already been enabled. Call disable_cache() first.")
     model._forecast_parameters = list(inspect.signature(model.forward).parameters)
-    model._forecast_context = _CacheContext()
+    model._cache_context = CacheContext()
     model._cache_config = config
     model.step_cache = Forecaster(config)
     model.__class__ = _forecasting_class(model.__class__)
