@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.passes.name_dimensions import named_axes
+from trt_attn.exporter.arguments import named_axes
 
 log = logging.getLogger(__name__)
 

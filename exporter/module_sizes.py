@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.module_run import run_as_it_is, run_widened
 from trt_attn.exporter.trace import export_program
 from trt_attn.exporter.trace.guards import guards_of
@@ -59,7 +59,7 @@ def checked_guards(
     # Small inputs are quick, but the example's indices may not fit them.
     second = next((sizes for sizes in candidates if probe.runs(sizes)), candidates[-1])
     if fault := probe.fault(second):
-        raise InputError(
+        raise TraceError(
             f"Cannot export {type(module).__name__} with these dynamic_shapes: at {_shown(second)}, {fault}. "
             "Take the axes that its code cannot vary out of dynamic_shapes."
         )
@@ -120,7 +120,7 @@ class _SizeSpace:
         if _all_hold(guards, doubled):  # Some dimensions can change only together.
             return doubled
         reasons = " and ".join(str(guard) for guard in guards if fixed[0] in dimensions_in(guard))
-        raise InputError(
+        raise TraceError(
             f"The module's graph works only where {fixed[0]} is {self.example[fixed[0]]}, since its trace assumed "
             f"{reasons}. Adaptive pooling and area interpolation can cause that. Take that axis out of dynamic_shapes."
         )

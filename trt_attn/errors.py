@@ -39,6 +39,10 @@ class InputError(TrtAttnError, ValueError):
     """An argument, a file or a tensor is not what the contract allows."""
 
 
+class TraceError(InputError):
+    """No graph can follow a module's code, though graphs might follow parts of it."""
+
+
 class RequirementError(TrtAttnError, RuntimeError):
     """The machine or the backend cannot do what was asked."""
 

@@ -1,13 +1,15 @@
 """Gives a trace's dynamic dimensions the names in `dynamic_shapes`, and notes the size that each scalar holds."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+
+from trt_attn.exporter.arguments import named_axes
 
 SIZE = "size"  # the key, in a scalar's `meta`, for the dimension that it equals
 
@@ -37,15 +39,3 @@ def name_dimensions(
             value.shape = ir.Shape(map(renamed, value.shape))
         if isinstance(size := traced.get(value.name), torch.SymInt):
             value.meta[SIZE] = renamed(size)
-
-
-def named_axes(value: Any, dynamic: Any) -> Iterator[tuple[Tensor, int, str]]:
-    """Each tensor in `value` with an axis that `dynamic` names, and that name."""
-    if not isinstance(dynamic, Mapping | list | tuple):
-        return
-    for key, each in dynamic.items() if isinstance(dynamic, Mapping) else enumerate(dynamic):
-        if not isinstance(value, Tensor):
-            keys = value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
-            yield from named_axes(value[key], each) if key in keys else ()
-        elif isinstance(each, str | torch.export.Dim):
-            yield value, key, each if isinstance(each, str) else each.__name__

@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.passes.fuse_attention import fuse_attention
 from trt_attn.exporter.passes.fuse_norm_rope import fuse_norm_rope
 from trt_attn.exporter.passes.infer_missing_types import infer_missing_types
@@ -82,7 +82,7 @@ def trace(
             IdentityEliminationPass()(model)
     except Exception as error:  # The module's code may raise anything.
         cause = cause_of(error)
-        raise InputError(f"Cannot export {type(module).__name__} with these inputs and options: {cause}") from error
+        raise TraceError(f"Cannot export {type(module).__name__} with these inputs and options: {cause}") from error
     join_weights(model.graph, lifted)
     skip_expands(model.graph)
     if narrow:

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, TraceError
 from trt_attn.formats.guards import Expression, Guard, dimensions_in
 from trt_attn.formats.schema import TensorSpec
 
@@ -174,7 +174,7 @@ def _converted(term: sympy.Basic, names: Mapping[sympy.Symbol, Expression]) -> E
     if kind in ("ToFloat", "Identity"):
         return _converted(term.args[0], names)
     if kind not in _OPS:
-        raise InputError(
+        raise TraceError(
             f"The module's code depends on its sizes through {term}, which a bundle cannot check. "
             "Take those sizes out of dynamic_shapes."
         )

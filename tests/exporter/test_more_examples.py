@@ -13,7 +13,7 @@ import trt_attn
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
 from trt_attn.comparison.polygraphy_runner import BundleRunner
-from trt_attn.exporter.calls import Sample, by_kind, dynamic_axes, traceable, varying_integers
+from trt_attn.exporter.component.calls import Sample, by_kind, dynamic_axes, traceable, varying_integers
 from trt_attn.formats.bundle import GRAPHS, WEIGHTS, Bundle
 from trt_attn.formats.routes import leaves, plain, restored
 
@@ -145,6 +145,8 @@ def test_another_module_that_branches_on_values_is_still_refused(tmp_path):
         trt_attn.export(Branching().eval(), randn(3, 64), tmp_path / "bundle", more_examples=[randn(4, 64)])
     with pytest.raises(TrtAttnError, match="more_examples is a Tensor, expected a list"):
         trt_attn.export(Gated(), randn(3, 64), tmp_path / "bundle", more_examples=randn(4, 64))
+    with pytest.raises(TrtAttnError, match="dynamic_shapes has y, but the example has only: x"):
+        trt_attn.export(Gated(), randn(3, 64), tmp_path / "bundle", more_examples=EXAMPLES, dynamic_shapes={"y": ["a"]})
     assert not list(tmp_path.iterdir())
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from trt_attn import TrtAttnError
-from trt_attn.exporter.runs import Blocks
+from trt_attn.exporter.component.runs import Blocks
 from trt_attn.families.block_runs import BlockRuns, resolved, result_names
 
 

@@ -12,9 +12,12 @@ from peft import LoraConfig, inject_adapter_in_model
 import trt_attn
 from tests.runtime.pipelines import bare_pipeline
 from trt_attn import TrtAttnError
+from trt_attn.exporter.checkpoint.component import open_component
 from trt_attn.exporter.component import write_component
-from trt_attn.exporter.frame_calls import frame_calls
+from trt_attn.exporter.component.frame_calls import frame_calls
+from trt_attn.families.weightless import weightless_model
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
+from trt_attn.ops.accuracy import relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +115,21 @@ def test_code_that_cannot_be_traced_stays_in_pytorch_around_one_graph(encoder, t
         loaded(**call | {"use_cache": True})
     with pytest.raises(TrtAttnError, match="cannot honour add_adapter"):
         loaded.add_adapter(LoraConfig(target_modules=["q_proj"]))
+
+
+def test_runs_of_blocks_stream_from_a_checkpoint_and_can_be_quantised(encoder, tmp_path):
+    encoder.save_pretrained(tmp_path / "source")
+    config = encoder.config.to_dict()
+    model = weightless_model("Qwen3Model", config, torch.float16)
+    weights = open_component(tmp_path / "source", None, model, config)
+    (out := tmp_path / "bundle").mkdir()
+    calls = {"": [((), prompts(8, 8, 5)), ((), prompts(11, 3, 11))]}
+    write_component(model, calls, out, weights=weights, quantize="layers.1.mlp=int8")
+    assert all(x.is_meta for x in model.layers.parameters())
+    assert Bundle.open(out).manifest.formats() == ["int8"]
+    call = prompts(13, 4, 9)
+    actual, expected = trt_attn.load(out, backend="ort-cpu")(**call).hidden_states, encoder(**call).hidden_states
+    assert relative_error(actual[1], expected[1]) < 4e-3 and relative_error(actual[2], expected[2]) < 0.02
 
 
 def test_a_change_that_the_config_does_not_describe_is_refused(encoder, tmp_path):

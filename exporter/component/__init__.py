@@ -15,16 +15,18 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.exporter import runs
-from trt_attn.exporter.calls import Axis, Call, by_name, called, named_axes, varying_integers
+from trt_attn.errors import InputError, TraceError, TrtAttnError
+from trt_attn.exporter.arguments import by_name, marked_axes
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.frame_calls import frame_calls
-from trt_attn.exporter.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.component import runs
+from trt_attn.exporter.component.calls import Axis, Call, as_call, called, varying_integers
+from trt_attn.exporter.component.frame_calls import frame_calls
+from trt_attn.exporter.component.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.component.streaming import load_weights, reading_blocks
+from trt_attn.exporter.component.tensor_call import Keep, changed_arguments
 from trt_attn.exporter.module import write_bundle
+from trt_attn.exporter.module_checks import check_axes
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
-from trt_attn.exporter.streaming import load_weights, reading_blocks
-from trt_attn.exporter.tensor_call import Keep, changed_arguments
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.hollow import hollow_model, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
@@ -34,7 +36,7 @@ from trt_attn.formats.manifest import ComponentRecord
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.nested import encoded
 from trt_attn.formats.routes import opened
-from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops import dtypes
 
 log = logging.getLogger(__name__)
 
@@ -68,15 +70,14 @@ def write_component(
             part, example, shapes, rules, deterministic, portable, destination, weights=stored, quantize=formats
         )
 
-    general, _ = precision_rules(precision, [path for path, _ in module.named_modules() if path])
-    FlashAttention(precision=general, deterministic=deterministic)  # A bad option is no reason to fall back.
+    precision_rules(precision, [path for path, _ in module.named_modules() if path])  # Refuse a typo before the work.
     install_output_hooks(module)
     writer = _Writer(module, weights, folder, write_graph)
     parts = writer.write_forward(calls[""], dynamic_shapes, keep) if "" in calls else writer.write_submodules(calls)
     exported = [path for part in parts for path, _ in module.get_submodule(part).named_modules(prefix=part)]
     for pattern, value in parsed_rules(precision) + parsed_rules(quantize):
         if pattern and not matches(pattern, exported):
-            raise InputError(f"{pattern}={value} names only layers that stay in PyTorch. Leave it out.")
+            raise InputError(f"{pattern}={value} matches no layer of the bundle's graphs. Correct it, or leave it out.")
     writer.finish(parts)
 
 
@@ -104,26 +105,27 @@ class _Writer:
         graphs = self._start()
         for path, examples in calls.items():
             part = self.module.get_submodule(path)
-            graphs.add(part, [by_name(part, example) for example in examples], submodule=path)
+            graphs.add(part, [as_call(part, example) for example in examples], submodule=path)
         return list(calls)
 
     def write_forward(self, examples: Sequence[Arguments], dynamic_shapes: Any, keep: Keep | None) -> list[str]:
         """Write one graph for each kind of call, or else fall back to runs of blocks."""
         module = self.module
-        calls = [by_name(module, example) for example in examples]
-        named: dict[Axis, Any] = dict(named_axes("", calls[0], dynamic_shapes))
+        calls = [as_call(module, example) for example in examples]
+        named = _marked(calls[0], dynamic_shapes)
         calls += frame_calls(module, calls, named)
         sizes = varying_integers(calls)
         can_split = self.config is not None and not module.training and bool(find_blocks(module))
         try:
             if can_split and (varying := _lists_that_vary(calls)):
-                raise InputError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
+                raise TraceError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
             graphs = self._start()
             if len(calls) == 1 and not (keep or self.weights) and _is_simple(module, examples[0]):
                 graphs.add_example(module, examples[0][0] or examples[0][1], dynamic_shapes)
             else:
+                _check_marked(module, examples, dynamic_shapes)
                 graphs.add(module, calls, sizes, named, keep)
-        except InputError as error:
+        except TraceError as error:
             if can_split and (len(calls) > 1 or not named):  # Only examples can show which sizes of a run vary.
                 return self._write_runs(calls, error)
             if not sizes:
@@ -132,7 +134,7 @@ class _Writer:
             graphs.add(module, calls, (), named, keep)
         return [""]
 
-    def _write_runs(self, calls: Sequence[Call], reason: InputError) -> list[str]:
+    def _write_runs(self, calls: Sequence[Call], reason: TraceError) -> list[str]:
         log.warning("%s cannot be one graph, so the code around its blocks stays in PyTorch. %s", self.name, reason)
         all_blocks = find_blocks(self.module)
         self._outside(all_blocks)
@@ -153,7 +155,7 @@ class _Writer:
                     keep = partial(_only, run.used)
                     part = runs.Blocks(self.module, blocks)
                     graphs.add(part, run.calls, varying_integers(run.calls), keep=keep, blocks=layouts)
-            except InputError as error:
+            except TraceError as error:
                 lists = {path.rpartition(".")[0] for path in blocks}
                 failed = [path for path in returns if path.rpartition(".")[0] in lists]
                 returns = {path: names for path, names in returns.items() if path not in failed}
@@ -220,6 +222,26 @@ def _config_of(module: Any) -> dict[str, Any] | None:
     return {key: value for key, value in json.loads(text).items() if key != "_name_or_path"}
 
 
+def _marked(call: Call, dynamic_shapes: Any) -> dict[Axis, Any]:
+    return {(path, axis): name for path, _, axis, name in marked_axes(call, _shapes_by_name(call, dynamic_shapes))}
+
+
+def _shapes_by_name(call: Call, dynamic_shapes: Any) -> Mapping[str, Any]:
+    return (
+        dynamic_shapes if isinstance(dynamic_shapes, Mapping) else dict(zip(call, dynamic_shapes or (), strict=False))
+    )
+
+
+def _check_marked(module: nn.Module, examples: Sequence[Arguments], dynamic_shapes: Any) -> None:
+    """Raises InputError for an entry of `dynamic_shapes` that would have no effect."""
+    call = by_name(module, examples[0])
+    shapes = _shapes_by_name(call, dynamic_shapes)
+    if unknown := [name for name in shapes if name not in call]:
+        raise InputError(f"dynamic_shapes has {unknown[0]}, but the example has only: {', '.join(call)}.")
+    if len(examples) == 1:
+        check_axes(call, shapes)
+
+
 def _lists_that_vary(calls: Sequence[Call]) -> list[str]:
     """The names of the lists of tensors, such as one for each prompt, whose length differs between the calls."""
     lengths = {
@@ -237,7 +259,7 @@ def _is_simple(module: nn.Module, example: Arguments) -> bool:
     positional, keywords = example
     declared = inspect.signature(module.forward).parameters
     is_direct = not (positional and keywords) and keywords.keys() <= declared.keys()
-    return is_direct and not _changes_arguments(module, by_name(module, example))
+    return is_direct and not _changes_arguments(module, as_call(module, example))
 
 
 def _changes_arguments(module: nn.Module, call: Call) -> bool:

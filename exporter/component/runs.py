@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.calls import Call, called
+from trt_attn.exporter.component.calls import Call, called
 from trt_attn.families.block_runs import BlockRuns, Run, resolved, result_names, same_as
 
 

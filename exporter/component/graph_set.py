@@ -9,9 +9,9 @@ import onnx_ir as ir
 from torch import nn
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.calls import Axis, Call, Sample, by_kind, dynamic_axes, traceable
-from trt_attn.exporter.shared_weights import SharedWeights
-from trt_attn.exporter.tensor_call import Keep, TensorCall
+from trt_attn.exporter.component.calls import Axis, Call, Sample, by_kind, dynamic_axes, traceable
+from trt_attn.exporter.component.shared_weights import SharedWeights
+from trt_attn.exporter.component.tensor_call import Keep, TensorCall
 from trt_attn.formats.bundle import GRAPH, GRAPHS, MANIFEST, Bundle
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.routes import Route

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trt_attn.errors import InputError
-from trt_attn.exporter.calls import Sample, called, defaults_of, identifier, positional_names
+from trt_attn.errors import InputError, TraceError
+from trt_attn.exporter.arguments import defaults_of, positional_names
+from trt_attn.exporter.component.calls import Sample, called, identifier
 from trt_attn.formats.nested import encoded
 from trt_attn.formats.routes import Route, leaves, opened, plain, restored
 
@@ -112,7 +113,7 @@ def _refuse_objects(values: Mapping[str, Any]) -> None:
     for path, value in leaves(values).items():
         if not isinstance(value, Tensor | int | float | str | Mapping | list | tuple | None):
             advice = "Pass use_cache=False." if "past_key_value" in path else "Use tensors, constants, lists and dicts."
-            raise InputError(f"{path} is a {type(value).__name__}, which a graph cannot take or return. {advice}")
+            raise TraceError(f"{path} is a {type(value).__name__}, which a graph cannot take or return. {advice}")
 
 
 def _renamed(value: Any, names: list[str]) -> Any:

@@ -3,14 +3,14 @@
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
+from trt_attn.exporter.arguments import by_name, defaults_of, positional_names
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.routes import kind_of, leaves, plain
 
@@ -45,24 +45,7 @@ class Sample:
         return kind_of(plain(self.arguments, self.sizes)), frozenset(forms), frozenset(single)
 
 
-def positional_names(module: nn.Module, count: int = 0) -> list[str]:
-    """The names of the arguments that `module` takes by position: at least `count`, if it takes `*args`."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
-    return names + [f"argument {index}" for index in range(len(names), count)]
-
-
-def defaults_of(module: nn.Module) -> dict[str, Any]:
-    """The defaults of the module's arguments that are constants. transformers keeps some in the model's config."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    defaults = {item.name: item.default for item in parameters if isinstance(item.default, int | float | str | None)}
-    if hasattr(module, "config_class"):
-        names = ("output_attentions", "output_hidden_states", "return_dict")
-        defaults |= {name: getattr(module.config, name, None) for name in names if defaults.get(name) is None}
-    return defaults
-
-
-def by_name(module: nn.Module, arguments: Arguments) -> Call:
+def as_call(module: nn.Module, arguments: Arguments) -> Call:
     """Name each argument, and leave out the keywords that only repeat their default."""
     positional, keywords = arguments
     try:
@@ -75,7 +58,7 @@ def by_name(module: nn.Module, arguments: Arguments) -> Call:
         for name, value in keywords.items()
         if not (name in defaults and type(value) is type(defaults[name]) and value == defaults[name])
     }
-    return dict(zip(positional_names(module, len(positional)), positional, strict=False)) | given
+    return by_name(module, (positional, given))
 
 
 def called(module: nn.Module, call: Call, forward: Any) -> Any:
@@ -149,26 +132,6 @@ def traceable(dynamic: Collection[Axis], traced: Sample, samples: Sequence[Sampl
         return len(pairs) > 1 and (is_offset or all(size == own[axis] * other for size, other in pairs))
 
     return [axis for axis in dynamic if axis not in ones and not any(follows(axis, one) for one in ones)]
-
-
-def named_axes(path: str, value: Any, dynamic_shapes: Any) -> Iterator[tuple[Axis, Any]]:
-    """Each axis of `value` that `dynamic_shapes`, as `torch.export` takes it, makes dynamic, and its name or Dim."""
-    if not isinstance(dynamic_shapes, Mapping | list | tuple):
-        return
-    if isinstance(dynamic_shapes, Mapping):
-        items = list(dynamic_shapes.items())
-    else:
-        items = list(
-            zip(value, dynamic_shapes, strict=False) if isinstance(value, Mapping) else enumerate(dynamic_shapes)
-        )
-    for key, item in items:
-        if isinstance(value, Tensor):
-            if item is not None and not isinstance(item, int) and item != torch.export.Dim.STATIC:
-                yield (path, key), item
-        elif key in (
-            value if isinstance(value, Mapping) else range(len(value)) if isinstance(value, list | tuple) else ()
-        ):
-            yield from named_axes(f"{path}.{key}" if path else key, value[key], item)
 
 
 def identifier(path: str) -> str:

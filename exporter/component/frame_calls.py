@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from trt_attn.exporter.calls import Axis, Call
+from trt_attn.exporter.component.calls import Axis, Call
 
 # How many frames each call takes after the first, which takes one.
 _LATER_FRAMES = {"QwenImageDecoder3d": 1, "QwenImageEncoder3d": 4, "WanDecoder3d": 1, "WanEncoder3d": 4}
