@@ -13,7 +13,7 @@ from rich.console import Console
 from safetensors.torch import save_file
 
 import trt_attn
-from tests.comparison.faults import change_weight
+from tests.comparison.faults import change_weight, failures
 from tests.exporter.test_more_examples import Gated, export_gated, randn
 from tests.formats.edits import edit_json, forget_digests
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
@@ -69,6 +69,9 @@ def test_one_build_gives_every_graph_an_engine_that_the_pipeline_runs(bundle, mo
     for _ in range(2):
         assert [len(engines.stored(graph)) for graph in graphs(Bundle.open(bundle)).values()] == [1] * len(world.built)
         trt_attn.build(bundle, **options)
+    for name in ("text_encoder_2", "vae"):  # Their examples have a batch of 2, and 64 tokens.
+        report = trt_attn.compare(bundle / name, backend="tensorrt")
+        assert report.passed and report.complete
     expected = run_seeded(trt_attn.load_pipeline(bundle, backend="ort-cpu"), CALL, 0)
     pipe = trt_attn.load_pipeline(bundle, backend="tensorrt")
     np.testing.assert_allclose(run_seeded(pipe, CALL, 0), expected, atol=0.05)
@@ -90,6 +93,15 @@ def test_compare_reports_on_each_component_and_draws_with_them(bundle, tmp_path)
     stored = json.loads(files["json"].read_text())
     assert not stored["passed"] and {part["name"] for part in stored["components"]} == OTHERS
     assert all(name in files["html"].read_text() for name in OTHERS)
+
+
+def test_compare_names_the_layer_of_a_text_encoder_whose_source_has_moved(bundle, trained_pipeline):
+    lose_source(bundle)
+    change_weight("encoder.layers.0.mlp.fc2.weight", lambda weight: weight[3].neg_())(bundle / "text_encoder")
+    report = trt_attn.compare(bundle / "text_encoder", backend="ort-cpu", source=trained_pipeline)
+    assert failures(report) == [("encoder.layers.0", "weights"), ("encoder.layers.0", "block")]
+    with pytest.raises(TrtAttnError, match="/gone has no model_index.json"):
+        trt_attn.compare(bundle / "text_encoder", backend="ort-cpu")
 
 
 @pytest.mark.parametrize("name", ["components.json", "scheduler/scheduler_config.json", "vae/manifest.json"])

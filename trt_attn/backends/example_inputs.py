@@ -26,7 +26,7 @@ def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> d
         feed = _transformer_feed(manifest, dimensions, generator)
     elif manifest.source.example:
         example = Example.of(bundle).inputs
-        feed = {name: _resized(example[name], spec.sized(dimensions)) for name, spec in manifest.inputs.items()}
+        feed = {name: resized(example[name], spec.sized(dimensions)) for name, spec in manifest.inputs.items()}
     else:
         specs = manifest.inputs.items()
         feed = {name: random_input(dtypes.to_torch(spec.dtype), spec.sized(dimensions)) for name, spec in specs}
@@ -73,7 +73,7 @@ def _transformer_feed(
     return typed_call(manifest, family, family.example_inputs(size, batch, text_tokens, generator, frames))[1]
 
 
-def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Truncate or repeat `x` along each axis, so that token ids and masks keep valid values."""
     wanted = tuple(slice(size) for size in shape)
     repeats = [-(-size // length) for size, length in zip(shape, x.shape, strict=True)]

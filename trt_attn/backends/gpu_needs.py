@@ -106,7 +106,7 @@ def widened_bytes(bundle: Bundle) -> int:
 
 
 def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], formats: Sequence[str] = ()) -> int:
-    """Estimate activations as a multiple of the blocks' width. Returns 0 for a module, which has no blocks."""
+    """Estimate activations as a multiple of the blocks' width. Returns 0 for a graph without blocks."""
     values = ir.convenience.create_value_mapping(graph)
     streams = [values[name] for stage in stages if stage.kind == "block" for name in stage.outputs.values()]
     hidden_states = _NVFP4_HIDDEN_STATES if "nvfp4" in formats else _HIDDEN_STATES
@@ -150,8 +150,6 @@ def _row_bytes(value: ir.Value) -> int:
 def _quantized_bytes(bundle: Bundle, graph: ir.Graph, format: str) -> int:
     """The size of the bundle's weights after an export with `--quantize format`."""
     manifest = bundle.manifest
-    if manifest.source.family is None:
-        return manifest.weights_bytes
     blocks, total = tuple(f"{stage.path}." for stage in manifest.stages if stage.kind == "block"), 0.0
     for name, value in graph.initializers.items():
         if (tensor := value.const_value) is None:

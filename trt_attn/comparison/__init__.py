@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from polygraphy.logger import G_LOGGER
+from torch import Tensor
 
 from trt_attn import staging
 from trt_attn.backends.base import Backend
@@ -16,6 +18,7 @@ from trt_attn.backends.runner import Feed
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
 from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import Case, StageComparator
+from trt_attn.comparison.component_model import ComponentModel
 from trt_attn.comparison.components import add_other_graphs, all_files, other_graphs
 from trt_attn.comparison.cost import measure_cost
 from trt_attn.comparison.graph_comparator import CannotRun
@@ -35,8 +38,11 @@ from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
+from trt_attn.exporter.pytorch_model import ModelSource
 from trt_attn.families import family_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
+from trt_attn.formats.components import TRANSFORMER
+from trt_attn.formats.manifest import StageRecord
 from trt_attn.formats.migrations import for_graph
 from trt_attn.lora import merged
 from trt_attn.sizes import parse_size
@@ -101,7 +107,8 @@ def compare(
                 raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
         files = _checked_outputs(wanted, {"the bundle": all_files(opened)})
         report = _compare_module(opened, backend, source, inputs, layers, tolerance, files)
-        _add_components(report, opened, layers, tolerance, source)
+        moved = source if isinstance(source, str | os.PathLike) else None
+        _add_components(report, opened, layers, tolerance, moved)
         _save_report(report, opened, files)
         return report
     if isinstance(source, torch.nn.Module) or not isinstance(inputs, str | os.PathLike | None):
@@ -140,7 +147,6 @@ def compare(
             "The checkpoint is itself quantised, so its widened weights stand for the unquantised model. "
             "The cost and the images leave out what rounding those weights lost."
         )
-    report.pytorch_device, report.formats = str(pytorch_device()), manifest.formats()
     results = Results(report, checkpoint.config.get("attention_head_dim", 128))
     comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)
     images: list[ImageResult] = []
@@ -151,28 +157,13 @@ def compare(
             report.image_settings, images = comparison.run(parts, pixels or tuned_size, seed)
         report.notes += comparison.notes
         release_memory()
-    with opened.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
-        whole = None
-        try:
-            if whole := LayerwiseComparison(comparator, family, paths, chosen).run(
-                model_inputs.arguments, model_inputs.feed, lambda result: {"sample": result[0]}
-            ):
-                comparator.shipped(whole)
-            else:
-                report.notes.append(f"--layers chose {len(chosen)} of {len(paths)} layers.")
-        except CannotRun as error:
-            if report.passed:
-                raise
-            report.notes.append(f"It stopped early, after that failure: {error}")
-        if manifest.formats() and whole and report.passed:
-            report.cost = measure_cost(comparator.quantized, family, model_inputs.arguments, whole.reference["sample"])
-        elif manifest.formats():
-            report.notes.append(
-                "What quantising cost by layer is measured only once every layer is checked and passes."
-            )
+    with _comparing(opened):
+        call = model_inputs.arguments, model_inputs.feed, lambda result: {"sample": result[0]}
+        whole = _walk(comparator, family, paths, chosen, *call)
         report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
         _save_for_polygraphy(runtime, files, model_inputs.feed, whole)
-    _add_components(report, opened, layers, tolerance, source, size=size, batch=batch, seed=seed)
+    moved = checkpoint.path.parent if source is not None and checkpoint.path.name == TRANSFORMER else None
+    _add_components(report, opened, layers, tolerance, moved, size=size, batch=batch, seed=seed)
     report.images = images
     forecasts = image_options.skipping.forecast is not None
     report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost, forecasts)
@@ -180,32 +171,87 @@ def compare(
     return report
 
 
+@contextmanager
+def _comparing(bundle: Bundle) -> Iterator[None]:
+    with bundle.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
+        yield
+
+
+def _walk(
+    comparator: StageComparator,
+    source: ModelSource,
+    layers: Mapping[str, StageRecord],
+    chosen: Set[str],
+    arguments: Mapping[str, Any],
+    feed: Feed,
+    outputs_of: Callable[[Any], dict[str, Tensor]],
+) -> Case | None:
+    """Check the chosen layers, then the whole model as shipped and what quantising cost. Returns that model's case."""
+    report, whole = comparator.results.report, None
+    report.pytorch_device, report.formats = str(pytorch_device()), comparator.bundle.manifest.formats()
+    try:
+        if whole := LayerwiseComparison(comparator, source, layers, chosen).run(arguments, feed, outputs_of):
+            comparator.shipped(whole)
+        else:
+            report.notes.append(f"--layers chose {len(chosen)} of {len(layers)} layers.")
+    except CannotRun as error:
+        if report.passed:
+            raise
+        report.notes.append(f"It stopped early, after that failure: {error}")
+    if report.formats and whole and report.passed:
+        *_, (name, output) = whole.reference.items()
+        report.cost = measure_cost(comparator.quantized, source, arguments, output, lambda x: outputs_of(x)[name])
+    elif report.formats:
+        report.notes.append("What quantising cost by layer is measured only once every layer is checked and passes.")
+    return whole
+
+
 def _compare_module(
     bundle: Bundle,
     backend: str | None,
-    module: object,
+    source: AnyPath | torch.nn.Module | None,
     inputs: Any,
     layers: Texts,
     tolerance: Texts,
     files: Mapping[str, Path],
 ) -> Report:
-    paths = list(bundle.manifest.expected_ops())
+    """Compare a graph that has no family. Only a pipeline's component has a checkpoint, to check its layers by."""
+    manifest, runtime = bundle.manifest, _backend(bundle, backend)
+    component = None
+    if manifest.source.ranges and inputs is None and not isinstance(source, torch.nn.Module):
+        component = ComponentModel.behind(runtime, source)
+    stages = component.layers(bundle) if component else {}
+    paths = list(stages or manifest.expected_ops())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
-    runtime = _backend(bundle, backend)
-    example = example_for(bundle, runtime, module, inputs)
-    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in example.inputs.items())
-    report = Report(runtime.name, bundle.manifest.options.dtype, shapes, notes=_notes(bundle, runtime.name, tolerances))
-    with bundle.unchanged(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
-        ModuleComparator(bundle, runtime, tolerances, Results(report, _CHANNELS)).run(example, chosen)
-        report.notes.extend(_changed_files(bundle, complete=True))
-        _save_for_polygraphy(runtime, files, example.inputs, Case(example.inputs, example.baseline, example.reference))
+    report = Report(runtime.name, manifest.options.dtype, "", notes=_notes(bundle, runtime.name, tolerances))
+    results = Results(report, _CHANNELS)
+    if component and stages:
+        feed: Feed = component.feed
+        comparator = StageComparator(bundle, component.checkpoint, runtime, tolerances, results)
+        call = component.arguments(), feed, component.route.call.outputs
+        with _comparing(bundle):
+            whole = _walk(comparator, component.build, stages, chosen, *call)
+    else:
+        example = component.run_whole() if component else example_for(bundle, runtime, source, inputs)
+        feed, whole = example.inputs, Case(example.inputs, example.baseline, example.reference)
+        with _comparing(bundle):
+            if component:
+                comparator = StageComparator(bundle, component.checkpoint, runtime, tolerances, results)
+                comparator.weights("", bundle.shared_model, manifest.linears())
+            ModuleComparator(bundle, runtime, tolerances, results).run(example, chosen)
+    report.size = ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items())
+    report.notes.extend(_changed_files(bundle, complete=whole is not None))
+    _save_for_polygraphy(runtime, files, feed, whole)
     return report
 
 
 def _add_components(
-    report: Report, bundle: Bundle, layers: Texts, tolerance: Texts, source: object, **seeded_inputs: Any
+    report: Report, bundle: Bundle, layers: Texts, tolerance: Texts, pipeline: AnyPath | None, **seeded_inputs: Any
 ) -> None:
-    """Add the bundle's other graphs to `report`. Layers that an option names are those of the first graph."""
+    """Add the bundle's other graphs to `report`. `pipeline` is the source's folder, if it has moved.
+
+    Layers that an option names are those of the first graph.
+    """
     if layers is not None:
         if names := ", ".join(other_graphs(bundle)):
             report.notes.append(f"--layers left out {names}.")
@@ -215,8 +261,8 @@ def _add_components(
     def compare_graph(name: str, graph: Bundle) -> Report:
         release_memory()
         if graph.manifest.source.family is None:
-            return _compare_module(graph, report.backend, None, None, None, rules, {})
-        moved = Path(source, name) if isinstance(source, str | os.PathLike) and Path(source, name).is_dir() else None
+            return _compare_module(graph, report.backend, pipeline, None, None, rules, {})
+        moved = None if pipeline is None else Path(pipeline, name)
         return compare(graph.path, backend=report.backend, tolerance=rules, source=moved, **seeded_inputs)
 
     add_other_graphs(report, bundle, compare_graph)

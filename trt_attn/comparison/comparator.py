@@ -67,7 +67,7 @@ class StageComparator(GraphComparator):
         path, names = record.path, record.outputs
         subgraph = self._cut(path, record.inputs, names)
         linears = [linear for linear in record.linears if f"{linear.path}.codes" in subgraph.graph.initializers]
-        self._weights(path, subgraph, linears)
+        self.weights(path, subgraph, linears)
         for linear in (
             linear
             for linear in linears
@@ -139,7 +139,7 @@ class StageComparator(GraphComparator):
                 shares = changed_shares(self.backend, self.model, case.inputs, batched, actual, whole=True)
                 self.results.report.whole_graph_repeats = {way: not share for way, share in shares}
 
-    def _weights(self, path: str, subgraph: ir.Model, linears: Sequence[LinearRecord]) -> None:
+    def weights(self, path: str, subgraph: ir.Model, linears: Sequence[LinearRecord]) -> None:
         differences = worst_differences(subgraph, self.bundle.path, self.checkpoint)
         differences = differences + [
             difference for linear in linears for difference in self.quantized.differences(linear)

@@ -30,11 +30,12 @@ def layers_of(manifest: Manifest, graph: ir.Graph, model: nn.Module) -> dict[str
         for name in (str(value.name) for value in node.outputs):
             if owners[node] and (name in arguments or node is last.get(owners[node])):
                 wanted[owners[node]] = wanted.pop(owners[node], {}) | {name: name}
+    rest = {name: name for name in first.outputs.values() if not any(name in own for own in wanted.values())}
+    if rest:  # CLIP has a module of the same name as the stage.
+        wanted[first.path] = wanted.pop(first.path, {}) | rest
     embedders = {
         path: first.model_copy(update={"path": path, "inputs": {}, "outputs": own}) for path, own in wanted.items()
     }
-    rest = {name: name for name in first.outputs.values() if not any(name in own for own in wanted.values())}
-    embedders |= {first.path: first.model_copy(update={"inputs": {}, "outputs": rest})} if rest else {}
     return embedders | {stage.path: stage for stage in others}
 
 

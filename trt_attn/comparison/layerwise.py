@@ -119,7 +119,9 @@ class LayerwiseComparison:
         with suppress(_NotAStream):
             model.run(arguments, skip, calls)
         for name in names:
-            node = self.values[name].producer()
+            node, dtype = self.values[name].producer(), self.values[name].dtype
+            if not (dtype and dtype.is_floating_point()):  # A mask's node may be named after its stage, not a module.
+                continue
             results = calls.get(module_of(node), []) if node else []
             is_result = node and all(module_of(reader) != module_of(node) for reader in node.successors())
             if is_result and len(results) == 1 and isinstance(results[0], Tensor) and node and len(node.outputs) == 1:

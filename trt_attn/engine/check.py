@@ -91,7 +91,7 @@ class EngineCheck:
         Prefixes start at the model's inputs, so a faulty fusion across blocks shows too. None if no prefix fails.
         """
         stages, calls = self._bundle.manifest.stages, self._order[: failure.position + 1]
-        if self._bundle.manifest.source.family is None:
+        if not reference.has_blocks(self._bundle):
             return None
         expected: reference.Values = {}
         if backend := calls[-1].backend:

@@ -64,6 +64,10 @@ class Expected:
 Values = dict[str, Expected]
 
 
+def has_blocks(bundle: Bundle) -> bool:
+    return any(stage.kind == "block" for stage in bundle.manifest.stages)
+
+
 def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
     """Yield the backends that can compute the reference, fastest first."""
     try:
@@ -71,8 +75,8 @@ def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
     except Unavailable as reason:
         log.debug("The reference runs on the CPU: %s.", reason)
     on_cpu = OrtCpu(bundle, None)
-    # A module runs whole, and a process that exhausts the host's memory is killed without a message.
-    if bundle.manifest.source.family is None and (shortage := on_cpu.too_large()):
+    # A graph without blocks runs whole, and a process that exhausts the host's memory is killed without a message.
+    if not has_blocks(bundle) and (shortage := on_cpu.too_large()):
         log.info("The engine's reference cannot run on the CPU: %s.", shortage)
     else:
         yield on_cpu
@@ -97,8 +101,8 @@ def _tokens_of(x: Tensor) -> int:
 
 
 def stages_of(bundle: Bundle, model: ir.Model) -> Iterator[tuple[str, ir.Model]]:
-    """Each stage's path and graph, in running order. A module is one stage."""
-    if bundle.manifest.source.family is None:
+    """Each stage's path and graph, in running order. A graph without blocks is one stage."""
+    if not has_blocks(bundle):
         yield "the module", model.clone()
         return
     for stage in bundle.manifest.stages:
