@@ -21,6 +21,7 @@ from trt_attn.exporter.module_sizes import checked_guards
 from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
 from trt_attn.exporter.trace.guards import guards_of
+from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import ExportOptions, Source
 from trt_attn.formats.module_call import Arguments, split_arguments
 from trt_attn.ops import FlashAttention, dtypes
@@ -88,7 +89,9 @@ def write_bundle(
     if weights:
         writer.write_graph(options, weights.chunks, weights)
         call = call_of(module, arguments, traced.result(), list(writer.inputs), _output_names(writer.graph))
-        source = source.model_copy(update={"call": call, "guards": guards_of(traced.program, writer.inputs).required})
+        example = Example(call.feed(*arguments), baseline={}, reference={}).save(folder)
+        guards = guards_of(traced.program, writer.inputs).required
+        source = source.model_copy(update={"call": call, "example": example, "guards": guards})
     else:
         source = _write_checked(writer, traced, arguments, options, source)
     if source.guards:

@@ -10,6 +10,7 @@ import torch
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint, sources
 from trt_attn.exporter.component import write_component
+from trt_attn.exporter.component.streaming import load_weights
 from trt_attn.exporter.options import Rules, parsed_rules
 from trt_attn.exporter.pipeline.calls import in_dtype, is_vae, learn_calls, with_values
 from trt_attn.exporter.pipeline.outputs import keeping
@@ -117,16 +118,18 @@ class PipelineExport:
         model = self._source.model(name, dtype)
         calls = {path: [*map(with_values, made), *large.calls[name][path]] for path, made in small.calls[name].items()}
         calls = in_dtype(calls, dtype)
-        if quantize:
-            raise InputError("Only the transformers can be quantised.")
-        checkpoint, state = self._checkpoints[name], model.state_dict()
-        weights = {key: checkpoint.tensor(key, state[key].dtype) for key in checkpoint.tensors}
-        model.load_state_dict(weights, strict=False, assign=True)
+        checkpoint = self._checkpoints[name]
+        if is_vae(model):  # A VAE is small enough to hold, so its graphs are checked beside it at other sizes.
+            if quantize:
+                raise InputError("Only linear layers are quantised, and a VAE is made of convolutions.")
+            load_weights(model, checkpoint, checkpoint.tensors)
         write_component(
             model,
             calls,
             folder,
             keep=None if is_vae(model) else keeping(small.outputs_read[name], small.results[name]),
+            weights=None if is_vae(model) else checkpoint,
+            quantize=quantize,
             precision=precision,
             deterministic=transformer.options.deterministic,
             portable=transformer.options.portable,

@@ -24,9 +24,7 @@ from trt_attn.formats.module_call import Arguments
 
 _DTYPE = torch.bfloat16  # of the weightless models
 _VAE_PARTS = ("decoder", "encoder")
-_FRAMES = (
-    9  # A video's first and second latent frames each get a call of their own kind, and the third is like the rest.
-)
+_FRAMES = 9  # These are three latent frames. The VAE's calls for any later one are like those for the third.
 _PROMPTS = ("a red boat on a lake", "a cat", "a small green house under a tall tree, seen from far away")
 _SKIPPED = {
     *(functional.linear, functional.embedding, functional.scaled_dot_product_attention),

@@ -42,10 +42,14 @@ class SourcePipeline:
         """The component, with its parameters on the meta device. Raises InputError if its library rejects it."""
         config = self.config(name)
         try:
-            return weightless_model(self.class_name(name), config, dtype)
+            model = weightless_model(self.class_name(name), config, dtype)
         except Exception as error:  # The errors of diffusers and transformers share no base class.
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise InputError(f"Cannot build {name} from {self.files.folder / name / CONFIG} ({cause}).") from error
+        for part in model.modules():  # No pipeline reads a K/V cache, and blocks that fill one trace one by one.
+            if getattr(getattr(part, "config", None), "use_cache", False):
+                part.config.use_cache = False
+        return model
 
     def checkpoint(self, name: str) -> Checkpoint:
         """The component's weights, with the LoRAs' changes to them."""
