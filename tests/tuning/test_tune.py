@@ -18,6 +18,7 @@ from trt_attn.comparison import images
 from trt_attn.comparison.pipeline import PromptRunner
 from trt_attn.formats.bundle import Bundle
 from trt_attn.tuning import workspace
+from trt_attn.tuning.search import Search
 from trt_attn.tuning.target import Target
 
 pytestmark = pytest.mark.slow
@@ -65,12 +66,22 @@ def draw(pipe, prompt, seed):
 
 def test_the_tuned_bundle_draws_within_the_budget(trained_pipeline, tmp_path, monkeypatch):
     monkeypatch.setattr(Target, "find", lambda arch: Target(arch, "ort-cpu", False, ("fp8",)))  # One format is quicker.
+    run, gemms = Search.run, []
+
+    def run_and_rank(search):
+        choice = run(search)
+        gemms.extend(search._trials.gemm_errors(choice.candidate.recipe))
+        return choice
+
+    monkeypatch.setattr(Search, "run", run_and_rank)
     folder, html = tmp_path / "tuned", tmp_path / "tune.html"
     report = trt_attn.tune(trained_pipeline, folder, min_psnr=25, arch="sm_89", html=html, **OPTIONS)
     manifest = Bundle.open(folder).manifest
     assert report.passed and report.drawings < 20
     assert manifest.formats() == ["fp8"] and manifest.tuned.skipping == report.choice.candidate.skipping
     assert sorted(tmp_path.iterdir()) == [html, folder]
+    assert sorted(gemm.layers for gemm in gemms) == sorted(linear.layers for linear in manifest.linears())
+    assert all(0 < gemm.error < 0.2 and gemm.work for gemm in gemms)
 
     original = diffusers.FluxPipeline.from_pretrained(trained_pipeline, dtype=torch.bfloat16)
     tuned = trt_attn.load_pipeline(folder, backend="ort-cpu")
