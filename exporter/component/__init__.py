@@ -227,9 +227,9 @@ def _marked(call: Call, dynamic_shapes: Any) -> dict[Axis, Any]:
 
 
 def _shapes_by_name(call: Call, dynamic_shapes: Any) -> Mapping[str, Any]:
-    return (
-        dynamic_shapes if isinstance(dynamic_shapes, Mapping) else dict(zip(call, dynamic_shapes or (), strict=False))
-    )
+    if isinstance(dynamic_shapes, Mapping):
+        return dynamic_shapes
+    return dict(zip(call, dynamic_shapes or (), strict=False))
 
 
 def _check_marked(module: nn.Module, examples: Sequence[Arguments], dynamic_shapes: Any) -> None:
