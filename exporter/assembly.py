@@ -7,13 +7,12 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from trt_attn.errors import InputError
 from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, UNFUSED
 from trt_attn.exporter.passes.hoist_invariants import hoist_invariants
 from trt_attn.exporter.passes.join_weights import joined_name
 from trt_attn.exporter.passes.keep_streams_joined import keep_streams_joined
 from trt_attn.exporter.passes.localize_sizes import localize_sizes
-from trt_attn.exporter.stages import Stage, StagedGraph, copy_of, module_of, place, stage_of, with_nested
+from trt_attn.exporter.stages import Stage, StagedGraph, copy_of, inputs_of, module_of, place, stage_of, with_nested
 from trt_attn.exporter.trace import Trace
 from trt_attn.exporter.trace.blocks import BlockCall
 from trt_attn.ops.nodes import fused_nodes, node_inputs, numbered, read_node
@@ -53,6 +52,7 @@ class _Repeater:
     def __init__(self, staged: StagedGraph, calls: Sequence[BlockCall]) -> None:
         self.staged, self.calls = staged, calls
         self.templates: dict[BlockCall | None, list[ir.Node]] = {}  # from the Enter marker to the Leave
+        self.modules = {call.module for call in calls}
         self.weights = {keys: weight for weight, keys in staged.weights.items()}
 
     def run(self) -> None:
@@ -78,7 +78,8 @@ class _Repeater:
         if marker == ENTER and call:
             arguments = dict(zip(call.arguments, node_inputs(node), strict=True))
             stages.append(Stage(len(stages), call.path, arguments, returns=call.returns))
-        place(node, stages[-1])
+        is_hook = not stages[-1].is_block and module_of(node) in self.modules  # It ran before the block's `forward`.
+        place(node, stages[-1], "" if is_hook else None)
         if marker == LEAVE and call:
             stages[-1].results = dict(zip(call.results, node_inputs(node), strict=True))
             stages.append(Stage(len(stages)))
@@ -94,14 +95,14 @@ class _Repeater:
         copies = [copy_of(enter, repeat.inputs)]
         values: dict[ir.Value | None, ir.Value | None] = dict(zip(enter.outputs, copies[0].outputs, strict=True))
         for node in body:
-            if with_nested(node)[1:]:
-                raise InputError(
-                    f"{call.path} holds a torch.cond or a loop, which cannot be repeated. Use torch.where."
-                )
-            for weight in (value for value in node_inputs(node) if value in self.staged.weights):
+            for weight in (value for value in inputs_of(node) if value in self.staged.weights):
                 values[weight] = self._weight(tuple(map(moved, self.staged.weights[weight])), weight)
-            copy = copy_of(node, [values.get(value, value) for value in node.inputs])
-            copies.append(place(copy, stage_of(node), moved(module_of(node))))
+            copy = copy_of(node, node.inputs)
+            for new, old in zip(with_nested(copy), with_nested(node), strict=True):
+                place(new, stage_of(node), moved(module_of(old)))
+                for index, value in enumerate(new.inputs):  # A branch reads values of the block too.
+                    new.replace_input_with(index, values.get(value, value))
+            copies.append(copy)
             values.update(zip(node.outputs, copy.outputs, strict=True))
         ir.convenience.replace_nodes_and_values(
             self.staged.graph, repeat, [repeat], copies, repeat.outputs, copies[-1].outputs

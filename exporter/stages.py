@@ -156,7 +156,13 @@ def copy_of(node: ir.Node, inputs: Iterable[ir.Value | None]) -> ir.Node:
     outputs = [ir.Value(type=value.type, shape=value.shape) for value in node.outputs]
     for new, old in zip(outputs, node.outputs, strict=True):
         new.meta.update(old.meta)
-    return ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)
+    attributes = [
+        ir.AttrGraph(name, attribute.as_graph().clone(allow_outer_scope_values=True))
+        if attribute.type == ir.AttributeType.GRAPH
+        else attribute
+        for name, attribute in node.attributes.items()
+    ]
+    return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs)
 
 
 def describe(node: ir.Node, weights: Weights) -> OpRecord:

@@ -32,12 +32,18 @@ def hoist_invariants(staged: StagedGraph) -> int:
             for value in (*node.inputs, *node.outputs)
         ):
             continue
-        equal = hoisted.setdefault((node.op_type, node.inputs, str(dict(node.attributes))), place(node, first, ""))
+        equal = hoisted.setdefault(_computation(node), place(node, first, ""))
         for old, new in zip(node.outputs, equal.outputs, strict=True) if equal is not node else ():
             staged.replace(old, new)
         count += 1
     staged.tidy()
     return count
+
+
+def _computation(node: ir.Node) -> Hashable:
+    """Equal for two nodes that compute the same."""
+    attributes = (ir.to_proto(attribute).SerializeToString() for attribute in node.attributes.values())
+    return node.op_type, node.inputs, len(node.outputs), frozenset(attributes)
 
 
 def _ancestors(values: list[ir.Value | None]) -> set[ir.Node]:

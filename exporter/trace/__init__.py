@@ -15,6 +15,7 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import IdentityEliminationPass
 from torch import nn
+from torch._dynamo.exc import UncapturedHigherOrderOpError
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
@@ -114,8 +115,9 @@ def _with_markers(
             program = export_program(module, arguments, unnamed)
         if not (marker.has_side_effects or values_escape(program.graph)):
             return program, marker.calls
-    except Exception:
-        if not marker.has_side_effects:
+    except Exception as error:
+        # torch.cond compiles its branches, and cannot follow how the marker records a block's attributes.
+        if not (marker.has_side_effects or isinstance(error, UncapturedHigherOrderOpError)):
             raise
     return export_program(module, arguments, unnamed), []  # Every block is traced where it is called.
 

@@ -16,7 +16,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, marker_of
@@ -72,20 +71,13 @@ class BlockMarker:
         call = BlockCall(numbered(path, self._counts[path]), path, list(tensors))
         self._counts[path] += 1
         self.calls.append(call)
-        # No runtime should store a value's repeats between blocks.
-        inputs = [x[:, :1] if is_repeated_for_each_token(x) else x for x in tensors.values()]
-        form = layout, [*map(_form, leaves), *map(_form, inputs)]
+        inputs, form = list(tensors.values()), (layout, [_form(leaf) for leaf in leaves])
         for kind in self._kinds:
             if kind.form == form and self._is_like(path, kind):
                 call.template, call.returns, call.results = kind.call, kind.call.returns, kind.call.results
                 return self._through(REPEAT, inputs, kind.result)
 
-        entered = self._marker(ENTER, inputs, inputs)
-        entered = [
-            x.expand_as(given) if _form(x) != _form(given) else x
-            for x, given in zip(entered, tensors.values(), strict=True)
-        ]
-        inner = _with_tensors(arguments, entered)
+        inner = _with_tensors(arguments, self._marker(ENTER, inputs, inputs))
         before = _state(inner)
         with _recording_reads(self.blocks[path]) as attributes:
             result = forward(**inner)
@@ -160,11 +152,6 @@ def values_escape(graph: fx.Graph) -> bool:
         elif inside is not None:
             inside.add(node)
     return False
-
-
-def is_repeated_for_each_token(x: Tensor) -> bool:
-    """Whether `x` is `[batch, tokens, channels]`, and was expanded from one token."""
-    return x.ndim == 3 and statically_known_true(x.stride(1) == 0)
 
 
 def _form(leaf: Any) -> Any:

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
-
-from trt_attn.exporter.trace.blocks import is_repeated_for_each_token
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -30,7 +29,13 @@ class ProjectOnce(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_by_row = func in (nn.functional.linear, nn.functional.silu) and not kwargs.get("inplace")
-        if is_by_row and args and isinstance(x := args[0], Tensor) and is_repeated_for_each_token(x):
+        if (
+            is_by_row
+            and args
+            and isinstance(x := args[0], Tensor)
+            and x.ndim == 3
+            and statically_known_true(x.stride(1) == 0)
+        ):
             return func(x[:, :1], *args[1:], **kwargs).expand(-1, x.shape[1], -1)
         return func(*args, **kwargs)
 

@@ -17,6 +17,7 @@ from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedProcessor, FusedSelfAttnProcessor
 from trt_attn.families.base import IMAGE, TEXT, Bounds, Family, Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import mlp
+from trt_attn.families.blocks import find_blocks
 from trt_attn.families.editing import MEGAPIXEL, Editing, cropped_to_megapixel
 from trt_attn.families.layout import IDS, Arguments, Layout
 from trt_attn.families.naming import names, swapped
@@ -145,17 +146,27 @@ class Flux3(Family):
         texts, images, references = (inputs[name].shape[1] for name in (TEXT, IMAGE, REFERENCE))
         length = images + references * torch.sym_min(references - 1, 1)
 
-        def drop_single_reference(_: Any, positional: Any, given: dict[str, Any]) -> Any:
-            cut = {
-                name: given[name].narrow(1, 0, length)
-                for name in (IMAGE, "temb_mod")
-                if str(given[name].shape[1]) != str(length)
-            }
-            tables = tuple(table.narrow(0, 0, texts + length) for table in given["image_rotary_emb"])
-            return positional, given | cut | {"image_rotary_emb": tables}
+        def own_block(_: Any, given: tuple[Any, ...]) -> Any:  # A stream's tokens all have one modulation.
+            return given[0], given[1][:, :1], given[2]
 
-        for block in model.single_transformer_blocks:
-            block.register_forward_pre_hook(drop_single_reference, with_kwargs=True)
+        def shared_block(_: Any, positional: Any, given: dict[str, Any]) -> Any:
+            cut = {
+                "temb_mod": given["temb_mod"].narrow(1, 0, length),
+                "temb_mod_context": given["temb_mod_context"][:, :1],
+            }
+            cut["image_rotary_emb"] = tuple(table.narrow(0, 0, texts + length) for table in given["image_rotary_emb"])
+            return positional, given | cut
+
+        def first_shared_block(_: Any, positional: Any, given: dict[str, Any]) -> Any:
+            return positional, given | {IMAGE: given[IMAGE].narrow(1, 0, length)}
+
+        for path, block in find_blocks(model).items():
+            if path.startswith(tuple(_OWN_BLOCKS)):
+                block.register_forward_pre_hook(own_block)
+            else:
+                block.register_forward_pre_hook(shared_block, with_kwargs=True)
+        for block in model.single_transformer_blocks[:1]:
+            block.register_forward_pre_hook(first_shared_block, with_kwargs=True)
         return inputs
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -78,13 +77,10 @@ def pass_scales(model: Any, scales: Tensor) -> None:
 
     class Scaled(FluxIPAdapterAttnProcessor):
         def __call__(self, *given: Any, ip_hidden_states: Any, scales: Tensor) -> Any:  # type: ignore[override]
-            processor = SimpleNamespace(**vars(self), **self._modules)
-            processor.scale, processor._attention_backend, processor._parallel_config = (
-                scales[:, None].unbind(),
-                None,
-                None,
-            )
-            return FluxIPAdapterAttnProcessor.__call__(processor, *given, ip_hidden_states)  # type: ignore[arg-type]
+            numbers, self.scale = self.scale, scales[:, None].unbind()
+            result = super().__call__(*given, ip_hidden_states=ip_hidden_states)
+            self.scale = numbers
+            return result
 
     def add_scales(row: Tensor, _: Any, positional: Any, keywords: dict[str, Any]) -> Any:
         return positional, keywords | {OPTIONS: keywords[OPTIONS] | {"scales": row}}
