@@ -1,6 +1,5 @@
 """Runs any module in PyTorch as it is or in a wider dtype, and leaves it unchanged."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
+from trt_attn.exporter.arguments import by_name, defaults_of, positional_names
 from trt_attn.exporter.device import running_pytorch
 from trt_attn.exporter.module_checks import refuse_writes
 from trt_attn.exporter.pytorch_model import arithmetic
@@ -20,13 +20,11 @@ from trt_attn.formats.example import Example
 from trt_attn.formats.module_call import Arguments, ModuleCall
 from trt_attn.formats.nested import encoded
 
-_FROM_CONFIG = ("output_attentions", "output_hidden_states", "return_dict")  # where transformers keeps their defaults
-
 
 def run_as_it_is(module: nn.Module, arguments: Arguments) -> Any:
     """The module's result. Raises InputError if the call writes to an argument or a buffer."""
     result, changed, buffers = _run(module, arguments, _as_it_is(module))
-    refuse_writes(dict(module.named_buffers()) | _by_name(module, arguments), buffers | _by_name(module, changed))
+    refuse_writes(dict(module.named_buffers()) | by_name(module, arguments), buffers | by_name(module, changed))
     return result
 
 
@@ -48,14 +46,10 @@ def call_of(
     module: nn.Module, arguments: Arguments, result: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> ModuleCall:
     """`inputs` and `outputs` name the graph's. Raises InputError if the call or its result holds what JSON cannot."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    positional, given = _positional_names(module, arguments), _by_name(module, arguments)
-    defaults = {each.name: each.default for each in parameters if isinstance(each.default, int | float | str | None)}
-    if hasattr(module, "config_class"):
-        defaults |= {name: getattr(module.config, name, None) for name in _FROM_CONFIG if defaults.get(name) is None}
+    positional, given = positional_names(module, len(arguments[0])), by_name(module, arguments)
     layout = {"arguments": _named("the arguments", given, inputs)["dict"], "result": _named("result", result, outputs)}
     try:
-        return ModuleCall.model_validate(layout | {"positional": positional, "defaults": defaults})
+        return ModuleCall.model_validate(layout | {"positional": positional, "defaults": defaults_of(module)})
     except ValidationError as error:
         raise InputError("A dictionary in its arguments or its result has a key that is not text.") from error
 
@@ -63,17 +57,6 @@ def call_of(
 def run_example(module: nn.Module, call: ModuleCall, arguments: Arguments) -> Example:
     """Raises InputError if the module's result is not laid out as the exported one's."""
     return _example(module, call, arguments, run_as_it_is(module, arguments))
-
-
-def _positional_names(module: nn.Module, arguments: Arguments) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = [parameter.name for parameter in parameters if parameter.kind in kinds]
-    return names + [f"argument {index}" for index in range(len(names), len(arguments[0]))]
-
-
-def _by_name(module: nn.Module, arguments: Arguments) -> dict[str, Any]:
-    return dict(zip(_positional_names(module, arguments), arguments[0], strict=False)) | arguments[1]
 
 
 def _example(module: nn.Module, call: ModuleCall, arguments: Arguments, result: Any) -> Example:
