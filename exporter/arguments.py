@@ -43,7 +43,7 @@ def marked_axes(value: Any, dynamic_shapes: Any, path: str = "") -> Iterator[tup
             if not isinstance(item, int | None) and item != Dim.STATIC:
                 yield path, value, key, item
         elif key in keys:
-            yield from marked_axes(value[key], item, f"{path}.{key}" if path else key)
+            yield from marked_axes(value[key], item, f"{path}.{key}" if path else str(key))
 
 
 def named_axes(value: Any, dynamic_shapes: Any) -> Iterator[tuple[Tensor, int, str]]:

@@ -96,7 +96,7 @@ class _Writer:
 
     graphs: GraphSet
 
-    def __init__(self, module: nn.Module, weights: Checkpoint | None, folder: Path, write_graph: WriteGraph) -> None:
+    def __init__(self, module: Any, weights: Checkpoint | None, folder: Path, write_graph: WriteGraph) -> None:
         self.module, self.weights, self.folder, self.write_graph = module, weights, folder, write_graph
         self.name, self.config = type(module).__name__, _config_of(module)
 
@@ -192,7 +192,7 @@ class _Writer:
     def _hollow(self, parts: Collection[str]) -> nn.Module:
         if self.config is None:
             raise InputError(f"{self.name} is no class of diffusers or transformers, so it can only be exported whole.")
-        return hollow_model(self.name, self.config, self.module.dtype, parts, self._outside(parts))  # type: ignore[arg-type]
+        return hollow_model(self.name, self.config, self.module.dtype, parts, self._outside(parts))
 
     def finish(self, parts: Collection[str]) -> None:
         if self.config is None:
@@ -204,7 +204,7 @@ class _Writer:
             save_file({name: x.to("cpu", copy=True, memory_format=layout) for name, x in outside.items()}, file)
             file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
             digest = digests.of_file(file)
-        dtype = dtypes.name_of(self.module.dtype)
+        dtype: Any = dtypes.name_of(self.module.dtype)
         self.graphs.finish(
             component=ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
         )

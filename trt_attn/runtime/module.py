@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 from trt_attn.errors import InputError
 from trt_attn.families.block_runs import BlockRuns, resolved
@@ -76,8 +77,9 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     parts = list(returns or dict.fromkeys(graph.submodule for graph in graphs))
     model = hollow_model(record.class_name, record.config, dtypes.to_torch(record.dtype), parts, outside)
     model.to(graphs[0].step.device)
-    model.__class__ = _component_class(type(model))
+    model.__class__ = _component_class(model.__class__)
     model._place(record.class_name, record.dtype, graphs[0].step)
+    _refuse_hooks(model, parts)
     if returns:
         model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks)
     elif parts == [""]:
@@ -86,6 +88,15 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
         for path in parts:
             model.get_submodule(path).forward = Graphs([graph for graph in graphs if graph.submodule == path])
     return model
+
+
+def _refuse_hooks(model: nn.Module, parts: Sequence[str]) -> None:
+    """diffusers' caches put hooks on layers that no longer run, and would then do nothing."""
+    from trt_attn.runtime.outline import RefusingRegistry  # This loads diffusers, which `import trt_attn` need not.
+
+    for part in map(model.get_submodule, parts):
+        for layer in part.modules():
+            layer._diffusers_hook = RefusingRegistry(layer, is_called=layer is part)
 
 
 @cache

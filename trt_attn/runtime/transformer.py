@@ -80,7 +80,7 @@ class Transformer(LoraMethods, CacheMethods, IpAdapterMethods, Weightless, diffu
         if isinstance(cache := self.step_cache, StepCache):
             memo[id(cache)] = StepCache(cache.runner, cache.threshold)
         memo[id(self)] = duplicate = object.__new__(type(self))
-        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        duplicate.__setstate__(copy.deepcopy(vars(self), memo))
         return duplicate
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
