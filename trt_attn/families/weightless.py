@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -53,11 +54,19 @@ def install_output_hooks(model: nn.Module) -> None:
     A trace must not be that use: it keeps the hooks but not the mark that they are there, so they would be doubled.
     """
     if any(hasattr(module, "_can_record_outputs") for module in model.modules()):
-        from transformers.utils.output_capturing import maybe_install_capturing_hooks
+        from transformers.utils import output_capturing
 
-        for module in model.modules():
-            if getattr(module, "_can_record_outputs", None):
-                maybe_install_capturing_hooks(module)
+        install = output_capturing.install_all_output_capturing_hooks
+
+        def install_once(part: nn.Module, prefix: str | None = None) -> None:
+            if not getattr(part, "_output_capturing_hooks_installed", False):
+                install(part, prefix)
+
+        # transformers installs the hooks of an inner model again, even if a call has already done so.
+        with mock.patch.object(output_capturing, "install_all_output_capturing_hooks", install_once):
+            for module in model.modules():
+                if getattr(module, "_can_record_outputs", None):
+                    install_once(module)
 
 
 @contextmanager
