@@ -51,6 +51,7 @@ from trt_attn.skipping.config import ForecastConfig
 log = logging.getLogger(__name__)
 
 _MAX_BATCH = 64
+_MOST_SHAPES = 8  # that a report lists; a video VAE's cache has dozens
 _CHANNELS = 64  # of a module's output, that the report shows as one head
 
 
@@ -231,6 +232,7 @@ def _compare_module(
         call = component.arguments(), feed, component.route.call.outputs
         with _comparing(bundle):
             whole = _walk(comparator, component.build, stages, chosen, *call)
+        report.cost = report.cost and report.cost.of_component(component.checkpoint.path.name)
     else:
         example = component.run_whole() if component else example_for(bundle, runtime, source, inputs)
         feed, whole = example.inputs, Case(example.inputs, example.baseline, example.reference)
@@ -239,7 +241,8 @@ def _compare_module(
                 comparator = StageComparator(bundle, component.checkpoint, runtime, tolerances, results)
                 comparator.weights("", bundle.shared_model, manifest.linears())
             ModuleComparator(bundle, runtime, tolerances, results).run(example, chosen)
-    report.size = ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items())
+    shapes = [f"{name} {list(x.shape)}" for name, x in feed.items()]
+    report.size = ", ".join(shapes) if len(shapes) <= _MOST_SHAPES else f"{shapes[0]} and {len(shapes) - 1} more inputs"
     report.notes.extend(_changed_files(bundle, complete=whole is not None))
     _save_for_polygraphy(runtime, files, feed, whole)
     return report

@@ -35,6 +35,7 @@ def add_other_graphs(report: Report, bundle: Bundle, compare_graph: Callable[[st
             replace(layer, path=inside(layer.path), stage=inside(layer.stage), component=name) for layer in part.layers
         ]
         report.components.append(ComponentResult(name, part.dtype, part.size, part.passed, part.complete, part.cost))
+        report.formats = list(dict.fromkeys([*report.formats, *part.formats]))
         report.notes += [f"{name}: {note}" for note in part.notes if note not in report.notes]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +141,14 @@ class Cost:
     blocks: dict[str, float]  # the same for each block alone
     layers: list[LayerCost]
     suggestions: list[Suggestion]  # the largest share first
+
+    def of_component(self, name: str) -> "Cost":
+        """The same, with suggestions that name the pipeline's component, as `export --quantize` needs."""
+        named = [
+            replace(suggestion, rule=",".join(f"{name}.{rule}" for rule in suggestion.rule.split(",")))
+            for suggestion in self.suggestions
+        ]
+        return replace(self, suggestions=named)
 
     def worst_in(self, stage: str) -> LayerCost:
         return max((layer for layer in self.layers if layer.stage == stage), key=lambda layer: layer.error)
