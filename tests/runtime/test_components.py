@@ -60,6 +60,8 @@ def test_what_would_change_or_bypass_the_graph_is_refused(vae_bundle):
     assert loaded.post_quant_conv.weight.dtype == torch.float32
     with pytest.raises(TrtAttnError, match="decoder.conv_in is part of a bundle's graph"):
         loaded.decoder.conv_in(randn(1, 2, 1, 4, 6))
+    with pytest.raises(TrtAttnError, match="has no PyTorch blocks for LayerwiseCastingHook"):
+        diffusers.hooks.apply_layerwise_casting_hook(loaded.decoder.mid_block, torch.float16, torch.float32, False)
     with pytest.raises(ValueError, match="is not supported"):
         inject_adapter_in_model(LoraConfig(target_modules=["to_qkv"]), loaded.decoder)
 
@@ -130,6 +132,20 @@ def test_runs_of_blocks_stream_from_a_checkpoint_and_can_be_quantised(encoder, t
     call = prompts(13, 4, 9)
     actual, expected = trt_attn.load(out, backend="ort-cpu")(**call).hidden_states, encoder(**call).hidden_states
     assert relative_error(actual[1], expected[1]) < 4e-3 and relative_error(actual[2], expected[2]) < 0.02
+
+
+def test_a_text_encoder_that_has_run_keeps_its_hidden_states_and_passes_type_checks(encoder, tmp_path):
+    config = copy.deepcopy(encoder.config)
+    config.rope_parameters = {"rope_type": "default", "rope_theta": 1e4}
+    model, call = transformers.Qwen3ForCausalLM(config).eval().requires_grad_(False), prompts(6, 6, 2)
+    expected = model(**call).hidden_states
+    loaded = trt_attn.load(trt_attn.export(model, call, tmp_path / "bundle"), backend="ort-cpu")
+    for runner in (model, loaded, copy.deepcopy(loaded)):
+        torch.testing.assert_close(runner(**call).hidden_states, expected)
+    bare_pipeline("Flux2KleinPipeline", text_encoder=model).save_pretrained(str(tmp_path / "pipeline"))
+    missing = dict.fromkeys(("transformer", "vae", "tokenizer"))
+    pipe = diffusers.Flux2KleinPipeline.from_pretrained(tmp_path / "pipeline", text_encoder=loaded, **missing)
+    assert pipe.text_encoder is loaded and loaded.config.hidden_size == 32
 
 
 def test_a_change_that_the_config_does_not_describe_is_refused(encoder, tmp_path):
