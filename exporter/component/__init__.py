@@ -25,7 +25,7 @@ from trt_attn.exporter.component.graph_set import GraphSet, WriteGraph
 from trt_attn.exporter.component.streaming import load_weights, reading_blocks
 from trt_attn.exporter.component.tensor_call import Keep, changed_arguments
 from trt_attn.exporter.module import write_bundle
-from trt_attn.exporter.module_checks import check_axes
+from trt_attn.exporter.module.checks import check_axes
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.hollow import hollow_model, tensors_outside

@@ -15,7 +15,7 @@ from trt_attn.comparison.graph_comparator import GraphComparator
 from trt_attn.comparison.results import CheckId, Output
 from trt_attn.errors import InputError
 from trt_attn.exporter.device import moved
-from trt_attn.exporter.module_run import run_example
+from trt_attn.exporter.module.run import run_example
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.module_call import split_arguments

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trt_attn.errors import InputError
 from trt_attn.exporter.arguments import by_name, defaults_of, positional_names
 from trt_attn.exporter.device import running_pytorch
-from trt_attn.exporter.module_checks import refuse_writes
+from trt_attn.exporter.module.checks import refuse_writes
 from trt_attn.exporter.pytorch_model import arithmetic
 from trt_attn.exporter.trace.modes import OneDtype
 from trt_attn.formats.example import Example

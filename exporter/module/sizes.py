@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError, TraceError
-from trt_attn.exporter.module_run import run_as_it_is, run_widened
+from trt_attn.exporter.module.run import run_as_it_is, run_widened
 from trt_attn.exporter.trace import export_program
 from trt_attn.exporter.trace.guards import guards_of
 from trt_attn.formats import bundle

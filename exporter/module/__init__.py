@@ -15,9 +15,9 @@ from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.bundle_writer import BundleWriter
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
-from trt_attn.exporter.module_checks import check_axes, refuse_randomness, refuse_state
-from trt_attn.exporter.module_run import call_of, record, run_as_it_is
-from trt_attn.exporter.module_sizes import checked_guards
+from trt_attn.exporter.module.checks import check_axes, refuse_randomness, refuse_state
+from trt_attn.exporter.module.run import call_of, record, run_as_it_is
+from trt_attn.exporter.module.sizes import checked_guards
 from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
 from trt_attn.exporter.trace.guards import guards_of
