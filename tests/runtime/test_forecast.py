@@ -20,7 +20,7 @@ from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from trt_attn import ForecastConfig, TrtAttnError
 from trt_attn.comparison.similarity import psnr
 from trt_attn.formats.bundle import Bundle
-from trt_attn.skipping.model import enable_forecast
+from trt_attn.skipping.model import enable_forecast, follow_scheduler
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +82,24 @@ def test_branches_of_guidance_keep_apart(names):
     assert model.step_cache.skipped == 4
     for prompt, results in outputs.items():
         assert torch.equal(results[-1]["video"], denoise(toy(ratio=2), times, prompt=prompt)[-1]["video"])
+
+
+@pytest.mark.parametrize("prompts", [(1.0, 1.0), (1.0, 2.0, 1.0)])
+@pytest.mark.parametrize("has_own_name", [False, True])
+def test_images_that_take_turns_on_one_schedule_keep_apart(prompts, has_own_name):
+    model, noises = toy(ratio=3), torch.randn(3, 1, 256, generator=torch.Generator().manual_seed(0))
+    for time in torch.linspace(1, 0.1, 6):
+        for index, prompt in enumerate(prompts):
+            with model.cache_context(f"cond{index * has_own_name}", timestep=time):
+                output = model(noises[index], time[None], prompt)["video"]
+            assert (output - noises[index]).std() < 1e-5
+    assert model.step_cache.skipped == 4 * len(prompts) * has_own_name
+
+    model.step_cache.skipped = 0
+    for time in torch.linspace(1, 0.1, 6):
+        with model.cache_context("cond0", timestep=time):
+            model(noises[0], time[None])
+    assert model.step_cache.skipped == 4
 
 
 def test_threads_and_copies_keep_apart_and_outputs_may_be_changed_in_place():
@@ -172,6 +190,13 @@ def test_fewer_steps_than_the_ratio_is_meant_for_compute_as_many(pipe, steps, co
     assert steps - pipe.transformer.step_cache.skipped == computed
 
 
+def test_image_to_image_computes_as_many_steps_as_the_ratio_is_meant_for(pipe):
+    pipe.transformer.enable_cache(ForecastConfig(3.5, steps=14))
+    editing = diffusers.FluxImg2ImgPipeline(**pipe.components)
+    draw(editing, steps=14, image=Image.new("RGB", (64, 64)), strength=0.5)
+    assert (pipe.transformer.step_cache.calls, pipe.transformer.step_cache.skipped) == (7, 3)
+
+
 def test_a_scheduler_that_adds_fresh_noise_is_refused(pipe):
     pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
     pipe.transformer.enable_cache(ForecastConfig(3.5))
@@ -231,6 +256,12 @@ def test_a_modular_pipeline_that_names_no_context():
     first, second = (pipe(**options, generator=torch.Generator().manual_seed(0), output="images") for _ in range(2))
     assert torch.equal(first, second)
     assert pipe.transformer.step_cache.skipped == pipe.transformer.step_cache.calls / 2 > 0
+
+    pipe.transformer.disable_cache()
+    pipe.transformer.enable_cache(ForecastConfig(3, steps=12))
+    follow_scheduler(pipe.transformer, pipe)
+    pipe(**options)
+    assert pipe.transformer.step_cache.skipped == pipe.transformer.step_cache.calls / 3  # 4 of 6 are computed.
 
 
 def test_a_bundle_forecasts_without_being_split_or_run(shared_bundle):

@@ -36,7 +36,7 @@ class ForecastConfig:
     def computes(self, step: int, total: int | None = None) -> bool:
         """Whether the model runs at this step, counted from 0: at `ceil(i * ratio)` after the warm-up's last.
 
-        `total` is the image's number of steps, if it is known.
+        `total` is the number of steps that the image runs, if it is known.
         """
         after = step - (self.warmup - 1)
         ratio = Fraction(str(self.ratio))  # In floats, 25 * 2.2 is over 55.

@@ -35,6 +35,7 @@ class _History:
 
     def __init__(self) -> None:
         self.step = -1
+        self.total: int | None = None  # the steps that this trajectory will have, if that is known
         self.times = torch.empty(0)
         self._points: list[_Point] = []  # at different timesteps
         self._structure: Any = None
@@ -87,10 +88,20 @@ class Forecaster:
         self._restarts = 0
 
     @torch.compiler.disable(recursive=False)  # Under torch.compile, only `compute` is traced.
-    def run(self, compute: Callable[[], Any], arguments: Mapping[str, Any], context: str | None, timestep: Any) -> Any:
-        """What `compute` returns, or a forecast of it. `context` and `timestep` are those of `cache_context`."""
+    def run(
+        self,
+        compute: Callable[[], Any],
+        arguments: Mapping[str, Any],
+        context: str | None,
+        timestep: Any,
+        steps: int | None,
+    ) -> Any:
+        """What `compute` returns, or a forecast of it.
+
+        `context` and `timestep` are those of `cache_context`. `steps` is the image's, for a timestep that shows none.
+        """
         try:
-            history, is_due = self._history_for(arguments, context, timestep)
+            history, is_due = self._history_for(arguments, context, timestep, steps)
             if is_due:
                 output = compute()
                 history.record(output, self.config.order)
@@ -104,7 +115,9 @@ class Forecaster:
         return output
 
     @torch.compiler.disable
-    def _history_for(self, arguments: Mapping[str, Any], context: str | None, timestep: Any) -> tuple[_History, bool]:
+    def _history_for(
+        self, arguments: Mapping[str, Any], context: str | None, timestep: Any, steps: int | None
+    ) -> tuple[_History, bool]:
         """The call's history, and whether this step is to be computed."""
         latents = _latents(arguments)
         times = _times(arguments)
@@ -113,11 +126,13 @@ class Forecaster:
         self._restarts = self._restarts + 1 if history.step < 0 else 0
         if self._restarts == _RESTARTS_TO_WARN:
             log.warning(
-                "Forecasting is skipping no steps, since no call continues the last: the timestep rises, or an input "
-                "other than the latents changes at every step."
+                "Forecasting is skipping no steps, since no call continues the last: the timestep rises, an input "
+                "other than the latents changes at every step, or several images share one cache_context name."
             )
+        if history.step < 0:
+            history.total = call.steps_left or steps
         history.advance(times, latents)
-        return history, self.config.computes(history.step, call.total_steps)
+        return history, self.config.computes(history.step, history.total)
 
 
 def _argument(arguments: Mapping[str, Any], names: tuple[str, ...]) -> Any:

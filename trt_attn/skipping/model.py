@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -63,12 +64,24 @@ class _Forecasting(CacheMethods):
         arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
         context = self._cache_context
         compute = partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
-        return self.step_cache.run(compute, arguments, context.name, context.timestep)
+        return self.step_cache.run(compute, arguments, context.name, context.timestep, _scheduled_steps(self))
 
     def disable_cache(self) -> None:
         self.__class__ = type(self).__bases__[1]
         vars(self)["step_cache"] = None
         del self._cache_config, self._forecast_parameters
+
+
+def follow_scheduler(model: torch.nn.Module, pipe: Any) -> None:
+    """Let a forecast read the number of steps from `pipe`. FLUX.3's pipelines do not show it in their calls."""
+    vars(model)["_forecast_pipeline"] = weakref.ref(pipe)
+
+
+@torch.compiler.disable
+def _scheduled_steps(model: Any) -> int | None:
+    reference = vars(model).get("_forecast_pipeline")
+    pipe = reference and reference()
+    return None if pipe is None else len(pipe.scheduler.timesteps)
 
 
 @cache

@@ -40,10 +40,11 @@ class Call:
         return timestep if is_view else None
 
     @property
-    def total_steps(self) -> int | None:
-        """The length of the scheduler's timesteps, if the call shows them."""
-        schedule = self.schedule
-        return None if schedule is None else schedule.untyped_storage().nbytes() // schedule.itemsize
+    def steps_left(self) -> int | None:
+        """The scheduler's timesteps from this one on, if the call shows them. Image-to-image starts part of the way."""
+        if (schedule := self.schedule) is None:
+            return None
+        return schedule.untyped_storage().nbytes() // schedule.itemsize - int(schedule.storage_offset())
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -51,11 +52,13 @@ class Call:
 
 
 class _Trajectory(Generic[State]):
-    def __init__(self, call: Call, state: State) -> None:
+    def __init__(self, call: Call, state: State, previous: "_Trajectory[State] | None") -> None:
         self.state = state
         self.settings = tree_map_only(Tensor, Tensor.clone, call.settings)
         self.schedule = call.schedule
         self.time_rises = call.time == 0  # Z-Image counts from 0 to 1.
+        # Tiles, or several seeds, may take turns at each timestep under one name. Then no call continues the last.
+        self.is_shared: bool = previous is not None and previous.shares_a_step_with(call)
         self.calls = 0
         self.advance(call)
 
@@ -69,6 +72,11 @@ class _Trajectory(Generic[State]):
             _same(value, settings[name]) for name, value in self.settings.items()
         )
 
+    def shares_a_step_with(self, call: Call) -> bool:
+        """For a call of another image: whether the two images are being stepped through one schedule together."""
+        is_same_schedule = self.schedule is not None and _address(call.schedule) == _address(self.schedule)
+        return is_same_schedule and (self.is_shared or call.time == self.time)
+
     def continues_with(self, call: Call) -> bool:
         """Whether this call belongs to the same image.
 
@@ -76,7 +84,7 @@ class _Trajectory(Generic[State]):
         A loop that shows no schedule is judged by its calls alone. Within an image, time never turns back.
         """
         turns_back = call.time < self.time if self.time_rises else call.time > self.time
-        if turns_back or _address(call.schedule) != _address(self.schedule):
+        if self.is_shared or turns_back or _address(call.schedule) != _address(self.schedule):
             return False
         if call.latents.shape != self.latents.shape or not self.has_settings_of(call):
             return False
@@ -108,7 +116,7 @@ class Trajectories(threading.local, Generic[State]):
         if previous and previous.continues_with(call):
             previous.advance(call)
             return previous.state
-        new = _Trajectory(call, self._new_state())
+        new = _Trajectory(call, self._new_state(), previous)
         if call.context is None:
             others = [trajectory for trajectory in self._unnamed if trajectory is not previous]
             self._unnamed = [new, *others][:_MAX_UNNAMED]
