@@ -18,7 +18,9 @@ from safetensors.torch import load_file
 import trt_attn
 from tests.tools.shape_reader import read
 from trt_attn import cli
+from trt_attn.comparison import images
 from trt_attn.deployment.wheel import WHEEL
+from trt_attn.formats.bundle import Bundle
 from trt_attn.tools import demo
 from trt_attn.tools.demo import PIPELINE, pictures, shapes
 
@@ -26,10 +28,6 @@ pytestmark = pytest.mark.slow
 
 
 PROMPTS = [f"a {colour} {shape}" for colour, shape in shapes.SUBJECTS]
-
-
-class TunedInto(str):
-    passed = True
 
 
 def files_of(folder):
@@ -76,8 +74,8 @@ def test_the_reader_names_what_pillow_draws_and_nothing_else():
 
 def test_the_training_images_show_their_subjects():
     torch.manual_seed(0)
-    images = (shapes.draw(torch.arange(len(PROMPTS)).repeat(5)).permute(0, 2, 3, 1) + 1) * 127.5
-    assert [read(image.numpy()) for image in images] == PROMPTS * 5
+    drawn = (shapes.draw(torch.arange(len(PROMPTS)).repeat(5)).permute(0, 2, 3, 1) + 1) * 127.5
+    assert [read(image.numpy()) for image in drawn] == PROMPTS * 5
 
 
 def test_the_model_draws_every_colour_and_shape(pipe):
@@ -147,11 +145,11 @@ def test_the_terminal_shows_both_pictures_within_its_width(width, colours):
 def test_the_command_ends_with_pictures_and_tuning_after_commands_that_work(
     tmp_path, monkeypatch, capsys, caplog, request
 ):
-    """Building an engine and tuning are left to `make wheel-check`, which runs the whole command."""
+    """Building an engine is left to `make wheel-check`, which runs the whole command."""
     caplog.set_level("INFO", "trt_attn")
     monkeypatch.setattr(demo, "best_toolchain", lambda: None)
     monkeypatch.setattr(demo, "build", lambda *_, **__: None)
-    monkeypatch.setattr(demo, "tune", lambda source, output, **_: TunedInto(output.name))
+    monkeypatch.setattr(images, "TEXT_TOKENS", 16)
     monkeypatch.setattr(sys, "argv", ["trt-attn", "demo", "-o", str(folder := tmp_path / "my demo")])
     threads, drawn_on, grid = torch.get_num_threads(), [], pictures._grid
     monkeypatch.setattr(pictures, "_grid", lambda pipe: drawn_on.append(torch.get_num_threads()) or grid(pipe))
@@ -162,8 +160,11 @@ def test_the_command_ends_with_pictures_and_tuning_after_commands_that_work(
     assert stopped.value.code == 0
     assert (drawn_on, torch.get_num_threads()) == ([1, 1], 2)
     printed = capsys.readouterr().out
-    order = r"ms a step.*trt-attn serve.*PyTorch +trt-attn on .*Saved as"
-    assert re.search(order, printed, re.DOTALL) and "".join(printed.split()).endswith("demo.pngdemo-tuned")
+    order = r"ms a step.*trt-attn serve.*PyTorch +trt-attn on .*Saved as.*Chose unquantised"
+    assert re.search(order, printed, re.DOTALL)
+    assert Bundle.open(folder / "demo-tuned").manifest.tuned.skipping.skips and (folder / "tune.html").exists()
+    # Tuning resumes only if a second export of the same model has the same digest.
+    assert Bundle.open(folder / "demo-tuned").digest() == Bundle.open(folder).digest()
     timings = printed[printed.index("ms a step") : printed.index("trt-attn compare")]
     assert bool(re.search(r"\d\.\d\dx", timings)) == torch.cuda.is_available()  # The CPU's rows differ in dtype.
     assert ("No speed is given for ort-cpu" in " ".join(timings.split())) != torch.cuda.is_available()

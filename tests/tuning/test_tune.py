@@ -1,6 +1,7 @@
 """`tune` on the demo's model, judged by diffusers' own images."""
 
 import gc
+import json
 import shutil
 from functools import partial
 
@@ -12,11 +13,13 @@ from skimage.metrics import peak_signal_noise_ratio
 
 import trt_attn
 from tests.comparison.test_reports import Elements, printed
+from tests.exporter.test_hub import hub  # noqa: F401
 from tests.test_cli import run_here
 from trt_attn import TrtAttnError
 from trt_attn.comparison import images
 from trt_attn.comparison.pipeline import PromptRunner
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.component_index import INDEX, ComponentIndex
 from trt_attn.tuning import workspace
 from trt_attn.tuning.search import Search
 from trt_attn.tuning.target import Target
@@ -113,6 +116,7 @@ def test_it_resumes_and_says_what_came_closest(trained_pipeline, tmp_path, drawn
     assert "tuning should take" in caplog.text
 
     drawn.stop_at = None
+    (tmp_path / ".tuned.trt-attn-tuning/results/.DS_Store").touch()
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     options = "-o", folder, "--min-psnr", 99, "--prompts", prompts, "--size", 64, "--steps", STEPS
     assert run_here(monkeypatch, "tune", trained_pipeline, *options) == 1
@@ -123,6 +127,7 @@ def test_it_resumes_and_says_what_came_closest(trained_pipeline, tmp_path, drawn
     report = trt_attn.tune(trained_pipeline, folder, min_psnr=30, **OPTIONS | {"steps": 2})
     assert [job.steps for job in drawn[3:6]] == [2] * 3  # Images of other settings are not used.
     assert report.passed and report.target.is_measured and not Bundle.open(folder).manifest.formats()
+    assert f"an image took {report.choice.seconds:.2f} s against" in report.summary()
 
 
 @pytest.mark.parametrize(
@@ -132,14 +137,48 @@ def test_it_resumes_and_says_what_came_closest(trained_pipeline, tmp_path, drawn
         ({"min_psnr": float("nan")}, "--min-psnr is nan"),
         ({"arch": "4090"}, "Unknown architecture"),
         ({"size": 50}, "multiple"),
+        ({"pipeline": "."}, "not a whole pipeline"),
         ({"html": "tuned/report.html"}, "must stay empty"),
     ],
 )
 def test_a_bad_option_is_refused_and_leaves_nothing(trained_pipeline, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trt_attn, "export", None)  # It is too slow to come first.
     with pytest.raises(TrtAttnError, match=message):
         trt_attn.tune(trained_pipeline, "tuned", **{"min_psnr": 30} | OPTIONS | options)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_source_that_cannot_be_drawn_with_is_refused_before_any_export(trained_pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr(trt_attn, "export", None)
+    source = shutil.copytree(trained_pipeline / "transformer", tmp_path / "model/transformer")
+    with pytest.raises(TrtAttnError, match="Give --pipeline"):
+        trt_attn.tune(source, tmp_path / "tuned", min_psnr=30, **OPTIONS)
+    index = json.loads((trained_pipeline / "model_index.json").read_text())
+    source.with_name("model_index.json").write_text(json.dumps(index | {"transformer_2": index["transformer"]}))
+    with pytest.raises(TrtAttnError, match="two transformers"):
+        trt_attn.tune(source, tmp_path / "tuned", min_psnr=30, **OPTIONS)
+
+
+def test_a_hub_id_is_downloaded_whole(trained_pipeline, tmp_path, hub, monkeypatch, trained_bundle):  # noqa: F811
+    def export(source, folder, **_):
+        manifest = json.loads((shutil.copytree(trained_bundle, folder) / "manifest.json").read_text())
+        manifest["source"]["path"] = str(next(hub.cache.glob("*/snapshots/*/transformer")))
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        return folder
+
+    shutil.copytree(trained_pipeline, hub.files, dirs_exist_ok=True)
+    monkeypatch.setattr(trt_attn, "export", export)
+    assert trt_attn.tune("maker/flux", tmp_path / "tuned", min_psnr=30, arch="cpu", **OPTIONS | {"steps": 1}).passed
+
+
+def test_a_bundles_components_are_not_replaced(trained_pipeline, trained_bundle, tmp_path):
+    folder = shutil.copytree(trained_bundle, tmp_path / "whole")
+    parts = {"exported": {"vae": "AutoencoderKL"}, "copied": [], "left_out": {}}
+    (folder / INDEX).write_text(ComponentIndex(pipeline="FluxPipeline", source=".", variant=None, **parts).to_json())
+    with pytest.raises(TrtAttnError, match="exported vae, which would be lost"):
+        trt_attn.tune(trained_pipeline, folder, min_psnr=30, **OPTIONS)
+    assert (folder / INDEX).exists()
 
 
 def test_two_runs_cannot_share_an_output(trained_pipeline, tmp_path):

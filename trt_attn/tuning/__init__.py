@@ -14,11 +14,15 @@ from trt_attn.backends.choice import open_backend
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.prompts import read_prompts
 from trt_attn.errors import InputError
-from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files, sources
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import running_pytorch
+from trt_attn.families import family_for
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
+from trt_attn.formats.paths import pipeline_indexes
 from trt_attn.formats.tuning import Tuned
 from trt_attn.lora import merged
 from trt_attn.sizes import Size, parse_size
@@ -78,7 +82,13 @@ def tune(
     pixels = parse_size(str(size)) if size is not None else _CPU_SIZE if target.backend == "ort-cpu" else _GPU_SIZE
     folder = Path(output).expanduser()
     bundle.check_destination(folder)
+    if index := ComponentIndex.in_folder(folder):
+        raise InputError(
+            f"{folder} holds an exported {', '.join(index.exported) or 'pipeline'}, which would be lost, since tune "
+            "exports only the transformer. Choose another folder."
+        )
     page_file = _checked_page(html, folder, prompts)
+    _prepare_source(source, variant, pipeline, pixels)
 
     with folder_beside(folder) as work:
         with staging.scratch_folder(work) as scratch:
@@ -115,16 +125,32 @@ def tune(
     return report
 
 
+def _prepare_source(source: AnyPath, variant: str | None, pipeline: AnyPath | None, size: Size) -> None:
+    """Download a Hub id's whole pipeline. Raises InputError, ahead of any export, if images cannot be drawn."""
+    checkpoint = Checkpoint.open(source, variant)
+    size.grid(family_for(checkpoint.config).patch)
+    folder = checkpoint.path if pipeline is None else Path(pipeline).expanduser()
+    if pipeline is None and folder.name == TRANSFORMER:
+        folder = folder.parent
+        sources.download_pipeline(source, folder, checkpoint.variant)
+    if not (indexes := pipeline_indexes(folder)):
+        raise InputError(
+            f"tune draws images, and {folder} is not a whole pipeline. Give --pipeline a diffusers folder with the "
+            "text encoders and the VAE."
+        )
+    if TRANSFORMERS[1] in pipeline_files.part_classes(indexes[0]):
+        raise InputError(f"tune cannot search {folder}, which has two transformers. Export it with --components.")
+
+
 def _start_trials(
     exports: Exports, options: ImageOptions, target: Target, size: Size, work: Path, outputs: Sequence[Path | None]
 ) -> Trials:
     """Export the unquantised bundle, and load the pipeline. Raises InputError if one of `outputs` is part of either."""
     exact = exports.bundle(Recipe())
-    size.grid(exact.manifest.patch)
     checkpoint = Checkpoint.behind(exact, exact.source, merged.stored(exact))
     parts = options.find_pipeline(exact, checkpoint)
-    pipeline_files = [parts.folder / file for file in parts.files]
-    read = [file for file in (*exact.source_files(), *pipeline_files) if file.exists()]
+    part_files = [parts.folder / file for file in parts.files]
+    read = [file for file in (*exact.source_files(), *part_files) if file.exists()]
     for output in outputs:
         if output and output.exists() and any(map(output.samefile, read)):
             raise InputError(f"{output} is part of the checkpoint. Choose another name or folder.")
@@ -134,7 +160,7 @@ def _start_trials(
     comparison = ImageComparison(open_backend(exact, target.backend), checkpoint, exact.manifest.family(), options)
     with running_pytorch():
         runner = comparison.prepared(parts, size, 0)
-    inputs = options.prompts, size, runner.settings.steps, target, *_identity(exact, pipeline_files)
+    inputs = options.prompts, size, runner.settings.steps, target, *_identity(exact, part_files)
     workspace = Workspace(work / "results", inputs)
     if workspace.is_resumed:
         log.info("Resuming with the images in %s.", work)
@@ -165,9 +191,9 @@ def _distinct_prompts(prompts: AnyPath | Sequence[str] | None) -> list[str]:
     return texts
 
 
-def _identity(exact: Bundle, pipeline_files: Sequence[Path]) -> tuple[Any, ...]:
+def _identity(exact: Bundle, part_files: Sequence[Path]) -> tuple[Any, ...]:
     """What the images depend on, beside the options."""
-    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in pipeline_files]
+    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in part_files]
     loras = [(lora.xxh128, lora.scale) for lora in exact.manifest.source.loras]
     return exact.digest(), loras, files, trt_attn.__version__, version("diffusers"), version("torch")
 

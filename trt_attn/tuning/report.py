@@ -22,7 +22,7 @@ class TuneReport:
     settings: ImageSettings
     prompts: list[str]
     min_psnr: float
-    trials: list[Trial]  # on the search's prompts, slowest first
+    trials: list[Trial]  # on the search's prompts: the one that loses nothing, then the others, slowest first
     checks: dict[Candidate, Trial]  # on the other prompts
     choice: Trial | None  # None if nothing met the budget
     drawings: float  # the transformer's calls that it took, over those of drawing all the prompts once
@@ -44,9 +44,12 @@ class TuneReport:
                 f"Nothing met --min-psnr {self.min_psnr:g}. The closest was {closest.candidate}, at "
                 f"{show_psnr(self.worst_psnr(closest))}. Lower --min-psnr, or give a wider --dtype."
             )
-        speed = f"{1 / self.choice.cost:.2f}x {'as fast' if self.target.is_measured else 'as fast by counted work'}"
+        if self.target.is_measured:
+            speed = f"an image took {self.choice.seconds:.2f} s against {self.trials[0].seconds:.2f} s"
+        else:
+            speed = f"the transformer is {1 / self.choice.cost:.2f}x as fast by counted work"
         return (
-            f"Chose {self.choice.candidate}: the transformer is {speed}, and the worst of {len(self.prompts)} "
+            f"Chose {self.choice.candidate}: {speed}, and the worst of {len(self.prompts)} "
             f"images has {show_psnr(self.worst_psnr(self.choice))}, which meets --min-psnr {self.min_psnr:g}."
         )
 
@@ -58,8 +61,8 @@ class TuneReport:
     def legend(self) -> str:
         step = "measured time" if self.target.is_measured else "counted work"
         return (
-            f"Speed: the {step} of the steps computed, against the first row's. Held out: the worst PSNR on the "
-            f"{len(self.prompts) // 2} prompts and seeds that the search did not use. "
+            f"Speed: the transformer's alone, from the steps computed and one step's {step}, against the first row's. "
+            "Held out: the worst PSNR on the half of the prompts and seeds that the search did not use. "
             f"Tuning made {self.drawings:.1f} times the calls of drawing the prompts once."
         )
 

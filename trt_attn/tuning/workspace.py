@@ -25,7 +25,7 @@ class Workspace:
         """The results in `folder` are kept only if they came from the same `inputs`."""
         self.folder = folder / name_for(inputs)
         for other in folder.glob("*"):
-            if other != self.folder:
+            if other.is_dir() and other != self.folder:
                 shutil.rmtree(other)
         self.is_resumed = self.folder.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
