@@ -91,6 +91,22 @@ def test_a_forecasting_row_is_the_mean_step_of_an_image(shared_bundle, monkeypat
     assert "mean of 28 steps, of which 4 are computed" in printed(report)
 
 
+@pytest.mark.parametrize(("forecast", "noted"), [(None, "forecast 7"), (2, "forecast 2"), (1, None)])
+def test_a_whole_image_is_timed_as_tuned_unless_told_otherwise(bundle, monkeypatch, forecast, noted):
+    manifest, asked = json.loads((bundle / "manifest.json").read_text()), []
+    tuned = {"skipping": {"forecast": {"ratio": 7}}, "min_psnr": 30, "size": "32x32", "steps": 14, "target": "cpu"}
+    (bundle / "manifest.json").write_text(json.dumps(manifest | {"tuned": tuned}))
+    monkeypatch.setattr(step, "_ROWS", ("ort-cpu",))
+    monkeypatch.setattr(step, "measure_in_subprocess", step.measure)
+    monkeypatch.setattr(step_row, "wall_clock", lambda work: 1)
+    monkeypatch.setattr(step, "ComponentIndex", SimpleNamespace(in_folder=lambda folder: True))
+    monkeypatch.setattr(step, "time_image", lambda *arguments: asked.append(arguments[-1]))
+    report = trt_attn.bench(bundle, size=32, device="cpu", forecast=forecast)
+    assert asked == [forecast and trt_attn.ForecastConfig(forecast)]  # With None, load_pipeline does as tuned.
+    notes = [note for note in report.notes if "whole image" in note]
+    assert notes == ([f"The whole image skips steps with {noted}."] if noted else [])
+
+
 def test_a_video_model_has_a_step_too(exported):
     report = step.run(exported("wan"), 32, "cpu", quick=True)
     assert [row.name for row in report.rows] == [EAGER, "ort-cpu"], report.skipped

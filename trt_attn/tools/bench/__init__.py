@@ -11,7 +11,6 @@ import torch
 
 from trt_attn import staging
 from trt_attn.errors import InputError, RequirementError, one_of
-from trt_attn.formats.tuning import Skipping
 from trt_attn.skipping.config import ForecastConfig
 
 if TYPE_CHECKING:
@@ -45,8 +44,8 @@ def bench(
         raise RequirementError("--device cuda needs an NVIDIA GPU and a CUDA build of PyTorch. Use --device cpu.")
     if bundle is None and size is not None:
         raise InputError("--size is for a bundle's step. Name the bundle, or give the ops a length with --tokens.")
-    skipping = Skipping.of_options(forecast, None)
-    if bundle is None and skipping:
+    config = forecast if isinstance(forecast, ForecastConfig | None) else ForecastConfig(forecast)
+    if bundle is None and config:
         raise InputError("--forecast is for a bundle's steps. Name the bundle, or leave it out.")
     if bundle is not None and tokens:
         raise InputError("--tokens is for timing the ops alone. For a bundle, use --size.")
@@ -69,8 +68,7 @@ def bench(
         inputs = {"the bundle": all_files(opened), "the checkpoint": opened.source_files()}
         outputs = staging.check_outputs({"--json": json}, inputs)
         with opened.unchanged():
-            skipping = skipping or (opened.manifest.tuned.skipping if opened.manifest.tuned else Skipping())
-            report = step.run(opened, size, device, forecast=skipping.forecast)
+            report = step.run(opened, size, device, forecast=config)
     if output := outputs.get("--json"):
         with staging.whole_file(output) as file:
             file.write_text(dumps(asdict(report), indent=1) + "\n")

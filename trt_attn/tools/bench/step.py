@@ -26,6 +26,7 @@ from trt_attn.errors import InputError, RequirementError, TrtAttnError
 from trt_attn.formats import engines
 from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
 from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.formats.tuning import Skipping
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.sizes import Size, parse_size
@@ -68,6 +69,7 @@ def run(
     """Time one step in every way that can run here.
 
     `quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes.
+    `forecast` takes the place of what `tune` chose.
     """
     manifest, signature = bundle.manifest, Signature.of(bundle, bundle.shared_model.graph)
     pixels = None if size is None else parse_size(str(size))
@@ -93,6 +95,7 @@ def run(
     if limits and engine and engine.config.launcher is None:
         reasons[STOCK] = "the bundle's own engine has no plugins"
 
+    skipping = Skipping.of_options(forecast, None) or (manifest.tuned.skipping if manifest.tuned else Skipping())
     steps = manifest.tuned.steps if manifest.tuned else _FORECAST_STEPS
     outcomes: dict[str, Outcome] = {}
     measure_row = measure if quick else measure_in_subprocess
@@ -101,9 +104,9 @@ def run(
         if name in _SKIPPING_ROWS and (quick or isinstance(outcomes[_SKIPPING_ROWS[name]], str)):
             continue
         if name.endswith(FORECAST):
-            if forecast is None:
+            if skipping.forecast is None:
                 continue
-            job = replace(job, forecast=forecast, steps=steps)
+            job = replace(job, forecast=skipping.forecast, steps=steps)
         if reason := reasons.get(name) or (name in _BACKENDS and _too_large(bundle, name, dimensions)):
             outcomes[name] = reason
         elif name == STOCK:
@@ -123,15 +126,17 @@ def run(
         report.notes.append(
             f"The bundle has {formats} layers, which ONNX Runtime only simulates and diffusers' rows lack."
         )
-    if forecast:
-        computed = sum(map(forecast.computes, range(steps)))
-        report.notes.append(f"With {forecast}, a row is the mean of {steps} steps, of which {computed} are computed.")
+    if skipping.forecast:
+        computed = sum(map(skipping.forecast.computes, range(steps)))
+        report.notes.append(f"With {skipping}, a row is the mean of {steps} steps, of which {computed} are computed.")
     _fill(report, outcomes, manifest.formats())
     if ComponentIndex.in_folder(bundle.path) and not quick:
         frames = 4 * counts["latent_frames"] - 3
         try:
             place = gpu or torch.device("cpu")
             report.image = time_image(bundle, pixels, counts["text_tokens"], frames, place, forecast)
+            if skipping.skips:
+                report.notes.append(f"The whole image skips steps with {skipping}.")
         except (TrtAttnError, torch.OutOfMemoryError) as error:  # The steps' rows stand.
             report.skipped.append(Skipped("a whole image", str(error).partition("\n")[0]))
     return report
