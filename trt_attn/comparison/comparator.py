@@ -206,9 +206,9 @@ class StageComparator(GraphComparator):
 
         self.results.compare(check, outputs, remedy)
         if accumulated_reference := expected.accumulated_reference:
-            baseline, trusted = expected.isolated.baseline, not self.overflowed
+            baselines, trusted = expected.isolated.baseline, not self.overflowed
             checks = {
-                name: self.tolerances.up_to(path).layer(accumulated_reference[name], baseline[name], trusted)
+                name: self.tolerances.up_to(path).layer(accumulated_reference[name], baselines[name], trusted)
                 for name in names
             }
             self.results.compare(

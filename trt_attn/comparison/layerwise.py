@@ -79,8 +79,8 @@ class LayerwiseComparison:
                     self._check_block(record, runs)
                 elif record.kind == "glue":
                     block = self.layers.get(str(baseline.path))
-                    shown = (self._arguments(block, run.at) if block else {} for run in (baseline, isolated))
-                    self._check_outer(record, *shown)
+                    narrow, wide = (self._arguments(block, run.at) if block else {} for run in (baseline, isolated))
+                    self._check_outer(record, narrow, wide)
                 else:
                     self._check_head(record, runs, outputs_of)
                 self._forget_before(record)
@@ -279,11 +279,11 @@ def _joined(names: Iterable[str], tensors: Feed) -> Values:
 
 def _with_streams(arguments: Arguments, streams: Feed) -> Arguments:
     """The inverse of `_joined`: a block's arguments with those streams in place of their own."""
-    tensors, swaps = tensors_in(arguments), {}
+    tensors, swaps = tensors_in(arguments), dict[int, Tensor]()
     for name, stream in streams.items():
         parts = [tensors[part] for part in name.split("+")]
         swaps.update(zip(map(id, parts), stream.split([x.shape[1] for x in parts], 1), strict=True))
-    return tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)  # type: ignore[no-any-return]
+    return tree_map_only(Tensor, lambda x: swaps.get(id(x), x), arguments)
 
 
 def _small_residual(streams: Feed, reference: Feed) -> Values:
