@@ -40,7 +40,8 @@ class BlockCall:
 @dataclass
 class _Kind:
     call: BlockCall
-    form: Any  # of the arguments
+    layout: Any  # of the arguments
+    leaves: list[Any]  # Their sizes are read at each comparison, since the tracer may since have found two to be equal.
     attributes: dict[tuple[str, str], Any]  # those that the block read, by the path of their module and their name
     result: Any
 
@@ -71,9 +72,9 @@ class BlockMarker:
         call = BlockCall(numbered(path, self._counts[path]), path, list(tensors))
         self._counts[path] += 1
         self.calls.append(call)
-        inputs, form = list(tensors.values()), (layout, [_form(leaf) for leaf in leaves])
+        inputs, forms = list(tensors.values()), [*map(_form, leaves)]
         for kind in self._kinds:
-            if kind.form == form and self._is_like(path, kind):
+            if kind.layout == layout and [*map(_form, kind.leaves)] == forms and self._is_like(path, kind):
                 call.template, call.returns, call.results = kind.call, kind.call.returns, kind.call.results
                 return self._through(REPEAT, inputs, kind.result)
 
@@ -89,7 +90,7 @@ class BlockMarker:
         call.results = _result_names(outputs, tensors)
         names = iter(call.results)
         call.returns = encoded("result", result, lambda *_: next(names))
-        self._kinds.append(_Kind(call, form, attributes, result))
+        self._kinds.append(_Kind(call, layout, leaves, attributes, result))
         return self._through(LEAVE, outputs, result)
 
     def _is_like(self, path: str, kind: _Kind) -> bool:
@@ -217,15 +218,15 @@ def _recording_reads(block: nn.Module) -> Iterator[dict[tuple[str, str], Any]]:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    """Whether two attributes are surely the same to a trace. Each attention module has a processor of its own."""
+    """Whether two attributes are surely the same to a trace. Each layer has its own processor, or module for RoPE."""
     if first is second:
         return True
-    if type(first) is not type(second) or isinstance(first, Tensor | nn.Module) or inspect.isroutine(first):
+    if type(first) is not type(second) or isinstance(first, Tensor) or inspect.isroutine(first):
         return False
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(_equal, first, second))
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_equal(value, second[key]) for key, value in first.items())
-    if isinstance(first, _PLAIN):
+    if isinstance(first, (*_PLAIN, set)):
         return bool(first == second)
     return hasattr(first, "__dict__") and not isinstance(first, partial | type) and _equal(vars(first), vars(second))

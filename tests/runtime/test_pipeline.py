@@ -13,10 +13,13 @@ from safetensors.torch import save_file
 
 import trt_attn
 from tests.exporter.models import seeded
+from tests.exporter.text_encoders import save_pipeline
 from tests.runtime.pipelines import pipeline
 from tests.runtime.test_text_encoder_loras import LAYERS, assert_changed_by, lora
 from tests.tools.shape_reader import read
 from trt_attn import TrtAttnError
+from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.pipeline import PipelineExport
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats import bundle as bundles
 from trt_attn.formats.bundle import Bundle
@@ -115,6 +118,48 @@ def test_the_rest_come_from_the_source_and_a_lora_reaches_both_kinds_once(shared
     shutil.rmtree(source)
     with pytest.raises(TrtAttnError, match="The bundle has no text_encoder, and .* is gone"):
         trt_attn.load_pipeline(bundle, backend="ort-cpu")
+
+
+@torch.no_grad()
+def test_a_language_model_is_traced_once_and_ends_at_the_last_layer_that_is_read(tmp_path, monkeypatch):
+    from transformers.models.mistral.modeling_mistral import MistralMLP
+
+    theirs = save_pipeline("flux2 dev", tmp_path / "source").text_encoder.float()
+    forward, lengths = MistralMLP.forward, []
+    monkeypatch.setattr(MistralMLP, "forward", lambda mlp, x: lengths.append(x.shape[1]) or forward(mlp, x))
+    bundle = trt_attn.export(tmp_path / "source", tmp_path / "bundle", components="text_encoder", dtype="fp32")
+    assert sum(isinstance(length, torch.SymInt) for length in lengths) == 1
+    stages = Bundle.open(bundle / "text_encoder").manifest.stages
+    assert [stage.path for stage in stages if stage.kind == "block"][-1] == "model.language_model.layers.29"
+
+    ours = trt_attn.load_pipeline(bundle, backend="ort-cpu")
+    for side in ("left", "right"):
+        call = ours.tokenizer(["a boat", "two red boats"], padding=True, padding_side=side, return_tensors="pt")
+        found, expected = (
+            model(**call, output_hidden_states=True, use_cache=False).hidden_states
+            for model in (ours.text_encoder, theirs)
+        )
+        assert max(relative_error(found[layer], expected[layer]) for layer in (10, 20, 30)) < 1e-5
+    with pytest.raises(TrtAttnError, match="The output hidden_states.31 was left out"):
+        ours(**CALL, text_encoder_out_layers=(10, 20, 31))
+
+
+@torch.no_grad()
+def test_a_text_encoder_is_quantised_only_by_its_name(tmp_path):
+    theirs = save_pipeline("qwen", source := tmp_path / "source")
+    plain = PipelineExport(source, Checkpoint.open(source), "all", tmp_path / "bundle", "fp32", "fp8,*.to_q=none")
+    assert plain.rules["transformer"] == (["fp32"], ["fp8", "*.to_q=none"])
+    assert plain.rules["text_encoder"] == plain.rules["vae"] == (["fp32"], [])
+
+    rules = "text_encoder=int8,text_encoder.*.down_proj=none"
+    bundle = trt_attn.export(source, tmp_path / "bundle", components="text_encoder", quantize=rules)
+    transformer, encoder = (graph.manifest for graph in graphs(Bundle.open(bundle)).values())
+    assert transformer.formats() == []
+    quantized = {layer.rpartition(".")[2] for linear in encoder.linears() for layer in linear.layers}
+    assert quantized == {"q_proj", "o_proj", "gate_proj", "up_proj"}  # K and V are too narrow.
+    ours = trt_attn.load_pipeline(bundle, backend="ort-cpu")
+    found, expected = (pipe.encode_prompt(["a boat", "two red boats"])[0] for pipe in (ours, theirs))
+    assert relative_error(found, expected) < 0.02
 
 
 def test_a_second_transformer_takes_the_later_steps(tmp_path, caplog):
