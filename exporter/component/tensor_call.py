@@ -5,10 +5,8 @@ import keyword
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.arguments import defaults_of, positional_names
@@ -55,8 +53,7 @@ class TensorCall:
         arguments = restored(self._sample.arguments, tensors)
         before = opened(arguments)
         originals = leaves(before)
-        with _ComplexAsPairs():
-            result = called(self._original, arguments, forward)
+        result = called(self._original, arguments, forward)
         outputs: list[Tensor] = []
 
         def numbered(path: str, x: Tensor) -> Any:
@@ -88,16 +85,6 @@ class TensorCall:
             return Route.model_validate({"call": call, "sizes": self._sample.sizes, "updates": updates})
         except ValidationError as error:
             raise InputError("A dictionary in the arguments or the result has a key that is not text.") from error
-
-
-class _ComplexAsPairs(TorchFunctionMode):
-    """ONNX's exporter multiplies complex tensors, such as RoPE's tables, but cannot give them another axis."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.unsqueeze, torch.unsqueeze) and len(args) == 2 and args[0].is_complex():
-            x, axis = args
-            return torch.view_as_complex(torch.view_as_real(x).unsqueeze(axis % (x.ndim + 1)))
-        return func(*args, **kwargs or {})
 
 
 def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

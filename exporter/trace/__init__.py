@@ -31,7 +31,7 @@ from trt_attn.exporter.passes.narrow_float64 import narrow_float64
 from trt_attn.exporter.passes.random_values import given_values
 from trt_attn.exporter.passes.skip_expands import skip_expands
 from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, repeats_of, values_escape
-from trt_attn.exporter.trace.modes import KeepSizesDynamic, OneDtype, ProjectOnce
+from trt_attn.exporter.trace.modes import ComplexAsPairs, KeepSizesDynamic, OneDtype, ProjectOnce
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats.module_call import Arguments
@@ -127,7 +127,14 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
     known = {part: set(vars(part)) for part in module.modules()}
     try:
         # On a failure the tracer prints all that it has traced.
-        with torch.no_grad(), OneDtype(), ProjectOnce(), KeepSizesDynamic(), redirect_stderr(io.StringIO()):
+        with (
+            torch.no_grad(),
+            redirect_stderr(io.StringIO()),
+            OneDtype(),
+            ProjectOnce(),
+            KeepSizesDynamic(),
+            ComplexAsPairs(),
+        ):
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
     finally:
         for part, names in known.items():

@@ -58,3 +58,13 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     sizes = [(length + chunks - 1) // chunks] * (chunks - 1)
     torch._check(length > sum(sizes))  # A shorter axis gives fewer chunks.
     return tuple(input.split_with_sizes([*sizes, length - sum(sizes)], dim))
+
+
+class ComplexAsPairs(TorchFunctionMode):
+    """ONNX's exporter multiplies complex tensors, such as RoPE's tables, but cannot give them another axis."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.unsqueeze, torch.unsqueeze) and len(args) == 2 and args[0].is_complex():
+            x, axis = args
+            return torch.view_as_complex(torch.view_as_real(x).unsqueeze(axis % (x.ndim + 1)))
+        return func(*args, **kwargs or {})

@@ -160,3 +160,10 @@ def test_a_stated_size_that_is_not_in_bytes_is_refused(monkeypatch, text):
 def test_on_a_gpu_the_driver_and_pytorch_agree():
     free, total = torch.cuda.mem_get_info(0)
     assert memory.on_gpu(0) == (pytest.approx(free, rel=0.05), total)
+
+
+def test_a_modulation_for_each_token_is_planned_for(exported):
+    """TensorRT-RTX reports 33.7 hidden states for TI2V-5B. The second bundle is fp32, and half as wide."""
+    plain, by_token = (exported(case) for case in ("wan", "wan from an image"))
+    planned = [gpu_needs.activation_bytes_per_token(b.shared_model.graph, b.manifest.stages) for b in (plain, by_token)]
+    assert planned == [20 * 512, 38 * 512]

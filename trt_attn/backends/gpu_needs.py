@@ -1,6 +1,7 @@
 """Works out what a bundle and its pipeline need of a GPU's memory, from their files' headers."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ Bounds = Mapping[str, Sequence[int]]  # from each dimension's smallest value to 
 _BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.71}
 _HIDDEN_STATES = 20  # hidden states of a block's width that TensorRT reserves per token; see docs/measurements.md
 _NVFP4_HIDDEN_STATES = 28  # NVFP4's quantisers read their inputs in fp32.
+_MODULATION_COPIES = 3  # A modulation for each token, as in Wan's TI2V-5B, is kept in 16 bits and again in fp32.
 _VAE_FEATURE_MAPS = {"image": 10, "video": 20}  # alive at once, each as wide as the decoder's last stage
 _DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
 
@@ -110,7 +112,15 @@ def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], f
     values = ir.convenience.create_value_mapping(graph)
     streams = [values[name] for stage in stages if stage.kind == "block" for name in stage.outputs.values()]
     hidden_states = _NVFP4_HIDDEN_STATES if "nvfp4" in formats else _HIDDEN_STATES
-    return hidden_states * max(map(_row_bytes, streams), default=0)
+    conditions = [
+        values[value]
+        for stage in stages
+        if stage.kind == "block"
+        for name, value in stage.inputs.items()
+        if name not in stage.outputs and re.match(r"\[batch,image_tokens\b", str(values[value].shape))
+    ]
+    modulation = _MODULATION_COPIES * max(map(_row_bytes, conditions), default=0)
+    return hidden_states * max(map(_row_bytes, streams), default=0) + modulation
 
 
 def _bytes_per_token(bundle: Bundle, graph: ir.Graph, formats: Sequence[str]) -> int:
