@@ -119,7 +119,7 @@ class StagedGraph:
 
 
 def stage_of(node: ir.Node) -> Stage:
-    return node.meta[_STAGE]  # type: ignore[no-any-return]
+    return node.meta[_STAGE]
 
 
 def module_of(node: ir.Node) -> str:

@@ -177,7 +177,9 @@ def _can_fail(guard: Guard) -> bool:
     """Whether sizes that agree with each other can break it. Every call is checked for that agreement anyway."""
     names = [name for name in dimensions_in(guard) if name != "tokens"]
     grid = dict(zip(names, np.ix_(*[_TRIAL_SIZES] * len(names)), strict=True))
-    sizes = {name: 2 * size if name in ("latent_height", "latent_width") else size for name, size in grid.items()}
+    sizes: dict[str, Any] = {
+        name: 2 * size if name in ("latent_height", "latent_width") else size for name, size in grid.items()
+    }
     return not guard.holds(with_derived(sizes)).all() if names else True
 
 

@@ -329,4 +329,4 @@ def _is_size(node: fx.Node) -> bool:
 
 
 def _value(node: fx.Node) -> Tensor:
-    return node.meta["val"]  # type: ignore[no-any-return]
+    return node.meta["val"]

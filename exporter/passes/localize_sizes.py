@@ -95,7 +95,7 @@ def _dimension_of(size: ir.Value) -> str | None:
     source = size.producer()
     assert source is not None
     if source.op_type != "Shape":
-        return size.meta.get(SIZE)  # type: ignore[no-any-return]
+        return size.meta.get(SIZE)
     shape = source.inputs[0].shape or ()  # type: ignore[union-attr]
     sizes = shape[source.attributes.get_int("start", 0) : source.attributes.get_int("end")]
     return str(sizes[0]) if len(sizes) == 1 else None

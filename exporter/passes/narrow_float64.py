@@ -15,8 +15,8 @@ def narrow_float64(graph: ir.Graph) -> int:
     wide = [value for node in graph for value in node.outputs if value.dtype == _DOUBLE]
     for value in wide:
         value.dtype = _FLOAT
-        if (node := value.producer()) and node.op_type == "Cast":
-            node.attributes["to"] = ir.AttrInt64("to", _FLOAT)
+        if (cast := value.producer()) and cast.op_type == "Cast":
+            cast.attributes["to"] = ir.AttrInt64("to", _FLOAT)
     for value in graph.initializers.values():
         if value.dtype == _DOUBLE and value.const_value is not None:
             value.dtype, value.const_value = _FLOAT, ir.tensor(np.float32(value.const_value.numpy()), name=value.name)

@@ -55,7 +55,7 @@ class Numbers:
             if marker != ENTER:
                 return self._random(traced)
             self.block_arguments.add(position := int(node.args[1]))  # type: ignore[arg-type]
-            return self[(self._stand_in or source).args[0][position]]  # type: ignore[index, arg-type]
+            return self[(self._stand_in or source).args[0][position]]  # type: ignore[index]
         if node.op == "placeholder":
             return self._random(traced)
         if node.target is LINEAR:

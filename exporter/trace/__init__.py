@@ -126,15 +126,7 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
     """PyTorch restores the attributes that a trace changes, but leaves those that it adds, with their fake tensors."""
     known = {part: set(vars(part)) for part in module.modules()}
     try:
-        # On a failure the tracer prints all that it has traced.
-        with (
-            torch.no_grad(),
-            redirect_stderr(io.StringIO()),
-            OneDtype(),
-            ProjectOnce(),
-            KeepSizesDynamic(),
-            ComplexAsPairs(),
-        ):
+        with torch.no_grad(), OneDtype(), ProjectOnce(), KeepSizesDynamic(), ComplexAsPairs():
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
     finally:
         for part, names in known.items():
@@ -145,7 +137,7 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
 @contextmanager
 def _allocated(module: nn.Module) -> Iterator[None]:
     """Constants cannot mix with meta tensors. Weights that are allocated but never touched take no memory either."""
-    tables = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    tables: list[dict[str, Any]] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     absent = [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.is_meta]
     try:
         for table, name, x in absent:
@@ -178,7 +170,8 @@ def quiet() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        # On a failure the tracer also prints all that it has traced.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         for logger, level in loggers.items():

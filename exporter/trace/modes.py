@@ -1,7 +1,7 @@
 """Changes to PyTorch's functions that hold while a model is traced."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ class KeepSizesDynamic(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], torch.SymInt):
-            return torch.full((), args[0], **{"dtype": torch.int64} | kwargs)
+            return torch.full((), cast(int, args[0]), **{"dtype": torch.int64} | kwargs)
         if func in (torch.chunk, Tensor.chunk):
             return _chunk(*args, **kwargs)
         return func(*args, **kwargs)

@@ -76,7 +76,9 @@ def pass_scales(model: Any, scales: Tensor) -> None:
     from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 
     class Scaled(FluxIPAdapterAttnProcessor):
-        def __call__(self, *given: Any, ip_hidden_states: Any, scales: Tensor) -> Any:  # type: ignore[override]
+        scale: Any
+
+        def __call__(self, *given: Any, ip_hidden_states: Any, scales: Tensor) -> Any:
             numbers, self.scale = self.scale, scales[:, None].unbind()
             result = super().__call__(*given, ip_hidden_states=ip_hidden_states)
             self.scale = numbers
