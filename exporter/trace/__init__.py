@@ -126,7 +126,8 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
     """PyTorch restores the attributes that a trace changes, but leaves those that it adds, with their fake tensors."""
     known = {part: set(vars(part)) for part in module.modules()}
     try:
-        with torch.no_grad(), OneDtype(), ProjectOnce(), KeepSizesDynamic(), ComplexAsPairs():
+        silenced = redirect_stderr(io.StringIO())  # On a failure the tracer prints all that it has traced.
+        with torch.no_grad(), silenced, OneDtype(), ProjectOnce(), KeepSizesDynamic(), ComplexAsPairs():
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
     finally:
         for part, names in known.items():
@@ -170,8 +171,7 @@ def quiet() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        # On a failure the tracer also prints all that it has traced.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         for logger, level in loggers.items():
