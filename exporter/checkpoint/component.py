@@ -25,7 +25,7 @@ def open_component(folder: Path, variant: str | None, model: Any, config: dict[s
         raise InputError(f"{unknown[0]} changes a layer in a way that cannot be read. Use the 16-bit weights.")
 
     state = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
-    tied = defaultdict(list)  # A file has tied weights only once.
+    tied = defaultdict[int, list[Stored]](list)  # A file has tied weights only once.
     for name, tensor in state.items():
         tied[id(tensor)] += [stored[name]] if name in stored else []
     found = {name: stored.get(name) or tied[id(x)][0] for name, x in state.items() if tied[id(x)]}

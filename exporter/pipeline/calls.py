@@ -136,7 +136,7 @@ def _record(pipe: Any, models: Mapping[str, Any], run: Run, needs_image: bool) -
 def _arguments(pipe: Any, run: Run, needs_image: bool) -> dict[str, Any]:
     import PIL.Image
 
-    arguments = {
+    arguments: dict[str, Any] = {
         "height": run.height,
         "width": run.width,
         "max_area": run.height * run.width,

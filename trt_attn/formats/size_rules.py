@@ -36,7 +36,7 @@ class SizeRules(Schema):
         self, size: str | int | None = None, batch: str | int | None = None, text_tokens: str | int | None = None
     ) -> dict[str, tuple[int, int, int]]:
         """Each dimension's smallest size, the one to tune for, and its largest. Raises InputError for a bad range."""
-        small, large = parse_range(self.size if size is None else size, parse_size, math.prod)
+        small, large = parse_range(self.size if size is None else size, parse_size, lambda end: math.prod(end))
         few, many = parse_range(self.batch if batch is None else batch, parse_count, int)
         _, long = parse_range(self.text_tokens if text_tokens is None else text_tokens, parse_count, int)
         side = max(*small, *large)  # An image may be upright or not.

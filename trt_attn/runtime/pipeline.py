@@ -43,13 +43,13 @@ def load_pipeline(
         index = ComponentIndex.in_folder(opened.path)
         folder, class_name = (opened.path, index.pipeline) if index else _source_pipeline(opened)
         kind = pipelines.pipeline_class(class_name)
-        left_out = {name: _source_folder(opened, index, name) for name in index.left_out} if index else {}
-        options = {"backend": backend, "device": device, "cuda_graph": cuda_graph}
+        left_out = _left_out_models(opened, index) if index else {}
+        options: dict[str, Any] = {"backend": backend, "device": device, "cuda_graph": cuda_graph}
         parts = {name: load(component.folder, **options) for name, component in components(opened).items()}
         ours, transformer = list(parts), parts[TRANSFORMER]
         variant = index.variant if index else manifest.source.variant
-        for name, source in left_out.items():
-            parts[name] = _pytorch_model(index.left_out[name], source, transformer.dtype, variant)
+        for name, (model, source) in left_out.items():
+            parts[name] = _pytorch_model(model, source, transformer.dtype, variant)
         pipe = pipelines.load_pipeline(
             kind, folder, dtype=transformer.dtype, variant=None if index else variant, **parts
         )
@@ -75,12 +75,15 @@ def _source_pipeline(bundle: Bundle) -> tuple[Path, str]:
     return bundle.source.parent, str(read_json(indexes[0]).get("_class_name"))
 
 
-def _source_folder(bundle: Bundle, index: ComponentIndex, name: str) -> Path:
-    if not (folder := bundle.path / index.source / name).is_dir():
+def _left_out_models(bundle: Bundle, index: ComponentIndex) -> dict[str, tuple[str, Path]]:
+    """The class and the source folder of each model that the bundle lacks. Raises InputError if a folder is gone."""
+    source = bundle.path / index.source
+    if gone := [name for name in index.left_out if not (source / name).is_dir()]:
         raise InputError(
-            f"The bundle has no {name}, and {folder} is gone. Put it back, or export with --components all."
+            f"The bundle has no {gone[0]}, and {source / gone[0]} is gone. "
+            "Put it back, or export with --components all."
         )
-    return folder
+    return {name: (class_name, source / name) for name, class_name in index.left_out.items()}
 
 
 def _pytorch_model(class_name: str, folder: Path, dtype: torch.dtype, variant: str | None) -> Any:
