@@ -19,8 +19,9 @@ from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from trt_attn import ForecastConfig, TrtAttnError
 from trt_attn.comparison.similarity import psnr
+from trt_attn.families.pipelines import load_pipeline
 from trt_attn.formats.bundle import Bundle
-from trt_attn.skipping.model import enable_forecast, follow_scheduler
+from trt_attn.skipping.model import enable_forecast
 
 pytestmark = pytest.mark.slow
 
@@ -249,7 +250,7 @@ def test_each_of_two_transformers_starts_with_a_computed_step():
     assert computed[::2] == computed[1::2] == [("transformer", 0), ("transformer_2", 2), ("transformer_2", 5)]
 
 
-def test_a_modular_pipeline_that_names_no_context():
+def test_a_modular_pipeline_that_names_no_context(tmp_path):
     pipe = pipeline("flux3")
     trt_attn.fuse(pipe.transformer).enable_cache(ForecastConfig(2))
     options = {"prompt": "a boat", "height": 32, "width": 32, "num_inference_steps": 6, "output_type": "pt"}
@@ -258,8 +259,9 @@ def test_a_modular_pipeline_that_names_no_context():
     assert pipe.transformer.step_cache.skipped == pipe.transformer.step_cache.calls / 2 > 0
 
     pipe.transformer.disable_cache()
+    pipe.save_pretrained(str(tmp_path))
+    pipe = load_pipeline(type(pipe), tmp_path, pipe.transformer, pipe.transformer.dtype, None)
     pipe.transformer.enable_cache(ForecastConfig(3, steps=12))
-    follow_scheduler(pipe.transformer, pipe)
     pipe(**options)
     assert pipe.transformer.step_cache.skipped == pipe.transformer.step_cache.calls / 3  # 4 of 6 are computed.
 

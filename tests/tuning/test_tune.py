@@ -99,6 +99,8 @@ def test_the_tuned_bundle_draws_within_the_budget(trained_pipeline, tmp_path, mo
 
     compared = trt_attn.compare(folder, backend="ort-cpu", prompt=PROMPTS[0], layers="x_embedder")
     assert compared.images[0].psnr == report.choice.psnr
+    unjudged = trt_attn.compare(folder, backend="ort-cpu", size=64, layers="x_embedder")
+    assert ["these checks skip no steps" in " ".join(result.notes) for result in (compared, unjudged)] == [False, True]
 
     page = Elements(html).text
     assert report.summary() in page and "by counted work" in page and PROMPTS[1] not in html.read_text()

@@ -143,6 +143,10 @@ def compare(
     )
     checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
     report.notes += unchecked
+    if manifest.tuned and manifest.tuned.skipping.skips and not texts:
+        report.notes.append(
+            f"tune chose {manifest.tuned.skipping}, and these checks skip no steps. --prompt judges that."
+        )
     if any(linear.from_checkpoint for linear in manifest.linears()):
         report.notes.append(
             "The checkpoint is itself quantised, so its widened weights stand for the unquantised model. "

@@ -19,6 +19,7 @@ from trt_attn.families.base import TEXT
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.sizes import parse_size
+from trt_attn.skipping.model import follow_scheduler
 
 _EMBEDDINGS = (TEXT, "pooled_projections")
 _USE_ITS_OWN = "Give --pipeline the model's own diffusers folder."
@@ -143,6 +144,7 @@ class PromptRunner:
     @contextmanager
     def _using(self, transformer: nn.Module) -> Iterator[None]:
         self.pipe.transformer = transformer
+        follow_scheduler(transformer, self.pipe)
         try:
             yield
         finally:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
+from trt_attn.skipping.model import follow_scheduler
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def load_pipeline(
             raise InputError(f"{folder} has no {name} folder. Download the whole pipeline.")
         parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)
     pipe.update_components(**parts)
+    if transformer is not None:
+        follow_scheduler(transformer, pipe)
     return pipe
 
 
