@@ -1,6 +1,6 @@
 """Exports the checkpoint of a family's transformer, with the inputs that the family declares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import MethodType
@@ -124,7 +124,8 @@ def trace_family(family: Family, model: Any, options: ExportOptions) -> Trace:
     for value, (name, shape) in zip(graph.inputs, shapes.items(), strict=False):
         value.name, value.shape = name, ir.Shape(shape)
     graph.outputs[0].name = OUTPUT
-    _use_known_names(graph, (sizes, other_sizes), names)
+    smallest = sizes | dict.fromkeys(family.other_bounds, 1)  # A reference of one token stands for none.
+    _use_known_names(graph, (sizes, other_sizes, with_derived(smallest)))
     return traced
 
 
@@ -155,8 +156,9 @@ def _declare_equal_sizes(inputs: Mapping[str, Tensor], dynamic: Mapping[str, Map
         torch._check(sizes["tokens"] == sizes["text_tokens"] + sizes["image_tokens"])
 
 
-def _use_known_names(graph: ir.Graph, examples: tuple[Mapping[str, int], ...], names: Mapping[Any, str]) -> None:
-    """Write `tokens` for `text_tokens + image_tokens`, and so on. `names` are by the sizes in the examples."""
+def _use_known_names(graph: ir.Graph, examples: Sequence[Mapping[str, int]]) -> None:
+    """Write `tokens` for `text_tokens + image_tokens`, and so on, where the two agree in all the examples."""
+    names = {tuple(sizes[name] for sizes in examples): name for name in reversed(list(examples[0]))}
     known: dict[str, str] = {}
 
     def renamed(size: Any) -> Any:

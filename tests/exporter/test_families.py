@@ -14,12 +14,15 @@ from safetensors.torch import save_file
 import trt_attn
 from tests.exporter.models import CASES, CONFIGS, original_tensors, seeded, without_weights
 from trt_attn import TrtAttnError
+from trt_attn.backends.example_inputs import feed_at
 from trt_attn.families import family_for
+from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
 from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.nodes import count_fusions, fused_nodes
+from trt_attn.ops.nodes import count_fusions, fused_nodes, spec_of
 from trt_attn.plugins.cuda import device
 from trt_attn.plugins.ort import session
 from trt_attn.sizes import Size
@@ -67,6 +70,28 @@ def test_every_dimension_is_dynamic(exported, case, grid, batch, text_tokens, fr
     bundle, (family, changes, _) = exported(case), CASES[case]
     arguments = example(bundle, Size(*(side * bundle.manifest.patch for side in grid)), batch, text_tokens, frames)
     assert relative_error(run(bundle, arguments), seeded(family, **changes).float()(**arguments).sample) < 0.02
+
+
+@pytest.mark.parametrize("case", ["flux3", "qwen edit", "wan from an image"])
+def test_each_dimensions_name_gives_its_true_size(exported, case):
+    """ONNX Runtime shares one buffer between values whose shapes have the same names."""
+    manifest, model = (bundle := exported(case)).manifest, bundle.load_model()
+    sizes = {
+        name: {"batch": 3, "reference_tokens": 1, "text_tokens": 512}.get(name, 4)
+        for name in dynamic_dimensions(manifest.inputs)
+    }
+    sizes = with_derived({name: size for name, size in sizes.items() if name != "tokens"})
+    named = [
+        x
+        for node in model.graph
+        for x in node.outputs
+        if x.shape and x.shape.is_dynamic() and not x.shape.has_unknown_dim()
+    ]
+    specs = {value.name: TensorSpec.of(spec_of(value)) for value in named}
+    feed = feed_at(bundle, model.graph, sizes)
+    model.graph.outputs[:] = named
+    found = session.run(session.create_session(model, bundle.path), feed)
+    assert {name: x.shape for name, x in found.items()} == {name: spec.sized(sizes) for name, spec in specs.items()}
 
 
 @pytest.mark.parametrize("case", ["flux2 dev", "flux3", "chroma", "qwen edit", "wan", "wan from an image"])
