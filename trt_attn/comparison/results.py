@@ -62,7 +62,8 @@ class Results:
         def compare_func(ours: Any, _: Any) -> dict[str, bool]:
             for name, output in outputs.items():
                 verdicts[name] = replace(output, actual=ours[name].to(output.actual.dtype)).verdict()
-            return {name: bool(verdict) for name, verdict in verdicts.items()}
+            # For a key that is an output's name, Polygraphy would sort both tensors, for statistics that nobody sees.
+            return {f"check of {name}": bool(verdict) for name, verdict in verdicts.items()}
 
         passed = Comparator.compare_accuracy(paired, compare_func=compare_func)
         name = max(verdicts, key=lambda name: (not verdicts[name], verdicts[name].value / verdicts[name].limit))
