@@ -26,6 +26,7 @@ PYTORCH_WEIGHTS = "model.pytorch.safetensors"  # those of a model that are in no
 LORAS = "model.loras"  # a copy of each merged LoRA
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
+_IN_COMPONENT = (*FILES, EXAMPLE, GRAPHS, PYTORCH_WEIGHTS, LORAS, KERNELS, "config.json")  # besides its engines
 _PENDING = ".trt-attn-pending"
 _REMEDY = "Copy the bundle again, or export it again."
 
@@ -231,9 +232,9 @@ def _finish_replacement(folder: Path) -> None:
     with staging.locked(folder):
         if not _has_pending(folder):
             return
-        entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: (entry.name == MANIFEST, entry.name != GRAPH))
         if (folder / _PENDING / GRAPH).exists():  # The graph moves first, so the index is still the old bundle's.
             _remove_components(folder)
+        entries = sorted((folder / _PENDING).iterdir(), key=lambda entry: (entry.name == MANIFEST, entry.name != GRAPH))
         is_another_model = entries and not _same_model(folder, folder / _PENDING)
         stale_files = (*_engine_files(folder), *_kernel_files(folder)) if is_another_model else ()
         for stale in stale_files:
@@ -273,7 +274,18 @@ def _remove_components(folder: Path) -> None:
                     if file.parent.resolve().is_relative_to(graph.resolve()):
                         (target := new / file.relative_to(graph)).parent.mkdir(parents=True, exist_ok=True)
                         file.rename(target)
+        if is_bundle(old):
+            _move_users_files(old, folder / _PENDING / name)
         shutil.rmtree(old)
+
+
+def _move_users_files(component: Path, destination: Path) -> None:
+    """Move whatever no command of ours put in a component's folder, which is about to be removed."""
+    own = {*_IN_COMPONENT, *(file.name for file in _engine_files(component))}
+    for entry in list(component.iterdir()):
+        if entry.name not in own and not entry.name.startswith(staging.PREFIX):
+            destination.mkdir(exist_ok=True)
+            entry.rename(destination / entry.name)
 
 
 def _same_model(*folders: Path) -> bool:
