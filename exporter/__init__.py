@@ -15,7 +15,7 @@ from trt_attn.exporter.checkpoint.config import read_given
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.component import write_component
 from trt_attn.exporter.options import Rules
-from trt_attn.exporter.pipeline import PipelineExport, point_out_second_transformer
+from trt_attn.exporter.pipeline import PipelineExport, check_left_out, split_loras
 from trt_attn.exporter.transformer import write_bundle
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
@@ -92,12 +92,15 @@ def export(
         bundle.check_destination(folder)  # before any download
         captures = Calibration(_paths(calibration)) if calibration else None
         given = None if config is None else read_given(config)
-        checkpoint = Checkpoint.open(source, variant, lora_list(lora), given, _paths(ip_adapter))
+        loras, second_loras = split_loras(lora_list(lora))
+        checkpoint = Checkpoint.open(source, variant, loras, given, _paths(ip_adapter))
         for name in bundle.FILES:
             if (folder / name).exists() and any(map((folder / name).samefile, checkpoint.files())):
                 raise InputError(f"{folder / name} is part of the checkpoint. Export to another folder.")
-        pipeline = PipelineExport(source, checkpoint, components, folder, precision, quantize) if components else None
-        point_out_second_transformer(checkpoint, pipeline)
+        pipeline = None
+        if components:
+            pipeline = PipelineExport(source, checkpoint, components, folder, precision, quantize, second_loras)
+        check_left_out(checkpoint, pipeline.names if pipeline else (), folder, bool(second_loras))
 
         def write_transformer(name: str, weights: Checkpoint, destination: Path, dtype: str | None) -> None:
             floor, formats = pipeline.rules[name] if pipeline else (precision, quantize)

@@ -75,6 +75,13 @@ def test_one_build_gives_every_graph_an_engine_that_the_pipeline_runs(bundle, mo
     expected = run_seeded(trt_attn.load_pipeline(bundle, backend="ort-cpu"), CALL, 0)
     pipe = trt_attn.load_pipeline(bundle, backend="tensorrt")
     np.testing.assert_allclose(run_seeded(pipe, CALL, 0), expected, atol=0.05)
+    latents = torch.ones(3, pipe.vae.config.latent_channels, 4, 4, dtype=pipe.vae.dtype)
+    assert len(pipe.vae.decode(latents).sample) == 3  # The VAE's engines take one image at a time.
+    strip = CALL | {"width": 96, "height": 32}  # Its area is within the transformer's range.
+    with pytest.raises(TrtAttnError, match="A side of 96 is too long for the VAE's engine, which covers .* up to 64"):
+        run_seeded(pipe, strip, 0)
+    pipe.vae.use_tiling, pipe.vae.tile_sample_min_size, pipe.vae.tile_latent_min_size = True, 64, 8
+    assert run_seeded(pipe, strip, 0).shape == (32, 96, 3)
     with pytest.raises(TrtAttnError, match="is 17, but the engine .* covers 1..16"):
         pipe.text_encoder_2(torch.zeros(1, 17, dtype=torch.int64), output_hidden_states=False)
 

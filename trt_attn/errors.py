@@ -31,6 +31,11 @@ _REMEDIES = {
 }
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another library's error, as a clause for a sentence of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 class TrtAttnError(Exception):
     """Bad input or a missing requirement. The command line prints it and exits with status 2."""
 

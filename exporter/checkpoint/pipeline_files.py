@@ -156,14 +156,8 @@ def _not_whole(path: Path) -> NoPipeline:
 
 def _left_out_of(folder: Path) -> dict[str, Path]:
     """If `folder` is a bundle of some components, the source's folder for each of the others."""
-    if (index := ComponentIndex.in_folder(folder)) is None:
-        return {}
-    source = folder / index.source
-    if gone := [name for name in index.left_out if not (source / name).is_dir()]:
-        raise InputError(
-            f"{folder} has no {gone[0]}, and {source / gone[0]} is gone. Put it back, or export with --components all."
-        )
-    return dict.fromkeys(index.left_out, source)
+    index = ComponentIndex.in_folder(folder)
+    return {name: part.parent for name, part in index.left_out_folders(folder).items()} if index else {}
 
 
 def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, Any]) -> PipelineFiles:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from trt_attn import progress, staging
-from trt_attn.errors import InputError, TrtAttnError
+from trt_attn.errors import InputError, TrtAttnError, first_line
 from trt_attn.exporter.bundle_writer import BundleWriter
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
@@ -121,7 +121,7 @@ def _write_checked(
     except Exception as error:  # The call may hold objects, and the run in a wider dtype may not fit in memory.
         log.warning(
             "No outputs were recorded for compare, and load will take the graph's own inputs, %s. The cause: %s",
-            *(", ".join(writer.inputs), str(error).strip().partition("\n")[0]),
+            *(", ".join(writer.inputs), first_line(error)),
         )
         return source
     return source.model_copy(update={"call": call, "example": example.save(writer.folder)})

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trt_attn.errors import InputError, TraceError
+from trt_attn.errors import InputError, TraceError, first_line
 from trt_attn.exporter.module.run import run_as_it_is, run_widened
 from trt_attn.exporter.trace import export_program
 from trt_attn.exporter.trace.guards import guards_of
@@ -60,8 +60,8 @@ def checked_guards(
     second = next((sizes for sizes in candidates if probe.runs(sizes)), candidates[-1])
     if fault := probe.fault(second):
         raise TraceError(
-            f"Cannot export {type(module).__name__} with these dynamic_shapes: at {_shown(second)}, {fault}. "
-            "Take the axes that its code cannot vary out of dynamic_shapes."
+            f"Cannot export {type(module).__name__} with these sizes dynamic: at {_shown(second)}, {fault}. "
+            "Take the axes that its code cannot vary out of dynamic_shapes, or give them one size in every example."
         )
     for guard in incidental:
         if (sizes := space.satisfying([*guards, Guard.of("not", guard)], second)) and probe.fault(sizes):
@@ -122,7 +122,8 @@ class _SizeSpace:
         reasons = " and ".join(str(guard) for guard in guards if fixed[0] in dimensions_in(guard))
         raise TraceError(
             f"The module's graph works only where {fixed[0]} is {self.example[fixed[0]]}, since its trace assumed "
-            f"{reasons}. Adaptive pooling and area interpolation can cause that. Take that axis out of dynamic_shapes."
+            f"{reasons}. Adaptive pooling and area interpolation can cause that. Take that axis out of dynamic_shapes, "
+            "or give it one size in every example."
         )
 
     def satisfying(self, guards: list[Guard], sizes: Sizes) -> dict[str, Any] | None:
@@ -175,8 +176,7 @@ class _Probe:
             try:
                 self._outcomes[key] = True, self._difference(self._resized(sizes))
             except Exception as error:  # The module's code may raise anything.
-                cause = str(error).strip().partition("\n")[0].rstrip(".")
-                self._outcomes[key] = False, f"it fails ({cause})"
+                self._outcomes[key] = False, f"it fails ({first_line(error)})"
             log.debug("At %s: %s.", key, self._outcomes[key][1] or "the graph agrees with PyTorch")
         return self._outcomes[key]
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, one_of
 from trt_attn.exporter.checkpoint import Checkpoint, sources
+from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.component import write_component
 from trt_attn.exporter.component.streaming import load_weights
-from trt_attn.exporter.options import Rules, parsed_rules
+from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
 from trt_attn.exporter.pipeline.calls import in_dtype, is_vae, learn_calls, with_values
 from trt_attn.exporter.pipeline.outputs import keeping
 from trt_attn.exporter.pipeline.ranges import size_rules
@@ -20,9 +21,11 @@ from trt_attn.families import family_for
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.component_index import INDEX, ComponentIndex
-from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
-from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.components import FP32_FOR_VIDEO, TRANSFORMER, TRANSFORMERS
+from trt_attn.formats.manifest import UNQUANTIZED, Manifest
+from trt_attn.lora.file import LoraFile
 from trt_attn.ops import dtypes
+from trt_attn.quantization import FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class PipelineExport:
         final: Path,
         precision: Rules,
         quantize: Rules,
+        second_loras: Sequence[LoraSpec] = (),
     ) -> None:
         """`final` is where the bundle will be. Raises InputError if a component is unknown or cannot be read."""
         if transformer.path.name != TRANSFORMER:
@@ -58,14 +62,19 @@ class PipelineExport:
         self._copied = [file for file in self._source.files.files if file.parts[0] not in self._source.models]
         self._check_destination()
         self._checkpoints = {name: self._source.checkpoint(name) for name in self.names if name != _SECOND}
+        for name in self._checkpoints:
+            self._check_rules(name)
         self._runs = learn_calls(self._source, family_for(transformer.config)) if self._checkpoints else []
         if unused := [name for name in self._checkpoints if not all(self._runs[0].calls[name].values())]:
             raise self._failure(unused[0], "the pipeline does not call it by default, so its inputs are unknown.")
         if _SECOND in self.names:
             folder = self._source.files.folder / _SECOND
-            self._checkpoints[_SECOND] = Checkpoint.open(folder, transformer.variant, (), transformer.given_config)
-            if transformer.loras:
-                log.warning("--lora is merged into %s only, as diffusers would load it, not %s.", TRANSFORMER, _SECOND)
+            second = Checkpoint.open(folder, transformer.variant, second_loras, transformer.given_config)
+            self._checkpoints[_SECOND] = second
+            if files := [path for path, _ in second.loras if LoraFile.open(path).text_encoder_keys]:
+                raise InputError(f"{files[0]} also changes a text encoder, which a LoRA for {_SECOND} cannot.")
+            if transformer.loras and not second.loras:
+                log.warning("%s gets no LoRA. To merge one into it, add --lora %s=FILE.", _SECOND, _SECOND)
 
     def _share(self, name: str, rules: Rules) -> list[str]:
         """The rules for one component. One that names no component is the transformers', except a floor of fp32."""
@@ -81,6 +90,19 @@ class PipelineExport:
             elif name in TRANSFORMERS and owner not in (TRANSFORMER, *self.names):
                 share.append(f"{pattern}={value}")
         return share
+
+    def _check_rules(self, name: str) -> None:
+        """Refuse a mistake in a component's rules now, and not once the transformer has been written."""
+        precision, quantize = self.rules[name]
+        model = self._source.model(name, torch.float32)
+        paths = [path for path, _ in model.named_modules() if path]
+        precision_rules(precision, paths)
+        if quantize and is_vae(model):
+            raise InputError(f"Cannot quantise {name}: only linear layers can be, and a VAE is made of convolutions.")
+        for pattern, format in parsed_rules(quantize):
+            one_of("--quantize", format, (*FORMATS, UNQUANTIZED))
+            if pattern and not matches(pattern, paths):
+                raise InputError(f"--quantize {name}.{pattern}={format} matches no layer. Correct it, or leave it out.")
 
     def write(self, folder: Path, write_transformer: WriteTransformer, is_dtype_given: bool) -> None:
         """Add the components to `folder`, which has the transformer. Raises InputError that names one which fails."""
@@ -107,7 +129,7 @@ class PipelineExport:
     def _dtype(self, name: str, transformer: Manifest, is_dtype_given: bool) -> torch.dtype:
         """The transformer's, as `from_pretrained` would give it. diffusers' video examples keep two models in fp32."""
         stored = {weight.parts[0].computes_in for weight in self._checkpoints[name].tensors.values()}
-        is_sensitive = transformer.family().makes_video and name in ("vae", "image_encoder")
+        is_sensitive = transformer.family().makes_video and name in FP32_FOR_VIDEO
         if is_sensitive and stored == {torch.float32} and not is_dtype_given:
             return torch.float32
         return dtypes.TORCH[transformer.options.dtype]
@@ -120,8 +142,6 @@ class PipelineExport:
         calls = in_dtype(calls, dtype)
         checkpoint = self._checkpoints[name]
         if is_vae(model):  # A VAE is small enough to hold, so its graphs are checked beside it at other sizes.
-            if quantize:
-                raise InputError("Only linear layers are quantised, and a VAE is made of convolutions.")
             load_weights(model, checkpoint, checkpoint.tensors)
         write_component(
             model,
@@ -169,11 +189,31 @@ class PipelineExport:
                 raise InputError(f"{path} is not part of a bundle, and --components needs that name. Move it.")
 
 
-def point_out_second_transformer(transformer: Checkpoint, pipeline: PipelineExport | None) -> None:
-    """Warn if the pipeline shares its steps with a second transformer, which the bundle will lack."""
+def split_loras(loras: Sequence[LoraSpec]) -> tuple[list[LoraSpec], list[LoraSpec]]:
+    """The LoRAs for the transformer, and those that are given as `transformer_2=FILE`, without that prefix."""
+    first, second = list[LoraSpec](), list[LoraSpec]()
+    for spec in loras:
+        owner, _, file = str(spec[0] if isinstance(spec, tuple) else spec).partition("=")
+        if owner == _SECOND and file:
+            second.append((file, spec[1]) if isinstance(spec, tuple) else file)
+        else:
+            first.append(spec)
+    return first, second
+
+
+def check_left_out(transformer: Checkpoint, names: Sequence[str], final: Path, has_second_loras: bool) -> None:
+    """Warn of what the bundle in `final` will lack with the components `names`, while the export can be stopped.
+
+    Raises InputError if there is a LoRA for a second transformer that is not among them.
+    """
+    if has_second_loras and _SECOND not in names:
+        raise InputError(f"A --lora is for {_SECOND}, which is not exported. Add it to --components.")
     has_second = transformer.path.name == TRANSFORMER and (transformer.path.with_name(_SECOND) / CONFIG).is_file()
-    if has_second and not (pipeline and _SECOND in pipeline.names):
+    if has_second and _SECOND not in names:
         log.warning("This pipeline has a second transformer. To export it too, add --components %s.", _SECOND)
+    old = [name for name in bundle.component_entries(final) if bundle.is_bundle(final / name)]
+    if dropped := [name for name in old if name not in names]:
+        log.warning("This export will remove %s from %s, since --components lacks them.", ", ".join(dropped), final)
 
 
 def _chosen(names: str | Sequence[str], models: Sequence[str]) -> list[str]:

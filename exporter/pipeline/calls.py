@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.pipeline.outputs import named_outputs
 from trt_attn.exporter.pipeline.source import SourcePipeline
 from trt_attn.families import Family, pipelines
@@ -66,10 +66,9 @@ def learn_calls(source: SourcePipeline, family: Family) -> Sequence[Run]:
             for run in runs:
                 _record(pipe, models, run, needs_image=kind.__name__ not in family.pipelines)
     except Exception as error:  # The errors of diffusers and transformers share no base class.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"diffusers cannot run the {source.files.class_name} in {source.files.folder} ({cause}), so its "
-            "components' calls are unknown. Export it without --components."
+            f"diffusers cannot run the {source.files.class_name} in {source.files.folder} ({first_line(error)}), so "
+            "its components' calls are unknown. Export it without --components."
         ) from error
     return runs
 

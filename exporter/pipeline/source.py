@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.checkpoint.component import open_component
 from trt_attn.families.weightless import weightless_model
@@ -44,8 +44,8 @@ class SourcePipeline:
         try:
             model = weightless_model(self.class_name(name), config, dtype)
         except Exception as error:  # The errors of diffusers and transformers share no base class.
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise InputError(f"Cannot build {name} from {self.files.folder / name / CONFIG} ({cause}).") from error
+            file = self.files.folder / name / CONFIG
+            raise InputError(f"Cannot build {name} from {file} ({first_line(error)}).") from error
         for part in model.modules():  # No pipeline reads a K/V cache, and blocks that fill one trace one by one.
             if getattr(getattr(part, "config", None), "use_cache", False):
                 part.config.use_cache = False

@@ -176,6 +176,6 @@ def _converted(term: sympy.Basic, names: Mapping[sympy.Symbol, Expression]) -> E
     if kind not in _OPS:
         raise TraceError(
             f"The module's code depends on its sizes through {term}, which a bundle cannot check. "
-            "Take those sizes out of dynamic_shapes."
+            "Take those sizes out of dynamic_shapes, or keep them the same in every example."
         )
     return Guard.of(_OPS[kind], *(_converted(argument, names) for argument in term.args))

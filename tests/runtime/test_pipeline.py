@@ -13,13 +13,16 @@ from safetensors.torch import save_file
 
 import trt_attn
 from tests.exporter.models import seeded
+from tests.exporter.test_lora import lora_for
 from tests.exporter.text_encoders import save_pipeline
+from tests.formats.edits import edit_json
 from tests.runtime.pipelines import pipeline
 from tests.runtime.test_text_encoder_loras import LAYERS, assert_changed_by, lora
+from tests.seeded_models import seeding
 from tests.tools.shape_reader import read
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.pipeline import PipelineExport
+from trt_attn.exporter.pipeline import PipelineExport, check_left_out
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats import bundle as bundles
 from trt_attn.formats.bundle import Bundle
@@ -79,6 +82,21 @@ def test_an_output_that_the_pipeline_does_not_read_is_refused_by_name(ours):
             use()
 
 
+def test_another_call_is_refused_with_advice_that_suits_a_component(ours):
+    ids = torch.zeros(1, 77, dtype=torch.int64)
+    for call in ({"input_ids": ids[:, :5]}, {"input_ids": ids, "attention_mask": ids}):
+        with pytest.raises(TrtAttnError, match="or leave this model out of --components"):
+            ours.text_encoder(**call, output_hidden_states=False)
+
+
+@pytest.mark.parametrize("name", ["components.json", "tokenizer"])
+def test_an_incomplete_copy_is_refused(pipeline_bundle, tmp_path, name):
+    """Without its index, the bundle would otherwise run the source's PyTorch models."""
+    folder = shutil.copytree(pipeline_bundle, tmp_path / "copy", ignore=shutil.ignore_patterns(name))
+    with pytest.raises(TrtAttnError, match=f"{name} is missing"):
+        trt_attn.load_pipeline(folder, backend="ort-cpu")
+
+
 def test_a_swapped_lora_for_an_exported_text_encoder_is_refused(ours, theirs):
     tensors = {"text_encoder_2.encoder.block.0.layer.0.SelfAttention.v.lora_A.weight": torch.ones(4, 4)}
     tensors |= {key.replace("lora_A", "lora_B"): x for key, x in tensors.items()}
@@ -99,8 +117,8 @@ def test_ranges_follow_the_size_the_batch_and_the_prompt(pipeline_bundle):
     assert found == {
         "text_encoder": [(1, clip), (3, clip)],
         "text_encoder_2": [(1, 1), (3, 100)],
-        "vae.decoder": [(1, channels, 1, 1), (3, channels, 128, 128)],
-        "vae.encoder": [(1, 3, 8, 8), (3, 3, 1024, 1024)],
+        "vae.decoder": [(1, channels, 1, 1), (1, channels, 128, 128)],
+        "vae.encoder": [(1, 3, 8, 8), (1, 3, 1024, 1024)],
     }
 
 
@@ -116,7 +134,7 @@ def test_the_rest_come_from_the_source_and_a_lora_reaches_both_kinds_once(shared
     assert_changed_by(pipe, encoders, 0.5)
     assert np.isfinite(run_seeded(pipe, CALL | {"num_inference_steps": 1}, 0)).all()
     shutil.rmtree(source)
-    with pytest.raises(TrtAttnError, match="The bundle has no text_encoder, and .* is gone"):
+    with pytest.raises(TrtAttnError, match="bundle has no text_encoder, and .* is gone"):
         trt_attn.load_pipeline(bundle, backend="ort-cpu")
 
 
@@ -162,20 +180,56 @@ def test_a_text_encoder_is_quantised_only_by_its_name(tmp_path):
     assert relative_error(found, expected) < 0.02
 
 
-def test_a_second_transformer_takes_the_later_steps(tmp_path, caplog):
+def test_a_vae_with_a_frame_cache_decodes_and_encodes_in_tiles(tmp_path):
+    theirs = pipeline("qwen").to(torch.float32)
+    with seeding():
+        sizes = {"base_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 0, "temperal_downsample": [False]}
+        theirs.register_modules(vae=diffusers.AutoencoderKLQwenImage(**sizes).eval())
+    theirs.save_pretrained(tmp_path / "source")
+    ours = trt_attn.load(trt_attn.export(tmp_path / "source", tmp_path / "bundle", components="vae") / "vae")
+    pixels = torch.rand(2, 3, 1, 20, 28, generator=torch.Generator().manual_seed(0))
+
+    @torch.no_grad()
+    def round_trip(vae):
+        return vae.decode(vae.encode(pixels).latent_dist.mode()).sample
+
+    assert relative_error(round_trip(ours), round_trip(theirs.vae)) < 1e-4
+    for vae in (ours, theirs.vae):
+        vae.enable_tiling(16, 16, 12, 12)
+    assert relative_error(round_trip(ours), round_trip(theirs.vae)) < 1e-4
+
+
+def test_a_video_vae_that_stays_in_pytorch_is_fp32(exported, tmp_path):
+    (theirs := pipeline("wan")).save_pretrained(tmp_path / "source")
+    folder = shutil.copytree(exported("wan").path, tmp_path / "bundle")
+    edit_json(folder / "manifest.json", lambda x: x["source"].update(path=f"{tmp_path}/source/transformer"))
+    ours = trt_attn.load_pipeline(folder, backend="ort-cpu")
+    assert (ours.vae.dtype, ours.text_encoder.dtype) == (torch.float32, theirs.transformer.dtype)
+    assert ours.text_encoder.dtype != torch.float32
+
+
+def test_a_second_transformer_takes_the_later_steps_with_its_own_lora(tmp_path, caplog):
     first, second = (seeded("wan", torch.float32, num_layers=1) for _ in range(2))
     second.proj_out.weight.data *= -1
     parts = pipeline("wan").to(torch.float32).components | {"transformer": first, "transformer_2": second}
     (theirs := diffusers.WanPipeline(**parts, boundary_ratio=0.7)).save_pretrained(tmp_path / "source")
-    ours = trt_attn.load_pipeline(
-        trt_attn.export(tmp_path / "source", tmp_path / "bundle", components="transformer_2"), backend="ort-cpu"
-    )
+    file = tmp_path / "low noise.safetensors"
+    save_file(lora_for({"blocks.0.attn1.to_v": second.blocks[0].attn1.to_v.weight.shape}, "transformer."), file)
+    options = {"output": tmp_path / "bundle", "lora": f"transformer_2={file}:0.5"}
+    with pytest.raises(TrtAttnError, match="A --lora is for transformer_2, which is not exported"):
+        trt_attn.export(tmp_path / "source", **options)
+    bundle = trt_attn.export(tmp_path / "source", **options, components="transformer_2")
+    ours = trt_attn.load_pipeline(bundle, backend="ort-cpu")
     assert ours.transformer_2.backend == "ort-cpu"
     assert "second transformer" not in caplog.text
     call = CALL | {"num_inference_steps": 3, "num_frames": 5, "height": 32, "width": 32}
+    without_lora = run_seeded(theirs, call, 0)
+    theirs.load_lora_weights(file, adapter_name="low", load_into_transformer_2=True)
+    second.set_adapters("low", 0.5)
     expected = run_seeded(theirs, call, 0)
+    assert psnr(run_seeded(ours, call, 0), expected) > 80 > psnr(without_lora, expected)
     theirs.transformer_2 = first
-    assert psnr(run_seeded(ours, call, 0), expected) > 80 > 50 > psnr(run_seeded(theirs, call, 0), expected)
+    assert psnr(run_seeded(theirs, call, 0), expected) < 50
 
 
 def test_a_bundle_of_the_transformer_alone(trained_bundle, shared_bundle, theirs):
@@ -188,14 +242,21 @@ def test_a_bundle_of_the_transformer_alone(trained_bundle, shared_bundle, theirs
 def test_a_new_export_removes_the_old_components_and_keeps_unchanged_engines(pipeline_bundle, trained_bundle, tmp_path):
     folder = shutil.copytree(pipeline_bundle, tmp_path / "bundle")
     engine = folder / "vae/model.graphs/1/tensorrt-sm_89.engine"
-    for file in (engine, folder / "notes.txt"):
+    notes = folder / "notes.txt", folder / "vae/notes.txt"
+    for file in (engine, *notes):
         file.write_text("kept")
     with bundles.replacing(folder) as content:
         shutil.copytree(pipeline_bundle, content, dirs_exist_ok=True)
-    assert engine.read_text() == "kept"
+    assert all(file.read_text() == "kept" for file in (engine, *notes))
     with bundles.replacing(folder) as content:
         shutil.copytree(trained_bundle, content, dirs_exist_ok=True)
-    assert {path.name for path in folder.iterdir()} == {"notes.txt", *(path.name for path in trained_bundle.iterdir())}
+    files = {path for path in folder.rglob("*") if path.is_file()}
+    assert files == {*notes, *(folder / path.name for path in trained_bundle.iterdir())}
+
+
+def test_an_export_names_the_components_that_it_will_remove(pipeline_bundle, trained_pipeline, caplog):
+    check_left_out(Checkpoint.open(trained_pipeline), ["vae"], pipeline_bundle, has_second_loras=False)
+    assert "will remove text_encoder, text_encoder_2 from" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -213,6 +274,15 @@ def test_refusals_lose_nothing(trained_pipeline, bundle, options, message):
     with pytest.raises(TrtAttnError, match=message):
         trt_attn.export(trained_pipeline, bundle, **options)
     assert sorted(bundle.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [("vae=fp8", "Cannot quantise vae"), ("text_encoder=fp9", "fp9"), ("text_encoder.nope=fp8", "matches no layer")],
+)
+def test_a_components_bad_rule_is_refused_before_any_work(trained_pipeline, tmp_path, rule, message):
+    with pytest.raises(TrtAttnError, match=message):
+        PipelineExport(trained_pipeline, Checkpoint.open(trained_pipeline), "all", tmp_path, None, rule)
 
 
 def test_a_model_alone_has_no_components(shared_checkpoint, tmp_path):

@@ -12,6 +12,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.module_call import EXPORT_THAT_CALL
 from trt_attn.formats.schema import TensorSpec, dimension_sizes, dynamic_dimensions
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import spec_of
@@ -105,10 +106,8 @@ def measure_module(
             or x.ndim != len(spec.shape)
             or any(map(_misfits, x.shape, spec.shape))
         ):
-            raise InputError(
-                f"{name} is {TensorSpec.of(dtypes.spec_of(x))}, expected {spec}. "
-                "Pass that, or export again with such an example and with dynamic_shapes for what varies."
-            )
+            found = TensorSpec.of(dtypes.spec_of(x))
+            raise InputError(f"{name} is {found}, expected {spec}. Pass that, or {EXPORT_THAT_CALL}.")
         for size, axis in zip(x.shape, spec.shape, strict=True):
             if isinstance(axis, str) and (first := first_seen.setdefault(axis, (size, name)))[0] != size:
                 raise InputError(f"{name} has {axis} = {size}, but {first[1]} has {first[0]}. Make them agree.")

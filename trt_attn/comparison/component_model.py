@@ -46,7 +46,7 @@ class ComponentModel:
             sizes[name] = min(max(backend.bounds[name][0], sizes[name]), backend.bounds[name][-1])
         feed = {name: resized(recorded[name], spec.sized(sizes)) for name, spec in manifest.inputs.items()}
         measure_module(manifest.inputs, feed, manifest.source.guards)
-        route = manifest.source.route or Route(call=manifest.module_call(bundle.shared_model.graph))
+        route = manifest.route(bundle.shared_model.graph)
         return cls(build, checkpoint, dtypes.TORCH[manifest.options.dtype], route, feed)
 
     def arguments(self) -> dict[str, Any]:

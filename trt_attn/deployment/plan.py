@@ -180,9 +180,7 @@ def _longest_side(pipeline: PipelineFiles, component_engines: dict[Path, Engine]
     sides = []
     for graph in (graph for part in pipeline.exported.values() for graph in part.graphs()):
         if (engine := component_engines.get(graph.path)) and (ranges := graph.manifest.source.ranges):
-            for name, rule in ranges.dimensions.items():
-                if rule.follows in ("height", "width"):
-                    sides.append(round((engine.config.bounds[name][-1] - rule.offset) / rule.scale))
+            sides += ranges.longest_sides(engine.config.bounds)
     return min(sides, default=None)
 
 

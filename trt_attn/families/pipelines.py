@@ -51,9 +51,17 @@ def no_progress_bars() -> Iterator[None]:
 
 
 def load_pipeline(
-    kind: Any, folder: Path, transformer: nn.Module | None, dtype: torch.dtype, variant: str | None, **given: Any
+    kind: Any,
+    folder: Path,
+    transformer: nn.Module | None,
+    dtype: torch.dtype | Mapping[str, torch.dtype],
+    variant: str | None,
+    **given: Any,
 ) -> Any:
-    """A pipeline of that diffusers class around `transformer` and the parts `given`. The rest come from `folder`."""
+    """A pipeline of that diffusers class around `transformer` and the parts `given`. The rest come from `folder`.
+
+    `dtype` may be a dict by part, with a `default`.
+    """
     parts = {"transformer": transformer, **given}
     if not _is_modular(kind):
         logging.getLogger("diffusers.pipelines.pipeline_utils").addFilter(_is_not_about_our_transformer)
@@ -64,7 +72,8 @@ def load_pipeline(
         place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
         weights = list((folder / name).glob("*.safetensors"))
         own_variant = variant if any(f".{variant}" in file.name for file in weights) else None
-        settings = {"dtype": dtype, "use_safetensors": True} if weights else {}
+        own_dtype = dtype.get(name, dtype["default"]) if isinstance(dtype, Mapping) else dtype
+        settings = {"dtype": own_dtype, "use_safetensors": True} if weights else {}
         if not (folder / name).is_dir():
             raise InputError(f"{folder} has no {name} folder. Download the whole pipeline.")
         parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
+from trt_attn.errors import InputError
 from trt_attn.formats.schema import Document, Word
 
 INDEX = "components.json"
@@ -29,6 +30,16 @@ class ComponentIndex(Document):
         if not (file.is_file() and cls.HEADER["format"].encode() in file.read_bytes().replace(b"\0", b"")):
             return None
         return cls.from_file(file, "Copy the bundle again, or export it again.")
+
+    def left_out_folders(self, bundle: Path) -> dict[str, Path]:
+        """The source's folder for each model that the bundle lacks. Raises InputError if one is gone."""
+        folders = {name: bundle / self.source / name for name in self.left_out}
+        if gone := [name for name, folder in folders.items() if not folder.is_dir()]:
+            raise InputError(
+                f"{bundle} has no {gone[0]}, and {folders[gone[0]]} is gone. "
+                "Put it back, or export with --components all."
+            )
+        return folders
 
     def entries(self) -> list[str]:
         """The names that the components take in the bundle's folder."""

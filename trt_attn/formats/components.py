@@ -10,11 +10,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.errors import InputError
+from trt_attn.formats.bundle import Bundle, is_bundle
+from trt_attn.formats.component_index import INDEX, ComponentIndex
+from trt_attn.formats.paths import pipeline_indexes
 
 TRANSFORMER = "transformer"
 TRANSFORMERS = (TRANSFORMER, "transformer_2")  # Wan 2.2 has both.
+FP32_FOR_VIDEO = ("vae", "image_encoder")  # as in diffusers' examples
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ def components(bundle: Bundle) -> dict[str, Component]:
     source = bundle.manifest.source
     found = {TRANSFORMER: Component(TRANSFORMER, source.family or source.module, bundle)}
     index = ComponentIndex.in_folder(bundle.path)
+    if index is None and pipeline_indexes(bundle.path) and any(map(is_bundle, bundle.path.glob("*/"))):
+        raise InputError(f"{bundle.path / INDEX} is missing or damaged. Copy the bundle again, or export it again.")
     for name, class_name in index.exported.items() if index else ():
         found[name] = Component(name, class_name, Bundle.open(bundle.path / name, bundle.strict))
     return found

@@ -251,6 +251,10 @@ class Manifest(Document):
         """How the module is called. Only for a bundle that was exported from a module."""
         return self.source.call or ModuleCall.flat([*self.inputs], [str(value.name) for value in graph.outputs])
 
+    def route(self, graph: ir.Graph) -> Route:
+        """How a call reaches the graph. Only for a bundle that was exported from a module."""
+        return self.source.route or Route(call=self.module_call(graph))
+
     def expected_ops(self) -> dict[str, list[str]]:
         """The op types of each attention module."""
         expected: dict[str, list[str]] = {}

@@ -13,6 +13,8 @@ from trt_attn.formats.schema import Schema
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keywords
 
+EXPORT_THAT_CALL = "export again with such a call in more_examples"
+
 
 class _Name(str):
     """The name of a tensor in the graph."""
@@ -88,7 +90,7 @@ def _paired(path: str, expected: Any, given: Any) -> Iterator[tuple[str, Tensor]
     elif isinstance(expected, _Name | dict) or not _is_plain(given) or given != expected:
         raise InputError(
             f"The graph cannot honour {path}: it is {_shown(given)}, but was {_shown(expected)} at the export. "
-            "Pass the same, or export again with such a call in more_examples."
+            f"Pass the same, or {EXPORT_THAT_CALL}."
         )
 
 

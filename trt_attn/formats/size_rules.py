@@ -1,6 +1,7 @@
 """How a component's dynamic dimensions follow the size, the batch and the prompt of the pipeline's call."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -8,7 +9,9 @@ from pydantic import Field, PositiveInt
 from trt_attn.formats.schema import Schema
 from trt_attn.sizes import Size, parse_count, parse_range, parse_size
 
-Quantity = Literal["batch", "height", "width", "text_tokens"]
+# A VAE's batch follows "slice", which is one image. FLUX.1's would need 43 GB to decode four at 2048 x 2048.
+Quantity = Literal["batch", "slice", "height", "width", "text_tokens"]
+SIDES: tuple[Quantity, ...] = ("height", "width")
 _USUAL_SIDE = 1024
 
 
@@ -43,6 +46,7 @@ class SizeRules(Schema):
         usual = Size(*(min(max(min(ends), _USUAL_SIDE), max(ends)) for ends in zip(small, large, strict=True)))
         points = {
             "batch": (few, many),
+            "slice": (1, 1),
             "height": (usual.height, side),
             "width": (usual.width, side),
             "text_tokens": (long, long),
@@ -51,3 +55,8 @@ class SizeRules(Schema):
             name: (rule.low, rule.at(points[rule.follows][0]), rule.at(points[rule.follows][1]))
             for name, rule in self.dimensions.items()
         }
+
+    def longest_sides(self, bounds: Mapping[str, Sequence[int]]) -> list[int]:
+        """The most pixels that an engine with `bounds` covers, for each dimension that follows a side of the image."""
+        rules = {name: rule for name, rule in self.dimensions.items() if rule.follows in SIDES}
+        return [round((bounds[name][-1] - rule.offset) / rule.scale) for name, rule in rules.items()]

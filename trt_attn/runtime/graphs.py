@@ -11,8 +11,10 @@ from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.families.block_runs import Run
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.module_call import EXPORT_THAT_CALL
 from trt_attn.formats.nested import decoded
 from trt_attn.formats.routes import Route, kind_of, leaves, overwrite, plain
+from trt_attn.formats.size_rules import SizeRules
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,22 @@ class Graph:
     step: Step
     route: Route
     submodule: str
+    ranges: SizeRules | None  # only for a pipeline's component
 
     @classmethod
     def of(cls, bundle: Bundle, step: Step) -> Self:
         source = bundle.manifest.source
-        route = source.route or Route(call=bundle.manifest.module_call(bundle.shared_model.graph))
-        return cls(step, route, source.submodule)
+        return cls(step, bundle.manifest.route(bundle.shared_model.graph), source.submodule, source.ranges)
+
+    def longest_sides(self) -> list[int]:
+        """How many pixels the graph's engine covers on each side of an image, if it limits that."""
+        return self.ranges.longest_sides(self.step.limits.ranges) if self.ranges and self.step.limits else []
+
+    def advised(self, refusal: InputError) -> InputError:
+        """The refusal, with advice that suits how the graph was exported: `--components` takes no examples."""
+        if self.ranges is None:
+            return refusal
+        return InputError(str(refusal).replace(EXPORT_THAT_CALL, "leave this model out of --components"))
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.route.call.positional, args, strict=False)) | dict(kwargs)
@@ -81,15 +93,17 @@ class Graphs:
                 refusals.append((graph, error))
             else:
                 return graph.run(feed, graph.named(args, kwargs))
-        raise min(refusals, key=lambda refusal: refusal[0].distance(args, kwargs))[1]
+        nearest, refusal = min(refusals, key=lambda pair: pair[0].distance(args, kwargs))
+        raise nearest.advised(refusal)
 
     def run_blocks(self, run: Run) -> dict[str, Tensor]:
         if matching := [graph for graph in self.graphs if list(graph.route.blocks) == run.blocks]:
             return Graphs(matching)(**run.arguments)
-        raise InputError(
+        refusal = InputError(
             f"This call runs {len(run.blocks)} blocks in a row, {run.blocks[0]} to {run.blocks[-1]}, as no example of "
-            "the export did. An argument that skips blocks or adds to their results needs a call in more_examples."
+            f"the export did. Leave out the argument that skips blocks or adds to their results, or {EXPORT_THAT_CALL}."
         )
+        raise self.graphs[0].advised(refusal)
 
 
 def _model_output(entries: dict[str, Any]) -> Any:

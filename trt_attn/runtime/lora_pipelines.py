@@ -12,11 +12,10 @@ from typing import Any
 from torch import nn
 
 from trt_attn.errors import InputError
+from trt_attn.formats.components import TRANSFORMERS
 from trt_attn.lora import text_encoder
 from trt_attn.lora.text_encoder import TextEncoders
 from trt_attn.runtime.lora_methods import LoraMethods, read_lora
-
-_TRANSFORMERS = ("transformer", "transformer_2")  # Wan 2.2 has both.
 
 
 @cache
@@ -35,7 +34,7 @@ def take_over() -> None:
 
 def _bundles(pipe: Any) -> dict[str, LoraMethods]:
     """The pipeline's transformers that are bundles, also inside `torch.compile`'s wrapper."""
-    models = {name: getattr(pipe, name, None) for name in _TRANSFORMERS}
+    models = {name: getattr(pipe, name, None) for name in TRANSFORMERS}
     models = {name: getattr(model, "_orig_mod", model) for name, model in models.items()}
     return {name: model for name, model in models.items() if isinstance(model, LoraMethods)}
 

@@ -55,6 +55,7 @@ class Component(Weightless):
 
     _graphs: Graphs | None = None  # for the model's own forward
     _runs: BlockRuns | None = None
+    longest_side: int | None = None  # of an image that a VAE's engines take whole
 
     def enable_cache(self, config: Any) -> None:
         if not isinstance(config, ForecastConfig):
@@ -80,6 +81,9 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     model.__class__ = _component_class(model.__class__)
     model._place(record.class_name, record.dtype, graphs[0].step)
     _refuse_hooks(model, parts)
+    if graphs[0].ranges and hasattr(model, "enable_slicing"):  # A VAE's engines take one image at a time.
+        model.enable_slicing()
+        model.longest_side = min((side for graph in graphs for side in graph.longest_sides()), default=None)
     if returns:
         model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks)
     elif parts == [""]:

@@ -11,11 +11,11 @@ from trt_attn.families import pipelines
 from trt_attn.families.weightless import model_class
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.component_index import ComponentIndex
-from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS, components
+from trt_attn.formats.components import FP32_FOR_VIDEO, TRANSFORMER, TRANSFORMERS, components
 from trt_attn.formats.paths import pipeline_indexes
 from trt_attn.formats.tensor_files import read_json
 from trt_attn.formats.tuning import Skipping
-from trt_attn.runtime import load
+from trt_attn.runtime import load, pipeline_methods
 from trt_attn.skipping.config import ForecastConfig
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,21 @@ def load_pipeline(
     skipping = Skipping.of_options(forecast, cache_threshold) or (manifest.tuned and manifest.tuned.skipping)
     with opened.unchanged():
         index = ComponentIndex.in_folder(opened.path)
-        folder, class_name = (opened.path, index.pipeline) if index else _source_pipeline(opened)
+        exported = components(opened)
+        folder, class_name = _own_pipeline(opened, index) if index else _source_pipeline(opened)
         kind = pipelines.pipeline_class(class_name)
-        left_out = _left_out_models(opened, index) if index else {}
+        left_out = index.left_out_folders(opened.path) if index else {}
         options: dict[str, Any] = {"backend": backend, "device": device, "cuda_graph": cuda_graph}
-        parts = {name: load(component.folder, **options) for name, component in components(opened).items()}
+        parts = {name: load(component.folder, **options) for name, component in exported.items()}
         ours, transformer = list(parts), parts[TRANSFORMER]
         variant = index.variant if index else manifest.source.variant
-        for name, (model, source) in left_out.items():
-            parts[name] = _pytorch_model(model, source, transformer.dtype, variant)
-        pipe = pipelines.load_pipeline(
-            kind, folder, dtype=transformer.dtype, variant=None if index else variant, **parts
-        )
+        dtypes = dict.fromkeys(FP32_FOR_VIDEO, torch.float32) if manifest.family().makes_video else {}
+        for name, model in index.left_out.items() if index else ():
+            parts[name] = _pytorch_model(model, left_out[name], dtypes.get(name, transformer.dtype), variant)
+        dtype = dtypes | {"default": transformer.dtype} if dtypes else transformer.dtype
+        pipe = pipelines.load_pipeline(kind, folder, dtype=dtype, variant=None if index else variant, **parts)
         transformer.merge_into_text_encoders(pipe, exported=ours)
+    pipeline_methods.check_sides_first(kind)
     for name, part in pipe.components.items():
         if name not in ours and isinstance(part, torch.nn.Module):
             part.to(transformer.device)
@@ -62,6 +64,13 @@ def load_pipeline(
         for name in {*TRANSFORMERS} & {*ours}:
             skipping.apply(parts[name])
     return pipe
+
+
+def _own_pipeline(bundle: Bundle, index: ComponentIndex) -> tuple[Path, str]:
+    """The folder and the class of the pipeline in a bundle. Raises InputError if one of its copied parts is missing."""
+    if missing := [name for name in index.copied if not (bundle.path / name).exists()]:
+        raise InputError(f"{bundle.path / missing[0]} is missing. Copy the bundle again, or export it again.")
+    return bundle.path, index.pipeline
 
 
 def _source_pipeline(bundle: Bundle) -> tuple[Path, str]:
@@ -73,17 +82,6 @@ def _source_pipeline(bundle: Bundle) -> tuple[Path, str]:
             "Export a whole pipeline with --components all, or call trt_attn.load."
         )
     return bundle.source.parent, str(read_json(indexes[0]).get("_class_name"))
-
-
-def _left_out_models(bundle: Bundle, index: ComponentIndex) -> dict[str, tuple[str, Path]]:
-    """The class and the source folder of each model that the bundle lacks. Raises InputError if a folder is gone."""
-    source = bundle.path / index.source
-    if gone := [name for name in index.left_out if not (source / name).is_dir()]:
-        raise InputError(
-            f"The bundle has no {gone[0]}, and {source / gone[0]} is gone. "
-            "Put it back, or export with --components all."
-        )
-    return {name: (class_name, source / name) for name, class_name in index.left_out.items()}
 
 
 def _pytorch_model(class_name: str, folder: Path, dtype: torch.dtype, variant: str | None) -> Any:

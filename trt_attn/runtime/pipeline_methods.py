@@ -1,8 +1,9 @@
-"""Takes over `from_pipe` and `save_pretrained`, for a pipeline or a model that holds a bundle.
+"""Takes over `from_pipe`, `save_pretrained` and `prepare_latents`, for a pipeline or a model that holds a bundle.
 
 Any other pipeline or model still runs only its library's own code.
 """
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, wraps
@@ -26,6 +27,26 @@ def take_over() -> None:
         owner.save_pretrained = _refusing_bundles(owner.save_pretrained)
     DiffusionPipeline.from_pipe = classmethod(_sharing_bundles(DiffusionPipeline.from_pipe.__func__))
     DiffusionPipeline.to = _unless_keeping_dtypes(DiffusionPipeline.to)
+
+
+@cache
+def check_sides_first(kind: Any) -> None:
+    """Make a class of pipeline refuse an image that its VAE's engine cannot decode before the steps, not after them."""
+    if not (original := getattr(kind, "prepare_latents", None)):  # A modular pipeline has none.
+        return
+
+    @wraps(original)
+    def prepare_latents(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        if (longest := getattr(getattr(pipe, "vae", None), "longest_side", None)) and not pipe.vae.use_tiling:
+            given = inspect.signature(original).bind(pipe, *args, **kwargs).arguments
+            if (side := max(given.get("height") or 0, given.get("width") or 0)) > longest:
+                raise InputError(
+                    f"A side of {side} is too long for the VAE's engine, which covers sides up to {longest}. Ask for "
+                    f"less, call pipe.vae.enable_tiling(), or build with a --size that has a side of {side}."
+                )
+        return original(pipe, *args, **kwargs)
+
+    kind.prepare_latents = prepare_latents
 
 
 def _bundles_in(holder: Any) -> dict[str, Weightless]:
@@ -58,6 +79,7 @@ def _sharing_bundles(original: Callable[..., Any]) -> Callable[..., Any]:
     def from_pipe(cls: Any, pipeline: Any, **kwargs: Any) -> Any:
         if not (bundles := _bundles_in(pipeline)):
             return original(cls, pipeline, **kwargs)
+        check_sides_first(cls)
         for name, kinds in cls._get_signature_types().items():
             if name in bundles and bundles[name].exported_class in (getattr(kind, "__name__", "") for kind in kinds):
                 kwargs.setdefault(name, bundles[name])
