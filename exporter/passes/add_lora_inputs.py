@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 from torch import nn
 
+from trt_attn.errors import InputError
 from trt_attn.exporter.passes.lift_weights import Weights, products_of
 from trt_attn.formats.manifest import LoraSlot
 from trt_attn.ops import dtypes
@@ -25,7 +26,12 @@ def add_lora_inputs(
         spans = pairwise(edges)
         for weight, slot in slots.items():
             places = [(next(spans), shape) for shape in slot.shapes(max_rank)]
-            for product in products_of(weight):
+            if not (products := products_of(weight)):
+                raise InputError(
+                    f"The model also uses {weight.name} in another way, so a LoRA's change to it would be lost. "
+                    "Leave out --max-lora-rank, and merge the LoRA with --lora."
+                )
+            for product in products:
                 _add_branch(graph, product, packed, places)
     return list(slots.values())
 

@@ -16,6 +16,8 @@ def keep_streams_joined(staged: StagedGraph) -> int:
         join = _only_join(stage, [stage.arguments[name] for name in streams])
         if join is None or (whole := _whole_of([stage.results[name] for name in streams], join)) is None:
             continue
+        if any(stage_of(reader) is stage for name in streams for reader in stage.results[name].consumers()):
+            continue
         place(join, staged.stages[stage.index - 1], "")
         for name in streams:
             place(stage.results.pop(name).producer(), staged.stages[stage.index + 1], "")  # type: ignore[arg-type]

@@ -10,7 +10,9 @@ def skip_expands(graph: ir.Graph) -> int:
         expand = node.inputs[0].producer() if node.op_type == "Slice" and node.inputs[0] else None
         if expand and expand.op_type == "Expand" and (source := expand.inputs[0]) and source.shape is not None:
             (result,) = node.outputs
-            if source.shape == result.shape and not source.shape.has_unknown_dim() and not result.is_graph_output():
+            is_cut = result.shape != expand.outputs[0].shape  # A flip is a Slice too.
+            is_source = is_cut and source.shape == result.shape
+            if is_source and not source.shape.has_unknown_dim() and not result.is_graph_output():
                 result.replace_all_uses_with(source)
                 graph.remove(node, safe=True)
                 count += 1

@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,9 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import IdentityEliminationPass
 from torch import nn
-from torch._dynamo.exc import UncapturedHigherOrderOpError
+from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from trt_attn.errors import InputError, TraceError
@@ -29,13 +29,18 @@ from trt_attn.exporter.passes.lift_weights import Weights, lift_weights
 from trt_attn.exporter.passes.name_dimensions import name_dimensions
 from trt_attn.exporter.passes.narrow_float64 import narrow_float64
 from trt_attn.exporter.passes.random_values import given_values
+from trt_attn.exporter.passes.separate_weights import separate_weights
 from trt_attn.exporter.passes.skip_expands import skip_expands
-from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, repeats_of, values_escape
+from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, check_contained, check_markers, repeats_of
 from trt_attn.exporter.trace.modes import ComplexAsPairs, KeepSizesDynamic, OneDtype, ProjectOnce
-from trt_attn.families.blocks import find_blocks
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats.module_call import Arguments
 from trt_attn.ops.nodes import OPSET
+
+log = logging.getLogger(__name__)
+
+# A trace without markers would end in these too.
+_MODELS_OWN = (InputError, GuardOnDataDependentSymNode, ConstraintViolationError, UserError)
 
 
 @dataclass
@@ -66,30 +71,46 @@ def trace(
     """
     install_output_hooks(module)
     named, axes = named_arguments(module, arguments, dynamic_shapes)
+    shapes = axes if isinstance(dynamic_shapes, Mapping) else dynamic_shapes
+    unnamed = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, shapes)
+    leaves, name = tree_leaves(arguments), type(module).__name__
+
+    def traced_with(marker: BlockMarker | None) -> Trace:
+        with marker.marking() if marker else nullcontext():
+            program, calls = export_program(module, arguments, unnamed), marker.calls if marker else []
+        check_contained(program.graph)
+        given = given_values(program, leaves, weights)
+        fuse_norm_rope(program.graph, given, repeats_of(program.graph, calls), op_attributes)
+        fuse_attention(program, op_attributes, name)
+        converted = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+        assert converted is not None and converted.exported_program is not None
+        model = converted.model
+        name_dimensions(model.graph, converted.exported_program, leaves, named, axes)
+        lifted = lift_weights(model.graph, weights)
+        with separate_weights(model.graph, lifted):
+            onnxscript.optimizer.optimize_ir(model)
+        IdentityEliminationPass()(model)
+        check_markers(model.graph, calls)
+        return Trace(model, lifted, calls, program)
+
     try:
         with quiet(), _allocated(module):
-            program, calls = _with_markers(
-                module, arguments, axes if isinstance(dynamic_shapes, Mapping) else dynamic_shapes, weights
-            )
-            given = given_values(program, tree_leaves(arguments), weights)
-            fuse_norm_rope(program.graph, given, repeats_of(program.graph, calls), op_attributes)
-            fuse_attention(program, op_attributes, type(module).__name__)
-            converted = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
-            assert converted is not None and converted.exported_program is not None
-            model = converted.model
-            name_dimensions(model.graph, converted.exported_program, tree_leaves(arguments), named, axes)
-            lifted = lift_weights(model.graph, weights)
-            onnxscript.optimizer.optimize_ir(model)
-            IdentityEliminationPass()(model)
+            marker = BlockMarker(module, weights)
+            try:
+                traced = traced_with(marker)
+            except Exception as error:  # Outer code may need what a skipped block would have stored, for instance.
+                if not marker.calls or isinstance(_root_of(error), _MODELS_OWN):
+                    raise
+                log.info("Tracing every block of %s, since none can be repeated: %s", name, cause_of(error))
+                traced = traced_with(None)
     except Exception as error:  # The module's code may raise anything.
-        cause = cause_of(error)
-        raise TraceError(f"Cannot export {type(module).__name__} with these inputs and options: {cause}") from error
-    join_weights(model.graph, lifted)
-    skip_expands(model.graph)
+        raise TraceError(f"Cannot export {name} with these inputs and options: {cause_of(error)}") from error
+    join_weights(traced.model.graph, traced.weights)
+    skip_expands(traced.model.graph)
     if narrow:
-        narrow_float64(model.graph)
-    infer_missing_types(model)
-    return Trace(model, lifted, calls, program)
+        narrow_float64(traced.model.graph)
+    infer_missing_types(traced.model)
+    return traced
 
 
 def named_arguments(
@@ -103,23 +124,6 @@ def named_arguments(
     if isinstance(dynamic_shapes, Mapping):
         return named, dict.fromkeys(named) | dict(dynamic_shapes)
     return named, dict(zip(named, dynamic_shapes or (), strict=False))
-
-
-def _with_markers(
-    module: nn.Module, arguments: Arguments, dynamic_shapes: Any, weights: Collection[str]
-) -> tuple[ExportedProgram, list[BlockCall]]:
-    unnamed = tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    marker = BlockMarker(find_blocks(module), weights)
-    try:
-        with marker.marking():
-            program = export_program(module, arguments, unnamed)
-        if not (marker.has_side_effects or values_escape(program.graph)):
-            return program, marker.calls
-    except Exception as error:
-        # torch.cond compiles its branches, and cannot follow how the marker records a block's attributes.
-        if not (marker.has_side_effects or isinstance(error, UncapturedHigherOrderOpError)):
-            raise
-    return export_program(module, arguments, unnamed), []  # Every block is traced where it is called.
 
 
 def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
@@ -150,10 +154,15 @@ def _allocated(module: nn.Module) -> Iterator[None]:
             table[name] = x
 
 
-def cause_of(error: BaseException) -> str:
-    """One sentence for an error from the tracer, or from the module's code."""
+def _root_of(error: BaseException) -> BaseException:
     while error.__cause__ is not None and not isinstance(error, InputError):
         error = error.__cause__
+    return error
+
+
+def cause_of(error: BaseException) -> str:
+    """One sentence for an error from the tracer, or from the module's code."""
+    error = _root_of(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return "its code branches on a tensor's values, which a trace cannot follow. Use torch.where or torch.cond."
     if fixed := re.search(r"L\['(.+?)'\](\S*)\.size\(\)\[(\d+)\] as dynamic but .* constant \((\d+)\)", str(error)):

@@ -2,7 +2,7 @@
 
 That block's nodes lie between an `Enter` and a `Leave`. Each later block of its kind is one `Repeat`. Two calls are of
 one kind if their arguments have the same form, and the blocks agree in their layers and in every attribute that the
-first one read. So blocks that differ only in an unused `layer_idx` are traced once.
+first one read: see kinds.py. So blocks that differ only in an unused `layer_idx` are traced once.
 """
 
 import inspect
@@ -14,17 +14,20 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, marker_of
+from trt_attn.exporter.trace.kinds import PLAIN, SYMBOLIC, Reads, layouts_of, recording_reads
+from trt_attn.families.blocks import find_blocks
 from trt_attn.formats.nested import encoded, tensors_in
 from trt_attn.ops.nodes import numbered
 
-_PLAIN = (type(None), bool, int, float, str)
-_SYMBOLIC = (torch.SymInt, torch.SymFloat)
-_MODULE_INTERNALS = {*vars(nn.Module()), "forward"} - {"training"}
+
+class CannotRepeat(Exception):
+    """A block does more than a `Repeat` would, so every block must be traced where it is called."""
 
 
 @dataclass(eq=False)
@@ -40,19 +43,18 @@ class BlockCall:
 @dataclass
 class _Kind:
     call: BlockCall
-    layout: Any  # of the arguments
+    layout: Any  # of the arguments, and all else that `_setting` gives
     leaves: list[Any]  # Their sizes are read at each comparison, since the tracer may since have found two to be equal.
-    attributes: dict[tuple[str, str], Any]  # those that the block read, by the path of their module and their name
+    reads: Reads
     result: Any
 
 
 class BlockMarker:
-    def __init__(self, blocks: Mapping[str, nn.Module], streamed: Container[str]) -> None:
+    def __init__(self, model: nn.Module, streamed: Container[str]) -> None:
         """`streamed` names the weights. Any other tensor of a block is a constant, and so part of its kind."""
-        self.blocks = blocks
+        self.blocks = find_blocks(model)
         self.calls: list[BlockCall] = []
-        self.has_side_effects = False  # whether a block changes its arguments, which a `Repeat` would not
-        self._layers = {path: _layers_of(block, path, streamed) for path, block in blocks.items()}
+        self._layers = layouts_of(model, self.blocks, streamed)
         self._kinds: list[_Kind] = []
         self._counts: Counter[str] = Counter()
 
@@ -65,40 +67,37 @@ class BlockMarker:
 
     def _call(self, path: str, forward: Callable[..., Any], *positional: Any, **keywords: Any) -> Any:
         arguments = by_name(forward, positional, keywords)
-        leaves, layout = pytree.tree_flatten(arguments)
-        if arguments is None or not all(isinstance(leaf, (Tensor, *_PLAIN, *_SYMBOLIC)) for leaf in leaves):
+        leaves = pytree.tree_leaves(arguments)
+        if arguments is None or not all(isinstance(leaf, (Tensor, *PLAIN, *SYMBOLIC)) for leaf in leaves):
             return forward(*positional, **keywords)  # An object, such as a cache, may carry anything in and out.
         tensors = tensors_in(arguments)
         call = BlockCall(numbered(path, self._counts[path]), path, list(tensors))
         self._counts[path] += 1
         self.calls.append(call)
-        inputs, forms = list(tensors.values()), [*map(_form, leaves)]
+        inputs, forms, layout = list(tensors.values()), [*map(_form, leaves)], _setting(arguments)
         for kind in self._kinds:
             if kind.layout == layout and [*map(_form, kind.leaves)] == forms and self._is_like(path, kind):
                 call.template, call.returns, call.results = kind.call, kind.call.returns, kind.call.results
                 return self._through(REPEAT, inputs, kind.result)
 
-        inner = _with_tensors(arguments, self._marker(ENTER, inputs, inputs))
+        entered = dict(zip(map(id, inputs), self._marker(ENTER, inputs, inputs), strict=True))
+        inner = _with_tensors(arguments, [entered[id(x)] for x in inputs])  # A block may ask if `context is x`.
         before = _state(inner)
-        with _recording_reads(self.blocks[path]) as attributes:
+        with recording_reads(self.blocks[path]) as reads:
             result = forward(**inner)
-        is_plain = all(isinstance(leaf, (Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(result))
-        if not is_plain or _state(inner) != before:
-            self.has_side_effects = True
-            return result
+        if reads.has_writes or _state(inner) != before:
+            raise CannotRepeat(f"{path} changes its arguments or its attributes")
+        if not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in pytree.tree_leaves(result)):
+            raise CannotRepeat(f"{path} returns more than tensors")
         outputs = list(tensors_in({"output": result}).values())
         call.results = _result_names(outputs, tensors)
         names = iter(call.results)
         call.returns = encoded("result", result, lambda *_: next(names))
-        self._kinds.append(_Kind(call, layout, leaves, attributes, result))
+        self._kinds.append(_Kind(call, layout, leaves, reads, result))
         return self._through(LEAVE, outputs, result)
 
     def _is_like(self, path: str, kind: _Kind) -> bool:
-        block = self.blocks[path]
-        return self._layers[path] == self._layers[kind.call.module] and all(
-            _equal(vars(block.get_submodule(owner)).get(name), value)
-            for (owner, name), value in kind.attributes.items()
-        )
+        return self._layers[path] == self._layers[kind.call.module] and kind.reads.hold_for(self.blocks[path])
 
     def _through(self, marker: str, inputs: Sequence[Tensor], result: Any) -> Any:
         """`result`, with each tensor replaced by an output of the marker."""
@@ -138,8 +137,8 @@ def repeats_of(graph: fx.Graph, calls: Sequence[BlockCall]) -> dict[fx.Node, lis
     return {markers[first]: [markers[call] for call in markers if call.template is first] for first in markers}
 
 
-def values_escape(graph: fx.Graph) -> bool:
-    """Whether a block passes a tensor out other than as its result, as a hook or an attribute can."""
+def check_contained(graph: fx.Graph) -> None:
+    """Raises CannotRepeat if a block passes a tensor out other than as its result, as a hook can."""
     inside: set[fx.Node] | None = None
     for node in graph.nodes:
         name = marker_of(node)
@@ -148,11 +147,30 @@ def values_escape(graph: fx.Graph) -> bool:
         elif name == LEAVE and inside is not None:
             tensors = (part for part in inside if isinstance(part.meta.get("val"), Tensor))
             if any(user not in inside and user is not node for part in tensors for user in part.users):
-                return True
+                raise CannotRepeat("a block passes a tensor out other than as its result")
             inside = None
         elif inside is not None:
+            if node.meta.get("unbacked_bindings"):  # Its repeats would all be taken to have that one size.
+                raise CannotRepeat("a size in a block depends on a tensor's values")
             inside.add(node)
-    return False
+
+
+def check_markers(graph: ir.Graph, calls: Sequence[BlockCall]) -> None:
+    """Raises CannotRepeat if the optimiser has dropped an unused marker that another one needs."""
+    found: dict[str, set[BlockCall]] = {ENTER: set(), LEAVE: set(), REPEAT: set()}
+    for node in graph:
+        if node.domain == MARKERS and node.op_type in found:
+            found[node.op_type].add(calls[node.attributes["call"].as_int()])
+    if found[ENTER] != found[LEAVE] or any(call.template not in found[ENTER] for call in found[REPEAT]):
+        raise CannotRepeat("a block's arguments or results are never used")
+
+
+def _setting(arguments: Any) -> Any:
+    """What a call depends on beside its values: their nesting, which tensors are one and the same, and autocast."""
+    leaves, layout = pytree.tree_flatten(arguments)
+    ids = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    return layout, [*map(ids.index, ids)], autocast
 
 
 def _form(leaf: Any) -> Any:
@@ -178,55 +196,3 @@ def _result_names(results: Sequence[Tensor], arguments: Mapping[str, Tensor]) ->
         streams = (name for name, x in arguments.items() if name not in names and _form(x) == _form(result))
         names.append(next(streams, f"output_{index}"))
     return names
-
-
-def _layers_of(block: nn.Module, path: str, streamed: Container[str]) -> list[Any]:
-    def described(name: str, x: Tensor) -> Any:
-        return name, x.dtype, x.shape, None if f"{path}.{name}" in streamed else x.tolist()
-
-    tensors = (*block.named_parameters(remove_duplicate=False), *block.named_buffers(remove_duplicate=False))
-    layers = [
-        (name, type(module), vars(module).keys() - _MODULE_INTERNALS, _hooks_of(module) if name else ())
-        for name, module in block.named_modules(remove_duplicate=False)
-    ]
-    return [*layers, *(described(name, x) for name, x in tensors)]
-
-
-def _hooks_of(module: nn.Module) -> list[Any]:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values(), vars(module).get("forward"))
-    # transformers gives every layer a closure of its own, which only records outputs.
-    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
-
-
-@contextmanager
-def _recording_reads(block: nn.Module) -> Iterator[dict[tuple[str, str], Any]]:
-    paths = {id(module): path for path, module in block.named_modules()}
-    attributes: dict[tuple[str, str], Any] = {}
-
-    def read(module: nn.Module, name: str) -> Any:
-        value = object.__getattribute__(module, name)
-        if (
-            name not in _MODULE_INTERNALS
-            and id(module) in paths
-            and name in object.__getattribute__(module, "__dict__")
-        ):
-            attributes.setdefault((paths[id(module)], name), value)
-        return value
-
-    with mock.patch.object(nn.Module, "__getattribute__", read):
-        yield attributes
-
-
-def _equal(first: Any, second: Any) -> bool:
-    """Whether two attributes are surely the same to a trace. Each layer has its own processor, or module for RoPE."""
-    if first is second:
-        return True
-    if type(first) is not type(second) or isinstance(first, Tensor) or inspect.isroutine(first):
-        return False
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_equal(value, second[key]) for key, value in first.items())
-    if isinstance(first, (*_PLAIN, set)):
-        return bool(first == second)
-    return hasattr(first, "__dict__") and not isinstance(first, partial | type) and _equal(vars(first), vars(second))

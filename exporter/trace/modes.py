@@ -26,18 +26,24 @@ class OneDtype(TorchFunctionMode):
 class ProjectOnce(TorchFunctionMode):
     """Some models repeat a time's embedding for each token, and then project it. This projects it, and then repeats."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: list[Tensor] = []
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_by_row = func in (nn.functional.linear, nn.functional.silu) and not kwargs.get("inplace")
-        if (
-            is_by_row
-            and args
-            and isinstance(x := args[0], Tensor)
-            and x.ndim == 3
-            and statically_known_true(x.stride(1) == 0)
-        ):
-            return func(x[:, :1], *args[1:], **kwargs).expand(-1, x.shape[1], -1)
-        return func(*args, **kwargs)
+        if not (is_by_row and args and self._is_repeated(x := args[0])):
+            return func(*args, **kwargs)
+        repeated = func(x[:, :1], *args[1:], **kwargs).expand(-1, x.shape[1], -1)
+        # The model may view the result, or write into it. The copy leaves no node in the graph.
+        self._results.append(repeated.clone(memory_format=torch.contiguous_format))
+        return self._results[-1]
+
+    def _is_repeated(self, x: Any) -> bool:
+        if any(x is result for result in self._results):
+            return not x._version
+        return isinstance(x, Tensor) and x.ndim == 3 and statically_known_true(x.stride(1) == 0)
 
 
 class KeepSizesDynamic(TorchFunctionMode):

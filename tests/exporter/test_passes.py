@@ -32,7 +32,7 @@ def test_other_concatenations_stay(axis, lifted):
     assert (join_weights(graph, weights), len(graph), len(weights)) == (0, 2, len(lifted))
 
 
-@given(st.lists(st.text("abc_", min_size=1), min_size=1, unique=True))
+@given(st.lists(st.lists(st.sampled_from(["q", "k", "0"]), min_size=1, max_size=2), min_size=1, max_size=4))
 def test_a_joined_name_gives_its_keys_back(layers):
-    keys = [f"blocks.0.{layer}.weight" for layer in layers]
+    keys = [".".join(["blocks", *layer, "weight"]) for layer in layers]
     assert joined_keys(joined_name(keys)) == keys
