@@ -2,7 +2,8 @@
 
 Nothing is matched by its spelling. The pass lists what the nodes could be: which projections are streams, in which
 order, with which weights, tables and kind of RoPE. It takes a candidate only if that gives the nodes' own results on
-random numbers.
+random numbers. Those prove only plain arithmetic: they would miss a clamp, or a factor that is 1 at the example's
+sizes. So nodes that hold any such step are left alone.
 """
 
 import logging
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.markers import marker_of
@@ -27,6 +29,11 @@ log = logging.getLogger(__name__)
 
 _LARGEST_ERROR = 1e-4  # of any head of any token. Both sides compute in fp32 or wider.
 _LARGEST_HEAD, _LARGEST_EPS = 256, 0.01
+# The names of ATen's ops that may lie between a projection and attention, beside views
+_ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "addcmul", "pow", "square", "sqrt", "rsqrt"}
+_NORMS = {"mean", "sum", "linalg_vector_norm", "rms_norm"}
+_COPIES = {"cat", "concat", "stack", "flip", "roll", "repeat", "repeat_interleave", "complex", "clone", "copy"}
+_CASTS = {"to", "_to_copy", "type_as", "empty_like", "zeros_like", "new_empty", "new_zeros"}
 
 
 @dataclass(frozen=True)
@@ -182,6 +189,8 @@ class _Region:
             or not 0 < len(streams) == len(q_norms) == len(k_norms) <= 2
         ):
             return
+        if not (all(map(_is_provable, {*self.q, *self.k, *self.v})) and self._has_all_tokens(streams)):
+            return
         _, heads, _, head_dim = example_shape(q)
         if head_dim % 8 or head_dim > _LARGEST_HEAD or any(_value(node).dtype != v.dtype for node in streams[0]):
             return
@@ -210,6 +219,15 @@ class _Region:
                         _Form(op, offset, axis, columns), [streams[index] for index in order], norms, ordered_tables
                     )
 
+    def _has_all_tokens(self, streams: Sequence[Sequence[fx.Node]]) -> bool:
+        """Whether Q, K and V have the streams' batch and tokens at every size, as the op's outputs do."""
+        batch, tokens = _value(streams[0][0]).shape[0], sum(_value(stream[0]).shape[1] for stream in streams)
+        shapes = (_value(node).shape for node in self.qkv)
+        return all(
+            len(shape) == 4 and statically_known_true(shape[0] == batch) and statically_known_true(shape[2] == tokens)
+            for shape in shapes
+        )
+
     def _streams(self) -> list[list[fx.Node]]:
         """For each stream, the projections of one tensor that give Q, K and V. Cross-attention has none."""
         projections = [[node for node in nodes if node.target is LINEAR] for nodes in (self.q, self.k, self.v)]
@@ -221,6 +239,8 @@ class _Region:
             operands = {(node.args[0], len(node.all_input_nodes), _value(node).ndim) for node in stream}
             if len(stream) == 2 or len(operands) > 1 or _value(stream[0]).ndim != 3:
                 return []
+            if stream[1:] and any(weight.op != "placeholder" for node in stream for weight in node.all_input_nodes[1:]):
+                return []  # Only stored weights can be joined once.
         return streams
 
     def replace(self, candidate: _Candidate) -> None:
@@ -262,6 +282,29 @@ def _joined(projections: Sequence[fx.Node]) -> fx.Node:
     return joined
 
 
+def _is_provable(node: fx.Node) -> bool:
+    """Whether what the node does to random numbers, at the example's sizes, shows what it does to any."""
+    if node.target in (LINEAR, operator.getitem):
+        return True
+    name = getattr(node.target, "_opname", "").removesuffix("_")
+    if name in _ARITHMETIC:
+        return not any(map(_is_varying_scalar, node.all_input_nodes))
+    return getattr(node.target, "is_view", False) or name in _NORMS | _COPIES | _CASTS
+
+
+def _is_varying_scalar(node: fx.Node) -> bool:
+    """Whether it is one number that may follow from sizes, or from whole numbers that the caller gives."""
+    value = node.meta.get("val")
+    if not isinstance(value, Tensor):
+        return isinstance(value, torch.SymInt | torch.SymFloat)
+    return value.ndim == 0 and not _is_from_floats(node)
+
+
+def _is_from_floats(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point() and all(map(_is_from_floats, node.all_input_nodes))
+
+
 def _operands(main: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     """The other tensors that those nodes read: the norms' weights, and the tables."""
     readers = (node for node in main if node.target is not LINEAR)
@@ -282,7 +325,7 @@ def _without_new_axes(table: fx.Node) -> fx.Node:
 
 def _stored(weight: fx.Node) -> fx.Node:
     """The parameter behind a weight that was cast, or had 1 added."""
-    while len(sources := weight.all_input_nodes) == 1:
+    while len(sources := weight.all_input_nodes) == 1 and _is_provable(weight):
         weight = sources[0]
     return weight
 

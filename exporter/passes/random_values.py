@@ -13,15 +13,23 @@ from trt_attn.exporter.markers import ENTER, marker_of
 
 LINEAR = torch.ops.aten.linear.default
 _QUIETEST_TOKEN = -4.0  # as a power of 10. Only on a quiet token does a norm's epsilon show.
+_FEWEST_POSITIONS = 3
 
 
 def given_values(program: ExportedProgram, leaves: Sequence[Any], weights: Collection[str]) -> dict[str, Any]:
-    """By placeholder, the values that a rewrite may rely on: constants, and the example's whole numbers."""
+    """By placeholder, the values that a rewrite may rely on: constants, and whole numbers like the example's."""
     stored = {**program.state_dict, **program.constants}
     specs = program.graph_signature.input_specs
     given = {spec.arg.name: stored[spec.target] for spec in specs if spec.target and spec.target not in weights}
     examples = zip((spec.arg.name for spec in specs if not spec.target), leaves, strict=True)
-    given |= {name: x for name, x in examples if not (isinstance(x, Tensor) and x.is_floating_point())}
+    generator = torch.Generator().manual_seed(0)
+    for name, x in examples:
+        if not isinstance(x, Tensor):
+            given[name] = x
+        elif not (x.is_floating_point() or x.is_complex()):
+            # An example's positions may all be 0, where every kind of RoPE is the same. Large ones may miss a table.
+            limit = 2 if x.dtype == torch.bool else 1 + max(int(x.max()) if x.numel() else 0, _FEWEST_POSITIONS)
+            given[name] = torch.randint(int(limit > 2), limit, x.shape, generator=generator).to(x.dtype)
     return tree_map_only(Tensor, lambda x: x.detach(), given)
 
 

@@ -54,8 +54,8 @@ def attention_inputs(pairs=DIM // 2, tokens=5):
     return torch.randn(3, tokens, WIDTH), angles.cos(), angles.sin()
 
 
-def fused_count(module, inputs):
-    program = export_program(module, (inputs, {}), None)
+def fused_count(module, inputs, dynamic_shapes=None):
+    program = export_program(module, (inputs, {}), dynamic_shapes)
     return fuse_norm_rope(program.graph, given_values(program, inputs, module.state_dict()), {}, {})
 
 
@@ -84,6 +84,7 @@ NEAR_MISSES = {
     },
     "a further scale": {"norm": lambda x, weight: plain(x, weight) * 1.001},
     "a clamp": {"norm": lambda x, weight: plain(x, weight).clamp(-2, 2)},
+    "a clamp that random numbers never reach": {"norm": lambda x, weight: plain(x.clamp(-8, 8), weight)},
     "rotated backwards": {"rotate": lambda x, cos, sin: by_halves(x, cos, sin).flip(-1)},
     "the last channels": {"rotate": lambda x, cos, sin: by_halves(x.roll(1, -1), cos, sin).roll(-1, -1)},
 }
@@ -93,6 +94,35 @@ NEAR_MISSES = {
 def test_a_near_miss_is_left_alone(name):
     assert fused_count(Attention(), attention_inputs()) == 1
     assert fused_count(Attention(**NEAR_MISSES[name]), attention_inputs()) == 0
+
+
+def test_a_factor_that_is_1_only_at_short_lengths_is_not_dropped():
+    def count(factor):
+        module = Attention(lambda x, *_: x * factor(x.shape[2]))
+        return fused_count(module, attention_inputs(), ({1: torch.export.Dim.DYNAMIC}, None, None))
+
+    assert count(lambda tokens: torch.ones(())) == 1
+    assert count(lambda tokens: (torch.full((), tokens) / 64).clamp(min=1)) == 0
+    assert count(lambda tokens: torch.sym_max(tokens // 64, 1)) == 0
+
+
+def test_an_example_with_all_positions_at_0_still_shows_the_kind_of_rope(tmp_path):
+    class FromPositions(Attention):
+        def forward(self, x, positions):
+            angles = positions[:, None] * 0.5 ** torch.arange(DIM // 2)
+            return super().forward(x, angles.cos(), angles.sin())
+
+    module, x = FromPositions(), torch.randn(3, 5, WIDTH)
+    out = trt_attn.export(module, (x, torch.zeros(5, dtype=torch.int64)), tmp_path / "out")
+    assert Bundle.open(out).manifest.stages[0].ops[0].op.rope == "half"
+    with torch.no_grad():
+        torch.testing.assert_close(trt_attn.load(out)(x, torch.arange(5)), module(x, torch.arange(5)))
+
+
+def test_projections_whose_weights_are_computed_stay_apart():
+    module = Attention()
+    nn.utils.parametrize.register_parametrization(module.v, "weight", nn.Tanh())
+    assert fused_count(module, attention_inputs()) == 0
 
 
 def test_tables_that_the_caller_gives_are_not_assumed_to_repeat():
@@ -150,7 +180,7 @@ def with_a_closure(block, x, _):
         (lambda block, x, _: x + block.offset, 2, 3),
         (with_a_branch, 1, 3),
         (with_a_closure, 4, 0),
-        (logged, 6, 0),
+        (logged, 4, 0),
     ],
     ids=[
         "an unread attribute",
