@@ -114,7 +114,9 @@ def _snapshot(attribute: Any, block: nn.Module) -> Any:
             return type(value), [copied(item) for item in value]
         if isinstance(value, dict):
             return type(value), [(copied(key), copied(item)) for key, item in value.items()]
-        is_code = inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, partial | type)
+        if isinstance(value, partial):  # such as transformers' GELU
+            return partial, copied(value.func), copied(value.args), copied(value.keywords)
+        is_code = inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type)
         return _identity(value) if is_code or not hasattr(value, "__dict__") else (type(value), copied(vars(value)))
 
     return copied(attribute)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import trt_attn
+from trt_attn.exporter.trace import export_program
+from trt_attn.exporter.trace.blocks import BlockMarker
 from trt_attn.formats.bundle import Bundle
 
 pytestmark = pytest.mark.slow
@@ -171,3 +173,13 @@ def test_the_bundle_gives_the_modules_result(tmp_path, make, blocks):
     with torch.no_grad():
         torch.testing.assert_close(trt_attn.load(out)(x := torch.randn_like(x)), module(x))
     assert sum(stage.kind == "block" for stage in Bundle.open(out).manifest.stages) == blocks
+
+
+def test_blocks_with_equal_partial_functions_are_of_one_kind():
+    model = Stack(finish=lambda block, x, _: block.activation(x))
+    for block, approximate in zip(model.blocks, ("tanh", "tanh", "none"), strict=True):
+        block.activation = partial(nn.functional.gelu, approximate=approximate)
+    marker = BlockMarker(model, model.state_dict())
+    with marker.marking():
+        export_program(model, ((torch.randn(2, 5, WIDTH),), {}), None)
+    assert [call.template for call in marker.calls] == [None, marker.calls[0], None]
