@@ -42,9 +42,11 @@ def checked_options(
     return options
 
 
-def op_attributes(options: ExportOptions, block: str = "") -> dict[str, Any]:
-    """The attributes that both ops carry: in general, or in the block of that path."""
-    return {"precision": options.block_precision.get(block, options.precision), "deterministic": options.deterministic}
+def op_attributes(options: ExportOptions, path: str = "") -> dict[str, Any]:
+    """The attributes that both ops carry: in general, or in the module of that path."""
+    around = [other for other in options.block_precision if f"{path}.".startswith(f"{other}.")]
+    precision = options.block_precision[max(around, key=len)] if around else options.precision
+    return {"precision": precision, "deterministic": options.deterministic}
 
 
 def precision_rules(precision: Rules, paths: Collection[str]) -> tuple[str | None, dict[str, str]]:

@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import trt_attn
 from trt_attn import TrtAttnError
+from trt_attn.exporter.options import checked_options, op_attributes
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.ops.nodes import fused_nodes, read_node
@@ -88,6 +89,13 @@ def test_q_and_k_are_cast_to_vs_dtype_and_the_options_reach_the_node(tmp_path):
     assert (op.precision, op.deterministic, {spec.dtype for spec in specs}) == ("fp32", 1, {"bf16"})
     exact = sdpa((q.float() * 1.1).bfloat16().double(), k.double(), v.double())
     assert (trt_attn.load(out)(q, k, v) == exact.bfloat16()).float().mean() > 0.99
+
+
+def test_an_op_is_held_to_the_precision_of_the_module_around_it():
+    """A family records it by block, and a text encoder by attention module."""
+    options = checked_options("bf16", "layers.1=fp32,layers.2.attn=fp32", False, False, ["layers.1", "layers.2.attn"])
+    paths = ["layers.1.attn", "layers.2.attn", "layers.2.cross", "layers.10.attn"]
+    assert [op_attributes(options, path)["precision"] for path in paths] == ["fp32", "fp32", "bf16", "bf16"]
 
 
 def test_a_modules_bundle_is_portable_and_builds(tmp_path, monkeypatch):

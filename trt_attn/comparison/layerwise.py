@@ -25,7 +25,6 @@ from trt_attn.comparison.op_case import observed_cases
 from trt_attn.comparison.quantized import SimulatedModel
 from trt_attn.comparison.taps import AttentionTap, OverflowDetector
 from trt_attn.exporter.device import release_memory
-from trt_attn.exporter.options import op_attributes
 from trt_attn.exporter.pytorch_model import ModelSource, SteppedRun, StreamedModel, cast_floats
 from trt_attn.formats.manifest import StageRecord
 from trt_attn.formats.nested import decoded, tensors_in
@@ -206,9 +205,9 @@ class LayerwiseComparison:
                 for tap in taps.values():
                     recordings.enter_context(tap.recording())
                 result = self.baseline.call(block, arguments)
-            asked, tolerance = op_attributes(self.comparator.options, path), self.comparator.tolerances[record.path]
+            options, tolerance = self.comparator.options, self.comparator.tolerances[record.path]
             with self.baseline.arithmetic():
-                ops = observed_cases(record.ops, taps, self.values, self.baseline_values, asked, tolerance)
+                ops = observed_cases(record.ops, taps, self.values, self.baseline_values, options, tolerance)
         case = Case(inputs, _outputs(record, result), reference)
         if not _is_finite(result):  # Keep the later isolated checks meaningful.
             dtype, largest = self.baseline.dtype, torch.finfo(self.baseline.dtype).max

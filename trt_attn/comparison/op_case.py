@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from trt_attn.comparison.taps import PACKED, AttentionTap
 from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.exporter.device import moved
-from trt_attn.formats.manifest import OpRecord
+from trt_attn.exporter.options import op_attributes
+from trt_attn.formats.manifest import ExportOptions, OpRecord
 from trt_attn.ops import FlashAttention, FusedQKNormRope
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import Op
@@ -27,18 +27,18 @@ def observed_cases(
     taps: Mapping[str, AttentionTap],
     values: Mapping[str, ir.Value],
     known: Mapping[str, Tensor],
-    asked: Mapping[str, Any],
+    options: ExportOptions,
     tolerance: Tolerance,
 ) -> list["OpCase | OpRecord"]:
     """For each fused op its case, from what the taps saw; or only its record, if PyTorch's module works another way.
 
-    `values` are the graph's, and `known` has the block's inputs by their names there. `asked` has the attributes that
-    the export asked for. Those in a record come from the node, which may have lost them.
+    `values` are the graph's, and `known` has the block's inputs by their names there. `options` has what the export
+    asked for. The attributes in a record come from the node, which may have lost them.
     """
     cases: list[OpCase | OpRecord] = []
     for record in records:
         module, index = unnumbered(record.path)
-        tap, op = taps[module], replace(record.op, **asked)
+        tap, op = taps[module], replace(record.op, **op_attributes(options, module))
         calls = sum(
             other.op_type == FlashAttention.__name__ and unnumbered(other.path)[0] == module for other in records
         )
