@@ -99,7 +99,8 @@ class BundleWriter:
         self._weights_bytes, self._weights_digest = file.size, file.hasher.hexdigest()
 
     def write_manifest(self, source: Source, options: ExportOptions, patch: int = 1) -> None:
-        attentions = {unnumbered(path)[0] if source.family else path for path in self._attention_calls}
+        calls = self._attention_calls  # A family counts its attention modules, and any other model its calls.
+        attentions = {unnumbered(path)[0] for path in calls} if source.family else calls
         manifest = Manifest(
             source=source,
             options=options,
