@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn import progress
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
@@ -103,7 +103,7 @@ def _run_some(model: StreamedModel, file: Path, calls: Iterator[Call], advance: 
             try:
                 runs.append(run := stack.enter_context(SteppedRun(model, call)))
             except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
-                raise _misfit(file, str(error).partition("\n")[0].rstrip(".")) from error
+                raise _misfit(file, first_line(error)) from error
             # The model's own forward keeps its embeddings, beside the streams of the latest block.
             size = 3 * sum(x.nbytes for x in run.at.values() if isinstance(x, Tensor))
             if (len(runs) + 1) * size > _WAITING_BYTES or len(runs) == _WAITING_CALLS:

@@ -128,6 +128,10 @@ class _Writer:
         except TraceError as error:
             if can_split and (len(calls) > 1 or not named):  # Only examples can show which sizes of a run vary.
                 return self._write_runs(calls, error)
+            if can_split:
+                raise TraceError(
+                    f"{error} To keep the code around the blocks in PyTorch, give another size in more_examples."
+                ) from error
             if not sizes:
                 raise
             graphs = self._start()  # The integers are flags after all.

@@ -1,6 +1,7 @@
 """Exports any PyTorch module, with the inputs of an example call."""
 
 import logging
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,8 @@ def write_bundle(
     else:
         source = _write_checked(writer, traced, arguments, options, source)
     if source.guards:
-        log.info("The bundle takes only sizes where %s.", "; ".join(map(str, source.guards)))
+        conditions = textwrap.shorten("; ".join(map(str, source.guards)), 400, placeholder=" ... (see the manifest)")
+        log.info("The bundle takes only sizes where %s.", conditions)
     writer.write_manifest(source, options)
 
 

@@ -101,6 +101,13 @@ def encoder():
     return transformers.Qwen3Model(config).eval().requires_grad_(False)
 
 
+def test_one_example_with_dynamic_shapes_is_told_how_to_fall_back(encoder, tmp_path):
+    call = prompts(8, 8, 5)
+    shapes = dict.fromkeys(call) | {name: {1: "length"} for name in ("input_ids", "attention_mask")}
+    with pytest.raises(TrtAttnError, match="branches on .* give another size in more_examples"):
+        trt_attn.export(encoder, call, tmp_path / "bundle", dynamic_shapes=shapes)
+
+
 def test_code_that_cannot_be_traced_stays_in_pytorch_around_one_graph(encoder, tmp_path, caplog):
     options = {"more_examples": [prompts(11, 3, 11)], "precision": "layers.1.self_attn=fp32"}
     out = trt_attn.export(encoder, prompts(8, 8, 5), tmp_path / "bundle", **options)

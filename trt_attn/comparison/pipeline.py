@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import trt_attn
 from trt_attn import progress
 from trt_attn.comparison.report_data import ImageSettings
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.families import Family, pipelines
 from trt_attn.families.base import TEXT
@@ -55,7 +55,7 @@ def load_pipeline(files: PipelineFiles, dtype: torch.dtype, backend: str) -> Any
         with pipelines.no_progress_bars(), files.readable() as folder:
             pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant, **exported)
     except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
-        raise InputError(f"diffusers cannot load {files.folder} ({_cause(error)}). Download it again.") from error
+        raise InputError(f"diffusers cannot load {files.folder} ({first_line(error)}). Download it again.") from error
     pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.
     pipe.set_progress_bar_config(disable=True)
     return pipe
@@ -103,7 +103,7 @@ class PromptRunner:
                     raise
                 except ValueError as error:  # Such as for a scheduler that the pipeline cannot use.
                     raise InputError(
-                        f"diffusers cannot run {self.pipe.name_or_path} ({_cause(error)}). {_USE_ITS_OWN}"
+                        f"diffusers cannot run {self.pipe.name_or_path} ({first_line(error)}). {_USE_ITS_OWN}"
                     ) from error
         for name in self.pipe.components:
             if keeps_embeddings and name.startswith("text_encoder"):
@@ -149,7 +149,3 @@ class PromptRunner:
             yield
         finally:
             self.pipe.transformer = None
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")

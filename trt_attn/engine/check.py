@@ -18,7 +18,7 @@ from trt_attn.backends.profile import Bounds, Profile, profile_for
 from trt_attn.backends.runner import Feed, Runner
 from trt_attn.backends.split import part_of, read_by
 from trt_attn.engine import reference
-from trt_attn.errors import InputError, RequirementError
+from trt_attn.errors import InputError, RequirementError, first_line
 from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.schema import dynamic_dimensions
@@ -217,7 +217,7 @@ def _infer(runner: Runner, call: _Call, graph: ir.Graph) -> Feed:
             "Build with a smaller --size or --batch, or with --weight-streaming."
         ) from error
     except RuntimeError as error:  # TensorRT's refusals, and faults that CUDA reports when the host waits
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise RequirementError(
             f"The new engine does not run at {call.label}, so it was not stored: {cause}. Try another --attention."
         ) from error

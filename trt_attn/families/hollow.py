@@ -59,9 +59,9 @@ def _empty(layer: nn.Module, path: str) -> None:
     parameters = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
     for name, x in parameters.items():
         setattr(layer, name, nn.Parameter(torch.empty(0, dtype=x.dtype), requires_grad=False))
-    for name, x in list(layer.named_buffers(recurse=False)):
+    for name, buffer in list(layer.named_buffers(recurse=False)):
         if name not in layer._non_persistent_buffers_set:  # The constructor's values are not the checkpoint's.
-            setattr(layer, name, torch.empty(0, dtype=x.dtype))
+            setattr(layer, name, torch.empty(0, dtype=buffer.dtype))
     # As an nn.Linear, the layer would accept a LoRA or a quantiser that the graph then ignored.
     if parameters and path and not list(layer.children()):
         layer.__class__ = ExportedLayer

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, first_line
 from trt_attn.families import naming
 from trt_attn.families.weightless import weightless_model
 from trt_attn.lora import keys
@@ -187,5 +187,5 @@ def _on_meta(folder: Path) -> nn.Module:
                 return getattr(transformers, config.architectures[0])(config)
             return transformers.AutoModel.from_config(config)
     except (OSError, ValueError, AttributeError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise InputError(f"transformers cannot read {folder} ({cause}). Download it again.") from error
