@@ -21,7 +21,7 @@ class LeftOut(Tensor):
     def __init__(self, output: str) -> None:
         """`output` is its path in the result, such as `hidden_states.3`."""
 
-    def __repr__(self, *args: Any, **kwargs: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LeftOut({self._output!r})"
 
     @classmethod
