@@ -41,6 +41,8 @@ def assemble(traced: Trace, root: str, precisions: Mapping[str, str]) -> StagedG
             node.attributes["precision"] = ir.AttrString(
                 "precision", str(replace(op, precision=precisions[path]).checked(specs).precision)
             )
+    for name, constant in list(graph.initializers.items()):  # No key of a checkpoint has a slash.
+        constant.name = f"constants/{name}"
     for weight, keys in staged.weights.items():
         weight.name = joined_name(keys)
     return staged

@@ -73,8 +73,14 @@ class BundleWriter:
         """Write the graph and stream its weights. Quantised layers need `checkpoint`, and may have `input_amax`."""
         weights = self._weights_by_stage()
         if rank := options.max_lora_rank:
+            names = list(self.module.state_dict())
+            used = {key for keys in self._staged.weights.values() for key in keys}
             for index, stage in enumerate(self.stages):
-                slots = add_lora_inputs(self.graph, stage.path, weights[index], self.module, options.dtype, rank)
+                own = (key for key in names if key.startswith(f"{stage.path}."))
+                unused = [key for key in own if key not in used]
+                slots = add_lora_inputs(
+                    self.graph, stage.path, weights[index], self.module, options.dtype, rank, unused
+                )
                 self.stages[index] = stage.model_copy(update={"lora": slots}) if slots else stage
         if options.portable:
             log.warning(lowering.NOTICE, lowering.lower(new_model(self.graph)))

@@ -158,7 +158,7 @@ def _declare_equal_sizes(inputs: Mapping[str, Tensor], dynamic: Mapping[str, Map
 
 def _use_known_names(graph: ir.Graph, examples: Sequence[Mapping[str, int]]) -> None:
     """Write `tokens` for `text_tokens + image_tokens`, and so on, where the two agree in all the examples."""
-    names = {tuple(sizes[name] for sizes in examples): name for name in reversed(list(examples[0]))}
+    names: dict[Any, str] = {tuple(sizes[name] for sizes in examples): name for name in reversed(list(examples[0]))}
     known: dict[str, str] = {}
 
     def renamed(size: Any) -> Any:

@@ -15,13 +15,23 @@ from trt_attn.quantization.nodes import TypedWriter
 
 
 def add_lora_inputs(
-    graph: ir.Graph, stage: str, weights: Weights, model: nn.Module, dtype: str, max_rank: int
+    graph: ir.Graph,
+    stage: str,
+    weights: Weights,
+    model: nn.Module,
+    dtype: str,
+    max_rank: int,
+    unused: Sequence[str] = (),
 ) -> list[LoraSlot]:
-    """Add the input for one stage's `weights`. Each layer's own product stays as it is, so that can be quantised."""
+    """Add the input for one stage's `weights`. Each layer's own product stays as it is, so that can be quantised.
+
+    `unused` names weights that no output depends on. Their layers get slots that nothing reads, so that a LoRA fits.
+    """
     linears = {f"{path}.weight": layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     slots = {weight: _slot(keys, linears) for weight, keys in weights.items() if keys[0] in linears}
-    if slots:
-        edges = list(accumulate((size for slot in slots.values() for size in slot.sizes(max_rank)), initial=0))
+    every = [*slots.values(), *(_slot([key], linears) for key in unused if key in linears)]
+    if every:
+        edges = list(accumulate((size for slot in every for size in slot.sizes(max_rank)), initial=0))
         graph.inputs.append(packed := ir.val(LORA_PREFIX + stage, dtypes.ONNX[dtype], [edges[-1]]))
         spans = pairwise(edges)
         for weight, slot in slots.items():
@@ -33,7 +43,7 @@ def add_lora_inputs(
                 )
             for product in products:
                 _add_branch(graph, product, packed, places)
-    return list(slots.values())
+    return every
 
 
 def _slot(keys: Sequence[str], linears: Mapping[str, nn.Linear]) -> LoraSlot:

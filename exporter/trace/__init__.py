@@ -3,6 +3,7 @@
 import inspect
 import io
 import logging
+import mmap
 import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -141,12 +142,14 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
 
 @contextmanager
 def _allocated(module: nn.Module) -> Iterator[None]:
-    """Constants cannot mix with meta tensors. Weights that are allocated but never touched take no memory either."""
+    """Constants cannot mix with meta tensors. So each absent weight becomes a read-only mapping of zeros."""
     tables: list[dict[str, Any]] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     absent = [(table, name, x) for table in tables for name, x in table.items() if x is not None and x.is_meta]
     try:
         for table, name, x in absent:
-            empty = torch.empty(x.shape, dtype=x.dtype)
+            # The system reserves no memory for such a mapping, whatever its size, and it does not stop a later fork.
+            zeros = mmap.mmap(-1, x.nbytes + x.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, mmap.PROT_READ)
+            empty = torch.frombuffer(zeros, dtype=x.dtype)[: x.numel()].view(x.shape).detach()
             table[name] = nn.Parameter(empty, requires_grad=False) if isinstance(x, nn.Parameter) else empty
         yield
     finally:

@@ -30,15 +30,14 @@ def test_a_clean_bundle_passes_in_all_three_views(shared_bundle):
     def checks(view):
         return [(layer.path, layer.kind) for layer in report.layers if layer.view == view]
 
-    embedders = ("context_embedder", "x_embedder", "time_text_embed")
+    embedders = ("x_embedder", "time_text_embed", "context_embedder")
     per_block = [("", "weights"), (".attn", "FusedQKNormRope"), (".attn", "FlashAttention"), ("", "block")]
     assert checks("isolated") == [
         *((path, kind) for path in embedders for kind in ("weights", "module")),
         ("pos_embed", "module"),
         *((block + suffix, kind) for block in BLOCKS[:2] for suffix, kind in per_block),
-        ("join_streams", "glue"),
+        (f"before.{BLOCKS[2]}", "glue"),
         *((block + suffix, kind) for block in BLOCKS[2:] for suffix, kind in per_block),
-        ("split_streams", "glue"),
         ("proj_out", "weights"),
         ("proj_out", "module"),
     ]
@@ -56,7 +55,7 @@ def test_other_options_pass(variant, name):
     if name == "portable":
         assert onnxruntime.InferenceSession(bundle / "model.onnx", providers=["CPUExecutionProvider"]).get_outputs()
     elif name == "fp16":
-        assert sum(node.op_type == "Clip" for node in graph) == 2  # diffusers' overflow clamps
+        assert sum(node.op_type == "Clip" for node in graph) == 1  # diffusers' clamp; the last block's text is unused
         assert "guidance" not in [value.name for value in graph.inputs]
     else:
         ours = [node.attributes for node in graph if node.domain]

@@ -183,11 +183,11 @@ def test_one_transformer_is_in_memory_at_a_time(shared_bundle, shared_pipeline, 
 
         return made
 
-    def short_of_memory_in_fp32(self, transformer, label):
+    def short_of_memory_in_fp32(self, transformer, *more):
         assert (self.pipe.text_encoder, self.pipe.text_encoder_2) == (None, None)
         if transformer.dtype == torch.float32:
             raise torch.OutOfMemoryError
-        return generate(self, transformer, label)
+        return generate(self, transformer, *more)
 
     monkeypatch.setattr(images, "loaded_model", alone(load))
     monkeypatch.setattr(OrtCpu, "open", alone(opened))

@@ -44,7 +44,7 @@ def copy(quantized, tmp_path, monkeypatch, caplog):
     ("case", "options", "proof"),
     [
         ("fp8", {"arch": "sm_89"}, "16 in fp8"),
-        ("int8", {"arch": "sm_80"}, "5 in int8"),  # Its one block's text output is unused.
+        ("int8", {"arch": "sm_80"}, "8 in int8"),
         ("nvfp4", {"arch": "sm_120", "step_cache": True}, "4 in fp8 and 14 in nvfp4 and 2 in int8"),
     ],
 )
@@ -101,7 +101,7 @@ def test_a_gemm_that_tensorrt_silently_widens_is_named(copy):
     quantize.outputs[0].consumers()[0].outputs[0].replace_all_uses_with(quantize.inputs[0])
     ir.save(model, folder / "model.onnx")
     forget_digests(folder)
-    with pytest.raises(TrtAttnError, match=f"{layer} was exported as int8, but .* runs in Half; 1 of 5 .*{layer}=none"):
+    with pytest.raises(TrtAttnError, match=f"{layer} was exported as int8, but .* runs in Half; 1 of 8 .*{layer}=none"):
         trt_attn.build(folder, **RANGES)
     assert not list(folder.glob("*.engine"))
 
@@ -161,11 +161,11 @@ def test_full_tensorrt_is_asked_through_its_inspector(copy, monkeypatch, caplog)
         return lambda node: {"LayerType": "gemm", "Inputs": inputs, "Metadata": f"[ONNX Layer: {node.name}]"}
 
     world.described = described_as("FP16")
-    with pytest.raises(TrtAttnError, match="in TensorRT's engine it runs in Row major linear FP16 format; 5 of 5"):
+    with pytest.raises(TrtAttnError, match="in TensorRT's engine it runs in Row major linear FP16 format; 8 of 8"):
         trt_attn.build(folder, attention="stock", **small)
     world.described = described_as("Int8")
     trt_attn.build(folder, attention="stock", **small)
-    assert "5 in int8" in caplog.text and "the engine matches ort-cpu" in caplog.text
+    assert "8 in int8" in caplog.text and "the engine matches ort-cpu" in caplog.text
     pretend_gpu(monkeypatch, "sm_86")
     with pytest.raises(TrtAttnError, match="not sm_86"):
         trt_attn.build(copy("fp8"))

@@ -55,5 +55,5 @@ def test_every_backend_refuses_another_length(exported, tmp_path, case, change):
     assert f"{MESSAGE}. Give {' and '.join(JOINT_INPUTS[case])} an entry" in str(refusal.value)
     with pytest.raises(TrtAttnError, match=f"has tokens = {23 + change}, but the text with the image has 23"):
         open_step(bundle, "ort-cpu")(feed)
-    with pytest.raises(Exception, match="(FusedQKNormRope|FlashAttention).*(cos|mask)"):
+    with pytest.raises(Exception, match="FlashAttention.*mask" if case == "chroma" else "embeddings/Split.*split"):
         session.run(session.create_session(bundle.load_model(), bundle.path), feed)

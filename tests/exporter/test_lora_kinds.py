@@ -12,9 +12,9 @@ from tests.exporter.models import original_tensors, seeded
 from tests.exporter.test_lora import TO_Q, assert_merges_to, fused_by_diffusers, linear_layers, lora_for
 from tests.exporter.test_sources import converted_by_diffusers
 from trt_attn import TrtAttnError
-from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.families import family_for
 
 pytestmark = pytest.mark.slow

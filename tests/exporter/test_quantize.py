@@ -261,15 +261,13 @@ def test_calibration_measures_what_hooks_on_the_whole_model_see(quantized):
         assert (record.smoothed, record.rank) == (record.format == "int8", 16 * (record.format == "nvfp4"))
 
 
-def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(
-    shared_bundle, quantized, tmp_path, monkeypatch
-):
+def test_calls_give_the_same_ranges_together_or_apart_and_bad_ones_are_refused(quantized, tmp_path, monkeypatch):
     bundle, path = quantized("nvfp4"), "transformer_blocks.5.img_mlp.net.2"
     checkpoint, capture = Checkpoint.open(bundle.source), bundle.source / "capture"
 
     def measured(*files, dtype="bf16"):
         family = family_for(checkpoint.config)
-        inputs = Bundle.open(shared_bundle).manifest.inputs
+        inputs = bundle.manifest.inputs
         inputs = {
             name: TensorSpec(dtype=spec.dtype.replace("bf16", dtype), shape=spec.shape) for name, spec in inputs.items()
         }

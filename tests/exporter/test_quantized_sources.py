@@ -14,10 +14,10 @@ from tests.exporter import quantized_files as files
 from tests.exporter.quantized_files import as_tensor, bfl_layer, comfy_layer, write_single_file
 from tests.exporter.test_sources import QKV, converted_by_diffusers
 from trt_attn import TrtAttnError
-from trt_attn.exporter import checked_model
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint, gguf_file, quantized
 from trt_attn.exporter.passes.quantize_weight import stored_weight
+from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.families import family_for
 from trt_attn.formats.tensor_files import read_header
 from trt_attn.ops.accuracy import relative_error

@@ -15,7 +15,7 @@ from trt_attn import TrtAttnError
 from trt_attn.exporter import checkpoint as reader
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.options import checked_options
-from trt_attn.exporter.pipeline import point_out_second_transformer
+from trt_attn.exporter.pipeline import check_left_out
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.families import family_for
 
@@ -235,7 +235,7 @@ def test_an_fp8_weight_without_a_scale_is_read_if_it_was_cast_and_refused_if_it_
 def test_a_second_model_in_the_pipeline_is_pointed_out(tmp_path, caplog):
     for name in ("transformer", "transformer_2"):
         model_of("wan").save_pretrained(tmp_path / name)
-    point_out_second_transformer(Checkpoint.open(tmp_path), None)
+    check_left_out(Checkpoint.open(tmp_path), [], tmp_path / "out", has_second_loras=False)
     assert "add --components transformer_2" in caplog.text
 
 

@@ -279,7 +279,8 @@ def test_the_whole_graph_is_freed_before_the_parts_load(shared_bundle, monkeypat
     model.enable_cache(FirstBlockCacheConfig())
     assert alive == [None] * 3
     names = [name for part in model.step_cache.runner.split.graphs.values() for name in part.graph.initializers]
-    assert len(names) == len(set(names))
+    weights = [name for name in names if not name.startswith("constants/")]
+    assert len(weights) == len(set(weights)) > 50
 
 
 def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
@@ -294,8 +295,8 @@ def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
     assert len(engines.stored(Bundle.open(bundle))[path].plans) == 3
     assert_equal(run(on_gpu := cached(bundle, backend="tensorrt", cuda_graph=True), calls), run(model, calls))
     assert len({id(part._workspace) for part in on_gpu.step_cache.runner._runners.values()}) == 1
-    # The tail's first run enlarges the shared workspace, so the head and the body each need one more plain run.
-    assert (cuda.log.count("run on 7"), cuda.log.count("replay")) == (2 + 2 + 1, 5 + 1 + 6)
+    # The body's first run enlarges the shared workspace, so the head needs one more plain run.
+    assert (cuda.log.count("run on 7"), cuda.log.count("replay")) == (2 + 1 + 1, 5 + 2 + 6)
     assert torch.equal(trt_attn.load(bundle, backend="tensorrt")(**calls[0]).sample, run(model, calls, "new")[0][0])
 
 

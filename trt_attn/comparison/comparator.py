@@ -76,7 +76,17 @@ class StageComparator(GraphComparator):
             self._linear(path, linear, expected.linear_inputs[linear.path], expected.overflow)
         for case in expected.ops:
             if isinstance(case, OpRecord):
-                self._ops_by_definition(path, [case], subgraph, _renamed(expected.isolated.inputs, record.inputs))
+                around = {
+                    name: value
+                    for name, value in (case.inputs | case.outputs).items()
+                    if value not in record.inputs.values()
+                }
+                self._ops_by_definition(
+                    path,
+                    [case],
+                    self._cut(path, record.inputs, around),
+                    _renamed(expected.isolated.inputs, record.inputs),
+                )
             else:
                 self._op(
                     path, case, self._cut(case.record.path, case.record.inputs, case.record.outputs), expected.overflow

@@ -157,7 +157,9 @@ def _bounds_by_graph(
         found[name] = bounds = bounds_for(graph, size, batch, text_tokens, frames)
         if _is_transformer(name):
             bounds |= {key: named[key] for key in dynamic_dimensions(manifest.inputs) if key in named}
-        check_module_profile(manifest, profile_for(manifest.inputs, bounds))
+        profile = profile_for(manifest.inputs, bounds)
+        if not manifest.source.family:  # A family's own checks name the argument to change.
+            check_module_profile(manifest, profile)
         if not (manifest.source.family or manifest.source.ranges) and size is None:
             _warn_of_pixel_defaults(manifest.inputs, bounds, named)
     return found
