@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MEMORY_TARGET, FIXED_SECONDS, TIMES_COPY = 2 * 2**30, 45, 1.5
+MEMORY_TARGET, FIXED_SECONDS, TIMES_COPY = 2**30, 45, 1.5
 _CONFIG = {"_class_name": "FluxTransformer2DModel", "guidance_embeds": True}
 
 

@@ -18,13 +18,14 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
 from trt_attn.exporter.module.checks import check_axes, refuse_randomness, refuse_state
 from trt_attn.exporter.module.run import call_of, record, run_as_it_is
-from trt_attn.exporter.module.sizes import checked_guards
+from trt_attn.exporter.module.sizes import check_repeats, checked_guards
 from trt_attn.exporter.options import Rules, precision_rules
 from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
 from trt_attn.exporter.trace.guards import guards_of
 from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import ExportOptions, Source
 from trt_attn.formats.module_call import Arguments, split_arguments
+from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.ops import FlashAttention, dtypes
 from trt_attn.ops.nodes import unnumbered
 
@@ -115,6 +116,8 @@ def _write_checked(
         refuse_state(module, result, _result(module, arguments))
     writer.write_graph(options, chunks)
     with progress.task("Checking other sizes"), quiet():
+        if any(call.template for call in traced.calls) and not dynamic_dimensions(writer.inputs):
+            check_repeats(module, arguments, writer.inputs, writer.folder)
         guards = checked_guards(module, arguments, writer.inputs, traced.program, writer.folder)
     source = source.model_copy(update={"guards": guards})
     try:

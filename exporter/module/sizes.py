@@ -69,6 +69,20 @@ def checked_guards(
     return _distinct(guards + list(_guards_at_one(probe, space, second, guards)))
 
 
+def check_repeats(module: nn.Module, arguments: Arguments, inputs: Mapping[str, TensorSpec], folder: Path) -> None:
+    """Raises InputError if a graph with repeated blocks and fixed sizes is wrong. `checked_guards` runs any other."""
+    try:
+        probe = _Probe(module, arguments, inputs, folder)
+    except (session.OnnxRuntimeError, InputError) as error:
+        log.warning("The export cannot be checked against the module. %s", error)
+        return
+    if fault := probe.fault({}):
+        raise InputError(
+            f"Cannot export {type(module).__name__}: on the example, {fault}. Its blocks may depend on state outside "
+            "them, such as a global variable. Pass that to each block as an argument."
+        )
+
+
 def _guards_at_one(probe: "_Probe", space: "_SizeSpace", second: Sizes, guards: list[Guard]) -> Iterator[Guard]:
     """Tries a size of 1 in each dimension, in each pair, and in all."""
     refused: list[set[str]] = []

@@ -183,3 +183,16 @@ def test_blocks_with_equal_partial_functions_are_of_one_kind():
     with marker.marking():
         export_program(model, ((torch.randn(2, 5, WIDTH),), {}), None)
     assert [call.template for call in marker.calls] == [None, marker.calls[0], None]
+
+
+def test_blocks_that_read_a_changing_global_are_refused(tmp_path):
+    state = {}
+
+    def run(model, x):
+        for state["index"], block in enumerate(model.blocks):
+            x = block(x)
+        return x
+
+    model = Stack(run, lambda block, x, _: x * (1 + state["index"])).eval()
+    with pytest.raises(trt_attn.TrtAttnError, match="differs from PyTorch's.*such as a global variable"):
+        trt_attn.export(model, torch.randn(2, 3, WIDTH), tmp_path / "out")
