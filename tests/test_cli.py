@@ -51,6 +51,8 @@ def run_here(monkeypatch, *arguments):
         ("deploy {bundle} -o out --backend tensorrt", "has no engine"),
         ("serve {bundle}", "is not a repository"),
         ("rollback {bundle} --to 1", "is not a repository"),
+        ("prune {bundle} --keep 1", "is not a repository"),
+        ("prune {bundle} --keep 0", "--keep is 0"),
         ("bench --device tpu", "Unknown device 'tpu'"),
         ("bench --size 256", "--size is for a bundle"),
         ("bench {bundle} --tokens 64", "use --size"),

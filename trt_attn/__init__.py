@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from trt_attn import parallel, plugins
     from trt_attn.comparison import compare
     from trt_attn.deployment import deploy
-    from trt_attn.deployment.versions import rollback
+    from trt_attn.deployment.versions import prune, rollback
     from trt_attn.engine import build
     from trt_attn.exporter import export
     from trt_attn.formats.captures import capture
@@ -50,6 +50,7 @@ __all__ = [
     "load_pipeline",
     "parallel",
     "plugins",
+    "prune",
     "rollback",
     "serve",
     "tune",
@@ -73,6 +74,7 @@ _HOMES = {
     "kernels": "tools.kernels",
     "load": "runtime",
     "load_pipeline": "runtime.pipeline",
+    "prune": "deployment.versions",
     "rollback": "deployment.versions",
     "serve": "serving",
     "tune": "tuning",
@@ -89,6 +91,7 @@ _STEPS = {
     "kernels",
     "load",
     "load_pipeline",
+    "prune",
     "rollback",
     "serve",
     "tune",

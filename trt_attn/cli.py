@@ -324,6 +324,12 @@ def rollback(
 
 
 @app.command()
+def prune(repository: Repository, keep: Annotated[int, _option("N", "How many of the newest versions stay.")]) -> None:
+    """Delete old versions, but never the served one, the one before it, or one that a server has loaded."""
+    trt_attn.prune(repository, keep=keep)
+
+
+@app.command()
 def serve(
     repository: Repository,
     host: Annotated[str, _option("ADDRESS", "Where to listen; 0.0.0.0 is every interface.")] = "127.0.0.1",

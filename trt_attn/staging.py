@@ -4,6 +4,7 @@ For a file that the user names, call `check_outputs` before the work and write i
 """
 
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
@@ -130,6 +131,18 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
             ) from error
         if not acquired:
             raise filelock.Timeout(str(folder))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Hold a shared lock on the folder, so that `locked` does not get it. Any number of readers may hold one."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with suppress(OSError):  # Where the file system cannot lock, `locked` refuses in any case.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
         yield
     finally:
         os.close(descriptor)

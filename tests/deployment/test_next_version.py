@@ -22,7 +22,7 @@ VAE = "vae/diffusion_pytorch_model.safetensors"
 @pytest.fixture(autouse=True)
 def _no_wheel(monkeypatch):
     """It takes most of a tiny deploy's time."""
-    monkeypatch.setattr(wheel, "write", lambda folder: None)
+    monkeypatch.setattr(wheel, "write", lambda *folders: None)
 
 
 @pytest.fixture

@@ -95,9 +95,9 @@ def _write(plan: Plan, folder: Path) -> int:
     deployment = plan.deployment
     with repository.staged(folder) as scratch:
         with plan.bundle.unchanged():
-            contents.write(plan, scratch)
+            contents.write(plan, scratch, folder)
         if deployment.backend == "python" or plan.pipeline:
-            wheel.write(scratch)
+            wheel.write(scratch, folder)
         with _locked(folder):
             repository.check_destination(folder)
             if (now := repository.served_version(folder)) != deployment.replaced:

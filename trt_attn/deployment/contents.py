@@ -1,21 +1,17 @@
-"""The files of a new version. They are copies: a link would tie the repository to the bundle, and making a hard link
-changes a file's timestamp, which makes Triton reload the version that has it."""
+"""The files of a new version."""
 
 import logging
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
-from xxhash import xxh128
 
-from trt_attn import progress, staging
+from trt_attn import progress
+from trt_attn.deployment.copies import Copies
 from trt_attn.deployment.plan import Plan
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
-from trt_attn.formats import bundle, digests, engines, paths
+from trt_attn.formats import bundle, engines
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.repository import BUNDLE, PIPELINE, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
@@ -30,32 +26,9 @@ OP_LIBRARY = "libtrt_attn_ops.so"
 _MODEL_PY = "from trt_attn.serving.{} import TritonPythonModel  # noqa: F401\n"
 
 
-@dataclass
-class _Copies:
-    """The files that are still to be copied, each by its destination."""
-
-    sources: dict[Path, Path] = field(default_factory=dict)
-    checks: dict[Path, Callable[[str], None]] = field(default_factory=dict)  # of a copy's digest
-
-    def add(self, place: Path, source: Path, owner: bundle.Bundle, check: Callable[[str], None] | None = None) -> None:
-        """Add a file of `owner`. If no `check` of its digest vouches for it, it must not link out of that bundle."""
-        self.sources[place] = source
-        if check:
-            self.checks[place] = check
-        else:
-            paths.check_link(source, owner.path)
-
-    def add_weights(self, folder: Path, graph: bundle.Bundle) -> None:
-        check = partial(graph.verify, bundle.WEIGHTS) if graph.manifest.xxh128 else None
-        self.add(folder / bundle.WEIGHTS, graph.path / bundle.WEIGHTS, graph, check)
-
-    def add_engine(self, place: Path, engine: Path, graph: bundle.Bundle) -> None:
-        self.add(place, engine, graph, partial(engines.verify, engine) if engines.read_record(engine).xxh128 else None)
-
-
-def write(plan: Plan, scratch: Path) -> None:
-    """Fill a folder for each model, except for its configuration and its deployment.json."""
-    backend, engine, copies = plan.deployment.backend, plan.engine, _Copies()
+def write(plan: Plan, scratch: Path, repository: Path) -> None:
+    """Fill a folder in `scratch` for each model, except for its configuration and its deployment.json."""
+    backend, engine, copies = plan.deployment.backend, plan.engine, Copies()
     transformer = scratch / TRANSFORMER
     transformer.mkdir()
     if backend == "python":
@@ -75,8 +48,8 @@ def write(plan: Plan, scratch: Path) -> None:
         for name, part in plan.pipeline.exported.items():
             _write_bundle(part, folder / name, plan.component_engines, copies)
         _write_python_model(scratch / TEXT_TO_IMAGE)
-    plan.loras.write(scratch)  # Before the copy, since this may refuse a LoRA.
-    _copy(copies, scratch)
+    plan.loras.write(scratch, copies)  # Before the copy, since this may refuse a LoRA.
+    copies.write(scratch, repository)
     if backend == "onnxruntime":
         _write_graph(plan, transformer)
 
@@ -87,7 +60,7 @@ def _write_python_model(folder: Path) -> None:
     (folder / "__pycache__").touch()
 
 
-def _write_bundle(source: bundle.Bundle, folder: Path, chosen: Mapping[Path, Engine], copies: _Copies) -> None:
+def _write_bundle(source: bundle.Bundle, folder: Path, chosen: Mapping[Path, Engine], copies: Copies) -> None:
     """Write what `load` reads of a bundle. `chosen` has the engine to keep for each graph, by the graph's folder."""
     for graph in source.graphs():
         target = folder / graph.path.relative_to(source.path)
@@ -111,7 +84,7 @@ def _write_bundle(source: bundle.Bundle, folder: Path, chosen: Mapping[Path, Eng
         copies.add(folder / file.name, file, source, check)
 
 
-def _write_pipeline(pipeline: PipelineFiles, folder: Path, copies: _Copies) -> None:
+def _write_pipeline(pipeline: PipelineFiles, folder: Path, copies: Copies) -> None:
     """Write the pipeline's text files, and add its other files to `copies`."""
     for name in pipeline.files:
         if (text := pipeline.text(name)) is None:
@@ -134,27 +107,6 @@ def _without_paths(manifest: Manifest) -> Manifest:
         "given_config": without_local_paths(source.given_config),
     }
     return manifest.model_copy(update={"source": source.model_copy(update=names)})
-
-
-def _copy(copies: _Copies, scratch: Path) -> None:
-    """Copy and check each file. Graphs that share their weights in a bundle share them here too, by a relative link."""
-    first_places: dict[Path, Path] = {}
-    for place, source in copies.sources.items():
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if place.name == bundle.WEIGHTS and first_places.setdefault(source.resolve(), place) != place:
-            place.symlink_to(os.path.relpath(first_places[source.resolve()], place.parent))
-    sources = {place: source for place, source in copies.sources.items() if not place.is_symlink()}
-    total = sum(source.stat().st_size for source in sources.values())
-    staging.check_space(scratch, total, "This version", "Remove old versions")
-    with progress.task("Copying the model", total) as advance:
-        for place, source in sources.items():
-            hasher = xxh128()
-            with place.open("wb") as copy:
-                for chunk in digests.chunks(source):
-                    hasher.update(chunk)
-                    advance(copy.write(chunk))
-            if check := copies.checks.get(place):
-                check(hasher.hexdigest())
 
 
 def _write_graph(plan: Plan, folder: Path) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+from trt_attn.deployment.copies import Copies
 from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
@@ -51,6 +52,7 @@ class Loras:
     inputs: LoraInputs | None
     served: dict[str, Adapter | Path] = field(default_factory=dict)  # for a kept LoRA, its stored factors' file
     encoder_keys: dict[str, LoraFile] = field(default_factory=dict)  # of the served and the merged LoRAs
+    kept_keys: dict[str, Path] = field(default_factory=dict)  # the stored file of each kept LoRA's `encoder_keys`
     always_on: dict[str, float] = field(default_factory=dict)  # the scale of each merged LoRA with such keys
     has_pipeline: bool = False
 
@@ -107,6 +109,8 @@ class Loras:
             places.append(migrations.text_encoder_keys_file(previous.images.folder, name))
         if file := next(filter(Path.is_file, places), None):
             self.encoder_keys[name] = LoraFile.open(file)
+            if file == places[0]:
+                self.kept_keys[name] = file
 
     def _check_encoder_keys(self, pipeline: PipelineFiles | None) -> None:
         """Check the text-encoder keys now. The server would otherwise find a fault only as it loads the version."""
@@ -132,19 +136,28 @@ class Loras:
                 for update in chain.from_iterable(adapter.updates.values()):
                     update.changes()(slice(1))  # Reading its factors refuses NaN.
 
-    def write(self, scratch: Path) -> None:
-        """Write the LoRAs into `scratch`, one at a time. Raises InputError for one that the graph cannot take."""
+    def write(self, scratch: Path, copies: Copies) -> None:
+        """Write the new LoRAs into `scratch`, one at a time, and add the kept ones to `copies`.
+
+        Raises InputError for one that the graph cannot take.
+        """
         for name, source in self.served.items():
-            file = lora_file(scratch / TRANSFORMER, name)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            self._factors(name, source).save(file)
-        for name, keys in self.encoder_keys.items():
-            if name in self.served:  # A later version may have a pipeline, even if this one has none.
-                keys.save(_encoder_file(scratch / TRANSFORMER, name))
-            if self.has_pipeline:
-                file = lora_file(scratch / TEXT_TO_IMAGE, name)
+            factors, file = self._factors(name, source), lora_file(scratch / TRANSFORMER, name)
+            if isinstance(source, Path):
+                copies.sources[file] = source
+            else:
                 file.parent.mkdir(parents=True, exist_ok=True)
-                keys.save(file)
+                factors.save(file)
+        for name, keys in self.encoder_keys.items():
+            # A later version may have a pipeline, even if this one has none.
+            files = [_encoder_file(scratch / TRANSFORMER, name)] if name in self.served else []
+            files += [lora_file(scratch / TEXT_TO_IMAGE, name)] if self.has_pipeline else []
+            for file in files:
+                if name in self.kept_keys:
+                    copies.sources[file] = self.kept_keys[name]
+                else:
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    keys.save(file)
             keys.check_unchanged()
 
     def _factors(self, name: str, source: Adapter | Path) -> Factors:
