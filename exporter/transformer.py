@@ -22,7 +22,7 @@ from trt_attn.exporter.passes.name_dimensions import SIZE
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.exporter.trace import Trace, trace
 from trt_attn.exporter.trace.guards import guards_of
-from trt_attn.families import Family, family_for
+from trt_attn.families import FixedInputFamily, fixed_family_for
 from trt_attn.families.base import TEXT
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.dimensions import with_derived
@@ -54,7 +54,7 @@ def write_bundle(
     max_lora_rank: int | None = None,
 ) -> None:
     """Fill `folder`. A file inside `final`, where the bundle will be, is recorded by its relative path."""
-    family = family_for(checkpoint.config, controlnet)
+    family = fixed_family_for(checkpoint.config, controlnet)
     model = checked_model(checkpoint, family, torch.bfloat16)
     family.check_exportable()
     if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
@@ -95,7 +95,7 @@ def write_bundle(
     writer.write_manifest(source, options, family.patch)
 
 
-def trace_family(family: Family, model: Any, options: ExportOptions) -> Trace:
+def trace_family(family: FixedInputFamily, model: Any, options: ExportOptions) -> Trace:
     """Trace `model` from the graph's inputs. The family may change the model, so it is of no use afterwards."""
     (inputs, sizes), (other_inputs, other_sizes) = (_example(family, options.dtype, *numbers) for numbers in _EXAMPLES)
     names = {(size, other_sizes[name]): name for name, size in reversed(sizes.items())}
@@ -130,7 +130,7 @@ def trace_family(family: Family, model: Any, options: ExportOptions) -> Trace:
 
 
 def _example(
-    family: Family, dtype: str, batch: int, text: int, rows: int, columns: int, frames: int, other: int
+    family: FixedInputFamily, dtype: str, batch: int, text: int, rows: int, columns: int, frames: int, other: int
 ) -> tuple[dict[str, Tensor], dict[str, int]]:
     """The graph's inputs for one call, and the size of each dimension that has a name."""
     lengths = {name: other + 18 * index for index, name in enumerate(family.other_bounds)}

@@ -9,10 +9,11 @@ import torch
 from tests.exporter.models import TI2V
 from tests.runtime.test_load import loaded_with_example
 from trt_attn import TrtAttnError
-from trt_attn.families import FAMILIES
+from trt_attn.families import FAMILIES, FixedInputFamily
 from trt_attn.formats.migrations import for_graph
 from trt_attn.ops.contract import Spec
 
+FIXED = [name for name, family in FAMILIES.items() if issubclass(family, FixedInputFamily)]
 CONTROLNET = "controlnet_block_samples controlnet_single_block_samples"
 SIZES = "in_channels num_layers num_attention_heads attention_head_dim"
 FLUX = f"{SIZES} num_single_layers joint_attention_dim axes_dims_rope"
@@ -53,7 +54,7 @@ KNOWN = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FIXED)
 def test_each_argument_of_forward_is_taken_or_refused_by_name(exported, name):
     cases, refused, _ = KNOWN[name]
     loaded = [loaded_with_example(exported(case)) for case in cases]
@@ -67,7 +68,7 @@ def test_each_argument_of_forward_is_taken_or_refused_by_name(exported, name):
                 model(**arguments | {key: value})
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FIXED)
 def test_the_class_has_no_setting_that_the_exporter_was_not_written_for(name):
     assert set(inspect.signature(getattr(diffusers, name)).parameters) == set(KNOWN[name][2].split())
 

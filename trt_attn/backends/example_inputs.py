@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from trt_attn.families import Family
+from trt_attn.families import FixedInputFamily
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import Manifest
@@ -36,7 +36,7 @@ def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> d
 
 
 def typed_call(
-    manifest: Manifest, family: Family, given: Mapping[str, Any]
+    manifest: Manifest, family: FixedInputFamily, given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Cast `given`, the arguments of diffusers' `forward`, to the bundle's dtypes. Also returns the graph's inputs."""
     input_dtypes = {name: dtypes.TORCH[spec.dtype] for name, spec in manifest.inputs.items()}
@@ -68,7 +68,7 @@ def _transformer_feed(
         size = Size(*(dimensions[f"latent_{side}"] * manifest.patch // 2 for side in ("width", "height")))
     else:
         size = Size.squarest(dimensions["image_tokens"], manifest.patch)
-    family = manifest.family().within({name: [length] for name, length in dimensions.items()})
+    family = manifest.fixed_family().within({name: [length] for name, length in dimensions.items()})
     batch, text_tokens, frames = dimensions["batch"], dimensions["text_tokens"], dimensions.get("latent_frames", 1)
     return typed_call(manifest, family, family.example_inputs(size, batch, text_tokens, generator, frames))[1]
 

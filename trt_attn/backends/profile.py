@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from trt_attn.backends.limits import OPTIONS
 from trt_attn.errors import InputError
-from trt_attn.families import family_for
+from trt_attn.families import fixed_family_for
 from trt_attn.families.base import Ranges
 from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import Bundle
@@ -26,7 +26,7 @@ _USUAL_SIZE = Size(1024, 1024)
 def default_ranges(bundle: Bundle) -> Ranges:
     """The default ranges of the bundle's family. A bundle of any other module gets an image model's."""
     source = bundle.manifest.source
-    return family_for(source.config).default_ranges if source.family else Ranges()
+    return fixed_family_for(source.config).default_ranges if source.family else Ranges()
 
 
 def bounds_for(
@@ -48,7 +48,7 @@ def bounds_for(
     patch = bundle.manifest.patch
     bounds = dimension_bounds(patch, ranges.size, ranges.batch, ranges.text_tokens)
     if source.family:
-        bounds |= bundle.manifest.family().other_bounds
+        bounds |= bundle.manifest.fixed_family().other_bounds
     bounds = {name: (low, high, high) for name, (low, high) in source.example_sizes.items() if low < high} | bounds
     if any("latent_frames" in spec.shape for spec in bundle.manifest.inputs.values()):
         return bounds | video_bounds(patch, ranges.size, ranges.frames)

@@ -39,7 +39,7 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import ModelSource
-from trt_attn.families import family_for
+from trt_attn.families import fixed_family_for
 from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
 from trt_attn.formats.components import TRANSFORMER
 from trt_attn.formats.manifest import StageRecord
@@ -127,7 +127,7 @@ def compare(
         read["the pipeline"] = [parts.folder / file for file in parts.files]
     read["--prompts"] = [] if prompts is None else [Path(prompts).expanduser()]
     files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
-    family = for_graph(family_for(checkpoint.config, manifest.options.controlnet), manifest.inputs)
+    family = for_graph(fixed_family_for(checkpoint.config, manifest.options.controlnet), manifest.inputs)
     paths = layers_of(manifest, opened.shared_model.graph, family.model())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
     if save_outputs is not None and len(chosen) < len(paths):

@@ -14,7 +14,7 @@ from trt_attn.backends.example_inputs import typed_call
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.signature import Signature
 from trt_attn.errors import InputError
-from trt_attn.families import Family
+from trt_attn.families import FixedInputFamily
 from trt_attn.families.base import IMAGE, TEXT
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import read_capture
@@ -34,7 +34,13 @@ class Inputs:
 
     @classmethod
     def seeded(
-        cls, manifest: Manifest, family: Family, bounds: Bounds, size: Size | None, batch: int | None, seed: int
+        cls,
+        manifest: Manifest,
+        family: FixedInputFamily,
+        bounds: Bounds,
+        size: Size | None,
+        batch: int | None,
+        seed: int,
     ) -> "Inputs":
         size, batch, text_tokens, frames = shape_within(size, batch, manifest.patch, bounds)
         generator = torch.Generator().manual_seed(seed % 2**63)
@@ -42,7 +48,7 @@ class Inputs:
         return cls(str(size), *typed_call(manifest, family, arguments))
 
     @classmethod
-    def captured(cls, bundle: Bundle, family: Family, bounds: Bounds, path: Path) -> "Inputs":
+    def captured(cls, bundle: Bundle, family: FixedInputFamily, bounds: Bounds, path: Path) -> "Inputs":
         capture, manifest = read_capture(path), bundle.manifest
         signature = Signature.of(bundle, bundle.shared_model.graph)
         try:

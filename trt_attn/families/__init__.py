@@ -1,21 +1,23 @@
-"""What each family of models is: its dimensions, inputs, attention processors and pipelines.
+"""What each family of models is: its tensor names, sensitive layers, attention processors and pipelines.
 
-To add one, write its module here.
+To add one, write its module here. A transformer of diffusers that has none gets a family with no facts.
 """
 
 import pkgutil
 from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from trt_attn.errors import InputError
-from trt_attn.families.base import Family
+from trt_attn.families.base import Family, Pipeline
+from trt_attn.families.fixed_inputs import FixedInputFamily
 
 FAMILIES: dict[str, type[Family]] = {
     value.class_name: value
     for module in pkgutil.iter_modules(__path__)
     for value in vars(import_module(f"{__name__}.{module.name}")).values()
-    if isinstance(value, type) and issubclass(value, Family) and value is not Family
+    if isinstance(value, type) and issubclass(value, Family) and "class_name" in vars(value)
 }
 FUSED_PROCESSORS = {name: ours for family in FAMILIES.values() for name, ours in family.processors.items()}
 # Those that make images, which `deploy` can serve.
@@ -28,11 +30,38 @@ PIPELINES = {
 
 
 def family_for(config: Mapping[str, Any], controlnet: str | None = None) -> Family:
-    """The family of a diffusers config.json, with the export's `--controlnet`. Raises InputError if there is none."""
+    """The family of a diffusers config.json, with the export's `--controlnet`.
+
+    Raises InputError unless it describes one of the installed diffusers' transformers.
+    """
     name = str(config.get("_class_name") or config.get("architectures") or "an unnamed class")
-    if name not in FAMILIES:
+    return (FAMILIES.get(name) or _undeclared(name))(config, controlnet)
+
+
+def fixed_family_for(config: Mapping[str, Any], controlnet: str | None = None) -> FixedInputFamily:
+    """As `family_for`, but raises InputError for a family whose graph has no fixed inputs."""
+    if not isinstance(family := family_for(config, controlnet), FixedInputFamily):
+        fixed = ", ".join(name for name, kind in FAMILIES.items() if issubclass(kind, FixedInputFamily))
+        raise InputError(f"This is for one of {fixed}, but the model is a {family.class_name}.")
+    return family
+
+
+@cache
+def pipeline_for(class_name: str) -> Pipeline:
+    """How to call any pipeline of diffusers: as a family declares, or else as its signature shows."""
+    declared = ({**family.pipelines, **family.edit_pipelines}.get(class_name) for family in FAMILIES.values())
+    return next(filter(None, declared), None) or Pipeline.of_signature(class_name)
+
+
+@cache
+def _undeclared(name: str) -> type[Family]:
+    import diffusers
+
+    kind = getattr(diffusers, name, None)
+    is_model = isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)
+    if not (is_model and "transformer" in f"{kind.__module__}.{name}".lower()):
         raise InputError(
-            f"config.json describes {name}, expected one of {', '.join(FAMILIES)}. "
-            "For any other model, call trt_attn.export(module, example_inputs, DIR) in Python."
+            f"config.json describes {name}, expected one of the transformers of diffusers {diffusers.__version__}, "
+            f"such as {', '.join(FAMILIES)}. Upgrade diffusers, or call trt_attn.export(module, example_inputs, DIR)."
         )
-    return FAMILIES[name](config, controlnet)
+    return type(name, (Family,), {"class_name": name})

@@ -1,10 +1,8 @@
 """The facts that a family of models declares."""
 
-import copy
 import inspect
 import math
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.families import ip_adapter, pipelines
@@ -92,6 +89,18 @@ class Pipeline:
     # From the pipeline and its transformer's config: whether the pipeline's defaults are for a slower sibling model.
     step_distilled: Callable[[Any, Mapping[str, Any]], bool] = lambda pipe, config: False
 
+    @classmethod
+    def of_signature(cls, class_name: str) -> Self:
+        """What the keywords of a pipeline that no family declares show. Raises InputError if diffusers lacks it."""
+        defaults = pipelines.defaults(pipelines.pipeline_class(class_name))
+        return cls(
+            lambda pipe, prompt: len((getattr(pipe, "tokenizer", None) or pipe.processor.tokenizer)(prompt).input_ids),
+            guidance="guidance_scale" if "true_cfg_scale" not in defaults else "true_cfg_scale",
+            negative_prompt=" " if "true_cfg_scale" in defaults else None,
+            max_sequence_length=defaults.get("max_sequence_length") or TEXT_TOKENS,
+            pad_multiple=1,  # It may not pad at all.
+        )
+
     def default_steps(self, pipe: Any, config: Mapping[str, Any]) -> int:
         """The model's own step count. `config` is the transformer's."""
         return _DISTILLED_STEPS if self.step_distilled(pipe, config) else pipelines.default_steps(pipe)
@@ -116,21 +125,17 @@ class Pipeline:
         if (tokens := self.count_tokens(pipe, prompt)) > text_tokens:
             raise InputError(f"The prompt has {tokens} tokens; shorten it to at most {text_tokens}.")
         arguments: dict[str, Any] = {"prompt": prompt, "num_inference_steps": steps, "max_sequence_length": text_tokens}
+        if not pipelines.takes(type(pipe), "max_sequence_length"):
+            del arguments["max_sequence_length"]
         if guidance is not None:
             if guidance > 1 and not self.guided(pipe):
                 raise InputError(f"guidance is {guidance}, but this model is distilled to take none. Leave it out.")
             arguments[self.guidance] = guidance
         if self.negative_prompt and (guidance is None or guidance > 1):
             arguments["negative_prompt"] = self.negative_prompt
-        if "max_area" in _parameter_names(type(pipe).__call__):  # Kontext scales every result to this.
+        if pipelines.takes(type(pipe), "max_area"):  # Kontext scales every result to this.
             arguments["max_area"] = size.width * size.height
         return arguments | size._asdict()
-
-
-@cache
-def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
-    """Cached, since the server checks each request's arguments before it may answer 429."""
-    return frozenset(inspect.signature(function).parameters)
 
 
 @cache
@@ -146,11 +151,11 @@ def in_any_block(path: str) -> str:
     return re.sub(r"((?:blocks?|layers)\.(?:[a-z_]+\.)?)\d+", r"\1*", path, count=1)
 
 
-class Family(ABC):
-    """One diffusers transformer class, with one configuration."""
+class Family:
+    """One diffusers transformer class, with one configuration. Every fact but `class_name` is optional."""
 
     class_name: ClassVar[str]  # in diffusers
-    signatures: ClassVar[tuple[str, ...]]  # A single file that has one of these keys is of this family.
+    signatures: ClassVar[tuple[str, ...]] = ()  # A single file that has one of these keys is of this family.
     original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
     model_variants: ClassVar[tuple[ModelVariant, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
@@ -170,7 +175,6 @@ class Family(ABC):
     takes_ip_adapter: ClassVar[bool] = False
     makes_video: ClassVar[bool] = False
     checkpointing_drops_mask: ClassVar[bool] = False  # in diffusers, for the single blocks; `fuse` repairs that
-    example_lengths: Mapping[str, int] = {}  # what `example_inputs` gives each dimension of `other_bounds`
 
     def __init__(self, config: Mapping[str, Any], controlnet: str | None = None) -> None:
         self.config, self.controlnet = dict(config), ControlNet.parse(controlnet) if controlnet else None
@@ -184,31 +188,14 @@ class Family(ABC):
                     f"{key} is {value!r}, expected a whole number up to {MAX_DEPTH}. Check the model's config.json."
                 )
 
-    def within(self, bounds: Mapping[str, Sequence[int]]) -> Self:
-        """The family with example inputs that fit those bounds."""
-        ends = {name: bounds.get(name, [length]) for name, length in self.example_lengths.items()}
-        lengths = {name: min(max(each[0], self.example_lengths[name]), each[-1]) for name, each in ends.items()}
-        (family := copy.copy(self)).example_lengths = lengths
-        return family
-
     @property
     def ip_adapters(self) -> list[dict[str, Any]]:
         return self.config.get(ip_adapter.CONFIG_KEY, [])
 
     @property
-    def patch(self) -> int:
-        """Pixels along each side of an image token: the VAE shrinks by 8, and a token is 2 x 2 latents."""
-        return 16
-
-    @property
-    def default_ranges(self) -> Ranges:
-        """An engine reserves memory for its largest call, which must fit beside the weights on an 80 GB GPU."""
-        return Ranges()
-
-    @property
-    def other_bounds(self) -> dict[str, Bounds]:
-        """The default for each dynamic dimension that `Ranges` does not give."""
-        return {}
+    def default_ranges(self) -> Ranges | None:
+        """What `build` covers by default. With None, that follows from the pipeline's own defaults."""
+        return None
 
     @property
     def settings(self) -> SimpleNamespace:
@@ -224,52 +211,19 @@ class Family(ABC):
         return model.eval()
 
     @classmethod
-    @abstractmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
         """The configuration of a checkpoint that has none, from its tensors in diffusers' naming."""
+        raise InputError(f"A single file does not show a {cls.class_name}'s configuration. Pass a diffusers folder.")
 
     def check_exportable(self) -> None:
         """Raises InputError for a configuration that diffusers builds, but that no graph can serve."""
-        axes, head_dim = list(getattr(self.settings, "axes_dims_rope", ())), self.settings.attention_head_dim
-        if axes and (sum(axes) != head_dim or any(size % 2 for size in axes)):
-            raise InputError(f"axes_dims_rope is {axes}; config.json needs even sizes that add up to {head_dim}.")
 
-    @abstractmethod
-    def example_inputs(
-        self, size: Size, batch: int, text_tokens: int, generator: torch.Generator, frames: int = 1
-    ) -> dict[str, Any]:
-        """Plausible fp32 arguments for the model's `forward`. `frames` counts a video model's latent frames."""
-
-    def normalize_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Fill in the optional arguments that the graph always takes."""
-        return dict(arguments)
-
-    def model_arguments(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        """The arguments of `forward` for the graph's inputs: the inverse of `graph_inputs`, which the export traces.
-
-        `model` is only for that trace. A family may change it, where an input has no argument to go to.
-        """
-        return inputs
-
-    def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The graph's inputs, in any dtype, from the arguments of the model's `forward`.
-
-        Any other argument that would change the result is refused. A subclass first takes out those that it handles.
-        """
-        for name, value in arguments.items():
-            if name.endswith("attention_kwargs") and isinstance(value, Mapping):
-                for key, each in value.items():
-                    if key == "scale" and each != 1:
-                        raise InputError(
-                            f"{name} sets the LoRA scale {each}, but a bundle's LoRAs are merged. "
-                            f"Leave it out, and export with --lora FILE:{each}; or export with --max-lora-rank."
-                        )
-                    if key != "scale" and each is not None:
-                        raise InputError(f"The graph cannot honour {name}[{key!r}]. Leave it out.")
-            elif name in ("timestep", "target_timestep", "guidance") and not isinstance(value, Tensor | None):
-                raise InputError(f"{name} is {type(value).__name__}, expected a tensor with a value for each sample.")
-            elif name != "return_dict" and not isinstance(value, Tensor) and value:
-                raise InputError(f"The graph cannot honour {name}: it has no input for it. Leave it out.")
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-        # Some pipelines repeat the ids for each sample, and diffusers reads the first.
-        return {name: x[0] if name.endswith("_ids") and x.ndim == 3 else x for name, x in tensors.items()}
+    def with_pipeline(self, name: str, makes_video: bool, needs_image: bool) -> Self:
+        """The family with a pipeline that an export has run, and that the family need not declare."""
+        if name in {**self.pipelines, **self.edit_pipelines}:
+            return self
+        table = "edit_pipelines" if needs_image else "pipelines"
+        facts = {table: {**getattr(self, table), name: Pipeline.of_signature(name)}, "makes_video": makes_video}
+        family = object.__new__(type(self))
+        vars(family).update(vars(self) | facts)
+        return family

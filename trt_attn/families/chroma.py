@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 from trt_attn.errors import InputError
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedAttnProcessor, FusedProcessor
-from trt_attn.families.base import IMAGE, TEXT, Family, Pipeline, Shapes
+from trt_attn.families.base import IMAGE, TEXT, Pipeline, Shapes
 from trt_attn.families.bfl_names import BFL, mlp
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.layout import Arguments, Layout, check_mask_shape
 from trt_attn.sizes import Size
 
@@ -77,7 +78,7 @@ def _embed_any_batch(embedder: Any, times: Tensor) -> Tensor:
     return torch.cat([sines[:, None].expand(-1, rest.shape[1], -1), rest], -1)
 
 
-class Chroma(Family):
+class Chroma(FixedInputFamily):
     class_name = "ChromaTransformer2DModel"
     signatures = (f"{_APPROXIMATOR}.in_proj.weight",)
     original_names = BFL | mlp(f"{_APPROXIMATOR}.layers.#", f"{_APPROXIMATOR}.layers.#")

@@ -10,9 +10,10 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.families import examples, ip_adapter, shapes_of
 from trt_attn.families.attention import FusedAttnProcessor, FusedProcessor
-from trt_attn.families.base import IMAGE, Bounds, ControlNet, Family, Pipeline, Shapes
+from trt_attn.families.base import IMAGE, Bounds, ControlNet, Pipeline, Shapes
 from trt_attn.families.bfl_names import BFL, GUIDANCE_LAYERS, mlp
 from trt_attn.families.editing import Editing
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.ip_adapter import EMBEDS, OPTIONS, SCALE
 from trt_attn.families.layout import RESIDUALS
 from trt_attn.sizes import Size
@@ -32,7 +33,7 @@ def _kontext_references(sizes: Sequence[Size]) -> list[Size]:
     return [Size(*min(sorted(TRAINED), key=lambda size: abs(aspect - size[0] / size[1])))]
 
 
-class Flux1(Family):
+class Flux1(FixedInputFamily):
     class_name = "FluxTransformer2DModel"
     signatures = ("vector_in.in_layer.weight", "time_text_embed.text_embedder.linear_1.weight")
     modulation_layers = ("*.norm*.linear", "*.to_?_ip.*")

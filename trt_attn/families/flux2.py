@@ -7,9 +7,10 @@ import torch
 
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedAttnProcessor, FusedParallelSelfAttnProcessor, FusedProcessor
-from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
+from trt_attn.families.base import Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import BFL, GUIDANCE_LAYERS, IN_DOUBLE, IN_SINGLE, mlp
 from trt_attn.families.editing import Editing, cropped_to_megapixel
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.naming import names
 from trt_attn.sizes import Size
 
@@ -31,7 +32,7 @@ def _klein_tokens(pipe: Any, prompt: str) -> int:
     return len(pipe.tokenizer(text).input_ids)
 
 
-class Flux2(Family):
+class Flux2(FixedInputFamily):
     class_name = "Flux2Transformer2DModel"
     signatures = ("single_stream_modulation.lin.weight", "single_stream_modulation.linear.weight")
     original_names = (

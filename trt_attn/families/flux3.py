@@ -15,10 +15,11 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedProcessor, FusedSelfAttnProcessor
-from trt_attn.families.base import IMAGE, TEXT, Bounds, Family, Pipeline, Ranges, Shapes
+from trt_attn.families.base import IMAGE, TEXT, Bounds, Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import mlp
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.editing import MEGAPIXEL, Editing, cropped_to_megapixel
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.layout import IDS, Arguments, Layout
 from trt_attn.families.naming import names, swapped
 from trt_attn.sizes import Size
@@ -75,7 +76,7 @@ class _Layout(Layout):
         return None
 
 
-class Flux3(Family):
+class Flux3(FixedInputFamily):
     class_name = "Flux3Transformer2DModel"
     signatures = ("early_stream_modulations.image.lin.weight", "early_stream_modulations.image.linear.weight")
     unused_tensors = ("repa_projectors.",)  # for training

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # A language model that rewrites the prompt. Its caption's length cannot be checked beforehand, so it is left out.
 UPSAMPLER = "prompt_upsampler"
+_USUAL_STEPS = 50  # for a modular pipeline that has no default
 
 
 def pipeline_class(name: str) -> Any:
@@ -138,10 +140,24 @@ def keywords(pipe: Any) -> set[str]:
     return set(inspect.signature(pipe.__call__).parameters)
 
 
+@cache
+def defaults(kind: Any) -> dict[str, Any]:
+    """The keywords of a class of pipeline, each with its default or None. Cached, since a server asks per request."""
+    if _is_modular(kind):
+        return {field.name: field.default for field in kind().blocks.inputs if field.name}
+    parameters = inspect.signature(kind.__call__).parameters.values()
+    return {item.name: None if item.default is item.empty else item.default for item in parameters}
+
+
+def takes(kind: Any, keyword: str) -> bool:
+    return keyword in defaults(kind)
+
+
 def default_steps(pipe: Any) -> int:
     if _is_modular(type(pipe)):
-        blocks = pipe.blocks.get_workflow("text2image")
-        return next(each.default for each in blocks.inputs if each.name == "num_inference_steps")
+        workflows = getattr(pipe.blocks, "_workflow_map", None) or ()
+        blocks = pipe.blocks.get_workflow("text2image") if "text2image" in workflows else pipe.blocks
+        return next(each.default for each in blocks.inputs if each.name == "num_inference_steps") or _USUAL_STEPS
     return inspect.signature(pipe.__call__).parameters["num_inference_steps"].default
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedProcessor, FusedQwenProcessor, from_rotations
-from trt_attn.families.base import IMAGE, TEXT, Family, ModelVariant, Pipeline, Shapes
+from trt_attn.families.base import IMAGE, TEXT, ModelVariant, Pipeline, Shapes
 from trt_attn.families.editing import MEGAPIXEL, Editing
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.layout import RESIDUALS, Arguments, Layout, check_mask_shape
 from trt_attn.sizes import Size
 
@@ -71,7 +72,7 @@ class _Layout(Layout):
         return torch.nn.functional.pad(mask.bool(), (0, given[IMAGE].shape[1]), value=True)[:, None, None]
 
 
-class QwenImage(Family):
+class QwenImage(FixedInputFamily):
     class_name = "QwenImageTransformer2DModel"
     signatures = ("transformer_blocks.0.img_mod.1.weight",)
     model_variants = (

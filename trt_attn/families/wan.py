@@ -10,7 +10,8 @@ from torch import Tensor
 from trt_attn.errors import InputError
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import TEXT_BESIDE_CLIP, FusedProcessor, FusedWanProcessor
-from trt_attn.families.base import HEAD_DIM, IMAGE, TEXT, Bounds, Family, Pipeline, Ranges, Shapes
+from trt_attn.families.base import HEAD_DIM, IMAGE, TEXT, Bounds, Pipeline, Ranges, Shapes
+from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.layout import Arguments, Layout
 from trt_attn.families.naming import names
 from trt_attn.sizes import Size
@@ -51,7 +52,7 @@ class _Layout(Layout):
         return None
 
 
-class Wan(Family):
+class Wan(FixedInputFamily):
     class_name = "WanTransformer3DModel"
     signatures = ("time_projection.1.weight", "condition_embedder.time_proj.weight")
     sensitive_blocks = 2

@@ -42,7 +42,7 @@ def check_promises(manifest: Manifest, graph: ir.Graph) -> None:
     options = manifest.options
     is_checkpoint = manifest.source.family is not None  # A module's calls may each have their own dtype.
     if is_checkpoint:
-        _expect("patch", manifest.patch, str(manifest.source.family), manifest.family().patch)
+        _expect("patch", manifest.patch, str(manifest.source.family), manifest.fixed_family().patch)
         _expect("options.dtype", options.dtype, "the output", spec_of(graph.outputs[0]).dtype)
     nodes = {str(node.name): node for node in fused_nodes(graph)}
     if options.portable and nodes:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import onnx_ir as ir
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from trt_attn.families import Family, family_for
+from trt_attn.families import Family, FixedInputFamily, family_for, fixed_family_for
 from trt_attn.formats import migrations
 from trt_attn.formats.digests import Digest
 from trt_attn.formats.guards import Guard, dimensions_in
@@ -61,15 +61,26 @@ class ComponentRecord(Schema):
     weights: Digest | None  # of the file with the tensors that stay in PyTorch, if there are any
 
 
+class PipelineRecord(Schema):
+    """The pipeline from which the export learned a transformer's calls."""
+
+    class_name: Word
+    makes_video: bool
+    needs_image: bool
+
+
 class Source(Schema):
-    """A checkpoint, or else a PyTorch module, which has no `path` and no `family`."""
+    """A checkpoint, which has a `path`, or a PyTorch module, which has a `module`.
+
+    A transformer whose calls were learned has both, and is laid out as a module's bundle is.
+    """
 
     path: SourcePath | None
     variant: Word | None = None
     loras: list[MergedLora] = []
     ip_adapters: list[SourcePath] = []
     given_config: dict[str, Any] = {}  # what --config said
-    family: str | None  # the diffusers class
+    family: str | None  # the diffusers class, only if the graph has a family's fixed inputs
     config: dict[str, Any] = {}
     module: str = ""  # the module's class
     call: ModuleCall | None = None
@@ -81,6 +92,7 @@ class Source(Schema):
     component: ComponentRecord | None = None
     submodule: str = ""  # the part of that component which the graph replaces
     ranges: SizeRules | None = None  # of a component's dynamic dimensions
+    pipeline: PipelineRecord | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -221,10 +233,10 @@ class Manifest(Document):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.source.family is not None:  # A module may be in any dtype.
+        if self.has_fixed_inputs:  # A module may be in any dtype.
             require(["controlnet"], self.options.model_fields_set, "options.")
             check_model_config(self.source.config, "source.config.")
-            expect("source.config._class_name", self.source.config["_class_name"], [self.source.family])
+            expect("source.config._class_name", self.source.config["_class_name"], [str(self.source.family)])
             expect("options.dtype", self.options.dtype, FLOATS)
             expect("options.precision", self.options.precision, PRECISIONS)
         dynamic = dynamic_dimensions(self.inputs)
@@ -243,9 +255,36 @@ class Manifest(Document):
         """The formats that any linear layer is quantised to."""
         return [format for format in FORMATS if format in self.options.quantize.values()]
 
+    @property
+    def is_transformer(self) -> bool:
+        """Whether this is the first graph of a transformer that was exported from its checkpoint, `source.path`."""
+        return self.source.path is not None
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        """Whether the model is one graph with its family's documented inputs. Any other graph is called by a route."""
+        return self.source.family is not None
+
+    @property
+    def makes_video(self) -> bool:
+        if self.source.pipeline:
+            return self.source.pipeline.makes_video
+        return self.is_transformer and self.family().makes_video
+
     def family(self) -> Family:
-        """The model's family. Only for a bundle that was exported from a checkpoint."""
-        return migrations.for_graph(family_for(self.source.config, self.options.controlnet), self.inputs)
+        """The facts about the model's class, with the pipeline that the export ran. Only if `is_transformer`."""
+        if self.has_fixed_inputs:
+            return self.fixed_family()
+        family, pipeline = family_for(self.source.config), self.source.pipeline
+        return (
+            family.with_pipeline(pipeline.class_name, pipeline.makes_video, pipeline.needs_image)
+            if pipeline
+            else family
+        )
+
+    def fixed_family(self) -> FixedInputFamily:
+        """The family, which also feeds the graph. Only if `has_fixed_inputs`."""
+        return migrations.for_graph(fixed_family_for(self.source.config, self.options.controlnet), self.inputs)
 
     def module_call(self, graph: ir.Graph) -> ModuleCall:
         """How the module is called. Only for a bundle that was exported from a module."""

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from trt_attn.errors import InputError
-from trt_attn.families import PIPELINES, Family
+from trt_attn.families import PIPELINES, FixedInputFamily
 from trt_attn.families.base import IMAGE, TEXT
 from trt_attn.families.chroma import HIDE, MASK, Chroma
 from trt_attn.families.wan import Wan
@@ -138,7 +138,7 @@ _UPGRADES: dict[str, list[Callable[[Content, Path], None]]] = {
 }
 
 
-def for_graph(family: Family, inputs: Mapping[str, Any]) -> Family:
+def for_graph(family: FixedInputFamily, inputs: Mapping[str, Any]) -> FixedInputFamily:
     """The family as it feeds a graph with those inputs. Two graphs of 0.1.0 had other inputs than today's."""
     if isinstance(family, Chroma) and HIDE not in inputs:
         return _ChromaWithAddedMask(family.config)
@@ -151,7 +151,7 @@ class _ChromaWithAddedMask(Chroma):
     """The graph adds the mask's outer product to the scores, as diffusers does with a mask of floats."""
 
     def graph_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-        inputs, image = Family.graph_inputs(self, arguments), arguments[IMAGE]
+        inputs, image = FixedInputFamily.graph_inputs(self, arguments), arguments[IMAGE]
         mask = inputs.get(MASK, image.new_zeros(len(image), arguments[TEXT].shape[1] + image.shape[1]))
         if not mask.is_floating_point():
             raise InputError(f"{MASK} is {mask.dtype}, but this bundle adds it to the scores. Export it again.")

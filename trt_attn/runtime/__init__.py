@@ -37,6 +37,6 @@ def load(
     # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
-    transformer = Transformer(opened.manifest.family(), opened.manifest.options.dtype, first)
+    transformer = Transformer(opened.manifest.fixed_family(), opened.manifest.options.dtype, first)
     transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in source.loras)
     return transformer

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, check_threshold
-from trt_attn.families import Family
+from trt_attn.families import FixedInputFamily
 from trt_attn.families.base import default_config
 from trt_attn.formats import migrations
 from trt_attn.runtime import lora_pipelines, outline
@@ -52,7 +52,7 @@ class Transformer(LoraMethods, CacheMethods, IpAdapterMethods, Weightless, diffu
     config_name = "config.json"
     forward = _Forward()
 
-    def __init__(self, family: Family, dtype: str, step: Step) -> None:
+    def __init__(self, family: FixedInputFamily, dtype: str, step: Step) -> None:
         super().__init__()
         self._family = migrations.for_graph(family, step.signature.inputs)
         self._step = step

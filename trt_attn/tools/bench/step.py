@@ -82,7 +82,7 @@ def run(
     counts = {"batch": 1, "text_tokens": text_tokens, "latent_frames": _LATENT_FRAMES}
     if engine:
         counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
-    family = manifest.family()
+    family = manifest.fixed_family()
     inputs = Inputs.seeded(manifest, family, {name: [count] * 2 for name, count in counts.items()}, pixels, None, 0)
     dimensions = signature.measure(signature.fitted(inputs.feed))
 
