@@ -157,6 +157,19 @@ def pipeline_bundle(tmp_path_factory, trained_pipeline):
 
 
 @pytest.fixture(scope="session")
+def video_bundle(tmp_path_factory):
+    """The bundle of `tests.videos.wan22`, with both transformers and LoRA inputs. Not to be changed."""
+
+    def export(folder):
+        from tests.videos import wan22
+
+        wan22().save_pretrained(source := folder.with_name("video pipeline"))
+        trt_attn.export(source, folder, components="transformer_2", max_lora_rank=8)
+
+    return _once(tmp_path_factory, "video bundle", export)
+
+
+@pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """Gives the opened bundle of one of `tests.exporter.models.CASES`. Not to be changed."""
 
