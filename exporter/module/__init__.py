@@ -118,7 +118,7 @@ def _write_checked(
     with progress.task("Checking other sizes"), quiet():
         if any(call.template for call in traced.calls) and not dynamic_dimensions(writer.inputs):
             check_repeats(module, arguments, writer.inputs, writer.folder)
-        guards = checked_guards(module, arguments, writer.inputs, traced.program, writer.folder)
+        guards = checked_guards(module, arguments, writer.inputs, traced, writer.folder)
     source = source.model_copy(update={"guards": guards})
     try:
         with progress.task("Recording the module's outputs"):

@@ -6,6 +6,7 @@ of the translation to ONNX, and many of its guards only choose a memory layout.
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError, TraceError, first_line
 from trt_attn.exporter.module.run import run_as_it_is, run_widened
-from trt_attn.exporter.trace import export_program
-from trt_attn.exporter.trace.guards import guards_of
+from trt_attn.exporter.trace import Trace, export_program
+from trt_attn.exporter.trace.blocks import BlockMarker
+from trt_attn.exporter.trace.guards import branching_at_one, guards_of
 from trt_attn.formats import bundle
 from trt_attn.formats.guards import Guard, Sizes, dimensions_in, evaluate
 from trt_attn.formats.module_call import Arguments
@@ -40,13 +41,13 @@ def checked_guards(
     module: nn.Module,
     arguments: Arguments,
     inputs: Mapping[str, TensorSpec],
-    program: ExportedProgram,
+    traced: Trace,
     folder: Path,
 ) -> list[Guard]:
     """The guards for the graph in `folder`, from its trace. Raises InputError if it is wrong at a second size."""
     if not any(spec.dynamic for spec in inputs.values()):
         return []
-    own = guards_of(program, inputs)
+    own = guards_of(traced.program, inputs)
     guards, incidental = _distinct(own.required), _distinct(own.incidental)
     space = _SizeSpace(_example_sizes(arguments, inputs), own.derived)
     candidates = [space.second_size(guards, incidental, larger) for larger in (False, True)]
@@ -66,7 +67,7 @@ def checked_guards(
     for guard in incidental:
         if (sizes := space.satisfying([*guards, Guard.of("not", guard)], second)) and probe.fault(sizes):
             guards.append(guard)
-    return _distinct(guards + list(_guards_at_one(probe, space, second, guards)))
+    return _distinct(guards + list(_guards_at_one(probe, space, second, guards, traced)))
 
 
 def check_repeats(module: nn.Module, arguments: Arguments, inputs: Mapping[str, TensorSpec], folder: Path) -> None:
@@ -83,9 +84,12 @@ def check_repeats(module: nn.Module, arguments: Arguments, inputs: Mapping[str, 
         )
 
 
-def _guards_at_one(probe: "_Probe", space: "_SizeSpace", second: Sizes, guards: list[Guard]) -> Iterator[Guard]:
+def _guards_at_one(
+    probe: "_Probe", space: "_SizeSpace", second: Sizes, guards: list[Guard], traced: Trace
+) -> Iterator[Guard]:
     """Tries a size of 1 in each dimension, in each pair, and in all."""
     refused: list[set[str]] = []
+    branching = branching_at_one(traced.program, probe.inputs, traced.branches)
     for count in sorted({1, 2, len(space.free)}):
         for names in combinations(space.free, count):
             sizes = space.completed({**second, **dict.fromkeys(names, 1)})
@@ -96,7 +100,8 @@ def _guards_at_one(probe: "_Probe", space: "_SizeSpace", second: Sizes, guards: 
                 sizes = space.satisfying(guards, sizes) or sizes
             is_right = _all_hold(guards, sizes) and not probe.fault(sizes)
             # With a size of 1, the code may reach other branches on the remaining sizes.
-            further = probe.guards_at(sizes) if is_right and count == 1 < len(space.free) else []
+            may_branch = count == 1 < len(space.free) and names[0] in branching
+            further = probe.guards_at(sizes, repeat_blocks=bool(traced.calls)) if is_right and may_branch else []
             above_one = [Guard.of(">", name, 1) for name in names]
             if not is_right or further is None:
                 refused.append({*names})
@@ -173,14 +178,15 @@ class _Probe:
         """What is wrong at those sizes, if anything."""
         return self._outcome(sizes)[1]
 
-    def guards_at(self, sizes: Sizes) -> list[Guard] | None:
+    def guards_at(self, sizes: Sizes, repeat_blocks: bool) -> list[Guard] | None:
         """Those of another trace of the module, or None if it cannot be traced there."""
         arguments, shapes = self._resized(sizes), torch.export.ShapesCollection()
         for x, spec in zip(_tensors(arguments), self.inputs.values(), strict=True):
             named = [axis for axis, size in enumerate(spec.shape) if isinstance(size, str) and x.shape[axis] > 1]
             shapes[x] = dict.fromkeys(named, torch.export.Dim.AUTO)
         try:
-            return guards_of(export_program(self.module, arguments, shapes), self.inputs).required
+            with BlockMarker(self.module, self.module.state_dict()).marking() if repeat_blocks else nullcontext():
+                return guards_of(export_program(self.module, arguments, shapes), self.inputs).required
         except Exception:  # The module's code may raise anything.
             log.debug("Cannot trace the module at %s.", _shown(sizes), exc_info=True)
             return None

@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxscript.optimizer
+import sympy
 import torch
 from onnx_ir.passes.common import IdentityEliminationPass
 from torch import nn
@@ -33,6 +34,7 @@ from trt_attn.exporter.passes.random_values import given_values
 from trt_attn.exporter.passes.separate_weights import separate_weights
 from trt_attn.exporter.passes.skip_expands import skip_expands
 from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, check_contained, check_markers, repeats_of
+from trt_attn.exporter.trace.branches import recording_branches
 from trt_attn.exporter.trace.modes import ComplexAsPairs, KeepSizesDynamic, OneDtype, ProjectOnce
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats.module_call import Arguments
@@ -50,6 +52,7 @@ class Trace:
     weights: Weights
     calls: list[BlockCall]
     program: ExportedProgram  # It holds what the tracer assumed about the sizes.
+    branches: set[sympy.Basic]  # the conditions on sizes that the code asked about, and that have no guard
 
     def result(self) -> Any:
         """What the module returned, with the tracer's tensors, which have no values."""
@@ -77,7 +80,7 @@ def trace(
     leaves, name = tree_leaves(arguments), type(module).__name__
 
     def traced_with(marker: BlockMarker | None) -> Trace:
-        with marker.marking() if marker else nullcontext():
+        with marker.marking() if marker else nullcontext(), recording_branches() as branches:
             program, calls = export_program(module, arguments, unnamed), marker.calls if marker else []
         check_contained(program.graph)
         given = given_values(program, leaves, weights)
@@ -92,10 +95,10 @@ def trace(
             onnxscript.optimizer.optimize_ir(model)
         IdentityEliminationPass()(model)
         check_markers(model.graph, calls)
-        return Trace(model, lifted, calls, program)
+        return Trace(model, lifted, calls, program, branches)
 
-    try:
-        with quiet(), _allocated(module):
+    try:  # With dynamic sizes, PyTorch's cache of fake tensors costs more time than it saves.
+        with quiet(), _allocated(module), torch._dynamo.config.patch(fake_tensor_cache_enabled=False):
             marker = BlockMarker(module, weights)
             try:
                 traced = traced_with(marker)

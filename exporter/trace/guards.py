@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,6 +97,19 @@ def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> Tra
     return found
 
 
+def branching_at_one(
+    program: ExportedProgram, inputs: Mapping[str, TensorSpec], branches: Collection[sympy.Basic]
+) -> set[str]:
+    """The dimensions in which a size of 1 may send the code down another branch. `branches` is as in `Trace`."""
+
+    def may_branch(size: torch.SymInt) -> bool:
+        conditions, term = map(size.node.shape_env.replace, branches), size.node.expr
+        own = [condition for condition in conditions if condition.free_symbols & term.free_symbols]
+        return not all(term.is_Symbol and _at(condition, term, 1) is sympy.true for condition in own)
+
+    return {str(name) for name, size in _axes(program, inputs) if isinstance(size, torch.SymInt) and may_branch(size)}
+
+
 def _axes(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> Iterator[tuple[str | int, Any]]:
     """Each axis of each input: its name or size in the graph, and its size in the trace."""
     nodes = (node for node in program.graph.nodes if node.op == "placeholder")
@@ -133,15 +146,15 @@ def _conditions(environment: ShapeEnv) -> Iterator[tuple[sympy.Basic, str]]:
         for bound, outside, relation in ((bounds.lower, -1, sympy.Ge), (bounds.upper, 1, sympy.Le)):
             if isinstance(bound, sympy.Integer) and bound + outside > 1:
                 alone = (condition for condition, _ in asked if condition.free_symbols == {symbol})
-                if not any(_excludes(condition, symbol, bound + outside) for condition in alone):
+                if not any(_at(condition, symbol, bound + outside) is sympy.false for condition in alone):
                     yield relation(symbol, bound), ""
 
 
-def _excludes(condition: sympy.Basic, symbol: sympy.Symbol, size: sympy.Integer) -> bool:
+def _at(condition: sympy.Basic, symbol: sympy.Symbol, size: int) -> sympy.Basic | None:
     try:
-        return condition.subs(symbol, size) is sympy.false
+        return condition.subs(symbol, size)
     except ZeroDivisionError:
-        return False
+        return None
 
 
 def _is_about_layout(condition: sympy.Basic, origin: str) -> bool:
