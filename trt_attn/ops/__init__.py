@@ -7,9 +7,10 @@ from trt_attn.ops.contract import Op
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
 from trt_attn.ops.registry import OPS
+from trt_attn.ops.sparse_attention import SparseAttention
 from trt_attn.ops.split_lse import FlashAttentionSplitLse
 
-__all__ = ["OPS", "TORCH_OPS", "AttentionMerge", "FlashAttention", "FusedQKNormRope"]
+__all__ = ["OPS", "TORCH_OPS", "AttentionMerge", "FlashAttention", "FusedQKNormRope", "SparseAttention"]
 
 TORCH_OPS: tuple[type[Op], ...] = (*OPS.values(), FlashAttentionSplitLse, *BACKWARD_OPS)
 

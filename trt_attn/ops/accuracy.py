@@ -10,6 +10,8 @@ from torch import Tensor
 FP32_ERROR = 1e-5
 MISROUNDED_SHARE = 0.01
 TIMES_PYTORCH = 2.0
+# The error of 8-bit attention on DINOv2's activations: its mean over the layers, and that of the worst layer.
+EIGHT_BIT_TARGETS = {"int8": (0.02, 0.03), "fp8": (0.04, 0.07)}
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,6 @@ def rounded_once(dtype: torch.dtype, expected: Tensor) -> ToleranceCheck:
     Allows 1.1 times the error of one rounding. A second rounding would give 1.4 times.
     """
     return within(1.1 * relative_error(expected.to(dtype), expected) + FP32_ERROR, expected)
-
-
-def round_like_e4m3(x: Tensor) -> Tensor:
-    """Round to 4 significant bits, with no limit on the range, as e4m3 does under ideal scaling."""
-    fraction, exponent = torch.frexp(x)
-    return torch.ldexp((fraction * 16).round() / 16, exponent)
 
 
 def log_sum_exp(expected: Tensor, baseline: Tensor | None = None) -> ToleranceCheck:

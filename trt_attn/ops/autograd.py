@@ -11,9 +11,10 @@ from torch.autograd.forward_ad import unpack_dual
 from trt_attn.errors import InputError
 from trt_attn.ops import torch_ops
 from trt_attn.ops.backward import AttentionDelta, BackwardOp, FlashAttentionBackward, QKNormRopeBackward
-from trt_attn.ops.contract import DOMAIN, Op
+from trt_attn.ops.contract import DOMAIN, EIGHT_BITS, Op
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
+from trt_attn.ops.sparse_attention import SparseAttention
 from trt_attn.ops.split_lse import with_lse
 
 _RING = "to train on keys that are split over ranks, use trt_attn.parallel.ring_attention"
@@ -29,10 +30,12 @@ def why_no_gradient(op: Op, inputs: Sequence[Tensor]) -> str | None:
         return f"{op.name} has no gradient, so the fused ops have no second derivative; use PyTorch's ops for that."
     if not isinstance(op, FlashAttention | FusedQKNormRope):
         return f"{op.name} has no gradient; {_RING}."
+    if isinstance(op, SparseAttention):
+        return f"{op.name} has no gradient; train without sparsity."
     if isinstance(op, FlashAttention) and op.partial:
         return f"{op.name} has no gradient with partial=1; {_RING}."
-    if isinstance(op, FlashAttention) and op.precision == "fp8":
-        return f"{op.name} has no gradient with precision=fp8; train with the default precision."
+    if isinstance(op, FlashAttention) and op.precision in EIGHT_BITS:
+        return f"{op.name} has no gradient with precision={op.precision}; train with the default precision."
     for name, x in zip(op.INPUTS, inputs, strict=False):
         if name in ("mask", "cos", "sin") and x.requires_grad:
             return f"{op.name} has no gradient for {name}, which requires one; pass {name}.detach()."

@@ -25,7 +25,8 @@ from trt_attn.ops.node_writer import NodeWriter
 DOMAIN = "trt_attn"
 VERSION = 1
 FLOATS = ("bf16", "fp16", "fp32")
-PRECISIONS = (*FLOATS, "fp8")
+EIGHT_BITS = ("fp8", "int8")
+PRECISIONS = (*FLOATS, *EIGHT_BITS)
 MODULE_OPS = ("FusedQKNormRope", "FlashAttention")  # what an attention module becomes at export
 FLUX_HEADS, FLUX_HEAD_DIM = 24, 128
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -41,7 +42,7 @@ def resolve_precision(precision: str | None, dtype: str) -> str:
     if precision is None:
         return dtype
     one_of("precision", precision, PRECISIONS)
-    allowed = list(dict.fromkeys(("fp32", dtype, "fp8")))
+    allowed = list(dict.fromkeys(("fp32", dtype, *EIGHT_BITS)))
     if precision not in allowed:
         raise InputError(f"precision {precision} does not suit {dtype} inputs; use one of: {', '.join(allowed)}.")
     return precision

@@ -9,9 +9,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from trt_attn.ops import accuracy, dtypes, torch_ops
+from trt_attn.ops import accuracy, dtypes, eight_bit, torch_ops
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import (
+    EIGHT_BITS,
     FLOATS,
     FLUX_HEAD_DIM,
     FLUX_HEADS,
@@ -89,17 +90,53 @@ class FlashAttention(Op):
                     f"mask has shape {show_shape(mask.shape)}, expected one that broadcasts to {show_shape(full)}"
                 )
 
-    def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
-        """`operand` rounds each operand of the two matrix products."""
+    def _compute(self, inputs: Sequence[Tensor], rounded: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
+        """`rounded` rounds the softmax weights."""
         q, k, v, *masks = inputs
         batch, queries, heads, _ = q.shape
-        k, v = (operand(x).repeat_interleave(heads // x.shape[2], 2).transpose(1, 2).contiguous() for x in (k, v))
+        k, v = (x.repeat_interleave(heads // x.shape[2], 2).transpose(1, 2).contiguous() for x in (k, v))
         out, lse = q.new_empty(q.shape), q.new_empty(batch, heads, queries)
-        for rows, scores in self.scores(operand(q), k, masks):
+        for rows, scores in self.scores(q, k, masks):
             lse[:, :, rows] = scores.logsumexp(-1)
             weights = scores.softmax(-1).masked_fill(lse[:, :, rows, None].isneginf(), 0)
-            out[:, rows] = (operand(weights) @ v).transpose(1, 2)
+            out[:, rows] = (rounded(weights) @ v).transpose(1, 2)
         return [out, lse] if self.partial else [out]
+
+    def emulate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs in fp32, with the roundings of ops/eight_bit.py. `precision` must be fp8 or int8."""
+        q, k, v, *masks = (x.float() if x.is_floating_point() else x for x in inputs)
+        visible = self.visible_keys(inputs)
+        return self.in_8_bits(k, v, visible, eight_bit.visible_mean(k, visible))(q, masks)
+
+    def in_8_bits(
+        self, k: Tensor, v: Tensor, visible: Tensor, mean: Tensor
+    ) -> Callable[[Tensor, Sequence[Tensor]], list[Tensor]]:
+        """Round fp32 K and V, and return a function from Q and the masks to the outputs."""
+        precision = str(self.precision)
+        k = eight_bit.round_tiles((k - mean).where(visible, 0), precision)
+        v = eight_bit.round_tiles(v.where(visible, 0), "fp8")
+
+        def attend(q: Tensor, masks: Sequence[Tensor]) -> list[Tensor]:
+            operands = [eight_bit.round_rows(q, precision), k, v, *masks]
+            out, *lses = FlashAttention._compute(self, operands, eight_bit.round_weights)
+            shift = (q * mean.repeat_interleave(q.shape[2] // k.shape[2], 2)).sum(-1).mT * self.scale_for(q.shape[3])
+            return [out, *(lse + shift for lse in lses)]
+
+        return attend
+
+    def visible_keys(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Bool `[B, Sk, Hkv, 1]`: whether any query, of any head that shares the key, can see it."""
+        q, k, _, *masks = inputs
+        batch, queries, heads, _ = q.shape
+        _, keys, kv_heads, _ = k.shape
+        seen = q.new_ones(1, 1, 1, 1, dtype=torch.bool)
+        for mask in masks:
+            seen = seen & (mask if mask.dtype == torch.bool else ~mask.isneginf())
+        if self.causal:
+            last_query = torch.arange(queries, device=q.device)[:, None] if seen.shape[2] > 1 else queries - 1
+            seen = seen & (torch.arange(keys, device=q.device) <= last_query)
+        by_head = seen.any(2).expand(batch, heads, keys)
+        return by_head.unflatten(1, (kv_heads, heads // kv_heads)).any(2).mT[..., None]
 
     def scores(self, q: Tensor, k: Tensor, masks: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
         """Yield slices of the queries, each with the reference's masked scores. `k` is `[B, H, Sk, D]`."""
@@ -120,9 +157,8 @@ class FlashAttention(Op):
     def _tolerance_checks(self, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> list[ToleranceCheck]:
         dtype = inputs[0].dtype
         out, *lse = expected
-        if self.precision == "fp8":
-            in_fp32 = [x.float() if x.is_floating_point() else x for x in inputs]
-            baseline, *baseline_lse = self._compute(in_fp32, accuracy.round_like_e4m3)
+        if self.precision in EIGHT_BITS:
+            baseline, *baseline_lse = self.emulate(inputs)
             return [accuracy.near_baseline(baseline.to(dtype), out), *map(accuracy.log_sum_exp, lse, baseline_lse)]
         if dtype != torch.float32 and self.precision != "fp32":
             check = accuracy.near_baseline(self.reference(inputs, dtype)[0], out)
@@ -178,7 +214,7 @@ class FlashAttention(Op):
 
     def sample_inputs(self, inputs: Sequence[Spec]) -> list[Tensor]:
         tensors = super().sample_inputs(inputs)
-        for mask in tensors[3:]:
+        for mask in tensors[self.INPUTS.index("mask") :]:
             self.give_runs(mask)
         return tensors
 
@@ -236,24 +272,40 @@ def flash_attention(
     partial: bool | int = False,
     precision: str | None = None,
     deterministic: bool | int = False,
+    sparsity: float | Tensor | None = None,
+    text_keys: tuple[int, int] = (0, 0),
 ) -> Any:
     """Attention of `[B, Sq, H, D]` queries over `[B, Sk, Hkv, D]` keys and values.
 
     `mask` is boolean (true attends) or additive, and broadcasts to `[B, H, Sq, Sk]`. `scale` defaults to 1 / sqrt(D).
-    `precision` is the least that the products may use: `fp32`, `fp8`, or by default the inputs' dtype.
+    `precision` is the least that the products may use: `fp32`, `fp8`, `int8`, or by default the inputs' dtype.
+
+    `sparsity`, from 0 towards 1, is about the share of blocks of keys that count only through their means. A tensor of
+    one number may change between calls of one graph. The keys from `text_keys[0]` up to `text_keys[1]` are always
+    computed. Sparse attention cannot be causal, and its mask must be the same for all heads and queries.
 
     Returns the output, shaped like `q`; with `partial`, the fp32 output and its fp32 `[B, H, Sq]` log-sum-exp.
     Raises `TrtAttnError` for a dtype, shape or attribute that the op does not take. `q`, `k` and `v` get gradients;
-    with `fp8`, `partial` or a mask that requires one, the backward pass raises `TrtAttnError`.
+    in 8 bits, or with `sparsity`, `partial` or a mask that requires one, the backward pass raises `TrtAttnError`.
     """
-    op = FlashAttention(
+    from trt_attn.ops import sparse_attention  # It imports this module.
+
+    if sparsity is not None and not isinstance(sparsity, Tensor):
+        sparsity = torch_ops.constant(sparsity)
+        sparse_attention.check_sparsity(sparsity)
+        sparsity = sparsity or None
+    op = (FlashAttention if sparsity is None else sparse_attention.SparseAttention)(
         scale=torch_ops.constant(scale) or 0.0,
         causal=causal,
         partial=partial,
         precision=precision,
         deterministic=deterministic,
     )
-    outputs = torch_ops.call(op, (*torch_ops.alike_under_autocast((q, k, v), precision), mask))
+    inputs = list(torch_ops.alike_under_autocast((q, k, v), precision))
+    if sparsity is not None:
+        torch_ops.present(op, inputs)
+        inputs.append(sparse_attention.sparsity_input(sparsity, text_keys, k))
+    outputs = torch_ops.call(op, (*inputs, mask))
     return tuple(outputs) if partial else outputs[0]
 
 

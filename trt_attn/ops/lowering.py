@@ -10,6 +10,7 @@ from trt_attn.errors import RequirementError
 from trt_attn.ops.contract import DOMAIN, Op, Runtime
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node
+from trt_attn.ops.sparse_attention import SparseAttention
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +18,13 @@ NOTICE = "Lowered %d fused ops to standard ONNX; the runtime's own kernels will 
 
 
 def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
-    """Raise RequirementError if standard ops cannot meet the op's `deterministic` or `precision` on `runtime`."""
+    """Raise RequirementError if standard ops on `runtime` cannot give the op's sparsity, determinism or precision."""
     name = "TensorRT's own attention" if runtime == "tensorrt" else "standard ONNX"
+    if isinstance(op, SparseAttention):
+        raise RequirementError(
+            f"{where} asks for sparse attention, which {name} does not have. "
+            "Keep the fused ops, or export without --sparse-attention."
+        )
     if op.deterministic:
         raise RequirementError(
             f"{where} asks for deterministic=1, which {name} cannot promise. "

@@ -16,6 +16,7 @@ from trt_attn.ops.contract import Node, Op, Runtime, Spec
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.qk_norm_rope import FusedQKNormRope
+from trt_attn.ops.sparse_attention import SparseAttention
 
 # Whole tiles of text and of image, a tile where they meet, and a ragged end. The sum is FlashAttention's sample length.
 _SAMPLE_IMAGE, _SAMPLE_TEXT = 380, 150
@@ -40,11 +41,11 @@ class NormRopeAttention(Op):
 
     @classmethod
     def of(cls, norm_rope: FusedQKNormRope, attention: FlashAttention) -> Self | None:
-        """Join the two ops, or return None if attention is causal or partial.
+        """Join the two ops, or return None if attention is causal, partial or sparse.
 
         The norm is always in fp32, so the joined op takes attention's precision.
         """
-        if attention.causal or attention.partial:
+        if attention.causal or attention.partial or isinstance(attention, SparseAttention):
             return None
         op_attributes = {
             "precision": attention.precision,

@@ -55,13 +55,13 @@ class FlashAttentionSplitLse(FlashAttention):
         if not self.partial:
             raise self._error("partial is 0; use 1")
 
-    def _compute(self, inputs: Sequence[Tensor], operand: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
+    def _compute(self, inputs: Sequence[Tensor], rounded: Callable[[Tensor], Tensor] = lambda x: x) -> list[Tensor]:
         q, k, _, mask = inputs
-        out, whole_lse = super()._compute(inputs, operand)
+        out, whole_lse = super()._compute(inputs, rounded)
         offset = whole_lse.float().clamp(min=torch.finfo(torch.float32).min).to(whole_lse.dtype)
         rest = torch.empty_like(offset)
-        k = operand(k).repeat_interleave(q.shape[2] // k.shape[2], 2).transpose(1, 2)
-        for rows, scores in self.scores(operand(q), k, [mask]):
+        k = k.repeat_interleave(q.shape[2] // k.shape[2], 2).transpose(1, 2)
+        for rows, scores in self.scores(q, k, [mask]):
             rest[:, :, rows] = (scores - offset[:, :, rows, None]).logsumexp(-1)
         return [out, torch.stack([offset, rest], -1)]
 

@@ -47,7 +47,7 @@ void ExpectShape(const string& name, const Tensor& tensor, const Shape& expected
 }
 
 void CheckPromises(const Promises& op) {
-  if (op.precision) ExpectOneOf("precision", *op.precision, {"bf16", "fp16", "fp32", "fp8"});
+  if (op.precision) ExpectOneOf("precision", *op.precision, {"bf16", "fp16", "fp32", "fp8", "int8"});
   ExpectFlag("deterministic", op.deterministic);
 }
 
@@ -61,8 +61,8 @@ void CheckFirst(const Tensors& inputs, const string& first) {
 
 void CheckPrecision(const Promises& op, DType dtype) {
   const string own = Name(dtype), precision = op.precision.value_or(own);
-  if (precision != own && precision != "fp32" && precision != "fp8")
-    Fail("precision " + precision + " does not suit " + own + " inputs; use fp32, fp8 or the inputs' dtype");
+  if (precision != own && precision != "fp32" && precision != "fp8" && precision != "int8")
+    Fail("precision " + precision + " does not suit " + own + " inputs; use fp32, fp8, int8 or the inputs' dtype");
 }
 
 void CheckTables(const FusedQKNormRope& op, const Tensor& cos, const Tensor& sin, int64_t batch, int64_t tokens) {
@@ -173,6 +173,28 @@ Tensors FlashAttention::Outputs(const Tensors& inputs) const {
   CheckPrecision(*this, q.dtype);
   if (!partial) return {Tensor{q.dtype, q.shape}};
   return {Tensor{DType::kFp32, q.shape}, Tensor{DType::kFp32, {batch, heads, queries}}};
+}
+
+void SparseAttention::CheckAttributes() const {
+  FlashAttention::CheckAttributes();
+  if (causal) Fail("causal is 1, but sparse attention cannot be causal; use dense attention");
+}
+
+Tensors SparseAttention::Outputs(const Tensors& inputs) const {
+  CheckFirst<SparseAttention>(inputs, "q");
+  const Tensors outputs = FlashAttention::Outputs(DenseInputs(inputs));
+  ExpectDType("sparsity", inputs[3], {DType::kFp32});
+  ExpectShape("sparsity", inputs[3], {3});
+  if (const int64_t keys = inputs[1].shape[1]; keys > kMostKeys)
+    Fail("k has " + to_string(keys) + " keys, expected at most " + to_string(kMostKeys) + "; use dense attention");
+  if (inputs.size() == kInputs) {
+    const Shape& mask = inputs[4].shape;
+    for (size_t from_end = 2; from_end <= std::min<size_t>(3, mask.size()); ++from_end)
+      if (mask[mask.size() - from_end] != 1)
+        Fail("mask has shape " + Show(mask) + ", expected one for all heads and queries, like [batch, 1, 1, keys]; " +
+             "use dense attention for any other");
+  }
+  return outputs;
 }
 
 void AttentionMerge::CheckAttributes() const {

@@ -69,6 +69,21 @@ struct FlashAttention : Promises {
   Tensors Outputs(const Tensors& inputs) const;
 };
 
+// Takes q, k, v, sparsity and an optional key mask. trt_attn/ops/sparse_attention.py defines the choice of blocks.
+struct SparseAttention : FlashAttention {
+  static constexpr const char* kName = "SparseAttention";
+  static constexpr size_t kRequiredInputs = 4, kInputs = 5;
+  static constexpr int64_t kBlock = 128, kMostKeys = 1 << 20;
+
+  // The inputs without `sparsity`.
+  static Tensors DenseInputs(Tensors inputs) {
+    inputs.erase(inputs.begin() + 3);
+    return inputs;
+  }
+  void CheckAttributes() const;
+  Tensors Outputs(const Tensors& inputs) const;
+};
+
 struct AttentionMerge : Promises {
   static constexpr const char* kName = "AttentionMerge";
   static constexpr size_t kMaxPartials = 8, kRequiredInputs = 2, kInputs = 2 * kMaxPartials, kOutputs = 2;
@@ -110,7 +125,7 @@ struct NormRopeAttention : FusedQKNormRope {
 // Every host finds its ops here.
 template <class F>
 void ForEachOp(F&& visit) {
-  visit(FusedQKNormRope{}), visit(FlashAttention{}), visit(AttentionMerge{});
+  visit(FusedQKNormRope{}), visit(FlashAttention{}), visit(SparseAttention{}), visit(AttentionMerge{});
 }
 
 std::string Name(DType dtype);

@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_attn.ops import accuracy, dtypes
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.backward.base import BackwardOp
-from trt_attn.ops.contract import FLOATS, FLUX_HEAD_DIM, FLUX_HEADS, Node, Spec
+from trt_attn.ops.contract import EIGHT_BITS, FLOATS, FLUX_HEAD_DIM, FLUX_HEADS, Node, Spec
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.split_lse import is_additive, with_lse
 
@@ -106,8 +106,8 @@ class FlashAttentionBackward(BackwardOp):
         return [(cls(precision=precision), specs) for precision in ("bf16", "fp32")]
 
     def _check(self, inputs: Sequence[Spec]) -> None:
-        if self.precision == "fp8":
-            raise self._error("precision fp8 has no gradient; use the default")
+        if self.precision in EIGHT_BITS:
+            raise self._error(f"precision {self.precision} has no gradient; use the default")
         _, lse = with_lse(self.forward, *inputs[6:]).checked(self.forward_inputs(inputs)).outputs(inputs)
         delta = Spec("fp32", lse.shape[:3])
         for name, spec, expected in zip(self.INPUTS[3:], inputs[3:], (inputs[0], lse, delta), strict=False):
