@@ -186,6 +186,7 @@ def compare(
     prompts: Annotated[Path | None, _option("FILE", "More prompts, one a line.")] = None,
     forecast: Annotated[float | None, _option("RATIO", "For --prompt: compute one step in RATIO; 1 for all.")] = None,
     steps: Annotated[int | None, _option("N", "For --prompt; by default the model's own.")] = None,
+    frames: Annotated[int | None, _option("N", "For --prompt: a video's length; by default a short one.")] = None,
     cache_threshold: Annotated[float | None, _option("T", "For --prompt: cache steps on the bundle's side.")] = None,
     min_psnr: Annotated[float | None, _option("DB", "For --prompt: fail if an image's PSNR is lower.")] = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
@@ -213,6 +214,7 @@ def compare(
         cache_threshold=cache_threshold,
         min_psnr=min_psnr,
         pipeline=pipeline,
+        frames=frames,
     )
     _conclude(report)
 

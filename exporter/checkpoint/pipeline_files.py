@@ -112,8 +112,6 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
         raise NoPipeline("the bundle takes a ControlNet's residuals; export it without --controlnet")
     if bundle.manifest.family().ip_adapters:
         raise NoPipeline("the bundle takes an IP-Adapter's images; export it without --ip-adapter")
-    if "transformer_2" in part_classes(file):
-        raise NoPipeline(f"{folder} shares its steps between two transformers, which only trt_attn.load_pipeline runs")
     return _files((None, bundle.manifest.source.variant), file, index)
 
 

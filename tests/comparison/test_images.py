@@ -332,10 +332,6 @@ def test_what_is_missing_is_named_before_the_work(shared_bundle, shared_pipeline
     next(folder.glob("vae/*.safetensors")).write_bytes(b"cut short")
     with pytest.raises(TrtAttnError, match="diffusers cannot load .*pipeline"):
         compare(shared_bundle, source=folder)
-    index = json.loads((folder / "model_index.json").read_text())
-    (folder / "model_index.json").write_text(json.dumps(index | {"transformer_2": index["transformer"]}))
-    with pytest.raises(TrtAttnError, match="between two transformers"):
-        compare(shared_bundle, pipeline=folder)
     monkeypatch.setattr(memory, "available_memory", lambda: 0)
     with pytest.raises(TrtAttnError, match="does not fit on ort-cpu"):
         compare(shared_bundle, pipeline=shared_pipeline)

@@ -78,13 +78,14 @@ def compare(
     cache_threshold: float | None = None,
     min_psnr: float | None = None,
     pipeline: AnyPath | None = None,
+    frames: int | None = None,
 ) -> Report:
     """Compare the bundle with the checkpoint that it came from, on seeded inputs or those captured in `inputs`.
 
     For each `prompt`, and each line of the file `prompts`, it also compares the whole pipeline's images, after `steps`
     steps from `seed`. The bundle's side skips steps as `forecast` or `cache_threshold` says, or else as `tune` chose.
     An image below `min_psnr` dB fails. `pipeline` is a diffusers folder with the text encoders and the VAE, if they
-    are not beside the checkpoint.
+    are not beside the checkpoint. A video has `frames` frames, and fails by its worst one or by its sound.
 
     A bundle's components are compared too, in the same report, and make the bundle's side of the images.
 
@@ -96,7 +97,7 @@ def compare(
     """
     texts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     texts += [] if prompts is None else read_prompts(prompts)
-    image_options = ImageOptions(texts, steps, cache_threshold, min_psnr, pipeline, forecast)
+    image_options = ImageOptions(texts, steps, cache_threshold, min_psnr, pipeline, forecast, frames)
     opened = Bundle.open(bundle, strict=False)
     manifest = opened.manifest
     image_options = image_options.or_tuned(manifest.tuned)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -25,11 +25,13 @@ from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
 from trt_attn.families import Family
 from trt_attn.families.base import TEXT_TOKENS
+from trt_attn.families.video import VIDEO_PIPELINES, video_traits
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.formats.components import TRANSFORMERS, components
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.tuning import Skipping, Tuned
-from trt_attn.lora import text_encoder
+from trt_attn.lora import merged, text_encoder
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.runtime.placement import place_pipeline
@@ -38,7 +40,9 @@ from trt_attn.skipping.config import ForecastConfig
 
 log = logging.getLogger(__name__)
 
-_MAX_STEPS = 1000
+_MAX_STEPS = _MAX_FRAMES = 1000
+_SECOND = TRANSFORMERS[1]
+_SHORT_VIDEO = 9  # frames, which suits a VAE that shrinks time by 4 or by 8
 _ROOM = 1.1  # times the weights, for the activations and the VAE
 
 
@@ -52,15 +56,17 @@ class ImageOptions:
     min_psnr: float | None
     pipeline: AnyPath | None
     forecast: float | ForecastConfig | None = None
+    frames: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("steps", "cache_threshold", "forecast", "min_psnr", "pipeline"):
+        for name in ("steps", "cache_threshold", "forecast", "min_psnr", "pipeline", "frames"):
             if not self.prompts and getattr(self, name) is not None:
                 raise InputError(f"--{name.replace('_', '-')} is for comparing images. Add --prompt TEXT.")
         for prompt in self.prompts:
             if not isinstance(prompt, str) or prompt != prompt.encode(errors="replace").decode():
                 raise InputError(f"--prompt is {prompt!r}; use text in UTF-8.")
         check_count("--steps", self.steps, _MAX_STEPS)
+        check_count("--frames", self.frames, _MAX_FRAMES)
         Skipping.of_options(self.forecast, self.cache_threshold)
         least = self.min_psnr
         if least is not None and (isinstance(least, bool) or not isinstance(least, Real) or not 0 <= least < math.inf):
@@ -93,6 +99,7 @@ class ImageComparison:
         self.manifest, self.device = backend.bundle.manifest, pytorch_device()
         self.dtype = dtypes.TORCH[self.manifest.options.dtype]
         self.notes: list[str] = []
+        self._second: Checkpoint | None = None  # of Wan 2.2's second transformer, if the bundle has that
 
     def run(
         self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int
@@ -100,6 +107,8 @@ class ImageComparison:
         """Generate and score each prompt's images. The bundle runs first, since it may refuse the pipeline's calls."""
         bundle = self.backend.bundle
         own_files = pipeline_files.find(bundle, bundle.path) if ComponentIndex.in_folder(bundle.path) else None
+        if second := components(bundle).get(_SECOND):
+            self._second = Checkpoint.behind(second.bundle, files.folder / _SECOND, merged.stored(second.bundle))
         runner = self.prepared(own_files or files, size, seed)
         release_memory()
         ours, uncached, plain = self._with_bundle(runner)
@@ -117,13 +126,15 @@ class ImageComparison:
             ImageResult(
                 prompt=prompt,
                 **vars(score := _score(ours[index], baseline[index], lpips)),
-                passed=score.psnr >= (self.options.min_psnr or 0),  # NaN fails.
+                passed=score.lowest_psnr >= (self.options.min_psnr or 0),  # NaN fails.
                 noise_floor=_score(baseline[index], reference[index], lpips) if reference else None,
                 uncached=_score(uncached[index], baseline[index], lpips) if uncached else None,
                 skipped=ours[index].skipped,
                 calls=ours[index].calls,
                 pytorch_pixels=baseline[index].pixels.numpy(),
                 bundle_pixels=ours[index].pixels.numpy(),
+                pytorch_sound=baseline[index].sound,
+                bundle_sound=ours[index].sound,
                 plain=replace(_score(plain[index], baseline[index], lpips), drift=[]) if plain else None,
                 plain_steps=_computed_steps(ours[index], runner.settings.steps) if plain else None,
                 plain_pixels=plain[index].pixels.numpy() if plain else None,
@@ -140,21 +151,25 @@ class ImageComparison:
         """Load the pipeline, and encode the prompts."""
         options, backend = self.options, self.backend
         size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, TEXT_TOKENS)
+        video_frames = self._frames(files, frames)
+        frames = (video_frames + 3) // 4 if video_frames else frames
         skipping = options.skipping
         if skipping.cache_threshold is not None and (reason := backend.why_unsplittable()):
             raise InputError(f"Cannot use --cache-threshold: {reason}.")
         plan = self._plan(files, size, text_tokens, frames)
         backend.weight_budget = plan.weight_budget
         empty = checked_model(self.checkpoint, self.family, self.dtype)
+        left_out = [_SECOND] if self._second else []  # PyTorch's is loaded with the first, and has its LoRAs merged.
         with progress.task("Loading the text encoders and the VAE"):
-            pipe = load_pipeline(files, self.dtype, backend.name)
+            pipe = load_pipeline(files, self.dtype, backend.name, self.family.makes_video, left_out)
         # Merge the LoRAs' text-encoder weights too, as the server does.
         text_encoder.merge(
             pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters], files.exported
         )
         settings = ImageSettings(
             size=str(size),
-            frames=4 * frames - 3 if self.family.makes_video else None,
+            frames=video_frames,
+            fps=traits.fps if (traits := video_traits(pipe)) else None,
             steps=options.steps or self.family.pipelines[files.class_name].default_steps(pipe, self.family.config),
             text_tokens=text_tokens,
             seed=seed % 2**63,
@@ -167,6 +182,19 @@ class ImageComparison:
             place_pipeline(pipe, self.device, plan.text_encoders_on_host)
             runner.encode_prompts(empty, self.manifest.inputs)
         return runner
+
+    def _frames(self, files: pipeline_files.PipelineFiles, latent_frames: int) -> int | None:
+        """The videos' length: as asked, or else short. None for images. Raises InputError for one that cannot be."""
+        asked, traits = self.options.frames, VIDEO_PIPELINES.get(files.class_name)
+        if not self.family.makes_video:
+            if asked:
+                raise InputError(f"--frames is for videos, and {files.class_name} makes images. Leave it out.")
+            return None
+        if traits is None:
+            return asked or _SHORT_VIDEO
+        if asked:
+            traits.check_frames(asked)
+        return asked or traits.nearest_frames(1 + traits.frame_step * (latent_frames - 1))
 
     def _plan(self, files: pipeline_files.PipelineFiles, size: Size, text_tokens: int, frames: int) -> GpuPlan:
         """Raises RequirementError if the bundle and the pipeline's other parts do not fit the machine together."""
@@ -203,9 +231,12 @@ class ImageComparison:
         uncached = runner.generate(model, "the bundle")
         if not (skipping := self.options.skipping).skips:
             return uncached, [], []
-        skipping.apply(model)
+        models = [model, runner.pipe.transformer_2] if self._second else [model]
+        for transformer in models:
+            skipping.apply(transformer)
         ours = runner.generate(model, f"the bundle and {skipping}")
-        model.disable_cache()
+        for transformer in models:
+            transformer.disable_cache()
         fewer = [job._replace(steps=_computed_steps(ours[job.prompt], job.steps)) for job in runner.jobs()]
         return ours, uncached, runner.generate(model, "the bundle and as many plain steps", fewer)
 
@@ -213,12 +244,24 @@ class ImageComparison:
         label = f"PyTorch in {self.manifest.options.dtype}"
         if not (reason := self._too_large(self.dtype)):
             try:
-                return runner.generate(self._loaded(self.dtype), label, jobs)
+                return self._generate(runner, lambda checkpoint: self._loaded(checkpoint, self.dtype), label, jobs)
             except torch.OutOfMemoryError:
                 reason = "the GPU ran out of memory"
         log.warning("PyTorch will read each block's weights again at every step, which is slow: %s.", reason)
         release_memory()
-        return runner.generate(StreamedModel(self.checkpoint, self.family, self.dtype).self_loading(), label, jobs)
+        return self._generate(runner, self._streamed, label, jobs)
+
+    def _generate(
+        self, runner: PromptRunner, load: Callable[[Checkpoint], Any], label: str, jobs: Sequence[Job] = ()
+    ) -> list[Generation]:
+        """Generate with the model that `load` makes of each transformer's checkpoint."""
+        if self._second is None:
+            return runner.generate(load(self.checkpoint), label, jobs)
+        runner.pipe.transformer_2 = load(self._second)
+        try:
+            return runner.generate(load(self.checkpoint), label, jobs)
+        finally:
+            runner.pipe.transformer_2 = None
 
     def _with_fp32(self, runner: PromptRunner) -> list[Generation]:
         """Generate with only the transformer in fp32. A whole pipeline in fp32 would draw other noise from the seed."""
@@ -227,24 +270,28 @@ class ImageComparison:
             return []
         if not (reason := self._too_large(torch.float32)):
             try:
-                return runner.generate(self._widened(), "PyTorch in fp32")
+                return self._generate(runner, self._widened, "PyTorch in fp32")
             except torch.OutOfMemoryError:
                 reason = "the GPU ran out of memory"
         self.notes.append(f"The noise floor was not measured, since PyTorch's model does not fit in fp32: {reason}.")
         return []
 
-    def _widened(self) -> Any:
-        model = self._loaded(torch.float32)
+    def _streamed(self, checkpoint: Checkpoint) -> Any:
+        return StreamedModel(checkpoint, self.family, self.dtype).self_loading()
+
+    def _widened(self, checkpoint: Checkpoint) -> Any:
+        model = self._loaded(checkpoint, torch.float32)
         model.register_forward_pre_hook(lambda _, *call: cast_floats(call, torch.float32), with_kwargs=True)
         model.register_forward_hook(lambda _, __, output: cast_floats(output, self.dtype))
         return model
 
-    def _loaded(self, dtype: torch.dtype) -> Any:
+    def _loaded(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         with progress.task(f"Loading the checkpoint in {dtypes.name_of(dtype)}"):
-            return loaded_model(self.checkpoint, self.family, dtype, self.device)
+            return loaded_model(checkpoint, self.family, dtype, self.device)
 
     def _too_large(self, dtype: torch.dtype) -> str | None:
-        elements = sum(math.prod(weight.shape) for weight in self.checkpoint.tensors.values())
+        checkpoints = filter(None, (self.checkpoint, self._second))
+        elements = sum(math.prod(weight.shape) for checkpoint in checkpoints for weight in checkpoint.tensors.values())
         return memory.short_on(self.device, int(_ROOM * elements * dtype.itemsize))
 
 
@@ -259,4 +306,9 @@ def _score(actual: Generation, expected: Generation, lpips: Lpips | None) -> Sco
         return Score(math.nan, math.nan, False, drift)
     psnr = similarity.psnr(actual.pixels, expected.pixels)
     distance = lpips(actual.pixels, expected.pixels) if lpips else None
-    return Score(psnr, similarity.ssim(actual.pixels, expected.pixels), psnr == math.inf, drift, lpips=distance)
+    frames = similarity.frame_psnrs(actual.pixels, expected.pixels) if len(actual.pixels) > 1 else []
+    sounds = [torch.from_numpy(side.sound.samples) for side in (actual, expected) if side.sound]
+    sound = similarity.sound_psnr(*sounds) if sounds else None
+    is_identical = psnr == math.inf and sound in (None, math.inf)
+    ssim = similarity.ssim(actual.pixels, expected.pixels)
+    return Score(psnr, ssim, is_identical, drift, lpips=distance, frame_psnrs=frames, sound_psnr=sound)

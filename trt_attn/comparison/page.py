@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import wave
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -29,10 +30,12 @@ from trt_attn.comparison.table import (
     show_suggestions,
     show_value,
 )
+from trt_attn.families.video import Sound
 
 _WIDTH, _HEIGHT = 440, 170  # of a plot's area
 _FLOOR = 1e-9  # An error of zero is drawn here.
 _MAX_GAIN = 32  # of a difference image; more would make the last bit look like a fault
+_FPS = 16  # for a model whose own is not known
 _TITLES = {
     "layer": ("Isolated", "Each layer on PyTorch's inputs"),
     "accumulated": ("Accumulated", "The backend's outputs feed forward; the last point is as shipped"),
@@ -78,12 +81,15 @@ class Panel:
     gain: int
     lines: dict[str, list[tuple[float, float]]]  # the drift's points, for each score
     top: float
+    animations: list[str]  # of a video, as data URLs: PyTorch's and the bundle's
+    sounds: list[str]  # likewise
 
 
 def write(report: Report, name: str, path: Path) -> None:
     rows = report.rows()
     stages = list(dict.fromkeys(layer.stage for layer in report.layers if not layer.component))
     plots = [_plot(column, [rows[stage].get(column) for stage in stages], stages) for column in _TITLES]
+    fps = (report.image_settings.fps if report.image_settings else None) or _FPS
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"value": show_value, "share": show_share, "state": row_state, "number": show_number}
     environment.filters |= {"psnr": show_psnr, "ssim": show_ssim, "lpips": show_lpips}
@@ -94,7 +100,7 @@ def write(report: Report, name: str, path: Path) -> None:
         rows=rows,
         columns=COLUMNS,
         plots=[plot for plot in plots if plot],
-        panels=[_panel(image) for image in report.images],
+        panels=[_panel(image, fps) for image in report.images],
         image_legend=IMAGE_LEGEND.format(report.dtype),
         cost_legend=COST_LEGEND,
         cost_columns=COST_COLUMNS,
@@ -162,13 +168,15 @@ def _top(values: Iterable[float]) -> float:
     return max((value for value in values if math.isfinite(value)), default=0) or 1
 
 
-def _panel(image: ImageResult) -> Panel:
+def _panel(image: ImageResult, fps: int) -> Panel:
     difference = np.abs(image.bundle_pixels.astype(np.int16) - image.pytorch_pixels)
-    frame = int(np.square(difference, dtype=np.float32).mean((1, 2, 3)).argmax())
+    frame = int(np.argmin(image.frame_psnrs or [0]))
     largest = int(difference[frame].max())
     gain = min(255 // max(largest, 1), _MAX_GAIN)
     shown = image.pytorch_pixels, image.bundle_pixels, difference * gain, image.plain_pixels
     pictures = [png_url(pixels[frame]) for pixels in shown if pixels is not None]
+    animations = [_webp_url(pixels, fps) for pixels in shown[:2] if len(pixels) > 1]
+    sounds = [_wav_url(sound) for sound in (image.pytorch_sound, image.bundle_sound) if sound]
     drifts = {label: score.drift for label, score in image.scores().items() if score.drift}
     top = _top(error for drift in drifts.values() for error in drift)
     step = _WIDTH / len(image.drift)
@@ -180,10 +188,29 @@ def _panel(image: ImageResult) -> Panel:
         ]
         for label, drift in drifts.items()
     }
-    return Panel(image, frame, pictures, largest, gain, lines, top)
+    return Panel(image, frame, pictures, largest, gain, lines, top, animations, sounds)
 
 
 def png_url(pixels: np.ndarray) -> str:
     file = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return _data_url("image/png", file)
+
+
+def _webp_url(frames: np.ndarray, fps: int) -> str:
+    file = io.BytesIO()
+    first, *rest = map(Image.fromarray, frames)
+    first.save(file, "WEBP", save_all=True, append_images=rest, duration=round(1000 / fps), quality=90)
+    return _data_url("image/webp", file)
+
+
+def _wav_url(sound: Sound) -> str:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((len(sound.samples), 2, sound.rate, 0, "NONE", ""))
+        writer.writeframes((32767 * sound.samples.T.clip(-1, 1)).round().astype(np.int16).tobytes())
+    return _data_url("audio/wav", file)
+
+
+def _data_url(kind: str, file: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

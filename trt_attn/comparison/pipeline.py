@@ -17,6 +17,8 @@ from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
 from trt_attn.families import Family, pipelines
 from trt_attn.families.base import TEXT
 from trt_attn.families.pipelines import run_seeded
+from trt_attn.families.video import Sound, seeded_clip
+from trt_attn.formats.components import FP32_FOR_VIDEO, TRANSFORMERS
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.sizes import parse_size
 from trt_attn.skipping.model import follow_scheduler
@@ -38,22 +40,27 @@ class Generation:
     finite: bool
     skipped: int | None  # of the transformer's calls, where steps are skipped
     calls: int | None
+    sound: Sound | None = None
 
 
 class _Encoded(BaseException):
     """Stops a pipeline once it reaches its transformer. A modular pipeline would log a traceback for an Exception."""
 
 
-def load_pipeline(files: PipelineFiles, dtype: torch.dtype, backend: str) -> Any:
-    """Load the pipeline without a transformer: its exported parts on `backend`, and the others on the CPU.
+def load_pipeline(
+    files: PipelineFiles, dtype: torch.dtype, backend: str, makes_video: bool = False, left_out: Sequence[str] = ()
+) -> Any:
+    """Load the pipeline without a transformer or those `left_out`: its exported parts on `backend`, others on the CPU.
 
     Raises InputError if diffusers cannot.
     """
     kind = pipelines.pipeline_class(files.class_name)
     exported = {name: trt_attn.load(part.path, backend=backend) for name, part in files.exported.items()}
+    parts = dict.fromkeys(left_out) | exported
+    dtypes = dict.fromkeys(FP32_FOR_VIDEO, torch.float32) | {"default": dtype} if makes_video else dtype
     try:
         with pipelines.no_progress_bars(), files.readable() as folder:
-            pipe = pipelines.load_pipeline(kind, folder, None, dtype, files.variant, **exported)
+            pipe = pipelines.load_pipeline(kind, folder, None, dtypes, files.variant, **parts)
     except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({first_line(error)}). Download it again.") from error
     pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.
@@ -132,14 +139,18 @@ class PromptRunner:
             advance(1)
             return {}
 
-        counts = getattr(self.pipe.transformer, "step_cache", None)
-        before = (counts.skipped, counts.calls) if counts else (0, 0)
+        models = (getattr(self.pipe, name, None) for name in TRANSFORMERS)
+        counts = [model.step_cache for model in models if getattr(model, "step_cache", None)]
+
+        def counted() -> tuple[int, int]:
+            return sum(count.skipped for count in counts), sum(count.calls for count in counts)
+
+        before = counted()
         arguments = self.calls[job.prompt] | {"num_inference_steps": job.steps, "callback_on_step_end": keep}
-        image = torch.from_numpy(run_seeded(self.pipe, arguments, job.seed))
-        skipped, calls = (counts.skipped - before[0], counts.calls - before[1]) if counts else (None, None)
-        finite = bool(image.isfinite().all() and latents[-1].isfinite().all())
-        pixels = (255 * image.nan_to_num(0)).round().to(torch.uint8).reshape(-1, *image.shape[-3:])
-        return Generation(pixels, latents, finite, skipped, calls)
+        clip, finite = seeded_clip(self.pipe, arguments, job.seed)
+        skipped, calls = (now - then if counts else None for now, then in zip(counted(), before, strict=True))
+        finite &= bool(latents[-1].isfinite().all())
+        return Generation(torch.from_numpy(clip.frames), latents, finite, skipped, calls, clip.sound)
 
     @contextmanager
     def _using(self, transformer: nn.Module) -> Iterator[None]:

@@ -132,17 +132,17 @@ def for_images(
     forecasts: bool = False,
 ) -> str | None:
     """The remedy for the image furthest below `min_psnr`, which the summary names. For when no layer failed."""
-    if min_psnr is None or not (failed := [result for result in images if result.psnr < min_psnr]):
+    if min_psnr is None or not (failed := [result for result in images if result.lowest_psnr < min_psnr]):
         return None
-    image = min(failed, key=lambda result: result.psnr)
-    uncached, floor = (image.uncached or image).psnr, image.noise_floor
+    image = min(failed, key=lambda result: result.lowest_psnr)
+    uncached, floor = (image.uncached or image).lowest_psnr, image.noise_floor
     if uncached >= min_psnr:
         option = "--forecast" if forecasts else "--cache-threshold"
         return f"Without caching that image has {show_psnr(uncached)}. Lower {option}."
-    if floor and uncached >= floor.psnr - _ROUNDING_DB:
+    if floor and uncached >= floor.lowest_psnr - _ROUNDING_DB:
         subject = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
         return (
-            f"{subject} is near the noise floor of {show_psnr(floor.psnr)}, so rounding explains it. "
+            f"{subject} is near the noise floor of {show_psnr(floor.lowest_psnr)}, so rounding explains it. "
             "Lower --min-psnr, or export with a wider --dtype."
         )
     if quantized:

@@ -10,8 +10,10 @@ import numpy as np
 from torch.utils._pytree import tree_map_only
 
 from trt_attn import staging
+from trt_attn.families.video import Sound
 from trt_attn.skipping.config import ForecastConfig
 
+_MEDIA = ("_pixels", "_sound")  # how the fields end that JSON leaves out
 _OPS = {"FusedQKNormRope": "norm", "FlashAttention": "attention"}
 
 
@@ -71,6 +73,11 @@ class ImageSettings:
     cache_threshold: float | None
     min_psnr: float | None
     forecast: ForecastConfig | None = None
+    fps: int | None = None  # of a video, if the model's is known
+
+    @property
+    def noun(self) -> str:
+        return "videos" if self.frames else "images"
 
     def __str__(self) -> str:
         frames = f"{self.frames} frame{'s' * (self.frames > 1)} of " if self.frames else ""
@@ -81,13 +88,25 @@ class ImageSettings:
 
 @dataclass(frozen=True)
 class Score:
-    """How near one image is to another, in 8-bit pixels. NaN if either was not finite."""
+    """How near one image or video is to another, in 8-bit pixels. NaN if either was not finite."""
 
     psnr: float  # in dB
     ssim: float
     identical: bool  # Then the PSNR is infinite, which is null in JSON.
     drift: list[float]  # the relative L2 error of the latents after each step; empty if the steps differ
     lpips: float | None = field(default=None, kw_only=True)  # None without the lpips extra and its weights
+    frame_psnrs: list[float] = field(default_factory=list, kw_only=True)  # of each frame, if there are several
+    sound_psnr: float | None = field(default=None, kw_only=True)  # None without sound
+
+    @property
+    def lowest_psnr(self) -> float:
+        """What --min-psnr judges: an image's PSNR, or the lowest among a video's frames and its sound."""
+        return min([*(self.frame_psnrs or [self.psnr]), *([] if self.sound_psnr is None else [self.sound_psnr])])
+
+    def video_psnrs(self) -> dict[str, float]:
+        """The worst frame's and the sound's, where there are any, by the title of their column."""
+        worst = {"Worst frame": min(self.frame_psnrs)} if self.frame_psnrs else {}
+        return worst | ({} if self.sound_psnr is None else {"Sound": self.sound_psnr})
 
 
 @dataclass(frozen=True)
@@ -105,6 +124,8 @@ class ImageResult(Score):
     plain: Score | None = None  # where steps are skipped, the bundle's score when asked only for as many as it computed
     plain_steps: int | None = None
     plain_pixels: np.ndarray | None = field(default=None, repr=False, compare=False)
+    pytorch_sound: Sound | None = field(default=None, repr=False, compare=False)  # not in JSON
+    bundle_sound: Sound | None = field(default=None, repr=False, compare=False)
 
     def scores(self) -> dict[str, Score]:
         """The scores that were measured, by label."""
@@ -249,17 +270,20 @@ class ReportData:
             return self._layers_summary() + (unjudged if self.formats and self.passed else "")
         count, failed = len(self.images), sum(not image.passed for image in self.images)
         if any(math.isnan(image.psnr) for image in self.images):
-            return f"{failed} of {count} images failed, with NaN or Inf in a run. {self._layers_summary()}"
-        lowest = f"The lowest PSNR is {show_psnr(min(image.psnr for image in self.images))}"
-        if plain := [image.plain.psnr for image in self.images if image.plain]:
+            return f"{failed} of {count} {settings.noun} failed, with NaN or Inf in a run. {self._layers_summary()}"
+        has_sound = any(image.sound_psnr is not None for image in self.images)
+        part = " of a frame or the sound" if has_sound else " of a frame" if settings.frames else ""
+        lowest = f"The lowest PSNR{part} is {show_psnr(min(image.lowest_psnr for image in self.images))}"
+        if plain := [image.plain.lowest_psnr for image in self.images if image.plain]:
             lowest += f" ({show_psnr(min(plain))} with as many plain steps)"
         if distances := [image.lpips for image in self.images if image.lpips is not None]:
             lowest += f" and the highest LPIPS {show_lpips(max(distances))}"
         if failed:
-            below = f"{failed} of {count} images fell below --min-psnr {settings.min_psnr:g}"
+            below = f"{failed} of {count} {settings.noun} fell below --min-psnr {settings.min_psnr:g}"
             return f"{below}. {lowest}. {self._layers_summary()}"
         if settings.min_psnr is None:
-            return f"{self._layers_summary()} {lowest}; the images were not judged, since no --min-psnr was given."
+            unjudged = f"the {settings.noun} were not judged, since no --min-psnr was given"
+            return f"{self._layers_summary()} {lowest}; {unjudged}."
         return f"{self._layers_summary()} {lowest}, which meets --min-psnr {settings.min_psnr:g}."
 
     def _layers_summary(self) -> str:
@@ -272,7 +296,7 @@ class ReportData:
     def write_json(self, path: Path) -> None:
         content: dict[str, Any] = {name: getattr(self, name) for name in ("passed", "complete", "first_failure")}
         fields = asdict(
-            self, dict_factory=lambda items: {key: value for key, value in items if not key.endswith("_pixels")}
+            self, dict_factory=lambda items: {key: value for key, value in items if not key.endswith(_MEDIA)}
         )
         content |= tree_map_only(
             float, lambda number: number if math.isfinite(number) else None, fields

@@ -16,6 +16,19 @@ def psnr(first: Tensor, second: Tensor) -> float:
     return 10 * math.log10(_PEAK**2 / error) if error else math.inf
 
 
+def frame_psnrs(first: Tensor, second: Tensor) -> list[float]:
+    """The PSNR of each frame of `[frames, height, width, channels]`."""
+    return list(map(psnr, first, second))
+
+
+def sound_psnr(actual: Tensor, expected: Tensor) -> float:
+    """The PSNR in dB, with the loudest expected sample as the peak, so that a quiet sound is no easier to match."""
+    if not (error := (actual.double() - expected.double()).square().mean().item()):
+        return math.inf
+    peak = expected.abs().max().item()
+    return 10 * math.log10(peak**2 / error) if peak else -math.inf
+
+
 def ssim(first: Tensor, second: Tensor) -> float:
     """The SSIM of `[frames, height, width, channels]`: the mean over every whole window of each frame and channel."""
     return sum(map(_frame_ssim, first, second)) / len(first)

@@ -34,10 +34,9 @@ def render(report: ReportData, width: int) -> RenderResult:
         yield _cost_table(cost)
         yield Text(COST_LEGEND, "dim")
         yield from map(Text, show_suggestions(cost))
-    if report.images:
-        yield Text(
-            f"\nImages against PyTorch's{', unquantised' if report.formats else ''} ({report.image_settings})", "bold"
-        )
+    if report.images and (settings := report.image_settings):
+        unquantised = ", unquantised" if report.formats else ""
+        yield Text(f"\n{settings.noun.capitalize()} against PyTorch's{unquantised} ({settings})", "bold")
         for image in report.images:
             skipped = f": skipped {image.skipped} of {image.calls} calls" if image.calls else ""
             yield Text(f"{image.prompt!r}{skipped}{'' if image.passed else '  FAIL'}")
@@ -84,13 +83,15 @@ def _image_table(image: ImageResult) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
     table.add_column(min_width=13)
     has_lpips = image.lpips is not None
-    for name in ("PSNR", "SSIM", *["LPIPS"] * has_lpips, "Drift: step 1", *(f"step {step + 1}" for step in steps[1:])):
+    measures = "PSNR", *image.video_psnrs(), "SSIM", *["LPIPS"] * has_lpips
+    for name in (*measures, "Drift: step 1", *(f"step {step + 1}" for step in steps[1:])):
         table.add_column(name, justify="right", no_wrap=True)
     for label, score in image.scores().items():
         drift = (show_number(score.drift[step]) for step in steps if score.drift)
         lpips = [show_lpips(score.lpips)] * has_lpips
         style = "bold red" if score is image and not image.passed else ""
-        table.add_row(f"  {label}", show_psnr(score.psnr), show_ssim(score.ssim), *lpips, *drift, style=style)
+        psnrs = score.psnr, *(score.video_psnrs().get(name, math.nan) for name in image.video_psnrs())
+        table.add_row(f"  {label}", *map(show_psnr, psnrs), show_ssim(score.ssim), *lpips, *drift, style=style)
     return table
 
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # A language model that rewrites the prompt. Its caption's length cannot be checked beforehand, so it is left out.
 UPSAMPLER = "prompt_upsampler"
+_MODULAR_OUTPUTS = ("videos", "images", "audio", "sampling_rate")
 _USUAL_STEPS = 50  # for a modular pipeline that has no default
 
 
@@ -162,22 +163,32 @@ def default_steps(pipe: Any) -> int:
 
 
 def run_seeded(pipe: Any, arguments: Mapping[str, Any], seed: int) -> Any:
-    """The pipeline's first image or video, as an array of floats from 0 to 1. This seeds PyTorch's global generator.
+    """The pipeline's first image or video, as an array of floats from 0 to 1. See `seeded_outputs`."""
+    return next(iter(seeded_outputs(pipe, arguments, seed).values()))[0]
 
-    `guidance_scale` and `callback_on_step_end` also work for a modular pipeline, which has neither.
+
+def seeded_outputs(pipe: Any, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """The pipeline's outputs by name, with the pixels first. This seeds PyTorch's global generator.
+
+    `guidance_scale` also works for a pipeline with a guider, and `callback_on_step_end` for one that lacks it.
     """
     torch.manual_seed(seed)  # A stochastic scheduler draws from it.
     generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every GPU starts from the same noise
-    if not _is_modular(type(pipe)):
-        return pipe(**arguments, generator=generator, output_type="np", return_dict=False)[0][0]
     rest = dict(arguments)
+    is_modular = _is_modular(type(pipe))
     with ExitStack() as changes:
-        if (scale := rest.pop("guidance_scale", None)) is not None and "guider" in pipe.components:
+        has_guider = getattr(pipe, "guider", None) is not None
+        scale = rest.pop("guidance_scale", None) if is_modular or has_guider else None
+        if has_guider and scale is not None:
             changes.callback(setattr, pipe, "guider", pipe.guider)
             pipe.guider = pipe.guider.new(guidance_scale=scale)
-        if callback := rest.pop("callback_on_step_end", None):
+        lacks_callback = is_modular or not takes(type(pipe), "callback_on_step_end")
+        if lacks_callback and (callback := rest.pop("callback_on_step_end", None)):
             changes.enter_context(_calling_back(pipe, callback))
-        return pipe(**rest, generator=generator, output_type="np", output="images")[0]
+        result = pipe(**rest, generator=generator, output_type="np")
+    if not is_modular:
+        return dict(result)
+    return {name: result.get(name) for name in _MODULAR_OUTPUTS if result.get(name) is not None}
 
 
 def _is_modular(kind: type) -> bool:

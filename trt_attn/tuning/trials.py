@@ -16,7 +16,7 @@ from trt_attn.comparison.images import ImageComparison
 from trt_attn.comparison.pipeline import Generation, Job, PromptRunner
 from trt_attn.comparison.quantized import QuantizedLayers
 from trt_attn.comparison.report_data import show_psnr
-from trt_attn.comparison.similarity import psnr
+from trt_attn.comparison.similarity import frame_psnrs
 from trt_attn.errors import RequirementError
 from trt_attn.exporter.device import moved, release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import StreamedModel
@@ -65,7 +65,9 @@ class Trials:
         jobs = self._jobs[held_out::2]
         images = self._images(candidate, jobs)
         scores = {
-            job.prompt: psnr(image["pixels"], self.pixels(_REFERENCE, job.prompt)) if image["finite"] else -math.inf
+            job.prompt: min(frame_psnrs(image["pixels"], self.pixels(_REFERENCE, job.prompt)))  # as `compare` judges
+            if image["finite"]
+            else -math.inf
             for job, image in zip(jobs, images, strict=True)
         }
         worst = min(scores, key=scores.__getitem__)
