@@ -139,7 +139,8 @@ def test_every_family_on_a_gpu(exported, tmp_path, monkeypatch, case, extra):
         report = compare(bundle, pipeline=tmp_path, steps=1, layers=None)
     assert report.passed
     assert list(gpu.products) == [(True, "ieee")]
-    (image,), pipe = report.images, type(pipe).from_pretrained(tmp_path, dtype=pipe.vae.dtype)
+    dtype = {"default": pipe.vae.dtype, "vae": torch.float32} if case == "wan" else pipe.vae.dtype  # as it is served
+    (image,), pipe = report.images, type(pipe).from_pretrained(tmp_path, dtype=dtype)
     assert np.array_equal(image.pytorch_pixels, paint(pipe, steps=1, max_sequence_length=tokens, **extra)[0])
     assert 0 < image.drift[0] < 3 * image.noise_floor.drift[0] < 0.2
 
