@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
-from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, UNFUSED
+from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, UNFUSED, UNFUSED_NORM_ROPE
 from trt_attn.exporter.passes.hoist_invariants import hoist_invariants
 from trt_attn.exporter.passes.join_weights import joined_name
 from trt_attn.exporter.passes.keep_streams_joined import keep_streams_joined
@@ -122,12 +122,13 @@ class _Repeater:
 def _remove_markers(staged: StagedGraph, root: str) -> None:
     markers = [node for node in staged.graph.all_nodes() if node.domain == MARKERS]
     sources: dict[ir.Value, ir.Value] = {}
-    unfused = Counter[str]()
+    reasons = {UNFUSED: staged.unfused, UNFUSED_NORM_ROPE: staged.norm_rope_left}
+    counts = Counter[tuple[str, str]]()
     for node in markers:
-        if node.op_type == UNFUSED:
+        if node.op_type in reasons:
             owner = module_of(node) or root
-            staged.unfused[numbered(owner, unfused[owner])] = node.attributes["reason"].as_string()
-            unfused[owner] += 1
+            reasons[node.op_type][numbered(owner, counts[node.op_type, owner])] = node.attributes["reason"].as_string()
+            counts[node.op_type, owner] += 1
         for source, value in zip(node_inputs(node), node.outputs, strict=True):
             value.replace_all_uses_with(source, replace_graph_outputs=True)
             sources[value] = source

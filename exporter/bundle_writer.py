@@ -52,6 +52,7 @@ class BundleWriter:
         log.info("Fused %d of %d attention calls: %s nodes.", len(calls), len(self._attention_calls), counts)
         for path, reason in self.unfused.items():
             log.warning("Left the attention in %s unfused: %s.", path, reason)
+        _report_norm_rope(self._staged.norm_rope_left)
 
     def formats_in_graph(self, formats: Mapping[str, str]) -> dict[str, str]:
         """`formats`, for the layers that the graph runs. Raises InputError for one that cannot be quantised."""
@@ -107,12 +108,13 @@ class BundleWriter:
     def write_manifest(self, source: Source, options: ExportOptions, patch: int = 1) -> None:
         calls = self._attention_calls  # A family counts its attention modules, and any other model its calls.
         attentions = {unnumbered(path)[0] for path in calls} if source.family else calls
+        left = {"left": self.unfused} | ({"norm_rope_left": pairs} if (pairs := self._staged.norm_rope_left) else {})
         manifest = Manifest(
             source=source,
             options=options,
             inputs=self.inputs,
             patch=patch,
-            fusion={"attention_modules": len(attentions), **self._fusion, "left": self.unfused},
+            fusion={"attention_modules": len(attentions), **self._fusion, **left},
             stages=self.stages,
             weights_bytes=self._weights_bytes,
             xxh128=Digests(graph=digests.of_file(self.folder / bundle.GRAPH), weights=self._weights_digest),
@@ -147,6 +149,13 @@ class BundleWriter:
 def _bytes_of(weight: ir.Value) -> int:
     assert weight.dtype is not None and weight.shape is not None
     return int(weight.dtype.itemsize * torch.Size(weight.shape.numpy()).numel())
+
+
+def _report_norm_rope(left: Mapping[str, str]) -> None:
+    for reason in dict.fromkeys(left.values()):
+        paths = [path for path in left if left[path] == reason]
+        calls = paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
+        log.info("The norm and RoPE of %s stay standard ONNX: %s.", calls, reason)
 
 
 def _report_linears(manifest: Manifest) -> None:

@@ -7,6 +7,7 @@ MARKERS = "trt_attn_markers"  # their ONNX domain
 ENTER, LEAVE = "Enter", "Leave"  # pass on the arguments and the results of a block that is traced
 REPEAT = "Repeat"  # stands for a block like one that is traced
 UNFUSED = "Unfused"  # passes on the result of an attention call that stays standard ONNX, and gives the reason
+UNFUSED_NORM_ROPE = "UnfusedNormRope"  # likewise, for a call whose norm and RoPE stay standard ONNX
 
 
 def marker_of(node: fx.Node) -> str | None:

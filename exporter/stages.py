@@ -38,6 +38,7 @@ class StagedGraph:
     weights: Weights
     stages: list[Stage]
     unfused: dict[str, str] = field(default_factory=dict)  # why each attention call that is not fused is not
+    norm_rope_left: dict[str, str] = field(default_factory=dict)  # the same, for a call's norm and RoPE
 
     def nodes_by_stage(self) -> dict[Stage, list[ir.Node]]:
         nodes: dict[Stage, list[ir.Node]] = {stage: [] for stage in self.stages}

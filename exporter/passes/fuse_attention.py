@@ -9,12 +9,13 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_attn.errors import InputError
-from trt_attn.exporter.markers import MARKERS, UNFUSED
+from trt_attn.exporter.markers import MARKERS, UNFUSED, UNFUSED_NORM_ROPE
 from trt_attn.ops import dtypes
 from trt_attn.ops.contract import FLOATS
 from trt_attn.ops.flash_attention import flash_attention
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+NORM_ROPE_LEFT = "norm_rope_left"  # the key, in a call's `meta`, for why its norm and RoPE were not fused
 
 
 def fuse_attention(program: ExportedProgram, op_attributes: Mapping[str, Any], root: str) -> None:
@@ -24,13 +25,15 @@ def fuse_attention(program: ExportedProgram, op_attributes: Mapping[str, Any], r
             continue
         for node in part.graph.find_nodes(op="call_function", target=SDPA):
             path = ["", *(path for path, _ in node.meta.get("nn_module_stack", {}).values())][-1]
-            node.target, node.args = _attention, (dict(op_attributes), path or root, *node.args)
+            settings = dict(op_attributes), path or root, node.meta.get(NORM_ROPE_LEFT)
+            node.target, node.args = _attention, (*settings, *node.args)
         part.recompile()
 
 
 def _attention(
     op_attributes: Mapping[str, Any],
     path: str,
+    norm_rope_left: str | None,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -47,8 +50,7 @@ def _attention(
         )
     if reason := _obstacle(q, k, v, scale):
         out = _written_out(q, k, v, attn_mask, is_causal, scale, enable_gqa)
-        marker = f"{MARKERS}::{UNFUSED}"
-        return torch.onnx.ops.symbolic(marker, [out], {"reason": reason}, dtype=out.dtype, shape=out.shape, version=1)
+        return _marked(_marked(out, UNFUSED, reason), UNFUSED_NORM_ROPE, norm_rope_left)
     rank = max(x.ndim for x in (q, k, v))
     q, k, v = (x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x for x in (q, k, v))
     # PyTorch broadcasts batches and heads. The op does that only for the heads of K and V.
@@ -57,7 +59,14 @@ def _attention(
     heads = kv_heads if q.shape[1] == 1 else q.shape[1]
     q, k, v = (_expanded(x, batch, count).transpose(1, 2) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     out = flash_attention(q, k, v, attn_mask, scale=scale, causal=is_causal, **op_attributes)
-    return out.to(v.device).transpose(1, 2).contiguous()[(0,) * (4 - rank)]
+    return _marked(out, UNFUSED_NORM_ROPE, norm_rope_left).to(v.device).transpose(1, 2).contiguous()[(0,) * (4 - rank)]
+
+
+def _marked(out: Tensor, marker: str, reason: str | None) -> Tensor:
+    if reason is None:
+        return out
+    name = f"{MARKERS}::{marker}"
+    return torch.onnx.ops.symbolic(name, [out], {"reason": reason}, dtype=out.dtype, shape=out.shape, version=1)
 
 
 def _expanded(x: Tensor, batch: int, heads: int) -> Tensor:

@@ -3,14 +3,13 @@
 Nothing is matched by its spelling. The pass lists what the nodes could be: which projections are streams, in which
 order, with which weights, tables and kind of RoPE. It takes a candidate only if that gives the nodes' own results on
 random numbers. Those prove only plain arithmetic: they would miss a clamp, or a factor that is 1 at the example's
-sizes. So nodes that hold any such step are left alone.
+sizes. So nodes that hold any such step are left alone, and their attention call is given the reason.
 """
 
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import permutations, product
 from typing import Any
 
@@ -20,89 +19,21 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.markers import marker_of
-from trt_attn.exporter.passes.fuse_attention import SDPA
+from trt_attn.exporter.passes.fuse_attention import NORM_ROPE_LEFT, SDPA
+from trt_attn.exporter.passes.norm_rope_forms import Candidate, Form
 from trt_attn.exporter.passes.random_values import LINEAR, Numbers, example_shape
-from trt_attn.ops import FusedQKNormRope, dtypes, torch_ops
+from trt_attn.ops import FusedQKNormRope, dtypes
 from trt_attn.ops.contract import FLOATS
 
 log = logging.getLogger(__name__)
 
-_LARGEST_ERROR = 1e-4  # of any head of any token. Both sides compute in fp32 or wider.
 _LARGEST_HEAD, _LARGEST_EPS = 256, 0.01
 # The names of ATen's ops that may lie between a projection and attention, beside views
 _ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "reciprocal", "addcmul", "pow", "square", "sqrt", "rsqrt"}
 _NORMS = {"mean", "sum", "linalg_vector_norm", "rms_norm"}
+_CENTRING_NORMS = {"layer_norm", "native_layer_norm", "group_norm", "var", "var_mean"}
 _COPIES = {"cat", "concat", "stack", "flip", "roll", "repeat", "repeat_interleave", "complex", "clone", "copy"}
 _CASTS = {"to", "_to_copy", "type_as", "empty_like", "zeros_like", "new_empty", "new_zeros"}
-
-
-@dataclass(frozen=True)
-class _Form:
-    """All that defines a candidate, apart from its tensors."""
-
-    op: FusedQKNormRope
-    weight_offset: int  # 1 for a norm that multiplies by `1 + weight`
-    table_axis: int = 0  # where the model's tables have their tokens, counted from the end
-    columns: str = "all"  # which of their columns are distinct: "all", "even" or "first half"
-
-    def function(self) -> Callable[..., list[Tensor]]:
-        """A node's target, which gives Q, K and V as attention takes them. The conversion to ONNX traces it."""
-
-        def fused_norm_rope(
-            packed: Sequence[Tensor], norms: Sequence[Tensor], tables: Sequence[Tensor]
-        ) -> list[Tensor]:
-            results = torch_ops.call(self.op, self.inputs(packed, norms, tables))
-            return [x.to(packed[0].device).transpose(1, 2) for x in results]
-
-        return fused_norm_rope
-
-    def inputs(self, packed: Sequence[Tensor], norms: Sequence[Tensor], tables: Sequence[Tensor]) -> list[Tensor]:
-        """The op's inputs. `tables` holds a complex tensor, or a cosine and a sine, for each run of tokens."""
-        norms = [x.float() + 1 for x in norms] if self.weight_offset else norms
-        norms = [x if x.dtype in (packed[0].dtype, torch.float32) else x.float() for x in norms]
-        first = [packed[0], *norms[:2]] if len(packed) == 2 else []
-        return [packed[-1], *norms[-2:], *self._tables(tables, packed), *first]
-
-    def _tables(self, tables: Sequence[Tensor], packed: Sequence[Tensor]) -> list[Tensor]:
-        if not tables:
-            return [packed[0].new_zeros(1, 1, dtype=torch.float32)] * 2
-        parts = [part for x in tables for part in (torch.view_as_real(x).unbind(-1) if x.is_complex() else [x])]
-        sides = [[self._table(x) for x in parts[side::2]] for side in (0, 1)]
-        return [torch.cat(side, 0 if side[0].ndim == 2 else 1) if side[1:] else side[0] for side in sides]
-
-    def _table(self, x: Tensor) -> Tensor:
-        """As `[tokens, pairs]`, or as `[batch, tokens, heads, pairs]` if it differs between samples or heads."""
-        x = {"all": lambda: x, "even": lambda: x[..., ::2], "first half": lambda: x[..., : x.shape[-1] // 2]}[
-            self.columns
-        ]()
-        if x.ndim == 2:
-            return x.float()
-        if x.ndim == 3 and self.table_axis == -2:
-            x = x[:, None]
-        x = x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x
-        x = x.transpose(1, 2) if self.table_axis == -2 else x
-        is_shared = all(isinstance(size, int) and size == 1 for size in x.shape[::2])
-        return (x[0, :, 0] if is_shared else x).float()
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    form: _Form
-    streams: Sequence[Sequence[fx.Node]]  # in the order of their tokens: Q's, K's and V's projections, or one for all
-    norms: Sequence[fx.Node]  # each stream's weight for Q, and for K
-    tables: Sequence[fx.Node]
-
-    def gives(self, qkv: Sequence[fx.Node], numbers: Numbers) -> bool:
-        packed = [torch.cat([numbers[node] for node in stream], -1) for stream in self.streams]
-        try:
-            inputs = self.form.inputs(
-                packed, *([numbers[node] for node in nodes] for nodes in (self.norms, self.tables))
-            )
-            results = self.form.op.reference(inputs)
-        except (InputError, RuntimeError, IndexError):  # The candidate's shapes do not fit together.
-            return False
-        expected = (numbers[node].transpose(1, 2) for node in qkv)
-        return all(map(_agree, results, expected))
 
 
 def fuse_norm_rope(
@@ -118,14 +49,19 @@ def fuse_norm_rope(
             markers = list(repeats.get(node, ()))
         if node.target is SDPA and len(node.args) >= 3:
             region = _Region(node)
+            if not region.has_norm_or_rope():
+                continue
             try:
-                candidate = region.proven(given, markers, attributes)
+                obstacle = region.obstacle()
+                candidate = None if obstacle else region.proven(given, markers, attributes)
             except Exception:  # A model's code may do anything on random numbers.
                 log.debug("Cannot evaluate the inputs of %s.", node.name, exc_info=True)
-                continue
+                obstacle, candidate = "it cannot be run on random numbers", None
             if candidate:
                 region.replace(candidate)
                 count += 1
+            else:
+                node.meta[NORM_ROPE_LEFT] = obstacle or "no form of the op gives its results on random numbers"
     return count
 
 
@@ -162,9 +98,33 @@ class _Region:
                 elif user.target.is_view and node.target is not LINEAR:  # type: ignore[union-attr]
                     yield from self._writers(user)
 
+    def has_norm_or_rope(self) -> bool:
+        return bool(set(map(_name, self.q)) & (_NORMS | _CENTRING_NORMS) or _operands(self.q)[1])
+
+    def obstacle(self) -> str | None:
+        """Why no candidate could be right, if the nodes show that without a run."""
+        names, (q, _, v) = set(map(_name, self.q)), map(_value, self.qkv)
+        if names & _CENTRING_NORMS:
+            return "the norm subtracts a mean, and the op's is RMSNorm"
+        if not names & _NORMS:
+            return "there is RoPE but no norm"
+        if not 0 < len(streams := self._streams()) <= 2:
+            return "Q, K and V are not projections of the same tokens, in one or two streams"
+        if not len(streams) == len(_operands(self.q)[0]) == len(_operands(self.k)[0]):
+            return "Q and K do not have one norm weight for each stream"
+        if steps := sorted(_name(node) for node in {*self.q, *self.k, *self.v} if not _is_provable(node)):
+            return f"random numbers cannot prove its step {steps[0]}"
+        if not self._has_all_tokens(streams):
+            return "attention takes other tokens than the projections give"
+        if dtypes.name_of(v.dtype) not in FLOATS or any(_value(node).dtype != v.dtype for node in streams[0]):
+            return f"the projections and V are not all {', '.join(FLOATS[:-1])} or {FLOATS[-1]}"
+        if (head_dim := example_shape(q)[-1]) % 8 or head_dim > _LARGEST_HEAD:
+            return f"a head is {head_dim} wide, not a multiple of 8 up to {_LARGEST_HEAD}"
+        return None
+
     def proven(
         self, given: Mapping[str, Any], repeats: Sequence[fx.Node], attributes: Mapping[str, Any]
-    ) -> _Candidate | None:
+    ) -> Candidate | None:
         """The candidate that is right in the traced block, and with the tables that each of its repeats gets."""
         numbers = None
         for candidate in self._candidates(attributes):
@@ -180,29 +140,20 @@ class _Region:
             numbers[node]  # In this order, so that each write comes before the reads that follow it.
         return numbers
 
-    def _candidates(self, attributes: Mapping[str, Any]) -> Iterator[_Candidate]:
+    def _candidates(self, attributes: Mapping[str, Any]) -> Iterator[Candidate]:
         q, v = (node.meta["val"] for node in self.qkv[::2])
         streams, (q_norms, tables), (k_norms, _) = self._streams(), _operands(self.q), _operands(self.k)
-        if (
-            q.ndim != 4
-            or dtypes.name_of(v.dtype) not in FLOATS
-            or not 0 < len(streams) == len(q_norms) == len(k_norms) <= 2
-        ):
-            return
-        if not (all(map(_is_provable, {*self.q, *self.k, *self.v})) and self._has_all_tokens(streams)):
-            return
         _, heads, _, head_dim = example_shape(q)
-        if head_dim % 8 or head_dim > _LARGEST_HEAD or any(_value(node).dtype != v.dtype for node in streams[0]):
-            return
         is_packed = len(streams[0]) == 1
         kv_heads = example_shape(v)[1] if is_packed else _value(streams[0][1]).shape[-1] // head_dim
         norm = "per_head" if _value(q_norms[0]).shape[0] == head_dim else "across_heads"
         rotations = (
-            list(product(("interleaved", "half"), (-3, -2), ("even", "all", "first half")))
+            list(product(("interleaved", "half"), (-3, -2), ("even", "all", "first half", "matrix")))
             if tables
             else [("none", 0, "all")]
         )
-        for eps, offset, (rope, axis, columns) in product(_small_numbers(self.q), (0, 1), rotations):
+        covers = ("all", "first", "last") if tables else ("all",)
+        for rotated, eps, offset, (rope, axis, columns) in product(covers, _small_numbers(self.q), (0, 1), rotations):
             with suppress(InputError):
                 op = FusedQKNormRope(
                     num_heads=heads,
@@ -215,8 +166,11 @@ class _Region:
                 )
                 for order, ordered_tables in product(permutations(range(len(streams))), _orders(tables)):
                     norms = [weights[index] for index in order for weights in (q_norms, k_norms)]
-                    yield _Candidate(
-                        _Form(op, offset, axis, columns), [streams[index] for index in order], norms, ordered_tables
+                    yield Candidate(
+                        Form(op, offset, axis, columns, rotated),
+                        [streams[index] for index in order],
+                        norms,
+                        ordered_tables,
                     )
 
     def _has_all_tokens(self, streams: Sequence[Sequence[fx.Node]]) -> bool:
@@ -243,7 +197,7 @@ class _Region:
                 return []  # Only stored weights can be joined once.
         return streams
 
-    def replace(self, candidate: _Candidate) -> None:
+    def replace(self, candidate: Candidate) -> None:
         graph = self.attention.graph
         packed = [_joined(stream) for stream in candidate.streams]
         with graph.inserting_before(self.attention):
@@ -286,10 +240,14 @@ def _is_provable(node: fx.Node) -> bool:
     """Whether what the node does to random numbers, at the example's sizes, shows what it does to any."""
     if node.target in (LINEAR, operator.getitem):
         return True
-    name = getattr(node.target, "_opname", "").removesuffix("_")
-    if name in _ARITHMETIC:
+    if (name := _name(node)) in _ARITHMETIC:
         return not any(map(_is_varying_scalar, node.all_input_nodes))
     return getattr(node.target, "is_view", False) or name in _NORMS | _COPIES | _CASTS
+
+
+def _name(node: fx.Node) -> str:
+    """That of its op, in place or not."""
+    return str(getattr(node.target, "_opname", getattr(node.target, "__name__", node.target))).removesuffix("_")
 
 
 def _is_varying_scalar(node: fx.Node) -> bool:
@@ -311,11 +269,14 @@ def _operands(main: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     others = dict.fromkeys(source for node in readers for source in node.all_input_nodes if source not in main)
     tensors = [node for node in others if isinstance(node.meta.get("val"), Tensor) and _value(node).ndim]
     weights = [_stored(node) for node in tensors if _value(node).ndim == 1]
-    return weights, list(dict.fromkeys(_without_new_axes(node) for node in tensors if _value(node).ndim > 1))
+    return weights, list(dict.fromkeys(_own_table(node) for node in tensors if _value(node).ndim > 1))
 
 
-def _without_new_axes(table: fx.Node) -> fx.Node:
-    while len(sources := table.all_input_nodes) == 1 and getattr(table.target, "is_view", False):
+def _own_table(table: fx.Node) -> fx.Node:
+    """The table behind one that was given new axes, or another sign."""
+    while len(sources := table.all_input_nodes) == 1 and (
+        getattr(table.target, "is_view", False) or _name(table) == "neg"
+    ):
         sizes = [[str(size) for size in _value(node).shape if str(size) != "1"] for node in (table, sources[0])]
         if sizes[0] != sizes[1] or _value(table).dtype != _value(sources[0]).dtype or len(sizes[0]) < 2:
             break
@@ -334,6 +295,8 @@ def _orders(tables: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
     """Each way to put the tables of each run of tokens in order, with a cosine before its sine."""
     if not tables or _value(tables[0]).is_complex():
         yield from map(list, permutations(tables[:2]))
+    elif len(tables) == 1 and _value(tables[0]).shape[-2:] == (2, 2):
+        yield list(tables)
     elif len(tables) in (2, 4):
         for runs, step in product(permutations(zip(tables[::2], tables[1::2], strict=True)), (1, -1)):
             yield [table for run in runs for table in run[::step]]
@@ -344,14 +307,6 @@ def _small_numbers(nodes: Iterable[fx.Node]) -> list[float]:
     numbers = (x for node in nodes for x in (*node.args, *node.kwargs.values()))
     found = [x for x in numbers if isinstance(x, float) and 0 < x < _LARGEST_EPS]
     return list(dict.fromkeys(found)) or [torch.finfo(torch.float32).eps]
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    if ours.shape[2] < theirs.shape[2]:  # The model repeats K's and V's heads, which FlashAttention does for itself.
-        ours = ours.repeat_interleave(theirs.shape[2] // ours.shape[2], 2)
-    return ours.shape == theirs.shape and bool(
-        ((ours - theirs).norm(dim=-1) <= _LARGEST_ERROR * theirs.norm(dim=-1)).all()
-    )
 
 
 def _erase_unused(nodes: Sequence[fx.Node]) -> None:

@@ -31,11 +31,18 @@ from trt_attn.exporter.passes.lift_weights import Weights, lift_weights
 from trt_attn.exporter.passes.name_dimensions import name_dimensions
 from trt_attn.exporter.passes.narrow_float64 import narrow_float64
 from trt_attn.exporter.passes.random_values import given_values
+from trt_attn.exporter.passes.respell_ops import respell_ops
 from trt_attn.exporter.passes.separate_weights import separate_weights
 from trt_attn.exporter.passes.skip_expands import skip_expands
 from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, check_contained, check_markers, repeats_of
 from trt_attn.exporter.trace.branches import recording_branches
-from trt_attn.exporter.trace.modes import ComplexAsPairs, KeepSizesDynamic, OneDtype, ProjectOnce
+from trt_attn.exporter.trace.modes import (
+    ComplexAsPairs,
+    KeepSizesDynamic,
+    OneDtype,
+    ProjectOnce,
+    skipping_idle_autocast,
+)
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats.module_call import Arguments
 from trt_attn.ops.nodes import OPSET
@@ -86,6 +93,7 @@ def trace(
         given = given_values(program, leaves, weights)
         fuse_norm_rope(program.graph, given, repeats_of(program.graph, calls), op_attributes)
         fuse_attention(program, op_attributes, name)
+        respell_ops(program)
         converted = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
         assert converted is not None and converted.exported_program is not None
         model = converted.model
@@ -135,7 +143,15 @@ def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any)
     known = {part: set(vars(part)) for part in module.modules()}
     try:
         silenced = redirect_stderr(io.StringIO())  # On a failure the tracer prints all that it has traced.
-        with torch.no_grad(), silenced, OneDtype(), ProjectOnce(), KeepSizesDynamic(), ComplexAsPairs():
+        with (
+            torch.no_grad(),
+            silenced,
+            skipping_idle_autocast(),
+            OneDtype(),
+            ProjectOnce(),
+            KeepSizesDynamic(),
+            ComplexAsPairs(),
+        ):
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
     finally:
         for part, names in known.items():

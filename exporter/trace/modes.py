@@ -1,7 +1,9 @@
 """Changes to PyTorch's functions that hold while a model is traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,25 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+@contextmanager
+def skipping_idle_autocast() -> Iterator[None]:
+    """Models turn autocast off around RoPE. If it is off anyway, that would only hide those nodes in a subgraph."""
+    enter, leave, idle = torch.autocast.__enter__, torch.autocast.__exit__, set[torch.autocast]()
+
+    def entered(scope: torch.autocast) -> Any:
+        if scope._enabled or torch.is_autocast_enabled(scope.device):
+            idle.discard(scope)
+            return enter(scope)
+        idle.add(scope)
+        return scope
+
+    def left(scope: torch.autocast, *error: Any) -> Any:
+        return False if scope in idle else leave(scope, *error)
+
+    with mock.patch.multiple(torch.autocast, __enter__=entered, __exit__=left):
+        yield
 
 
 class OneDtype(TorchFunctionMode):
