@@ -8,16 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from trt_attn import progress
 from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.device import release_memory, running_pytorch
+from trt_attn.exporter.device import moved, pytorch_device, release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import SteppedRun, StreamedModel, cast_floats
 from trt_attn.families import Family
-from trt_attn.formats.captures import read_calls
+from trt_attn.families.block_runs import is_object
+from trt_attn.formats.captures import read_calls, read_capture
+from trt_attn.formats.nested import tensors_in
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops import dtypes
+from trt_attn.skipping.forecast import LATENTS, TIMESTEP
 
 _WAITING_BYTES = 192 << 20  # of the calls that share one reading of the weights
 _WAITING_CALLS = 32
@@ -38,17 +42,27 @@ class Calibration:
         self,
         checkpoint: Checkpoint,
         family: Family,
-        dtype: str,
-        inputs: Mapping[str, TensorSpec],
+        dtype: str | None,
+        inputs: Mapping[str, TensorSpec] | None,
         paths: Collection[str],
     ) -> dict[str, Tensor]:
-        """For each of those layers, the largest magnitude in each channel of its input. `inputs` are the graph's."""
+        """For each of those layers, the largest magnitude in each channel of its input.
+
+        Calls are cast to `dtype`, and to the `inputs` of a graph that has fixed ones. Without those, nothing shows
+        which arguments must stay in fp32, so the calls run as they are, in the dtype that they were captured in.
+        """
+        dtype = dtype or self._captured_dtype()
 
         def calls(file: Path) -> Iterator[Call]:
-            return (_fitted(file, call, dtype, inputs) for call in read_calls(file))
+            return (
+                _fitted(file, call, dtype, inputs) if inputs else _with_cache_placed(call) for call in read_calls(file)
+            )
 
         timesteps = {
-            time for file in self.counts for call in calls(file) for time in call["timestep"].unique().tolist()
+            time
+            for file in self.counts
+            for call in calls(file)
+            for time in _argument(file, call, TIMESTEP).unique().tolist()
         }
         # A file of several calls has every step of its runs, however few those are.
         if len(timesteps) < _FEW_TIMESTEPS and max(self.counts.values()) == 1:
@@ -75,6 +89,27 @@ class Calibration:
         del model
         release_memory()
         return amax
+
+    def _captured_dtype(self) -> str:
+        found = {dtypes.name_of(_argument(file, read_capture(file), LATENTS).dtype): file for file in self.counts}
+        if len(found) > 1:
+            mix = " and ".join(f"{file} is {dtype}" for dtype, file in found.items())
+            raise InputError(f"The captures differ in dtype: {mix}. Capture all from one pipeline.")
+        return next(iter(found))
+
+
+def _argument(file: Path, call: Call, names: Sequence[str]) -> Tensor:
+    """The first tensor of the argument that has one of diffusers' `names`."""
+    if not (found := tensors_in({name: call.get(name) for name in names})):
+        raise _misfit(file, f"{names[0]} is missing")
+    return next(iter(found.values()))
+
+
+def _with_cache_placed(value: Any) -> Any:
+    """Move what the objects in `value` hold to PyTorch's device. A run moves only tensors that are in no object."""
+    for leaf in filter(is_object, tree_leaves(value)):
+        vars(leaf).update(moved(_with_cache_placed(vars(leaf)), pytorch_device()))
+    return value
 
 
 def _fitted(file: Path, call: Call, dtype: str, inputs: Mapping[str, TensorSpec]) -> Call:

@@ -1,8 +1,11 @@
 """What the user asked of an export."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
+
+from torch import Tensor
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.formats.manifest import ExportOptions
@@ -14,6 +17,25 @@ from trt_attn.ops.lowering import check_promise
 Rules = str | Sequence[str] | Mapping[str, str] | None
 
 _SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "f16": "fp16", "float32": "fp32", "f32": "fp32"}
+
+
+@dataclass(frozen=True)
+class LinearOptions:
+    """What becomes of the linear layers of a model with several graphs. Each layer is named by its path."""
+
+    formats: Mapping[str, str] = field(default_factory=dict)
+    input_amax: Mapping[str, Tensor] = field(default_factory=dict)  # as calibration measured it
+    calibration_calls: int = 0
+    max_lora_rank: int | None = None
+
+    def inside(self, submodule: str) -> "LinearOptions":
+        """The same, with paths that are relative to one submodule."""
+        prefix = submodule and f"{submodule}."
+        formats, amax = (
+            {path.removeprefix(prefix): value for path, value in table.items() if path.startswith(prefix)}
+            for table in (self.formats, self.input_amax)
+        )
+        return replace(self, formats=formats, input_amax=amax)  # type: ignore[arg-type]
 
 
 def checked_options(

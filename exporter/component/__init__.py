@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,16 +17,19 @@ from torch import Tensor, nn
 
 from trt_attn.errors import InputError, TraceError, TrtAttnError
 from trt_attn.exporter.arguments import by_name, marked_axes
+from trt_attn.exporter.calibration import Calibration
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.component import runs
 from trt_attn.exporter.component.calls import Axis, Call, as_call, called, varying_integers
 from trt_attn.exporter.component.frame_calls import frame_calls
 from trt_attn.exporter.component.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.component.linears import linear_options
 from trt_attn.exporter.component.streaming import load_weights, reading_blocks
-from trt_attn.exporter.component.tensor_call import Keep, changed_arguments
+from trt_attn.exporter.component.tensor_call import Keep, changed_arguments, refuse_objects
 from trt_attn.exporter.module import write_bundle
 from trt_attn.exporter.module.checks import check_axes
-from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
+from trt_attn.exporter.options import LinearOptions, Rules, matches, parsed_rules, precision_rules
+from trt_attn.families import Family
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.hollow import hollow_model, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
@@ -53,6 +56,9 @@ def write_component(
     portable: bool = False,
     weights: Checkpoint | None = None,
     quantize: Rules = None,
+    family: Family | None = None,
+    calibration: Calibration | None = None,
+    max_lora_rank: int | None = None,
 ) -> None:
     """Fill the empty `folder` with a bundle that serves `calls`. Raises InputError if the module cannot be exported.
 
@@ -60,19 +66,21 @@ def write_component(
     and only that takes `dynamic_shapes`, or `keep`, which maps a result to the part of it that is needed.
 
     With `weights`, the module's own may be on the meta device. Those of the graphs are then streamed, and can be
-    quantised; the others are loaded into the module.
+    quantised; the others are loaded into the module. A transformer's `family` has its sensitive layers, and
+    `calibration` needs it too. With `max_lora_rank`, the graphs take LoRAs as inputs.
     """
 
     def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
-        rules, formats = _rules_for(part, path, precision), _rules_for(part, path, quantize)
+        rules, own = _rules_for(part, path, precision), linears.inside(path)
         stored = weights.inside(path) if weights else None
-        write_bundle(
-            part, example, shapes, rules, deterministic, portable, destination, weights=stored, quantize=formats
-        )
+        write_bundle(part, example, shapes, rules, deterministic, portable, destination, weights=stored, linears=own)
 
     precision_rules(precision, [path for path, _ in module.named_modules() if path])  # Refuse a typo before the work.
     install_output_hooks(module)
-    writer = _Writer(module, weights, folder, write_graph)
+    linears = LinearOptions()
+    if weights:
+        linears = linear_options(module, weights, family, quantize, calibration, max_lora_rank, portable)
+    writer = _Writer(module, weights, folder, write_graph, family.block_arguments if family else dict)
     parts = writer.write_forward(calls[""], dynamic_shapes, keep) if "" in calls else writer.write_submodules(calls)
     exported = [path for part in parts for path, _ in module.get_submodule(part).named_modules(prefix=part)]
     for pattern, value in parsed_rules(precision) + parsed_rules(quantize):
@@ -96,7 +104,15 @@ class _Writer:
 
     graphs: GraphSet
 
-    def __init__(self, module: Any, weights: Checkpoint | None, folder: Path, write_graph: WriteGraph) -> None:
+    def __init__(
+        self,
+        module: Any,
+        weights: Checkpoint | None,
+        folder: Path,
+        write_graph: WriteGraph,
+        block_arguments: Callable[[Call], Call],
+    ) -> None:
+        self.block_arguments = block_arguments
         self.module, self.weights, self.folder, self.write_graph = module, weights, folder, write_graph
         self.name, self.config = type(module).__name__, _config_of(module)
 
@@ -119,6 +135,8 @@ class _Writer:
         try:
             if can_split and (varying := _lists_that_vary(calls)):
                 raise TraceError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
+            for call in calls if can_split else ():  # Another kind of call might be traced first, and in vain.
+                refuse_objects(opened(call))
             graphs = self._start()
             if len(calls) == 1 and not (keep or self.weights) and _is_simple(module, examples[0]):
                 graphs.add_example(module, examples[0][0] or examples[0][1], dynamic_shapes)
@@ -152,7 +170,8 @@ class _Writer:
         while returns:
             graphs = self._start()
             with self._reading(returns):
-                learned = runs.learn_runs(self.module, self._hollow(returns), calls, expected, returns)
+                hollow = self._hollow(returns)
+                learned = runs.learn_runs(self.module, hollow, calls, expected, returns, self.block_arguments)
             try:
                 for blocks, run in learned.items():
                     layouts = {path: _encoded_names(returns[path]) for path in blocks}

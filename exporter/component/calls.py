@@ -96,7 +96,12 @@ def dynamic_axes(kind: Sequence[Sample], samples: Sequence[Sample], named: Mappi
     Axes of different tensors share a name if they always agree. Two axes of one tensor never do, since every example
     may be square by chance.
     """
-    own, everyone = [sample.axes for sample in kind], [sample.axes for sample in samples]
+    ranks = {path: x.ndim for path, x in kind[0].tensors.items()}
+
+    def comparable_axes(sample: Sample) -> dict[Axis, int]:  # A tensor of another rank has other things on its axes.
+        return {axis: size for axis, size in sample.axes.items() if sample.tensors[axis[0]].ndim == ranks.get(axis[0])}
+
+    own, everyone = [sample.axes for sample in kind], list(map(comparable_axes, samples))
     peers = own if any(axes != own[0] for axes in own) else everyone
 
     def varies(axis: Axis) -> bool:

@@ -55,11 +55,12 @@ class GraphSet:
             waiting = sorted(kind, key=lambda sample: _cost(sample, names))
             while waiting:  # A guard of the first graph may exclude some sizes.
                 first = waiting[0]
-                call = TensorCall(module, first, keep)
+                dynamic = {axis: names[axis] for axis in traceable(names, first, samples)}
+                call = TensorCall(module, first, keep, dynamic)
                 example = {name: first.tensors[path] for path, name in call.parameters.items()}
                 shapes: dict[str, dict[int, Any]] = {name: {} for name in example}
-                for path, axis in traceable(names, first, samples):
-                    shapes[call.parameters[path]][axis] = names[path, axis]
+                for (path, axis), name in dynamic.items():
+                    shapes[call.parameters[path]][axis] = name
                 folder = self._write(group, call.module, submodule, example, shapes)
                 manifest = self._manifests[folder]
                 outputs = [str(value.name) for value in ir.load(folder / GRAPH).graph.outputs]
@@ -85,7 +86,7 @@ class GraphSet:
             raise InputError("The graph does not take the sizes of the example that it was traced on.")
         spans = {name: (min(sizes[name] for sizes in seen), max(sizes[name] for sizes in seen)) for name in seen[0]}
         self._update_source(folder, submodule=submodule, example_sizes=spans)
-        if route.sizes or route.updates or route.blocks:
+        if route.sizes or route.updates or route.blocks or route.complex:
             self._update_source(folder, route=route)
         else:  # The call is one that compare can make of the module itself.
             self._update_source(folder, call=route.call)

@@ -3,7 +3,7 @@
 import contextvars
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.component.calls import Call, called
+from trt_attn.exporter.component.pure_blocks import call_pure, pure
 from trt_attn.families.block_runs import BlockRuns, Run, resolved, result_names, same_as
 
 
@@ -29,11 +30,13 @@ class Blocks(nn.Module):
             parent: nn.Module = self
             for step, kind in (*((step, nn.Module) for step in outer), (holder, nn.ModuleList)):
                 parent = parent._modules.setdefault(step, kind())  # type: ignore[assignment]
-            parent.add_module(name, model.get_submodule(path))
+            parent.add_module(name, pure(model.get_submodule(path)))
         self.eval()
 
     def forward(self, **arguments: Any) -> dict[str, Tensor]:
         known = {same_as(name): value for name, value in arguments.items()}
+        dicts = {name: value for name, value in arguments.items() if isinstance(value, dict)}
+        known |= {same_as(f"{name}.{key}"): item for name, value in dicts.items() for key, item in value.items()}
         results: dict[str, Tensor] = {}
 
         def looked_up(value: Any) -> Any:
@@ -44,7 +47,7 @@ class Blocks(nn.Module):
         for path in self.paths:
             block = self.get_submodule(path)
             own = {name.rpartition(".")[2]: x for name, x in arguments.items() if name.rpartition(".")[0] == path}
-            result = called(block, {name: looked_up(value) for name, value in own.items()}, block)
+            result = call_pure(block, {name: looked_up(value) for name, value in own.items()})
             pairs = zip(tree_leaves(result_names(path, result)), tree_leaves(result), strict=True)
             results |= {name: x for name, x in pairs if name}
             known |= results
@@ -72,11 +75,17 @@ def run_eagerly(model: nn.Module, calls: Sequence[Call], blocks: Collection[str]
 
 
 def learn_runs(
-    model: nn.Module, hollow: nn.Module, calls: Sequence[Call], expected: Sequence[Any], returns: Mapping[str, Any]
+    model: nn.Module,
+    hollow: nn.Module,
+    calls: Sequence[Call],
+    expected: Sequence[Any],
+    returns: Mapping[str, Any],
+    convert: Callable[[Call], Call] = dict,
 ) -> dict[tuple[str, ...], LearnedRun]:
     """Call `hollow` as a loaded model is called, with the blocks of `model` in place of graphs. Runs are by blocks.
 
-    Raises InputError unless that gives the `expected` results, which are the model's own.
+    Raises InputError unless that gives the `expected` results, which are the model's own. `convert` is as in
+    `BlockRuns`.
     """
     seen: list[tuple[Run, Call]] = []
 
@@ -85,7 +94,7 @@ def learn_runs(
         # In the caller's context, transformers' hooks would record each block's result a second time.
         return contextvars.Context().run(Blocks(model, run.blocks), **run.arguments)
 
-    gatherer = BlockRuns(hollow, returns, execute)
+    gatherer = BlockRuns(hollow, returns, execute, convert)
     for call, right in zip(calls, expected, strict=True):
         with torch.no_grad(), gatherer.calling():
             result = resolved(called(hollow, copied(call), hollow))

@@ -1,6 +1,7 @@
 """Makes several graphs of one module share one file of weights."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from trt_attn.exporter.weights_file import placed_after
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import GRAPH, WEIGHTS
 from trt_attn.formats.manifest import Digests
+from trt_attn.ops.nodes import stored_matrices
 
 _CHUNK_BYTES = 16 << 20
 
@@ -50,9 +52,18 @@ class SharedWeights:
         size, digest = file.stat().st_size, digests.of_file(file)
         for folder in self.sharers:
             (folder / WEIGHTS).symlink_to(os.path.relpath(file, folder))
-        return {
-            folder: {"weights_bytes": size, "xxh128": Digests(graph=digests.of_file(folder / GRAPH), weights=digest)}
+        offsets = {
+            folder: {x.offset for x in stored_matrices(ir.load(folder / GRAPH).graph).values()}
             for folder in (self.owner, *self.sharers)
+        }
+        readers = Counter(offset for own in offsets.values() for offset in own)
+        return {
+            folder: {
+                "weights_bytes": size,
+                "xxh128": Digests(graph=digests.of_file(folder / GRAPH), weights=digest),
+                "shares_weights": any(readers[offset] > 1 for offset in own),
+            }
+            for folder, own in offsets.items()
         }
 
 

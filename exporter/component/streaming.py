@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -19,17 +20,17 @@ def load_weights(model: nn.Module, weights: Checkpoint, names: Collection[str]) 
 @contextmanager
 def reading_blocks(model: nn.Module, weights: Checkpoint, blocks: Collection[str]) -> Iterator[None]:
     """Make each of `blocks` read its weights whenever it is called, and drop them afterwards."""
-    paths = {model.get_submodule(path): path for path in blocks}
 
-    def read(block: nn.Module, _: Any) -> None:
-        load_weights(block, weights.inside(paths[block]), block.state_dict())
+    def read(path: str, block: nn.Module, _: Any) -> None:
+        load_weights(block, weights.inside(path), block.state_dict())
 
     def drop(block: nn.Module, *_: Any) -> None:
         floats = {name: x.to("meta") for name, x in block.state_dict().items() if x.is_floating_point()}
         block.load_state_dict(floats, strict=False, assign=True)
 
     with ExitStack() as hooks:
-        for block in paths:
-            hooks.enter_context(block.register_forward_pre_hook(read))
+        for path in blocks:
+            block = model.get_submodule(path)
+            hooks.enter_context(block.register_forward_pre_hook(partial(read, path)))
             hooks.enter_context(block.register_forward_hook(drop, always_call=True))
         yield

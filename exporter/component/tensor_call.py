@@ -5,29 +5,32 @@ import keyword
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.arguments import defaults_of, positional_names
-from trt_attn.exporter.component.calls import Sample, called, identifier
+from trt_attn.exporter.component.calls import Axis, Sample, called, identifier
 from trt_attn.formats.nested import encoded
-from trt_attn.formats.routes import Route, leaves, opened, plain, restored
+from trt_attn.formats.routes import UNCHANGED, Route, in_objects, leaves, opened, plain, restored
 
 Keep = Callable[[Any], Any]
 
 
 class TensorCall:
     """`module` has the original's layers and weights. It takes the sample's tensors, and returns a tuple of tensors:
-    those of the result, and then those that the call put into its arguments.
+    those of the result, and then those that the call put into its arguments. `names` has the dynamic axes.
     """
 
-    def __init__(self, original: nn.Module, sample: Sample, keep: Keep | None) -> None:
+    def __init__(self, original: nn.Module, sample: Sample, keep: Keep | None, names: Mapping[Axis, Any] = {}) -> None:
         if "forward" in vars(original) or original._forward_hooks or original._forward_pre_hooks:
             raise InputError(f"{type(original).__name__} has hooks on its forward, as offloading adds. Remove them.")
         self._original, self._sample, self._keep = original, sample, keep
+        cached = set(in_objects(leaves(plain(sample.arguments))))
+        self._cached_axes = {axis: name for axis, name in names.items() if axis[0] in cached}
         self._layout: dict[str, Any] = {}  # the result and the updates as JSON, with a number for each tensor
-        _refuse_objects(plain(sample.arguments))
+        refuse_objects(plain(sample.arguments))
         self.parameters: dict[str, str] = {}  # of `module.forward`, by each tensor's path
         for path in sample.tensors:
             name = identifier(path)
@@ -50,6 +53,12 @@ class TensorCall:
         self.module.__dict__.update(vars(original))
 
     def _run(self, forward: Callable[..., Any], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        sizes: dict[Any, Any] = {}
+        for (
+            path,
+            axis,
+        ), name in self._cached_axes.items():  # Blocks repeat only if their caches are known to be alike.
+            torch._check(sizes.setdefault(name, tensors[path].shape[axis]) == tensors[path].shape[axis])
         arguments = restored(self._sample.arguments, tensors)
         before = opened(arguments)
         originals = leaves(before)
@@ -63,9 +72,11 @@ class TensorCall:
             return len(tensors) + len(outputs) - 1
 
         result, after = self._keep(result) if self._keep else result, opened(arguments)
-        _refuse_objects({"the result": result})
+        refuse_objects({"the result": result})
         layout = {"result": encoded("the result", result, numbered)}
-        layout["updates"] = {name: encoded(name, after[name], numbered) for name in changed_arguments(before, after)}
+        sizes_kept = {path for path in self._sample.sizes if originals[path] is leaves(after).get(path)}
+        updated = opened(after, lambda path, leaf: UNCHANGED if path in sizes_kept else leaf)
+        layout["updates"] = {name: encoded(name, updated[name], numbered) for name in changed_arguments(before, after)}
         self._layout = self._layout or layout
         return tuple(outputs)
 
@@ -81,8 +92,12 @@ class TensorCall:
             "result": _renamed(self._layout["result"], inputs + outputs),
         }
         updates = {name: _renamed(value, inputs + outputs) for name, value in self._layout["updates"].items()}
+        found = leaves(opened(self._sample.arguments)).items()
+        pairs = [path for path, x in found if isinstance(x, Tensor) and x.is_complex()]
         try:
-            return Route.model_validate({"call": call, "sizes": self._sample.sizes, "updates": updates})
+            return Route.model_validate(
+                {"call": call, "sizes": self._sample.sizes, "updates": updates, "complex": pairs}
+            )
         except ValidationError as error:
             raise InputError("A dictionary in the arguments or the result has a key that is not text.") from error
 
@@ -96,7 +111,7 @@ def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> li
     return [name for name in before if content(before[name]) != content(after[name])]
 
 
-def _refuse_objects(values: Mapping[str, Any]) -> None:
+def refuse_objects(values: Mapping[str, Any]) -> None:
     for path, value in leaves(values).items():
         if not isinstance(value, Tensor | int | float | str | Mapping | list | tuple | None):
             advice = "Pass use_cache=False." if "past_key_value" in path else "Use tensors, constants, lists and dicts."

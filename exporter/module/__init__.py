@@ -15,15 +15,15 @@ from trt_attn import progress, staging
 from trt_attn.errors import InputError, TrtAttnError, first_line
 from trt_attn.exporter.bundle_writer import BundleWriter
 from trt_attn.exporter.checkpoint import Checkpoint
-from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
+from trt_attn.exporter.layer_formats import bundle_bytes
 from trt_attn.exporter.module.checks import check_axes, refuse_randomness, refuse_state
 from trt_attn.exporter.module.run import call_of, record, run_as_it_is
 from trt_attn.exporter.module.sizes import check_repeats, checked_guards
-from trt_attn.exporter.options import Rules, precision_rules
+from trt_attn.exporter.options import LinearOptions, Rules, precision_rules
 from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
 from trt_attn.exporter.trace.guards import guards_of
 from trt_attn.formats.example import Example
-from trt_attn.formats.manifest import ExportOptions, Source
+from trt_attn.formats.manifest import UNQUANTIZED, ExportOptions, Source
 from trt_attn.formats.module_call import Arguments, split_arguments
 from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.ops import FlashAttention, dtypes
@@ -42,11 +42,12 @@ def write_bundle(
     folder: Path,
     *,
     weights: Checkpoint | None = None,
-    quantize: Rules = None,
+    linears: LinearOptions | None = None,
 ) -> None:
     """Fill `folder`. `example_inputs` is a tensor, a tuple of arguments or a dict of keywords.
 
     With `weights`, the module's own may be on the meta device. They are then streamed, and the module is never run.
+    Only then do `linears` apply.
     """
     # Given one tensor twice, the trace would read only one of the two inputs.
     arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), split_arguments(example_inputs))
@@ -64,8 +65,8 @@ def write_bundle(
         portable=bool(portable),
         block_precision={},
     )
-    formats = layer_formats(quantize, weights, module, options) if weights else {}
-    staging.check_space(folder, bundle_bytes(module, formats), "The bundle")
+    linears = linears or LinearOptions()
+    staging.check_space(folder, bundle_bytes(module, linears.formats), "The bundle")
 
     with progress.task("Tracing the module"):
         attributes = {"precision": general, "deterministic": deterministic}
@@ -80,16 +81,18 @@ def write_bundle(
         log.warning("%s never calls scaled_dot_product_attention, so nothing was fused.", type(module).__name__)
     floats = [dtypes.name_of(x.dtype) for x in writer.graph.outputs if x.dtype and x.dtype.is_floating_point()]
     dtype = next(iter([*writer.attention_dtypes, *floats]), "fp32")
-    found = {
+    found: dict[str, Any] = {
         "dtype": dtype,
         "precision": general or dtype,
         "block_precision": {op.path: special[op.path] for op in writer.ops if op.path in special},
     }
-    options = options.model_copy(update=found | ({"quantize": writer.formats_in_graph(formats)} if formats else {}))
+    if {*(formats := writer.formats_in_graph(linears.formats)).values()} - {UNQUANTIZED}:
+        found |= {"quantize": formats, "calibration_calls": linears.calibration_calls}
+    options = options.model_copy(update=found | ({"max_lora_rank": rank} if (rank := linears.max_lora_rank) else {}))
 
     source = Source(path=None, family=None, module=type(module).__name__)
     if weights:
-        writer.write_graph(options, weights.chunks, weights)
+        writer.write_graph(options, weights.chunks, weights, linears.input_amax)
         call = call_of(module, arguments, traced.result(), list(writer.inputs), _output_names(writer.graph))
         example = Example(call.feed(*arguments), baseline={}, reference={}).save(folder)
         guards = guards_of(traced.program, writer.inputs).required

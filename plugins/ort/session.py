@@ -80,13 +80,8 @@ def create_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # ONNX Runtime's Q/DQ fusions round differently. Without them, each weight is widened once, at session start.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    model = model.clone()
-    lower_fp4(model.graph)
-    if provider == CPU:
-        if any(value.dtype is None for node in model.graph for value in node.outputs):
-            ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        widen(model.graph)
-    else:
+    model = prepared(model, provider)
+    if provider != CPU:
         ort.preload_dlls()  # cuDNN and cuBLAS, from their wheels
     settings = ({"use_tf32": 0} if provider == CUDA else {}) | dict(settings or {})
     proto = ir.to_proto(model)
@@ -101,6 +96,17 @@ def create_session(
             f"ONNX Runtime could not start {provider}. Install its libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     return session
+
+
+def prepared(model: ir.Model, provider: str) -> ir.Model:
+    """A copy of `model` in ops that the provider has. A second call changes nothing more."""
+    model = model.clone()
+    lower_fp4(model.graph)
+    if provider == CPU:
+        if any(value.dtype is None for node in model.graph for value in node.outputs):
+            ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        widen(model.graph)
+    return model
 
 
 def _follow_link(proto: onnx.ModelProto, folder: Path) -> Path:

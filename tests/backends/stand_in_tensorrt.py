@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -24,7 +25,7 @@ from tests.plugins.tensorrt.builder import TYPES
 from trt_attn.ops import OPS, dtypes
 from trt_attn.ops.lowering import lower
 from trt_attn.ops.node_writer import NodeWriter
-from trt_attn.ops.nodes import fused_nodes
+from trt_attn.ops.nodes import WEIGHT_PREFIX, fused_nodes
 from trt_attn.plugins.ort import session
 
 
@@ -38,6 +39,7 @@ class World:
         self.builders, self.timing_caches = 0, []  # how many were made, and the content given to each build
         self.fault = lambda model, feed, calls: None  # gives a graph that an engine runs in its own graph's place
         self.streamable_bytes, self.activation_bytes = 40 * 10**9, None
+        self.weight_addresses = set()  # that engines were given for their shared weights
         self.described = None  # gives the inspector's entry for a MatMul
 
     def members(self):
@@ -194,6 +196,20 @@ class ICudaEngine:
         self._world.context = IExecutionContext(self)
         return self._world.context
 
+    def _take_weight(self, name, address):
+        """A view of the memory at `address` becomes the constant. PyTorch has no dtype for some weights."""
+        value = self._values[name]
+        self._world.weight_addresses.add(address)
+        self._model.graph.inputs.remove(value)
+        size = int(math.prod(value.shape) * value.dtype.itemsize)
+        data = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        is_packed = value.dtype.bitwidth < 8
+        data = data if is_packed else data.view(value.dtype.numpy()).reshape(value.shape.numpy())
+        value.const_value = (ir.PackedTensor if is_packed else ir.Tensor)(
+            data, value.dtype, shape=value.shape, name=name
+        )
+        self._model.graph.register_initializer(value)
+
     @cached_property
     def _session(self):
         return self._session_of(self._model)
@@ -244,6 +260,8 @@ class IExecutionContext:
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
+        if name.startswith(WEIGHT_PREFIX):
+            self._engine._take_weight(name, address)
         return True
 
     def update_device_memory_size_for_shapes(self):

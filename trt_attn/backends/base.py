@@ -9,6 +9,7 @@ import torch
 from trt_attn.backends import gpu_plan, memory
 from trt_attn.backends.limits import Limits
 from trt_attn.backends.runner import Feed, Runner
+from trt_attn.backends.shared_weights import SharedMemory
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.errors import RequirementError
 from trt_attn.formats.bundle import Bundle
@@ -30,6 +31,7 @@ class Backend(ABC):
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self.bundle, self.device = bundle, device
+        self.shared = SharedMemory()  # The graphs of one loaded model are given the same.
 
     @abstractmethod
     def open(self, model: ir.Model, threads: int = 0) -> Runner:

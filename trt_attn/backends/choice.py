@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -11,7 +12,7 @@ from trt_attn.backends.ort import OrtCpu, OrtCuda
 from trt_attn.backends.step import Step
 from trt_attn.backends.tensorrt.backend import TensorRT
 from trt_attn.errors import InputError, RequirementError, one_of
-from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.bundle import WEIGHTS, Bundle
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,33 @@ def open_step(
     return Step.open(chosen, model)
 
 
+def open_steps(
+    graphs: Sequence[Bundle], backend: str | None = None, device: devices.AnyDevice = None, cuda_graph: bool = False
+) -> list[Step]:
+    """Load all the graphs of one model on one backend, with one copy of the weights that they have in common."""
+    first = open_step(graphs[0], backend, device, cuda_graph)  # Its plan for memory covers them all.
+    assert first.source is not None
+    steps, verified = [first], {_weights_of(graphs[0])}
+    for graph in graphs[1:]:
+        model = graph.shared_model
+        chosen, _ = _first_available(graph, [first.backend], devices.parse(device), cuda_graph)
+        if _reads_weights(chosen) and _weights_of(graph) not in verified:
+            graph.verify()
+            verified.add(_weights_of(graph))
+        chosen.shared = first.source.shared
+        steps.append(Step.open(chosen, model))
+    return steps
+
+
+def _reads_weights(backend: Backend) -> bool:
+    """An engine has weights of its own, unless it shares them."""
+    return not isinstance(backend, TensorRT) or any(graph.manifest.shares_weights for graph in backend.bundle.graphs())
+
+
+def _weights_of(graph: Bundle) -> tuple[Path, object]:
+    return (graph.path / WEIGHTS).resolve(), graph.manifest.xxh128 and graph.manifest.xxh128.weights
+
+
 def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_graph: bool) -> Backend:
     """Return the named backend, or else the best that can run the whole model here, and log the choice."""
     one_of("backend", backend or BACKENDS[0], BACKENDS)
@@ -43,7 +71,7 @@ def choose(bundle: Bundle, backend: str | None, device: devices.AnyDevice, cuda_
     chosen, passed_over = _first_available(bundle, names, place, cuda_graph)
     if reason := chosen.too_large():
         raise RequirementError(f"The model does not fit on {chosen.name}: {reason}.")
-    if not isinstance(chosen, TensorRT):  # An engine has weights of its own.
+    if _reads_weights(chosen):
         bundle.verify()
     # Python shows only warnings unless logging is set up, and a slower backend must not go unseen.
     level = logging.WARNING if passed_over and not (place and place.type == "cpu") else logging.INFO

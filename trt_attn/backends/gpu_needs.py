@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from trt_attn.backends.gpu_plan import tokens_in
+from trt_attn.backends.shared_weights import shared_weights
 from trt_attn.formats import engines
-from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds, PipelineNeeds
-from trt_attn.formats.manifest import StageRecord
+from trt_attn.formats.manifest import Manifest, StageRecord
 from trt_attn.formats.schema import dynamic_dimensions
 from trt_attn.formats.tensor_files import read_header, read_json
 from trt_attn.ops import dtypes
@@ -31,13 +32,13 @@ _DECODED_FRAMES = 4  # A video's VAE decodes one latent frame at a time.
 
 def for_new_engine(bundle: Bundle, graph: ir.Graph, bounds: Bounds, arch: str | None, streams: bool) -> GpuNeeds:
     """Estimate the needs of an engine that is not built yet. `arch` is the target GPU's, like sm_89, if known."""
-    smaller = {format: _quantized_bytes(bundle, graph, format) for format in formats_for(arch)} if arch else {}
-    weights = bundle.manifest.weights_bytes
+    smaller = {format: _quantized_bytes(bundle, format) for format in formats_for(arch)} if arch else {}
+    weights = stored_bytes(bundle)
     return _for_graph(bundle, graph, bounds, weights).model_copy(
         update={
             "quantized_weights": {format: size for format, size in smaller.items() if size < 0.9 * weights},
-            "quantized_per_token": {format: _bytes_per_token(bundle, graph, [format]) for format in smaller},
-            "streaming": "on" if streams else "off",
+            "quantized_per_token": {format: _bytes_per_token(bundle, graph, bounds, [format]) for format in smaller},
+            "streaming": "unsupported" if bundle.manifest.shares_weights else "on" if streams else "off",
         }
     )
 
@@ -46,7 +47,7 @@ def for_engine(bundle: Bundle, graph: ir.Graph, engine: engines.Engine, bounds: 
     """Estimate a built engine's needs within `bounds`, scaling TensorRT's activation size if `build` recorded it."""
     record = engines.read_record(engine.path)
     needs = for_new_engine(bundle, graph, bounds, engine.config.arch, engine.config.weight_streaming)
-    known: dict[str, int] = {"weights": record.bytes}
+    known: dict[str, int] = {"weights": record.bytes} if bundle.manifest.has_fixed_inputs else {}
     if record.run and bundle.manifest.source.family:
         largest = tokens_in({name: ends[-1] for name, ends in _used(bundle, engine.config.bounds).items()})
         known["per_token"] = math.ceil(record.run.activation_bytes / largest) + _input_bytes_per_token(bundle)
@@ -54,7 +55,8 @@ def for_engine(bundle: Bundle, graph: ir.Graph, engine: engines.Engine, bounds: 
 
 
 def for_ort(bundle: Bundle, graph: ir.Graph, bounds: Bounds) -> GpuNeeds:
-    return _for_graph(bundle, graph, bounds, widened_bytes(bundle))
+    needs = _for_graph(bundle, graph, bounds, widened_bytes(bundle))
+    return needs.model_copy(update={"per_token": needs.per_token * len(bundle.graphs())})  # Each session keeps its own.
 
 
 def for_pipeline(
@@ -69,11 +71,7 @@ def for_pipeline(
     `files` has the PyTorch parts' weights, and the VAE's config.json. `exported` has the parts that are bundles.
     """
     itemsize = dtypes.TORCH[bundle.manifest.options.dtype].itemsize
-    # Each graph is a session or an engine with its own copy of the weights, even where graphs share a file.
-    weights = {
-        name: sum(widened_bytes(graph) if on_ort else graph.manifest.weights_bytes for graph in part.graphs())
-        for name, part in (exported or {}).items()
-    }
+    weights = {name: (widened_bytes if on_ort else stored_bytes)(part) for name, part in (exported or {}).items()}
     encoders, vae = list[int](), [weights.pop("vae", 0)]
     for file in files:
         if file.suffix == ".safetensors":
@@ -99,12 +97,30 @@ def decoder_elements_per_pixel(config: Mapping[str, object]) -> int:
     return _VAE_FEATURE_MAPS["video"] * (width if isinstance(width, int) else 128)
 
 
-def widened_bytes(bundle: Bundle) -> int:
-    """The size of the weights once any quantised ones are widened to 16 bits."""
-    if not bundle.manifest.formats():
+def stored_bytes(bundle: Bundle) -> int:
+    """The size of the model's weights, once all its graphs are loaded."""
+    if not bundle.manifest.source.component and not bundle.manifest.source.more_graphs:
         return bundle.manifest.weights_bytes
-    tensors = [value.const_value for value in bundle.shared_model.graph.initializers.values()]
-    return sum(max(tensor.nbytes, 2 * tensor.size) for tensor in tensors if tensor is not None)
+    return _loaded_bytes(bundle, lambda _, tensor: tensor.nbytes)
+
+
+def widened_bytes(bundle: Bundle) -> int:
+    """The same, once any quantised ones are widened to 16 bits."""
+    if not any(graph.manifest.formats() for graph in bundle.graphs()):
+        return stored_bytes(bundle)
+    return _loaded_bytes(bundle, lambda _, tensor: max(tensor.nbytes, 2 * tensor.size))
+
+
+def _loaded_bytes(bundle: Bundle, size_of: Callable[[str, ir.TensorProtocol], float]) -> int:
+    """A shared weight counts once, and any other for each graph that has it. Those in PyTorch count too."""
+    sizes: dict[Hashable, float] = {}
+    for graph in bundle.graphs():
+        shared = shared_weights(graph)
+        for name, value in graph.shared_model.graph.initializers.items():
+            if (tensor := value.const_value) is not None:
+                sizes[shared[name][0] if name in shared else (graph.path, name)] = size_of(name, tensor)
+    in_pytorch = bundle.path / PYTORCH_WEIGHTS
+    return int(sum(sizes.values())) + (in_pytorch.stat().st_size if in_pytorch.is_file() else 0)
 
 
 def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], formats: Sequence[str] = ()) -> int:
@@ -123,16 +139,39 @@ def activation_bytes_per_token(graph: ir.Graph, stages: Sequence[StageRecord], f
     return hidden_states * max(map(_row_bytes, streams), default=0) + modulation
 
 
-def _bytes_per_token(bundle: Bundle, graph: ir.Graph, formats: Sequence[str]) -> int:
-    return activation_bytes_per_token(graph, bundle.manifest.stages, formats) + _input_bytes_per_token(bundle)
+def _bytes_per_token(bundle: Bundle, graph: ir.Graph, bounds: Bounds, formats: Sequence[str]) -> int:
+    if bundle.manifest.has_fixed_inputs:
+        return activation_bytes_per_token(graph, bundle.manifest.stages, formats) + _input_bytes_per_token(bundle)
+    largest = {name: ends[-1] for name, ends in _used(bundle, bounds).items()}
+    return math.ceil(_call_bytes(graph, bundle.manifest, largest, formats) / tokens_in(largest))
+
+
+def _call_bytes(graph: ir.Graph, manifest: Manifest, sizes: Mapping[str, int], formats: Sequence[str]) -> int:
+    """For a graph whose dimensions may have any names: its widest block's activations, its inputs and its outputs.
+
+    Those include any cache of K and V. A graph without blocks counts as 0.
+    """
+
+    def size_of(value: ir.Value) -> int:
+        lengths = (size if isinstance(size, int) else size.evaluate(sizes) for size in value.shape or ())
+        return int(value.dtype.itemsize if value.dtype else 0) * math.prod(x for x in lengths if isinstance(x, int))
+
+    values = ir.convenience.create_value_mapping(graph)
+    blocks = [[values[name] for name in stage.outputs.values()] for stage in manifest.stages if stage.kind == "block"]
+    if not blocks:
+        return 0
+    streams = max(sum(size_of(value) for value in block if len(value.shape or ()) == 3) for block in blocks)
+    ends = [*(values[name] for name in manifest.inputs), *graph.outputs]
+    return (_NVFP4_HIDDEN_STATES if "nvfp4" in formats else _HIDDEN_STATES) * streams + sum(map(size_of, ends))
 
 
 def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) -> GpuNeeds:
     manifest = bundle.manifest
+    graphs = [graph, *(other.shared_model.graph for other in bundle.graphs()[1:])]
     return GpuNeeds(
         weights=weights,
-        lora_inputs=sum(map(_row_bytes, lora_inputs(graph))),
-        per_token=_bytes_per_token(bundle, graph, manifest.formats()),
+        lora_inputs=sum(_row_bytes(value) for own in graphs for value in lora_inputs(own)),
+        per_token=_bytes_per_token(bundle, graph, bounds, manifest.formats()),
         ranges={name: (ends[0], ends[-1]) for name, ends in _used(bundle, bounds).items()},
         patch=manifest.patch,
     )
@@ -157,15 +196,13 @@ def _row_bytes(value: ir.Value) -> int:
     return int(value.dtype.itemsize * math.prod(size for size in value.shape if isinstance(size, int)))
 
 
-def _quantized_bytes(bundle: Bundle, graph: ir.Graph, format: str) -> int:
+def _quantized_bytes(bundle: Bundle, format: str) -> int:
     """The size of the bundle's weights after an export with `--quantize format`."""
-    manifest = bundle.manifest
-    blocks, total = tuple(f"{stage.path}." for stage in manifest.stages if stage.kind == "block"), 0.0
-    for name, value in graph.initializers.items():
-        if (tensor := value.const_value) is None:
-            continue
-        size = float(tensor.nbytes)
-        if len(tensor.shape) == 2 and name.startswith(blocks):
-            size = min(size, tensor.size * _BYTES_PER_WEIGHT[format])
-        total += size
-    return int(total)
+    stages = (stage for graph in bundle.graphs() for stage in graph.manifest.stages)
+    blocks = tuple(f"{stage.path}." for stage in stages if stage.kind == "block")
+
+    def size_of(name: str, tensor: ir.TensorProtocol) -> float:
+        is_quantized = len(tensor.shape) == 2 and name.startswith(blocks)
+        return min(tensor.nbytes, tensor.size * _BYTES_PER_WEIGHT[format]) if is_quantized else tensor.nbytes
+
+    return _loaded_bytes(bundle, size_of)

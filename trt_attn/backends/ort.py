@@ -1,5 +1,6 @@
 """A bundle's graph on ONNX Runtime."""
 
+import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from trt_attn.backends import devices, gpu_needs, memory
 from trt_attn.backends.base import Backend, Unavailable
-from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Runner
+from trt_attn.backends.folded_weights import fold_weights
+from trt_attn.backends.runner import NO_FEED, DeviceRunner, Feed, Layout, Runner
 from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import KERNELS, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
@@ -21,6 +23,8 @@ from trt_attn.formats.schema import TensorSpec, dimension_sizes, is_settled
 from trt_attn.ops.nodes import spec_of
 from trt_attn.plugins.cuda import device as driver
 from trt_attn.plugins.ort import cuda_kernels, session
+
+log = logging.getLogger(__name__)
 
 
 class OrtCpu(Backend):
@@ -32,14 +36,16 @@ class OrtCpu(Backend):
         super().__init__(bundle, torch.device("cpu"))
 
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
-        return HostRunner(session.create_session(model, self.bundle.path, threads=threads))
+        model, weights = fold_weights(self.bundle, model, session.CPU, self.shared, self.device)
+        return HostRunner(session.create_session(model, self.bundle.path, threads=threads), weights=weights)
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
-        return self.open(piece, threads)
+        return HostRunner(session.create_session(piece, self.bundle.path, threads=threads))
 
     def too_large(self, dimensions: Mapping[str, int] | None = None) -> str | None:
-        # The provider holds the weights in fp32, and again packed for its matmul.
-        copies = 2 if self.bundle.manifest.options.dtype == "fp32" else 4
+        # The provider holds the weights in fp32, and again packed for its matmul, unless they are its inputs.
+        widening = 1 if self.bundle.manifest.options.dtype == "fp32" else 2
+        copies = widening * (1 if self.bundle.manifest.shares_weights else 2)
         return memory.short_on(self.device, copies * gpu_needs.widened_bytes(self.bundle))
 
 
@@ -65,25 +71,35 @@ class OrtCuda(Backend):
         )
 
     def open(self, model: ir.Model, threads: int = 0) -> Runner:
-        if self._resident and CudaRunner.can_size_outputs(model.graph):
-            return CudaRunner(model, self.bundle.path, self._kernels, self.device)
-        return self.open_piece(model, {})
+        if not self._resident:
+            if self.bundle.manifest.shares_weights:
+                log.warning("Each graph has its own copy of the weights. To share one, install PyTorch with CUDA.")
+            return self._on_host(model, {})
+        model, weights = fold_weights(self.bundle, model, session.CUDA, self.shared, self.device)
+        if CudaRunner.can_size_outputs(model.graph):
+            return CudaRunner(model, self.bundle.path, self._kernels, self.device, weights)
+        return self._on_host(model, weights)
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
+        return self._on_host(piece, {})
+
+    def _on_host(self, piece: ir.Model, weights: Feed) -> Runner:
         settings = {"device_id": self._gpu.index}
         ort_session = session.create_session(piece, self.bundle.path, session.CUDA, 0, self._kernels.folder, settings)
-        return HostRunner(ort_session, self._kernels)
+        return HostRunner(ort_session, self._kernels, weights)
 
     def gpu_needs(self, bounds: gpu_needs.Bounds) -> GpuNeeds | None:
         return gpu_needs.for_ort(self.bundle, self.bundle.shared_model.graph, bounds) if self._resident else None
 
 
 class HostRunner(Runner):
-    """Runs a session of either provider on tensors in host memory."""
+    """Runs a session of either provider on tensors in host memory. `weights` are inputs on the provider's device."""
 
-    def __init__(self, created: ort.InferenceSession, kernels: cuda_kernels.Available | None = None) -> None:
+    def __init__(
+        self, created: ort.InferenceSession, kernels: cuda_kernels.Available | None = None, weights: Feed = NO_FEED
+    ) -> None:
         self._session, self._kernels = created, kernels  # The library reads the kernels' folder as it runs.
-        self._held: dict[str, Tensor] = {}
+        self._held = dict(weights)
 
     def hold(self, feed: Feed) -> None:
         self._held = self._held | {name: tensor.cpu() for name, tensor in feed.items()}
@@ -95,8 +111,16 @@ class HostRunner(Runner):
 class CudaRunner(DeviceRunner):
     """Runs on GPU tensors. The provider's stream is fixed when the session is created, so it has a dedicated one."""
 
-    def __init__(self, model: ir.Model, folder: Path, kernels: cuda_kernels.Available, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        folder: Path,
+        kernels: cuda_kernels.Available,
+        device: torch.device,
+        weights: Feed = NO_FEED,
+    ) -> None:
         super().__init__(device)
+        self._held = dict(weights)
         self._inputs = {str(value.name): TensorSpec.of(spec_of(value)) for value in model.graph.inputs}
         self._outputs = {
             str(value.name): (to_torch_dtype(value.dtype), TensorSpec.of(spec_of(value)))

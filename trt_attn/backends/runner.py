@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +11,15 @@ import torch
 from torch import Tensor
 
 Feed = Mapping[str, Tensor]
+NO_FEED: Feed = {}
 Layout = tuple[torch.dtype, Sequence[int]]  # a tensor's dtype and shape
 
 
 class Runner(ABC):
     """One loaded graph."""
+
+    # The inputs and outputs that a cache keeps between calls. They are large, so a runner uses them where they are.
+    cached: Collection[str] = ()
 
     @abstractmethod
     def infer(self, feed: Feed) -> dict[str, Tensor]:
@@ -48,25 +52,32 @@ class DeviceRunner(Runner):
         self._finished, self._lock = self._workspace.finished, self._workspace.lock
         self._buffers: dict[str, Tensor] = {}
         self._held: dict[str, Tensor] = {}
-        self._last: tuple[Feed, Feed] = ({}, {})
+        self._last: tuple[Feed, Feed] | None = None
 
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         with self._in_order() as current:
             inputs = self._copied_in(feed) | self._held
             outputs = {name: self._buffer(name, *layout) for name, layout in self._output_layouts(inputs).items()}
             self._enqueue(inputs, outputs, current)
-            self._last = inputs, outputs
-            return {name: x.clone() for name, x in outputs.items()}
+            self._last = None if self.cached else (inputs, outputs)  # A cache must not outlive its image.
+            return {name: x if name in self.cached else x.clone() for name, x in outputs.items()}
 
     def hold(self, feed: Feed) -> None:
         with self._in_order():
             self._held |= self._copied_in(feed)
 
     def _copied_in(self, feed: Feed) -> dict[str, Tensor]:
-        return {name: self._buffer(name, x.dtype, x.shape).copy_(x) for name, x in feed.items()}
+        def is_usable(x: Tensor) -> bool:
+            return x.device.type == self.device.type and (x.device.index or 0) == self.device.index and _is_whole(x)
+
+        return {
+            name: x if name in self.cached and is_usable(x) else self._buffer(name, x.dtype, x.shape).copy_(x)
+            for name, x in feed.items()
+        }
 
     def repeat(self) -> None:
-        """Queue the last call again without its copies, for timing."""
+        """Queue the last call again without its copies, for timing. Not for a graph with a cache."""
+        assert self._last is not None
         with self._in_order() as current:
             self._enqueue(*self._last, current)
 
@@ -83,6 +94,8 @@ class DeviceRunner(Runner):
                 self._finished.record(current)
 
     def _buffer(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        if name in self.cached:
+            return torch.empty(tuple(shape), dtype=dtype, device=self.device)
         size = math.prod(shape) * dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._finished.synchronize()  # The old buffer may be in use on a stream unknown to the allocator.
@@ -104,3 +117,8 @@ class DeviceRunner(Runner):
     @abstractmethod
     def _enqueue(self, inputs: Feed, outputs: Feed, current: Any) -> None:
         """Queue one run."""
+
+
+def _is_whole(x: Tensor) -> bool:
+    """Whether `x` starts its allocation and has no gaps, and so is aligned as the runtimes need."""
+    return x.is_contiguous() and not x.storage_offset()

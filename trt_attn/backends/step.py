@@ -39,6 +39,8 @@ class Step:
         manifest = backend.bundle.manifest
         signature = Signature(manifest.inputs, TensorSpec.of(spec_of(model.graph.outputs[0])))
         runner, lora_inputs = backend.open_base(model), LoraInputs.of(manifest)
+        if route := manifest.source.route:
+            runner.cached = route.cached()
         guards = None if manifest.source.family else manifest.source.guards
         return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs, guards)
 

@@ -22,6 +22,7 @@ from trt_attn.backends.profile import (
     profile_for,
     profile_of,
 )
+from trt_attn.backends.shared_weights import shared_weights
 from trt_attn.backends.signature import check_module_profile
 from trt_attn.backends.split import Split
 from trt_attn.backends.tensorrt.attention_options import (
@@ -109,6 +110,11 @@ def build(
     one_of("launcher", launcher, ("auto", *LAUNCHERS))
     if step_cache and opened.manifest.source.family is None:
         raise InputError(f"--step-cache is for a transformer's blocks, and {opened.path} is a module's. Leave it out.")
+    if weight_streaming and any(graph.manifest.shares_weights for graph in opened.graphs()):
+        raise InputError(
+            f"The graphs of {opened.path} share their weights, which TensorRT cannot stream. "
+            "Leave out --weight-streaming, and export with --quantize if they do not fit."
+        )
     tuned = opened.manifest.tuned
     step_cache = step_cache or bool(tuned and tuned.skipping.cache_threshold)
     graphs = components.graphs(opened)
@@ -228,7 +234,7 @@ def _build_graph(
         return path
     check_fits()
     memory.warn_if_short(manifest.weights_bytes, weight_streaming)
-    settings = chosen.launcher, weight_streaming, archs, manifest.linears()
+    settings = chosen.launcher, weight_streaming, archs, manifest.linears(), list(shared_weights(opened))
     plans, run = gate.admit_new(
         lambda: [
             build_engine(part, opened.path, toolchain, profile_of(part.graph, bounds), *settings) for part in graphs

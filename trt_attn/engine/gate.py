@@ -13,6 +13,7 @@ from trt_attn.backends import devices, memory
 from trt_attn.backends.base import Unavailable
 from trt_attn.backends.profile import profile_of
 from trt_attn.backends.runner import Runner
+from trt_attn.backends.shared_weights import SharedMemory
 from trt_attn.backends.split import Split, SplitRunner
 from trt_attn.backends.tensorrt import timing_cache
 from trt_attn.backends.tensorrt.attention_options import ATTENTIONS, AttentionBuildOptions, why_unsuited
@@ -71,10 +72,11 @@ class Gate:
             return None
 
     def _run(self, check: EngineCheck, plans: Sequence[Any], device: torch.device) -> GpuRun | Failure:
-        runners = load_plans(self.toolchain.trt, plans, device, self.config, "the new engine")
+        weights = SharedMemory().stored(self.bundle, device)
+        runners = load_plans(self.toolchain.trt, plans, device, self.config, "the new engine", weights=weights)
         failure = check.run(SplitRunner(self.split, runners) if self.split else runners[0])
         activation_bytes = max(runner.activation_bytes for runner in runners)
-        del runners
+        del runners, weights
         torch.cuda.empty_cache()  # PyTorch would keep the largest shapes' activations for the life of the process.
         return failure or GpuRun(activation_bytes=activation_bytes, gpu_bytes=memory.on_gpu(device.index).total)
 

@@ -32,6 +32,12 @@ class Run:
     used: set[str] = field(default_factory=set)  # the results that the code around the blocks has used
 
 
+def is_object(value: Any) -> bool:
+    """Whether `value` only holds attributes, as a layer's K/V cache does."""
+    is_container = isinstance(value, Tensor | Mapping | list | tuple | int | float | str | torch.SymInt)
+    return hasattr(value, "__dict__") and not is_container and not callable(value)
+
+
 def same_as(name: str) -> str:
     return f"same as {name}"
 
@@ -89,12 +95,17 @@ class BlockRuns:
     """Takes over the blocks of `model`.
 
     `returns` has `result_names` of each block, by its path. `execute` computes a run, and returns results by name.
+    `convert` gives a block's arguments in the form that its graph takes.
     """
 
     def __init__(
-        self, model: nn.Module, returns: Mapping[str, Any], execute: Callable[[Run], Mapping[str, Tensor]]
+        self,
+        model: nn.Module,
+        returns: Mapping[str, Any],
+        execute: Callable[[Run], Mapping[str, Tensor]],
+        convert: Callable[[dict[str, Any]], dict[str, Any]] = dict,
     ) -> None:
-        self._returns, self._execute, self._open = returns, execute, _OpenRun()
+        self._returns, self._execute, self._convert, self._open = returns, execute, convert, _OpenRun()
         for path in returns:
             block = model.get_submodule(path)
             block.forward = partial(self._note, path, inspect.signature(block.forward))
@@ -115,7 +126,7 @@ class BlockRuns:
         names = [name for name, item in signature.parameters.items() if item.kind is item.POSITIONAL_OR_KEYWORD]
         if len(args) > len(names):
             raise InputError(f"{path} is given {len(args)} arguments by position, but names only {len(names)}.")
-        arguments = dict(zip(names, args, strict=False)) | kwargs
+        arguments = self._convert(dict(zip(names, args, strict=False)) | kwargs)
         if path in self._open.run.blocks or not any(map(self._is_pending, tree_leaves(arguments))):
             self._finish(self._open.run)
         run = self._open.run
@@ -128,6 +139,9 @@ class BlockRuns:
         return isinstance(value, Placeholder) and value.run is self._open.run
 
     def _argument(self, name: str, parameter: str, value: Any) -> Any:
+        if isinstance(value, dict) and any(map(is_object, value.values())):
+            # FLUX.2 passes one dict to all blocks, and puts each block's own cache in it just before the call.
+            return {key: self._argument(f"{name}.{key}", f"{parameter}.{key}", item) for key, item in value.items()}
         if any(map(self._is_pending, tree_leaves(value))):
             return tree_map_only(Placeholder, lambda x: x.result_name if self._is_pending(x) else x.resolved(), value)
         if value is None or isinstance(value, bool | float | str):

@@ -85,8 +85,12 @@ class Bundle:
 
     def graphs(self) -> list["Bundle"]:
         """This bundle, and then one for each further kind of call, submodule or run of blocks."""
+        return [self, *self._more_graphs]
+
+    @cached_property
+    def _more_graphs(self) -> list["Bundle"]:
         numbers = range(1, self.manifest.source.more_graphs + 1)
-        return [self, *(Bundle.open(self.path / GRAPHS / str(number), self.strict) for number in numbers)]
+        return [Bundle.open(self.path / GRAPHS / str(number), self.strict) for number in numbers]
 
     def require_single_graph(self, runner: str) -> None:
         """Raises InputError unless one graph computes the whole model. `runner` names what needs that."""

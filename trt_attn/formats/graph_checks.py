@@ -34,7 +34,10 @@ def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
     if not graph.outputs:
         raise ValueError("the graph has no output")
     if call := manifest.source.call:
-        _expect("source.call", call.names(), "the graph", ([*actual], [str(value.name) for value in graph.outputs]))
+        outputs = [str(value.name) for value in graph.outputs]
+        _expect(
+            "source.call", call.names(), "the graph", ([name for name in actual if name in manifest.inputs], outputs)
+        )
 
 
 def check_promises(manifest: Manifest, graph: ir.Graph) -> None:

@@ -228,6 +228,7 @@ class Manifest(Document):
     fusion: dict[str, int | dict[str, str]]  # how many attention modules there are, and nodes of each op
     stages: list[StageRecord]
     weights_bytes: NonNegativeInt
+    shares_weights: bool = False  # whether another graph of the model has any of this one's matrices
     xxh128: Digests | None = None  # Release 0.1.0 recorded none.
     tuned: Tuned | None = None
 

@@ -1,6 +1,6 @@
 """Calls that hold more than a graph can take: integers that vary, complex tensors, objects, and caches to update."""
 
-import copy
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any
@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_attn.errors import InputError
+from trt_attn.families.block_runs import is_object
+from trt_attn.formats.left_out import LeftOut
 from trt_attn.formats.module_call import ModuleCall
-from trt_attn.formats.nested import Value
+from trt_attn.formats.nested import Value, decoded
 from trt_attn.formats.schema import Schema
+
+UNCHANGED = LeftOut("unchanged")  # stands in an update for a size that the call leaves as it is
+CLASS = "__class__"  # the key for an object's class, in the dict that stands for the object
+_classes: dict[str, type] = {}  # of the objects that this process has opened
 
 
 class Route(Schema):
@@ -20,6 +27,26 @@ class Route(Schema):
     sizes: list[str] = []  # the paths of the integers that vary
     updates: dict[str, Value] = {}  # what each argument that the call changes holds afterwards
     blocks: dict[str, Value] = {}  # for a run of blocks, what each block returns
+    complex: list[str] = []  # the paths of the complex tensors
+
+    def arguments_for(self, feed: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The call's arguments by name, for those inputs of the graph. Every container and object is new."""
+
+        def converted(path: str, value: Any) -> Any:
+            if path in self.sizes:
+                return len(value)
+            return torch.view_as_complex(value) if path in self.complex else value
+
+        arguments = {name: decoded(value, feed.__getitem__) for name, value in self.call.arguments.items()}
+        return closed(opened(arguments, converted))
+
+    def cached(self) -> set[str]:
+        """The graph's inputs and outputs that an object holds between calls, as a layer's K/V cache does."""
+        names: set[str] = set()
+        for contents in (self.call.arguments, self.updates):
+            found = leaves({name: decoded(value, lambda tensor: {tensor}) for name, value in contents.items()})
+            names.update(*(found[path] for path in in_objects(found) if isinstance(found[path], set)))
+        return names
 
 
 def plain(arguments: Mapping[str, Any], sizes: Collection[str] = ()) -> dict[str, Any]:
@@ -40,9 +67,33 @@ def plain(arguments: Mapping[str, Any], sizes: Collection[str] = ()) -> dict[str
 
 
 def opened(arguments: Mapping[str, Any], convert: Callable[[str, Any], Any] = lambda _, leaf: leaf) -> dict[str, Any]:
-    """A copy of the arguments' containers, with a dict for each object and a tuple for each slice."""
-    contents = {name: vars(value) if _is_object(value) else value for name, value in arguments.items()}
-    return {name: _mapped(name, value, convert, lambda *ends: ends) for name, value in contents.items()}
+    """A copy of the arguments' containers, with a dict for each slice and each object. An object in another stays."""
+    return {name: _mapped(name, value, convert, False) for name, value in arguments.items()}
+
+
+def closed(value: Any) -> Any:
+    """The inverse of `opened`, with new objects. Raises InputError if the class of one is not imported."""
+    if isinstance(value, list | tuple):
+        return _like(value, [closed(item) for item in value])
+    if not isinstance(value, Mapping):
+        return value
+    entries = {key: closed(item) for key, item in value.items() if key != CLASS}
+    if CLASS not in value:
+        return entries
+    module, _, name = value[CLASS].partition(":")
+    if not isinstance(kind := _classes.get(value[CLASS]) or getattr(sys.modules.get(module), name, None), type):
+        raise InputError(f"The bundle's call has a {name}, which {module} lacks here. Export it again.")
+    if kind is slice:
+        return slice(*entries.values())
+    vars(instance := kind.__new__(kind)).update(entries)  # type: ignore[call-overload]
+    return instance
+
+
+def in_objects(found: Mapping[str, Any]) -> list[str]:
+    """Among the `leaves` of opened arguments, the paths of those that are inside an object. A slice is not one."""
+    objects = (path for path, kind in found.items() if path.endswith(f".{CLASS}") and kind != "builtins:slice")
+    prefixes = tuple(path.removesuffix(CLASS) for path in objects)
+    return [path for path in found if path.startswith(prefixes)]
 
 
 def restored(arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -55,30 +106,25 @@ def restored(arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dic
             return tensors[path].shape[0]
         return torch.view_as_complex(tensors[path]) if value.is_complex() else tensors[path]
 
-    result = {}
-    for name, value in arguments.items():
-        if _is_object(value):
-            result[name] = copy.copy(value)
-            vars(result[name]).update(_mapped(name, vars(value), converted, slice))
-        else:
-            result[name] = _mapped(name, value, converted, slice)
-    return result
+    return closed(opened(arguments, converted))
 
 
 def overwrite(argument: Any, content: Any) -> Any:
     """Make the lists, dicts and object in `argument` hold `content`, in place. Returns what takes its place."""
+    if isinstance(content, LeftOut):
+        return argument
     if isinstance(argument, list | tuple) and isinstance(content, list | tuple):
         items = [overwrite(old, new) for old, new in zip(chain(argument, repeat(None)), content, strict=False)]
         if isinstance(argument, tuple):
             return tuple(items)
         argument[:] = items
-    elif (isinstance(argument, dict) or _is_object(argument)) and isinstance(content, dict):
+    elif (isinstance(argument, dict) or is_object(argument)) and isinstance(content, dict):
         entries = argument if isinstance(argument, dict) else vars(argument)
-        updated = {key: overwrite(entries.get(key), new) for key, new in content.items()}
+        updated = {key: overwrite(entries.get(key), new) for key, new in content.items() if key != CLASS}
         entries.clear()
         entries.update(updated)
     else:
-        return content
+        return closed(content)
     return argument
 
 
@@ -101,18 +147,17 @@ def kind_of(arguments: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     return frozenset((path, "tensor" if isinstance(value, Tensor) else repr(value)) for path, value in found)
 
 
-def _is_object(value: Any) -> bool:
-    """Whether `value` only holds attributes, as a layer's K/V cache does."""
-    is_container = isinstance(value, Tensor | Mapping | list | tuple | int | float | str)
-    return hasattr(value, "__dict__") and not is_container and not callable(value)
-
-
-def _mapped(path: str, value: Any, convert: Callable[[str, Any], Any], make_slice: Callable[..., Any]) -> Any:
+def _mapped(path: str, value: Any, convert: Callable[[str, Any], Any], is_in_object: bool) -> Any:
+    if isinstance(value, slice) or (is_object(value) and not is_in_object):
+        _classes[name := f"{type(value).__module__}:{type(value).__qualname__}"] = type(value)
+        ends = {key: getattr(value, key) for key in ("start", "stop", "step")} if isinstance(value, slice) else None
+        return {CLASS: name} | _mapped(path, ends or vars(value), convert, True)
     if isinstance(value, Mapping):
-        return {key: _mapped(f"{path}.{key}", item, convert, make_slice) for key, item in value.items()}
-    if isinstance(value, slice):
-        return make_slice(*_mapped(path, (value.start, value.stop, value.step), convert, make_slice))
+        return {key: _mapped(f"{path}.{key}", item, convert, is_in_object) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_mapped(f"{path}.{index}", item, convert, make_slice) for index, item in enumerate(value)]
-        return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+        return _like(value, [_mapped(f"{path}.{at}", item, convert, is_in_object) for at, item in enumerate(value)])
     return convert(path, value)
+
+
+def _like(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    return items if isinstance(sequence, list) else getattr(sequence, "_make", tuple)(items)

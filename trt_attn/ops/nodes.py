@@ -15,6 +15,7 @@ from trt_attn.ops.registry import OPS
 
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
 LORA_PREFIX = "lora/"  # of an input's name, before its stage's path
+WEIGHT_PREFIX = "weight/"  # of an input that a backend makes of a weight which several graphs share
 IR_VERSION = 11
 TENSORRT_DOMAIN = "trt"  # of the op that quantises activations to NVFP4
 
@@ -105,6 +106,13 @@ def new_model(graph: ir.Graph) -> ir.Model:
 def lora_inputs(graph: ir.Graph) -> list[ir.Value]:
     """The graph inputs that hold LoRAs' factors, which a runner keeps between calls."""
     return [value for value in graph.inputs if str(value.name).startswith(LORA_PREFIX)]
+
+
+def stored_matrices(graph: ir.Graph) -> dict[str, ir.ExternalTensor]:
+    """The matrices in the file of weights, by name. A table of a few rows, such as a modulation's, is not one."""
+    tensors = {name: value.const_value for name, value in graph.initializers.items()}
+    stored = {name: x for name, x in tensors.items() if isinstance(x, ir.ExternalTensor)}
+    return {name: x for name, x in stored.items() if len(x.shape) == 2 and x.shape.numpy()[0] >= 16}
 
 
 def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trt_attn.backends.choice import open_step
+from trt_attn.backends.choice import open_steps
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.runtime import pipeline_methods
 from trt_attn.runtime.graphs import Graph
@@ -28,8 +28,7 @@ def load(
     source = opened.manifest.source
     with opened.unchanged():
         graphs = opened.graphs()
-        first = open_step(opened, backend, device, cuda_graph)
-        steps = [first, *(open_step(graph, first.backend, device, cuda_graph) for graph in graphs[1:])]
+        steps = open_steps(graphs, backend, device, cuda_graph)
         pipeline_methods.take_over()
         if source.family is None:
             stand_in = load_component if source.component else Module
@@ -37,6 +36,6 @@ def load(
     # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
-    transformer = Transformer(opened.manifest.fixed_family(), opened.manifest.options.dtype, first)
+    transformer = Transformer(opened.manifest.fixed_family(), opened.manifest.options.dtype, steps[0])
     transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in source.loras)
     return transformer

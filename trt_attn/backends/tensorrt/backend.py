@@ -66,7 +66,8 @@ class TensorRT(Backend):
         path, config = self.engine
         with engines.mapped(path) as plans:
             options = config, str(path), self._cuda_graph, self.weight_budget
-            return load_plans(self._toolchain.trt, plans, self.device, *options)
+            weights = self.shared.stored(self.bundle, self.device)
+            return load_plans(self._toolchain.trt, plans, self.device, *options, weights, self.shared.workspace)
 
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         build_options, folder = AttentionBuildOptions.of(self.engine.config), self.bundle.path

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,12 +44,14 @@ def build_engine(
     weight_streaming: bool = False,
     archs: Sequence[str] = (),
     linears: Sequence[LinearRecord] = (),
+    shared: Collection[str] = (),
 ) -> Any:
     """Build a model that was prepared for `launcher`, and whose weights are in `folder`. Returns a buffer.
 
     `archs` are TensorRT-RTX's target GPUs. Each of `linears` in this graph must become a GEMM in its quantised format.
+    The weights that `shared` names become inputs of the engine.
     """
-    model = optimized(model, profile)
+    model = optimized(model, profile, shared)
     trt = toolchain.trt
     load_plugins(launcher)
     logger, builder = logger_for(trt), toolchain.builder

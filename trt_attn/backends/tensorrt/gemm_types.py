@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from trt_attn.errors import RequirementError
 from trt_attn.formats.manifest import LinearRecord
+from trt_attn.ops.nodes import WEIGHT_PREFIX
 from trt_attn.quantization.nodes import FP4_QUANTIZE
 
 log = logging.getLogger(__name__)
@@ -76,11 +77,13 @@ def prove(linears: Sequence[LinearRecord], graph: ir.Graph, kernels: Iterable[Ke
     for kernel in kernels:
         for node in kernel.nodes:
             covering.setdefault(node, []).append(kernel)
-    nodes = {node.name: node for node in graph}
+    nodes, inputs = {node.name: node for node in graph}, {value.name for value in graph.inputs}
     judged: dict[Verdict, list[LinearRecord]] = {verdict: [] for verdict in Verdict}
     for linear in linears:
-        verdict = judge(linear.format, covering.get(linear.node, []), _quantizer_of(nodes[linear.node]))
-        judged[verdict].append(linear)
+        own = covering.get(linear.node, [])
+        if f"{WEIGHT_PREFIX}{linear.path}.codes" in inputs:
+            own = [_without_weight(kernel, linear.format) for kernel in own]
+        judged[judge(linear.format, own, _quantizer_of(nodes[linear.node]))].append(linear)
 
     if wide := judged[Verdict.WIDE]:
         first = wide[0]
@@ -119,6 +122,12 @@ def judge(format: str, kernels: Sequence[Kernel], quantizer: str | None) -> Verd
     if products and Verdict.WIDE in verdicts:
         return Verdict.WIDE
     return verdicts.pop() if len(verdicts) == 1 else Verdict.UNKNOWN
+
+
+def _without_weight(kernel: Kernel, format: str) -> Kernel:
+    """A shared weight is listed among the inputs, and its type says nothing of the activations'."""
+    weight = next((index for index, dtype in enumerate(kernel.inputs) if _OPERANDS[format] in dtype.lower()), None)
+    return kernel._replace(inputs=[dtype for index, dtype in enumerate(kernel.inputs) if index != weight])
 
 
 def _quantizer_of(product: ir.Node) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trt_attn.backends import memory
-from trt_attn.backends.runner import DeviceRunner, Feed, Layout, Workspace
+from trt_attn.backends.runner import NO_FEED, DeviceRunner, Feed, Layout, Workspace
 from trt_attn.backends.tensorrt.builder import load_plugins
 from trt_attn.backends.tensorrt.logger import logger_for
 from trt_attn.errors import InputError, RequirementError
@@ -21,7 +21,8 @@ class EngineRunner(DeviceRunner):
     """Runs one plan. Activation memory is sized for the largest call so far, not for the engine's largest shapes.
 
     With `weight_streaming`, at most `weight_budget` bytes of weights stay on the GPU; by default, as many as fit.
-    `already_resident` bytes of that budget are taken by the engine's other plans.
+    `already_resident` bytes of that budget are taken by the engine's other plans. `weights` has the bytes of
+    each weight that is an input of the engine.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class EngineRunner(DeviceRunner):
         workspace: Workspace | None = None,
         weight_budget: int | None = None,
         already_resident: int = 0,
+        weights: Feed = NO_FEED,
     ) -> None:
         super().__init__(device, workspace)
         self._logger, self._cuda_graph = logger_for(trt), cuda_graph
@@ -53,6 +55,10 @@ class EngineRunner(DeviceRunner):
             context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         self._engine, self._context = engine, self._checked(context, f"make a context for {label}")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._weights = {name: weights[name] for name in names if name in weights}
+        for name, data in self._weights.items():  # Their shapes are fixed, and their addresses never change.
+            self._checked(self._context.set_tensor_address(name, data.data_ptr()), f"take the address of {name}")
+        names = [name for name in names if name not in weights]
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
         self._outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
         self._shapes: dict[str, torch.Size] | None = None  # the input shapes set on the context
@@ -142,11 +148,13 @@ def load_plans(
     label: str,
     cuda_graph: bool = False,
     weight_budget: int | None = None,
+    weights: Feed = NO_FEED,
+    workspace: Workspace | None = None,
 ) -> list[EngineRunner]:
     """Load a runner for each of an engine's plans. They run in turn, so they share a workspace and `weight_budget`."""
-    runners, workspace = list[EngineRunner](), Workspace()
+    runners, workspace = list[EngineRunner](), workspace or Workspace()
     for plan in plans:
         resident = sum(runner.resident_weights for runner in runners)
         options = config.launcher, config.weight_streaming, cuda_graph, label, workspace, weight_budget, resident
-        runners.append(EngineRunner(trt, plan, device, *options))
+        runners.append(EngineRunner(trt, plan, device, *options, weights))
     return runners

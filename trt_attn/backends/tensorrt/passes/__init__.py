@@ -5,10 +5,12 @@ releases gain as much as new ones. benchmarks/step_traffic.py shows what they sa
 """
 
 import logging
+from collections.abc import Collection
 
 import onnx_ir as ir
 
 from trt_attn.backends.profile import Profile
+from trt_attn.backends.shared_weights import weights_to_inputs
 from trt_attn.backends.tensorrt.passes.keep_batch_axis import keep_batch_axis
 from trt_attn.backends.tensorrt.passes.separate_siblings import separate_siblings
 from trt_attn.backends.tensorrt.passes.split_concat_products import split_concat_products
@@ -19,8 +21,8 @@ from trt_attn.formats.migrations import move_scales_outside
 log = logging.getLogger(__name__)
 
 
-def optimized(model: ir.Model, profile: Profile) -> ir.Model:
-    """A copy of `model` after every pass, for an engine with that profile."""
+def optimized(model: ir.Model, profile: Profile, shared: Collection[str] = ()) -> ir.Model:
+    """A copy of `model` after every pass, for an engine with that profile that takes the weights `shared` as inputs."""
     model = model.clone()
     graph = model.graph
     tuned = {
@@ -34,9 +36,10 @@ def optimized(model: ir.Model, profile: Profile) -> ir.Model:
     counts = {
         "move_scales_outside": move_scales_outside(graph),
         "unpack_inputs_at_once": unpack_inputs_at_once(graph),
-        "split_concat_products": split_concat_products(graph),
+        "split_concat_products": 0 if shared else split_concat_products(graph),  # An input's slices would be copied.
         "separate_siblings": separate_siblings(graph, sizes),
         "keep_batch_axis": keep_batch_axis(graph, sizes),
     }
+    weights_to_inputs(graph, shared)
     log.debug("Rewrites for TensorRT: %s", counts)
     return model
