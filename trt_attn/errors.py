@@ -104,6 +104,15 @@ def check_count(name: str, value: object, most: int) -> None:
         raise InputError(f"{name} is {value!r}; use a whole number from 1 to {most}.")
 
 
+def check_merged_scale(name: str, scale: object) -> None:
+    """Raises InputError if the argument `name` scales LoRAs, for a bundle that has no LoRA inputs."""
+    if scale != 1:
+        raise InputError(
+            f"{name} sets the LoRA scale {scale}, but a bundle's LoRAs are merged. "
+            f"Leave it out, and export with --lora FILE:{scale}; or export with --max-lora-rank."
+        )
+
+
 def check_threshold(name: str, value: object) -> None:
     """None, for an option that was left out, passes."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0):

@@ -86,7 +86,7 @@ def write_component(
     for pattern, value in parsed_rules(precision) + parsed_rules(quantize):
         if pattern and not matches(pattern, exported):
             raise InputError(f"{pattern}={value} matches no layer of the bundle's graphs. Correct it, or leave it out.")
-    writer.finish(parts)
+    writer.finish(parts, takes_loras=bool(max_lora_rank))
 
 
 def _rules_for(part: nn.Module, path: str, rules: Rules) -> list[str]:
@@ -217,7 +217,7 @@ class _Writer:
             raise InputError(f"{self.name} is no class of diffusers or transformers, so it can only be exported whole.")
         return hollow_model(self.name, self.config, self.module.dtype, parts, self._outside(parts))
 
-    def finish(self, parts: Collection[str]) -> None:
+    def finish(self, parts: Collection[str], takes_loras: bool) -> None:
         if self.config is None:
             return self.graphs.finish()
         digest = None
@@ -228,9 +228,12 @@ class _Writer:
             file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
             digest = digests.of_file(file)
         dtype: Any = dtypes.name_of(self.module.dtype)
-        self.graphs.finish(
-            component=ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
-        )
+        record = ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
+        if takes_loras:
+            layers = {path: layer for path, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
+            shapes = {path: (layer.out_features, layer.in_features) for path, layer in layers.items()}
+            record = record.model_copy(update={"lora_layers": shapes})
+        self.graphs.finish(component=record)
 
 
 def _config_of(module: Any) -> dict[str, Any] | None:

@@ -38,7 +38,7 @@ class Step:
         """Load `model`, the graph of the backend's bundle, with no LoRA active."""
         manifest = backend.bundle.manifest
         signature = Signature(manifest.inputs, TensorSpec.of(spec_of(model.graph.outputs[0])))
-        runner, lora_inputs = backend.open_base(model), LoraInputs.of(manifest)
+        runner, lora_inputs = backend.open_base(model), LoraInputs.of_graph(manifest)
         if route := manifest.source.route:
             runner.cached = route.cached()
         guards = None if manifest.source.family else manifest.source.guards

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, check_merged_scale
 from trt_attn.families.base import Bounds, Family, Ranges
 from trt_attn.sizes import Size
 
@@ -74,11 +74,8 @@ class FixedInputFamily(Family, ABC):
         for name, value in arguments.items():
             if name.endswith("attention_kwargs") and isinstance(value, Mapping):
                 for key, each in value.items():
-                    if key == "scale" and each != 1:
-                        raise InputError(
-                            f"{name} sets the LoRA scale {each}, but a bundle's LoRAs are merged. "
-                            f"Leave it out, and export with --lora FILE:{each}; or export with --max-lora-rank."
-                        )
+                    if key == "scale":
+                        check_merged_scale(name, each)
                     if key != "scale" and each is not None:
                         raise InputError(f"The graph cannot honour {name}[{key!r}]. Leave it out.")
             elif name in ("timestep", "target_timestep", "guidance") and not isinstance(value, Tensor | None):

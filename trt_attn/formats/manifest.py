@@ -59,6 +59,7 @@ class ComponentRecord(Schema):
     config: dict[str, Any]
     dtype: Literal["fp32", "fp16", "bf16", "float64"]
     weights: Digest | None  # of the file with the tensors that stay in PyTorch, if there are any
+    lora_layers: dict[str, tuple[PositiveInt, PositiveInt]] = {}  # each linear layer's shape, if it takes LoRAs
 
 
 class PipelineRecord(Schema):

@@ -5,7 +5,7 @@ The inputs' shapes never change, so a swap only overwrites them. Zeros give the 
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
@@ -33,6 +33,15 @@ class LoraInputs:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "LoraInputs | None":
+        """What the whole model takes: every linear layer's factors, whether it is in a graph or in PyTorch."""
+        inputs, component = cls.of_graph(manifest), manifest.source.component
+        if inputs is None or component is None:
+            return inputs
+        shapes = component.lora_layers.items()
+        return replace(inputs, slots={"": [LoraSlot(layers={path: rows}, columns=k) for path, (rows, k) in shapes]})
+
+    @classmethod
+    def of_graph(cls, manifest: Manifest) -> "LoraInputs | None":
         if not (max_rank := manifest.options.max_lora_rank):
             return None
         slots = {LORA_PREFIX + stage.path: stage.lora for stage in manifest.stages if stage.lora}

@@ -9,6 +9,7 @@ from trt_attn.backends.choice import open_steps
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.runtime import pipeline_methods
 from trt_attn.runtime.graphs import Graph
+from trt_attn.runtime.learned_transformer import with_lora_methods
 from trt_attn.runtime.module import Module, load_component
 
 
@@ -30,6 +31,9 @@ def load(
         graphs = opened.graphs()
         steps = open_steps(graphs, backend, device, cuda_graph)
         pipeline_methods.take_over()
+        if opened.manifest.is_transformer and not opened.manifest.has_fixed_inputs:
+            model = load_component(opened, list(map(Graph.of, graphs, steps)))
+            return with_lora_methods(model, opened.manifest, steps)
         if source.family is None:
             stand_in = load_component if source.component else Module
             return stand_in(opened, list(map(Graph.of, graphs, steps)))

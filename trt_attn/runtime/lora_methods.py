@@ -1,12 +1,13 @@
 """The methods by which a diffusers pipeline loads, scales and unloads LoRAs in its transformer."""
 
+import copy
 import itertools
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
@@ -15,8 +16,10 @@ from trt_attn.lora import keys, merged, text_encoder
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
 from trt_attn.lora.file import LoraFile
+from trt_attn.lora.inputs import LoraInputs, Selection
 from trt_attn.lora.locate import HUB_OPTIONS, locate
 from trt_attn.lora.targets import TransformerTarget
+from trt_attn.runtime.model_steps import ModelSteps
 from trt_attn.runtime.step_cache import StepCache
 
 if TYPE_CHECKING:
@@ -36,9 +39,9 @@ def read_lora(source: Any, options: Mapping[str, Any]) -> LoraFile:
 
 
 class LoraMethods:
-    """A mixin of `Transformer`. A swap takes effect at the next call. A method that raises has changed nothing."""
+    """For a loaded transformer. A swap takes effect at the next call. A method that raises has changed nothing."""
 
-    _step: Step
+    _step: Step | ModelSteps
     _family: Family
     _modules: dict[str, Any]
     _lora_lock: threading.Lock
@@ -131,6 +134,23 @@ class LoraMethods:
     def ignore_text_encoder_keys(self) -> None:
         """Run without `merge_into_text_encoders`: the encoders have those keys already, or they are not wanted."""
         self._has_unapplied_keys = False
+
+    @property
+    def lora_inputs(self) -> LoraInputs | None:
+        return self._step.lora_inputs
+
+    def set_loras(self, selection: Selection) -> bool:
+        """For a server, which keeps its own adapters: as `Step.set_loras`."""
+        return self._step.set_loras(selection)
+
+    def _copy_with_own_adapters(self, memo: dict[int, Any]) -> Self:
+        """A deep copy shares the step. So both models set their own LoRAs before each call, under one lock."""
+        if self._step.lora_inputs:
+            self._adapters("deepcopy")
+        memo[id(self._lora_lock)] = self._lora_lock
+        memo[id(self)] = duplicate = object.__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(vars(self), memo))  # type: ignore[attr-defined]
+        return duplicate
 
     @property
     def _loaded(self) -> Mapping[str, Factors]:

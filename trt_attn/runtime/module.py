@@ -85,7 +85,8 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
         model.enable_slicing()
         model.longest_side = min((side for graph in graphs for side in graph.longest_sides()), default=None)
     if returns:
-        model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks)
+        convert = bundle.manifest.family().block_arguments if bundle.manifest.is_transformer else dict
+        model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks, convert)
     elif parts == [""]:
         model._graphs = Graphs(graphs)
     else:
