@@ -39,16 +39,16 @@ inline void Transpose(const float* from, int64_t from_step, float* to, int64_t t
   Store(to + 3 * to_step, Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
 }
 
-// c[r] = sum over i of a[i * kRows + r] * b[i], for kRows rows; plus c[r] * keep if `kAdd`.
+// c[r] = sum over i of a[i * kRows + r] * b[i], for kRows rows; plus c[r] * keep if `kAdd`. Only for kCount vectors.
 // It needs every vector register, so it is not inlined into callers that hold some.
-template <bool kAdd>
+template <bool kAdd, int kCount = kVecs>
 __attribute__((noinline)) void Multiply(const float* a, const Row* b, int64_t depth, Row* c,
                                         const Row* keep = nullptr) {
   Vec sums[kRows][kVecs] = {};
 #pragma GCC unroll 1
   for (int64_t i = 0; i < depth; ++i, a += kRows) {
     __builtin_prefetch(a + 128);
-    const Vec b0 = b[i].v[0], b1 = b[i].v[1], b2 = b[i].v[2];
+    const Vec b0 = b[i].v[0], b1 = b[i].v[1], b2 = b[i].v[2];  // The compiler drops the sums that are not stored.
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const Vec x = Splat(a[r]);
@@ -58,18 +58,19 @@ __attribute__((noinline)) void Multiply(const float* a, const Row* b, int64_t de
 #pragma GCC unroll 4
   for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 3
-    for (int j = 0; j < kVecs; ++j) c[r].v[j] = kAdd ? c[r].v[j] * keep->v[j] + sums[r][j] : sums[r][j];
+    for (int j = 0; j < kCount; ++j) c[r].v[j] = kAdd ? c[r].v[j] * keep->v[j] + sums[r][j] : sums[r][j];
 }
 
 // Turns scores into weights and updates the running peak and total. Returns the factor for the earlier output.
+template <int kCount = kVecs>
 inline Row OnlineSoftmax(Row* scores, int64_t keys, Row& peak, Row& total) {
-  Row next = peak, shift, keep, sum{};
+  Row next = peak, shift, keep{}, sum{};
   for (int64_t key = 0; key < keys; ++key)
-    for (int j = 0; j < kVecs; ++j) next.v[j] = Max(scores[key].v[j], next.v[j]);
-  for (int j = 0; j < kVecs; ++j) shift.v[j] = next.v[j] == -INFINITY ? Vec{} : next.v[j];
+    for (int j = 0; j < kCount; ++j) next.v[j] = Max(scores[key].v[j], next.v[j]);
+  for (int j = 0; j < kCount; ++j) shift.v[j] = next.v[j] == -INFINITY ? Vec{} : next.v[j];
   for (int64_t key = 0; key < keys; ++key)
-    for (int j = 0; j < kVecs; ++j) sum.v[j] += scores[key].v[j] = Exp(scores[key].v[j] - shift.v[j]);
-  for (int j = 0; j < kVecs; ++j) {
+    for (int j = 0; j < kCount; ++j) sum.v[j] += scores[key].v[j] = Exp(scores[key].v[j] - shift.v[j]);
+  for (int j = 0; j < kCount; ++j) {
     keep.v[j] = Exp(peak.v[j] - shift.v[j]);
     total.v[j] = total.v[j] * keep.v[j] + sum.v[j];
   }
@@ -79,12 +80,14 @@ inline Row OnlineSoftmax(Row* scores, int64_t keys, Row& peak, Row& total) {
 
 class AttentionTask {
  public:
+  // Each `tile` queries start a new panel.
   AttentionTask(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, int64_t batch, int64_t head,
-                int64_t first_query, int64_t end_query)
+                int64_t first_query, int64_t end_query, int64_t tile = kPanel)
       : op_(op), inputs_(inputs), outputs_(outputs), batch_(batch), head_(head), first_(first_query), end_(end_query),
         queries_(inputs[0].shape[1]), heads_(inputs[0].shape[2]), dim_(inputs[0].shape[3]),
         keys_(inputs[1].shape[1]), kv_heads_(inputs[1].shape[2]), kv_head_(head / (heads_ / kv_heads_)),
-        padded_dim_(RoundUp(dim_, kRows)), panels_(CeilDiv(end_ - first_, kPanel)) {
+        padded_dim_(RoundUp(dim_, kRows)), tile_(tile),
+        panels_(CeilDiv(end_ - first_, tile) * CeilDiv(tile, kPanel)) {
     const int64_t rows = panels_ * (2 * padded_dim_ + 2) + kKeys;
     float* memory = Scratch(rows * kPanel + (kKeys + kStripKeys + kRows) * padded_dim_ + kKeys);
     q_ = reinterpret_cast<Row*>(memory), out_ = q_ + panels_ * padded_dim_;
@@ -94,20 +97,23 @@ class AttentionTask {
   }
 
   void Run() {
-    LoadQueries();
+    LoadQueries([](int64_t, float*) {});
     const int64_t visible = op_.causal ? std::min(keys_, end_) : keys_;
     for (int64_t first_key = 0; first_key < visible; first_key += kKeys) {
       const int64_t keys = std::min(kKeys, visible - first_key);
-      LoadKeys(first_key, keys);
+      LoadKeys(inputs_[1], inputs_[2], first_key, keys, [](bool, int64_t, float*) {});
       for (int64_t panel = 0; panel < panels_; ++panel) Attend(panel, first_key, keys);
     }
     StoreOutputs();
   }
 
- private:
+ protected:
+  // Where the task's query `i` lies among the lanes of its panels.
+  int64_t Slot(int64_t i) const { return i / tile_ * RoundUp(tile_, kPanel) + i % tile_; }
+
   int64_t QueryStart(int64_t query) const { return ((batch_ * queries_ + query) * heads_ + head_) * dim_; }
 
-  int64_t KeyStart(int64_t key) const { return ((batch_ * keys_ + key) * kv_heads_ + kv_head_) * dim_; }
+  int64_t KeyStart(int64_t key, int64_t keys) const { return ((batch_ * keys + key) * kv_heads_ + kv_head_) * dim_; }
 
   // Widens `count` rows, at most kRows, into rows_. The rest of it becomes zero.
   void ReadRows(const Tensor& tensor, int64_t start, int64_t step, int64_t count) {
@@ -118,25 +124,33 @@ class AttentionTask {
     }
   }
 
-  void LoadQueries() {
+  // `prepare(i, row)` may change each query before it is scaled.
+  template <class Prepare>
+  void LoadQueries(Prepare prepare) {
     const float scale = ScaleOf(op_, dim_);
-    for (int64_t i = 0; i < panels_ * kPanel; i += kRows) {
-      ReadRows(inputs_[0], QueryStart(first_ + i), heads_ * dim_, end_ - first_ - i);
+    for (int64_t i = 0; i < RoundUp(end_ - first_, tile_); i += kRows) {
+      const int64_t left = end_ - first_ - i, slot = Slot(i);
+      ReadRows(inputs_[0], QueryStart(first_ + i), heads_ * dim_, left);
+      for (int64_t r = 0; r < std::min<int64_t>(left, kRows); ++r) prepare(i + r, rows_ + r * padded_dim_);
       for (int64_t d = 0; d < kRows * padded_dim_; ++d) rows_[d] *= scale;
       for (int64_t d = 0; d < dim_; d += kRows)
-        Transpose(rows_ + d, padded_dim_, &q_[i / kPanel * padded_dim_ + d][i % kPanel], kPanel);
+        Transpose(rows_ + d, padded_dim_, &q_[slot / kPanel * padded_dim_ + d][slot % kPanel], kPanel);
     }
     for (int64_t i = 0; i < panels_ * kPanel; ++i) peak_[i / kPanel][i % kPanel] = -INFINITY;
   }
 
   // K goes into strips of kRows keys and V into strips of kRows channels, so that both products read in order.
-  void LoadKeys(int64_t first_key, int64_t keys) {
+  // `prepare(is_k, key, row)` may change each row first.
+  template <class Prepare>
+  void LoadKeys(const Tensor& k, const Tensor& v, int64_t first_key, int64_t keys, Prepare prepare) {
     const int64_t step = kv_heads_ * dim_;
     for (int64_t key = 0; key < keys; key += kRows) {
-      const int64_t start = KeyStart(first_key + key);
-      ReadRows(inputs_[1], start, step, keys - key);
+      const int64_t start = KeyStart(first_key + key, k.shape[1]), count = std::min<int64_t>(keys - key, kRows);
+      ReadRows(k, start, step, keys - key);
+      for (int64_t r = 0; r < count; ++r) prepare(true, first_key + key + r, rows_ + r * padded_dim_);
       for (int64_t d = 0; d < dim_; d += kRows) Transpose(rows_ + d, padded_dim_, k_ + key * padded_dim_ + d * kRows, kRows);
-      ReadRows(inputs_[2], start, step, keys - key);
+      ReadRows(v, start, step, keys - key);
+      for (int64_t r = 0; r < count; ++r) prepare(false, first_key + key + r, rows_ + r * padded_dim_);
       for (int64_t d = 0; d < dim_; d += kRows)
         for (int r = 0; r < kRows; ++r)
           Store(v_ + d * kStripKeys + (key + r) * kRows, Load<Four>(rows_ + r * padded_dim_ + d));
@@ -151,17 +165,21 @@ class AttentionTask {
     const int64_t from_end = panels_ - 1 - panel, ahead = first_key + kKeys + from_end % kRows;
     for (int64_t key = 0; key < keys; key += kRows) {
       if (from_end < 2 * kRows && ahead + key < keys_)
-        PrefetchRow(inputs_[1 + from_end / kRows], KeyStart(ahead + key), dim_);
+        PrefetchRow(inputs_[1 + from_end / kRows], KeyStart(ahead + key, keys_), dim_);
       Multiply<false>(k_ + key * padded_dim_, q_ + panel * padded_dim_, dim_, scores_ + key);
     }
+    Mask(first_query, queries, first_key, keys);
+    const Row keep = OnlineSoftmax(scores_, keys, peak_[panel], total_[panel]);
+    for (int64_t d = 0; d < dim_; d += kRows)
+      Multiply<true>(v_ + d * kStripKeys, scores_, keys, out_ + panel * padded_dim_ + d, &keep);
+  }
+
+  void Mask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
     if (inputs_.size() == 4) AddMask(first_query, queries, first_key, keys);
     if (op_.causal)
       for (int64_t i = 0; i < queries; ++i)
         for (int64_t key = std::max<int64_t>(0, first_query + i + 1 - first_key); key < keys; ++key)
           scores_[key][i] = -INFINITY;
-    const Row keep = OnlineSoftmax(scores_, keys, peak_[panel], total_[panel]);
-    for (int64_t d = 0; d < dim_; d += kRows)
-      Multiply<true>(v_ + d * kStripKeys, scores_, keys, out_ + panel * padded_dim_ + d, &keep);
   }
 
   void AddMask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
@@ -179,7 +197,7 @@ class AttentionTask {
         out_[row].v[j] = total == 0 ? Vec{} : out_[row].v[j] / total;
       }
     for (int64_t i = 0; i < end_ - first_; ++i) {
-      const int64_t panel = i / kPanel, lane = i % kPanel;
+      const int64_t panel = Slot(i) / kPanel, lane = Slot(i) % kPanel;
       for (int64_t d = 0; i % kRows == 0 && d < dim_; d += kRows)
         Transpose(&out_[panel * padded_dim_ + d][lane], kPanel, rows_ + d, padded_dim_);
       WriteRow(outputs_[0], QueryStart(first_ + i), dim_, rows_ + i % kRows * padded_dim_);
@@ -199,21 +217,29 @@ class AttentionTask {
   const FlashAttention& op_;
   const Tensors &inputs_, &outputs_;
   const int64_t batch_, head_, first_, end_, queries_, heads_, dim_, keys_, kv_heads_, kv_head_;
-  const int64_t padded_dim_, panels_;
+  const int64_t padded_dim_, tile_, panels_;
   Row *q_, *out_, *peak_, *total_, *scores_;
   float *k_, *v_, *rows_;
 };
 
-void Attention(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
-  const int64_t batch = inputs[0].shape[0], queries = inputs[0].shape[1], heads = inputs[0].shape[2];
+// Calls `task(sample, head, first_query, end_query)` for runs of between `fewest` and `most` tiles of Q.
+template <class Task>
+void EachRun(const Shape& q, int64_t tile, int64_t fewest, int64_t most, const ParallelFor& parallel, Task task) {
+  const int64_t batch = q[0], queries = q[1], heads = q[2];
   // Long tasks widen K and V less often, and short ones share out better. The bits are the same either way.
-  const int64_t panels = CeilDiv(queries, kPanel), even_share = batch * heads * panels / (8 * CoreCount());
-  const int64_t parts = CeilDiv(panels, std::min(kMostPanels, std::max(kFewestPanels, even_share)));
+  const int64_t tiles = CeilDiv(queries, tile), even_share = batch * heads * tiles / (8 * CoreCount());
+  const int64_t parts = CeilDiv(tiles, std::min(most, std::max(fewest, even_share)));
   parallel(batch * heads * parts, [&](size_t index) {
     const int64_t part = index % parts, head = index / parts % heads, sample = index / parts / heads;
-    const int64_t first = panels * part / parts * kPanel, end = panels * (part + 1) / parts * kPanel;
-    AttentionTask(op, inputs, outputs, sample, head, first, std::min(end, queries)).Run();
+    task(sample, head, tiles * part / parts * tile, std::min(tiles * (part + 1) / parts * tile, queries));
   });
+}
+
+void Attention(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
+  EachRun(inputs[0].shape, kPanel, kFewestPanels, kMostPanels, parallel,
+          [&](int64_t sample, int64_t head, int64_t first, int64_t end) {
+            AttentionTask(op, inputs, outputs, sample, head, first, end).Run();
+          });
 }
 
 }  // namespace

@@ -21,6 +21,7 @@
 #include "cpu/attention.h"
 #include "cpu/attention_backward.h"
 #include "cpu/attention_delta.h"
+#include "cpu/block_attention.h"
 #include "cpu/merge.h"
 #include "cpu/qk_norm_rope.h"
 #include "cpu/qk_norm_rope_backward.h"
@@ -32,6 +33,6 @@
 #endif
 
 const trt_attn::CpuKernels trt_attn::kAvx2Kernels{
-    "avx2", QKNormRope, Attention, Merge, NormRopeBackward, Delta, AttentionBackward};
+    "avx2", QKNormRope, Attention, BlockAttention, Merge, NormRopeBackward, Delta, AttentionBackward};
 
 #endif

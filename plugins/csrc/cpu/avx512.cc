@@ -19,6 +19,7 @@
 #define TRT_ATTN_LANES 16
 #include "cpu/attention.h"
 #include "cpu/attention_backward.h"
+#include "cpu/block_attention.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
@@ -29,7 +30,10 @@
 const trt_attn::CpuKernels& trt_attn::Avx512Kernels() {
   static const CpuKernels kernels = [] {
     CpuKernels wider = kAvx2Kernels;
-    wider.name = "avx512", wider.attention = Attention, wider.attention_backward = AttentionBackward;
+    wider.name = "avx512";
+    wider.attention = Attention;
+    wider.block_attention = BlockAttention;
+    wider.attention_backward = AttentionBackward;
     return wider;
   }();
   return kernels;

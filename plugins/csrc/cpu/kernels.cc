@@ -23,6 +23,20 @@ ParallelFor Guarded(const ParallelFor& parallel) {
   };
 }
 
+// `choice` is null for dense attention.
+void Attend(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,
+            const BlockChoice* choice = nullptr) {
+  const CpuKernels& kernels = ChosenCpuKernels();
+  if (op.precision == "fp8" || op.precision == "int8") {
+    const VisibleKeys centre(op, inputs, parallel);
+    kernels.block_attention(op, inputs, outputs, parallel, &centre, choice);
+  } else if (choice) {
+    kernels.block_attention(op, inputs, outputs, parallel, nullptr, choice);
+  } else {
+    kernels.attention(op, inputs, outputs, parallel);
+  }
+}
+
 }  // namespace
 
 const CpuKernels& ChosenCpuKernels() {
@@ -63,7 +77,15 @@ void RunOnCpu(const FusedQKNormRope& op, const Tensors& inputs, const Tensors& o
 }
 
 void RunOnCpu(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
-  ChosenCpuKernels().attention(op, inputs, outputs, Guarded(parallel));
+  Attend(op, inputs, outputs, Guarded(parallel));
+}
+
+void RunOnCpu(const SparseAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
+  const Tensors dense = SparseAttention::DenseInputs(inputs);
+  const float* sparsity = static_cast<const float*>(inputs[3].data);
+  std::optional<BlockChoice> choice;
+  if (sparsity[0] > 0) choice.emplace(op, dense, sparsity, Guarded(parallel));
+  Attend(op, dense, outputs, Guarded(parallel), choice ? &*choice : nullptr);
 }
 
 void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel) {
@@ -72,7 +94,7 @@ void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& ou
 
 void RunOnCpu(const FlashAttentionSplitLse& op, const Tensors& inputs, const Tensors& outputs,
               const ParallelFor& parallel, int64_t) {
-  ChosenCpuKernels().attention(op, inputs, outputs, Guarded(parallel));
+  Attend(op, inputs, outputs, Guarded(parallel));
 }
 
 void RunOnCpu(const QKNormRopeBackward& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel,

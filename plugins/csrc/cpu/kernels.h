@@ -1,19 +1,17 @@
-// The CPU kernels. They compute in fp32 whatever `precision` says, and their bits never depend on the batch or the
-// thread count, so `deterministic` always holds.
+// The CPU kernels. They compute in fp32, and 8-bit attention rounds its operands first. Their bits never depend on the
+// batch or the thread count, so `deterministic` always holds.
 #pragma once
 
-#include <functional>
-
 #include "cpu/backward_ops.h"
+#include "cpu/key_summaries.h"
+#include "cpu/parallel.h"
 
 namespace trt_attn {
-
-// Runs task(0) to task(count - 1), in any order and on any threads. Tasks do not throw.
-using ParallelFor = std::function<void(size_t count, const std::function<void(size_t)>& task)>;
 
 // The inputs have passed the op's checks, and the outputs are allocated.
 void RunOnCpu(const FusedQKNormRope& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const FlashAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
+void RunOnCpu(const SparseAttention& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 void RunOnCpu(const AttentionMerge& op, const Tensors& inputs, const Tensors& outputs, const ParallelFor& parallel);
 // The ops that only PyTorch runs also get the number of `threads` behind `parallel`, to share out their work by.
 void RunOnCpu(const FlashAttentionSplitLse& op, const Tensors& inputs, const Tensors& outputs,
@@ -30,6 +28,8 @@ struct CpuKernels {
   const char* name;
   void (*qk_norm_rope)(const FusedQKNormRope&, const Tensors&, const Tensors&, const ParallelFor&);
   void (*attention)(const FlashAttention&, const Tensors&, const Tensors&, const ParallelFor&);
+  void (*block_attention)(const FlashAttention&, const Tensors&, const Tensors&, const ParallelFor&, const VisibleKeys*,
+                          const BlockChoice*);
   void (*merge)(const AttentionMerge&, const Tensors&, const Tensors&, const ParallelFor&);
   void (*qk_norm_rope_backward)(const QKNormRopeBackward&, const Tensors&, const Tensors&, const ParallelFor&);
   void (*delta)(const AttentionDelta&, const Tensors&, const Tensors&, const ParallelFor&);

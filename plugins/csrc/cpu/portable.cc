@@ -9,9 +9,10 @@
 #include "cpu/attention.h"
 #include "cpu/attention_backward.h"
 #include "cpu/attention_delta.h"
+#include "cpu/block_attention.h"
 #include "cpu/merge.h"
 #include "cpu/qk_norm_rope.h"
 #include "cpu/qk_norm_rope_backward.h"
 
 const trt_attn::CpuKernels trt_attn::kPortableKernels{
-    "portable", QKNormRope, Attention, Merge, NormRopeBackward, Delta, AttentionBackward};
+    "portable", QKNormRope, Attention, BlockAttention, Merge, NormRopeBackward, Delta, AttentionBackward};

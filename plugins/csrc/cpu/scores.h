@@ -25,6 +25,8 @@ class MaskRows {
     origin_ = batch * step_[0] + head * step_[1];
   }
 
+  bool VariesByQuery() const { return step_[2] != 0; }
+
   // What to add to a query's scores for those keys.
   void Read(int64_t query, int64_t first_key, int64_t keys, float* row) const {
     const int64_t start = origin_ + query * step_[2] + first_key * step_[3], count = step_[3] ? keys : 1;
