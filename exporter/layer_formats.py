@@ -1,9 +1,10 @@
 """Which format each linear layer gets."""
 
+import fnmatch
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from itertools import groupby
 
 import torch
 from torch import nn
@@ -82,12 +83,14 @@ def _files_choice(format: str, checkpoint: Checkpoint, paths: Iterable[str]) -> 
 
 
 def _defaults(format: str, family: Family | None, model: nn.Module, linears: Mapping[str, nn.Linear]) -> dict[str, str]:
-    blocks, edge = list(find_blocks(model)), family.sensitive_blocks if family else 0
-    inner = tuple(f"{path}." for path in blocks[edge : len(blocks) - edge])
-    formats = {path: format for path in linears if path.startswith(inner)}
+    facts = family or Family
+    lists = [list(paths) for _, paths in groupby(find_blocks(model), lambda path: path.rpartition(".")[0])]
+    edge = facts.sensitive_blocks
+    inner = tuple(f"{path}." for paths in lists for path in paths[edge:][: -edge or None])
+    sensitive = {path for pattern in facts.sensitive_layers for path in fnmatch.filter(linears, pattern)}
+    formats = {path: format for path in linears if path.startswith(inner) and path not in sensitive}
     # A modulation layer sees one token, so 4 bits would gain no speed, and its error reaches every token.
-    patterns = family.modulation_layers if family else ()
-    modulations = [path for path in formats if any(fnmatchcase(path, pattern) for pattern in patterns)]
+    modulations = [path for pattern in facts.modulation_layers for path in fnmatch.filter(formats, pattern)]
     return formats | dict.fromkeys(modulations, "fp8" if format == "nvfp4" else format)
 
 

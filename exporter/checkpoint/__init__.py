@@ -51,8 +51,12 @@ class Checkpoint:
         loras: Sequence[LoraSpec] = (),
         given_config: Mapping[str, Any] | None = None,
         ip_adapter_files: Sequence[Path] = (),
+        pipeline_config: Mapping[str, Any] | None = None,
     ) -> "Checkpoint":
-        """Open `source`, which is a model's or a pipeline's folder, a single file or a Hub id."""
+        """Open `source`, which is a model's or a pipeline's folder, a single file or a Hub id.
+
+        A single file takes what it cannot show from `pipeline_config`, that of its pipeline's own transformer.
+        """
         parsed_loras = [Lora.parse(spec) for spec in loras]
         overrides = dict(given_config or {})
         located = sources.locate(source, variant)
@@ -64,7 +68,10 @@ class Checkpoint:
             original = quantized.with_scales(stored, metadata, layout)
             tensors = single_file.renamed(family, original)
             shapes = {name: weight.shape for name, weight in tensors.items()}
-            config = configs.of_single_file(located.path, family, shapes, markers, metadata[located.path], overrides)
+            header = metadata[located.path]
+            if pipeline_config:
+                overrides = configs.borrowed(located.path, family, shapes, header, dict(pipeline_config)) | overrides
+            config = configs.of_single_file(located.path, family, shapes, markers, header, overrides)
         else:
             original = {}
             quantized.refuse_other_layouts(stored)

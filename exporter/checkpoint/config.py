@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Config = dict[str, Any]
 
 _CLASS, _FILE = "_class_name", "config.json"
+_ROPE_AXES = "axes_dim"  # in the name of each class's setting for them
 _NULLABLE = ("out_channels", "qk_norm")  # in diffusers, whatever their default
 
 
@@ -74,14 +75,25 @@ def of_single_file(
     be used. A setting with no evidence either way is listed under UNDECIDED, and the calls that need it are refused.
     """
     given = _checked(given, family.class_name)
-    inferred = _inferred(path, family, shapes) | markers
-    if inferred["attention_head_dim"] != HEAD_DIM and "axes_dims_rope" not in given:
+    defaults, header = default_config(family.class_name), _header(path, metadata)
+    stated = _checked(family.header_config(header), family.class_name, f"The header of {path}")
+    inferred = _inferred(path, family, shapes) | stated | markers
+    blocks = " + ".join(map(str, _depths(inferred).values()))
+    log.info("Read %s as a %s with %s blocks.", path.name, family.class_name, blocks)
+    lacks_axes = any(_ROPE_AXES in key and key not in given for key in defaults)
+    if lacks_axes and inferred.get("attention_head_dim", HEAD_DIM) != HEAD_DIM:
         raise InputError(
             f"{path}: its heads are {inferred['attention_head_dim']} wide, and RoPE's axes are known only for "
             f"{HEAD_DIM}. Pass its {_FILE} with --config."
         )
-    assumed = {key: value for key, value in default_config(family.class_name).items() if key not in inferred | given}
-    for origin, nearby in _nearby_configs(path, metadata):
+    usual = {key: value for key, value in family.usual_config(shapes).items() if key not in inferred | given}
+    if unknown := [key for key, value in usual.items() if value is None]:
+        raise InputError(
+            f"The shapes in {path.name} cannot show {unknown[0]}, in which models of its class differ. "
+            f"Pass the model's {_FILE} with --config, or its pipeline with --pipeline."
+        )
+    assumed = {key: value for key, value in (defaults | usual).items() if key not in inferred | given}
+    for origin, nearby in _nearby_configs(path, {} if stated else header):
         for key, value in _of_this_model(nearby, family.class_name, inferred).items():
             if key in assumed and _plain(value) != _plain(assumed[key]):
                 raise InputError(
@@ -110,8 +122,20 @@ def of_single_file(
             path.name,
             model_variant.key,
         )
-    config = {_CLASS: family.class_name} | inferred | given
+    config = {_CLASS: family.class_name} | usual | inferred | given
     return config | {UNDECIDED: [model_variant.key for model_variant in undecided]} if undecided else config
+
+
+def borrowed(
+    path: Path, family: type[Family], shapes: Shapes, metadata: Mapping[str, str], pipelines: Config
+) -> Config:
+    """The settings that a single file cannot show, and in which `pipelines`, its pipeline's own model's, is unusual."""
+    shown = _inferred(path, family, shapes) | family.header_config(_header(path, metadata))
+    assumed = default_config(family.class_name) | family.usual_config(shapes)
+    settings = _of_this_model(pipelines, family.class_name, shown)
+    return {
+        key: x for key, x in settings.items() if key in assumed.keys() - shown and _plain(x) != _plain(assumed[key])
+    }
 
 
 def _inferred(path: Path, family: type[Family], shapes: Shapes) -> Config:
@@ -121,11 +145,14 @@ def _inferred(path: Path, family: type[Family], shapes: Shapes) -> Config:
         raise InputError(f"{path} has no tensor for {error.args[0]}. Pass a whole {family.class_name}.") from error
     except (ValueError, IndexError) as error:
         raise InputError(f"Cannot infer a {family.class_name} from the shapes in {path}. {error}") from error
-    depths = {key: value for key, value in config.items() if key in ("num_layers", "num_single_layers")}
+    depths = _depths(config)
     if not all(depths.values()):
         raise InputError(f"{path} has no blocks for {min(depths, key=depths.__getitem__)}. Pass a whole checkpoint.")
-    log.info("Read %s as a %s with %s blocks.", path.name, family.class_name, " + ".join(map(str, depths.values())))
     return config
+
+
+def _depths(config: Config) -> dict[str, int]:
+    return {key: value for key, value in config.items() if key in ("num_layers", "n_layers", "num_single_layers")}
 
 
 def _configs_in(folder: Path) -> tuple[Path, Path]:
@@ -133,18 +160,21 @@ def _configs_in(folder: Path) -> tuple[Path, Path]:
     return folder / "transformer" / _FILE, folder / _FILE
 
 
-def _nearby_configs(path: Path, metadata: Mapping[str, str]) -> Iterator[tuple[str, Config]]:
-    """Yield the origin and content of each readable configuration that may belong to the single file.
-
-    One may be in the file's header, where ComfyUI reads it.
-    """
-    for file in _configs_in(path.parent):
-        with suppress(InputError, OSError):
-            yield str(file), read_json(file)
+def _header(path: Path, metadata: Mapping[str, str]) -> Config:
+    """The configuration in the file's header, where ComfyUI reads it, if it has a readable one."""
     with suppress(InputError):
         header = parse_json(metadata.get("config", "{}"), path)
         if isinstance(config := header.get("transformer", header), dict):
-            yield f"The header of {path}", config
+            return config
+    return {}
+
+
+def _nearby_configs(path: Path, header: Config) -> Iterator[tuple[str, Config]]:
+    """Yield the origin and content of each readable configuration that may belong to the single file."""
+    for file in _configs_in(path.parent):
+        with suppress(InputError, OSError):
+            yield str(file), read_json(file)
+    yield f"The header of {path}", header
 
 
 def _of_this_model(config: Config, name: str, shown: Config) -> Config:
@@ -157,7 +187,7 @@ def _of_this_model(config: Config, name: str, shown: Config) -> Config:
     return {}
 
 
-def _checked(given: Config, name: str) -> Config:
+def _checked(given: Config, name: str, origin: str = "--config") -> Config:
     if given.get(_CLASS, name) != name:
         raise InputError(f"--config describes {given[_CLASS]}, but the checkpoint is a {name}. Pass its own {_FILE}.")
     defaults = default_config(name)
@@ -168,7 +198,7 @@ def _checked(given: Config, name: str) -> Config:
             advice = f"Did you mean {close[0]}?" if close else f"Its settings are: {', '.join(defaults)}."
             raise InputError(f"--config has {key}, which is no setting of {name}. {advice}")
         if key in defaults:
-            _check_kind("--config", key, value, defaults[key])
+            _check_kind(origin, key, value, defaults[key])
     return {key: value for key, value in given.items() if key in defaults}
 
 

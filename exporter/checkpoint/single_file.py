@@ -1,7 +1,9 @@
-"""A checkpoint in one file, as Black Forest Labs, Wan and ComfyUI store them: other names, and no configuration."""
+"""A checkpoint in one file, as a model's makers and ComfyUI store them: other names, and no configuration."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +22,41 @@ _PARAMETERS = {"weight": ".weight", "scale": ".weight", "bias": ".bias"}
 def transformer_in(path: Path, tensors: Mapping[str, Stored]) -> tuple[type[Family], dict[str, Stored]]:
     """The file's family, and the transformer's tensors without their prefix."""
     refuse_other_layouts({name: tensor for name, tensor in tensors.items() if not name.startswith(_BUNDLED)})
-    for family in FAMILIES.values():
-        for signature in family.signatures:
-            prefixes = [key.removesuffix(signature) for key in tensors if f".{key}".endswith(f".{signature}")]
-            if len(prefixes) > 1:
-                raise InputError(f"{path} holds the model twice, under {prefixes[0]!r} and {prefixes[1]!r}. Keep one.")
-            for prefix in prefixes:
-                names = [name for name in tensors if name.startswith(prefix) and not name.startswith(_BUNDLED)]
-                names = [name for name in names if not name.removeprefix(prefix).startswith(family.unused_tensors)]
-                if others := len(tensors) - len(names):
-                    log.info("Leaving out %d tensors that are not the transformer's.", others)
-                return family, {name.removeprefix(prefix): tensors[name] for name in names}
+    found = {family: prefixes for family in FAMILIES.values() if (prefixes := _prefixes(family, tensors))}
+    resembled = {name for family in found for name in family.resembles}
+    if family := next((family for family in found if family.class_name not in resembled), None):
+        prefix, *more = found[family]
+        if more:
+            raise InputError(f"{path} holds the model twice, under {prefix!r} and {more[0]!r}. Keep one.")
+        names = [name for name in tensors if name.startswith(prefix) and not name.startswith(_BUNDLED)]
+        own = {name.removeprefix(prefix): tensors[name] for name in names}
+        own = {
+            name: _as_table(family, name, x) for name, x in own.items() if not name.startswith(family.unused_tensors)
+        }
+        if others := len(tensors) - len(own):
+            log.info("Leaving out %d tensors that are not the transformer's.", others)
+        return family, own
     if any("lora" in key for key in tensors):
         raise InputError(f"{path} is a LoRA. Pass the base model as the source, and this file with --lora.")
     raise InputError(
         f"{path} holds none of {', '.join(FAMILIES)}; its first tensor is {min(tensors, default='missing')}. "
         "Pass the diffusion model's file."
     )
+
+
+def _prefixes(family: type[Family], keys: Collection[str]) -> list[str]:
+    """What comes before the first of the family's signatures that the keys have, each time that they have it."""
+    for signature in family.signatures:
+        if prefixes := [key.removesuffix(signature) for key in keys if f".{key}".endswith(f".{signature}")]:
+            return prefixes
+    return []
+
+
+def _as_table(family: type[Family], name: str, stored: Stored) -> Stored:
+    for pattern, rows in family.flat_tables.items():
+        if fnmatchcase(name, pattern) and len(stored.shape) == 1 and stored.shape[0] % rows == 0:
+            return replace(stored, shape=(rows, stored.shape[0] // rows))
+    return stored
 
 
 def take_markers(family: type[Family], tensors: dict[str, Stored]) -> dict[str, Any]:
@@ -48,11 +68,12 @@ def take_markers(family: type[Family], tensors: dict[str, Stored]) -> dict[str, 
 
 def renamed(family: type[Family], tensors: Mapping[str, Stored]) -> dict[str, Weight]:
     """The tensors under diffusers' names, with packed layers split. Raises InputError if two map to one layer."""
+    table = family.names_for({key: stored.shape for key, stored in tensors.items()})
     weights: dict[str, Weight] = {}
     for key, stored in tensors.items():
         layer, _, last = key.rpartition(".")
         layer, suffix = (layer, _PARAMETERS[last]) if last in _PARAMETERS else (key, "")
-        for target, rows in (naming.diffusers_layers(family.original_names, layer) or naming.split({layer: 1})).items():
+        for target, rows in (naming.diffusers_layers(table, layer) or naming.split({layer: 1})).items():
             if earlier := weights.get(target + suffix):
                 raise InputError(f"{stored} and {earlier.parts[0].name} are the same layer. Download the file again.")
             weights[target + suffix] = stored.select(rows)

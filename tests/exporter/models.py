@@ -86,9 +86,9 @@ def without_weights(family):
 def original_tensors(model):
     """Runs the family's table backwards. `test_sources` checks the result with diffusers' own converters."""
     state, tensors = dict(model.state_dict()), {}
-    is_wan = "Wan" in type(model).__name__
-    for old, targets in FAMILIES[type(model).__name__].original_names.items():
-        for index in "01":
+    family = FAMILIES[type(model).__name__]
+    for old, targets in family.names_for({key: x.shape for key, x in state.items()}).items():
+        for index in re.findall(r"^joint_blocks\.(\d+)", old) or "0123":
             for suffix in (".weight", ".bias", ""):
                 keys = {new.replace("#", index) + suffix: rows for new, rows in targets.items()}
                 if keys.keys() <= state.keys():
@@ -96,5 +96,6 @@ def original_tensors(model):
                     for key, rows in keys.items():
                         runs |= zip(rows, state.pop(key).chunk(len(rows)), strict=True)
                     tensors[old.replace("#", index) + suffix] = torch.cat([runs[rows] for rows in sorted(runs)])
-    scales = r"(query_norm|key_norm|norms\.\d)\.weight"
-    return {key if is_wan else re.sub(scales, r"\1.scale", key): x.clone() for key, x in (tensors | state).items()}
+    scales = r"(query_norm|key_norm|norms\.\d|\.[qk]norm|prenorm|postnorm|txtmlp\.0|last\.norm)\.weight"
+    tensors = {re.sub(scales, r"\1.scale", key): x.clone() for key, x in (tensors | state).items()}
+    return {key: x.flatten() if key.endswith(".mod.lin") else x for key, x in tensors.items()}

@@ -80,8 +80,11 @@ def _renamed(stored: dict[str, Stored], family: Family) -> dict[str, Weight]:
     tensors = list(stored.values())
     labels = {key: (index << _ROW_BITS) + torch.arange(x.shape[0]) for index, (key, x) in enumerate(stored.items())}
     if not labels.keys() >= {name for name in family.model().state_dict() if ip_adapter.index_of(name) is None}:
+        if family.class_name not in SINGLE_FILE_LOADABLE_CLASSES:
+            raise NotImplementedError(f"it has no converter for {family.class_name}")
+        convert = SINGLE_FILE_LOADABLE_CLASSES[family.class_name]["checkpoint_mapping_fn"]
         with _AnyWidth():
-            labels = SINGLE_FILE_LOADABLE_CLASSES[family.class_name]["checkpoint_mapping_fn"](labels)
+            labels = {name: x.flatten() for name, x in convert(labels, config=vars(family.settings)).items()}
 
     def rows(run: Tensor) -> Stored:
         index, start = divmod(int(run[0]), 1 << _ROW_BITS)

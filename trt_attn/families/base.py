@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
@@ -88,6 +88,10 @@ class Pipeline:
     pad_multiple: int | None = None  # of an encoded prompt's length; None if it is always `max_sequence_length`
     # From the pipeline and its transformer's config: whether the pipeline's defaults are for a slower sibling model.
     step_distilled: Callable[[Any, Mapping[str, Any]], bool] = lambda pipe, config: False
+    distilled_steps: Callable[[Any], int] = lambda pipe: _DISTILLED_STEPS
+    no_guidance: float = 1.0  # the guidance at which the negative prompt has no effect
+    guides_by_default: bool = True
+    step_arguments: Callable[[Any, int], dict[str, Any]] = lambda pipe, steps: {}  # more that so many steps need
 
     @classmethod
     def of_signature(cls, class_name: str) -> Self:
@@ -103,11 +107,11 @@ class Pipeline:
 
     def default_steps(self, pipe: Any, config: Mapping[str, Any]) -> int:
         """The model's own step count. `config` is the transformer's."""
-        return _DISTILLED_STEPS if self.step_distilled(pipe, config) else pipelines.default_steps(pipe)
+        return self.distilled_steps(pipe) if self.step_distilled(pipe, config) else pipelines.default_steps(pipe)
 
     def default_guidance(self, pipe: Any, config: Mapping[str, Any]) -> float | None:
         """The model's own guidance, or None if that is the pipeline's default."""
-        return 1.0 if self.step_distilled(pipe, config) else None
+        return self.no_guidance if self.step_distilled(pipe, config) or not self.guides_by_default else None
 
     def padded_lengths(self, longest_prompt: int, max_sequence_length: int | None = None) -> tuple[int, int]:
         """The shortest and the longest text that the transformer gets for prompts of up to that many tokens."""
@@ -135,7 +139,7 @@ class Pipeline:
             arguments["negative_prompt"] = self.negative_prompt
         if pipelines.takes(type(pipe), "max_area"):  # Kontext scales every result to this.
             arguments["max_area"] = size.width * size.height
-        return arguments | size._asdict()
+        return arguments | self.step_arguments(pipe, steps) | size._asdict()
 
 
 @cache
@@ -156,11 +160,14 @@ class Family:
 
     class_name: ClassVar[str]  # in diffusers
     signatures: ClassVar[tuple[str, ...]] = ()  # A single file that has one of these keys is of this family.
+    resembles: ClassVar[tuple[str, ...]] = ()  # the classes whose signatures its files have too
     original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
+    flat_tables: ClassVar[Mapping[str, int]] = {}  # patterns for original vectors that diffusers has as so many rows
     model_variants: ClassVar[tuple[ModelVariant, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
-    # By default `--quantize` leaves alone every layer outside the blocks, and this many blocks at each end.
+    # By default `--quantize` leaves alone every layer outside the blocks, and this many at each end of each list.
     sensitive_blocks: ClassVar[int] = 0
+    sensitive_layers: ClassVar[tuple[str, ...]] = ()  # patterns for further ones
     modulation_layers: ClassVar[tuple[str, ...]] = ()  # patterns for those inside the blocks
     # Patterns for the layers that a sibling model has, and this one may lack or have in another shape. A LoRA's changes
     # to those are left out. A pattern is searched for in a layer's name, in either naming, with underscores for dots.
@@ -214,6 +221,25 @@ class Family:
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
         """The configuration of a checkpoint that has none, from its tensors in diffusers' naming."""
         raise InputError(f"A single file does not show a {cls.class_name}'s configuration. Pass a diffusers folder.")
+
+    @classmethod
+    def usual_config(cls, shapes: Shapes) -> dict[str, Any]:
+        """Settings that no shape shows, where the published models' are not diffusers' defaults. None, if they vary."""
+        return {}
+
+    @classmethod
+    def header_config(cls, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """diffusers' settings for those that a single file's header states in the original code's terms."""
+        return {}
+
+    @classmethod
+    def names_for(cls, shapes: Shapes, lora_keys: Collection[str] = ()) -> Names:
+        """The original names in a checkpoint of those shapes, which are in either naming, or in a LoRA for it."""
+        return cls.original_names
+
+    def block_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A block's arguments as its graph takes them, where the code around the blocks stays in PyTorch."""
+        return arguments
 
     def check_exportable(self) -> None:
         """Raises InputError for a configuration that diffusers builds, but that no graph can serve."""

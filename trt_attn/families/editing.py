@@ -22,6 +22,12 @@ class Editing:
     text_tokens: int = 0
 
 
+def with_area(sizes: Sequence[Size], area: int = MEGAPIXEL) -> list[Size]:
+    """As Qwen-Image's pipelines scale each image, up or down."""
+    scales = [math.sqrt(area / math.prod(size)) for size in sizes]
+    return [Size(*(32 * round(side * scale / 32) for side in size)) for size, scale in zip(sizes, scales, strict=True)]
+
+
 def cropped_to_megapixel(sizes: Sequence[Size]) -> list[Size]:
     """Each is scaled down to that if it is larger, and then cut to whole tokens."""
     scales = [min(1.0, math.sqrt(MEGAPIXEL / (width * height))) for width, height in sizes]

@@ -5,7 +5,7 @@ names as a table instead. The tests hold those tables to the converters.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
@@ -23,6 +23,17 @@ def split(shares: Mapping[str, int]) -> Layers:
     return {name: [rows] for name, rows in zip(shares, pairwise(edges), strict=True)}
 
 
+def thirds(first: str, second: str, third: str) -> Layers:
+    """Layers of one size that lie one after another, such as Q, K and V."""
+    return split({first: 1, second: 1, third: 1})
+
+
+def interleaved(layers: Sequence[str], turns: int) -> Layers:
+    """Layers of one size that take so many turns, such as Q, K and V head by head."""
+    runs = list(pairwise(Fraction(edge, len(layers) * turns) for edge in range(len(layers) * turns + 1)))
+    return {layer: runs[index :: len(layers)] for index, layer in enumerate(layers)}
+
+
 def swapped(name: str) -> Layers:
     """A layer whose two halves change places."""
     return {name: [(_HALF, Fraction(1)), (Fraction(0), _HALF)]}
@@ -31,6 +42,11 @@ def swapped(name: str) -> Layers:
 def names(table: Mapping[str, str | Layers], old_prefix: str = "", new_prefix: str = "") -> dict[str, Layers]:
     full = {old: split({new: 1}) if isinstance(new, str) else new for old, new in table.items()}
     return {old_prefix + old: {new_prefix + new: rows for new, rows in each.items()} for old, each in full.items()}
+
+
+def same(*layers: str) -> dict[str, str]:
+    """Layers that keep their names, under a prefix that changes."""
+    return {layer: layer for layer in layers}
 
 
 def flat(layer: str) -> str:

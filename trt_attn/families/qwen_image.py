@@ -13,7 +13,7 @@ from trt_attn.errors import InputError
 from trt_attn.families import examples, shapes_of
 from trt_attn.families.attention import FusedProcessor, FusedQwenProcessor, from_rotations
 from trt_attn.families.base import IMAGE, TEXT, ModelVariant, Pipeline, Shapes
-from trt_attn.families.editing import MEGAPIXEL, Editing
+from trt_attn.families.editing import Editing, with_area
 from trt_attn.families.fixed_inputs import FixedInputFamily
 from trt_attn.families.layout import RESIDUALS, Arguments, Layout, check_mask_shape
 from trt_attn.sizes import Size
@@ -29,12 +29,6 @@ def _qwen_tokens(pipe: Any, prompt: str) -> int:
     return len(pipe.tokenizer(text).input_ids) - int(pipe.prompt_template_encode_start_idx)
 
 
-def _with_area(sizes: Sequence[Size], area: int = MEGAPIXEL) -> list[Size]:
-    """As the edit pipelines scale each image, up or down."""
-    scales = [math.sqrt(area / math.prod(size)) for size in sizes]
-    return [Size(*(32 * round(side * scale / 32) for side in size)) for size, scale in zip(sizes, scales, strict=True)]
-
-
 def _with_images(pipe: Any, prompt: str, seen: Sequence[Size]) -> int:
     """Each image's one placeholder becomes a token for each of its merged patches."""
     reader = pipe.processor.image_processor
@@ -43,17 +37,17 @@ def _with_images(pipe: Any, prompt: str, seen: Sequence[Size]) -> int:
 
 
 def _edit_tokens(pipe: Any, prompt: str, sizes: Sequence[Size]) -> int:
-    return _with_images(pipe, prompt, _with_area(sizes))
+    return _with_images(pipe, prompt, with_area(sizes))
 
 
 def _edit_plus_tokens(pipe: Any, prompt: str, sizes: Sequence[Size]) -> int:
     labels = "".join(f"Picture {i + 1}: <|vision_start|><|image_pad|><|vision_end|>" for i in range(len(sizes)))
-    return _with_images(pipe, labels + prompt, _with_area(sizes, 384 * 384))
+    return _with_images(pipe, labels + prompt, with_area(sizes, 384 * 384))
 
 
 _PIPELINE = Pipeline(_qwen_tokens, guidance="true_cfg_scale", negative_prompt=" ", pad_multiple=1)
-_EDIT = Editing(_with_area, count_tokens=_edit_tokens, text_tokens=1400)
-_EDIT_PLUS = Editing(_with_area, most_images=10, count_tokens=_edit_plus_tokens, text_tokens=210)
+_EDIT = Editing(with_area, count_tokens=_edit_tokens, text_tokens=1400)
+_EDIT_PLUS = Editing(with_area, most_images=10, count_tokens=_edit_plus_tokens, text_tokens=210)
 
 
 class _Layout(Layout):

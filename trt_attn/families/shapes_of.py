@@ -10,6 +10,18 @@ def depth(shapes: Shapes, name: str) -> int:
     return 1 + max((int(index) for index in indices if index.isdecimal()), default=-1)
 
 
+def blocks_with(shapes: Shapes, name: str, tensor: str) -> list[int]:
+    """The index of each block in the list `name` that has that tensor."""
+    indices = (key.removeprefix(f"{name}.").removesuffix(f".{tensor}") for key in shapes)
+    return sorted(int(index) for index in indices if index.isdecimal())
+
+
+def heads(shapes: Shapes, attention: str) -> dict[str, Any]:
+    """The heads of the attention module at that path, which must normalise each one."""
+    head_dim = shapes[f"{attention}.norm_q.weight"][0]
+    return {"attention_head_dim": head_dim, "num_attention_heads": shapes[f"{attention}.to_q.weight"][0] // head_dim}
+
+
 def streams(shapes: Shapes, image: str, text: str) -> dict[str, Any]:
     """The configuration that follows from the layers that embed the two streams."""
     (width, channels), head_dim = shapes[f"{image}.weight"], shapes["transformer_blocks.0.attn.norm_q.weight"][0]

@@ -39,7 +39,7 @@ class Adapter:
         has_changes = any(parts.keys() - {"weight", "bias"} for parts in layers.values())
         if not has_changes and not keys.text_encoder_layers(file.tensors):
             raise InputError(f"{file.label} has nothing for the transformer. Leave it out, or pass another LoRA.")
-        adapter = cls(file, layers, file.settings(), target, scale)
+        adapter = cls(file, layers, file.settings(), target.for_keys(file.tensors), scale)
         if left_out := adapter.left_out:
             if not adapter.updates:
                 raise InputError(

@@ -1,8 +1,10 @@
 """The models that an adapter can change, and how each finds its own layers by the names in a file."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Self
 
 from torch import nn
 
@@ -29,6 +31,10 @@ class Target(ABC):
     def layers(self, name: str) -> naming.Layers:
         """The layers that a file means by `name`, each with its rows of the change. The model may lack them."""
 
+    def for_keys(self, keys: Collection[str]) -> Self:
+        """The target as a file with those keys names it. Trainers differ in how they pack some layers."""
+        return self
+
     def is_siblings(self, name: str) -> bool:
         """Whether a known sibling model has the layer `name`, which this model lacks or has in another shape."""
         return False
@@ -39,6 +45,7 @@ class TransformerTarget(Target):
         """`shapes` defaults to those of the family's model."""
         self.shapes = shapes or {name: tuple(x.shape) for name, x in family.model().state_dict().items()}
         self.resizable_input, self._family = family.resizable_input, family
+        self._names = family.names_for(self.shapes)
         self._own = {naming.flat(layer): layer for layer in (name.removesuffix(".weight") for name in self.shapes)}
 
     def layers(self, name: str) -> naming.Layers:
@@ -51,7 +58,12 @@ class TransformerTarget(Target):
             joined = [flat.removesuffix(fused) + part for part in parts]
             if flat.endswith(f"_{fused}") and all(part in self._own for part in joined):
                 return naming.split({self._own[part]: self.shapes[f"{self._own[part]}.weight"][0] for part in joined})
-        return naming.diffusers_layers(self._family.original_names, name) or {}
+        return naming.diffusers_layers(self._names, name) or {}
+
+    def for_keys(self, keys: Collection[str]) -> Self:
+        target = copy.copy(self)
+        target._names = self._family.names_for(self.shapes, keys)
+        return target
 
     def is_siblings(self, name: str) -> bool:
         return any(re.search(pattern, naming.flat(name)) for pattern in self._family.sibling_layers)
