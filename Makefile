@@ -4,9 +4,9 @@ BIN := .venv/bin
 # A machine with an NVIDIA GPU gets CuPy, TensorRT and PyTorch's CUDA build. Any other builds engines with TensorRT-RTX.
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
-EXTRAS := dev,rtx
+EXTRAS := dev,serve,rtx
 else
-EXTRAS := dev,rtx,cupy,tensorrt
+EXTRAS := dev,serve,rtx,cupy,tensorrt
 # With ===, a +cpu build does not match.
 CUDA_TORCH := torch===$(shell sed -n 's/^torch==//p' constraints.txt)
 endif

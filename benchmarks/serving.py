@@ -27,7 +27,7 @@ from tests.serving.client import to_numpy
 from trt_attn.backends.choice import open_step
 from trt_attn.backends.step import Step
 from trt_attn.formats.bundle import Bundle
-from trt_attn.serving import Server
+from trt_attn.serving.server import Server
 
 OVERHEAD, SLOW_SECONDS, MEMORY_GROWTH = 0.10, 0.1, 0.05
 PROTOCOLS = ("grpc", "http")

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from trt_attn.plugins.pytorch import attention_merge, flash_attention, fused_qk_norm_rope
     from trt_attn.runtime import load
     from trt_attn.runtime.pipeline import load_pipeline
-    from trt_attn.serving import serve
     from trt_attn.skipping.config import ForecastConfig
     from trt_attn.tools.bench import bench
     from trt_attn.tools.demo import demo
     from trt_attn.tools.doctor import doctor
     from trt_attn.tools.kernels import kernels
+    from trt_attn.tools.serve import serve
     from trt_attn.tuning import tune
 
 __version__ = "0.3.0"
@@ -76,7 +76,7 @@ _HOMES = {
     "load_pipeline": "runtime.pipeline",
     "prune": "deployment.versions",
     "rollback": "deployment.versions",
-    "serve": "serving",
+    "serve": "tools.serve",
     "tune": "tuning",
     "unfuse": "parallel.model",
 }

@@ -35,6 +35,27 @@ def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text)
 
 
+# Options of export that other commands share.
+ComponentsOption = Annotated[
+    list[str] | None, _option("all|NAME,...", "Add the pipeline's other models, such as text_encoder or vae.")
+]
+DtypeOption = Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")]
+PrecisionOption = Annotated[
+    list[str] | None,
+    _option("[BLOCKS=]P", "The floor for attention: fp32, the dtype (default) or fp8. May be repeated."),
+]
+DeterministicOption = Annotated[bool, typer.Option("--deterministic", help="Pin the fused ops' bits.")]
+LoraOption = Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")]
+VariantOption = Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")]
+QuantizeOption = Annotated[
+    list[str] | None, _option("[LAYERS=]F", "For linear layers: fp8, int8, nvfp4 or none. May be repeated.")
+]
+CalibrationOption = Annotated[
+    list[Path] | None, _option("CAPTURE", "Measure constant activation scales on this. May be repeated.")
+]
+ConfigOption = Annotated[Path | None, _option("FILE", "JSON with the model's settings that shapes cannot show.")]
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         out.print(f"trt-attn {trt_attn.__version__}")
@@ -68,28 +89,19 @@ def demo(output: Output = Path("demo-bundle")) -> None:
 def export(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A diffusers folder, .safetensors file or Hub id.")],
     output: Output,
-    components: Annotated[
-        list[str] | None, _option("all|NAME,...", "Add the pipeline's other models, such as text_encoder or vae.")
-    ] = None,
-    dtype: Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")] = None,
-    precision: Annotated[
-        list[str] | None,
-        _option("[BLOCKS=]P", "The floor for attention: fp32, the dtype (default) or fp8. May be repeated."),
-    ] = None,
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Pin the fused ops' bits.")] = False,
+    components: ComponentsOption = None,
+    dtype: DtypeOption = None,
+    precision: PrecisionOption = None,
+    deterministic: DeterministicOption = False,
     portable: Annotated[bool, typer.Option("--portable", help="Lower the fused ops to standard ONNX.")] = False,
-    lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
-    variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
+    lora: LoraOption = None,
+    variant: VariantOption = None,
     controlnet: Annotated[str | None, _option("N,M[,repeat]", "Add inputs for a ControlNet's residuals.")] = None,
-    config: Annotated[Path | None, _option("FILE", "JSON with the model's settings that shapes cannot show.")] = None,
+    config: ConfigOption = None,
     ip_adapter: Annotated[list[Path] | None, _option("FILE", "Add an IP-Adapter to FLUX.1. May be repeated.")] = None,
     max_lora_rank: Annotated[int | None, _option("N", "Add inputs for swapping LoRAs of up to that rank.")] = None,
-    quantize: Annotated[
-        list[str] | None, _option("[LAYERS=]F", "For linear layers: fp8, int8, nvfp4 or none. May be repeated.")
-    ] = None,
-    calibration: Annotated[
-        list[Path] | None, _option("CAPTURE", "Measure constant activation scales on this. May be repeated.")
-    ] = None,
+    quantize: QuantizeOption = None,
+    calibration: CalibrationOption = None,
 ) -> None:
     """Write a checkpoint as a bundle: an ONNX graph with fused attention, its weights and a manifest."""
     trt_attn.export(
@@ -229,9 +241,9 @@ def tune(
     steps: Annotated[int | None, _option("N", "By default the model's own.")] = None,
     arch: Annotated[str | None, _option("sm_XY|cpu", "What to tune for; by default this machine.")] = None,
     html: Annotated[Path | None, _option("FILE", "Write the report as one page, with every candidate's image.")] = None,
-    dtype: Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")] = None,
-    lora: Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")] = None,
-    variant: Annotated[str | None, _option("NAME", "Which of a folder's weights to take, such as fp16.")] = None,
+    dtype: DtypeOption = None,
+    lora: LoraOption = None,
+    variant: VariantOption = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
 ) -> None:
     """Export the fastest bundle, with its way to skip steps, within a quality budget. Exits with 1 if there is none."""
@@ -257,7 +269,7 @@ def deploy(
     bundle: BundleFolder,
     output: Annotated[Path, _option("REPO", "A new or empty folder, or a repository to add to.", "-o", "--output")],
     backend: Annotated[
-        str | None, _option("NAME", "tensorrt (default, with an engine), onnxruntime or python.")
+        str | None, _option("NAME", "python (default, with a pipeline), tensorrt or onnxruntime.")
     ] = None,
     instances: Annotated[int | None, _option("N", "Copies of each model, on each GPU; by default 1.")] = None,
     size: Annotated[str | None, _option("WxH[..WxH]", "Image sizes to accept; by default the engine's.")] = None,
@@ -266,7 +278,9 @@ def deploy(
     frames: Annotated[str | None, _option("N[..N]", "A video model's frame counts to accept.")] = None,
     max_steps: Annotated[int | None, _option("N", "The most steps for one image; by default 100.")] = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
-    transformer_only: Annotated[bool, typer.Option("--transformer-only", help="Leave text_to_image as it is.")] = False,
+    transformer_only: Annotated[
+        bool, typer.Option("--transformer-only", help="Keep the served pipeline, or add none.")
+    ] = False,
     runtime: Annotated[str | None, _option("NAME", "For python: tensorrt, ort-cuda, ort-cpu or auto.")] = None,
     cuda_graph: Annotated[
         bool | None, typer.Option(help="For python: replay a CUDA graph.", show_default=False)
@@ -333,17 +347,52 @@ def prune(repository: Repository, keep: Annotated[int, _option("N", "How many of
 
 @app.command()
 def serve(
-    repository: Repository,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A diffusers folder, Hub id, bundle or repository.")],
     host: Annotated[str, _option("ADDRESS", "Where to listen; 0.0.0.0 is every interface.")] = "127.0.0.1",
     http_port: Annotated[int, _option("N", "0 takes any free port.")] = 8000,
     grpc_port: Annotated[int, _option("N", "0 takes any free port.")] = 8001,
     metrics_port: Annotated[int, _option("N", "0 takes any free port.")] = 8002,
     api_port: Annotated[int | None, _option("N", "For the OpenAI images API; by default 8003, if it is free.")] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Listen beyond this machine without an API key.")] = False,
+    model_name: Annotated[str | None, _option("NAME", "A further name for requests to give as the model.")] = None,
+    pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
+    size: Annotated[str | None, _option("WxH[..WxH]", "Sizes to build for and to accept.")] = None,
+    batch: Annotated[str | None, _option("N[..N]", "Batch sizes to build for; by default 1..2.")] = None,
+    frames: Annotated[str | None, _option("N[..N]", "A video model's frame counts.")] = None,
+    components: ComponentsOption = None,
+    dtype: DtypeOption = None,
+    precision: PrecisionOption = None,
+    deterministic: DeterministicOption = False,
+    lora: LoraOption = None,
+    variant: VariantOption = None,
+    quantize: QuantizeOption = None,
+    calibration: CalibrationOption = None,
+    config: ConfigOption = None,
 ) -> None:
-    """Run Triton Inference Server and the OpenAI images API on a repository, until Ctrl-C or SIGTERM."""
-    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
-    with trt_attn.serve(repository, host=host, api_port=api_port, no_auth=no_auth, **ports) as server:
+    """Answer the OpenAI API from a model, until Ctrl-C or SIGTERM. It is exported, built and deployed as needed."""
+    with trt_attn.serve(
+        model,
+        host=host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        metrics_port=metrics_port,
+        api_port=api_port,
+        no_auth=no_auth,
+        model_name=model_name,
+        pipeline=pipeline,
+        size=size,
+        batch=batch,
+        frames=frames,
+        components=components,
+        dtype=dtype,
+        precision=precision,
+        deterministic=deterministic,
+        lora=lora,
+        variant=variant,
+        quantize=quantize,
+        calibration=calibration,
+        config=config,
+    ) as server:
         try:
             server.wait()
         except KeyboardInterrupt:

@@ -35,10 +35,14 @@ def open_step(
 
 
 def open_steps(
-    graphs: Sequence[Bundle], backend: str | None = None, device: devices.AnyDevice = None, cuda_graph: bool = False
+    graphs: Sequence[Bundle],
+    backend: str | None = None,
+    device: devices.AnyDevice = None,
+    cuda_graph: bool = False,
+    weight_budget: int | None = None,
 ) -> list[Step]:
     """Load all the graphs of one model on one backend, with one copy of the weights that they have in common."""
-    first = open_step(graphs[0], backend, device, cuda_graph)  # Its plan for memory covers them all.
+    first = open_step(graphs[0], backend, device, cuda_graph, weight_budget)  # Its plan for memory covers them all.
     assert first.source is not None
     steps, verified = [first], {_weights_of(graphs[0])}
     for graph in graphs[1:]:

@@ -13,11 +13,11 @@ from trt_attn.deployment.lora_changes import LoraChanges
 from trt_attn.deployment.loras import NamedLoras
 from trt_attn.deployment.pipeline import check_serves, choose
 from trt_attn.deployment.plan import Plan, kept_settings, make_plan
-from trt_attn.deployment.served import Served, ServedImages
+from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError
-from trt_attn.formats import repository
+from trt_attn.formats import model_config, repository
 from trt_attn.formats.bundle import AnyPath, Bundle
-from trt_attn.formats.repository import CONFIG, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
+from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment, Settings
 from trt_attn.serving import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ def deploy(
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
     """
+    model_config.new()  # This needs the `serve` extra, so fail before the copy.
     opened = Bundle.open(bundle)
     folder = Path(output).expanduser()
     archs = [arch] if isinstance(arch, str) else list(arch or ())
@@ -137,8 +138,6 @@ def _check_compatible(served: Served | None, plan: Plan, folder: Path) -> None:
             f"In {folder}, {name} is {old.get(name, 'absent')}, but in this version it would be "
             f"{new.get(name, 'absent')}. Deploy to a new folder."
         )
-    if served.images and not plan.pipeline:
-        _check_can_keep(served.images, plan, folder)
 
 
 def _tensors(deployment: Deployment) -> dict[str, object]:
@@ -151,22 +150,6 @@ def _tensors(deployment: Deployment) -> dict[str, object]:
         "dynamic batching": deployment.batches,
         **outputs,
     }
-
-
-def _check_can_keep(images: ServedImages, plan: Plan, folder: Path) -> None:
-    """Raises InputError unless the served `text_to_image`, unchanged, would make the new version's images."""
-    if images.deployment.cache_threshold:
-        problem = "caches steps, so it runs its own version's weights and would not use these"
-    elif (images.deployment.loras or []) != (plan.deployment.loras or []):
-        problem = "was deployed for other LoRAs than this version's"
-    elif images.pipeline.loras or plan.loras.changes_text_encoders:
-        problem = "would need this version's LoRAs in its text encoders"
-    else:
-        return
-    raise InputError(
-        f"{TEXT_TO_IMAGE} in {folder} {problem}. "
-        f"Deploy it too, with --pipeline {shlex.quote(str(images.folder / PIPELINE))} or another."
-    )
 
 
 def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version: int) -> None:
@@ -188,14 +171,10 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
         log.info("Requests may choose the LoRAs %s.", ", ".join(deployment.loras))
     if forecast := deployment.skipping.forecast:
         log.info('%s skips steps with %s, unless a request has the quality "high".', TEXT_TO_IMAGE, forecast)
-    if threshold := deployment.cache_threshold:
-        log.info(
-            "%s skips steps at a threshold of %g, which changes its images. It holds the weights itself, and %s loads "
-            "a second copy only if a client calls it.",
-            *(TEXT_TO_IMAGE, threshold, TRANSFORMER),
-        )
-    if kept := deployment.text_to_image:
-        log.info("%s keeps the files of version %d, and will call the new transformer.", TEXT_TO_IMAGE, kept)
+    if threshold := deployment.skipping.cache_threshold:
+        log.info("%s skips steps at a threshold of %g, which changes its images.", TEXT_TO_IMAGE, threshold)
+    if plan.pipeline and deployment.backend != "python":
+        log.warning("Each model loads its own copy of the weights. With --backend python, one is enough for images.")
     if deployment.tensorrt:
         log.info("The engine loads only in TensorRT %s, on %s.", deployment.tensorrt, deployment.gpu)
         built_for = (previous.tensorrt, previous.gpu) if previous and previous.tensorrt else None

@@ -5,10 +5,10 @@ from typing import Any
 from trt_attn.deployment.contents import OP_LIBRARY
 from trt_attn.deployment.plan import Plan
 from trt_attn.formats import model_config
-from trt_attn.formats.repository import TRANSFORMER
+from trt_attn.formats.repository import PLAN, TRANSFORMER
 from trt_attn.serving import protocol
 
-_FILES = {"tensorrt": "model.plan", "onnxruntime": "model.onnx", "python": "model.py"}
+_FILES = {"tensorrt": PLAN, "onnxruntime": "model.onnx", "python": "model.py"}
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 
 
@@ -27,8 +27,9 @@ def transformer(plan: Plan, version: int) -> str:
     if most := deployment.settings.max_queue:  # Not by default, since a bounded queue can delay a step.
         model_config.bound_queue(config, most)
 
-    # With a step cache, the model loads its weights only if it is called. For a module, zeros may not be valid inputs.
-    if not (deployment.cache_threshold or deployment.module_outputs):
+    if plan.pipeline and deployment.backend == "python":
+        protocol.load_on_demand(config)
+    elif not deployment.module_outputs:  # For a module, zeros may not be valid inputs.
         warm_up = config.model_warmup.add(name="zeros", batch_size=1)
         for name, spec in deployment.inputs.items():
             zeros = warm_up.inputs[name]
@@ -46,10 +47,7 @@ def transformer(plan: Plan, version: int) -> str:
 
 
 def text_to_image(plan: Plan) -> str:
-    """The config.pbtxt of `text_to_image`.
-
-    It has no batching, which could change an image, and no warm-up request, since `transformer` may still be loading.
-    """
+    """The config.pbtxt of `text_to_image`. It has no batching, which could change an image."""
     config = _model("python", plan.instances)
     protocol.complete(config, plan.deployment)
     return model_config.as_text(config)

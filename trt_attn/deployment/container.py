@@ -11,7 +11,6 @@ from trt_attn.serving import KEY_VARIABLE, STOP_SECONDS
 
 IMAGE, TENSORRT = "nvcr.io/nvidia/tritonserver:26.10-py3", "11.4.0"
 DOCKERFILE = "Dockerfile"
-_COMPONENT_ENGINES = f"{repository.TEXT_TO_IMAGE}/**/*.engine"
 _MOUNT, _TAG = "/models", "trt-attn-server"
 _EVERY_INTERFACE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 _SERVE = ["trt-attn", "serve", _MOUNT, "--host", _EVERY_INTERFACE, "--api-port", "8003"]
@@ -25,10 +24,9 @@ def write_dockerfile(scratch: Path, folder: Path, deployment: Deployment) -> Non
     """
     lines = ["# Each trt-attn deploy writes this file again.", f"FROM {IMAGE}"]
     if any((place / WHEEL).is_file() for place in (scratch, folder)):
-        packages = [f"./{WHEEL}"]
-        has_components = any(any(place.glob(_COMPONENT_ENGINES)) for place in (scratch, folder))
-        if deployment.tensorrt and (deployment.backend == "python" or has_components):
-            packages = [f"./{WHEEL}[cupy,tensorrt]", f"tensorrt-cu13=={deployment.tensorrt}"]
+        packages = [f"./{WHEEL}[serve]"]
+        if deployment.tensorrt:  # Either Python model runs the engine itself.
+            packages = [f"./{WHEEL}[serve,cupy,tensorrt]", f"tensorrt-cu13=={deployment.tensorrt}"]
         # Qwen's processors need torchvision, in Qwen-Image-Edit and FLUX.3. A rollback may go to any version.
         processors = f"{repository.TEXT_TO_IMAGE}/**/{repository.PIPELINE}/*/*processor_config.json"
         if any(any(place.glob(processors)) for place in (scratch, folder)):

@@ -1,4 +1,7 @@
-"""What a deployment needs of each GPU's memory, with all of its instances."""
+"""What a deployment needs of each GPU's memory, with all of its instances.
+
+With a pipeline, that is `text_to_image` alone. `serve` lets `transformer` load a second copy only if there is room.
+"""
 
 import logging
 
@@ -35,7 +38,7 @@ def _needs(
     ranges = dict(deployment.ranges)
     if deployment.padded_text:
         ranges["text_tokens"] = ranges["text_tokens"][0], max(ranges["text_tokens"][1], deployment.padded_text[1])
-    if engine and deployment.backend == "tensorrt":
+    if engine and deployment.backend == "tensorrt" and not pipeline:
         # That backend shares one engine, but reserves the largest shapes' activations for every instance.
         needs = gpu_needs.for_engine(bundle, graph, engine, engine.config.bounds)
         overrides = {"shares_weights": True, "ranges_set_by": "build", "streaming": "unsupported"}
@@ -55,7 +58,7 @@ def _needs(
         overrides["pipeline"] = gpu_needs.for_pipeline(
             pipeline.paths(), bundle, most_pixels, exported, on_ort=engine is None
         )
-    processes = (deployment.backend == "python") + (pipeline is not None)
+    processes = int(deployment.backend == "python" or pipeline is not None)
     return needs.model_copy(
         update=overrides | {"instances": deployment.settings.instances or 1, "processes_per_instance": processes}
     )

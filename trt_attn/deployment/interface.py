@@ -11,7 +11,7 @@ from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, measure_m
 from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles
-from trt_attn.families import PIPELINES
+from trt_attn.families import pipeline_for
 from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.engines import Engine
@@ -88,7 +88,7 @@ def _limits(
     largest = str(default_ranges(bundle).size).rpartition("..")[2]
     size = f"{patch}..{largest}" if settings.size is None else settings.size
     text_tokens = settings.text_tokens
-    editing = PIPELINES[pipeline.class_name].editing if pipeline else None
+    editing = pipeline_for(pipeline.class_name).editing if pipeline else None
     if text_tokens is None and editing and editing.text_tokens:  # Its text encoder sees the images too.
         longest = int(str(default_ranges(bundle).text_tokens).rpartition("..")[2])
         text_tokens = f"1..{max(longest, TEXT_TOKENS + editing.text_tokens * min(editing.most_images, 3))}"

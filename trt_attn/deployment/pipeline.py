@@ -9,7 +9,7 @@ from trt_attn.deployment.served import Served, ServedImages
 from trt_attn.errors import InputError, TrtAttnError
 from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
-from trt_attn.families import PIPELINES
+from trt_attn.families import pipeline_for
 from trt_attn.families.pipelines import check_configs
 from trt_attn.formats import migrations
 from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
@@ -26,11 +26,7 @@ log = logging.getLogger(__name__)
 class PipelineChoice:
     files: PipelineFiles | None = None  # what `text_to_image` will run
     named: bool = False  # by --pipeline, now or for an earlier version
-    transformer_only: bool = False  # Any `files` are then the served version's, and stay where they are.
-
-    @property
-    def to_copy(self) -> PipelineFiles | None:
-        return None if self.transformer_only else self.files
+    transformer_only: bool = False  # Any `files` are then the served version's.
 
 
 def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served: Served | None) -> PipelineChoice:
@@ -119,7 +115,7 @@ def padded_text(
 
     Most models attend to a prompt's padding, so shorter padding would give another image.
     """
-    traits = PIPELINES[files.class_name]
+    traits = pipeline_for(files.class_name)
     if max_sequence_length and max_sequence_length > traits.max_sequence_length:
         raise InputError(
             f"--max-sequence-length is {max_sequence_length}; use at most {traits.max_sequence_length} "

@@ -22,7 +22,7 @@ from trt_attn.deployment.pipeline import PipelineChoice, padded_text
 from trt_attn.deployment.served import Served
 from trt_attn.errors import InputError, check_count, one_of
 from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_local_paths
-from trt_attn.families import PIPELINES
+from trt_attn.families import pipeline_for
 from trt_attn.families.qwen_image import check_takes_references
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
@@ -78,7 +78,8 @@ def make_plan(
     options = bundle.manifest.options
 
     lora_inputs = LoraInputs.of(bundle.manifest)
-    needs_python = settings.runtime or cuda_graph or skipping.cache_threshold or lora_inputs
+    # With a pipeline, `text_to_image` holds the weights, and any other backend would load them again.
+    needs_python = chosen.files or settings.runtime or cuda_graph or skipping.cache_threshold or lora_inputs
     backend = backend or ("python" if needs_python else None)
     if lora_inputs and backend != "python":
         raise InputError(
@@ -89,12 +90,12 @@ def make_plan(
         raise InputError(f"--cuda-graph is for --runtime tensorrt, not {runtime}. Change one, or give --no-cuda-graph.")
     backend, engine = _choose_backend(bundle, backend, "tensorrt" if cuda_graph else runtime, cuda_graph)
     if skipping.cache_threshold:
-        _check_can_cache(bundle, model, backend, engine, chosen.to_copy is not None)
+        _check_can_cache(bundle, model, backend, engine, chosen.files is not None)
 
     interface = Interface.of(bundle, model.graph, engine, settings, chosen.files)
     padded = None
     if chosen.files:
-        if PIPELINES[chosen.files.class_name].editing:
+        if pipeline_for(chosen.files.class_name).editing:
             check_takes_references(bundle.manifest.source.config)
         longest_prompt = interface.limits.ranges["text_tokens"][1]
         length = settings.max_sequence_length
@@ -102,7 +103,7 @@ def make_plan(
         padded = padded_text(bundle, chosen.files, engine, longest_prompt, length, can_leave_out)
         if asked.text_tokens and not asked.max_sequence_length:
             _warn_of_shorter_prompts(chosen.files, longest_prompt, length)
-    pipeline = chosen.to_copy
+    pipeline = chosen.files
     _refuse_unused(asked, backend, chosen, options.portable)
 
     incomplete_loras = lora_changes.incomplete(served, has_pipeline=pipeline is not None)
@@ -149,16 +150,24 @@ def make_plan(
         loras=lora_changes.names if lora_inputs else None,
         incomplete_loras=incomplete_loras,
         replaced=served.version if served else None,
-        text_to_image=served.images.version if served and served.images and not pipeline else None,
         transformer_only=chosen.transformer_only,
         padded_text=padded,
         skipping=skipping,
         tuned_steps=bundle.manifest.tuned.steps if bundle.manifest.tuned else None,
+        name=_model_name(bundle),
     )
     deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files)
     return Plan(
         bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras, component_engines
     )
+
+
+def _model_name(bundle: Bundle) -> str:
+    """The source's id on the Hub, or the name of its pipeline's folder or of its file."""
+    path = bundle.source.resolve() if bundle.manifest.is_transformer else bundle.path.resolve()
+    if cached := [part for part in path.parts if part.startswith("models--")]:
+        return cached[-1].removeprefix("models--").replace("--", "/")
+    return path.parent.name if path.name == "transformer" else path.name.removesuffix(".safetensors")
 
 
 def _component_engines(pipeline: PipelineFiles, engine: Engine) -> dict[Path, Engine]:
@@ -224,7 +233,7 @@ def _check_numbers(settings: Settings) -> None:
 
 def _warn_of_shorter_prompts(files: PipelineFiles, longest_prompt: int, kept_length: int | None) -> None:
     """A wider --text-tokens does not lengthen the padding, since that would change every image."""
-    model_length = PIPELINES[files.class_name].max_sequence_length
+    model_length = pipeline_for(files.class_name).max_sequence_length
     if kept_length and kept_length < min(longest_prompt, model_length):
         log.warning(
             "Prompts still may have only %d tokens, the last version's --max-sequence-length. "
@@ -234,7 +243,7 @@ def _warn_of_shorter_prompts(files: PipelineFiles, longest_prompt: int, kept_len
 
 
 def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portable: bool) -> None:
-    images = chosen.to_copy is not None
+    images = chosen.files is not None
     has_limits = backend == "python" or images
     for option, unused, purpose in (
         ("--runtime", asked.runtime and backend != "python", "--backend python"),
@@ -243,7 +252,7 @@ def _refuse_unused(asked: Settings, backend: str, chosen: PipelineChoice, portab
         ("--max-steps", asked.max_steps is not None and not images, TEXT_TO_IMAGE),
         ("--steps", asked.steps is not None and not images, TEXT_TO_IMAGE),
         ("--guidance", asked.guidance is not None and not images, TEXT_TO_IMAGE),
-        ("--max-sequence-length", asked.max_sequence_length is not None and not chosen.files, TEXT_TO_IMAGE),
+        ("--max-sequence-length", asked.max_sequence_length is not None and not images, TEXT_TO_IMAGE),
         *(
             (f"--{key}", value is not None and not has_limits, "--backend python and text_to_image")
             for key, value in asked.ranges.items()

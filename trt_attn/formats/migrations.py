@@ -127,6 +127,12 @@ def _record_padding(deployment: Content, file: Path) -> None:
         deployment["settings"]["max_sequence_length"] = length
 
 
+def _record_skipping(deployment: Content, file: Path) -> None:
+    """Up to 0.2.0, the first-block cache was the only way to skip steps, and only the option was recorded."""
+    if "skipping" not in deployment and (threshold := deployment["settings"].get("cache_threshold")):
+        deployment["skipping"] = {"cache_threshold": threshold}
+
+
 def _images_model(deployment_file: Path) -> Path:
     return deployment_file.parent.parent.parent / "text_to_image"
 
@@ -134,7 +140,7 @@ def _images_model(deployment_file: Path) -> Path:
 _UPGRADES: dict[str, list[Callable[[Content, Path], None]]] = {
     "Manifest": [_name_block_arguments],
     "EngineRecord": [_name_stock_attention],
-    "Deployment": [_link_versions, _record_transformer_only, _record_padding],
+    "Deployment": [_link_versions, _record_transformer_only, _record_padding, _record_skipping],
 }
 
 

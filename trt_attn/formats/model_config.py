@@ -14,7 +14,7 @@ ModelConfig = Any  # tritonclient's class, which is slow to import
 
 
 def new(**fields: Any) -> ModelConfig:
-    return import_extra("tritonclient.grpc.model_config_pb2", "'tritonclient[grpc]'").ModelConfig(**fields)
+    return import_extra("tritonclient.grpc.model_config_pb2", "'trt-attn[serve]'").ModelConfig(**fields)
 
 
 def read(file: Path) -> ModelConfig:
@@ -79,11 +79,6 @@ def _only(config: ModelConfig, name: str) -> ModelConfig:
         if field.name != name:
             copy.ClearField(field.name)
     return copy
-
-
-def keeps_loaded(old: ModelConfig, new: ModelConfig) -> bool:
-    """Whether Triton can go from `old` to `new` without loading each version again."""
-    return {*differences(old, new)} <= {"instance_group"}
 
 
 def bound_queue(config: ModelConfig, most: int) -> None:

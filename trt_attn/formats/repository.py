@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 TRANSFORMER, TEXT_TO_IMAGE = MODELS = "transformer", "text_to_image"
 CONFIG, DEPLOYMENT, BUNDLE, PIPELINE = "config.pbtxt", "deployment.json", "bundle", "pipeline"
+PLAN = "model.plan"  # the engine, for Triton's TensorRT backend
 BACKENDS = ("tensorrt", "onnxruntime", "python")
 PLUGIN_LIBRARY = "libtrt_attn_plugins.so"  # At the top, so that its flag holds for every version.
 LORA_NAME = r"[A-Za-z0-9_-]{1,64}"
@@ -104,15 +105,16 @@ class Deployment(Document):
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
     incomplete_loras: list[str] = []  # those whose text-encoder keys, if they had any, were not stored
     replaced: PositiveInt | None = None  # the version that was served before this one
-    text_to_image: PositiveInt | None = None  # without a `pipeline`, the older version of that model that stays
+    text_to_image: PositiveInt | None = None  # Up to 0.2.0: without a `pipeline`, that model's version that stays
     module_outputs: dict[str, TensorSpec] = {}  # for the bundle of any module, which has no `config`
     transformer_only: bool = False
     # The shortest and the longest text that `text_to_image` sends. `transformer` takes these lengths beside `ranges`.
     padded_text: tuple[PositiveInt, PositiveInt] | None = None
     gpu_needs: GpuNeeds | None = None
-    # How `text_to_image` skips steps: as `settings` ask, or else as `tune` chose. See `cache_threshold` too.
+    # How `text_to_image` skips steps: as `settings` ask, or else as `tune` chose.
     skipping: Skipping = Skipping()
     tuned_steps: PositiveInt | None = None  # what `tune` measured; the default unless `settings` has `steps`
+    name: str | None = None  # the model's own, as on the Hub or on disk
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -136,11 +138,6 @@ class Deployment(Document):
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         return {"sample": self.output} if self.output else self.module_outputs
-
-    @property
-    def cache_threshold(self) -> float | None:
-        """The first-block cache's threshold. With one, `text_to_image` runs the transformer itself."""
-        return self.skipping.cache_threshold or self.settings.cache_threshold or None
 
     @property
     def max_sequence_length(self) -> int | None:
@@ -202,6 +199,13 @@ def model_versions(repository: Path, version: int) -> dict[str, int]:
     if images and images in versions(repository / TEXT_TO_IMAGE):
         return {TEXT_TO_IMAGE: images, TRANSFORMER: version}
     return {TRANSFORMER: version}
+
+
+def weights_version(repository: Path, pipeline_version: int) -> int:
+    """The version of `transformer` that a version of `text_to_image` runs: its own, or the served one that keeps it."""
+    served = served_version(repository)
+    is_kept = served and model_versions(repository, served).get(TEXT_TO_IMAGE) == pipeline_version
+    return served if served and is_kept else pipeline_version
 
 
 def config_for(repository: Path, model: str, version: int) -> ModelConfig:

@@ -26,10 +26,21 @@ def load(
     the current GPU. With `cuda_graph`, TensorRT replays a CUDA graph while the shapes stay the same.
     """
     opened = Bundle.open(Path(bundle).expanduser().absolute())  # `enable_cache` reads it again, maybe after a chdir.
+    return load_bundle(opened, backend, device, cuda_graph)
+
+
+def load_bundle(
+    opened: Bundle,
+    backend: str | None,
+    device: str | int | torch.device | None,
+    cuda_graph: bool,
+    weight_budget: int | None = None,
+) -> Any:
+    """`load`, for a caller that has planned the GPU's memory. `weight_budget` is as in `Backend`."""
     source = opened.manifest.source
     with opened.unchanged():
         graphs = opened.graphs()
-        steps = open_steps(graphs, backend, device, cuda_graph)
+        steps = open_steps(graphs, backend, device, cuda_graph, weight_budget)
         pipeline_methods.take_over()
         if opened.manifest.is_transformer and not opened.manifest.has_fixed_inputs:
             model = load_component(opened, list(map(Graph.of, graphs, steps)))

@@ -49,13 +49,11 @@ def load_pipeline(
         parts = {name: load(component.folder, **options) for name, component in exported.items()}
         ours, transformer = list(parts), parts[TRANSFORMER]
         variant = index.variant if index else manifest.source.variant
-        dtypes = dict.fromkeys(FP32_FOR_VIDEO, torch.float32) if manifest.family().makes_video else {}
         for name, model in index.left_out.items() if index else ():
-            parts[name] = _pytorch_model(model, left_out[name], dtypes.get(name, transformer.dtype), variant)
-        dtype = dtypes | {"default": transformer.dtype} if dtypes else transformer.dtype
-        pipe = pipelines.load_pipeline(kind, folder, dtype=dtype, variant=None if index else variant, **parts)
+            dtype = torch.float32 if manifest.makes_video and name in FP32_FOR_VIDEO else transformer.dtype
+            parts[name] = _pytorch_model(model, left_out[name], dtype, variant)
+        pipe = pipeline_around(parts, kind, folder, None if index else variant, manifest.makes_video)
         transformer.merge_into_text_encoders(pipe, exported=ours)
-    pipeline_methods.check_sides_first(kind)
     for name, part in pipe.components.items():
         if name not in ours and isinstance(part, torch.nn.Module):
             part.to(transformer.device)
@@ -64,6 +62,15 @@ def load_pipeline(
         for name in {*TRANSFORMERS} & {*ours}:
             skipping.apply(parts[name])
     return pipe
+
+
+def pipeline_around(parts: dict[str, Any], kind: Any, folder: Path, variant: str | None, makes_video: bool) -> Any:
+    """A pipeline of the class `kind` with those loaded `parts`, a transformer among them. `folder` has the others."""
+    dtype = parts[TRANSFORMER].dtype
+    if makes_video:
+        dtype = dict.fromkeys(FP32_FOR_VIDEO, torch.float32) | {"default": dtype}
+    pipeline_methods.check_sides_first(kind)
+    return pipelines.load_pipeline(kind, folder, dtype=dtype, variant=variant, **parts)
 
 
 def _own_pipeline(bundle: Bundle, index: ComponentIndex) -> tuple[Path, str]:

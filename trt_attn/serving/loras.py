@@ -1,14 +1,10 @@
-"""The LoRAs that a version was deployed with, and a request's choice among them.
-
-Each refusal starts with `lora`, by which `text_to_image` knows it: Triton drops the error's code between models.
-"""
+"""The LoRAs that a version was deployed with, and a request's choice among them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import PipelineConfig, lora_file
 from trt_attn.lora import text_encoder
@@ -59,9 +55,10 @@ class DeployedLoras:
             inputs.check(selection, f"lora {' with '.join(choice)}")
         return selection
 
-    def apply(self, step: Step, choice: dict[str, float]) -> None:
-        if step.lora_inputs:
-            step.set_loras(self.check(step.lora_inputs, choice))
+    def apply(self, model: Any, choice: dict[str, float]) -> None:
+        """`model` is a `Step`, or a loaded transformer."""
+        if self.names:
+            model.set_loras(self.check(model.lora_inputs, choice))
 
 
 class EncoderLoras:
@@ -78,8 +75,11 @@ class EncoderLoras:
             if scale is None:
                 self._encoders.add(_peft_name(name), self._encoders.factors(files[name]))
 
-    def apply(self, choice: Mapping[str, float]) -> None:
+    def apply(self, choice: Mapping[str, float]) -> tuple[tuple[str, float], ...]:
+        """Switch to the chosen LoRAs. Returns those that change a text encoder, with their scales."""
         self._encoders.activate({_peft_name(name): scale for name, scale in choice.items()})
+        loaded = self._encoders.adapter_names
+        return tuple((name, scale) for name, scale in choice.items() if _peft_name(name) in loaded)
 
 
 def _peft_name(name: str) -> str:

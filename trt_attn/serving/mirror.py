@@ -1,17 +1,21 @@
-"""The folder that Triton polls: links to the repository's versions, under configurations of `serve`'s own.
+"""The folder that Triton polls: stand-ins for the repository's versions, under configurations of `serve`'s own.
 
 So `serve` decides when each model changes version, and never writes to the repository.
 """
 
+import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from trt_attn.formats import model_config
 from trt_attn.formats.model_config import ModelConfig
-from trt_attn.formats.repository import CONFIG, MODELS, versions
+from trt_attn.formats.repository import CONFIG, MODELS, TRANSFORMER, versions
+from trt_attn.serving.stored import STUB
 from trt_attn.staging import PREFIX
+
+_LINK = "repository"  # beside the folder. Triton's Python starts in the C locale, so its paths are relative and ASCII.
 
 
 class Mirror:
@@ -21,6 +25,7 @@ class Mirror:
         self._spare = scratch / "spare"
         self.folder.mkdir()
         self._spare.mkdir()
+        (scratch / _LINK).symlink_to(self.repository)
 
     def link_others(self) -> None:
         """Link the plugin library and any models that the user added, which Triton then follows by itself."""
@@ -31,14 +36,15 @@ class Mirror:
         for name in linked - wanted:
             (self.folder / name).unlink()
 
-    def show(self, model: str, sources: Mapping[int, int], config: ModelConfig) -> None:
-        """Have Triton serve only the versions in `sources`, which maps each to its folder in the repository."""
+    def show(self, model: str, version: int, source: int, config: ModelConfig) -> None:
+        """Have Triton serve only `version` of the model, from the folder numbered `source` in the repository."""
         is_new = not (self.folder / model).exists()
         target = (self._spare if is_new else self.folder) / model
         target.mkdir(exist_ok=True)
-        for version, source in sources.items():
-            self._link(target / str(version), self.repository / model / str(source))
-        (self._spare / CONFIG).write_text(model_config.as_text(model_config.pinned(config, sources)))
+        if not (target / str(version)).exists():
+            (target / str(version)).unlink(missing_ok=True)
+            self._stand_in(model, version, source, config.backend).rename(target / str(version))
+        (self._spare / CONFIG).write_text(model_config.as_text(model_config.pinned(config, [version])))
         (self._spare / CONFIG).replace(target / CONFIG)
         if is_new:
             target.rename(self.folder / model)
@@ -46,19 +52,23 @@ class Mirror:
         for link in broken_links:  # Triton ignores a model that has a broken link.
             link.unlink()
 
-    def add_files(self, model: str, version: int) -> None:
-        """Link a version's files for another model to read. Triton loads only the versions that `show` names."""
-        self._link(self.folder / model / str(version), self.repository / model / str(version))
-
-    def _link(self, link: Path, source: Path) -> None:
-        if not link.is_symlink() or link.readlink() != source:
-            (self._spare / "link").symlink_to(source)
-            (self._spare / "link").replace(link)
+    def _stand_in(self, model: str, version: int, source: int, backend: str) -> Path:
+        """A stub for a Python model, and a link for any other."""
+        stand_in, real = self._spare / "version", self.repository / model / str(source)
+        if backend != "python":
+            stand_in.symlink_to(real)
+            return stand_in
+        code = (real / "model.py").read_bytes()
+        stand_in.mkdir()
+        (stand_in / "model.py").write_bytes(code)
+        (stand_in / "__pycache__").touch()  # Triton would take new bytecode for a change.
+        folders = {"own": f"../{_LINK}/{model}/{source}", "weights": f"../{_LINK}/{TRANSFORMER}/{version}"}
+        (stand_in / STUB).write_text(json.dumps(folders))
+        return stand_in
 
     def hide(self, model: str) -> None:
         """Remove `model`. Triton then takes no more requests for it, and unloads it after the last."""
-        if (self.folder / model).exists():
-            shutil.rmtree((self.folder / model).rename(self._spare / model))
+        self._remove(self.folder / model)
 
     @contextmanager
     def listing(self, model: str) -> Iterator[None]:
@@ -73,6 +83,12 @@ class Mirror:
                 folder.rmdir()
 
     def prune(self, model: str, kept: int) -> None:
-        """Unlink every version but `kept`, so that the user may delete them."""
+        """Remove the stand-in of every version but `kept`."""
         for version in {*versions(self.folder / model)} - {kept}:
-            (self.folder / model / str(version)).unlink()
+            self._remove(self.folder / model / str(version))
+
+    def _remove(self, entry: Path) -> None:
+        if entry.is_symlink():
+            entry.unlink()
+        elif entry.exists():
+            shutil.rmtree(entry.rename(self._spare / "removed"))

@@ -17,16 +17,16 @@ from pathlib import Path
 
 import psutil
 
+from trt_attn.serving import STOP_SECONDS
 from trt_attn.serving.binary import Binary
 
 log = logging.getLogger(__name__)
 
 LOG_PREFIX = "trt-attn: "  # of what our models write to the server's log
-STOP_SECONDS = 30  # from SIGTERM until whatever is still running is killed
 _ZOMBIE_SECONDS = 5
 _LINE = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ [\w.]+:\d+\] (.*)")
 # Errors that only say that there is no GPU, or that Triton polled the empty folder of `Mirror.listing`.
-_HARMLESS = re.compile(r"CudaDriverHelper|/text_to_image/config\.pbtxt: No such file")
+_HARMLESS = re.compile(r"CudaDriverHelper|/(text_to_image|transformer)/config\.pbtxt: No such file")
 # prctl(PR_SET_PDEATHSIG, SIGTERM), then exec: the server gets SIGTERM when its parent thread ends, however it ends.
 _EXEC_WITH_PDEATHSIG = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trt_attn.errors import InputError
-from trt_attn.families import PIPELINES
 from trt_attn.formats import model_config
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.repository import DEPLOYMENT, MAX_QUEUE, TRANSFORMER, Deployment, PipelineConfig
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.serving.stored import ON_DEMAND
 
 # Text and PNG travel as bytes. A string tensor kills the Python backend of nvidia-pytriton's server under numpy 2.
 _BYTES = TensorSpec(dtype="uint8", shape=["bytes"])
@@ -23,13 +23,21 @@ REQUEST = {
     "image": _BYTES,  # the files to edit, one after another
     "image_lengths": TensorSpec(dtype="int64", shape=["images"]),  # in bytes, if there are several
     "mask": _BYTES,
+    "strength": TensorSpec(dtype="fp64", shape=[1]),  # In fp32, 0.8 of 5 steps would round to another count.
     "quality": _BYTES,  # HIGH_QUALITY skips no steps
 }
 LORA = {"lora": _BYTES}  # `NAME[:SCALE],...`, optional, for both models of a bundle with LoRA inputs
-RESPONSE = {"png": _BYTES, "seed": REQUEST["seed"], "version": REQUEST["seed"]}
+RESPONSE = {
+    "png": _BYTES,
+    "seed": REQUEST["seed"],
+    "version": REQUEST["seed"],
+    "pixels": TensorSpec(dtype="uint8", shape=["height", "width", "channels"]),  # only if asked for in place of `png`
+}
+# Parameters of the API's requests.
+CHECKED_VERSION = "checked_version"  # the version whose tokenizer has counted the prompts already
+PREVIEW_COUNT = "preview_count"
 HIGH_QUALITY = b"high"
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
-SAME_VERSION = "same_version"  # a parameter of `text_to_image`: call only the `transformer` with its own number
 QUEUE_FULL = "Exceeds maximum queue size"  # in Triton's message
 SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0)  # of the latency metrics
 
@@ -37,10 +45,8 @@ SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 1
 def pipeline_of(version: Path) -> PipelineConfig:
     """Read the pipeline's settings in a version folder of `text_to_image`. Raises InputError if they are damaged."""
     settings = Deployment.read(version).pipeline
-    if settings is None or settings.class_name not in PIPELINES:
-        raise InputError(
-            f"{version / DEPLOYMENT} is damaged: pipeline.class is not one of {', '.join(PIPELINES)}. Deploy again."
-        )
+    if settings is None:
+        raise InputError(f"{version / DEPLOYMENT} is damaged: it has no pipeline. Deploy again.")
     return settings
 
 
@@ -59,6 +65,12 @@ def complete(config: ModelConfig, deployment: Deployment) -> None:
     # A deployment without a pipeline keeps an older version of `text_to_image`.
     if not config.HasField("dynamic_batching") or deployment.pipeline is None:
         model_config.bound_queue(config, deployment.settings.max_queue or MAX_QUEUE)
+
+
+def load_on_demand(config: ModelConfig) -> None:
+    """Make a Python `transformer` load nothing until a client calls it, since `text_to_image` holds the weights."""
+    config.ClearField("model_warmup")
+    config.parameters[ON_DEMAND].string_value = "true"
 
 
 _NUMPY = {"bf16": "ml_dtypes.bfloat16", "fp16": "np.float16", "fp32": "np.float32", "bool": "bool"}

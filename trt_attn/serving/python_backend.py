@@ -9,21 +9,17 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton_python_backend_utils as triton
 from torch import Tensor
 
-from trt_attn.backends.limits import Limits
-from trt_attn.backends.step import Step
 from trt_attn.errors import InputError, TrtAttnError
-from trt_attn.formats.bundle import Bundle
-from trt_attn.formats.repository import BUNDLE, Deployment
-from trt_attn.serving import gpu_memory
+from trt_attn.formats.repository import Deployment
 from trt_attn.serving.metrics import ModelMetrics
 from trt_attn.serving.process import LOG_PREFIX
+from trt_attn.serving.stored import StoredVersion
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +30,6 @@ class _ToServerLog(logging.Handler):
         write(LOG_PREFIX + self.format(record))
 
 
-class Stopping(TrtAttnError):
-    """The server is shutting down, or this version is being replaced, so the client may try again."""
-
-
 class Cancelled(TrtAttnError):
     """The client no longer wants the answer."""
 
@@ -46,13 +38,12 @@ Result = Mapping[str, Tensor] | Exception  # a request's outputs, or why it fail
 _FAILURES = {  # The backend defines its error codes only after it has imported the model.
     InputError: ("invalid", "INVALID_ARG"),
     Cancelled: ("cancelled", "CANCELLED"),
-    Stopping: ("unavailable", "UNAVAILABLE"),
     Exception: ("error", "INTERNAL"),
 }
 
 
 class Model:
-    def initialize(self, arguments: dict[str, str]) -> None:
+    def __init__(self, arguments: dict[str, str], stored: StoredVersion) -> None:
         logger = logging.getLogger("trt_attn")
         logger.handlers = [_ToServerLog()]
         logger.propagate = False
@@ -60,19 +51,16 @@ class Model:
         # The backend starts Python in the C locale. This makes text files UTF-8. Paths are relative, and so ASCII.
         with suppress(locale.Error):
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-        self.folder = Path(arguments["model_repository"], arguments["model_version"])
-        self.deployment = Deployment.read(self.folder)
-        self.limits = Limits.of_deployment(self.deployment.ranges, self.deployment.patch)
-        # A server that was built for another CUDA, or for none, calls every instance a CPU one.
-        on_gpu = arguments["model_instance_kind"] == "GPU" and torch.cuda.is_available()
-        self.device = torch.device("cuda", int(arguments["model_instance_device_id"])) if on_gpu else None
-        if self.device:
-            torch.cuda.set_device(self.device)
-        self.place = self.device or torch.device(*("cuda", 0) if torch.cuda.is_available() else ("cpu",))
-        self.gpu_plan = gpu_memory.plan_on(self.place, self.deployment)
-        self.config = json.loads(arguments["model_config"])
-        self._metrics = ModelMetrics(arguments["model_name"], arguments["model_version"])
-        self._warm_ups = len(self.config.get("model_warmup", ()))  # Triton sends them first. They are not counted.
+        self.deployment = Deployment.read(stored.weights)
+        self.place = torch.device("cpu")
+        if torch.cuda.is_available():
+            # A server that was built for another CUDA, or for none, calls every instance a CPU one.
+            is_placed = arguments["model_instance_kind"] == "GPU"
+            self.place = torch.device("cuda", int(arguments["model_instance_device_id"]) if is_placed else 0)
+            torch.cuda.set_device(self.place)
+        self.metrics = ModelMetrics(arguments["model_name"], arguments["model_version"])
+        # Triton sends these first. They are not counted.
+        self._warm_ups = len(json.loads(arguments["model_config"]).get("model_warmup", ()))
 
     def run(self, requests: list[Any]) -> list[Result]:
         raise NotImplementedError
@@ -94,20 +82,8 @@ class Model:
             self._warm_ups -= 1
         else:
             for outcome, _ in answers:
-                self._metrics.record(outcome, time.monotonic() - start)
+                self.metrics.record(outcome, time.monotonic() - start)
         return [response for _, response in answers]
-
-    def open_step(self, version: Path) -> Step:
-        """Open the bundle in `version`, a folder of `transformer`."""
-        from trt_attn.backends.choice import open_step  # This loads ONNX Runtime, which text_to_image seldom needs.
-
-        bundle = Bundle.open(version / BUNDLE)
-        budget = self.gpu_plan.weight_budget
-        return open_step(bundle, self.deployment.runtime, self.runtime_device, self.deployment.cuda_graph, budget)
-
-    @property
-    def runtime_device(self) -> torch.device | None:
-        return None if self.deployment.runtime == "ort-cpu" else self.device
 
 
 def to_torch(tensor: Any) -> Tensor:

@@ -1,23 +1,20 @@
-"""Follows `deploy` and `rollback` under a running server, so that every image is wholly the version that it names.
-
-Left alone, Triton swaps each model as soon as it has loaded, and `text_to_image` would call another version's weights.
-"""
+"""Follows `deploy` and `rollback` under a running server, and changes the API and both models over together."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from trt_attn import staging
 from trt_attn.errors import RequirementError, TrtAttnError
-from trt_attn.formats import model_config, repository
+from trt_attn.formats import repository
 from trt_attn.formats.model_config import ModelConfig
 from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Deployment
 from trt_attn.serving import network, protocol
-from trt_attn.serving.gpu_memory import GpuBudget
+from trt_attn.serving.gpu_memory import NO_SECOND_COPY, GpuBudget
 from trt_attn.serving.mirror import Mirror
 from trt_attn.serving.process import Process
 
@@ -37,6 +34,7 @@ class Release:
     configs: dict[str, ModelConfig]
     deployment: Deployment  # of `transformer`, whose folder the user may delete while it is still loaded
     chosen_at: int  # so that a version which failed to load is tried again if `rollback` names it again
+    serves_tensors: bool  # whether Triton loads `transformer`
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -47,16 +45,29 @@ class Release:
             deployment = Deployment.read(folder / TRANSFORMER / str(version))
             if TEXT_TO_IMAGE in configs:
                 protocol.complete(configs[TEXT_TO_IMAGE], deployment)
-                configs[TEXT_TO_IMAGE].parameters[protocol.SAME_VERSION].string_value = "true"
+                if deployment.backend == "python":
+                    protocol.load_on_demand(configs[TRANSFORMER])
             chosen_at = (folder / TRANSFORMER / CONFIG).stat().st_mtime_ns
-            return cls(folder, version, sources, configs, deployment, chosen_at)
+            return cls(folder, version, sources, configs, deployment, chosen_at, bool(deployment.inputs))
 
     def path(self, model: str) -> Path:
         return self.folder / model / str(self.sources[model])
 
+    def within(self, budget: GpuBudget) -> Self:
+        """Triton's other backends load `transformer` at once, so leave it out if that would crowd out the pipeline."""
+        if self.deployment.backend == "python" or TEXT_TO_IMAGE not in self.sources:
+            return self
+        if budget.fits_twice(self.deployment, self.path(TRANSFORMER), self.path(TEXT_TO_IMAGE)):
+            return self
+        log.warning(NO_SECOND_COPY)
+        return replace(self, serves_tensors=False)
+
+    def serves(self, model: str) -> bool:
+        return model in self.sources and (self.serves_tensors or model != TRANSFORMER)
+
     def show(self, mirror: Mirror, model: str) -> None:
-        if model in self.sources:
-            mirror.show(model, {self.version: self.sources[model]}, self.configs[model])
+        if self.serves(model):
+            mirror.show(model, self.version, self.sources[model], self.configs[model])
         else:
             mirror.hide(model)
 
@@ -93,7 +104,7 @@ class Rollout:
     def finish_images(self, deadline: float) -> None:
         """Unload `text_to_image`, and wait for its images under way, but not past `deadline`.
 
-        Call this after `stop` and before SIGTERM, after which Triton would refuse those images' steps.
+        Call this after `stop` and before SIGTERM, after which Triton may drop what waits in its queue.
         """
         self._mirror.hide(TEXT_TO_IMAGE)
         while time.monotonic() < deadline and self._holds_other_versions(TEXT_TO_IMAGE, kept=set()):
@@ -125,19 +136,12 @@ class Rollout:
             return
         log.info("Loading version %d.", new.version)
         self._budget.check_swap(old.deployment, new.deployment)
+        new = new.within(self._budget)
         switch_api = self._prepare(new)
         try:
-            # Other settings would make Triton load the old weights again. Images then wait for the new ones instead.
-            if model_config.keeps_loaded(old.configs[TRANSFORMER], new.configs[TRANSFORMER]):
-                both = {release.version: release.version for release in (old, new)}
-                self._mirror.show(TRANSFORMER, both, old.configs[TRANSFORMER])
-                self._wait_for_load(new, TRANSFORMER)
-            else:  # With a step cache, `text_to_image` loads the weights itself.
-                self._mirror.add_files(TRANSFORMER, new.version)
             self._replace(new, TEXT_TO_IMAGE, switch_api)
             self._replace(new, TRANSFORMER)
         except RequirementError:
-            old.show(self._mirror, TRANSFORMER)
             self._replace(old, TEXT_TO_IMAGE, self._prepare(old))
             self._replace(old, TRANSFORMER)
             raise
@@ -147,7 +151,7 @@ class Rollout:
     def _replace(self, release: Release, model: str, when_loaded: Callable[[], None] = lambda: None) -> None:
         """Switch `model` to `release`. Returns once its other versions have answered their last requests."""
         release.show(self._mirror, model)
-        kept = {release.version} if model in release.sources else set()
+        kept = {release.version} if release.serves(model) else set()
         if kept:
             self._wait_for_load(release, model)
         when_loaded()

@@ -1,22 +1,25 @@
-"""Hands an edit's files from the API to `text_to_image` in a folder, since gRPC and Triton would keep many copies.
+"""Hands files between the API and `text_to_image` in a folder: uploads, of which gRPC and Triton would keep many
+copies, and previews, which come before the answer.
 
 The request names only its own subfolder, which no other client of Triton can guess.
 """
 
-import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from trt_attn.errors import InputError
 
 FOLDER = "uploads"  # in the scratch folder of `serve`
 FOLDER_VARIABLE = "TRT_ATTN_SPOOL"  # its path, for Triton's models.
-PARAMETER = "spooled_uploads"  # of a request to Triton
+UPLOADS, PREVIEWS = "spooled_uploads", "spooled_previews"  # parameters of a request to Triton, which name a subfolder
 _NAME_BYTES = 16
 
 
@@ -38,13 +41,28 @@ def write(folder: Path, images: Sequence[bytes], mask: bytes | None) -> None:
         (folder / "mask").write_bytes(mask)
 
 
-def read(parameters: str) -> tuple[list[bytes], bytes | None] | None:
-    """The images and the mask that a request's parameters (JSON) name, or None if they name none."""
-    if (name := json.loads(parameters or "{}").get(PARAMETER)) is None:
+def named(parameters: Mapping[str, Any], parameter: str) -> Path | None:
+    """The subfolder that one of a request's parameters names, or None if the request lacks it."""
+    if (name := parameters.get(parameter)) is None:
         return None
-    if FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name):
-        folder = Path(os.environ[FOLDER_VARIABLE], name)
-        if images := [file.read_bytes() for file in sorted(folder.glob("image-*"))]:
-            mask = folder / "mask"
-            return images, mask.read_bytes() if mask.exists() else None
-    raise InputError(f"The parameter {PARAMETER} is for the OpenAI API alone. Send the file as the input image.")
+    is_name = FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name)
+    if is_name and (folder := Path(os.environ[FOLDER_VARIABLE], name)).is_dir():
+        return folder
+    raise InputError(f"The parameter {parameter} is for the OpenAI API alone. Leave it out.")
+
+
+def read(folder: Path) -> tuple[list[bytes], bytes | None]:
+    """The images and the mask."""
+    mask = folder / "mask"
+    return [file.read_bytes() for file in sorted(folder.glob("image-*"))], mask.read_bytes() if mask.exists() else None
+
+
+def write_preview(folder: Path, index: int, pixels: np.ndarray) -> None:
+    np.save(folder / "unfinished.npy", pixels)
+    (folder / "unfinished.npy").rename(folder / f"preview-{index}.npy")
+
+
+def read_preview(folder: Path, index: int) -> np.ndarray | None:
+    """That preview's pixels, or None if it has not been written yet."""
+    file = folder / f"preview-{index}.npy"
+    return np.load(file) if file.exists() else None

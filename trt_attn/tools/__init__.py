@@ -1,1 +1,1 @@
-"""The commands that are not steps: `demo`, `doctor`, `kernels` and `bench`."""
+"""The commands that are not steps: `serve`, `demo`, `doctor`, `kernels` and `bench`."""

@@ -27,6 +27,8 @@ from trt_attn.ops.nodes import single_node_model
 from trt_attn.plugins.cuda import catalogue, compiler, device, selfcheck
 from trt_attn.plugins.cuda.variant import Target
 from trt_attn.plugins.ort import cuda_kernels
+from trt_attn.serving import binary
+from trt_attn.tools.serve import lacking_for_serving
 
 _PACKAGES = ("torch", "diffusers", "onnx", "onnxruntime", "polygraphy", "cupy", "tensorrt", "tensorrt_rtx")
 _OP, _QKV = FlashAttention(), [Spec("bf16", (None, None, 2, 128))] * 3
@@ -116,8 +118,18 @@ def _checks() -> Iterator[tuple[str, str | None, Callable[[], str]]]:
     yield "tensorrt, aot", no_tensorrt, partial(_one_op, partial(_in_tensorrt, "aot"), "cuda")
     yield "tensorrt, CuPy", no_tensorrt or no_cupy, partial(_one_op, partial(_in_tensorrt, "cupy"), "cuda")
     yield "TensorRT-RTX", without("tensorrt_rtx", "tensorrt-rtx"), lambda: "installed; builds without our kernels"
+    yield "serve", lacking_for_serving() or _lacking_for_triton(), lambda: "its libraries and a tritonserver are here"
     for gpu in {} if no_gpu else {gpu.name: gpu for gpu in device.gpus()}.values():
         yield f"Kernels on {gpu.name}", None, partial(_self_checks, gpu)
+
+
+def _lacking_for_triton() -> str | None:
+    try:
+        with TemporaryDirectory() as scratch:
+            binary.locate("python", Path(scratch))
+    except trt_attn.TrtAttnError as error:
+        return str(error)
+    return None
 
 
 def _lacking_for_ort_cuda() -> str | None:

@@ -27,13 +27,19 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a client's or a load balancer's, so that
 
 class Api:
     def __init__(
-        self, listener: socket.socket, triton: dict[str, str], key: str | None, pages: PageFilter, scratch: Path
+        self,
+        listener: socket.socket,
+        triton: dict[str, str],
+        key: str | None,
+        pages: PageFilter,
+        scratch: Path,
+        model_name: str | None,
     ) -> None:
         """Start the API, which is live at once and ready after the first switch of `prepare`.
 
         `triton` has Triton's addresses, under `grpc` and `metrics`.
         """
-        self._service = service = Service(Triton(triton["grpc"]), scratch)
+        self._service = service = Service(Triton(triton["grpc"]), scratch, model_name)
         metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
         config = uvicorn.Config(
             make_app(service, metrics, key, pages),

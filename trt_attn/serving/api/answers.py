@@ -1,7 +1,6 @@
 """From pictures to a response, and the files behind `response_format: url`."""
 
 import base64
-import io
 import secrets
 import threading
 import time
@@ -11,9 +10,9 @@ from typing import Any
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
-from PIL import Image
 
-from trt_attn.formats.repository import TEXT_TO_IMAGE
+from trt_attn.serving import encoding
+from trt_attn.serving.api import names
 from trt_attn.serving.api.errors import ApiError
 from trt_attn.serving.api.fields import Fields
 from trt_attn.serving.api.triton import Picture
@@ -60,28 +59,27 @@ class Files:
 
 def as_image(picture: Picture, fields: Fields) -> Response:
     headers = {"Trt-Attn-Seed": str(picture.seed), "Trt-Attn-Version": str(picture.version)}
-    return Response(_encoded(picture.png, fields), headers=headers, media_type=f"image/{fields.output_format}")
+    return Response(_encoded(picture, fields), headers=headers, media_type=f"image/{fields.output_format}")
 
 
-def as_json(pictures: Sequence[Picture], fields: Fields, files: Files, base_url: str) -> Response:
+def as_json(pictures: Sequence[Picture], fields: Fields, files: Files, base_url: str, model: str) -> Response:
+    # A client of DALL-E that names no format expects a URL, and one of any later model expects base64.
+    has_url = fields.response_format == "url" or (fields.response_format is None and names.is_dall_e(fields.model))
     data: list[dict[str, Any]] = []
     for picture in pictures:
-        content = _encoded(picture.png, fields)
-        if fields.response_format == "url":
-            image = {"url": f"{base_url.rstrip('/')}{FILES_ROUTE}/{files.add(content, fields.output_format)}"}
-        else:
-            image = {"b64_json": base64.b64encode(content).decode()}
-        data.append(image | {"seed": picture.seed})
-    width, height = Image.open(io.BytesIO(pictures[0].png)).size
+        content = _encoded(picture, fields)
+        image: dict[str, Any] = {"seed": picture.seed}
+        if has_url:
+            image["url"] = f"{base_url.rstrip('/')}{FILES_ROUTE}/{files.add(content, fields.output_format)}"
+        if fields.response_format != "url":
+            image["b64_json"] = base64.b64encode(content).decode()
+        data.append(image)
+    height, width, _ = pictures[0].pixels.shape
     version = pictures[0].version
-    body = {"created": int(time.time()), "model": TEXT_TO_IMAGE, "version": version}
+    body = {"created": int(time.time()), "model": model, "version": version}
     body |= {"size": f"{width}x{height}", "output_format": fields.output_format, "data": data}
     return JSONResponse(body, headers={"Trt-Attn-Version": str(version)})
 
 
-def _encoded(png: bytes, fields: Fields) -> bytes:
-    if fields.output_format == "png":
-        return png
-    file = io.BytesIO()
-    Image.open(io.BytesIO(png)).save(file, fields.output_format, quality=fields.output_compression)
-    return file.getvalue()
+def _encoded(picture: Picture, fields: Fields) -> bytes:
+    return encoding.encode(picture.pixels, fields.output_format, fields.output_compression)

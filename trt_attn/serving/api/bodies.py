@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ _PIECE = 2**18  # One call on a whole body would hold the GIL, and with it every
 _FORM_KEY = re.compile(r"(.*?)(?:\[(.*)\])?", re.DOTALL)  # name, name[] or name[key]
 _DATA_URL_HEADER = re.compile(r"data:[^,]{0,256};base64,")
 
+Form = tuple[dict[str, Any], dict[str, list[bytes]]]
+
 
 @dataclass(frozen=True)
 class Body:
@@ -44,7 +46,12 @@ def parse_generation(content: bytes) -> Body:
 async def parse_edit(content: bytes, content_type: str) -> Body:
     """Parse an edit's body: a form with files, or JSON with `data:` URLs. Raises ApiError if it has no image."""
     if content_type.lower().startswith("multipart/form-data"):
-        body = await _form(content, content_type)
+        values, files = await read_form(content, content_type, ("image", "mask"))
+        if "images" in values:
+            raise _not_a_file("images", "image")
+        if len(files["mask"]) > 1:
+            raise FieldError("mask", "mask is given twice. Give it once.")
+        body = Body(Fields.parse(values, is_text=True), files["image"], next(iter(files["mask"]), None))
     else:
         body = await anyio.to_thread.run_sync(_from_json, content)
     if not body.images:
@@ -78,7 +85,8 @@ def _from_json(content: bytes) -> Body:
     )
 
 
-async def _form(content: bytes, content_type: str) -> Body:
+async def read_form(content: bytes, content_type: str, file_names: Collection[str]) -> Form:
+    """A form's text fields, and the files under each of `file_names`. Raises InputError or ApiError."""
     limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": MAX_TEXT_BYTES}
     # Latin-1 keeps the bytes. Starlette would fall back to it silently, and garble a prompt that is not UTF-8.
     headers = Headers({"content-type": f"{content_type}; charset=latin-1"})
@@ -87,7 +95,7 @@ async def _form(content: bytes, content_type: str) -> Body:
     except (MultiPartException, FormParserError) as error:
         raise InputError(f"Cannot read the form: {error}") from error
     try:
-        return await _from_form(form)
+        return await _from_form(form, file_names)
     finally:
         await form.close()
 
@@ -98,9 +106,9 @@ async def _pieces(content: bytes) -> AsyncGenerator[bytes, None]:
         await anyio.lowlevel.checkpoint()
 
 
-async def _from_form(form: FormData) -> Body:
+async def _from_form(form: FormData, file_names: Collection[str]) -> Form:
     values: dict[str, Any] = {}
-    files: dict[str, list[bytes]] = {"image": [], "mask": []}
+    files: dict[str, list[bytes]] = {name: [] for name in file_names}
     for raw_key, raw_value in form.multi_items():
         key = _as_utf8(raw_key)
         value = _as_utf8(raw_value) if isinstance(raw_value, str) else raw_value
@@ -109,8 +117,8 @@ async def _from_form(form: FormData) -> Body:
         name, inner = match.groups()
         if name in files and isinstance(value, UploadFile):
             files[name].append(await value.read())
-        elif name in files or name == "images":
-            raise FieldError(name, f"{name} is text, expected a file, as from curl -F image=@FILE. No URL is fetched.")
+        elif name in files:
+            raise _not_a_file(name, name)
         elif isinstance(value, UploadFile):
             raise ApiError(400, "unsupported_parameter", f"This server takes no file as {name[:80]}.", name[:80])
         elif inner is None and name not in values:
@@ -121,9 +129,11 @@ async def _from_form(form: FormData) -> Body:
             values[name][inner] = value
         else:
             raise FieldError(name[:80], f"{key[:80]} is given twice. Give it once.")
-    if len(files["mask"]) > 1:
-        raise FieldError("mask", "mask is given twice. Give it once.")
-    return Body(Fields.parse(values, is_text=True), files["image"], next(iter(files["mask"]), None))
+    return values, files
+
+
+def _not_a_file(name: str, expected: str) -> FieldError:
+    return FieldError(name, f"{name} is text, expected a file, as from curl -F {expected}=@FILE. No URL is fetched.")
 
 
 def _as_utf8(latin1: str) -> str:

@@ -1,6 +1,7 @@
 """Errors in the shape of OpenAI's."""
 
 import logging
+from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -49,14 +50,16 @@ class ApiError(Exception):
     def outcome(self) -> str:
         return _OUTCOMES.get(self.status, "invalid")
 
-    def response(self) -> JSONResponse:
+    def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        headers = {"Retry-After": str(self.retry_after)} if self.retry_after else {}
-        headers |= {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         # A message may quote the client, and JSON can hold text that UTF-8 cannot.
         message, param = (text and text.encode(errors="replace").decode() for text in (str(self), self.param))
-        body = {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
-        return JSONResponse(body, self.status, headers)
+        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {"Retry-After": str(self.retry_after)} if self.retry_after else {}
+        headers |= {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        return JSONResponse(self.body(), self.status, headers)
 
 
 def unavailable(message: str) -> ApiError:

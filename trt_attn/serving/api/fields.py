@@ -1,11 +1,12 @@
 """A request's fields, from JSON or a form. A field that the server cannot honour is refused by name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from reprlib import repr as shortened
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from trt_attn.formats.repository import LORA_NAME
 from trt_attn.serving.api.errors import ApiError
@@ -13,36 +14,29 @@ from trt_attn.serving.refusals import FieldError, blaming
 from trt_attn.sizes import parse_size
 
 MAX_N = 10
-# OpenAI's other fields pass where they ask for nothing that the server would not do anyway.
-_HARMLESS: dict[str, tuple[object, ...]] = {
-    "background": ("auto", "opaque"),
-    "moderation": ("auto", "low"),
-    "partial_images": (0, "0"),
-    "stream": (False, "false"),
-}
-_UNUSED = ("user", "safety_identifier")  # They name the caller, and do not change the image.
-_RENAMED = {"num_inference_steps": "steps", "guidance_scale": "guidance", "lora": "loras"}
-_RENAMED |= {"width": "size", "height": "size", "mask_image": "mask"}
-_RENAMED |= dict.fromkeys(("image", "images", "mask"), "/v1/images/edits")
+_UNUSED = ("user", "safety_identifier")  # They name the caller, and do not change the result.
+_ALIASES = {"num_inference_steps": "steps", "guidance_scale": "guidance"}  # diffusers' names
+_RANDOM_SEED = (-1, "-1")
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
+    """What requests for images and for videos have in common."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # Other fields pass where they ask for nothing that the server would not do anyway.
+    HARMLESS: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    REPLACEMENTS: ClassVar[Mapping[str, str]] = {"lora": "loras", "width": "size", "height": "size"}  # for a refusal
 
     prompt: str
     model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     size: str = "auto"
-    response_format: Literal["b64_json", "url"] = "b64_json"
-    output_format: Literal["png", "jpeg", "webp"] = "png"
-    output_compression: Annotated[int, Field(ge=0, le=100)] = 100
-    quality: Literal["auto", "standard", "high", "hd"] = "auto"  # The last two skip no steps.
     seed: Annotated[int, Field(ge=0, le=2**63 - MAX_N)] | None = None
     steps: int | None = None
     guidance: float | None = None
     negative_prompt: str | None = None
-    true_cfg_scale: float | None = None
     loras: dict[str, float] | list[str] | str = ""
+    _sent_as: dict[str, str] = PrivateAttr({})  # the alias that the client used for a field
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], is_text: bool) -> Self:
@@ -53,20 +47,37 @@ class Fields(BaseModel):
         values = {
             name: value
             for name, value in given.items()
-            if value is not None and name not in _UNUSED and value not in _HARMLESS.get(name, ())
+            if value is not None and name not in _UNUSED and value not in cls.HARMLESS.get(name, ())
         }
+        if values.get("seed") in _RANDOM_SEED:
+            del values["seed"]
+        sent_as = {name: alias for alias, name in _ALIASES.items() if alias in values}
+        for name, alias in sent_as.items():
+            value = values.pop(alias)
+            if values.setdefault(name, value) is not value and values[name] != value:
+                raise FieldError(alias, f"{alias} and {name} mean the same, but differ. Give only one.")
         if unknown := [name for name in values if name not in cls.model_fields]:
             name = unknown[0]
-            remedy = f"Use {_RENAMED[name]}." if name in _RENAMED else "Leave it out."
+            remedy = f"Use {cls.REPLACEMENTS[name]}." if name in cls.REPLACEMENTS else "Leave it out."
             message = f"This server cannot honour {name[:80]} = {shortened(values[name])}. {remedy}"
             raise ApiError(400, "unsupported_parameter", message, name[:80])
-        try:
-            fields = cls.model_validate(values, strict=not is_text)
-        except ValidationError as error:
-            raise _refusal(error, values) from error
-        if fields.output_format == "png" and fields.output_compression != 100:
-            raise FieldError("output_compression", "output_compression is for jpeg and webp, not png. Leave it out.")
+        with _renaming(sent_as):
+            try:
+                fields = cls.model_validate(values, strict=not is_text)
+            except ValidationError as error:
+                raise _refusal(error, values) from error
+        fields._sent_as = sent_as
+        fields.check_together()
         return fields
+
+    def check_together(self) -> None:
+        """Raises FieldError for fields that are each valid, but that contradict each other."""
+
+    @contextmanager
+    def under_clients_names(self) -> Iterator[None]:
+        """Make a refusal in the block name a field as the client did."""
+        with _renaming(self._sent_as):
+            yield
 
     def sides(self) -> dict[str, int]:
         with blaming("size"):
@@ -80,6 +91,57 @@ class Fields(BaseModel):
             if not re.fullmatch(LORA_NAME, name):
                 raise FieldError("loras", f"loras names {shortened(name)}; use a name from GET /v1/models.")
         return ",".join(f"{name}:{scale!r}" for name, scale in self.loras.items())
+
+
+class Fields(RequestFields):
+    """Those of a request for images."""
+
+    HARMLESS: ClassVar = {
+        "background": ("auto", "opaque"),
+        "moderation": ("auto", "low"),
+        "input_fidelity": ("low",),
+        "store": (False, "false"),
+    }
+    REPLACEMENTS: ClassVar = {
+        **RequestFields.REPLACEMENTS,
+        "mask_image": "mask",
+        **dict.fromkeys(("image", "images", "mask"), "/v1/images/edits"),
+    }
+
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    response_format: Literal["b64_json", "url"] | None = None
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: Annotated[int, Field(ge=0, le=100)] = 100
+    quality: Literal["auto", "low", "medium", "standard", "high", "hd", "xhigh", "max"] = "auto"
+    style: Literal["vivid", "natural"] | None = None  # DALL-E 3 rewrote the prompt by it. Here the prompt stays.
+    true_cfg_scale: float | None = None
+    strength: float | None = None
+    stream: bool = False
+    partial_images: Annotated[int, Field(ge=0, le=3)] = 0
+
+    @property
+    def is_high_quality(self) -> bool:
+        return self.quality in ("high", "hd", "xhigh", "max")
+
+    def check_together(self) -> None:
+        if self.output_format == "png" and self.output_compression != 100:
+            raise FieldError("output_compression", "output_compression is for jpeg and webp, not png. Leave it out.")
+        if self.partial_images and not self.stream:
+            raise FieldError("partial_images", "partial_images are sent as events. Set stream to true.")
+        if self.stream and self.n > 1:
+            raise FieldError("n", f"n is {self.n}, but a stream's events are of one image. Send a request for each.")
+        if self.stream and self.response_format == "url":
+            raise FieldError("response_format", "A stream's events hold b64_json, not a url. Leave it out.")
+
+
+@contextmanager
+def _renaming(sent_as: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except FieldError as error:
+        if (alias := sent_as.get(error.field)) is None:
+            raise
+        raise FieldError(alias, re.sub(rf"^{error.field}\b", alias, str(error))) from error
 
 
 def _refusal(error: ValidationError, values: Mapping[str, Any]) -> Exception:

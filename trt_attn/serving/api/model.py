@@ -21,6 +21,7 @@ class ImageModel:
         deployment = Deployment.read(weights)
         settings = pipeline_of(images)
         self.version = release.version
+        self.names = [TEXT_TO_IMAGE, deployment.name or release.folder.name]
         self.created = int((weights / DEPLOYMENT).stat().st_mtime)
         self.max_queue: int = release.configs[TEXT_TO_IMAGE].dynamic_batching.default_queue_policy.max_queue_size
 
@@ -30,18 +31,19 @@ class ImageModel:
         self._loras = DeployedLoras(weights, deployment.loras or ())
         self._lora_inputs = LoraInputs.of(Bundle.open(weights / BUNDLE).manifest) if deployment.loras else None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, name: str) -> dict[str, Any]:
         """The model's entry in OpenAI's list of models, plus what a client may ask of it."""
         generator = self._generator
         return {
-            "id": TEXT_TO_IMAGE,
+            "id": name,
             "object": "model",
             "created": self.created,
             "owned_by": "trt-attn",
             "version": self.version,
             "pipeline": type(generator.pipe).__name__,
             "generations": not self.needs_image,
-            "edits": generator.traits.editing is not None,
+            "edits": generator.edits,
+            "inpainting": generator.inpaints,
             "size": generator.limits.options()["size"],
             "max_steps": generator.max_steps,
             "loras": list(self._loras.names),
@@ -50,20 +52,31 @@ class ImageModel:
     def check(self, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
         """Triton's inputs, less the seed and files, and the pipeline's arguments. Raises FieldError as Triton would."""
         fields = body.fields
-        inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale"}, exclude_none=True)
+        inputs = fields.model_dump(include={"steps", "guidance", "true_cfg_scale", "strength"}, exclude_none=True)
         inputs.update(fields.sides(), prompt=_utf8(fields.prompt))
         if fields.negative_prompt:  # Forms and user interfaces send an empty one for none.
             inputs["negative_prompt"] = _utf8(fields.negative_prompt)
-        arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
+        with fields.under_clients_names():
+            arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
         with blaming("loras"):
             text = _utf8(fields.lora_text())
             choice = parse_choice(text, self._loras.names)
             self._loras.check(self._lora_inputs, choice)
         if choice:
             inputs["lora"] = text
-        if fields.quality in ("high", "hd"):
+        if fields.is_high_quality:
             inputs["quality"] = HIGH_QUALITY
         return inputs, arguments
+
+    def usage(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """OpenAI's count of tokens, for `arguments` from `check`."""
+        text, images, result = self._generator.tokens(arguments)
+        return {
+            "input_tokens": text + images,
+            "input_tokens_details": {"text_tokens": text, "image_tokens": images},
+            "output_tokens": result,
+            "total_tokens": text + images + result,
+        }
 
     def check_pixels(self, arguments: dict[str, Any]) -> None:
         """Decode the images in `arguments` from `check`, which may be slow. Raises FieldError for a damaged one."""

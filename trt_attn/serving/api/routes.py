@@ -1,5 +1,6 @@
 """The API's routes. docs/api.md describes them."""
 
+import asyncio
 import hmac
 import time
 import traceback
@@ -10,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from trt_attn.serving.api.answers import FILES_ROUTE
 from trt_attn.serving.api.errors import ApiError
+from trt_attn.serving.api.events import EventStream
 from trt_attn.serving.api.metrics import EDITS, GENERATIONS, Metrics
 from trt_attn.serving.api.service import Service
 from trt_attn.serving.web_pages import PageFilter
@@ -38,7 +40,12 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
             response, outcome = refusal.response(), refusal.outcome
             # These frames are in a cycle with the error, and would hold the upload until the next garbage collection.
             traceback.clear_frames(error.__traceback__)
-        metrics.record(route, outcome, time.monotonic() - start)
+        if isinstance(response, EventStream):
+            response.work.add_done_callback(
+                lambda work: metrics.record(route, _outcome(work), time.monotonic() - start)
+            )
+        else:
+            metrics.record(route, outcome, time.monotonic() - start)
         return response
 
     @app.exception_handler(ApiError)
@@ -61,11 +68,11 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
     @app.get("/v1/models", dependencies=[Depends(authorize)])
     async def models() -> dict[str, Any]:
         service.check_ready()
-        return {"object": "list", "data": [service.model.describe()] if service.model else []}
+        return {"object": "list", "data": [service.model.describe(service.name)] if service.model else []}
 
-    @app.get("/v1/models/{name}", dependencies=[Depends(authorize)])
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(authorize)])
     async def model(name: str) -> dict[str, Any]:
-        return service.model_named(name).describe()
+        return service.model_named(name).describe(service.name)
 
     @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> dict[str, str]:
@@ -81,3 +88,9 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
         return Response(metrics.text(), media_type="text/plain; version=0.0.4")
 
     return app
+
+
+def _outcome(work: asyncio.Task[Any]) -> str:
+    if work.cancelled():
+        return "unavailable"
+    return ApiError.of(error).outcome if isinstance(error := work.exception(), Exception) else "success"

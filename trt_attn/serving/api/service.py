@@ -4,7 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Coroutine
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,10 +14,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving import spool, uploads
-from trt_attn.serving.api import answers, bodies
+from trt_attn.serving import protocol, spool, uploads
+from trt_attn.serving.api import answers, bodies, names
 from trt_attn.serving.api.arrivals import Arrivals
 from trt_attn.serving.api.errors import ApiError, unavailable
+from trt_attn.serving.api.events import EventStream, ImageEvents, Show
 from trt_attn.serving.api.fields import Fields
 from trt_attn.serving.api.queue import Queue
 from trt_attn.serving.api.triton import Picture, QueueFull, Triton
@@ -26,22 +28,33 @@ if TYPE_CHECKING:
     from trt_attn.serving.api.model import ImageModel
 
 _SEED_BITS = 48  # JavaScript rounds a number of over 53 bits.
+_PREVIEW_POLL_SECONDS = 0.02
 _T = TypeVar("_T")
 _STOPPING = "The server is stopping. Send the request to another, or again later."
 
 
-@dataclass(frozen=True)
+@dataclass
 class _CheckedRequest:
     body: bodies.Body
     inputs: dict[str, Any]  # Triton's, less the seed and the files
+    version: int  # that it was checked against
+    usage: dict[str, Any]
     wants_image: bool
+
+    @classmethod
+    def of(cls, request: Request, body: bodies.Body, model: "ImageModel") -> tuple["_CheckedRequest", dict[str, Any]]:
+        """The request, and the pipeline's arguments. Raises FieldError or ApiError."""
+        wants_image = _wants_image(request, body.fields)
+        inputs, arguments = model.check(body)
+        return cls(body, inputs, model.version, model.usage(arguments), wants_image), arguments
 
 
 class Service:
     """Handles the API's requests. Use it only on the event loop."""
 
-    def __init__(self, triton: Triton, scratch: Path) -> None:
+    def __init__(self, triton: Triton, scratch: Path, model_name: str | None) -> None:
         self.triton = triton
+        self.name = model_name or TEXT_TO_IMAGE  # in answers
         self.queue = Queue()
         self.files = answers.Files(scratch / "images")
         self._spool = scratch / spool.FOLDER
@@ -68,8 +81,8 @@ class Service:
         self.check_ready()
         if self.model is None:
             message = f"This version has no {TEXT_TO_IMAGE} model. Deploy it with its pipeline."
-        elif name not in (None, TEXT_TO_IMAGE):
-            message = f"There is no model {str(name)[:80]!r}. Use {TEXT_TO_IMAGE!r}, or leave it out."
+        elif name is not None and not names.is_name_of(name, [self.name, *self.model.names]):
+            message = f"There is no model {name[:80]!r}. Use {self.name!r}, or serve with that --model-name."
         else:
             return self.model
         raise ApiError(404, "model_not_found", message, "model")
@@ -79,25 +92,19 @@ class Service:
         checked = await self._while_wanted((self._check_edit if is_edit else self._check_generation)(request))
         self.check_ready()
         fields = checked.body.fields
-        spooled = None
-        with self.queue.place(checked.body.upload_bytes), ExitStack() as files:
-            if is_edit:
-                folder = files.enter_context(spool.subfolder(self._spool))
-                await to_thread.run_sync(spool.write, folder, checked.body.images, checked.body.mask)
-                checked = replace(checked, body=bodies.Body(fields))  # This frees the upload.
-                spooled = folder.name
-            pictures = await self._while_wanted(self._draw(checked.inputs, fields, spooled), request)
+        if fields.stream:
+            events = ImageEvents(fields, is_edit, checked.usage)
+            return await EventStream.start(partial(self._queued, checked, request), events)
+        pictures = await self._queued(checked, request)
         if checked.wants_image:
             return await to_thread.run_sync(answers.as_image, pictures[0], fields)
-        return await to_thread.run_sync(answers.as_json, pictures, fields, self.files, str(request.base_url))
+        return await to_thread.run_sync(answers.as_json, pictures, fields, self.files, str(request.base_url), self.name)
 
     async def _check_generation(self, request: Request) -> _CheckedRequest:
         with self._generations.room() as arrival:
             await self._generations.receive(request, arrival)
             body = bodies.parse_generation(arrival.take())
-        model = self.model_named(body.fields.model)
-        wants_image = _wants_image(request, body.fields)
-        return _CheckedRequest(body, model.check(body)[0], wants_image)
+        return _CheckedRequest.of(request, body, self.model_named(body.fields.model))[0]
 
     async def _check_edit(self, request: Request) -> _CheckedRequest:
         with self._edits.room() as arrival:
@@ -105,12 +112,28 @@ class Service:
             async with self._parsing:
                 body = await bodies.parse_edit(arrival.take(), request.headers.get("content-type", ""))
             model = self.model_named(body.fields.model)
-            wants_image = _wants_image(request, body.fields)
-            inputs, arguments = model.check(body)
+            checked, arguments = _CheckedRequest.of(request, body, model)
             await to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoder)
-        return _CheckedRequest(body, inputs, wants_image)
+        return checked
 
-    async def _draw(self, inputs: dict[str, Any], fields: Fields, spooled: str | None) -> list[Picture]:
+    async def _queued(self, checked: _CheckedRequest, request: Request, show: Show | None = None) -> list[Picture]:
+        """Take a place in the queue, and draw when the turn comes. `show` gets any previews."""
+        fields = checked.body.fields
+        parameters: dict[str, str | int] = {protocol.CHECKED_VERSION: checked.version}
+        with self.queue.place(checked.body.upload_bytes), ExitStack() as files:
+            if checked.body.images:
+                folder = files.enter_context(spool.subfolder(self._spool))
+                await to_thread.run_sync(spool.write, folder, checked.body.images, checked.body.mask)
+                checked.body = bodies.Body(fields)  # This frees the upload.
+                parameters[spool.UPLOADS] = folder.name
+            if not (show and fields.partial_images):
+                return await self._while_wanted(self._draw(checked.inputs, fields, parameters), request)
+            previews = files.enter_context(spool.subfolder(self._spool))
+            parameters |= {spool.PREVIEWS: previews.name, protocol.PREVIEW_COUNT: fields.partial_images}
+            drawing = self._while_wanted(self._draw(checked.inputs, fields, parameters), request)
+            return await _showing_previews(asyncio.create_task(drawing), previews, show)
+
+    async def _draw(self, inputs: dict[str, Any], fields: Fields, parameters: dict[str, str | int]) -> list[Picture]:
         """Draw all pictures with one version: if the version changes on the way, the earlier ones are drawn again."""
         first = secrets.randbits(_SEED_BITS) if fields.seed is None else fields.seed
         seeds = range(first, first + fields.n)
@@ -118,7 +141,7 @@ class Service:
         async with self.queue.turn():
             while missing := [seed for seed in seeds if seed not in drawn]:
                 try:
-                    newest = await self.triton.draw(inputs, missing[0], spooled)
+                    newest = await self.triton.draw(inputs, missing[0], parameters)
                 except QueueFull as error:
                     raise self.queue.full() from error
                 drawn = {seed: picture for seed, picture in drawn.items() if picture.version == newest.version}
@@ -144,6 +167,21 @@ class Service:
         raise ClientDisconnect if left in done else unavailable(_STOPPING)
 
 
+async def _showing_previews(drawing: asyncio.Task[_T], folder: Path, show: Show) -> _T:
+    """Await `drawing`, and show each preview that appears in `folder` meanwhile."""
+    shown = 0
+    try:
+        while True:
+            is_done, _ = await asyncio.wait([drawing], timeout=_PREVIEW_POLL_SECONDS)
+            while (pixels := spool.read_preview(folder, shown)) is not None:
+                show(pixels)
+                shown += 1
+            if is_done:
+                return drawing.result()
+    finally:
+        drawing.cancel()
+
+
 def _wants_image(request: Request, fields: Fields) -> bool:
     """Whether the client asks for the bare file, which spares a shell script JSON and base64."""
     accepted = request.headers.get("accept", "").strip().lower()
@@ -151,7 +189,7 @@ def _wants_image(request: Request, fields: Fields) -> bool:
         return False
     if accepted not in ("image/*", f"image/{fields.output_format}"):
         raise FieldError("output_format", f"output_format is {fields.output_format}, but Accept is {accepted[:80]}.")
-    for name, value in {"n": 1, "response_format": "b64_json"}.items():
-        if getattr(fields, name) != value:
+    for name, values in {"n": [1], "response_format": [None, "b64_json"], "stream": [False]}.items():
+        if getattr(fields, name) not in values:
             raise FieldError(name, f"With Accept: {accepted}, the answer is one file. Leave {name} out.")
     return True

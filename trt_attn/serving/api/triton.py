@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
@@ -12,19 +12,19 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving import protocol, spool
+from trt_attn.serving import protocol
 from trt_attn.serving.api.errors import ApiError, unavailable
 
 log = logging.getLogger(__name__)
 
-_NUMPY = {"int32": np.int32, "int64": np.int64, "fp32": np.float32}
+_NUMPY = {"int32": np.int32, "int64": np.int64, "fp32": np.float32, "fp64": np.float64}
 _CHANNEL = {"grpc.max_send_message_length": -1, "grpc.max_receive_message_length": -1, "grpc.enable_http_proxy": 0}
 _RETRY_SECONDS, _RETRIES = 0.02, 3
 _CANCELLED_SECONDS = 1  # for which a cancelled request may still fill Triton's queue
 
 
 class Picture(NamedTuple):
-    png: bytes
+    pixels: np.ndarray  # uint8 [height, width, channels]. The GPU's process leaves the encoding to this one.
     seed: int
     version: int
 
@@ -48,22 +48,26 @@ class Triton:
         groups = self._stub.ModelConfig(request, timeout=30).config.instance_group
         return sum(group.count * max(1, len(group.gpus)) for group in groups)
 
-    async def draw(self, inputs: Mapping[str, Any], seed: int, spooled: str | None) -> Picture:
-        """Ask Triton for one picture. `spooled` names the spool's subfolder with the files to edit."""
-        request = _request({**inputs, "seed": seed})
+    async def draw(self, inputs: Mapping[str, Any], seed: int, parameters: Mapping[str, str | int]) -> Picture:
+        response = await self.infer({**inputs, "seed": seed}, parameters, ["pixels"])
+        pixels = np.frombuffer(response.raw_output_contents[0], np.uint8).reshape(response.outputs[0].shape)
+        return Picture(pixels, seed, int(response.model_version))
+
+    async def infer(
+        self, inputs: Mapping[str, Any], parameters: Mapping[str, str | int], outputs: Sequence[str]
+    ) -> Any:
+        """Triton's response. Cancelling the task cancels the request. Raises InputError, QueueFull or ApiError."""
+        request = _request(inputs, parameters, outputs)
         tries = 0
-        if spooled:
-            request.parameters[spool.PARAMETER].string_param = spooled
         while True:
             try:
-                response = await self._infer(request)
-                return Picture(response.raw_output_contents[0], seed, int(response.model_version))
+                return await self._send(request)
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:  # The version has changed since the API's check.
                     raise InputError(error.details()) from error
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
                     # The details may quote the prompt, so only the client gets them. The model logs where it failed.
-                    log.warning("An image failed with %s.", error.code().name)
+                    log.warning("A request failed in Triton with %s.", error.code().name)
                     raise ApiError(500, None, error.details()) from error
                 tries += 1
                 if tries > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
@@ -72,7 +76,7 @@ class Triton:
                     raise unavailable(f"Triton is unavailable: {error.details()}") from error
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _infer(self, request: Any) -> Any:
+    async def _send(self, request: Any) -> Any:
         """grpc.aio would be shorter, but it breaks where a process runs two servers, each with its event loop."""
         loop = asyncio.get_running_loop()
         done = asyncio.Event()
@@ -86,8 +90,10 @@ class Triton:
         return call.result()
 
 
-def _request(inputs: Mapping[str, Any]) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=TEXT_TO_IMAGE, outputs=[{"name": "png"}])
+def _request(inputs: Mapping[str, Any], parameters: Mapping[str, str | int], outputs: Sequence[str]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=TEXT_TO_IMAGE, outputs=[{"name": name} for name in outputs])
+    for name, setting in parameters.items():
+        setattr(request.parameters[name], "string_param" if isinstance(setting, str) else "int64_param", setting)
     for name, value in inputs.items():
         dtype = (protocol.REQUEST | protocol.LORA)[name].dtype
         array = np.frombuffer(value, np.uint8) if dtype == "uint8" else np.array(value, _NUMPY[dtype], ndmin=1)

@@ -21,6 +21,7 @@ from trt_attn.tools.bench import step
 from trt_attn.tools.bench.step_report import StepReport
 from trt_attn.tools.demo import pictures
 from trt_attn.tools.demo.shapes import SIZE
+from trt_attn.tools.serve import lacking_for_serving
 from trt_attn.tuning import tune
 from trt_attn.tuning.report import TuneReport
 
@@ -48,7 +49,9 @@ def demo(output: bundle.AnyPath = "demo-bundle") -> Report:
     build(folder, size="64x64..1024x1024", batch="1..2")
     log.info("4/5 Comparing with diffusers.")
     report = compare(folder)
-    if report.passed:
+    if reason := lacking_for_serving():
+        log.info("5/5 Writing no model repository, since %s", reason)
+    elif report.passed:
         log.info("5/5 Writing a model repository for Triton Inference Server.")
         deploy(folder, folder / REPOSITORY, backend="python", size=SIZE)
     return report
@@ -89,11 +92,12 @@ def next_commands(output: Path) -> str:
     """What to try next, as commands that can be pasted."""
     program, prompt = _program(), pictures.PROMPTS[0]
     images = ["--prompt", prompt, "--size", str(SIZE), "--steps", "8", "--html", str(output / "report.html")]
+    served = output / REPOSITORY if (output / REPOSITORY).is_dir() else output
     return (
         f"The model has learned only prompts like {prompt!r}, at {SIZE}x{SIZE}. To score its image against PyTorch's:\n"
         f"  {shlex.join([program, 'compare', str(output), *images])}\n"
         "To serve it on Triton Inference Server (put such a prompt in the request that this prints):\n"
-        f"  {shlex.join([program, 'serve', str(output / REPOSITORY)])}"
+        f"  {shlex.join([program, 'serve', str(served)])}"
     )
 
 
