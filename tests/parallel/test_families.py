@@ -96,8 +96,10 @@ def assert_small(errors):
     assert errors[1] <= 10 * FP32_ERROR  # Some sums, such as that for a bias of K, nearly cancel.
 
 
-def test_every_family_has_a_layout_and_a_case():
-    assert set(FAMILIES.values()) == {FAMILIES[type(_model(case)).__name__] for case in CASES}
+def test_every_family_with_a_layout_has_a_case():
+    assert {family for family in FAMILIES.values() if family.layout} == {
+        FAMILIES[type(_model(case)).__name__] for case in CASES
+    }
 
 
 @pytest.mark.parametrize("case", CASES)

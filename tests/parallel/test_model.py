@@ -307,7 +307,7 @@ def test_what_cannot_be_fused_is_refused_and_left_alone():
     adapted.transformer_blocks[1].attn.set_processor(FluxIPAdapterAttnProcessor(64, 48))
     parallel._parallel_config = ParallelConfig(ContextParallelConfig(ring_degree=2))
     for model, options, message in [
-        (adapted, {}, "transformer_blocks.1.attn uses FluxIPAdapterAttnProcessor.*unload_ip_adapter"),
+        (adapted, {"group": "unread"}, "transformer_blocks.1.attn uses FluxIPAdapterAttnProcessor.*unload_ip_adapter"),
         (parallel, {}, "already has diffusers' context parallelism"),
         (plain, {"head_ranks": 2}, "head_ranks is 2, but there is no group"),
         (plain, {"precision": "tf32"}, "Unknown precision 'tf32'"),
@@ -316,7 +316,9 @@ def test_what_cannot_be_fused_is_refused_and_left_alone():
         with pytest.raises(TrtAttnError, match=message):
             fuse(model, **options)
         assert model.attn_processors == before
-    with pytest.raises(TrtAttnError, match="fuse got a Linear, expected one of .*FluxTransformer2DModel"):
+    with pytest.raises(
+        TrtAttnError, match="fuse got a Linear, expected a transformer of diffusers, such as FluxTransformer2DModel"
+    ):
         fuse(plain.proj_out)
 
 

@@ -37,10 +37,18 @@ def projections(attn: nn.Module) -> dict[str, tuple[str, ...]]:
 @dataclass(eq=False)
 class FusedProcessor:
     NORM: ClassVar[str] = "per_head"
+    ROPE: ClassVar[str] = "interleaved"
+    NEEDS_TABLES: ClassVar[bool] = True  # If not, a call without them has a norm alone.
+    USES_JOINED: ClassVar[bool] = True  # whether diffusers' processor runs the layers that `fuse_qkv_projections` adds
 
     precision: str | None = None
     deterministic: bool | int = False
     across_ranks: AcrossRanks | None = None
+
+    @classmethod
+    def fits(cls, attn: Any) -> bool:
+        """Whether the module is as this processor expects. Some classes have other norms in some configurations."""
+        return True
 
     @property
     def op_attributes(self) -> dict[str, Any]:
@@ -48,7 +56,7 @@ class FusedProcessor:
 
     def project(self, attn: Any, x: Tensor, name: str = "qkv") -> Tensor:
         names = projections(attn)[name]
-        if len(names) > 1 and getattr(attn, "fused_projections", False):
+        if len(names) > 1 and self.USES_JOINED and getattr(attn, "fused_projections", False):
             names = (_JOINED[name],)
         layers = [getattr(attn, each) for each in names]
         return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], -1)
@@ -58,24 +66,36 @@ class FusedProcessor:
         cos, sin = (table.flatten(0, -2)[:, ::2].float() for table in rotary)
         return cos, sin
 
+    def heads(self, attn: Any) -> tuple[int, int, int]:
+        """The module's query heads, its key heads, and the width of a head."""
+        return attn.heads, attn.heads, attn.inner_dim // attn.heads
+
+    def norm_weight(self, norm: Any) -> Tensor:
+        return _weight(norm)
+
     def attend(
-        self, attn: Any, qkv: Tensor, txt_qkv: Tensor | None, mask: Any, rotary: Rotary, width: int | None = None
+        self, attn: Any, qkv: Tensor, txt_qkv: Tensor | None, mask: Any, rotary: Any, width: int | None = None
     ) -> Tensor:
         """`width` is that of Q, K and V together, if `qkv` has more columns."""
-        if rotary is None:
+        if rotary is None and self.NEEDS_TABLES:
             raise InputError("image_rotary_emb is None, but QK-norm and RoPE are one op; pass the model's tables.")
-        cos, sin = self.tables(rotary)
-        inputs = [qkv, _weight(attn.norm_q), _weight(attn.norm_k), cos, sin]
+        cos, sin = (None, None) if rotary is None else self.tables(rotary)
+        inputs: list[Any] = [qkv, self.norm_weight(attn.norm_q), self.norm_weight(attn.norm_k), cos, sin]
         if txt_qkv is not None:
-            inputs += [txt_qkv, _weight(attn.norm_added_q), _weight(attn.norm_added_k)]
-        width, head_dim = width or qkv.shape[2], attn.inner_dim // attn.heads
-        if width % (3 * head_dim):
+            inputs += [txt_qkv, self.norm_weight(attn.norm_added_q), self.norm_weight(attn.norm_added_k)]
+        width = width or qkv.shape[2]
+        heads, kv_heads, head_dim = self.heads(attn)
+        group = heads // kv_heads
+        own_kv_heads, rest = divmod(width, (group + 2) * head_dim)
+        if rest:
             raise InputError(
-                f"This rank has {width / 3:g} channels of Q, expected whole heads of {head_dim}; "
-                f"use a tensor-parallel degree that divides the {attn.heads} heads."
+                f"This rank has {width * group / (group + 2):g} channels of Q, expected whole heads of {head_dim}; "
+                f"use a tensor-parallel degree that divides the {kv_heads} heads."
             )
-        attributes = self.op_attributes | {"num_heads": width // (3 * head_dim), "head_dim": head_dim}
-        q, k, v = fused_qk_norm_rope(*inputs, **attributes, eps=attn.norm_q.eps, norm=self.NORM)
+        sizes = {"num_heads": group * own_kv_heads, "num_kv_heads": own_kv_heads, "head_dim": head_dim}
+        rope = "none" if rotary is None else self.ROPE
+        attributes = self.op_attributes | sizes | {"eps": attn.norm_q.eps, "norm": self.NORM, "rope": rope}
+        q, k, v = fused_qk_norm_rope(*inputs, **attributes)
         if self.across_ranks is not None:
             return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
         return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.op_attributes).flatten(2)
@@ -165,6 +185,86 @@ class FusedWanProcessor(FusedProcessor):
         if attn.add_k_proj is None:
             return [context]
         return context[:, -TEXT_BESIDE_CLIP:], context[:, :-TEXT_BESIDE_CLIP]
+
+
+class _OptionalRoPEProcessor(FusedProcessor):
+    """For classes in which only some attention modules have RoPE, or an RMS norm."""
+
+    NEEDS_TABLES = USES_JOINED = False
+
+    @classmethod
+    def fits(cls, attn: Any) -> bool:
+        return type(attn.norm_q).__name__.endswith("RMSNorm")
+
+
+class FusedZImageProcessor(_OptionalRoPEProcessor):
+    def tables(self, rotary: Any) -> Rotary:
+        """From a complex number for each pair of channels of each sample's tokens."""
+        return rotary.real[:, :, None], rotary.imag[:, :, None]
+
+    def __call__(
+        self,
+        attn: Any,
+        x: Tensor,
+        encoder_hidden_states: None = None,
+        attention_mask: Any = None,
+        freqs_cis: Any = None,
+    ) -> Tensor:
+        return self.project_out(attn, self.attend(attn, self.project(attn, x), None, attention_mask, freqs_cis))
+
+
+class FusedKrea2Processor(_OptionalRoPEProcessor):
+    """Its key heads are shared, its norms store their weight less one, and its output has a gate."""
+
+    def heads(self, attn: Any) -> tuple[int, int, int]:
+        return attn.num_heads, attn.num_kv_heads, attn.head_dim
+
+    def norm_weight(self, norm: Any) -> Tensor:
+        return _weight(norm).float() + 1
+
+    def __call__(self, attn: Any, x: Tensor, mask: Tensor | None, rotary: Rotary | None) -> Tensor:
+        out = self.attend(attn, self.project(attn, x), None, mask, rotary)
+        return self.project_out(attn, out * attn.to_gate(x).sigmoid())
+
+
+class FusedMiniMaxH3Processor(_OptionalRoPEProcessor):
+    ROPE, USES_JOINED = "half", True
+
+    def tables(self, rotary: Rotary) -> Rotary:
+        cos, sin = (table[:, : table.shape[1] // 2].float() for table in rotary)
+        return cos, sin
+
+    def __call__(self, attn: Any, x: Tensor, rotary: Rotary | None, mask: Tensor | None) -> Tensor:
+        return self.project_out(attn, self.attend(attn, self.project(attn, x), None, mask, rotary))
+
+
+class FusedSD3Processor(_OptionalRoPEProcessor):
+    """Like diffusers' processor, it ignores a mask. With no mask and no RoPE, the streams' order does not matter."""
+
+    def __call__(
+        self, attn: Any, image: Tensor, encoder_hidden_states: Tensor | None = None, attention_mask: Any = None
+    ) -> Any:
+        text, qkv = encoder_hidden_states, self.project(attn, image)
+        if text is None:
+            return self.project_out(attn, self.attend(attn, qkv, None, None, None))
+        out = self.attend(attn, qkv, self.project(attn, text, "txt_qkv"), None, None)
+        if attn.context_pre_only:
+            return self.project_out(attn, out[:, text.shape[1] :]), out[:, : text.shape[1]]
+        return self.project_streams(attn, out, image, text)
+
+
+class FusedHunyuanVideo15Processor(_OptionalRoPEProcessor):
+    """diffusers' mask also blanks the padding's queries. Nothing reads their results, so this masks only keys."""
+
+    def __call__(
+        self, attn: Any, video: Tensor, encoder_hidden_states: Tensor, attention_mask: Tensor, image_rotary_emb: Rotary
+    ) -> tuple[Tensor, Tensor]:
+        text, (cos, sin) = encoder_hidden_states, image_rotary_emb
+        before = (0, 0, text.shape[1], 0)  # The text does not rotate.
+        rotary = nn.functional.pad(cos, before, value=1), nn.functional.pad(sin, before)
+        mask = nn.functional.pad(attention_mask.bool(), (0, video.shape[1]), value=True)[:, None, None]
+        out = self.attend(attn, self.project(attn, video), self.project(attn, text, "txt_qkv"), mask, rotary)
+        return self.project_streams(attn, out, video, text)
 
 
 def from_rotations(rotations: tuple[Tensor, Tensor]) -> Rotary:

@@ -172,10 +172,10 @@ class Family:
     # Patterns for the layers that a sibling model has, and this one may lack or have in another shape. A LoRA's changes
     # to those are left out. A pattern is searched for in a layer's name, in either naming, with underscores for dots.
     sibling_layers: ClassVar[tuple[str, ...]] = ()
-    layout: ClassVar[Layout] = Layout()  # for `fuse` across ranks
+    layout: ClassVar[Layout | None] = None  # for `fuse` across ranks
     pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that run from a prompt alone, by class name
     edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {}  # those that need an image too
-    # What `fuse` puts in place of each of diffusers' default attention processors. Any other does more than ours.
+    # What `fuse` puts in place of each of diffusers' default attention processors, to fuse norm and RoPE too.
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {}
     resizable_input: ClassVar[str] = ""  # the weight for which diffusers takes a LoRA of any number of channels
     takes_controlnet: ClassVar[bool] = False

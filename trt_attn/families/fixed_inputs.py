@@ -13,12 +13,14 @@ from torch import Tensor
 
 from trt_attn.errors import InputError, check_merged_scale
 from trt_attn.families.base import Bounds, Family, Ranges
+from trt_attn.families.layout import Layout
 from trt_attn.sizes import Size
 
 
 class FixedInputFamily(Family, ABC):
     """A family that is exported as one graph, and maps the arguments of `forward` to that graph's inputs."""
 
+    layout = Layout()
     example_lengths: Mapping[str, int] = {}  # what `example_inputs` gives each dimension of `other_bounds`
 
     def within(self, bounds: Mapping[str, Sequence[int]]) -> Self:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trt_attn.families import shapes_of
+from trt_attn.families.attention import FusedHunyuanVideo15Processor, FusedProcessor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import DOUBLE, FINAL_LAYER, IN_DOUBLE, mlp, sequential
 from trt_attn.families.naming import names, same, thirds
@@ -57,6 +58,9 @@ class HunyuanVideo15(Family):
     sensitive_blocks = 1
     modulation_layers = ("*.norm*.linear",)
     sibling_layers = ("^time_r_in_", "_timestep_embedder_r_")  # the step-distilled model's
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {
+        "HunyuanVideo15AttnProcessor2_0": FusedHunyuanVideo15Processor
+    }
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "HunyuanVideo15Pipeline": Pipeline(_tokens, max_sequence_length=1000)
     }

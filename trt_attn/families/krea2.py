@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trt_attn.families import shapes_of
+from trt_attn.families.attention import FusedKrea2Processor, FusedProcessor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.naming import names
 
@@ -45,6 +46,7 @@ class Krea2(Family):
     )
     flat_tables: ClassVar[Mapping[str, int]] = {"blocks.*.mod.lin": 6}
     sensitive_blocks = 1
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"Krea2AttnProcessor": FusedKrea2Processor}
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "Krea2Pipeline": Pipeline(
             _tokens,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from trt_attn.errors import InputError
 from trt_attn.families import shapes_of
+from trt_attn.families.attention import FusedMiniMaxH3Processor, FusedProcessor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.naming import Layers, Names, interleaved, names, same, swapped, thirds
 
@@ -43,6 +44,7 @@ class MiniMaxH3(Family):
     unused_tensors = ("rope.inv_freq",)
     sensitive_blocks = 1
     modulation_layers = ("*.adaln_proj.linear",)
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"MiniMaxH3AttnProcessor": FusedMiniMaxH3Processor}
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "MiniMaxH3ModularPipeline": Pipeline(
             lambda pipe, prompt: len(pipe.tokenizer(prompt, add_special_tokens=False).input_ids),

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from trt_attn.errors import InputError
 from trt_attn.families import shapes_of
+from trt_attn.families.attention import FusedProcessor, FusedSD3Processor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import FINAL_LAYER, sequential
 from trt_attn.families.naming import Layers, Names, names, swapped, thirds
@@ -50,6 +51,7 @@ class StableDiffusion3(Family):
     )
     sensitive_blocks = 1
     modulation_layers = ("*.norm1*.linear",)
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"JointAttnProcessor2_0": FusedSD3Processor}
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "StableDiffusion3Pipeline": Pipeline(_tokens, max_sequence_length=256)
     }

@@ -22,6 +22,7 @@ class WanVACE(Family):
     )
     sensitive_blocks = Wan.sensitive_blocks
     sibling_layers = tuple(pattern for pattern in Wan.sibling_layers if "vace" not in pattern)
+    processors = Wan.processors
     pipelines: ClassVar[Mapping[str, Pipeline]] = {"WanVACEPipeline": Wan.pipelines["WanPipeline"]}
     makes_video = True
 

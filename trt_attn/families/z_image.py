@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trt_attn.families import shapes_of
+from trt_attn.families.attention import FusedProcessor, FusedZImageProcessor
 from trt_attn.families.base import HEAD_DIM, Family, Pipeline, Ranges, Shapes
 from trt_attn.families.naming import Layers, names, thirds
 
@@ -42,6 +43,7 @@ class ZImage(Family):
     unused_tensors = ("norm_final.",)
     sensitive_blocks = 1
     modulation_layers = ("*.adaLN_modulation.0",)
+    processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"ZSingleStreamAttnProcessor": FusedZImageProcessor}
     pipelines: ClassVar[Mapping[str, Pipeline]] = {
         "ZImagePipeline": Pipeline(
             _tokens,

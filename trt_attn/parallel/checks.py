@@ -1,25 +1,28 @@
 """What a fused model refuses before each call, and what its ranks must agree on."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from trt_attn.errors import InputError
-from trt_attn.families import FAMILIES, Family
+from trt_attn.families import FAMILIES, Family, family_for
 from trt_attn.families.attention import FusedProcessor
 from trt_attn.families.base import IMAGE, TEXT
-from trt_attn.families.blocks import block_lists_of, find_blocks
+from trt_attn.families.blocks import block_lists_of
 from trt_attn.families.flux3 import REFERENCE
-from trt_attn.families.layout import RESIDUALS
+from trt_attn.families.layout import RESIDUALS, Layout
 from trt_attn.parallel.digests import weight_differences
 from trt_attn.parallel.gradients import MOST_TRAINED_DIFFERENCE, WholeGradients, trainable
 from trt_attn.parallel.peers import CallInfo, Peers, summary
+from trt_attn.parallel.redirect import is_redirected
 from trt_attn.parallel.ring import needs_gradient
 
-_ATTENTIONS = ("attn", "attn1", "attn2")  # of a block
+_ATTENTION = re.compile("Attention|Attn")
 # These hooks decide from a rank's own tokens whether to skip blocks, so the ranks would diverge.
 _ADAPTIVE_CACHES = {"fbc_leader_block_hook": "FirstBlockCache", "sea_cache_leader_block": "SeaCache"}
 # Each rank may have computed these itself, on another kind of GPU, so they are compared within a relative error.
@@ -33,25 +36,39 @@ _WEIGHT_SHARES = 17  # A prime, so that each share has every kind of layer of th
 
 
 def family_of(model: object, call: str = "fuse") -> type[Family]:
-    """The family of the model's class or of a base class. Raises InputError if there is none."""
+    """The family of the model's class or of a base class. Raises InputError unless one is a diffusers transformer."""
     for kind in type(model).__mro__:
-        if kind.__name__ in FAMILIES:
-            return FAMILIES[kind.__name__]
+        with suppress(InputError):
+            return type(family_for({"_class_name": kind.__name__}))
     raise InputError(
-        f"{call} got a {type(model).__name__}, expected one of {', '.join(FAMILIES)}. "
+        f"{call} got a {type(model).__name__}, expected a transformer of diffusers, such as FluxTransformer2DModel. "
         "For a pipeline, pass pipe.transformer; for a compiled model, the one that was given to torch.compile."
     )
 
 
-def attention_modules(model: Any) -> dict[str, Any]:
-    blocks = find_blocks(model).items()
-    return {
-        f"{path}.{name}": getattr(block, name) for path, block in blocks for name in _ATTENTIONS if hasattr(block, name)
-    }
+def layout_of(model: object) -> Layout:
+    """Raises InputError if the model's family does not say where its tokens are."""
+    if (layout := family_of(model).layout) is None:
+        split = ", ".join(name for name, family in FAMILIES.items() if family.layout)
+        raise InputError(f"A {type(model).__name__} cannot be split over ranks, only {split}. Fuse it without a group.")
+    return layout
+
+
+def attention_modules(model: nn.Module, prefix: str = "") -> dict[str, Any]:
+    """By path, the innermost modules that have a processor, or a class with attention in its name."""
+    found: dict[str, Any] = {}
+    for name, child in model.named_children():
+        if hasattr(child, "processor"):
+            found[prefix + name] = child
+        elif inner := attention_modules(child, f"{prefix}{name}."):
+            found |= inner
+        elif _ATTENTION.search(type(child).__name__):
+            found[prefix + name] = child
+    return found
 
 
 def refuse_other_splitting(model: Any) -> None:
-    if getattr(model._parallel_config, "context_parallel_config", None) is not None:
+    if getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None) is not None:
         raise InputError(
             "The model already has diffusers' context parallelism, whose ranks the fused ops would not reach. "
             "Leave that out, and pass the group to fuse."
@@ -61,14 +78,20 @@ def refuse_other_splitting(model: Any) -> None:
 def check_call(model: Any, _: tuple[Any, ...], arguments: Mapping[str, Any]) -> None:
     """Raise InputError if the fused ops cannot run this call. Runs each time: other code may swap the processors."""
     refuse_other_splitting(model)
-    for path, attn in attention_modules(model).items():
-        if not isinstance(attn.processor, FusedProcessor):
+    replaced = {path: attn for path, attn in attention_modules(model).items() if not is_redirected(attn)}
+    for path, attn in replaced.items():
+        if not isinstance(processor := getattr(attn, "processor", attn), FusedProcessor):
             raise InputError(
-                f"{path} now uses {type(attn.processor).__name__}, not the fused ops. "
+                f"{path} now uses {type(processor).__name__}, not the fused ops. "
                 "Call trt_attn.fuse again, or unfuse to run without them."
             )
+    if not replaced:
+        return
     if (mode := arguments.get("kv_cache_mode")) is not None:
-        raise InputError(f"kv_cache_mode is {mode!r}, but the fused ops keep no K/V cache; call unfuse first.")
+        raise InputError(
+            f"kv_cache_mode is {mode!r}, but the model's processors keep no K/V cache. Make the pipeline that sets "
+            "those first, and then call fuse."
+        )
     mask = _with_options(arguments).get("attention_mask")
     if not isinstance(mask, Tensor | None):
         raise InputError(f"attention_mask is a {type(mask).__name__}; pass a torch.Tensor.")
@@ -130,7 +153,7 @@ class WeightAgreement:
 
 def _describe(peers: Peers, model: Any, given: Mapping[str, Any]) -> CallInfo:
     check_call(model, (), given)
-    for name in family_of(model).layout.required:
+    for name in layout_of(model).required:
         if not isinstance(given.get(name), Tensor):
             raise InputError(f"{name} is a {type(given.get(name)).__name__}; pass a torch.Tensor.")
     device = given[IMAGE].device

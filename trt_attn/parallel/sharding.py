@@ -19,7 +19,7 @@ from trt_attn.errors import InputError
 from trt_attn.families.base import IMAGE
 from trt_attn.families.blocks import find_blocks
 from trt_attn.ops import FlashAttention
-from trt_attn.parallel.checks import WeightAgreement, agree_on_call, family_of
+from trt_attn.parallel.checks import WeightAgreement, agree_on_call, layout_of
 from trt_attn.parallel.gradients import WholeGradients
 from trt_attn.parallel.peers import Peers
 from trt_attn.parallel.ring import Ring, check_mask
@@ -40,7 +40,7 @@ class Sharding:
         self.peers = peers
         self.head_ranks = head_ranks
         self.op = op
-        self.layout = family_of(model).layout
+        self.layout = layout_of(model)
         self._gradients = WholeGradients(peers)
         self._weights = WeightAgreement(peers, self._gradients)
         self._running: _Call | None = None

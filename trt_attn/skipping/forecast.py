@@ -120,7 +120,7 @@ class Forecaster:
     ) -> tuple[_History, bool]:
         """The call's history, and whether this step is to be computed."""
         latents = _latents(arguments)
-        times = _times(arguments)
+        times = _times(arguments, timestep)
         call = Call(arguments, latents, times.max().item(), context, timestep)
         history = self._trajectories.state_for(call)
         self._restarts = self._restarts + 1 if history.step < 0 else 0
@@ -150,9 +150,15 @@ def _latents(arguments: Mapping[str, Any]) -> Tensor:
     return leaves[0].detach() if len(leaves) == 1 else torch.cat([leaf.detach().flatten() for leaf in leaves])
 
 
-def _times(arguments: Mapping[str, Any]) -> Tensor:
-    """Each sample's timestep. Where tokens have their own, those of a given image stay at 0, and the largest counts."""
-    times = torch.atleast_1d(torch.as_tensor(_argument(arguments, TIMESTEP)).detach())
+def _times(arguments: Mapping[str, Any], of_context: Any) -> Tensor:
+    """Each sample's timestep. Where tokens have their own, those of a given image stay at 0, and the largest counts.
+
+    With `timestep_indices`, the argument is a table of the tokens' times, so the step's comes from `cache_context`.
+    """
+    is_table = arguments.get("timestep_indices") is not None
+    if is_table and of_context is None:
+        raise InputError("Forecasting needs this model's step. Call it inside cache_context(name, timestep=t).")
+    times = torch.atleast_1d(torch.as_tensor(of_context if is_table else _argument(arguments, TIMESTEP)).detach())
     return times.reshape(len(times), -1).amax(1).to("cpu", torch.float64)
 
 

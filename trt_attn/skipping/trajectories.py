@@ -15,7 +15,9 @@ State = TypeVar("State")
 
 _MAX_UNNAMED = 8  # trajectories. An image needs two at most; a pipeline that was stopped leaves its own behind.
 # The inputs that move from step to step. All others stay the same throughout an image.
-_CHANGING = re.compile(r"(audio_)?hidden_states|sample|x|t|.*timesteps?|.*sigma|.*controlnet_.*|.*_residuals?")
+_CHANGING = re.compile(
+    r"(audio_)?hidden_states|sample|x|t|.*timesteps?|timestep_.*|.*sigma|.*controlnet_.*|.*_residuals?"
+)
 
 
 @dataclass(frozen=True)
