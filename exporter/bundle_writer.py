@@ -1,7 +1,7 @@
 """The steps that every export shares, from a trace to the bundle's files."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,13 +16,14 @@ from trt_attn.exporter.layer_formats import summary
 from trt_attn.exporter.passes.add_lora_inputs import add_lora_inputs
 from trt_attn.exporter.passes.lift_weights import products_of
 from trt_attn.exporter.passes.quantize_linears import LinearQuantizer
+from trt_attn.exporter.passes.sparsify_attention import sparsify_attention
 from trt_attn.exporter.stages import inputs_of
 from trt_attn.exporter.trace import Trace
 from trt_attn.exporter.weights_file import WeightsFile
 from trt_attn.formats import bundle, digests
 from trt_attn.formats.manifest import UNQUANTIZED, Digests, ExportOptions, LinearRecord, Manifest, Source
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops import FlashAttention, dtypes, lowering
+from trt_attn.ops import FlashAttention, SparseAttention, dtypes, lowering
 from trt_attn.ops.contract import MODULE_OPS
 from trt_attn.ops.nodes import fused_nodes, new_model, spec_of, unnumbered
 
@@ -47,12 +48,25 @@ class BundleWriter:
         self.attention_dtypes = [spec_of(node.outputs[0]).dtype for node in fused_nodes(self.graph)]
         calls = [op.path for op in self.ops if op.op_type == FlashAttention.__name__]
         self._attention_calls = [*calls, *self.unfused]
+        self._fusion: dict[str, int | dict[str, str]]
         self._fusion = {op_type: sum(op.op_type == op_type for op in self.ops) for op_type in MODULE_OPS}
         counts = " and ".join(f"{self._fusion[op_type]} {op_type}" for op_type in MODULE_OPS)
         log.info("Fused %d of %d attention calls: %s nodes.", len(calls), len(self._attention_calls), counts)
         for path, reason in self.unfused.items():
             log.warning("Left the attention in %s unfused: %s.", path, reason)
-        _report_norm_rope(self._staged.norm_rope_left)
+        for paths, reason in _by_reason(self._staged.norm_rope_left):
+            log.info("The norm and RoPE of %s stay standard ONNX: %s.", paths, reason)
+
+    def make_sparse(self) -> None:
+        """Replace self-attention by SparseAttention, and say why any call stays dense."""
+        inputs = [value for value in self.graph.inputs if value not in self._staged.weights]
+        is_whole = not getattr(self.module, "is_run_of_blocks", False)
+        self.stages, dense = sparsify_attention(self.graph, inputs, self.stages, is_whole)
+        count = sum(op.op_type == SparseAttention.__name__ for stage in self.stages for op in stage.ops)
+        self._fusion |= {FlashAttention.__name__: len(dense), SparseAttention.__name__: count, "left_dense": dense}
+        log.info("Made %d of %d attention calls sparse.", count, len(self._attention_calls))
+        for calls, reason in _by_reason(dense):
+            log.warning("The attention in %s stays dense: %s.", calls, reason)
 
     def formats_in_graph(self, formats: Mapping[str, str]) -> dict[str, str]:
         """`formats`, for the layers that the graph runs. Raises InputError for one that cannot be quantised."""
@@ -151,11 +165,11 @@ def _bytes_of(weight: ir.Value) -> int:
     return int(weight.dtype.itemsize * torch.Size(weight.shape.numpy()).numel())
 
 
-def _report_norm_rope(left: Mapping[str, str]) -> None:
+def _by_reason(left: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each distinct reason, after a short name for the calls that have it."""
     for reason in dict.fromkeys(left.values()):
         paths = [path for path in left if left[path] == reason]
-        calls = paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
-        log.info("The norm and RoPE of %s stay standard ONNX: %s.", calls, reason)
+        yield paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else ""), reason
 
 
 def _report_linears(manifest: Manifest) -> None:

@@ -14,13 +14,14 @@ from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import Manifest
 from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import SPARSITY_INPUT
 from trt_attn.sizes import Size
 
 _LORA_SCALE = 0.02  # Factors of this size change a real model's layers by about a fifth.
 
 
-def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> dict[str, Tensor]:
-    """Make a value for every graph input, LoRA inputs included, at the given dynamic dimensions."""
+def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], sparsity: float = 0) -> dict[str, Tensor]:
+    """Make a value for every graph input, held inputs included, at the given dynamic dimensions."""
     manifest, generator = bundle.manifest, torch.Generator().manual_seed(0)
     if manifest.source.family:
         feed = _transformer_feed(manifest, dimensions, generator)
@@ -31,7 +32,8 @@ def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int]) -> d
         specs = manifest.inputs.items()
         feed = {name: random_input(dtypes.to_torch(spec.dtype), spec.sized(dimensions)) for name, spec in specs}
     for name, zeros in zeros_for(graph).items():
-        feed[name] = (_LORA_SCALE * torch.randn(zeros.shape, generator=generator)).to(zeros.dtype)
+        value = sparsity if name == SPARSITY_INPUT else _LORA_SCALE * torch.randn(zeros.shape, generator=generator)
+        feed[name] = (zeros + value).to(zeros.dtype)
     return feed
 
 

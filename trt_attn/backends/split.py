@@ -18,7 +18,7 @@ from trt_attn.errors import InputError
 from trt_attn.families.layout import RESIDUALS
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import StageRecord
-from trt_attn.ops.nodes import LORA_PREFIX, cut
+from trt_attn.ops.nodes import cut, is_held
 
 PARTS = HEAD, BODY, TAIL = "head", "body", "tail"
 _WITH_IMAGE, _WITH_TEXT = (re.compile(rf"\b({own}_|all_)?tokens\b") for own in ("image", "text"))  # in a dimension
@@ -95,5 +95,5 @@ class SplitRunner(Runner):
 
     def infer_part(self, part: str, values: Feed) -> dict[str, Tensor]:
         """Run one part. `values` holds the graph's inputs and the outputs of the earlier parts."""
-        names = [name for name in self._inputs[part] if not name.startswith(LORA_PREFIX)]
+        names = [name for name in self._inputs[part] if not is_held(name)]
         return self._runners[part].infer({name: values[name] for name in names})

@@ -20,8 +20,9 @@ from trt_attn.backends.gpu_plan import tokens_in
 from trt_attn.backends.ort import OrtCpu, OrtCuda
 from trt_attn.backends.runner import Feed
 from trt_attn.formats.bundle import Bundle
-from trt_attn.ops import FlashAttention
+from trt_attn.ops import FlashAttention, SparseAttention
 from trt_attn.ops.accuracy import Verdict, relative_error, row_errors
+from trt_attn.ops.contract import EIGHT_BITS
 from trt_attn.ops.nodes import cut
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ MOST_OPERATIONS = {"ort-cuda": 1e16, "ort-cpu": 2e14}
 _TIMES_NOISE, _LEAST_LIMIT = 2, 2e-3
 _TOKEN_FACTOR = 10  # times the limit for all tokens together
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
-_FP8_STEP = 2**-4  # ONNX Runtime's CPU provider computes fp8 attention in fp32, so its rounding is added too.
+_ATTENTIONS = {FlashAttention.__name__, SparseAttention.__name__}
+_FP8_STEP = 2**-4  # An engine may compute 8-bit attention in 16 bits, or round it in another way.
 _DISTURBED = "trt_attn/disturbed"  # the name of a bool input
 
 
@@ -136,7 +138,7 @@ def _add_disturbance(graph: ir.Graph, signs: random.Random) -> None:
     flag = ir.val(_DISTURBED, ir.DataType.BOOL, [1])
     graph.inputs.append(flag)
     for index, node in enumerate(list(graph)):
-        is_fp8 = node.op_type == FlashAttention.__name__ and node.attributes.get_string("precision") == "fp8"
+        is_fp8 = node.op_type in _ATTENTIONS and node.attributes.get_string("precision") in EIGHT_BITS
         position = 2 if is_fp8 else 0  # Attention's output is linear in V.
         source = node.inputs[position] if is_fp8 or node.op_type in _PRODUCTS else None
         if source is None or source.dtype is None or not source.dtype.is_floating_point():

@@ -15,13 +15,14 @@ from trt_attn.errors import InputError
 from trt_attn.formats.manifest import LoraSlot, Manifest
 from trt_attn.lora.factors import Factors
 from trt_attn.ops import dtypes
-from trt_attn.ops.nodes import LORA_PREFIX, lora_inputs, spec_of
+from trt_attn.ops.nodes import LORA_PREFIX, held_inputs, spec_of
 
 Selection = Sequence[tuple[Factors, float]]  # the adapters that are on, with their scales
 
 
 def zeros_for(graph: ir.Graph) -> dict[str, Tensor]:
-    specs = {str(value.name): spec_of(value) for value in lora_inputs(graph)}
+    """The held inputs that give the plain model: no LoRA, and dense attention."""
+    specs = {str(value.name): spec_of(value) for value in held_inputs(graph)}
     return {name: torch.zeros(int(shape[0]), dtype=dtypes.TORCH[dtype]) for name, (dtype, shape) in specs.items()}
 
 

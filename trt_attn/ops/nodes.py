@@ -16,6 +16,7 @@ from trt_attn.ops.registry import OPS
 OPSET = 23  # The first with Attention and RMSNormalization, which the lowering uses.
 LORA_PREFIX = "lora/"  # of an input's name, before its stage's path
 WEIGHT_PREFIX = "weight/"  # of an input that a backend makes of a weight which several graphs share
+SPARSITY_INPUT = "attention/sparsity"  # fp32 [1], the threshold of every SparseAttention
 IR_VERSION = 11
 TENSORRT_DOMAIN = "trt"  # of the op that quantises activations to NVFP4
 
@@ -103,6 +104,15 @@ def new_model(graph: ir.Graph) -> ir.Model:
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="trt-attn")
 
 
+def is_held(name: str | None) -> bool:
+    """Whether a graph input is a setting that a runner keeps between calls. Zeros give the plain model."""
+    return name == SPARSITY_INPUT or str(name).startswith(LORA_PREFIX)
+
+
+def held_inputs(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if is_held(value.name)]
+
+
 def lora_inputs(graph: ir.Graph) -> list[ir.Value]:
     """The graph inputs that hold LoRAs' factors, which a runner keeps between calls."""
     return [value for value in graph.inputs if str(value.name).startswith(LORA_PREFIX)]
@@ -116,8 +126,8 @@ def stored_matrices(graph: ir.Graph) -> dict[str, ir.ExternalTensor]:
 
 
 def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """The subgraph from `inputs` to `outputs`. It keeps only the inputs that it reads, including LoRA inputs."""
-    graph = ir.convenience.extract(model.graph, [*inputs, *lora_inputs(model.graph)], outputs)
+    """The subgraph from `inputs` to `outputs`. It keeps only the inputs that it reads, including held inputs."""
+    graph = ir.convenience.extract(model.graph, [*inputs, *held_inputs(model.graph)], outputs)
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)
     return new_model(graph)

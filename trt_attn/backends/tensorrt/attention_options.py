@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trt_attn.backends.tensorrt.pairs import join_pairs
 from trt_attn.errors import RequirementError
 from trt_attn.formats.engines import BuildConfig
-from trt_attn.ops import OPS, FlashAttention
+from trt_attn.ops import OPS, FlashAttention, SparseAttention
 from trt_attn.ops.contract import Node
 from trt_attn.ops.lowering import check_promise, lower
 from trt_attn.ops.nodes import distinct_nodes, fused_nodes, read_node
@@ -64,7 +64,8 @@ def why_unsuited(graph: ir.Graph, attention: str) -> str | None:
 
 def lowered_nodes(graph: ir.Graph, attention: str) -> list[ir.Node]:
     """The nodes left to TensorRT's own kernels: none for `plugin`, attention for `native`, and all for `stock`."""
-    lowered = {"plugin": (), "native": (FlashAttention.__name__,), "stock": tuple(OPS)}[attention]
+    attentions = FlashAttention.__name__, SparseAttention.__name__  # Lowering refuses the second.
+    lowered = {"plugin": (), "native": attentions, "stock": tuple(OPS)}[attention]
     return [node for node in fused_nodes(graph) if node.op_type in lowered]
 
 
