@@ -22,7 +22,7 @@ def main() -> None:
     inputs = case.inputs()
     qkv = interpret(case.op, inputs, arch="sm_90a", profile=norm_rope)
     print("| Precision | Apart, KB a token | As one | Ratio |\n|---|---|---|---|")
-    for precision, file in (("bf16", "attention_wgmma.cu"), ("fp8", "attention_wgmma_fp8.cu")):
+    for precision, file in (("bf16", "attention_wgmma.cu"), ("fp8", "attention_wgmma_8bit.cu")):
         op, attention, pair = FlashAttention(precision=precision), Profile(), Profile()
         interpret(op, qkv, first_of(file, op, qkv), profile=attention)
         interpret(NormRopeAttention.of(case.op, op), inputs, arch="sm_90a", profile=pair)

@@ -205,6 +205,13 @@ FP8_CASES = [
     attention(queries=3, keys=0, precision="fp8"),
 ]
 
+INT8_CASES = [
+    attention(heads=4, kv_heads=2, queries=20, keys=150, precision="int8", mask=("bool", (4, 20, 150)), partial=1),
+    attention("fp16", batch=2, dim=40, queries=70, keys=140, precision="int8", scale=-0.2, causal=1, skewed=True),
+    attention(dim=200, queries=5, keys=130, precision="int8", mask=("bf16", (130,))),
+    attention(queries=3, keys=0, precision="int8", partial=1),
+]
+
 MERGE_CASES = [
     *(merge(dtype, skewed=True) for dtype in ("bf16", "fp16", "fp32")),
     merge("fp32", partials=3, partial=1, skewed=True),
@@ -215,7 +222,7 @@ MERGE_CASES = [
     merge(queries=0),
 ]
 
-CASES = ATTENTION_CASES + ROPE_CASES + FP8_CASES + MERGE_CASES
+CASES = ATTENTION_CASES + ROPE_CASES + FP8_CASES + INT8_CASES + MERGE_CASES
 # The contract allows any head size, and so do the CPU kernels.
 CPU_ONLY_CASES = [
     attention("fp16", dim=7, heads=2),
@@ -236,6 +243,7 @@ def _changes(case, **values):
 CHANGED_CASES = [
     *_changes(attention(), scale=0.3, causal=1, partial=1, precision="fp32"),
     *_changes(attention(), precision="fp8"),
+    *_changes(attention(precision="fp8"), precision="int8"),
     *_changes(rope(heads=2, dim=64), eps=0.5, rope="half", num_heads=1, num_kv_heads=1),
     (rope(heads=2, dim=64), rope(heads=2, dim=32, extra=192)),
     (rope(), rope(norm="across_heads")),

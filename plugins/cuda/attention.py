@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from trt_attn.errors import RequirementError
 from trt_attn.ops import FlashAttention
-from trt_attn.ops.contract import Spec
+from trt_attn.ops.contract import EIGHT_BITS, Spec
+from trt_attn.ops.eight_bit import TILE
 from trt_attn.ops.split_lse import FlashAttentionSplitLse
+from trt_attn.plugins.cuda.prepasses import Preparation, mask_shape
 from trt_attn.plugins.cuda.variant import (
     Launch,
-    Prepass,
     Shapes,
     Target,
     TensorMap,
@@ -22,14 +23,13 @@ from trt_attn.plugins.cuda.variant import (
     static,
 )
 
-_QUANT_BLOCK_N = 128  # See fp8_format.cuh.
 # These kernels differ from another only in how their operands arrive.
-_ARITHMETIC = {"tma": "wgmma", "wgmma_sliced": "wgmma", "tma_fp8": "wgmma_fp8"}
+_ARITHMETIC = {"tma": "wgmma", "wgmma_sliced": "wgmma", "tma_8bit": "wgmma_8bit"}
 
 
 def variants(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     problem = problem_of(op, inputs, target)
-    others = _fp8(problem) if op.precision == "fp8" else [*_wgmma(problem), *_sliced(problem), *_mma(problem)]
+    others = _8bit(problem) if problem.is_8bit else [*_wgmma(problem), *_sliced(problem), *_mma(problem)]
     return [*_tma(problem, default_tuning(op, problem.head_dim)), *others]
 
 
@@ -37,13 +37,13 @@ class Tuning(NamedTuple):
     """The parameters of the persistent Hopper kernels."""
 
     block_m: int  # queries a block: 128 or 192
-    block_n: int  # keys a tile: 64, 96, 128 or 160; in fp8 only 128
+    block_n: int  # keys a tile: 64, 96, 128 or 160; in 8 bits only 128
     stages: int  # of K, and of V
     cluster: int  # blocks that share each tile of K and V
 
 
 def default_tuning(op: FlashAttention, head_dim: int) -> Tuning:
-    return Tuning(128, 128, 2 if head_dim > 64 and op.precision != "fp8" else 4, 2)
+    return Tuning(128, 128, 2 if head_dim > 64 and op.precision not in EIGHT_BITS else 4, 2)
 
 
 def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tuning) -> Variant | None:
@@ -51,19 +51,19 @@ def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tu
     return next(iter(_tma(problem_of(op.checked(inputs), inputs, target), tuning)), None)
 
 
-def why_not_fp8(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> str | None:
-    """The reason why no FP8 kernel can run this op on `target`, or None if one can."""
+def why_not_8_bits(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> str | None:
+    """The reason why no kernel on `target` has the op's precision, which is fp8 or int8. None if one has."""
     problem = problem_of(op, inputs, target)
-    if target.number < 89:
-        return f"{target.arch} has no 8-bit tensor cores"
-    # On these GPUs, ptxas widens each operand to fp16, at twice the instructions of bf16.
+    if op.precision == "fp8" and target.number < 89:
+        return f"{target.arch} has no 8-bit tensor cores for fp8; use precision=int8"
+    # On these GPUs, ptxas widens each e4m3 operand to fp16, at twice the instructions of bf16.
     if target.number // 10 in (10, 11):
         return f"{target.arch} only emulates the 8-bit mma.sync that the kernel uses"
     if problem.dtype == "fp32" or problem.head_dim > 256:
         return "the 8-bit kernels take 16-bit inputs with head sizes up to 256"
-    if not target.two_kernels:
+    if len(problem.prepasses) > target.max_prepasses:
         return "the graph has no quantising layer, which `trt-attn build` adds"
-    return None if _fp8(problem) else "at this head size the 8-bit tiles need more than 48 KB of shared memory"
+    return None if _8bit(problem) else "at this head size the 8-bit tiles need more than 48 KB of shared memory"
 
 
 def problem_of(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "Problem":
@@ -75,7 +75,7 @@ def problem_of(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "P
     heads, kv_heads = (static(op, "head count", spec.shape[2]) for spec in inputs[:2])
     mask = inputs[3].dtype if len(inputs) == 4 else None
     key_mask = bool(mask) and not op.causal and (1, 1, *inputs[3].shape)[-2] == 1
-    return Problem(op, inputs[0].dtype, mask, key_mask, heads, kv_heads, head_dim, target)
+    return Problem(op, inputs[0].dtype, mask, heads, kv_heads, head_dim, target, key_mask)
 
 
 class Tile(NamedTuple):
@@ -85,15 +85,8 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
-    op: FlashAttention
-    dtype: str
-    mask: str | None
+class Problem(Preparation):
     key_mask: bool  # whether the mask is known to be the same for every query
-    heads: int
-    kv_heads: int
-    head_dim: int
-    target: Target
 
     @property
     def fp32_precision(self) -> bool:
@@ -114,14 +107,9 @@ class Problem:
         cluster = constants.get("kCluster", 1)
         split_lse = isinstance(op, FlashAttentionSplitLse)
         definitions = define(
-            {"T": self.dtype, "Mask": mask or "void"},
-            {"HAS_MASK": bool(mask), "MASK_IS_BOOL": mask == "bool", "HAS_LSE": bool(op.partial)}
-            | {"HAS_CLUSTER": cluster > 1, "HAS_WORKSPACE": kernel.endswith("fp8")},
-            kHeads=self.heads,
-            kKvHeads=self.kv_heads,
-            kHeadDim=self.head_dim,
+            {},
+            {"HAS_LSE": bool(op.partial), "HAS_CLUSTER": cluster > 1},
             kScale=op.scale_for(self.head_dim),
-            kCausal=bool(op.causal),
             kPartial=bool(op.partial),
             kSplitLse=split_lse,
             kFp32Precision=self.fp32_precision,
@@ -139,21 +127,23 @@ class Problem:
         features = {"exact": self.fp32_precision, "causal": op.causal, masked: mask, "partial": op.partial}
         features["splitlse"] = split_lse
         features["qglobal"] = not constants.get("kQInShared", constants.get("kResidentInShared", True))
-        name = "_".join([kernel, self.dtype, sizes, *(word for word, on in features.items() if on)])
+        family = f"{kernel.removesuffix('_8bit')}_{op.precision}" if self.is_8bit else kernel
+        name = "_".join([family, self.dtype, sizes, *(word for word, on in features.items() if on)])
         launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
-        prepass = quantizer(self.dtype, self.kv_heads, self.head_dim, self.target) if kernel.endswith("fp8") else None
+        # sm_120 has its block-scaled products only in code for that exact GPU.
+        arch = self.target.arch + "a" * (self.is_8bit and self.target.number // 10 == 12)
+        definitions = f"{self.definitions}\n{definitions}"
         file = f"attention_{kernel}.cu"
         arithmetic = f"{_ARITHMETIC.get(kernel, kernel)}, block_n={tile.block_n}"
         variant = Variant(
-            f"attention_{name}", file, self.target.arch, definitions, threads, shared, launch, arithmetic, prepass
+            f"attention_{name}", file, arch, definitions, threads, shared, launch, arithmetic, self.prepasses
         )
         return [variant] if shared <= self.target.max_shared else []
 
 
 def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
     batch, queries = shapes[0][0], shapes[0][1]
-    mask_shape = (1, 1, 1, 1, *shapes[3])[-4:] if len(shapes) > 3 else ()
-    return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape))
+    return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape(shapes)))
 
 
 def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
@@ -161,11 +151,11 @@ def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
     op = problem.op
     target = problem.target
     head_dim = problem.head_dim
-    fp8 = problem.op.precision == "fp8"
-    if not problem.suits_wgmma or target.embedded or op.causal or (fp8 and tuning.block_n != _QUANT_BLOCK_N):
+    is_8bit = problem.is_8bit
+    if not problem.suits_wgmma or target.embedded or op.causal or (is_8bit and tuning.block_n != TILE):
         return []
     block_m, block_n, stages, cluster = tuning
-    stage_bytes = block_n * (128 + head_dim if fp8 else 4 * head_dim) + 32  # with its four barriers
+    stage_bytes = block_n * (128 + head_dim if is_8bit else 4 * head_dim) + 32  # with its four barriers
     shared = stages * stage_bytes + (1 if op.partial else 2) * block_m * head_dim * 2 + 16
     # The consumers get the registers that the producer leaves, in multiples of 8.
     constants = {"kStages": stages, "kCluster": cluster, "kProducerRegisters": 24 if block_m == 128 else 32}
@@ -173,7 +163,7 @@ def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
     threads = 128 + 2 * block_m
     return [
         replace(variant, launch=partial(_tma_launch, problem, tuning), cluster=cluster, persistent=True)
-        for variant in problem.variant("tma_fp8" if fp8 else "tma", tile, threads, shared, **constants)
+        for variant in problem.variant("tma_8bit" if is_8bit else "tma", tile, threads, shared, **constants)
     ]
 
 
@@ -183,10 +173,9 @@ def _tma_launch(problem: Problem, tuning: Tuning, shapes: Shapes) -> Launch:
     head_dim = problem.head_dim
     block_m, block_n, _, cluster = tuning
     width = problem.heads * head_dim
-    pointers = len(shapes)
-    if problem.op.precision == "fp8":
-        k_and_v = _quantized_maps(pointers, problem, batch, keys, cluster)
-        pointers += 1
+    pointers = len(shapes) + len(problem.prepasses)
+    if problem.is_8bit:
+        k_and_v = _quantized_maps(pointers - 1, problem, shapes, cluster)
     else:
         k_and_v = [rows_map(index, problem.kv_heads * head_dim, keys, batch, block_n // cluster) for index in (1, 2)]
     out = [] if problem.op.partial else [rows_map(pointers, width, queries, batch, 16)]
@@ -200,10 +189,10 @@ def rows_map(tensor: int, width: int, tokens: Any, batch: Any, box_rows: int) ->
     return TensorMap(tensor, 2, (width, tokens, batch), (2 * width, tokens * (2 * width)), (64, box_rows, 1), 128)
 
 
-def _quantized_maps(tensor: int, problem: Problem, batch: Any, keys: Any, cluster: int) -> list[TensorMap]:
+def _quantized_maps(tensor: int, problem: Problem, shapes: Shapes, cluster: int) -> list[TensorMap]:
     """The tensor maps of K and of the transposed V in each QuantizedKv."""
-    _, count, words = records_shape(problem.kv_heads, problem.head_dim, [(batch, keys)])
-    dim, size = problem.head_dim, _QUANT_BLOCK_N
+    batch, count, words = problem.kv_tiles_shape(shapes)
+    dim, size = problem.head_dim, TILE
     return [
         TensorMap(tensor, 1, (width, rows, count * batch), (width, 4 * words), (128, rows // cluster, 1), 128, offset)
         for width, rows, offset in ((dim, size, 0), (size, dim, size * dim))
@@ -219,12 +208,16 @@ def _mma(problem: Problem) -> Iterator[Variant]:
     elif problem.key_mask and problem.op.deterministic:
         shapes = [(128, 32), (64, 32)]  # The same bits as where the mask's shape is not known.
     elif block_d > 96 and (
-        problem.op.causal or problem.mask not in (None, "bool") or problem.target.number not in (80, 90)
+        problem.op.causal
+        or problem.mask not in (None, "bool")
+        or not (problem.is_8bit or problem.target.number in (80, 90))
     ):
         shapes = [(128, 32), (64, 64)]  # 128 x 64 would spill, or leave room for only one block on an SM.
     else:
         shapes = [(128, 64), (128, 32), (64, 64)]  # Two row tiles a warp halve the reads of K and V.
     k_row, v_row = (round_up(size * (4 if problem.dtype == "fp32" else 2), 128) for size in (problem.head_dim, block_d))
+    if problem.is_8bit:
+        k_row = round_up(problem.head_dim, 128)
     for block_m, block_n in shapes:
         tile = Tile(block_m, block_n, block_d)
         shared = block_n * (k_row + v_row)
@@ -247,12 +240,14 @@ def _sliced(problem: Problem) -> list[Variant]:
     return problem.variant("wgmma_sliced", Tile(128, 128, problem.head_dim), 256, 48 * 1024)
 
 
-def _fp8(problem: Problem) -> list[Variant]:
+def _8bit(problem: Problem) -> list[Variant]:
+    if not problem.quantizes_v:
+        return list(_mma(problem))
     block_d = round_up(problem.block_d(128), 64 if problem.target.number == 90 else 16)
-    tiles_bytes = _QUANT_BLOCK_N * (round_up(problem.head_dim, 128) + block_d)
+    tiles_bytes = TILE * (round_up(problem.head_dim, 128) + block_d)
     if problem.target.number == 90:
-        return _staged(replace(problem, key_mask=False), "wgmma_fp8", {Tile(128, _QUANT_BLOCK_N, block_d): tiles_bytes})
-    return problem.variant("mma_fp8", Tile(64, _QUANT_BLOCK_N, block_d), 128, tiles_bytes)
+        return _staged(replace(problem, key_mask=False), "wgmma_8bit", {Tile(128, TILE, block_d): tiles_bytes})
+    return problem.variant("mma_8bit", Tile(64, TILE, block_d), 128, tiles_bytes)
 
 
 def _staged(problem: Problem, kernel: str, tiles: dict[Tile, int]) -> list[Variant]:
@@ -268,24 +263,3 @@ def _staged(problem: Problem, kernel: str, tiles: dict[Tile, int]) -> list[Varia
             ):
                 by_tile.setdefault(tile, fitting)
     return [variant for (variant,) in by_tile.values()]
-
-
-def records_shape(kv_heads: int, head_dim: int, shapes: Shapes) -> tuple[Any, ...]:
-    """The shape of the quantiser's int32 output, from the shapes of K and V."""
-    batch, keys = shapes[0][0], shapes[0][1]
-    return batch, ceil_div(keys, _QUANT_BLOCK_N) * kv_heads, (2 * _QUANT_BLOCK_N * round_up(head_dim, 32) + 128) // 4
-
-
-def quantizer(dtype: str, kv_heads: int, head_dim: int, target: Target) -> Prepass:
-    """The prepass that writes K and V in e4m3. The format does not depend on the attention variant that reads it."""
-    padded = round_up(head_dim, 32)
-    output_shape = partial(records_shape, kv_heads, head_dim)
-
-    def launch(shapes: Shapes) -> Launch:
-        batch, count, _ = output_shape(shapes)
-        return Launch(count * batch, (shapes[0][1],))
-
-    name = f"quantize_kv_{dtype}_kv{kv_heads}d{head_dim}"
-    definitions = define({"T": dtype}, {}, kKvHeads=kv_heads, kHeadDim=head_dim)
-    variant = Variant(name, "quantize_kv.cu", target.arch, definitions, 2 * padded, padded // 4, launch, name)
-    return Prepass(variant, slice(1, 3), output_shape)

@@ -2,7 +2,7 @@
 
 from trt_attn.ops import TORCH_OPS, FlashAttention
 from trt_attn.ops.backward import BackwardOp
-from trt_attn.ops.contract import Node
+from trt_attn.ops.contract import EIGHT_BITS, Node
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import attention
 from trt_attn.plugins.cuda.plan import plan
@@ -17,8 +17,8 @@ def flux_nodes(target: Target) -> list[Node]:
 
 def _has_own_kernels(node: Node, target: Target) -> bool:
     op, specs = node
-    if isinstance(op, FlashAttention) and op.precision == "fp8":
-        return not attention.why_not_fp8(op, specs, target)
+    if isinstance(op, FlashAttention) and op.precision in EIGHT_BITS:
+        return not attention.why_not_8_bits(op, specs, target)
     return bool(plan(op, specs, target))
 
 

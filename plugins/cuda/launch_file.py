@@ -9,14 +9,14 @@ csrc/core/launch_file.cc reads it. Bundles and engines store it, so a line's mea
     limits ERROR ...                   ONNX Runtime: each output's largest error against the CPU kernel
     output DTYPE SIZES                 TensorRT: for each output
     cubin FILE BYTES                   TensorRT: the cubins, in the order in which the engine holds them
-    variant WORDS                      in order of preference; WORDS is the size of its workspace, in int32
+    variant WORDS ...                  in order of preference; the size of each temporary in int32, or 0 for none
     kernel FILE NAME THREADS SHARED BLOCKS ARGUMENT ...
     grid CLUSTER PERSISTENT            of the last kernel, unless they are 1 and 0
     map POINTER OFFSET ELEMENT_BYTES SWIZZLE SIZES STRIDES BOX    a tensor map, passed after the kernel's arguments
 
 SHAPE, SAMPLE and BOX are numbers, each followed by a comma. SIZES and STRIDES are expressions, each followed by a
 semicolon. An expression is in postfix: `0.1,127,+,128,/` is (size 1 of input 0 + 127) / 128. WORDS and BLOCKS are
-expressions. An argument is an int32 expression, or the pointer `@n`, counting inputs, outputs and then the workspace.
+expressions. An argument is an int32 expression, or the pointer `@n`, counting inputs, outputs and then temporaries.
 """
 
 import struct
@@ -53,12 +53,13 @@ def output_lines(op: Op, inputs: Sequence[Spec]) -> list[Line]:
 
 
 def variant_lines(variant: Variant, op: Op, inputs: Sequence[Spec]) -> list[Line]:
-    *pointers, workspace = (f"@{index}" for index in range(len(inputs) + len(op.output_names) + 1))
-    lines: list[Line] = [["variant", 0]]
+    pointers = [f"@{index}" for index in range(len(inputs) + len(op.output_names))]
+    lines: list[Line] = []
+    temporaries: list[Any] = []
 
     def allocate(words: Any) -> str:
-        lines[0][1] = words
-        return workspace
+        temporaries.append(words)
+        return f"@{len(pointers) + len(temporaries) - 1}"
 
     shapes = [spec.shape for spec in _symbolic(inputs)]
     for kernel, launch, reads, writes in steps(
@@ -72,7 +73,7 @@ def variant_lines(variant: Variant, op: Op, inputs: Sequence[Spec]) -> list[Line
             layout = [_expressions(tensor_map.sizes), _expressions(tensor_map.strides), shape(tensor_map.box)]
             pointer = [*reads, *writes][tensor_map.tensor]
             lines.append(["map", pointer, tensor_map.offset, tensor_map.element_bytes, tensor_map.swizzle, *layout])
-    return lines
+    return [["variant", *(temporaries or [0])], *lines]
 
 
 def cubins(variants: Iterable[Variant]) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""The variants of NormRopeAttention: a kernel that prepares K, then a persistent Hopper attention kernel."""
+"""The variants of NormRopeAttention: kernels that prepare K, then a persistent Hopper attention kernel."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,22 +26,32 @@ def variants(op: NormRopeAttention, inputs: Sequence[Spec], target: Target) -> l
     extra = "\n#define IS_PAIR 1\n" + qk_norm_rope.projection_definitions(op.norm_rope, projections)
     box_rows = tuning.block_n // tuning.cluster
     row_words = _workspace_width(op, count) // 2
-    if quantizer := plain.prepass:
-        first = replace(
-            quantizer.variant,
-            name=f"norm_rope_{quantizer.variant.name}{suffix}",
-            definitions=quantizer.variant.definitions + extra + "\n" + define({}, {}, kHeads=op.num_heads),
-            launch=lambda shapes: Launch(quantizer.variant.launch([_joint(shapes)]).blocks, _scalars(shapes)),
-        )
-        prepass = Prepass(first, slice(count), lambda shapes: quantizer.output_shape([_joint(shapes)]))
+    if plain.prepasses:
+        prepasses = tuple(_on_projections(op, prepass, suffix, extra) for prepass in plain.prepasses)
     else:
         whole = next(qk_norm_rope.variants(op.norm_rope, projections, target))
         definitions = whole.definitions + "\n" + define({}, {"KEYS_ONLY": True}, kSeamRows=box_rows)
         first = replace(whole, name=whole.name.removeprefix("q"), definitions=definitions)
-        prepass = Prepass(first, slice(count), lambda shapes: (*_joint(shapes), row_words))
+        prepasses = (Prepass(first, slice(count), lambda shapes: (*_joint(shapes), row_words)),)
     launch = partial(_launch, op, plain, widths, box_rows)
     name = f"norm_rope_{plain.name}{suffix}"
-    return [replace(plain, name=name, definitions=plain.definitions + extra, launch=launch, prepass=prepass)]
+    return [replace(plain, name=name, definitions=plain.definitions + extra, launch=launch, prepasses=prepasses)]
+
+
+def _on_projections(op: NormRopeAttention, plain: Prepass, suffix: str, extra: str) -> Prepass:
+    """One of attention's prepasses, made to norm and rotate K as it reads it."""
+
+    def launch(shapes: Shapes) -> Launch:
+        blocks, (_, _, *mask_shape), _ = plain.variant.launch(_attention_shapes(op, shapes))
+        return Launch(blocks, (*_scalars(shapes), *mask_shape))
+
+    name, definitions = f"norm_rope_{plain.variant.name}{suffix}", plain.variant.definitions + extra
+    variant = replace(plain.variant, name=name, definitions=definitions, launch=launch)
+    return Prepass(variant, plain.inputs, lambda shapes: plain.output_shape(_attention_shapes(op, shapes)))
+
+
+def _attention_shapes(op: NormRopeAttention, shapes: Shapes) -> Shapes:
+    return [_joint(shapes)] * 3 + list(shapes[op.projection_count(shapes) :])
 
 
 def _lengths(shapes: Shapes) -> tuple[Any, Any]:
@@ -66,11 +76,10 @@ def _workspace_width(op: NormRopeAttention, count: int) -> int:
 
 def _launch(op: NormRopeAttention, plain: Variant, widths: list[int], box_rows: int, shapes: Shapes) -> Launch:
     count = op.projection_count(shapes)
-    workspace = len(shapes)
+    workspace = len(shapes) + max(0, len(plain.prepasses) - 1)  # the last temporary
     batch, tokens = _joint(shapes)
-    apart = [(batch, tokens)] * 3 + list(shapes[count:])
-    blocks, (_, _, *scalars), (k, v, _, out) = plain.launch(apart)
-    if plain.prepass:
+    blocks, (_, _, *scalars), (k, v, _, out) = plain.launch(_attention_shapes(op, shapes))
+    if plain.prepasses:
         maps = [tensor_map._replace(tensor=workspace) for tensor_map in (k, v)]
     else:
         maps = [attention.rows_map(workspace, _workspace_width(op, count), tokens, batch, box_rows)]

@@ -7,7 +7,7 @@ from functools import cache
 
 from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
 from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward, QKNormRopeBackward
-from trt_attn.ops.contract import Op, Spec
+from trt_attn.ops.contract import EIGHT_BITS, Op, Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.split_lse import FlashAttentionSplitLse
 from trt_attn.plugins.cuda import attention, backward, merge, pair, qk_norm_rope
@@ -26,11 +26,11 @@ def plan(op: Op, inputs: Sequence[Spec], target: Target) -> list[Variant]:
 
 
 def _attention(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
-    tightest = Target.of(target.arch, embedded=True, two_kernels=target.two_kernels)
-    if op.precision == "fp8" and (
-        reason := attention.why_not_fp8(op, inputs, tightest if op.deterministic else target)
+    tightest = Target.of(target.arch, embedded=True, max_prepasses=target.max_prepasses)
+    if op.precision in EIGHT_BITS and (
+        reason := attention.why_not_8_bits(op, inputs, tightest if op.deterministic else target)
     ):
-        _warn_of_fp8_fallback(reason, inputs[0].dtype)
+        _warn_of_16_bits(op.precision, reason, inputs[0].dtype)
         op = replace(op, precision=inputs[0].dtype)
     variants = attention.variants(op, inputs, target)
     if not op.deterministic:
@@ -54,5 +54,5 @@ _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
 
 
 @cache
-def _warn_of_fp8_fallback(reason: str, dtype: str) -> None:
-    log.warning("precision=fp8 runs in %s here, which is more precise but no faster: %s.", dtype, reason)
+def _warn_of_16_bits(precision: str, reason: str, dtype: str) -> None:
+    log.warning("precision=%s runs in %s here, which is more precise but no faster: %s.", precision, dtype, reason)

@@ -11,6 +11,7 @@ from trt_attn.errors import InputError, RequirementError
 from trt_attn.ops.contract import Op
 
 DEFAULT_SHARED = 48 * 1024  # What a block may use without opting in.
+MAX_PREPASSES = 3
 _SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # Other architectures allow 99.
 
 T = TypeVar("T")
@@ -24,17 +25,17 @@ class Target:
     arch: str
     number: int
     max_shared: int  # for one block
-    two_kernels: bool  # whether a variant may have a `Prepass`
+    max_prepasses: int  # of a variant. TensorRT's Python plugins need a layer for each.
     embedded: bool  # TensorRT's `aot` launcher: pointers and int32 only, no clusters and no persistent grid
 
     @classmethod
-    def of(cls, arch: str, embedded: bool = False, two_kernels: bool = True) -> "Target":
+    def of(cls, arch: str, embedded: bool = False, max_prepasses: int = MAX_PREPASSES) -> "Target":
         if not (match := re.fullmatch(r"sm_(\d+)a?", arch)):
             raise InputError(f"Unknown architecture {arch!r}; write it like sm_80 or sm_90a.")
         if (number := int(match[1])) < 80:
             raise RequirementError(f"The GPU is {arch}; the CUDA kernels need sm_80 (Ampere) or later.")
         shared = DEFAULT_SHARED if embedded else _SHARED_KB.get(number, 99) * 1024
-        return cls(f"sm_{number}" + "a" * (number == 90), number, shared, two_kernels, embedded)
+        return cls(f"sm_{number}" + "a" * (number == 90), number, shared, max_prepasses, embedded)
 
 
 class TensorMap(NamedTuple):
@@ -73,19 +74,19 @@ class Variant:
     shared_bytes: int
     launch: Callable[[Shapes], Launch] = field(compare=False)
     arithmetic: str  # Variants of one op that agree in this give the same bits.
-    prepass: "Prepass | None" = None
+    prepasses: tuple["Prepass", ...] = ()
     cluster: int = 1  # blocks, as the kernel's `__cluster_dims__` declares
     persistent: bool = False  # The launcher caps the grid at one block an SM, in whole clusters.
 
     @property
     def kernels(self) -> tuple["Variant", ...]:
         """The variant's kernels, in launch order."""
-        return (self.prepass.variant, self) if self.prepass else (self,)
+        return (*(prepass.variant for prepass in self.prepasses), self)
 
 
 @dataclass(frozen=True)
 class Prepass:
-    """A kernel that runs first, on some of the op's inputs. Its int32 output is the main kernel's last input."""
+    """A kernel that runs first, on some of the op's inputs. Every later kernel takes its int32 output as an input."""
 
     variant: Variant
     inputs: slice = field(compare=False)
@@ -96,12 +97,13 @@ def steps(
     variant: Variant, shapes: Shapes, inputs: Sequence[T], outputs: Sequence[T], allocate: Callable[[Any], T]
 ) -> Iterator[tuple[Variant, Launch, Sequence[T], Sequence[T]]]:
     """Yield each kernel with its launch, inputs and outputs. `allocate(n)` returns a temporary of n int32."""
-    if prepass := variant.prepass:
-        prepass_shapes = shapes[prepass.inputs]
-        temporary = allocate(reduce(operator.mul, prepass.output_shape(prepass_shapes)))
-        yield prepass.variant, prepass.variant.launch(prepass_shapes), inputs[prepass.inputs], [temporary]
-        inputs = [*inputs, temporary]
-    yield variant, variant.launch(shapes), inputs, outputs
+    temporaries: list[T] = []
+    for prepass in variant.prepasses:
+        own_shapes = shapes[prepass.inputs]
+        output = allocate(reduce(operator.mul, prepass.output_shape(own_shapes)))
+        yield prepass.variant, prepass.variant.launch(own_shapes), [*inputs[prepass.inputs], *temporaries], [output]
+        temporaries.append(output)
+    yield variant, variant.launch(shapes), [*inputs, *temporaries], outputs
 
 
 def define(types: dict[str, str], switches: dict[str, bool], **constants: bool | int | float) -> str:
@@ -112,7 +114,7 @@ def define(types: dict[str, str], switches: dict[str, bool], **constants: bool |
 
     lines = [f"#define {name} {int(on)}" for name, on in switches.items()]
     lines += [f"using {name} = {dtype};" for name, dtype in types.items()]
-    lines += [f"constexpr auto {name} = {literal(value)};" for name, value in constants.items()]
+    lines += [f"[[maybe_unused]] constexpr auto {name} = {literal(value)};" for name, value in constants.items()]
     return "\n".join(lines)
 
 

@@ -17,6 +17,7 @@ from trt_attn.ops import OPS
 from trt_attn.ops.attributes import plugin_namespace
 from trt_attn.ops.contract import Op, Spec, attribute_types
 from trt_attn.plugins.cuda import compiler, device, launcher
+from trt_attn.plugins.cuda.variant import MAX_PREPASSES
 from trt_attn.plugins.tensorrt import layers
 
 _DTYPES = {"bf16": trt.DataType.BF16, "fp16": trt.DataType.HALF, "fp32": trt.DataType.FLOAT, "bool": trt.DataType.BOOL}
@@ -26,18 +27,22 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 def define_plugins() -> None:
     for kind in OPS.values():
-        for inputs, outputs in product(kind.INPUT_COUNTS, kind.OUTPUT_COUNTS):
-            _define_op(kind, inputs, outputs)
-            if kind.ROUNDS_OPERANDS:
-                _define_op(kind, inputs, outputs, quantized=True)
-    _define(f"{plugin_namespace(2, 1)}::{layers.QUANTIZER}", ["k", "v"], {}, 1, layers.Quantizer)
+        most = MAX_PREPASSES if kind.ROUNDS_OPERANDS else 0
+        for inputs, outputs, temporaries in product(kind.INPUT_COUNTS, kind.OUTPUT_COUNTS, range(most + 1)):
+            _define_op(kind, kind.__name__, layers.Fused, inputs, outputs, temporaries)
+        for inputs, temporaries in product(kind.INPUT_COUNTS, range(most)):
+            _define_op(kind, kind.__name__ + layers.PREPASS, layers.PrepassLayer, inputs, 1, temporaries)
+    _define(f"{plugin_namespace(2, 1)}::QuantizeKV", ["k", "v"], {}, 1, layers.ReleasedQuantizer)
 
 
-def _define_op(kind: type[Op], inputs: int, outputs: int, quantized: bool = False) -> None:
-    name = f"{plugin_namespace(inputs, outputs)}{layers.QUANTIZED * quantized}::{kind.__name__}"
-    tensors = [*kind.INPUTS[:inputs], *["records"] * quantized]
-    attributes = attribute_types(kind)
-    _define(name, tensors, attributes, outputs, lambda aot, **values: layers.Fused(kind(**values), aot, quantized))
+def _define_op(
+    kind: type[Op], name: str, layer: Callable[..., layers.Layer], inputs: int, outputs: int, temporaries: int
+) -> None:
+    name = f"{layers.namespace(inputs, outputs, temporaries)}::{name}"
+    tensors = [*kind.INPUTS[:inputs], *("records", "records_2", "records_3")[:temporaries]]
+    _define(
+        name, tensors, attribute_types(kind), outputs, lambda aot, **values: layer(kind(**values), aot, temporaries)
+    )
 
 
 def _define(
@@ -119,4 +124,7 @@ def _enqueue(layer: layers.Layer, inputs: Sequence[Any], outputs: Sequence[Any],
     variant = layer.variant(_specs(inputs), gpu, tactic)
     size = variant.launch(layer.shapes([tuple(tensor.shape) for tensor in inputs]))
     # By address: the tensors' __cuda_array_interface__ raises for bf16.
-    launcher.launch(variant, size, [x.data_ptr for x in inputs], [x.data_ptr for x in outputs], gpu.index, stream)
+    addresses = [x.data_ptr for x in inputs]
+    if isinstance(layer, layers.ReleasedQuantizer):
+        addresses.insert(0, addresses[0])  # The kernel takes Q, and does not read it.
+    launcher.launch(variant, size, addresses, [x.data_ptr for x in outputs], gpu.index, stream)

@@ -9,19 +9,21 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from trt_attn.errors import InputError, RequirementError
+from trt_attn.ops import FlashAttention
 from trt_attn.ops.attributes import node_attributes, plugin_namespace
-from trt_attn.ops.contract import DOMAIN, VERSION, Op, Spec
+from trt_attn.ops.contract import DOMAIN, Op, Spec
 from trt_attn.ops.nodes import fused_nodes, read_node
-from trt_attn.plugins.cuda import attention, compiler, selfcheck
+from trt_attn.plugins.cuda import compiler, device, selfcheck
 from trt_attn.plugins.cuda.device import Gpu
 from trt_attn.plugins.cuda.plan import plan
-from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Shapes, Target, Variant
+from trt_attn.plugins.cuda.prepasses import Preparation
+from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Prepass, Shapes, Target, Variant
 
 log = logging.getLogger(__name__)
 
-# An embedded plugin has one kernel, so for precision=fp8 a QUANTIZER layer goes before attention. Attention then
-# takes that layer's output as a last input, under a namespace that ends in QUANTIZED. No bundle stores either.
-QUANTIZER, QUANTIZED = "QuantizeKV", "_fp8"
+# A Python plugin has one kernel, so each prepass of an op becomes a layer of its own, named after the op and PREPASS.
+# A layer takes the op's inputs, and then the outputs of the prepasses before it. No bundle stores such layers.
+PREPASS = "Prepass"
 
 Specs = tuple[Spec, ...]
 
@@ -44,14 +46,14 @@ class Fused:
 
     op: Op
     aot: int
-    quantized: bool
+    temporaries: int  # the prepass layers before it
 
     def outputs(self, known: Specs, symbolic: Specs) -> list[Spec]:
-        count = len(known) - self.quantized
+        count = len(known) - self.temporaries
         return self.op.checked(known[:count]).outputs(symbolic[:count])
 
     def shapes(self, shapes: Shapes) -> Shapes:
-        return shapes[: len(shapes) - self.quantized]
+        return shapes[: len(shapes) - self.temporaries]
 
     def tactics(self, inputs: Specs, gpu: Gpu) -> list[int]:
         inputs, variants = self._plan(inputs, gpu)
@@ -67,37 +69,74 @@ class Fused:
         return next(selfcheck.passing(self.op, inputs, list(dict.fromkeys([chosen, *variants])), gpu))
 
     def _plan(self, inputs: Specs, gpu: Gpu) -> tuple[Specs, list[Variant]]:
-        inputs = inputs[: len(inputs) - self.quantized]
-        variants = plan(self.op, inputs, target_for(gpu, bool(self.aot), self.quantized))
-        if self.quantized and not variants[0].prepass:
-            raise InputError(f"{self.op.name} has a quantised input that it cannot use on {gpu.name}. Build it again.")
+        inputs = inputs[: len(inputs) - self.temporaries]
+        variants = plan(self.op, inputs, Target.of(gpu.arch, bool(self.aot), self.temporaries))
+        if len(variants[0].prepasses) != self.temporaries:
+            raise InputError(
+                f"{self.op.name} has inputs from earlier layers that it cannot use on {gpu.name}. Build it again."
+            )
         return inputs, variants
 
 
 @dataclass(frozen=True)
-class Quantizer:
-    """The layer that quantises K and V. The self-check of the attention that reads its output covers it."""
+class PrepassLayer:
+    """The op's prepass that follows `temporaries` others. The self-check of the op's own layer covers it."""
 
+    op: Op
     aot: int
+    temporaries: int
 
     def outputs(self, known: Specs, symbolic: Specs) -> list[Spec]:
-        kv_heads, head_dim = (size or 1 for size in known[0].shape[2:])  # Unknown while only dtypes are asked for.
-        return [Spec("int32", attention.records_shape(kv_heads, head_dim, [spec.shape for spec in symbolic]))]
+        if None in known[1].shape[2:]:  # Only dtypes and ranks are asked for.
+            return [Spec("int32", symbolic[1].shape[:3])]
+        shapes = self.shapes([spec.shape for spec in symbolic])
+        return [Spec("int32", self._prepass(known, device.current_gpu()).output_shape(shapes))]
 
     def shapes(self, shapes: Shapes) -> Shapes:
-        return shapes
+        return shapes[: len(shapes) - self.temporaries]
 
     def tactics(self, inputs: Specs, gpu: Gpu) -> list[int]:
         return [1]
 
     def variant(self, inputs: Specs, gpu: Gpu, tactic: int) -> Variant:
-        dtype, (_, _, kv_heads, head_dim) = inputs[0]
-        return attention.quantizer(dtype, kv_heads, head_dim, Target.of(gpu.arch)).variant
+        return self._prepass(inputs, gpu).variant
+
+    @lru_cache(maxsize=1024)  # noqa: B019 (a layer is a small value)
+    def _prepass(self, inputs: Specs, gpu: Gpu) -> Prepass:
+        variants = plan(self.op, inputs[: len(inputs) - self.temporaries], Target.of(gpu.arch, bool(self.aot)))
+        if len(variants[0].prepasses) <= self.temporaries:
+            raise InputError(f"{self.op.name} has a layer that it cannot use on {gpu.name}. Build it again.")
+        return variants[0].prepasses[self.temporaries]
 
 
-def target_for(gpu: Gpu, aot: bool, quantized: bool = True) -> Target:
-    """TensorRT is not known to opt an embedded kernel in to over 48 KB of shared memory."""
-    return Target.of(gpu.arch, embedded=aot, two_kernels=quantized)
+@dataclass(frozen=True)
+class ReleasedQuantizer:
+    """The QuantizeKV layer in the CuPy-launched fp8 engines of releases 0.1 and 0.2. It takes only K and V."""
+
+    aot: int
+
+    def outputs(self, known: Specs, symbolic: Specs) -> list[Spec]:
+        return [Spec("int32", self._prepass(known, "sm_89").output_shape(self.shapes([x.shape for x in symbolic])))]
+
+    def shapes(self, shapes: Shapes) -> Shapes:
+        return [shapes[0], *shapes]
+
+    def tactics(self, inputs: Specs, gpu: Gpu) -> list[int]:
+        return [1]
+
+    def variant(self, inputs: Specs, gpu: Gpu, tactic: int) -> Variant:
+        return self._prepass(inputs, gpu.arch).variant
+
+    def _prepass(self, inputs: Specs, arch: str) -> Prepass:
+        dtype, (_, _, heads, head_dim) = inputs[0]
+        sizes = heads or 1, heads or 1, head_dim or 1  # Unknown while only dtypes are asked for.
+        target = Target.of(arch, max_prepasses=1)
+        return Preparation(FlashAttention(precision="fp8"), dtype, None, *sizes, target).prepasses[0]
+
+
+def namespace(inputs: int, outputs: int, temporaries: int) -> str:
+    """The plugin namespace of a layer. That of one temporary is the name that released fp8 engines hold."""
+    return plugin_namespace(inputs, outputs) + {0: "", 1: "_fp8"}.get(temporaries, f"_after{temporaries}")
 
 
 def check_driver_loads_ptx(gpu: Gpu) -> None:
@@ -110,7 +149,7 @@ def check_driver_loads_ptx(gpu: Gpu) -> None:
 
 
 def prepare_nodes(graph: ir.Graph, gpu: Gpu, aot: bool) -> None:
-    """Give each fused node every attribute, and add quantising layers.
+    """Give each fused node every attribute, and add a layer for each prepass.
 
     Whatever would fail inside the builder fails here instead, since TensorRT buries a plugin's errors.
     """
@@ -118,23 +157,21 @@ def prepare_nodes(graph: ir.Graph, gpu: Gpu, aot: bool) -> None:
         if aot:
             check_driver_loads_ptx(gpu)
         op, specs = read_node(node)
-        best = next(selfcheck.passing(op, specs, plan(op, specs, target_for(gpu, aot)), gpu))
+        best = next(selfcheck.passing(op, specs, plan(op, specs, Target.of(gpu.arch, aot)), gpu))
         attributes: dict[str, Any] = node_attributes(op, len(specs)) | {"aot": int(aot)}
-        node.resize_inputs(len(specs) + bool(best.prepass))  # The parser cannot pass an empty input name to a plugin.
-        if best.prepass:
-            quantizer_attributes: dict[str, Any] = {
-                "plugin_namespace": plugin_namespace(2, 1),
-                "plugin_version": str(VERSION),
-                "aot": int(aot),
-            }
-            records = ir.val(f"{node.name}/records", ir.DataType.INT32)
-            sources = node.inputs[best.prepass.inputs]
-            name = f"{node.name}/{QUANTIZER}"
+        inputs = list(node.inputs[: len(specs)])  # The parser cannot pass an empty input name to a plugin.
+        for index, prepass in enumerate(best.prepasses):
+            name = f"{node.name}/{prepass.variant.file.removesuffix('.cu')}"
+            own = attributes | {"plugin_namespace": namespace(len(specs), 1, index)}
+            output = ir.val(f"{name}/output", ir.DataType.INT32)
             graph.insert_before(
-                node, ir.node(QUANTIZER, sources, quantizer_attributes, domain=DOMAIN, outputs=[records], name=name)
+                node, ir.node(op.name + PREPASS, inputs, own, domain=DOMAIN, outputs=[output], name=name)
             )
-            node.replace_input_with(len(specs), records)
-            attributes["plugin_namespace"] += QUANTIZED
+            inputs.append(output)
+        node.resize_inputs(len(inputs))
+        for index, value in enumerate(inputs):
+            node.replace_input_with(index, value)
+        attributes["plugin_namespace"] = namespace(len(specs), len(op.output_names), len(best.prepasses))
         node.attributes.update(
             {attribute.name: attribute for attribute in ir.convenience.convert_attributes(attributes)}
         )

@@ -33,8 +33,10 @@ _TESTS = (
     (test_on_gpu.test_tensors_past_2_to_the_31_elements, "bf16"),
     (test_on_gpu.test_tensors_past_2_to_the_31_elements, "fp8"),
     (test_on_gpu.test_norm_and_rope_past_2_to_the_31_elements,),
-    (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "bf16"),
-    (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, "fp8"),
+    *(
+        (test_on_gpu.test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves, precision)
+        for precision in ("bf16", "fp8", "int8")
+    ),
     *((test_on_gpu.test_gradients_repeat_and_every_variant_gives_the_same_bits, dim) for dim in (128, 256)),
     (test_on_gpu.test_gradients_at_flux_shape,),
     *(
@@ -99,7 +101,11 @@ def _flux_cases(heads, tokens):
     attention = partial(cases.attention, queries=tokens, keys=tokens, heads=heads, dim=FLUX_HEAD_DIM)
     text, shape = min(512, tokens // 2), {"batch": 1, "heads": heads, "dim": FLUX_HEAD_DIM}
     return {
-        "Attention": [attention(), attention(deterministic=1), attention(precision="fp8"), attention(precision="fp32")],
+        "Attention": [
+            attention(),
+            attention(deterministic=1),
+            *(attention(precision=name) for name in ("int8", "fp8", "fp32")),
+        ],
         "QK-norm + RoPE": [cases.rope(tokens=tokens - text, text=text, **shape), cases.rope(tokens=tokens, **shape)],
         "Merge": [cases.merge(queries=tokens, **shape)],
     }

@@ -22,7 +22,7 @@ def test_a_rehearsal_checks_and_times_every_variant(tmp_path):
     assert [each.name for each in report.results if each.status == "skipped"] == ["PyTorch cuDNN", "_skip why"]
 
     timed = {each.kernel for each in report.results if each.seconds}
-    for case in (attention(dim=128, precision=precision) for precision in ("bf16", "fp8", "fp32")):
+    for case in (attention(dim=128, precision=precision) for precision in ("bf16", "fp8", "int8", "fp32")):
         assert {each.name for each in catalogue.every_variant((case.op, case.specs), "sm_90a")} <= timed
     assert sum(name.startswith("norm_rope_attention") for name in filter(None, timed)) == 2
     assert any("half96" in name for name in filter(None, timed))

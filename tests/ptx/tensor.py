@@ -1,7 +1,8 @@
 """Matrix products on tensor cores.
 
-Products are exact. Their sum is then truncated, not rounded, as published measurements of the hardware show: to fp32,
-or for 8-bit operands to 13 bits of fraction. So a kernel that lets that bias pile up fails here too.
+Products are exact, and so are sums of integers. A sum of floats is truncated, not rounded, as published measurements of
+the hardware show: to fp32, or for e4m3 operands to 13 bits of fraction. So a kernel that lets that bias pile up fails
+here too.
 """
 
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ from tests.ptx.decode import opcode, source, targets
 from tests.ptx.memory import SharedMemory, Trap, swizzled
 from tests.ptx.transfers import complete
 
-_NARROW = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "e4m3": ml_dtypes.float8_e4m3fn}
-_DEPTH = {"bf16": 16, "f16": 16, "e4m3": 32, "tf32": 8}
+_NARROW = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "e4m3": ml_dtypes.float8_e4m3fn, "s8": np.int8}
+_DEPTH = {"bf16": 16, "f16": 16, "e4m3": 32, "s8": 32, "tf32": 8}
 _KEPT_BITS = {name: np.array(2**64 - 2 ** (52 - (13 if name == "e4m3" else 23)), np.uint64) for name in _DEPTH}
 _TF32_BITS = np.array(0xFFFFE000, np.uint32)
 
@@ -33,7 +34,7 @@ def elements(words, dtype):
     """The numbers in uint32 words, along the last axis."""
     if dtype == "tf32":
         return (words & _TF32_BITS).view(np.float32).astype(np.float64)
-    return _values(dtype).take(words.view(np.uint8 if dtype == "e4m3" else np.uint16))
+    return _values(dtype).take(words.view(np.uint8 if _DEPTH[dtype] == 32 else np.uint16))
 
 
 @cache
@@ -57,10 +58,16 @@ def sum_order(width):
 def add_product(sums, a, b, dtype):
     """`sums` holds one register after another. The result has a row for each."""
     total = a.dot(b).take(sum_order(b.shape[1]))
+    if dtype == "s8":
+        return (total.astype(np.int32) + sums.view(np.int32)).reshape(-1, 32)
     total += sums.astype(np.float64)
     bits = total.view(np.uint64)
     bits &= _KEPT_BITS[dtype]
     return total.astype(np.float32).reshape(-1, 32)
+
+
+def _sum(dtype):
+    return "s32" if dtype == "s8" else "f32"
 
 
 def registers(kernel, operand, count, dtype):
@@ -71,6 +78,7 @@ def registers(kernel, operand, count, dtype):
     return lambda warp: np.concatenate([read(warp) for read in reads])
 
 
+@opcode(r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.s32\.(s8)\.s8\.s32", whole_warp=True)
 @opcode(r"mma\.sync\.aligned\.m16n8k(\d+)\.row\.col\.f32\.(bf16|f16|tf32|e4m3)\.\2\.f32", whole_warp=True)
 def mma(kernel, operands, depth, dtype):
     if int(depth) != _DEPTH[dtype]:
@@ -78,12 +86,31 @@ def mma(kernel, operands, depth, dtype):
     d, a, b, c = operands
     if list(map(len, operands)) != [4, 4, 2, 4]:
         raise ValueError(operands)
-    write, factors, sums = targets(kernel, d), registers(kernel, a + b, 6, "b32"), registers(kernel, c, 4, "f32")
+    write, factors, sums = targets(kernel, d), registers(kernel, a + b, 6, "b32"), registers(kernel, c, 4, _sum(dtype))
     left, right = left_order(_DEPTH[dtype]), right_order(_DEPTH[dtype]) + 16 * _DEPTH[dtype]
 
     def run(warp):
         numbers = elements(factors(warp), dtype)
         write(warp, add_product(sums(warp), numbers.take(left), numbers.take(right), dtype))
+
+    return run
+
+
+_BLOCK_SCALED = r"kind::mxf8f6f4\.block_scale\.scale_vec::1X\.m16n8k32\.row\.col\.f32\.e4m3\.e4m3\.f32\.ue8m0"
+
+
+@opcode(rf"mma\.sync\.aligned\.{_BLOCK_SCALED}", whole_warp=True)
+def block_scaled_mma(kernel, operands):
+    """A scale is 2^(byte - 127). Only 1 in every byte and lane is modelled, so the selectors cannot matter."""
+    *plain, a_scales, a_selector, b_scales, b_selector = operands
+    if not a_selector == b_selector == ["0", "0"]:
+        raise ValueError(operands)
+    multiply, scales = mma(kernel, plain, "32", "e4m3"), registers(kernel, [a_scales, b_scales], 2, "b32")
+
+    def run(warp):
+        if np.count_nonzero(scales(warp) != 0x7F7F7F7F):
+            raise Trap("not modelled: a block scale other than 1")
+        multiply(warp)
 
     return run
 
@@ -133,7 +160,7 @@ def accumulated(warp, names):
     if len(held) == len(warp.last_result) and all(map(is_, held, warp.last_result)):
         return held[0].product.values.ravel()
     check_fenced(warp, names)
-    return np.concatenate([value.values if type(value) is InFlight else value.view(np.float32) for value in held])
+    return np.concatenate([(value.values if type(value) is InFlight else value).view(np.float32) for value in held])
 
 
 def operand_words(warp, descriptors, first, count, transposed):
@@ -163,13 +190,15 @@ def _operand_words(descriptor, first, count, transposed):
     return words.reshape(len(at), -1), int(words.min()), int(words.max())
 
 
+@opcode(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.s32\.(s8)\.s8", whole_warp=True)
 @opcode(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)\.f32\.(bf16|f16|e4m3)\.\3", whole_warp=True)
 def wgmma(kernel, operands, width, depth, dtype):
     """Each warp of the group computes its own 16 rows."""
     d, a, b, accumulate, *modes = operands
     in_registers, transpose_b = isinstance(a, list), modes[2:][-1:] == ["1"]
     transposes = [] if dtype == "e4m3" else ["0"] * (not in_registers) + [str(int(transpose_b))]
-    if modes != ["1", "1", *transposes] or int(depth) != _DEPTH[dtype] or 2 * len(d) != int(width):
+    expected = [] if dtype == "s8" else ["1", "1", *transposes]  # Integer products cannot negate their operands.
+    if modes != expected or int(depth) != _DEPTH[dtype] or 2 * len(d) != int(width):
         raise ValueError(modes)
     left = registers(kernel, a, 4, "b32") if in_registers else source(kernel, a, "b64")
     right, accumulating = source(kernel, b, "b64"), source(kernel, accumulate, "pred")
@@ -178,7 +207,7 @@ def wgmma(kernel, operands, width, depth, dtype):
     def run(warp):
         shared, adding, held = warp.block.shared, accumulating(warp)[0], a if in_registers else []
         check_fenced(warp, held)
-        sums = accumulated(warp, d) if adding else np.zeros(1)
+        sums = accumulated(warp, d) if adding else np.zeros(1, np.float32)
         sources = [operand_words(warp, right(warp), 0, int(width), transpose_b)]
         sources += (
             [] if in_registers else [operand_words(warp, left(warp), warp.block.warps.index(warp) % 4 * 16, 16, False)]

@@ -231,7 +231,7 @@ class FlashAttention(Op):
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         qkv = (Spec("bf16", (None, None, FLUX_HEADS, FLUX_HEAD_DIM)),) * 3
-        nodes: list[Node] = [(cls(precision=precision), qkv) for precision in ("bf16", "fp32", "fp8")]
+        nodes: list[Node] = [(cls(precision=precision), qkv) for precision in ("bf16", "fp32", *EIGHT_BITS)]
         return [*nodes, (cls(deterministic=1), qkv)]
 
     def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:

@@ -95,7 +95,8 @@ void LoadedVariant::Launch(const Tensors& inputs, const Tensors& outputs, cuda::
   std::vector<cuda::Address> pointers;
   for (const Tensors* side : {&inputs, &outputs})
     for (const Tensor& tensor : *side) pointers.push_back(reinterpret_cast<cuda::Address>(tensor.data));
-  pointers.push_back(workspace);
+  for (size_t temporary = 0; temporary < stored_.temporary_words.size(); ++temporary)
+    pointers.push_back(workspace + stored_.Offset(temporary, inputs));
   if (std::any_of(pointers.begin(), pointers.end(), [](cuda::Address address) { return address % 16; }))
     throw std::invalid_argument("a tensor is not aligned to 16 bytes; pass a copy of it");
 

@@ -72,7 +72,9 @@ void ParseLine(const std::string& line, LaunchFile& file) {
   } else if (kind == "cubin") {
     file.cubins.emplace_back(words.at(1), std::stoul(words.at(2)));
   } else if (kind == "variant") {
-    file.variants.push_back({Expression(words.at(1), file.inputs)});
+    std::vector<Expression> sizes{Expression(words.at(1), file.inputs)};
+    for (size_t i = 2; i < words.size(); ++i) sizes.emplace_back(words[i], file.inputs);
+    file.variants.push_back({sizes});
   } else if (kind == "kernel") {
     Last(file.variants).kernels.push_back(ParseKernel(words, file));
   } else if (kind == "grid") {

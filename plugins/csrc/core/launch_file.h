@@ -9,7 +9,7 @@
 
 namespace trt_attn {
 
-// Counts a node's inputs, then its outputs, then the workspace.
+// Counts a node's inputs, then its outputs, then the temporaries.
 struct PointerIndex {
   size_t value;
 };
@@ -33,11 +33,18 @@ struct StoredKernel {
 };
 
 struct StoredVariant {
-  Expression workspace_words;
+  std::vector<Expression> temporary_words;  // They lie one after another in the workspace.
   std::vector<StoredKernel> kernels = {};
 
   const std::string& name() const { return kernels.back().name; }
-  size_t WorkspaceBytes(const Tensors& inputs) const { return 4 * workspace_words(inputs); }
+  size_t WorkspaceBytes(const Tensors& inputs) const { return Offset(temporary_words.size(), inputs); }
+
+  // Of a temporary, in bytes.
+  size_t Offset(size_t temporary, const Tensors& inputs) const {
+    size_t words = 0;
+    for (size_t earlier = 0; earlier < temporary; ++earlier) words += temporary_words[earlier](inputs);
+    return 4 * words;
+  }
 };
 
 struct StoredOutput {

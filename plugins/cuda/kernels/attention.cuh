@@ -5,16 +5,12 @@
 // tile) and kBlockD (output channels a block).
 #pragma once
 
+#include "arguments.cuh"
 #include "tiles.cuh"
 
-// Inputs, then int32 scalars, then outputs: the order in which TensorRT passes them.
 #if HAS_MASK
-#define MASK_INPUT const Mask *__restrict__ mask,
-#define MASK_SHAPE int mask_batch, int mask_heads, int mask_rows, int mask_keys,
 #define MASK_VIEW(block) MaskView(mask, mask_batch, mask_heads, mask_rows, mask_keys, block)
 #else
-#define MASK_INPUT
-#define MASK_SHAPE
 #define MASK_VIEW(block) MaskView()
 #endif
 #if HAS_LSE
@@ -182,6 +178,8 @@ struct MaskView {
 // What turns a raw product into a score, for a lane's two rows. In 8 bits it includes the operands' own scales.
 struct RowScale {
   float of[2] = {kScale, kScale};
+
+  DEVICE RowScale times(float factor) const { return {{of[0] * factor, of[1] * factor}}; }
 };
 
 // Applies the masks to the raw scores of rows [first_row, +16) and keys [first_key, +kBlockN). Only with kCheckBounds

@@ -7,11 +7,20 @@
 //
 // With kFp32Precision no operand is rounded: fp32 ones are split in two TF32 terms, and beside 16-bit V P is split
 // in three bf16 or two fp16 terms. Tensor cores truncate their sums, so these products start from zero in each step.
+//
+// With IS_8BIT, for GPUs that have no e4m3, Q K^T is in int8: K comes as QuantizedKv tiles, and Q is quantised on its way
+// into shared memory.
 #include "attention.cuh"
+#if IS_8BIT
+#include "quantized_q.cuh"
+using Key = Qk;
+#else
+using Key = T;
+#endif
 
 constexpr int kThreads = 128, kMmaTilesM = kBlockM / 64;
 constexpr int kPerChunk = 16 / sizeof(T), kMmaK = 2 * kPerChunk;  // elements in a chunk, and in one product's depth
-constexpr int kHeadChunks = kHeadDim / kPerChunk, kPaddedChunks = round_up(kHeadChunks, 2);
+constexpr int kHeadChunks = kHeadDim / kPerChunk, kPaddedChunks = ceil_div(kHeadDim * sizeof(Key), 32) * 2;
 constexpr int kTerms = !kFp32Precision || kSame<T, fp32> ? 1 : kSame<T, bf16> ? 3 : 2;
 // Unrolling a long Q K^T lets the compiler hoist its loads until registers spill.
 constexpr int kPanelsUnrolled = kQInShared && sizeof(T) == 2 ? 4 : 1;
@@ -22,6 +31,7 @@ using VTile = SharedTile<kBlockN, kBlockD / kPerChunk>;
 using QTile = SharedTile<kBlockM, kPaddedChunks>;
 using Softmax = OnlineSoftmax<kFp32Precision ? 0 : 8, kTerms == 2 ? 14 : 0>;
 static_assert(KTile::kBytes + VTile::kBytes + (kQInShared ? QTile::kBytes : 0) == kSharedBytes);
+static_assert(kQInShared || !IS_8BIT);
 
 DEVICE void gemm_pv(Accumulator<kBlockD> (&acc)[kMmaTilesM], Accumulator<kBlockN> (&probabilities)[kMmaTilesM],
                                 const VTile& values) {
@@ -41,8 +51,7 @@ DEVICE void gemm_pv(Accumulator<kBlockD> (&acc)[kMmaTilesM], Accumulator<kBlockN
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v, MASK_INPUT int queries, int keys,
-       MASK_SHAPE OUTPUTS) {
+KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
   // A key mask is seldom read, so its address is worked out afresh and holds no registers through the main loop.
   const auto masks = [&](bool afresh = true) { return MASK_VIEW(kKeyMask && afresh ? Block(queries, keys) : block); };
@@ -58,9 +67,25 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
   constexpr i64 kKeyStride = kKvHeads * kHeadDim;
   const auto at = [](const T* rows, int key) { return kKeyMask ? rows + key * kKeyStride : rows; };
 
+  RowScale scales[kMmaTilesM];
+#if IS_8BIT
+  const QuantizedKv* first_tile = first_kv_tile(kv_tiles, block);
+  const auto copy_keys = [&](int key, int rows) {
+    k_tile.copy_async<kThreads, kPaddedDim>(first_tile[u32(key) / kKeyBlock].k[u32(key) % kKeyBlock], rows);
+  };
+  const auto key_scale = [&](int key) { return first_tile[u32(key) / kKeyBlock].scales.x; };
+  UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
+    const QuantizedQ rows(q, block, first_row + 16 * t);
+    UNROLL for (int step = 0; step < rows.kSteps; ++step) store_a(q_tile, warp_row + 16 * t, 2 * step, rows.a[step]);
+    scales[t] = rows.scale;
+  }
+#else
+  const auto copy_keys = [&](int key, int rows) { k_tile.copy_async<kThreads, kKvPitch>(at(k, key), rows, kHeadChunks); };
+  const auto key_scale = [](int) { return 1.f; };
   if constexpr (kQInShared)
     q_tile.copy_async<kThreads, kQPitch>(q + block.q_offset(block.first_row), queries - block.first_row, kHeadChunks);
-  k_tile.copy_async<kThreads, kKvPitch>(at(k, first_key), end - first_key, kHeadChunks);
+#endif
+  copy_keys(first_key, end - first_key);
   cp_async_commit();
 
   Softmax softmax[kMmaTilesM];
@@ -72,7 +97,9 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
     v_tile.copy_async<kThreads, kKvPitch>(at(v, first_key), kCheckBounds ? end - first_key : kBlockN, v_chunks);
     cp_async_commit();
 
-    Accumulator<kBlockN> scores[kMmaTilesM] = {};
+    const float k_scale = key_scale(first_key);
+    Accumulator<kBlockN> scores[kMmaTilesM];
+    UNROLL for (int t = 0; t < kMmaTilesM; ++t) begin_sums<Key>(scores[t]);
     _Pragma("unroll kPanelsUnrolled") for (u32 panel = 0; panel < ceil_div(kPaddedChunks, 8); ++panel) {
       UNROLL for (u32 offset = 0; offset < 8; offset += 2) {
         const u32 chunk = panel * 8 + offset;
@@ -83,7 +110,7 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
                                    : load_q_fragment(q, block, first_row + 16 * t, chunk);
         UNROLL for (int key = 0; key < kBlockN; key += 16) {
           const Fragment b = load_b(k_tile, key, chunk);
-          UNROLL for (int t = 0; t < kMmaTilesM; ++t) mma_n16<T>(scores[t], key, a[t], b);
+          UNROLL for (int t = 0; t < kMmaTilesM; ++t) mma_n16<Key>(scores[t], key, a[t], b);
         }
       }
     }
@@ -92,15 +119,16 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
     cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
     if constexpr (!kKeyMask) k += kBlockN * kKeyStride, v += kBlockN * kKeyStride;
-    k_tile.copy_async<kThreads, kKvPitch>(at(k, next), kCheckBounds ? end - next : kBlockN, kHeadChunks);
+    copy_keys(next, kCheckBounds ? end - next : kBlockN);
     cp_async_commit();
 
     const MaskView mask = masks(kCheckBounds);
     UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
-      apply_masks<kCheckBounds>(scores[t], block, mask, first_row + 16 * t, first_key);
-      if (softmax[t].update_max(scores[t]) && kTerms == 1) softmax[t].rescale(output[t]);
+      end_sums<Key>(scores[t]);
+      apply_masks<kCheckBounds>(scores[t], block, mask, first_row + 16 * t, first_key, scales[t].times(k_scale));
+      if (softmax[t].update_max(scores[t], scales[t].times(k_scale)) && kTerms == 1) softmax[t].rescale(output[t]);
     }
-    UNROLL for (int t = 0; t < kMmaTilesM; ++t) softmax[t].exponentiate(scores[t]);
+    UNROLL for (int t = 0; t < kMmaTilesM; ++t) softmax[t].exponentiate(scores[t], scales[t].times(k_scale));
     if constexpr (kTerms > 1) {
       Accumulator<kBlockD> product[kMmaTilesM] = {};
       gemm_pv(product, scores, v_tile);
@@ -123,6 +151,11 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
   }
   cp_async_wait_all();  // the last one only writes zeros, but must not outlive the block
 
-  UNROLL for (int t = 0; t < kMmaTilesM; ++t)
-    softmax[t].store(output[t], Block(queries, 0), (read_thread_index() / 32 * kMmaTilesM + t) * 16, out, LSE);
+  UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
+    const auto local_row = [&] { return (read_thread_index() / 32 * kMmaTilesM + t) * 16; };
+#if STORES_MEAN
+    restore_mean(softmax[t], q, kv_tiles, Block(queries, keys), local_row());
+#endif
+    softmax[t].store(output[t], Block(queries, 0), local_row(), out, LSE);
+  }
 }

@@ -11,7 +11,7 @@ using Softmax = OnlineSoftmax<8>;
 
 #include "persistent.cuh"
 
-DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries, const Operand*,
+DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries, const QuantizedKv*,
                    Softmax& softmax, Accumulator<kBlockD>& output) {
   const Shared& shared = self.shared;
   u32& n = self.n;

@@ -5,6 +5,7 @@
 #define UNROLL _Pragma("unroll")
 
 using u8 = unsigned char;
+using s8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -53,6 +54,15 @@ DEVICE u32 pack_e4m3(float first, float second, float third, float fourth) {
       " mov.b32 %0, {low, high}; }"
       : "=r"(word) : "f"(first), "f"(second), "f"(third), "f"(fourth));
   return word;
+}
+
+// Adding this to a float below 2^22 rounds it to an integer, which then lies in the sum's low bits.
+constexpr float kIntegerBias = 0x1.8p23f;
+
+// Four numbers from -127 to 127 in a word, the first in the low byte. Rounds to nearest even.
+DEVICE u32 pack_s8(float first, float second, float third, float fourth) {
+  const auto bits = [](float x) { return __float_as_uint(__fadd_rn(x, kIntegerBias)); };
+  return __byte_perm(__byte_perm(bits(first), bits(second), 0x40), __byte_perm(bits(third), bits(fourth), 0x40), 0x5410);
 }
 
 DEVICE float exp2_fast(float x) {

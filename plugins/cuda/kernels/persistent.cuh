@@ -12,7 +12,6 @@
 #include "tma.cuh"
 
 static_assert(!kCausal && kBlockD == kHeadDim && kHeadDim % 64 == 0);
-constexpr bool kFp8 = kSame<Operand, e4m3>;
 using RowTile = SharedTile<kBlockM, kHeadDim / 8>;  // of Q, or of the output
 using Queries = Fragment[kHeadDim / 16];
 
@@ -85,8 +84,8 @@ struct Consumer {
 };
 
 // Takes the warp's 16 rows through all visible keys, with one ping-pong turn for each tile.
-DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries, const Operand* kv_tiles,
-                   Softmax& softmax, Accumulator<kBlockD>& output);
+DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries,
+                   const QuantizedKv* kv_tiles, Softmax& softmax, Accumulator<kBlockD>& output);
 
 // A consumer with no rows keeps the pipelines and the other consumers going.
 DEVICE void stand_by(Consumer& self, const Block& block, const MaskView& masks) {
@@ -138,17 +137,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if HAS_CLUSTER
 __cluster_dims__(kCluster, 1, 1)
 #endif
-KERNEL(SOURCE_INPUTS, MASK_INPUT
-#if HAS_WORKSPACE || IS_PAIR
-       const Operand* __restrict__ workspace,
+KERNEL(SOURCE_INPUTS TEMPORARIES
+#if IS_PAIR && !IS_8BIT
+       const T* workspace,
 #endif
        SOURCE_LENGTHS, MASK_SHAPE int batch, OUTPUTS, SOURCE_MAPS
 #if !HAS_LSE
        , TENSOR_MAP out_map
 #endif
 ) {
-#if !HAS_WORKSPACE && !IS_PAIR
-  const Operand* workspace = nullptr;
+#if !IS_8BIT
+  const QuantizedKv* kv_tiles = nullptr;
 #endif
   const Shared shared;
   const Sources sources = SOURCES;
@@ -185,7 +184,10 @@ KERNEL(SOURCE_INPUTS, MASK_INPUT
       sources.load_queries(shared, round, block, queries);
       Softmax softmax;
       Accumulator<kBlockD> output = {};
-      attend(self, block, MASK_VIEW(block), queries, workspace, softmax, output);
+      attend(self, block, MASK_VIEW(block), queries, kv_tiles, softmax, output);
+#if STORES_MEAN
+      restore_mean(softmax, q, kv_tiles, schedule.block(item), consumer_row());
+#endif
 #if HAS_LSE
       softmax.store(output, schedule.block(item), consumer_row(), out, lse);
 #else

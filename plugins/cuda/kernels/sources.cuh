@@ -6,7 +6,7 @@
 
 // Where a tile of K or V lies in its tensor map. In 8 bits that is a QuantizedKv of its own.
 DEVICE Corner kv_corner(const Block& block, int key) {
-  if constexpr (kFp8)
+  if constexpr (IS_8BIT)
     return {0, 0, (block.batch * kKvHeads + block.kv_head()) * ceil_div(block.keys, kBlockN) + key / kBlockN};
   else
     return {block.kv_head() * kHeadDim, key, block.batch};
@@ -18,7 +18,7 @@ DEVICE void read_queries(const RowTile& tile, Queries& queries) {
 
 #if !IS_PAIR
 
-#define SOURCE_INPUTS const T*, const T*, const T*
+#define SOURCE_INPUTS ATTENTION_INPUTS
 #define SOURCE_LENGTHS int query_count, int key_count
 #define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP q_map
 #define SOURCES Sources{query_count, key_count, k_map, v_map, q_map}
@@ -49,7 +49,7 @@ struct Sources {
 
 #include "norm_rope.cuh"
 
-#define SOURCE_INPUTS PROJECTION_INPUTS
+#define SOURCE_INPUTS PROJECTION_INPUTS, MASK_INPUT
 // As a parameter, the sum takes no register. With a mask for each query the main loop has none to spare.
 #define SOURCE_LENGTHS TABLE_SHAPE int image_tokens, int text_tokens, int token_count
 #define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP text_map
@@ -65,7 +65,7 @@ struct Sources {
   DEVICE void produce_values(const Shared& shared, u32 n, const Block& block, int key) const {
     Corner at = kv_corner(block, key);
     const TensorMap* map = &v_map;
-    if constexpr (!kFp8) {
+    if constexpr (!IS_8BIT) {
       const int text = projections.text.tokens, first = key + shared.v.own_row();
       if (HAS_TEXT && first + shared.v.kBoxRows <= text) map = &text_map, at.column += kQSize + kKvSize;
       else if (!HAS_TEXT || (first >= text && first < keys)) at.row -= text, at.column += kQSize + kKvSize;

@@ -84,12 +84,19 @@ DEVICE Fragment load_a(const Tile& tile, int first_row, int row, int chunk) {
   return ldmatrix(tile.at(lane_index() % 16, lane_index() / 16, row, chunk) + first_row * 128);
 }
 
-// The reverse of load_a, on sm_90 and later.
+// The reverse of load_a.
 template <class Tile>
 DEVICE void store_a(const Tile& tile, int first_row, int chunk, const Fragment& f) {
+#if __CUDA_ARCH__ >= 900
   const u32 address = tile.at(lane_index() % 16, lane_index() / 16, 0, chunk) + first_row * 128;
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(f.r[0]),
                "r"(f.r[1]), "r"(f.r[2]), "r"(f.r[3]) : "memory");
+#else
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const u32 address = tile.at(lane_index() / 4, 0, i % 2 * 8, chunk + i / 2) + first_row * 128 + lane_index() % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(f.r[i]) : "memory");
+  }
+#endif
 }
 
 // Rows [row, +16) and chunks [chunk, +2) as two B operands of 8 rows each, for a product with the transpose.
@@ -115,12 +122,12 @@ DEVICE Fragment load_b_trans(const Tile& tile, int row, int column) {
   }
 }
 
-// 16 rows by kN of fp32. In each group of 8 columns, lane l holds columns 2 (l % 4) and the next, of row l / 4
+// 16 rows by kN sums. In each group of 8 columns, lane l holds columns 2 (l % 4) and the next, of row l / 4
 // in x[0..1] and of row l / 4 + 8 in x[2..3]. mma and wgmma agree on this.
-template <int kN>
+template <int kN, class Sum = float>
 struct Accumulator {
   static constexpr int kGroups = kN / 8;
-  float x[kGroups][4];
+  Sum x[kGroups][4];
 
   // Calls f(value, row_half, column), where the column leaves out the lane's own 2 (l % 4), in groups [first, end).
   template <class F>
@@ -153,11 +160,43 @@ struct Accumulator {
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                               \
       : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * half]), "r"(b.r[2 * half + 1]))
 
+// With fp32 sums, sm_120's plain e4m3 instruction has half the rate of its block-scaled one. A scale of 0x7f is 1.
+DEVICE void mma_with_unit_scales(float (&sum)[4], const Fragment& a, const Fragment& b, int half) {
+  asm("mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32.e4m3.e4m3.f32.ue8m0"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, %10, {0, 0}, %10, {0, 0};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * half]), "r"(b.r[2 * half + 1]), "r"(0x7f7f7f7f));
+}
+
+// Adds integers to the bits of floats; see begin_sums.
+DEVICE void mma_into_bits(float (&sum)[4], const Fragment& a, const Fragment& b, int half) {
+  u32 bits[4];
+  UNROLL for (int i = 0; i < 4; ++i) bits[i] = __float_as_uint(sum[i]);
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3])
+      : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "r"(b.r[2 * half]), "r"(b.r[2 * half + 1]));
+  UNROLL for (int i = 0; i < 4; ++i) sum[i] = __uint_as_float(bits[i]);
+}
+
+// Products of T go between these two. Integer sums are added to the bits of kIntegerBias, so that a subtraction turns them
+// into floats: on Ampere a conversion is as slow as an exponential. They stay below 2^22 up to a depth of 256.
+template <class T, int kN>
+DEVICE void begin_sums(Accumulator<kN>& acc) {
+  acc.each([](float& sum, int, int) { sum = kSame<T, s8> ? kIntegerBias : 0; });
+}
+
+template <class T, int kN>
+DEVICE void end_sums(Accumulator<kN>& acc) {
+  if constexpr (kSame<T, s8>) acc.each([](float& sum, int, int) { sum -= kIntegerBias; });
+}
+
 // sum += a times one half of b. With T = fp32 the operands are TF32.
 template <class T>
 DEVICE void mma(float (&sum)[4], const Fragment& a, const Fragment& b, int half) {
   if constexpr (kSame<T, bf16>) TRT_ATTN_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
   else if constexpr (kSame<T, fp16>) TRT_ATTN_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  else if constexpr (kSame<T, s8>) mma_into_bits(sum, a, b, half);
+  else if constexpr (kSame<T, e4m3> && __CUDA_ARCH__ / 100 == 12) mma_with_unit_scales(sum, a, b, half);
   else if constexpr (kSame<T, e4m3>) TRT_ATTN_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
   else TRT_ATTN_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }

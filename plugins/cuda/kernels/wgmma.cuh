@@ -11,6 +11,10 @@ template <int kN>
 DEVICE void fence_operand(Accumulator<kN>& acc) {
   acc.each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
 }
+template <int kN>
+DEVICE void fence_operand(Accumulator<kN, int>& acc) {
+  acc.each([](int& value, int, int) { asm volatile("" : "+r"(value)::"memory"); });
+}
 template <int kSteps>
 DEVICE void fence_operand(Fragment (&a_fragments)[kSteps]) {
   UNROLL for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a_fragments[i / 4].r[i % 4])::"memory");
@@ -53,6 +57,15 @@ DEVICE void keep_through_loop(const Fragment (&a_fragments)[kSteps], int count) 
       WGMMA_AT("160", types, NAMES_80, "{%80, %81, %82, %83}, %84", "%85", modes, ACC_64, ACC_16(16)); \
   } while (false)
 
+#define INTS_4(g) "+r"(acc.x[g][0]), "+r"(acc.x[g][1]), "+r"(acc.x[g][2]), "+r"(acc.x[g][3])
+#define INTS_16(g) INTS_4(g), INTS_4(g + 1), INTS_4(g + 2), INTS_4(g + 3)
+DEVICE void wgmma_s8(Accumulator<128, int>& acc, const Fragment& a, u64 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" NAMES_64
+               "}, {%64, %65, %66, %67}, %68, add; }"
+               : INTS_16(0), INTS_16(4), INTS_16(8), INTS_16(12)
+               : "r"(a.r[0]), "r"(a.r[1]), "r"(a.r[2]), "r"(a.r[3]), "l"(b), "r"(u32(add)));
+}
+
 template <class Tile>
 DEVICE u64 matrix_descriptor(const Tile& tile) {
   // From the top: the 128-byte swizzle, the step between groups of 8 rows, and the step between panels.
@@ -61,8 +74,8 @@ DEVICE u64 matrix_descriptor(const Tile& tile) {
 }
 
 // Starts acc = (kAccumulate ? acc : 0) + A times the tile (kTransposeB) or times its transpose, as one group.
-template <class E, bool kTransposeB, bool kAccumulate, int kN, int kSteps, class Tile>
-DEVICE void wgmma_async(Accumulator<kN>& acc, Fragment (&a_fragments)[kSteps], const Tile& tile) {
+template <class E, bool kTransposeB, bool kAccumulate, int kN, class Sum, int kSteps, class Tile>
+DEVICE void wgmma_async(Accumulator<kN, Sum>& acc, Fragment (&a_fragments)[kSteps], const Tile& tile) {
   static_assert(kN % 32 == 0 && kN <= 160);
   const u64 first = matrix_descriptor(tile);
   fence_operand(acc), fence_operand(a_fragments);
@@ -72,7 +85,8 @@ DEVICE void wgmma_async(Accumulator<kN>& acc, Fragment (&a_fragments)[kSteps], c
     const u64 b = first + offset / 16;
     const Fragment& a = a_fragments[step];
     const bool add = kAccumulate || step > 0;
-    if constexpr (kSame<E, e4m3>) WGMMA("k32.f32.e4m3.e4m3", "");
+    if constexpr (kSame<E, s8>) wgmma_s8(acc, a, b, add);
+    else if constexpr (kSame<E, e4m3>) WGMMA("k32.f32.e4m3.e4m3", "");
     else if constexpr (kSame<E, bf16> && kTransposeB) WGMMA("k16.f32.bf16.bf16", ", 1");
     else if constexpr (kSame<E, bf16>) WGMMA("k16.f32.bf16.bf16", ", 0");
     else if constexpr (kTransposeB) WGMMA("k16.f32.f16.f16", ", 1");
@@ -103,8 +117,25 @@ DEVICE void wgmma_async_from_shared(Accumulator<64>& acc, const ATile& a_tile, i
 }
 
 // Waits for all products but the newest kLater; `acc` is the last one that this covers.
-template <int kLater, int kN>
-DEVICE void wgmma_wait(Accumulator<kN>& acc) {
+template <int kLater, int kN, class Sum>
+DEVICE void wgmma_wait(Accumulator<kN, Sum>& acc) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
   fence_operand(acc);
+}
+
+// 8-bit A times the transpose of the tile, waited for. Calls `release` as soon as the tile has been read.
+template <class E, int kN, int kSteps, class Tile, class Release>
+DEVICE void wgmma_8bit(Accumulator<kN>& acc, Fragment (&a_fragments)[kSteps], const Tile& tile, Release release) {
+  const auto multiply = [&](auto& sums) {
+    wgmma_async<E, false, false>(sums, a_fragments, tile);
+    wgmma_wait<0>(sums);
+    release();
+  };
+  if constexpr (kSame<E, s8>) {
+    Accumulator<kN, int> sums;
+    multiply(sums);
+    acc.each([&](float& value, int half, int column) { value = sums.x[column / 8][2 * half + column % 2]; });
+  } else {
+    multiply(acc);
+  }
 }

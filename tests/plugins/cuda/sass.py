@@ -34,7 +34,7 @@ def _span(operand, count):
 
 
 def _width(opcode):
-    if product := re.match(r"[HQ]GMMA\.64x(\d+)", opcode):
+    if product := re.match(r"[HQI]GMMA\.64x(\d+)", opcode):
         return int(product[1]) // 2
     if matrices := re.fullmatch(r"LDSM.*\.([24])", opcode):
         return int(matrices[1])

@@ -86,6 +86,7 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
     assert (masked.name, compiler.compile_variant(masked).spilled_bytes) == (f"{plain.name}_boolkeymask", 0)
 
 
+NEWER = [attention(heads=24, dim=128, precision="int8")]
 BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0], OTHERS[3])]
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
 PAIRS += [  # with Qwen-Image's mask, and with that of a Chroma bundle from release 0.1.0
@@ -98,7 +99,7 @@ PAIRS += [  # with Qwen-Image's mask, and with that of a Chroma bundle from rele
 
 @pytest.mark.parametrize(
     "variant",
-    hopper_variants([*USUAL, attention("fp16", heads=24, dim=128), *MASKED, *OTHERS, *PAIRS, *BACKWARD]),
+    hopper_variants([*USUAL, attention("fp16", heads=24, dim=128), *MASKED, *OTHERS, *PAIRS, *BACKWARD, *NEWER]),
     ids=lambda variant: variant.name,
 )
 def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
@@ -106,7 +107,7 @@ def test_ptxas_leaves_the_registers_of_wgmma_alone(variant):
     listing = sass.disassemble(binary.cubin)
     assert "GMMA" in listing
     assert (sass.touched_in_flight(listing), sass.overwritten_operands(listing), binary.notes) == ([], [], [])
-    assert binary.spilled_bytes == 0 or (variant.file, "mask" in variant.name) == ("attention_wgmma_fp8.cu", True)
+    assert binary.spilled_bytes == 0 or (variant.file, "mask" in variant.name) == ("attention_wgmma_8bit.cu", True)
     if asked := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):  # Asking for more would hang.
         assert int(asked["dec"]) + 2 * int(asked["inc"]) == 3 * binary.registers
 
@@ -123,7 +124,7 @@ def test_the_persistent_main_loop_is_shorter_with_a_key_mask_or_as_a_pair_too(pl
 def test_the_scans_see_a_missing_wait_and_ptxas_giving_q_away():
     listing = sass.disassemble(compiler.compile_variant(first_variant(USUAL[2], "sm_90a")).cubin)
     assert any("F2FP" in each for each in sass.touched_in_flight(listing.replace("gsb0, 0x0", "gsb0, 0x1")))
-    unguarded = compiled_with("attention_tma_fp8.cu", "keep_through_loop(queries.a, block.keys);", "", USUAL[3])
+    unguarded = compiled_with("attention_tma_8bit.cu", "keep_through_loop(queries.a, block.keys);", "", USUAL[3])
     assert sass.overwritten_operands(sass.disassemble(unguarded.cubin)), "this NVRTC may no longer need the guard"
 
 
@@ -131,9 +132,9 @@ def test_the_scans_see_a_missing_wait_and_ptxas_giving_q_away():
     ("file", "start", "end", "expected"),
     [
         ("attention_tma.cu", "DEPBAR.LE gsb0, 0x1", "DEPBAR.LE gsb0, 0x0", [range(32, 48)]),  # V goes halfway.
-        ("attention_tma_fp8.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)]),
+        ("attention_tma_8bit.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)]),
         ("attention_wgmma.cu", "DEPBAR.LE gsb0, 0x1", "DEPBAR.LE gsb0, 0x0", [range(64, 72)] * 2),  # Both loops.
-        ("attention_wgmma_fp8.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)] * 2),
+        ("attention_wgmma_8bit.cu", "BAR.SYNC", "BAR.ARV", [range(64, 72)] * 2),
     ],
 )
 def test_ptxas_leaves_the_hopper_softmax_where_it_overlaps_a_product(file, start, end, expected):

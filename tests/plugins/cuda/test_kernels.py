@@ -28,7 +28,7 @@ from tests.plugins.cuda.interpreted import first_of, interpret, variants
 from tests.ptx import Profile
 from tests.ptx.memory import untouched
 from trt_attn import TrtAttnError
-from trt_attn.ops.contract import Spec
+from trt_attn.ops.contract import EIGHT_BITS, Spec
 from trt_attn.ops.dtypes import TORCH
 from trt_attn.plugins.cuda import plan
 from trt_attn.plugins.cuda.variant import Target
@@ -57,8 +57,8 @@ def test_case(case):
 @pytest.mark.parametrize(
     ("case", "arch", "file"),
     on_kernels(ATTENTION_CASES, ("sm_90a", "attention_tma.cu"), ("sm_90a", "attention_wgmma.cu"))
-    + on_kernels(FP8_CASES, ("sm_90a", "attention_tma_fp8.cu"), ("sm_90a", "attention_wgmma_fp8.cu"))
-    + on_kernels(FP8_CASES, ("sm_89", "attention_mma_fp8.cu")),
+    + on_kernels(FP8_CASES, ("sm_90a", "attention_tma_8bit.cu"), ("sm_90a", "attention_wgmma_8bit.cu"))
+    + on_kernels(FP8_CASES, ("sm_89", "attention_mma_8bit.cu")),
 )
 def test_case_on_hopper_or_in_8_bits(case, arch, file):
     check(lambda op, inputs: interpret(op, inputs, first_of(file, op, inputs, arch)), case)
@@ -98,7 +98,7 @@ def test_8_bit_scaling_survives_outliers_and_zeros(arch, dtype, gain):
     ],
 )
 def test_fp8_runs_in_16_bits_where_it_must_and_says_so(case, arch, reason, caplog):
-    plan._warn_of_fp8_fallback.cache_clear()
+    plan._warn_of_16_bits.cache_clear()
     inputs = case.inputs()
     outputs = interpret(case.op, inputs, arch=arch)
     assert reason in caplog.text
@@ -163,7 +163,8 @@ def test_bits_do_not_depend_on_batch_place_warp_order_or_launcher(arch, case):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_head_size_has_a_pinned_arithmetic_that_all_launchers_share(arch):
-    for dim, dtype, precision in itertools.product([*range(8, 257, 8), 512], ["bf16", "fp32"], [None, "fp32", "fp8"]):
+    dims = [*range(8, 257, 8), 512]
+    for dim, dtype, precision in itertools.product(dims, ["bf16", "fp32"], [None, "fp32", *EIGHT_BITS]):
         case = attention(dtype, dim=dim, precision=precision, deterministic=1)
         roomy, tight = (plan.plan(case.op, case.specs, Target.of(arch, aot))[0] for aot in (False, True))
         assert (roomy.arithmetic, tight.shared_bytes <= 48 * 1024) == (tight.arithmetic, True)

@@ -57,7 +57,7 @@ def test_deterministic_bits_across_reruns_and_batches(dim):
     assert all(torch.equal(flash_attention(q, k, v, deterministic=True)[2:], alone) for _ in range(50))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8"])
 def test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_several_waves(precision):
     case, op = rope(heads=24, text=300, tokens=1300), FlashAttention(precision=precision, deterministic=1)
     inputs, mask = [x.cuda() for x in case.inputs()], torch.ones(2, 1, 1, 1600, dtype=torch.bool, device="cuda")
@@ -71,7 +71,7 @@ def test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_severa
             assert torch.equal(out, expected), variant.name
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8", "fp32"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8", "fp32"])
 def test_tensors_past_2_to_the_31_elements(precision):
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("needs 30 GiB of free GPU memory")

@@ -32,9 +32,9 @@ def together_and_apart(case, precision=None, masks=(), **options):
         (rope(batch=1, heads=2, kv_heads=1, text=70, tokens=75, extra=8), None),
         (rope("fp16", heads=1, dim=64, tokens=130, rope="half", weights="fp32"), None),
         (rope(batch=1, heads=1, text=20, tokens=120), "fp8"),
-        (rope(heads=2, dim=64, tokens=40, rope="half"), "fp8"),
+        (rope(heads=2, dim=64, tokens=40, rope="half"), "int8"),
     ],
-    ids=["two streams", "one stream", "two streams in fp8", "one stream in fp8"],
+    ids=["two streams", "one stream", "two streams in fp8", "one stream in int8"],
 )
 def test_it_moves_fewer_bytes_without_bank_conflicts(case, precision):
     together, apart = together_and_apart(case, precision, reverse=True)

@@ -188,7 +188,7 @@ def test_a_kernel_ends_its_own_deadlock_with_a_trap(kernel, file, right, wrong):
         (attention(keys=700, scale=1.0), TMA, "if (!kFirst && max_changed) softmax.rescale(output);", ""),
         (
             attention(keys=300, precision="fp8"),
-            "attention_fp8.cuh",
+            "attention_8bit.cuh",
             "softmax.tile_scale[half] *= scales.y",
             "(void)scales",
         ),

@@ -127,7 +127,7 @@ def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_
             inputs = case.inputs()
             assert_correct(case.op, inputs, layer.run(context=context, inputs=inputs, outputs=inputs[:1]))
     assert layers[0].workspace_bytes > 0
-    assert len(stand_in.modules) - loaded <= 2  # the quantiser and attention, unless an earlier test has them
+    assert len(stand_in.modules) - loaded <= 3  # the two prepasses and attention, unless an earlier test has them
     assert not stand_in.allocations
 
 

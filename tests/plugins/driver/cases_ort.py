@@ -28,7 +28,7 @@ def test_one_stored_plan_serves_every_size_on_orts_stream_after_one_self_check(t
     for case in cases:
         assert_correct(case.op, case.inputs(), run(created, case))
     assert [(name.split("_")[0], stream) for name, stream in stand_in.launches] == [
-        (name, stream) for stream in (0, STREAM, STREAM) for name in ("quantize", "attention")
+        (name, stream) for stream in (0, STREAM, STREAM) for name in ("key", "quantize", "attention")
     ]
     assert not stand_in.allocations
 

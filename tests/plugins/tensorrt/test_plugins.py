@@ -94,10 +94,11 @@ def test_deterministic_reaches_the_kernel(trt, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "op_types"), [("sm_89", ["QuantizeKV", "FlashAttention"]), ("sm_80", ["FlashAttention"])]
+    ("arch", "precision", "prepasses"), [("sm_89", "fp8", 2), ("sm_80", "fp8", 0), ("sm_80", "int8", 2)]
 )
-def test_fp8_gets_a_quantising_layer_where_it_can_use_one(trt, monkeypatch, arch, op_types):
-    case = attention(batch=2, keys=200, precision="fp8", mask=("bool", (33, 200)))
+def test_8_bits_get_quantising_layers_where_they_can_use_them(trt, monkeypatch, arch, precision, prepasses):
+    op_types = ["FlashAttentionPrepass"] * prepasses + ["FlashAttention"]
+    case = attention(batch=2, keys=200, precision=precision, mask=("bool", (33, 200)))
     dynamic = [spec._replace(shape=("b", f"n{min(i, 1)}", *spec.shape[2:])) for i, spec in enumerate(case.specs[:3])]
     graph, inputs = single_node_model(case.op, [*dynamic, case.specs[3]]).graph, case.inputs()
     layers.prepare_nodes(graph, pretend_gpu(monkeypatch, arch), aot=True)
@@ -105,9 +106,24 @@ def test_fp8_gets_a_quantising_layer_where_it_can_use_one(trt, monkeypatch, arch
     assert_correct(case.op, inputs, run_graph(trt, graph, inputs, lambda layer: layer.run_embedded(1)))
 
 
+def test_the_layers_of_a_released_cupy_engine_in_fp8_still_run(trt, monkeypatch):
+    pretend_gpu(monkeypatch, "sm_89")
+    cupy, case = InterpretedCuPy(monkeypatch), attention(keys=200, precision="fp8", partial=1)
+    graph, records = single_node_model(case.op, case.specs).graph, ir.val("records", ir.DataType.INT32, (1, 2, 4128))
+    (node,), common = graph, {"plugin_version": "1", "aot": 0}
+    own = common | {"plugin_namespace": "trt_attn_2in_1out"}
+    graph.insert_before(node, ir.node("QuantizeKV", node.inputs[1:], own, domain=node.domain, outputs=[records]))
+    node.resize_inputs(4)
+    node.replace_input_with(3, records)
+    changes = common | {"plugin_namespace": "trt_attn_3in_2out_fp8"}
+    node.attributes.update({each.name: each for each in ir.convenience.convert_attributes(changes)})
+    assert Layer(trt, graph[0], case.inputs()[1:])._outputs()[0].shape == (1, 2, 4128)  # as the engine holds it
+    assert_correct(case.op, case.inputs(), run_graph(trt, graph, case.inputs(), lambda x: x.enqueue(1, cupy, 0)))
+
+
 def test_fp8_without_that_layer_runs_in_16_bits_and_says_so(trt, monkeypatch, caplog):
     pretend_gpu(monkeypatch, "sm_89")
-    plan._warn_of_fp8_fallback.cache_clear()
+    plan._warn_of_16_bits.cache_clear()
     inputs = attention().inputs()
     assert_correct(attention().op, inputs, Layer(trt, node_of(attention(precision="fp8")), inputs).run_embedded(1))
     assert "no quantising layer" in caplog.text

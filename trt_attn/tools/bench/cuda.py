@@ -121,7 +121,7 @@ def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
         _CUDNN: partial(_sdpa, SDPBackend.CUDNN_ATTENTION, inputs),
         _FLASH: partial(_sdpa, SDPBackend.FLASH_ATTENTION, inputs),
     }
-    if attention.why_not_fp8(op, specs, target):
+    if attention.why_not_8_bits(FlashAttention(precision="fp8"), specs, target):
         del runs[_FP8]
     return runs
 

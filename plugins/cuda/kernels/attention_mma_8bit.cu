@@ -1,27 +1,28 @@
-// FlashAttention with e4m3 products on mma.sync, for sm_89 and sm_120.
+// FlashAttention with 8-bit products on mma.sync, for sm_89 and sm_120: Q K^T in e4m3 or int8, and P V in e4m3.
 //
 // Each warp keeps 16 rows of Q, and of the output, in registers. Shared memory holds one tile's K and V, 128 keys,
 // and the copies overlap the products as in attention_mma.cu. `k` and `v` are not read.
-#include "attention_fp8.cuh"
+#include "attention_8bit.cuh"
 
 constexpr int kThreads = kBlockM / 16 * 32;
 static_assert(KTile::kBytes + VTile::kBytes == kSharedBytes);
 
 // A times the transpose of the tile's first kWidth rows.
-template <int kWidth, int kSteps, class Tile>
+template <class E, int kWidth, int kSteps, class Tile>
 DEVICE Accumulator<kWidth> product(const Fragment (&a)[kSteps], const Tile& tile) {
-  Accumulator<kWidth> acc = {};
+  Accumulator<kWidth> acc;
+  begin_sums<E>(acc);
   UNROLL for (int step = 0; step < kSteps; ++step) {
     __syncwarp();  // stops ptxas from hoisting loads until it spills
     UNROLL for (int row = 0; row < kWidth; row += 16)
-      mma_n16<e4m3>(acc, row, a[step], load_b(tile, row, 2 * step));
+      mma_n16<E>(acc, row, a[step], load_b(tile, row, 2 * step));
   }
+  end_sums<E>(acc);
   return acc;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const QuantizedKv* __restrict__ kv_tiles,
-       int queries, int keys, MASK_SHAPE OUTPUTS) {
+KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
   const MaskView masks = MASK_VIEW(block);
   const KTile k_tile{shared_memory()};
@@ -43,7 +44,7 @@ KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Quantiz
     copy_values<kThreads>(v_tile, *kv_tile, block);
     cp_async_commit();
     const float2 scales = kv_tile->scales;
-    Accumulator<kBlockN> scores = product<kBlockN>(rows.a, k_tile);
+    Accumulator<kBlockN> scores = product<Qk, kBlockN>(rows.a, k_tile);
 
     cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
@@ -52,16 +53,18 @@ KERNEL(const T* __restrict__ q, const T* k, const T* v, MASK_INPUT const Quantiz
     cp_async_commit();
 
     Fragment p[kBlockN / 32];
-    const RowScale scale = rows.scale_with(scales);
+    const RowScale scale = rows.scale.times(scales.x);
     if (first_key + kBlockN <= unmasked)
       apply_masks<false>(scores, block, masks, first_row, first_key, scale);
     else
       apply_masks<true>(scores, block, masks, first_row, first_key, scale);
     softmax_to_a(scores, softmax, scale, scales, p);
-    output.scale_and_add(softmax.correction, product<kBlockD>(p, v_tile), softmax.tile_scale);
+    output.scale_and_add(softmax.correction, product<e4m3, kBlockD>(p, v_tile), softmax.tile_scale);
     first_key = next;
     if (run_ends) unmasked = masks.unmasked_until(next, block);
   }
 
-  softmax.store(output, Block(queries, 0), read_thread_index() / 32 * 16, out, LSE);
+  const int local_row = read_thread_index() / 32 * 16;
+  restore_mean(softmax, q, kv_tiles, Block(queries, keys), local_row);
+  softmax.store(output, Block(queries, 0), local_row, out, LSE);
 }
