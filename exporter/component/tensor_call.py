@@ -3,7 +3,7 @@
 import inspect
 import keyword
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from pydantic import ValidationError
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.arguments import defaults_of, positional_names
 from trt_attn.exporter.component.calls import Axis, Sample, called, identifier
+from trt_attn.exporter.component.runs import Blocks
+from trt_attn.formats.module_call import Repeats, is_repeated, with_repeats
 from trt_attn.formats.nested import encoded
 from trt_attn.formats.routes import UNCHANGED, Route, in_objects, leaves, opened, plain, restored
 
@@ -29,6 +31,7 @@ class TensorCall:
         self._original, self._sample, self._keep = original, sample, keep
         cached = set(in_objects(leaves(plain(sample.arguments))))
         self._cached_axes = {axis: name for axis, name in names.items() if axis[0] in cached}
+        self._repeated = _repeated_tables(sample.tensors, names) if isinstance(original, Blocks) else {}
         self._layout: dict[str, Any] = {}  # the result and the updates as JSON, with a number for each tensor
         refuse_objects(plain(sample.arguments))
         self.parameters: dict[str, str] = {}  # of `module.forward`, by each tensor's path
@@ -59,6 +62,7 @@ class TensorCall:
             axis,
         ), name in self._cached_axes.items():  # Blocks repeat only if their caches are known to be alike.
             torch._check(sizes.setdefault(name, tensors[path].shape[axis]) == tensors[path].shape[axis])
+        tensors = {**tensors, **{path: with_repeats(tensors[path], kind) for path, kind in self._repeated.items()}}
         arguments = restored(self._sample.arguments, tensors)
         before = opened(arguments)
         originals = leaves(before)
@@ -90,6 +94,7 @@ class TensorCall:
             "arguments": {name: encoded(name, x, lambda path, _: by_path[path]) for name, x in arguments.items()},
             "defaults": defaults_of(self._original),
             "result": _renamed(self._layout["result"], inputs + outputs),
+            "repeated": {by_path[path]: kind for path, kind in self._repeated.items()},
         }
         updates = {name: _renamed(value, inputs + outputs) for name, value in self._layout["updates"].items()}
         found = leaves(opened(self._sample.arguments)).items()
@@ -100,6 +105,17 @@ class TensorCall:
             )
         except ValidationError as error:
             raise InputError("A dictionary in the arguments or the result has a key that is not text.") from error
+
+
+def _repeated_tables(tensors: Mapping[str, Tensor], dynamic: Mapping[Axis, Any]) -> dict[str, Repeats]:
+    """The tables whose columns the code around the blocks has repeated. RoPE fuses only if a trace sees that."""
+    found: dict[str, Repeats] = {}
+    for path, x in tensors.items():
+        if x.is_floating_point() and x.ndim > 1 and (path, x.ndim - 1) not in dynamic and x.numel():
+            kinds: list[Repeats] = [kind for kind in get_args(Repeats) if is_repeated(x, kind)]
+            if len(kinds) == 1 and x.abs().max() <= 1 and x.frac().any():  # A mask may repeat by chance.
+                found[path] = kinds[0]
+    return found
 
 
 def changed_arguments(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

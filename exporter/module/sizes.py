@@ -54,6 +54,7 @@ def checked_guards(
     try:
         probe = _Probe(module, arguments, inputs, folder)
     except (session.OnnxRuntimeError, InputError) as error:
+        _refuse_invalid(module, error)
         log.warning("The export cannot be checked at other sizes, so the bundle refuses a size of 1. %s", error)
         return _distinct(guards + [Guard.of(">", name, 1) for name in space.free] + incidental)
 
@@ -75,6 +76,7 @@ def check_repeats(module: nn.Module, arguments: Arguments, inputs: Mapping[str, 
     try:
         probe = _Probe(module, arguments, inputs, folder)
     except (session.OnnxRuntimeError, InputError) as error:
+        _refuse_invalid(module, error)
         log.warning("The export cannot be checked against the module. %s", error)
         return
     if fault := probe.fault({}):
@@ -82,6 +84,12 @@ def check_repeats(module: nn.Module, arguments: Arguments, inputs: Mapping[str, 
             f"Cannot export {type(module).__name__}: on the example, {fault}. Its blocks may depend on state outside "
             "them, such as a global variable. Pass that to each block as an argument."
         )
+
+
+def _refuse_invalid(module: nn.Module, error: Exception) -> None:
+    """Another runtime may have an op that the CPU's lacks, but none can run a graph whose shapes do not fit."""
+    if "ShapeInferenceError" in str(error):
+        raise TraceError(f"Cannot export {type(module).__name__}: its translation to ONNX is not valid. {error}")
 
 
 def _guards_at_one(
@@ -119,7 +127,10 @@ class _SizeSpace:
         self.free = [name for name in example if name not in derived]
 
     def completed(self, sizes: Sizes) -> dict[str, Any]:
-        return {**sizes, **{name: evaluate(term, sizes).astype(np.int64) for name, term in self.derived.items()}}
+        sizes = dict(sizes)
+        for _ in self.derived:  # One may follow from another.
+            sizes |= {name: evaluate(term, sizes).astype(np.int64) for name, term in self.derived.items()}
+        return sizes
 
     def second_size(self, guards: list[Guard], incidental: list[Guard], larger: bool) -> Sizes:
         """Every free dimension differs from the example's. Raises InputError if the guards allow no such size."""

@@ -23,6 +23,8 @@ def fuse_attention(program: ExportedProgram, op_attributes: Mapping[str, Any], r
     for part in program.graph_module.modules():
         if not isinstance(part, fx.GraphModule):
             continue
+        if part.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flex_attention):
+            raise InputError("it calls flex_attention, which has no translation to ONNX.")
         for node in part.graph.find_nodes(op="call_function", target=SDPA):
             path = ["", *(path for path, _ in node.meta.get("nn_module_stack", {}).values())][-1]
             settings = dict(op_attributes), path or root, node.meta.get(NORM_ROPE_LEFT)

@@ -21,7 +21,8 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.markers import marker_of
 from trt_attn.exporter.passes.fuse_attention import NORM_ROPE_LEFT, SDPA
 from trt_attn.exporter.passes.norm_rope_forms import Candidate, Form
-from trt_attn.exporter.passes.random_values import LINEAR, Numbers, example_shape
+from trt_attn.exporter.passes.random_values import LINEAR, Numbers, example_size
+from trt_attn.exporter.passes.token_cuts import Heads, before_cuts
 from trt_attn.ops import FusedQKNormRope, dtypes
 from trt_attn.ops.contract import FLOATS
 
@@ -48,31 +49,45 @@ def fuse_norm_rope(
         if marker_of(node):
             markers = list(repeats.get(node, ()))
         if node.target is SDPA and len(node.args) >= 3:
-            region = _Region(node)
-            if not region.has_norm_or_rope():
-                continue
-            try:
-                obstacle = region.obstacle()
-                candidate = None if obstacle else region.proven(given, markers, attributes)
-            except Exception:  # A model's code may do anything on random numbers.
-                log.debug("Cannot evaluate the inputs of %s.", node.name, exc_info=True)
-                obstacle, candidate = "it cannot be run on random numbers", None
-            if candidate:
-                region.replace(candidate)
-                count += 1
-            else:
-                node.meta[NORM_ROPE_LEFT] = obstacle or "no form of the op gives its results on random numbers"
+            whole = _Region(node, [Heads(x) for x in node.args[:3]])
+            reasons = []
+            for region in whole.with_earlier() if whole.has_norm_or_rope() else ():
+                if isinstance(found := region.candidate(given, markers, attributes), Candidate):
+                    region.replace(found)
+                    count, reasons = count + 1, []
+                    break
+                reasons.append(found)
+            if reasons:
+                node.meta[NORM_ROPE_LEFT] = reasons[-1]
     return count
 
 
 class _Region:
-    """The nodes that make an attention call's Q, K and V out of linear layers' outputs."""
+    """The nodes that make `qkv` out of linear layers' outputs. `attention` takes those, whole or cut."""
 
-    def __init__(self, attention: fx.Node) -> None:
-        self.attention = attention
-        self.qkv: list[fx.Node] = list(attention.args[:3])  # type: ignore[arg-type]
+    def __init__(self, attention: fx.Node, qkv: Sequence[Heads]) -> None:
+        self.attention, self.qkv = attention, qkv
         self._order = {node: index for index, node in enumerate(attention.graph.nodes)}
-        self.q, self.k, self.v = (self._from_projections(node) for node in self.qkv)
+        self.q, self.k, self.v = (self._from_projections(heads.node) for heads in qkv)
+
+    def with_earlier(self) -> Iterator["_Region"]:
+        """This region, and then the one that ends before any cuts of its tokens."""
+        yield self
+        if all(_value(heads.node).ndim == 4 for heads in self.qkv):
+            earlier = [before_cuts(heads, {*self.q, *self.k, *self.v}) for heads in self.qkv]
+            if any(str(new.shape) != str(old.shape) for new, old in zip(earlier, self.qkv, strict=True)):
+                yield _Region(self.attention, earlier)
+
+    def candidate(
+        self, given: Mapping[str, Any], repeats: Sequence[fx.Node], attributes: Mapping[str, Any]
+    ) -> Candidate | str:
+        """The candidate that is proven, or why there is none."""
+        try:
+            found = self._obstacle() or self._proven(given, repeats, attributes)
+        except Exception:  # A model's code may do anything on random numbers.
+            log.debug("Cannot evaluate the inputs of %s.", self.attention.name, exc_info=True)
+            return "it cannot be run on random numbers"
+        return found or "no form of the op gives its results on random numbers"
 
     def _from_projections(self, result: fx.Node) -> list[fx.Node]:
         """In running order, the nodes between projections and `result`, and those that write into them."""
@@ -101,9 +116,9 @@ class _Region:
     def has_norm_or_rope(self) -> bool:
         return bool(set(map(_name, self.q)) & (_NORMS | _CENTRING_NORMS) or _operands(self.q)[1])
 
-    def obstacle(self) -> str | None:
+    def _obstacle(self) -> str | None:
         """Why no candidate could be right, if the nodes show that without a run."""
-        names, (q, _, v) = set(map(_name, self.q)), map(_value, self.qkv)
+        names, (q, _, v) = set(map(_name, self.q)), (_value(heads.node) for heads in self.qkv)
         if names & _CENTRING_NORMS:
             return "the norm subtracts a mean, and the op's is RMSNorm"
         if not names & _NORMS:
@@ -118,11 +133,11 @@ class _Region:
             return "attention takes other tokens than the projections give"
         if dtypes.name_of(v.dtype) not in FLOATS or any(_value(node).dtype != v.dtype for node in streams[0]):
             return f"the projections and V are not all {', '.join(FLOATS[:-1])} or {FLOATS[-1]}"
-        if (head_dim := example_shape(q)[-1]) % 8 or head_dim > _LARGEST_HEAD:
+        if (head_dim := example_size(q.shape[-1])) % 8 or head_dim > _LARGEST_HEAD:
             return f"a head is {head_dim} wide, not a multiple of 8 up to {_LARGEST_HEAD}"
         return None
 
-    def proven(
+    def _proven(
         self, given: Mapping[str, Any], repeats: Sequence[fx.Node], attributes: Mapping[str, Any]
     ) -> Candidate | None:
         """The candidate that is right in the traced block, and with the tables that each of its repeats gets."""
@@ -141,11 +156,10 @@ class _Region:
         return numbers
 
     def _candidates(self, attributes: Mapping[str, Any]) -> Iterator[Candidate]:
-        q, v = (node.meta["val"] for node in self.qkv[::2])
+        (_, _, heads, head_dim), (_, _, v_heads, _) = (map(example_size, own.shape) for own in self.qkv[::2])
         streams, (q_norms, tables), (k_norms, _) = self._streams(), _operands(self.q), _operands(self.k)
-        _, heads, _, head_dim = example_shape(q)
         is_packed = len(streams[0]) == 1
-        kv_heads = example_shape(v)[1] if is_packed else _value(streams[0][1]).shape[-1] // head_dim
+        kv_heads = v_heads if is_packed else _value(streams[0][1]).shape[-1] // head_dim
         norm = "per_head" if _value(q_norms[0]).shape[0] == head_dim else "across_heads"
         rotations = (
             list(product(("interleaved", "half"), (-3, -2), ("even", "all", "first half", "matrix")))
@@ -176,10 +190,9 @@ class _Region:
     def _has_all_tokens(self, streams: Sequence[Sequence[fx.Node]]) -> bool:
         """Whether Q, K and V have the streams' batch and tokens at every size, as the op's outputs do."""
         batch, tokens = _value(streams[0][0]).shape[0], sum(_value(stream[0]).shape[1] for stream in streams)
-        shapes = (_value(node).shape for node in self.qkv)
-        return all(
-            len(shape) == 4 and statically_known_true(shape[0] == batch) and statically_known_true(shape[2] == tokens)
-            for shape in shapes
+        return all(_value(heads.node).ndim == 4 for heads in self.qkv) and all(
+            statically_known_true(heads.shape[0] == batch) and statically_known_true(heads.shape[1] == tokens)
+            for heads in self.qkv
         )
 
     def _streams(self) -> list[list[fx.Node]]:
@@ -198,23 +211,27 @@ class _Region:
         return streams
 
     def replace(self, candidate: Candidate) -> None:
-        graph = self.attention.graph
+        graph, nodes = self.attention.graph, sorted({*self.q, *self.k, *self.v}, key=self._order.__getitem__)
+        is_whole = [heads.node for heads in self.qkv] == list(self.attention.args[:3])
+        first_reader = self.attention if is_whole else nodes[-1].next
         packed = [_joined(stream) for stream in candidate.streams]
-        with graph.inserting_before(self.attention):
-            fused = graph.call_function(
-                candidate.form.function(), (packed, list(candidate.norms), list(candidate.tables))
-            )
-            results = [graph.call_function(operator.getitem, (fused, index)) for index in range(3)]
-        for node in (fused, *results):
+        with graph.inserting_before(first_reader):
+            inputs = packed, list(candidate.norms), list(candidate.tables)
+            added = [fused := graph.call_function(candidate.form.function(), inputs)]
+            for index, old in enumerate(self.qkv):
+                added.append(graph.call_function(operator.getitem, (fused, index)))
+                if old.tokens_first:
+                    added.append(graph.call_function(torch.ops.aten.transpose.int, (added[-1], 1, 2)))
+                added[-1].meta["val"] = _value(old.node)
+                # Only attention itself can do without the repeats of K's and V's heads.
+                has_own_heads = index == 0 or example_size(old.shape[2]) == candidate.form.op.num_kv_heads
+                for user in list(old.node.users):
+                    is_later = self._order.get(user, -1) >= self._order[first_reader]
+                    if user is self.attention or (is_later and has_own_heads):
+                        user.replace_input_with(old.node, added[-1])
+        for node in added:
             node.meta["nn_module_stack"] = self.attention.meta.get("nn_module_stack", {})
-        for old, new in zip(self.qkv, results, strict=True):
-            new.meta["val"] = _value(old)
-            has_own_heads = new is results[0] or example_shape(_value(old))[1] == candidate.form.op.num_kv_heads
-            later = {
-                user for user in old.users if self._order.get(user, -1) > self._order[self.attention] and has_own_heads
-            }
-            old.replace_all_uses_with(new, lambda user, later=later: user is self.attention or user in later)  # type: ignore[misc]
-        _erase_unused(sorted({*self.q, *self.k, *self.v}, key=self._order.__getitem__))
+        _erase_unused(nodes)
 
 
 def _joined(projections: Sequence[fx.Node]) -> fx.Node:

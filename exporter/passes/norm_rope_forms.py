@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.passes.random_values import Numbers
+from trt_attn.exporter.passes.token_cuts import Heads
 from trt_attn.ops import FusedQKNormRope, torch_ops
 
 _LARGEST_ERROR = 1e-4  # of any head of any token. Both sides compute in fp32 or wider.
@@ -82,7 +83,7 @@ class Candidate:
     norms: Sequence[fx.Node]  # each stream's weight for Q, and for K
     tables: Sequence[fx.Node]
 
-    def gives(self, qkv: Sequence[fx.Node], numbers: Numbers) -> bool:
+    def gives(self, qkv: Sequence[Heads], numbers: Numbers) -> bool:
         packed = [torch.cat([numbers[node] for node in stream], -1) for stream in self.streams]
         try:
             inputs = self.form.inputs(
@@ -91,7 +92,7 @@ class Candidate:
             results = self.form.op.reference(inputs)
         except (InputError, RuntimeError, IndexError):  # The candidate's shapes do not fit together.
             return False
-        expected = (numbers[node].transpose(1, 2) for node in qkv)
+        expected = (heads.by_token(numbers[heads.node]) for heads in qkv)
         return all(map(_agree, results, expected))
 
 

@@ -77,7 +77,11 @@ class Numbers:
 
 
 def example_shape(traced: Tensor) -> list[int]:
-    return [size if isinstance(size, int) else size.node.hint for size in traced.shape]
+    return [example_size(size) for size in traced.shape]
+
+
+def example_size(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint
 
 
 def _on_cpu_and_wide(value: Any) -> Any:

@@ -20,6 +20,7 @@ from torch import nn
 from torch._dynamo.exc import UserError
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, GuardOnDataDependentSymNode
+from torch.onnx._internal.exporter._errors import DispatchError
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
 
 from trt_attn.errors import InputError, TraceError
@@ -36,13 +37,9 @@ from trt_attn.exporter.passes.separate_weights import separate_weights
 from trt_attn.exporter.passes.skip_expands import skip_expands
 from trt_attn.exporter.trace.blocks import BlockCall, BlockMarker, check_contained, check_markers, repeats_of
 from trt_attn.exporter.trace.branches import recording_branches
-from trt_attn.exporter.trace.modes import (
-    ComplexAsPairs,
-    KeepSizesDynamic,
-    OneDtype,
-    ProjectOnce,
-    skipping_idle_autocast,
-)
+from trt_attn.exporter.trace.modes import KeepSizesDynamic, OneDtype, ProjectOnce, skipping_idle_autocast
+from trt_attn.exporter.trace.state import restoring_state
+from trt_attn.exporter.trace.uniform import FollowUniform
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats.module_call import Arguments
 from trt_attn.ops.nodes import OPSET
@@ -50,7 +47,8 @@ from trt_attn.ops.nodes import OPSET
 log = logging.getLogger(__name__)
 
 # A trace without markers would end in these too.
-_MODELS_OWN = (InputError, GuardOnDataDependentSymNode, ConstraintViolationError, UserError)
+_MODELS_OWN = (InputError, GuardOnDataDependentSymNode, ConstraintViolationError, UserError, DispatchError)
+_NOISY = ("torch.onnx", "onnxscript", "onnx_ir", "torch.fx.experimental.symbolic_shapes")
 
 
 @dataclass
@@ -139,24 +137,18 @@ def named_arguments(
 
 
 def export_program(module: nn.Module, arguments: Arguments, dynamic_shapes: Any) -> ExportedProgram:
-    """PyTorch restores the attributes that a trace changes, but leaves those that it adds, with their fake tensors."""
-    known = {part: set(vars(part)) for part in module.modules()}
-    try:
-        silenced = redirect_stderr(io.StringIO())  # On a failure the tracer prints all that it has traced.
-        with (
-            torch.no_grad(),
-            silenced,
-            skipping_idle_autocast(),
-            OneDtype(),
-            ProjectOnce(),
-            KeepSizesDynamic(),
-            ComplexAsPairs(),
-        ):
-            return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
-    finally:
-        for part, names in known.items():
-            for name in vars(part).keys() - names:
-                del vars(part)[name]
+    silenced = redirect_stderr(io.StringIO())  # On a failure the tracer prints all that it has traced.
+    with (
+        restoring_state(module),
+        torch.no_grad(),
+        silenced,
+        skipping_idle_autocast(),
+        OneDtype(),
+        ProjectOnce(),
+        KeepSizesDynamic(),
+        FollowUniform(),
+    ):
+        return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes)
 
 
 @contextmanager
@@ -190,6 +182,8 @@ def cause_of(error: BaseException) -> str:
     if fixed := re.search(r"L\['(.+?)'\](\S*)\.size\(\)\[(\d+)\] as dynamic but .* constant \((\d+)\)", str(error)):
         name, item, axis, size = fixed.groups()
         return f"its code works only where axis {axis} of {name}{item} is {size}. Take that axis out of dynamic_shapes."
+    if isinstance(error, DispatchError) and (op := re.search(r"op='(.+?)'", str(error))):
+        return f"it calls {op[1]}{' on complex numbers' * ('complex' in str(error))}, which has no translation to ONNX."
     first, *rest = [line.strip(" -") for line in str(error).strip().splitlines()] or [type(error).__name__]
     is_heading = first.endswith(":") or first.startswith("Constraints violated")
     return " ".join([first, *rest[:1]]) if is_heading else first
@@ -198,7 +192,7 @@ def cause_of(error: BaseException) -> str:
 @contextmanager
 def quiet() -> Iterator[None]:
     """The exporter's notes concern its own internals, such as a missing torchvision."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    loggers = {logger: logger.level for logger in map(logging.getLogger, _NOISY)}
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)

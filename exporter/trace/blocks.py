@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from trt_attn.exporter.markers import ENTER, LEAVE, MARKERS, REPEAT, marker_of
 from trt_attn.exporter.trace.kinds import PLAIN, SYMBOLIC, Reads, layouts_of, recording_reads
+from trt_attn.exporter.trace.uniform import set_uniform_value, uniform_value
 from trt_attn.families.blocks import find_blocks
 from trt_attn.formats.nested import encoded, tensors_in
 from trt_attn.ops.nodes import numbered
@@ -81,6 +82,8 @@ class BlockMarker:
                 return self._through(REPEAT, inputs, kind.result)
 
         entered = dict(zip(map(id, inputs), self._marker(ENTER, inputs, inputs), strict=True))
+        for x in inputs:
+            set_uniform_value(entered[id(x)], _flag(x))
         inner = _with_tensors(arguments, [entered[id(x)] for x in inputs])  # A block may ask if `context is x`.
         before = _state(inner)
         with recording_reads(self.blocks[path]) as reads:
@@ -166,11 +169,16 @@ def check_markers(graph: ir.Graph, calls: Sequence[BlockCall]) -> None:
 
 
 def _setting(arguments: Any) -> Any:
-    """What a call depends on beside its values: their nesting, which tensors are one and the same, and autocast."""
+    """What a call depends on beside its values: their nesting, which tensors are the same, flags, and autocast."""
     leaves, layout = pytree.tree_flatten(arguments)
     ids = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
-    return layout, [*map(ids.index, ids)], autocast
+    return layout, [*map(ids.index, ids)], [*map(_flag, leaves)], autocast
+
+
+def _flag(leaf: Any) -> float | None:
+    """The value of a scalar tensor on which a block may branch."""
+    return uniform_value(leaf) if isinstance(leaf, Tensor) and leaf.ndim == 0 else None
 
 
 def _form(leaf: Any) -> Any:

@@ -94,7 +94,19 @@ def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> Tra
         except InputError:
             if not incidental:
                 raise
+    for guard in found.required:  # A table's length, say, must be the product of a video's sides.
+        for name, value in (guard.args, guard.args[::-1]) if guard.op == "==" else ():
+            sources = _sources(value, found.derived)
+            if isinstance(name, str) and name not in found.derived and sources and name not in sources:
+                found.derived[name] = value
+                add(found.incidental, Guard.of(">", name, 1))
     return found
+
+
+def _sources(term: Expression, derived: Mapping[str, Expression]) -> set[str]:
+    """The dimensions that `term` depends on, also through others."""
+    names = set(dimensions_in(term))
+    return names.union(*(_sources(derived[name], derived) for name in names & derived.keys()))
 
 
 def branching_at_one(

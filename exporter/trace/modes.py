@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.overrides import TorchFunctionMode
 
+from trt_attn.exporter.trace.kinds import SYMBOLIC
+
 _SDPA_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
@@ -68,15 +70,22 @@ class ProjectOnce(TorchFunctionMode):
 
 
 class KeepSizesDynamic(TorchFunctionMode):
-    """`torch.as_tensor` of a size would fix that size, and ONNX's optimiser fails on a `chunk` of a dynamic axis."""
+    """`as_tensor` and `linspace` would fix a size, and ONNX's optimiser fails on a `chunk` of a dynamic axis."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], torch.SymInt):
             return torch.full((), cast(int, args[0]), **{"dtype": torch.int64} | kwargs)
+        if func is torch.linspace and len(args) == 3 and any(isinstance(x, SYMBOLIC) for x in args):
+            return _linspace(*args, **kwargs)
         if func in (torch.chunk, Tensor.chunk):
             return _chunk(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _linspace(start: Any, end: Any, steps: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    counts = torch.arange(steps, dtype=torch.float64 if dtype is torch.float64 else torch.float32, **options)
+    return (start + counts * (end - start) / counts[-1].clamp(min=1)).to(dtype or torch.get_default_dtype())
 
 
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -85,13 +94,3 @@ def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     sizes = [(length + chunks - 1) // chunks] * (chunks - 1)
     torch._check(length > sum(sizes))  # A shorter axis gives fewer chunks.
     return tuple(input.split_with_sizes([*sizes, length - sum(sizes)], dim))
-
-
-class ComplexAsPairs(TorchFunctionMode):
-    """ONNX's exporter multiplies complex tensors, such as RoPE's tables, but cannot give them another axis."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.unsqueeze, torch.unsqueeze) and len(args) == 2 and args[0].is_complex():
-            x, axis = args
-            return torch.view_as_complex(torch.view_as_real(x).unsqueeze(axis % (x.ndim + 1)))
-        return func(*args, **kwargs or {})

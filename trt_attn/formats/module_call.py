@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from reprlib import repr as shortened
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor
 
 from trt_attn.errors import InputError
@@ -12,6 +13,7 @@ from trt_attn.formats.nested import Value, decoded
 from trt_attn.formats.schema import Schema
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keywords
+Repeats = Literal["pairs", "halves"]  # how a table for RoPE has each of its columns twice
 
 EXPORT_THAT_CALL = "export again with such a call in more_examples"
 
@@ -25,6 +27,7 @@ class ModuleCall(Schema):
     arguments: dict[str, Value]  # Those that are not tensors are constants of the graph.
     defaults: dict[str, Value] = {}  # of the parameters that were left out
     result: Value
+    repeated: dict[str, Repeats] = {}  # the inputs of which the graph reads only the distinct columns
 
     @classmethod
     def flat(cls, inputs: Sequence[str], outputs: Sequence[str]) -> Self:
@@ -52,7 +55,14 @@ class ModuleCall(Schema):
             raise InputError(f"{next(iter(repeated))} is given twice. Leave one out.")
         defaults = {name: decoded(value, _Name) for name, value in self.defaults.items()}
         expected = defaults | {name: decoded(value, _Name) for name, value in self.arguments.items()}
-        return dict(_paired("", expected, defaults | by_position | dict(keywords)))
+        feed = dict(_paired("", expected, defaults | by_position | dict(keywords)))
+        for name, repeats in self.repeated.items():
+            if name not in feed or not is_repeated(feed[name], repeats):
+                raise InputError(
+                    f"The graph cannot honour {name}: its columns do not repeat in {repeats}, as at the export. "
+                    f"Pass the model's own table, or {EXPORT_THAT_CALL}."
+                )
+        return feed
 
     def arguments_for(self, feed: Mapping[str, Tensor]) -> Arguments:
         """The inverse of `feed`: the module's arguments for these inputs of the graph."""
@@ -63,6 +73,17 @@ class ModuleCall(Schema):
     def outputs(self, result: Any) -> dict[str, Tensor]:
         """The module's result, by the graph's names."""
         return dict(_paired("the result", decoded(self.result, _Name), result))
+
+
+def is_repeated(table: Tensor, repeats: Repeats) -> bool:
+    return table.ndim > 0 and table.shape[-1] % 2 == 0 and torch.equal(table, with_repeats(table, repeats))
+
+
+def with_repeats(table: Tensor, repeats: Repeats) -> Tensor:
+    """The table that its distinct columns make."""
+    if repeats == "pairs":
+        return table[..., ::2].repeat_interleave(2, -1)
+    return torch.cat([table[..., : table.shape[-1] // 2]] * 2, -1)
 
 
 def split_arguments(inputs: Any) -> Arguments:

@@ -8,6 +8,7 @@ import torch
 TORCH = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "bool": torch.bool}
 ONNX = {"bf16": ir.DataType.BFLOAT16, "fp16": ir.DataType.FLOAT16, "fp32": ir.DataType.FLOAT, "bool": ir.DataType.BOOL}
 _NAMES: dict[object, str] = {dtype: name for table in (TORCH, ONNX) for name, dtype in table.items()}
+_NAMES[ir.DataType.DOUBLE] = "float64"  # as in PyTorch, so that a graph's input has the name of its tensor's dtype
 
 
 class Spec(NamedTuple):
