@@ -8,6 +8,7 @@ from peft import LoHaConfig, LoraConfig, get_peft_model, get_peft_model_state_di
 from safetensors.torch import save_file
 
 import trt_attn
+from tests import tiny_pipelines
 from tests.exporter.test_lora import lora_for
 from tests.runtime.pipelines import bare_pipeline, feed_for, pipeline
 from trt_attn import TrtAttnError
@@ -197,3 +198,38 @@ def test_a_language_model_whose_pipeline_has_no_loader_for_it(model, prefix):
     weight.data += 3 * up @ down
     expected = encoded(encoder.model)
     assert relative_error(encoded(klein.text_encoder.model), expected) < 1e-5 < relative_error(before, expected) / 100
+
+
+_CONNECTOR = "video_connector.transformer_blocks.0.attn1.to_q"
+_ORIGINAL_CONNECTOR = "diffusion_model.video_embeddings_connector.transformer_1d_blocks.0.attn1.to_q"
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "encoder", "layer"),
+    [
+        ("sd3", "lora_te1_text_model_encoder_layers_0_mlp_fc1", "text_encoder", CLIP),
+        ("sd3", "lora_te2_text_model_encoder_layers_0_mlp_fc1", "text_encoder_2", CLIP),
+        ("sd3", f"text_encoder_2.text_model.{CLIP}", "text_encoder_2", CLIP),
+        ("sd3", f"text_encoders.clip_g.transformer.text_model.{CLIP}", "text_encoder_2", CLIP),
+        ("sd3", "lora_te3_" + T5.replace(".", "_"), "text_encoder_3", T5),
+        ("ltx2", "text_embedding_projection.aggregate_embed", "connectors", "text_proj_in"),
+        ("ltx2", f"connectors.{_CONNECTOR}", "connectors", _CONNECTOR),
+        ("ltx2", _ORIGINAL_CONNECTOR, "connectors", _CONNECTOR),
+    ],
+)
+def test_a_key_reaches_only_its_own_of_two_clips_t5_and_connectors(tmp_path, name, key, encoder, layer):
+    pipe = tiny_pipelines.pipeline(name)
+    model = getattr(pipe, encoder)
+    path, module = next(pair for pair in model.named_modules() if pair[0].endswith(layer))
+    down, up = (tensors := lora_for({key: module.weight.shape}, "")).values()
+    lora, expected = LoraFile.of_state_dict(tensors), module.weight + up @ down
+    pipe.save_pretrained(tmp_path)
+    adapters = text_encoder.TextEncoders.without_weights(type(pipe).__name__, tmp_path).adapters(lora)
+    assert {owner: [*adapter.updates] for owner, adapter in adapters.items()} == {encoder: [f"{path}.weight"]}
+
+    swapped = text_encoder.TextEncoders(type(pipe).__name__, {encoder: (other := copy.deepcopy(model))})
+    swapped.add("style", swapped.factors(lora))
+    text_encoder.merge(pipe, [(lora, 1.0)])
+    torch.testing.assert_close(module.weight, expected)
+    x = torch.randn(1, module.in_features)
+    torch.testing.assert_close(other.get_submodule(path)(x), module(x))

@@ -10,7 +10,11 @@ from trt_attn.lora.source import Source
 Parts = dict[str, Source]  # a layer's tensors, by their role
 Layers = dict[tuple[str, str], Parts]  # by the prefix and the layer that their keys name
 
-_TEXT_ENCODER = re.compile(r"(base_model\.model\.)?(lora_te\d*[_.]|text_encoders\.\w+\.|text_encoder(_\d)?\.|te\d*\.)")
+_TEXT_ENCODER = re.compile(
+    r"(base_model\.model\.)?(lora_te\d*[_.]|text_encoders\.\w+\.|text_encoder(_\d)?\.|te\d*\.)"
+    # LTX-2's connectors finish encoding the prompt. The original code keeps some of them inside the transformer.
+    r"|connectors\.|text_embedding_projection\.|((model\.)?diffusion_model\.|lora_unet_)(?=\w+_embeddings_connector)"
+)
 _PREFIX = re.compile(
     r"(base_model\.model\.)?((model\.)?diffusion_model\.|transformer\.|unet\.|lora_unet__?|lora_transformer_|lycoris_)?"
 )

@@ -21,6 +21,11 @@ _FUSED = {
 }
 # Trainers and releases of transformers nest the same encoder under different prefixes.
 _WRAPPERS = re.compile(r"^((transformer|text_model|language_model|model)_)+")
+_ENCODER_RENAMES = {
+    r"self_attn_to_(q|k|v|out)$": r"self_attn_\1_proj",  # diffusers once saved CLIP's so.
+    r"aggregate_embed$": "text_proj_in",  # This and the next are the original names in LTX-2's connectors.
+    r"embeddings_connector_transformer_1d_blocks": "connector_transformer_blocks",
+}
 
 
 class Target(ABC):
@@ -87,5 +92,7 @@ class EncoderTarget(Target):
 
     @staticmethod
     def _plain(name: str) -> str:
-        """diffusers once saved CLIP's `q_proj` as `to_q`, and so on."""
-        return re.sub(r"self_attn_to_(q|k|v|out)$", r"self_attn_\1_proj", _WRAPPERS.sub("", naming.flat(name)))
+        name = _WRAPPERS.sub("", naming.flat(name))
+        for pattern, replacement in _ENCODER_RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        return name

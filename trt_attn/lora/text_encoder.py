@@ -15,6 +15,7 @@ from torch import nn
 from trt_attn.errors import InputError, first_line
 from trt_attn.families import naming
 from trt_attn.families.weightless import weightless_model
+from trt_attn.formats.tensor_files import read_json
 from trt_attn.lora import keys
 from trt_attn.lora.adapter import Adapter
 from trt_attn.lora.factors import Factors
@@ -24,9 +25,10 @@ from trt_attn.lora.updates import Update
 
 log = logging.getLogger(__name__)
 
-NAMES = ("text_encoder", "text_encoder_2")  # of a pipeline's components
+NAMES = ("text_encoder", "text_encoder_2", "text_encoder_3", "connectors")  # of a pipeline's components
 
 _UNUSED = re.compile(r"(^|_)(text_projection|lm_head|logit_scale)$")  # No pipeline reads these layers' results.
+_SECOND = re.compile(r"(te2|text_encoder_2|clip_g)[_.]$")  # in a key's prefix
 _OF_CLIP = re.compile(r"(^|_)text_model_|^(encoder_layers_|embeddings_|final_layer_norm$)")
 
 _merged_into: WeakSet[nn.Module] = WeakSet()  # A second merge would double the change.
@@ -40,6 +42,7 @@ class TextEncoders:
         self.models = {name: model for name, model in models.items() if _is_pytorch(model)}
         self._not_pytorch = [name for name in models if name not in self.models]
         self._lacks_clip = pipeline_name.startswith("Chroma")  # Chroma takes FLUX.1's LoRAs, and keeps only its T5.
+        self._has_two_clips = pipeline_name.startswith("StableDiffusion3")  # Their layers have the same names.
 
     @classmethod
     def of(cls, pipe: Any) -> Self:
@@ -58,8 +61,7 @@ class TextEncoders:
         shares: dict[str, keys.Layers] = defaultdict(dict)
         left_out = []
         for (prefix, layer), parts in keys.text_encoder_layers(lora.tensors).items():
-            owner = next((name for name, target in targets.items() if target.layers(layer)), None)
-            if owner:
+            if owner := self._owner(prefix, [name for name, target in targets.items() if target.layers(layer)]):
                 shares[owner][prefix, layer] = parts
             elif self._lacks_clip and _OF_CLIP.search(naming.flat(layer)):
                 left_out.append(layer)
@@ -72,6 +74,13 @@ class TextEncoders:
             saved_as = next((prefix[:-1] for prefix, _ in layers if prefix[:-1] in NAMES), name)
             adapters[name] = Adapter(lora, layers, lora.settings(saved_as), targets[name], scale)
         return adapters
+
+    def _owner(self, prefix: str, candidates: Sequence[str]) -> str | None:
+        """Of the encoders that have a key's layer, the one that its prefix means, or None if that one is absent."""
+        if self._has_two_clips and not {*candidates} & {*NAMES[2:]}:
+            meant = NAMES[1] if _SECOND.search(prefix) else NAMES[0]
+            return meant if meant in candidates else None
+        return next(iter(candidates), None)
 
     def _why_no_place(self) -> str:
         if not self._not_pytorch:
@@ -117,7 +126,9 @@ def merge(pipe: Any, loras: Sequence[tuple[LoraFile, float]], exported: Collecti
         return
     models = {name: getattr(pipe, name) for name in NAMES if hasattr(pipe, name)}
     for name in models.keys() & exported:  # Their layers still tell which keys are theirs.
-        models[name] = weightless_model(type(models[name]).__name__, models[name].config.to_dict())
+        config = models[name].config
+        settings = config if isinstance(config, Mapping) else config.to_dict()
+        models[name] = weightless_model(type(models[name]).__name__, settings)
     encoders = TextEncoders(type(pipe).__name__, models)
     updates: dict[str, dict[str, list[Update]]] = defaultdict(lambda: defaultdict(list))
     for lora, scale in loras:
@@ -180,6 +191,9 @@ def _is_pytorch(model: Any) -> bool:
 def _on_meta(folder: Path) -> nn.Module:
     import transformers
 
+    file = folder / "config.json"
+    if file.is_file() and "_class_name" in (stated := read_json(file)):  # one of diffusers' own models
+        return weightless_model(stated["_class_name"], stated)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
