@@ -205,7 +205,7 @@ def test_a_model_too_large_for_memory_is_reported_as_not_run(shared_bundle, monk
 )
 def test_bad_input_is_refused_before_the_work(bundle, monkeypatch, options, message):
     monkeypatch.setattr(device, "gpus", tuple)
-    monkeypatch.setattr("trt_attn.comparison.LayerwiseComparison", None)
+    monkeypatch.setattr("trt_attn.comparison.one_graph.LayerwiseComparison", None)
     monkeypatch.chdir(bundle.parent)
     with pytest.raises(TrtAttnError, match=message):
         compare(bundle, **options)

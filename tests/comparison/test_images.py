@@ -319,14 +319,14 @@ def test_an_engine_sets_the_size_and_must_be_built_for_caching(bundle, shared_pi
     ],
 )
 def test_bad_options_are_refused_before_the_work(shared_fp32_bundle, monkeypatch, options, message):
-    monkeypatch.setattr("trt_attn.comparison.LayerwiseComparison", None)
+    monkeypatch.setattr("trt_attn.comparison.one_graph.LayerwiseComparison", None)
     monkeypatch.setattr(PromptRunner, "encode_prompts", None)
     with pytest.raises(TrtAttnError, match=message):
         compare(shared_fp32_bundle, **options)
 
 
 def test_what_is_missing_is_named_before_the_work(shared_bundle, shared_pipeline, tmp_path, monkeypatch):
-    monkeypatch.setattr("trt_attn.comparison.LayerwiseComparison", None)
+    monkeypatch.setattr("trt_attn.comparison.one_graph.LayerwiseComparison", None)
     folder = shutil.copytree(shared_pipeline, tmp_path / "pipeline")
     with pytest.raises(TrtAttnError, match="is part of the pipeline"):
         compare(shared_bundle, pipeline=folder, json=folder / "vae/config.json")

@@ -1,7 +1,9 @@
 """The interface that every backend implements."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import onnx_ir as ir
 import torch
@@ -31,7 +33,17 @@ class Backend(ABC):
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         self.bundle, self.device = bundle, device
-        self.shared = SharedMemory()  # The graphs of one loaded model are given the same.
+        self._shared: SharedMemory | None = None
+
+    def sharing(self, shared: SharedMemory) -> Self:
+        """This backend, for one of the graphs of a model that have `shared` in common."""
+        (backend := copy.copy(self))._shared = shared
+        return backend
+
+    @property
+    def shared(self) -> SharedMemory:
+        """For a graph that is loaded alone this is new, and so is freed with the runner."""
+        return self._shared or SharedMemory()
 
     @abstractmethod
     def open(self, model: ir.Model, threads: int = 0) -> Runner:

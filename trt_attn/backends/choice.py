@@ -9,6 +9,7 @@ import torch
 from trt_attn.backends import devices
 from trt_attn.backends.base import Backend, Unavailable
 from trt_attn.backends.ort import OrtCpu, OrtCuda
+from trt_attn.backends.shared_weights import SharedMemory
 from trt_attn.backends.step import Step
 from trt_attn.backends.tensorrt.backend import TensorRT
 from trt_attn.errors import InputError, RequirementError, one_of
@@ -31,7 +32,7 @@ def open_step(
     model = bundle.shared_model
     chosen = choose(bundle, backend, device, cuda_graph)
     chosen.weight_budget = weight_budget
-    return Step.open(chosen, model)
+    return Step.open(chosen.sharing(SharedMemory()), model)
 
 
 def open_steps(
@@ -51,8 +52,7 @@ def open_steps(
         if _reads_weights(chosen) and _weights_of(graph) not in verified:
             graph.verify()
             verified.add(_weights_of(graph))
-        chosen.shared = first.source.shared
-        steps.append(Step.open(chosen, model))
+        steps.append(Step.open(chosen.sharing(first.source.shared), model))
     return steps
 
 

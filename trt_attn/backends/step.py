@@ -36,9 +36,13 @@ class Step:
     @classmethod
     def open(cls, backend: Backend, model: ir.Model) -> "Step":
         """Load `model`, the graph of the backend's bundle, with no LoRA active."""
-        manifest = backend.bundle.manifest
-        signature = Signature(manifest.inputs, TensorSpec.of(spec_of(model.graph.outputs[0])))
-        runner, lora_inputs = backend.open_base(model), LoraInputs.of_graph(manifest)
+        return cls.of(backend, backend.open_base(model))
+
+    @classmethod
+    def of(cls, backend: Backend, runner: Runner) -> "Step":
+        """A step around `runner`, which computes the graph of the backend's bundle."""
+        manifest, lora_inputs = backend.bundle.manifest, LoraInputs.of_graph(backend.bundle.manifest)
+        signature = Signature(manifest.inputs, TensorSpec.of(spec_of(backend.bundle.shared_model.graph.outputs[0])))
         if route := manifest.source.route:
             runner.cached = route.cached()
         guards = None if manifest.source.family else manifest.source.guards

@@ -2,14 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from polygraphy.logger import G_LOGGER
-from torch import Tensor
 
 from trt_attn import staging
 from trt_attn.backends.base import Backend
@@ -20,14 +17,13 @@ from trt_attn.comparison import page, polygraphy_files, remedies
 from trt_attn.comparison.comparator import Case, StageComparator
 from trt_attn.comparison.component_model import ComponentModel
 from trt_attn.comparison.components import add_other_graphs, all_files, other_graphs
-from trt_attn.comparison.cost import measure_cost
-from trt_attn.comparison.graph_comparator import CannotRun
 from trt_attn.comparison.images import ImageComparison, ImageOptions
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.comparison.layers import layers_of
-from trt_attn.comparison.layerwise import LayerwiseComparison
+from trt_attn.comparison.learned import LearnedChecks
 from trt_attn.comparison.loaders import as_loaded_by_diffusers
-from trt_attn.comparison.module import ModuleComparator, example_for
+from trt_attn.comparison.module import example_for
+from trt_attn.comparison.one_graph import changed_files, compare_graph, comparing, notes_on, walk
 from trt_attn.comparison.prompts import read_prompts
 from trt_attn.comparison.report import Report
 from trt_attn.comparison.report_data import ImageResult
@@ -37,22 +33,18 @@ from trt_attn.errors import InputError, check_count
 from trt_attn.exporter import lora_list
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
-from trt_attn.exporter.device import pytorch_device, release_memory, running_pytorch
-from trt_attn.exporter.pytorch_model import ModelSource
-from trt_attn.families import fixed_family_for
-from trt_attn.formats.bundle import GRAPH, WEIGHTS, AnyPath, Bundle
+from trt_attn.exporter.device import release_memory, running_pytorch
+from trt_attn.families import Family, FixedInputFamily, fixed_family_for
+from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.components import TRANSFORMER
-from trt_attn.formats.manifest import StageRecord
 from trt_attn.formats.migrations import for_graph
 from trt_attn.lora import merged
-from trt_attn.sizes import parse_size
+from trt_attn.sizes import Size, parse_size
 from trt_attn.skipping.config import ForecastConfig
 
 log = logging.getLogger(__name__)
 
 _MAX_BATCH = 64
-_MOST_SHAPES = 8  # that a report lists; a video VAE's cache has dozens
-_CHANNELS = 64  # of a module's output, that the report shows as one head
 
 
 def compare(
@@ -103,7 +95,7 @@ def compare(
     image_options = image_options.or_tuned(manifest.tuned)
     pixels = None if size is None else parse_size(str(size))
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
-    if manifest.source.family is None:
+    if not manifest.is_transformer:
         for option, text in {"size": size, "batch": batch, "seed": seed, "lora": lora, "prompt": texts}.items():
             if text:
                 raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
@@ -128,46 +120,44 @@ def compare(
         read["the pipeline"] = [parts.folder / file for file in parts.files]
     read["--prompts"] = [] if prompts is None else [Path(prompts).expanduser()]
     files = _checked_outputs(wanted, read | {"--inputs": [captured] if captured else []})
-    family = for_graph(fixed_family_for(checkpoint.config, manifest.options.controlnet), manifest.inputs)
-    paths = layers_of(manifest, opened.shared_model.graph, family.model())
-    chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths)
-    if save_outputs is not None and len(chosen) < len(paths):
-        raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
-    runtime = _backend(opened, backend)
-    if captured:
-        model_inputs = Inputs.captured(opened, family, runtime.bounds, captured)
+    if manifest.has_fixed_inputs:
+        family: Family = for_graph(fixed_family_for(checkpoint.config, manifest.options.controlnet), manifest.inputs)
     else:
-        model_inputs = Inputs.seeded(manifest, family, runtime.bounds, pixels, batch, seed)
-
-    report = Report(
-        runtime.name, manifest.options.dtype, model_inputs.size, notes=_notes(opened, runtime.name, tolerances)
-    )
-    checkpoint, unchecked = as_loaded_by_diffusers(checkpoint, family)
-    report.notes += unchecked
+        family = manifest.family()
+    checkpoint, notes = as_loaded_by_diffusers(checkpoint, family)
     if manifest.tuned and manifest.tuned.skipping.skips and not texts:
-        report.notes.append(
-            f"tune chose {manifest.tuned.skipping}, and these checks skip no steps. --prompt judges that."
-        )
-    if any(linear.from_checkpoint for linear in manifest.linears()):
-        report.notes.append(
+        notes.append(f"tune chose {manifest.tuned.skipping}, and these checks skip no steps. --prompt judges that.")
+    if any(linear.from_checkpoint for graph in opened.graphs() for linear in graph.manifest.linears()):
+        notes.append(
             "The checkpoint is itself quantised, so its widened weights stand for the unquantised model. "
             "The cost and the images leave out what rounding those weights lost."
         )
-    results = Results(report, checkpoint.config.get("attention_head_dim", 128))
-    comparator = StageComparator(opened, checkpoint, runtime, tolerances, results)
+    checks: _FixedInputChecks | LearnedChecks
+    if isinstance(family, FixedInputFamily):
+        checks = _FixedInputChecks(opened, checkpoint, family, layers, tolerance)
+    else:
+        checks = LearnedChecks(opened, checkpoint, layers, tolerance)
+        if seed and not texts:
+            raise InputError(f"--seed is only for --prompt here: the layers of {opened.path} get its pipeline's calls.")
+    if save_outputs is not None and not checks.covers_all:
+        raise InputError("--save-outputs needs PyTorch to run the whole model. Leave out --layers.")
+    if save_inputs or save_outputs:
+        opened.require_single_graph("Polygraphy")
+    runtime = _backend(opened, backend)
+    checks.prepare(runtime, captured, pixels, batch, seed)
+
     images: list[ImageResult] = []
+    settings = None
     if parts:  # First, since only the pipeline can show that a prompt is too long.
         with opened.unchanged(), running_pytorch():
             tuned_size = parse_size(manifest.tuned.size) if manifest.tuned else None
             comparison = ImageComparison(runtime, checkpoint, family, image_options)
-            report.image_settings, images = comparison.run(parts, pixels or tuned_size, seed)
-        report.notes += comparison.notes
+            settings, images = comparison.run(parts, pixels or tuned_size, seed)
+        notes += comparison.notes
         release_memory()
-    with _comparing(opened):
-        call = model_inputs.arguments, model_inputs.feed, lambda result: {"sample": result[0]}
-        whole = _walk(comparator, family, paths, chosen, *call)
-        report.notes.extend(_changed_files(opened, len(chosen) == len(paths)))
-        _save_for_polygraphy(runtime, files, model_inputs.feed, whole)
+    report, feed, whole = checks.run(runtime, notes)
+    report.image_settings = settings
+    _save_for_polygraphy(runtime, files, feed, whole)
     moved = checkpoint.path.parent if source is not None and checkpoint.path.name == TRANSFORMER else None
     _add_components(report, opened, layers, tolerance, moved, size=size, batch=batch, seed=seed)
     report.images = images
@@ -177,39 +167,34 @@ def compare(
     return report
 
 
-@contextmanager
-def _comparing(bundle: Bundle) -> Iterator[None]:
-    with bundle.unchanged(), running_pytorch(), G_LOGGER.verbosity(G_LOGGER.CRITICAL), torch.inference_mode():
-        yield
+class _FixedInputChecks:
+    """The layers of a transformer that is one graph with its family's inputs. `LearnedChecks` has the same methods."""
 
+    def __init__(
+        self, bundle: Bundle, checkpoint: Checkpoint, family: FixedInputFamily, layers: Texts, tolerance: Texts
+    ) -> None:
+        self.bundle, self.checkpoint, self.family = bundle, checkpoint, family
+        self.paths = layers_of(bundle.manifest, bundle.shared_model.graph, family.model())
+        self.chosen, self.tolerances = chosen_layers(layers, self.paths), Tolerances(tolerance, self.paths)
+        self.covers_all = len(self.chosen) == len(self.paths)
 
-def _walk(
-    comparator: StageComparator,
-    source: ModelSource,
-    layers: Mapping[str, StageRecord],
-    chosen: Set[str],
-    arguments: Mapping[str, Any],
-    feed: Feed,
-    outputs_of: Callable[[Any], dict[str, Tensor]],
-) -> Case | None:
-    """Check the chosen layers, then the whole model as shipped and what quantising cost. Returns that model's case."""
-    report, whole = comparator.results.report, None
-    report.pytorch_device, report.formats = str(pytorch_device()), comparator.bundle.manifest.formats()
-    try:
-        if whole := LayerwiseComparison(comparator, source, layers, chosen).run(arguments, feed, outputs_of):
-            comparator.shipped(whole)
+    def prepare(self, runtime: Backend, captured: Path | None, size: Size | None, batch: int | None, seed: int) -> None:
+        if captured:
+            self.inputs = Inputs.captured(self.bundle, self.family, runtime.bounds, captured)
         else:
-            report.notes.append(f"--layers chose {len(chosen)} of {len(layers)} layers.")
-    except CannotRun as error:
-        if report.passed:
-            raise
-        report.notes.append(f"It stopped early, after that failure: {error}")
-    if report.formats and whole and report.passed:
-        *_, (name, output) = whole.reference.items()
-        report.cost = measure_cost(comparator.quantized, source, arguments, output, lambda x: outputs_of(x)[name])
-    elif report.formats:
-        report.notes.append("What quantising cost by layer is measured only once every layer is checked and passes.")
-    return whole
+            self.inputs = Inputs.seeded(self.bundle.manifest, self.family, runtime.bounds, size, batch, seed)
+
+    def run(self, runtime: Backend, notes: Sequence[str]) -> tuple[Report, Feed, Case | None]:
+        bundle, inputs = self.bundle, self.inputs
+        notes = [*notes_on(bundle, runtime.name, self.tolerances), *notes]
+        report = Report(runtime.name, bundle.manifest.options.dtype, inputs.size, notes=notes)
+        results = Results(report, self.checkpoint.config.get("attention_head_dim", 128))
+        comparator = StageComparator(bundle, self.checkpoint, runtime, self.tolerances, results)
+        with comparing(bundle):
+            call = inputs.arguments, inputs.feed, lambda result: {"sample": result[0]}
+            whole = walk(comparator, self.family, self.paths, self.chosen, *call)
+            report.notes.extend(changed_files(bundle, self.covers_all))
+        return report, inputs.feed, whole
 
 
 def _compare_module(
@@ -226,29 +211,12 @@ def _compare_module(
     component = None
     if manifest.source.ranges and inputs is None and not isinstance(source, torch.nn.Module):
         component = ComponentModel.behind(runtime, source)
-    stages = component.layers(bundle) if component else {}
-    paths = list(stages or manifest.expected_ops())
+    paths = component.paths(bundle) if component else list(manifest.expected_ops())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
-    report = Report(runtime.name, manifest.options.dtype, "", notes=_notes(bundle, runtime.name, tolerances))
-    results = Results(report, _CHANNELS)
-    if component and stages:
-        feed: Feed = component.feed
-        comparator = StageComparator(bundle, component.checkpoint, runtime, tolerances, results)
-        call = component.arguments(), feed, component.route.call.outputs
-        with _comparing(bundle):
-            whole = _walk(comparator, component.build, stages, chosen, *call)
-        report.cost = report.cost and report.cost.of_component(component.checkpoint.path.name)
-    else:
-        example = component.run_whole() if component else example_for(bundle, runtime, source, inputs)
-        feed, whole = example.inputs, Case(example.inputs, example.baseline, example.reference)
-        with _comparing(bundle):
-            if component:
-                comparator = StageComparator(bundle, component.checkpoint, runtime, tolerances, results)
-                comparator.weights("", bundle.shared_model, manifest.linears())
-            ModuleComparator(bundle, runtime, tolerances, results).run(example, chosen)
-    shapes = [f"{name} {list(x.shape)}" for name, x in feed.items()]
-    report.size = ", ".join(shapes) if len(shapes) <= _MOST_SHAPES else f"{shapes[0]} and {len(shapes) - 1} more inputs"
-    report.notes.extend(_changed_files(bundle, complete=whole is not None))
+    model = component or example_for(bundle, runtime, source, inputs)
+    report, feed, whole = compare_graph(runtime, model, chosen, tolerances)
+    if component and report.cost:
+        report.cost = report.cost.of_component(component.checkpoint.path.name)
     _save_for_polygraphy(runtime, files, feed, whole)
     return report
 
@@ -266,14 +234,14 @@ def _add_components(
         return
     rules = general_rules(tolerance)
 
-    def compare_graph(name: str, graph: Bundle) -> Report:
+    def compare_other(name: str, graph: Bundle) -> Report:
         release_memory()
-        if graph.manifest.source.family is None:
+        if not graph.manifest.is_transformer:
             return _compare_module(graph, report.backend, pipeline, None, None, rules, {})
         moved = None if pipeline is None else Path(pipeline, name)
         return compare(graph.path, backend=report.backend, tolerance=rules, source=moved, **seeded_inputs)
 
-    add_other_graphs(report, bundle, compare_graph)
+    add_other_graphs(report, other_graphs(bundle), compare_other)
 
 
 def _backend(bundle: Bundle, name: str | None) -> Backend:
@@ -303,24 +271,6 @@ def _save_report(report: Report, bundle: Bundle, files: Mapping[str, Path]) -> N
         report.write_json(path)
     if path := files.get("--html"):
         page.write(report, bundle.path.resolve().name, path)
-
-
-def _changed_files(bundle: Bundle, complete: bool) -> Iterator[str]:
-    """Yield a note for each file changed since the export. The weights are hashed only if all were compared."""
-    for name in (GRAPH, WEIGHTS) if complete else (GRAPH,):
-        try:
-            bundle.verify(name)
-        except InputError:
-            yield f"{name} has changed since the export, so build, load and deploy refuse it."
-
-
-def _notes(bundle: Bundle, backend: str, tolerances: Tolerances) -> list[str]:
-    options, notes = bundle.manifest.options, []
-    if backend == "ort-cpu" and "fp8" in (options.precision, *options.block_precision.values()):
-        notes.append("The CPU computes precision=fp8 in fp32, so only a GPU backend can show what fp8 costs.")
-    if tolerances.rules:
-        notes.append(f"The limits are not the defaults: --tolerance {','.join(tolerances.rules)}.")
-    return notes
 
 
 def _checkpoint(bundle: Bundle, source: AnyPath | None, loras: Sequence[LoraSpec]) -> Checkpoint:

@@ -125,7 +125,9 @@ class StageComparator(GraphComparator):
 
     def _shipped(self, case: Case) -> None:
         """Check the whole model as shipped. Also runs a larger batch, since the other views see only one batch size."""
-        batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[0] == "batch"]
+        batched = [name for name, spec in self.bundle.manifest.inputs.items() if spec.shape[:1] == ["batch"]]
+        if self.checkpoint.config.get("_class_name") and not self.bundle.manifest.has_fixed_inputs:
+            batched = []  # Nothing shows what else of a learned call follows the batch, and its example has several.
         feeds, batch = [case.inputs], len(case.inputs[batched[0]]) + 1 if batched else None
         if batch and batch <= self.backend.bounds.get("batch", [batch])[-1]:
             feeds.append(in_larger_batch(case.inputs, batched, 1, 0))

@@ -1,9 +1,10 @@
 """Gathers the comparisons of a bundle's other graphs, such as its text encoders and its VAE, into one report."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from trt_attn.comparison.report import Report
 from trt_attn.comparison.report_data import ComponentResult
@@ -12,16 +13,19 @@ from trt_attn.formats.bundle import Bundle, component_entries
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def other_graphs(bundle: Bundle) -> dict[str, Bundle]:
-    """Every graph but the first, by its name in the report."""
-    _, *others = components.graphs(bundle).items()
-    return dict(others)
+    """Every graph but the first, by its name in the report. A transformer's first graph stands for all of its own."""
+    graphs = components.graphs(bundle)
+    covered = {other.path for graph in graphs.values() if graph.manifest.is_transformer for other in graph.graphs()[1:]}
+    return {name: graph for name, graph in list(graphs.items())[1:] if graph.path not in covered}
 
 
-def add_other_graphs(report: Report, bundle: Bundle, compare_graph: Callable[[str, Bundle], Report]) -> None:
-    """Compare each of `other_graphs`, and add its checks to `report`, with its name before their paths."""
-    for name, graph in other_graphs(bundle).items():
+def add_other_graphs(report: Report, graphs: Mapping[str, T], compare_graph: Callable[[str, T], Report]) -> None:
+    """Compare each of `graphs`, and add its checks to `report`, with its name before their paths."""
+    for name, graph in graphs.items():
         log.info("Comparing %s.", name)
         part = compare_graph(name, graph)
 

@@ -27,7 +27,7 @@ def changed_shares(
     count = len(next(iter(first.values())))
     largest = backend.bounds["batch"][-1] if whole and "batch" in backend.bounds else count + 2
     for before, after in ((1, 0), (1, 1)):
-        if (batch := before + count + after) <= largest:
+        if (batch := before + count + after) <= largest and (batched or not whole):
             larger = in_larger_batch(feed, batched, before, after)
             ours = {name: x[before : before + count] for name, x in run([larger])[0].items()}
             yield f"in a batch of {batch}", _changed(first, ours)

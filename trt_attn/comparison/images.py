@@ -12,7 +12,9 @@ import torch
 from trt_attn import progress
 from trt_attn.backends import gpu_needs, gpu_plan, memory
 from trt_attn.backends.base import Backend
+from trt_attn.backends.choice import open_backend
 from trt_attn.backends.gpu_plan import GpuPlan
+from trt_attn.backends.shared_weights import SharedMemory
 from trt_attn.backends.step import Step
 from trt_attn.comparison import similarity
 from trt_attn.comparison.inputs import shape_within
@@ -23,7 +25,7 @@ from trt_attn.errors import InputError, RequirementError, check_count
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.device import pytorch_device, release_memory
 from trt_attn.exporter.pytorch_model import StreamedModel, cast_floats, checked_model, loaded_model
-from trt_attn.families import Family
+from trt_attn.families import Family, pipeline_for
 from trt_attn.families.base import TEXT_TOKENS
 from trt_attn.families.video import VIDEO_PIPELINES, video_traits
 from trt_attn.formats.bundle import AnyPath, Bundle
@@ -34,6 +36,7 @@ from trt_attn.formats.tuning import Skipping, Tuned
 from trt_attn.lora import merged, text_encoder
 from trt_attn.ops import dtypes
 from trt_attn.ops.accuracy import relative_error
+from trt_attn.runtime import model_of
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.sizes import Size
 from trt_attn.skipping.config import ForecastConfig
@@ -150,7 +153,8 @@ class ImageComparison:
     def prepared(self, files: pipeline_files.PipelineFiles, size: Size | None, seed: int) -> PromptRunner:
         """Load the pipeline, and encode the prompts."""
         options, backend = self.options, self.backend
-        size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, TEXT_TOKENS)
+        longest = TEXT_TOKENS if self.manifest.has_fixed_inputs else pipeline_for(files.class_name).max_sequence_length
+        size, _, text_tokens, frames = shape_within(size, 1, self.manifest.patch, backend.bounds, longest)
         video_frames = self._frames(files, frames)
         frames = (video_frames + 3) // 4 if video_frames else frames
         skipping = options.skipping
@@ -180,7 +184,7 @@ class ImageComparison:
         runner = PromptRunner(pipe, self.family, options.prompts, settings)
         with progress.task("Encoding the prompts"):
             place_pipeline(pipe, self.device, plan.text_encoders_on_host)
-            runner.encode_prompts(empty, self.manifest.inputs)
+            runner.encode_prompts(empty, self.manifest.inputs if self.manifest.has_fixed_inputs else {})
         return runner
 
     def _frames(self, files: pipeline_files.PipelineFiles, latent_frames: int) -> int | None:
@@ -223,11 +227,12 @@ class ImageComparison:
 
         Unlike `load`, this accepts an edited bundle.
         """
-        from trt_attn.runtime.transformer import Transformer
-
+        bundle = self.backend.bundle
+        backends = [self.backend, *(open_backend(graph, self.backend.name) for graph in bundle.graphs()[1:])]
+        shared = SharedMemory()  # It is freed with the model.
         with progress.task("Loading the bundle"):
-            step = Step.open(self.backend, self.backend.bundle.shared_model)
-        model = Transformer(self.family, self.manifest.options.dtype, step)
+            model = model_of(bundle, [Step.open(own.sharing(shared), own.bundle.shared_model) for own in backends])
+        model.ignore_text_encoder_keys()  # `prepared` has merged them.
         uncached = runner.generate(model, "the bundle")
         if not (skipping := self.options.skipping).skips:
             return uncached, [], []

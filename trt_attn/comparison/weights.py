@@ -38,6 +38,12 @@ def worst_differences(subgraph: ir.Model, folder: Path, checkpoint: Checkpoint) 
     return differences
 
 
+def difference_from(checkpoint: Checkpoint, key: str, x: torch.Tensor) -> Difference:
+    """The same for one tensor in memory."""
+    data = x.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return _compare(io.BytesIO(data), checkpoint, key, x.dtype)
+
+
 def opened(tensor: ir.TensorProtocol, folder: Path) -> BinaryIO:
     if not isinstance(tensor, ir.ExternalTensor):
         return io.BytesIO(tensor.tobytes())

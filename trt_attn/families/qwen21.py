@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from trt_attn.families import shapes_of
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.editing import MEGAPIXEL, Editing, with_area
 from trt_attn.families.naming import names, split
+from trt_attn.families.qwen21_attention import PrefixProcessor, with_visible_keys
 from trt_attn.sizes import Size
 
 _MLP = "transformer_blocks.#.img_mlp."
@@ -54,6 +56,16 @@ class QwenImage21(Family):
     @property
     def default_ranges(self) -> Ranges:
         return Ranges()
+
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """Its processor is diffusers' own, until it is given `block_arguments`."""
+        model = super().model(dtype)
+        for block in model.transformer_blocks:
+            block.attn.set_processor(PrefixProcessor())
+        return model
+
+    def block_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return with_visible_keys(arguments)
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

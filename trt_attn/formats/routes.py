@@ -40,6 +40,15 @@ class Route(Schema):
         arguments = {name: decoded(value, feed.__getitem__) for name, value in self.call.arguments.items()}
         return closed(opened(arguments, converted))
 
+    def outputs(self, result: Any, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The tensors of a call's result, and those that its `arguments` hold afterwards, by the graph's names."""
+        if self.blocks:  # A run's graph leaves out the results that nothing uses.
+            result = {name: result[name] for name in decoded(self.call.result, str)}
+        found, after = self.call.outputs(result), opened(arguments)
+        for name, content in self.updates.items():
+            found |= self.call.model_copy(update={"result": content}).outputs(after[name])
+        return found
+
     def cached(self) -> set[str]:
         """The graph's inputs and outputs that an object holds between calls, as a layer's K/V cache does."""
         names: set[str] = set()

@@ -1,11 +1,13 @@
 """Runs a bundle in this process."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trt_attn.backends.choice import open_steps
+from trt_attn.backends.step import Step
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.runtime import pipeline_methods
 from trt_attn.runtime.graphs import Graph
@@ -37,20 +39,21 @@ def load_bundle(
     weight_budget: int | None = None,
 ) -> Any:
     """`load`, for a caller that has planned the GPU's memory. `weight_budget` is as in `Backend`."""
-    source = opened.manifest.source
     with opened.unchanged():
-        graphs = opened.graphs()
-        steps = open_steps(graphs, backend, device, cuda_graph, weight_budget)
-        pipeline_methods.take_over()
-        if opened.manifest.is_transformer and not opened.manifest.has_fixed_inputs:
-            model = load_component(opened, list(map(Graph.of, graphs, steps)))
-            return with_lora_methods(model, opened.manifest, steps)
-        if source.family is None:
-            stand_in = load_component if source.component else Module
-            return stand_in(opened, list(map(Graph.of, graphs, steps)))
+        return model_of(opened, open_steps(opened.graphs(), backend, device, cuda_graph, weight_budget))
+
+
+def model_of(bundle: Bundle, steps: Sequence[Step]) -> Any:
+    """What `load` returns, around a step for each of the bundle's graphs."""
+    manifest, source = bundle.manifest, bundle.manifest.source
+    pipeline_methods.take_over()
+    if not manifest.has_fixed_inputs:
+        stand_in = load_component if source.component else Module
+        model = stand_in(bundle, list(map(Graph.of, bundle.graphs(), steps)))
+        return with_lora_methods(model, manifest, steps) if manifest.is_transformer else model
     # Imported late: it loads diffusers, which is slow, and which a server that only runs the graph does not need.
     from trt_attn.runtime.transformer import Transformer
 
-    transformer = Transformer(opened.manifest.fixed_family(), opened.manifest.options.dtype, steps[0])
+    transformer = Transformer(manifest.fixed_family(), manifest.options.dtype, steps[0])
     transformer._has_unapplied_keys = any(lora.text_encoder_keys for lora in source.loras)
     return transformer

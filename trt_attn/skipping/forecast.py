@@ -100,6 +100,9 @@ class Forecaster:
 
         `context` and `timestep` are those of `cache_context`. `steps` is the image's, for a timestep that shows none.
         """
+        if arguments.get("kv_cache_mode") == "extract":  # Later steps read the K and V that this call must compute.
+            self.calls += 1
+            return compute()
         try:
             history, is_due = self._history_for(arguments, context, timestep, steps)
             if is_due:
