@@ -1,7 +1,11 @@
 """A tiny Wan 2.2 that has all that a video pipeline can: two transformers, and a start from text or from an image."""
 
+import io
+
 import diffusers
+import numpy as np
 import torch
+from skimage.metrics import peak_signal_noise_ratio
 
 from tests.exporter.models import TI2V, seeded
 from tests.runtime.pipelines import pipeline
@@ -22,3 +26,22 @@ def wan22():
     pipe = diffusers.WanPipeline(**parts, boundary_ratio=0.8, expand_timesteps=True)
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def decoded(content):
+    """An MP4's frames in RGB, its frame rate, and its sound and sample rate or None."""
+    import av
+
+    with av.open(io.BytesIO(content)) as file:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+        fps, has_sound = file.streams.video[0].average_rate, bool(file.streams.audio)
+    if not has_sound:
+        return frames, fps, None
+    with av.open(io.BytesIO(content)) as file:
+        samples = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], 1)
+        return frames, fps, (samples, file.streams.audio[0].rate)
+
+
+def luma_psnr(actual, expected):
+    """A random model's colours change with every pixel, and 4:2:0 keeps only its brightness at that resolution."""
+    return peak_signal_noise_ratio(*(x @ [0.2126, 0.7152, 0.0722] for x in (expected, actual)), data_range=255)

@@ -66,25 +66,27 @@ def for_pipeline(
     exported: Mapping[str, Bundle] | None = None,
     on_ort: bool = False,
 ) -> PipelineNeeds:
-    """Estimate the needs of the parts around the transformer, in the bundle's dtype.
+    """Estimate the needs of the parts around the transformer, in the bundle's dtype. A video's VAE is fp32.
 
     `files` has the PyTorch parts' weights, and the VAE's config.json. `exported` has the parts that are bundles.
     """
     itemsize = dtypes.TORCH[bundle.manifest.options.dtype].itemsize
+    vae_itemsize = 4 if bundle.manifest.makes_video else itemsize
     weights = {name: (widened_bytes if on_ort else stored_bytes)(part) for name, part in (exported or {}).items()}
     encoders, vae = list[int](), [weights.pop("vae", 0)]
     for file in files:
         if file.suffix == ".safetensors":
-            sizes = [itemsize * math.prod(tensor.shape) for tensor in read_header(file)[0].values()]
+            width = vae_itemsize if file.parent.name == "vae" else itemsize
+            sizes = [width * math.prod(tensor.shape) for tensor in read_header(file)[0].values()]
             (encoders if file.parent.name.startswith("text_encoder") else vae).extend(sizes)
     config = next((file for file in files if file.match("vae/config.json")), None)
-    frames = _DECODED_FRAMES if bundle.manifest.source.family and bundle.manifest.family().makes_video else 1
+    frames = _DECODED_FRAMES if bundle.manifest.makes_video else 1
     return PipelineNeeds(
         text_encoders=sum(encoders),
         exported=weights,
         largest_layer=max(encoders, default=0),
         vae=sum(vae),
-        per_pixel=itemsize * decoder_elements_per_pixel(read_json(config)) if config else 0,
+        per_pixel=vae_itemsize * decoder_elements_per_pixel(read_json(config)) if config else 0,
         most_pixels=most_pixels * frames,
     )
 

@@ -14,6 +14,7 @@ OPTIONS = {
     "latent_height": "size",
     "latent_width": "size",
     "latent_frames": "frames",
+    "frames": "frames",
     "text_tokens": "text-tokens",
 }
 _LABELS = {"batch": "batch", "size": "image size", "frames": "frame count", "text-tokens": "prompt length"}
@@ -81,7 +82,7 @@ def options_for(bounds: Mapping[str, Sequence[int]], patch: int) -> dict[str, st
         ends["size"] = [Size(width * patch // 2, height * patch // 2) for width, height in sides]
     if "latent_frames" in ranges:
         ends["frames"] = [4 * count - 3 for count in ranges["latent_frames"]]
-    ends |= {OPTIONS[name]: list(ranges[name]) for name in ("batch", "text_tokens") if name in ranges}
+    ends |= {OPTIONS[name]: list(ranges[name]) for name in ("batch", "text_tokens", "frames") if name in ranges}
     return {option: _range(*values) for option, values in ends.items()}
 
 

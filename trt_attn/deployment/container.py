@@ -1,8 +1,11 @@
 """Running a repository in NVIDIA's Triton container."""
 
 import json
+import os
 import shlex
 from pathlib import Path
+
+from xxhash import xxh32
 
 from trt_attn.deployment.wheel import PINS, WHEEL
 from trt_attn.formats import repository
@@ -11,7 +14,7 @@ from trt_attn.serving import KEY_VARIABLE, STOP_SECONDS
 
 IMAGE, TENSORRT = "nvcr.io/nvidia/tritonserver:26.10-py3", "11.4.0"
 DOCKERFILE = "Dockerfile"
-_MOUNT, _TAG = "/models", "trt-attn-server"
+_MOUNT, _STATE, _TAG = "/models", "/state", "trt-attn-server"
 _EVERY_INTERFACE, _LOOPBACK = "0.0.0.0", "127.0.0.1"
 _SERVE = ["trt-attn", "serve", _MOUNT, "--host", _EVERY_INTERFACE, "--api-port", "8003"]
 
@@ -67,6 +70,9 @@ def command(folder: Path) -> str:
     elif (folder / repository.TEXT_TO_IMAGE).is_dir():  # With a key, only the API listens outside the container.
         ports, server = "8003", []
         run += ["--env", KEY_VARIABLE]
+        if (deployment := repository.latest(folder)) and deployment.makes_video:  # Its jobs must outlast the container.
+            volume = f"trt-attn-videos-{xxh32(os.fsencode(folder.resolve())).hexdigest()}"
+            run += ["--env", f"XDG_STATE_HOME={_STATE}", "--mount", f"type=volume,source={volume},target={_STATE}"]
     else:  # Only Triton's own ports serve this repository, and they take no key.
         ports, server = "8000-8002", [*_SERVE, "--no-auth"]
     run += [

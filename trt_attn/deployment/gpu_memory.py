@@ -53,7 +53,8 @@ def _needs(
     if bundle.manifest.source.family is None:
         overrides["ranges_set_by"] = None
     if pipeline:
-        most_pixels = ranges["image_tokens"][1] * deployment.patch**2
+        latents = ranges["latent_height"][1] * ranges["latent_width"][1] if "latent_height" in ranges else 0
+        most_pixels = (latents // 4 or ranges["image_tokens"][1]) * deployment.patch**2  # of an image or a frame
         exported = {} if deployment.runtime == "ort-cpu" else pipeline.exported
         overrides["pipeline"] = gpu_needs.for_pipeline(
             pipeline.paths(), bundle, most_pixels, exported, on_ort=engine is None

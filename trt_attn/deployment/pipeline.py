@@ -11,13 +11,16 @@ from trt_attn.exporter.checkpoint import pipeline_files
 from trt_attn.exporter.checkpoint.pipeline_files import NoPipeline, PipelineFiles
 from trt_attn.families import pipeline_for
 from trt_attn.families.pipelines import check_configs
+from trt_attn.families.video import VIDEO_PIPELINES
 from trt_attn.formats import migrations
 from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
 from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.formats.components import TRANSFORMERS
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.repository import PIPELINE, TEXT_TO_IMAGE, Deployment
 from trt_attn.formats.tensor_files import read_header
 from trt_attn.lora import text_encoder
+from trt_attn.serving.refusals import FieldError
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +68,23 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
 
 
 def _find(bundle: Bundle, named: AnyPath | None) -> PipelineFiles:
-    if (family := bundle.manifest.family()).makes_video:
-        raise NoPipeline(f"{family.class_name} makes videos")
     files = pipeline_files.find(bundle, named, edits=True)
+    if bundle.manifest.makes_video:
+        _check_videos(bundle, files)
     if files.folder.resolve() != bundle.path.resolve():
         _check_foreign_components(bundle, files)
     return files
+
+
+def _check_videos(bundle: Bundle, files: PipelineFiles) -> None:
+    """Raises NoPipeline for a video pipeline that the server could not call."""
+    if files.class_name not in VIDEO_PIPELINES:
+        raise NoPipeline(f"{files.class_name} makes videos, and of those only {', '.join(VIDEO_PIPELINES)} are served")
+    if bundle.manifest.source.config.get("pos_embed_seq_len"):
+        raise NoPipeline("the model needs a first and a last frame, but a request has only one input_reference")
+    second = TRANSFORMERS[1]
+    if second not in files.exported and any(file.parts[0] == second for file in files.files):
+        log.warning("%s will run in PyTorch, and skip no steps. To export it too, add --components %s.", second, second)
 
 
 def _check_foreign_components(bundle: Bundle, files: PipelineFiles) -> None:
@@ -143,7 +157,7 @@ def padded_text(
 
 def check_serves(files: PipelineFiles, deployment: Deployment) -> None:
     """Load all but the weights, as the server will, and check the weights' headers. Raises InputError if that fails."""
-    from trt_attn.serving.image_generator import ImageGenerator  # It imports diffusers, which is slow.
+    from trt_attn.serving.video_generator import generator_class  # It imports diffusers, which is slow.
 
     assert deployment.pipeline is not None
     for name in files.files:
@@ -152,7 +166,9 @@ def check_serves(files: PipelineFiles, deployment: Deployment) -> None:
     with files.readable() as folder:
         try:
             check_configs(folder)
-            generator = ImageGenerator.without_weights(folder, deployment.pipeline, deployment)
+            generator = generator_class(files.class_name).without_weights(folder, deployment.pipeline, deployment)
+        except FieldError:  # The files loaded, but the deployment's limits do not suit them.
+            raise
         except TrtAttnError as error:
             cause = " ".join(str(error).split()).removeprefix(f"Cannot load {folder}: ")
             cause = cause.replace(str(folder), str(files.folder)).rstrip(".")

@@ -107,6 +107,7 @@ def make_plan(
     _refuse_unused(asked, backend, chosen, options.portable)
 
     incomplete_loras = lora_changes.incomplete(served, has_pipeline=pipeline is not None)
+    lora_changes.check_second(bundle, pipeline)
     loras = Loras.read(bundle, lora_changes.added, chosen.files, lora_changes.kept, served)
     # Released versions of Triton's ONNX Runtime backend reject bf16.
     specs = interface.inputs | interface.outputs
@@ -148,6 +149,7 @@ def make_plan(
         sent_as_fp32=sent_as_fp32,
         settings=Settings(**settings.given()),
         loras=lora_changes.names if lora_inputs else None,
+        second_loras=lora_changes.for_second,
         incomplete_loras=incomplete_loras,
         replaced=served.version if served else None,
         transformer_only=chosen.transformer_only,

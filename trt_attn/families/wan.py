@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -34,6 +35,7 @@ _CONDITIONS = {
     "img_emb.emb_pos": "image_embedder.pos_embed",
 }
 _CLIP_KEYS = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
+_PIPELINE = Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt).input_ids))
 
 
 class _Layout(Layout):
@@ -74,9 +76,8 @@ class Wan(FixedInputFamily):
     )
     layout = _Layout()
     processors: ClassVar[Mapping[str, type[FusedProcessor]]] = {"WanAttnProcessor": FusedWanProcessor}
-    pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "WanPipeline": Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt).input_ids))
-    }
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {"WanPipeline": _PIPELINE}
+    edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {"WanImageToVideoPipeline": replace(_PIPELINE, needs_image=True)}
     makes_video = True
     example_lengths: Mapping[str, int] = {"clip_tokens": _CLIP_TOKENS}
 

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from trt_attn import staging
 from trt_attn.errors import InputError
+from trt_attn.families.video import VIDEO_PIPELINES
 from trt_attn.formats import model_config
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.model_config import ModelConfig
@@ -103,6 +104,7 @@ class Deployment(Document):
     settings: Settings
     # The names that a request may choose; None if the graph has no LoRA inputs.
     loras: list[Annotated[str, Field(pattern=f"^{LORA_NAME}$")]] | None = None
+    second_loras: list[str] = []  # those that change `transformer_2` in place of `transformer`
     incomplete_loras: list[str] = []  # those whose text-encoder keys, if they had any, were not stored
     replaced: PositiveInt | None = None  # the version that was served before this one
     text_to_image: PositiveInt | None = None  # Up to 0.2.0: without a `pipeline`, that model's version that stays
@@ -138,6 +140,10 @@ class Deployment(Document):
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         return {"sample": self.output} if self.output else self.module_outputs
+
+    @property
+    def makes_video(self) -> bool:
+        return self.pipeline is not None and self.pipeline.class_name in VIDEO_PIPELINES
 
     @property
     def max_sequence_length(self) -> int | None:

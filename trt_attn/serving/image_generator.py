@@ -51,7 +51,7 @@ class ImageGenerator:
         """`max_sequence_length`, `steps` and `guidance` default to the model's. A request may override the last two."""
         self.pipe, self.limits, self.max_steps = pipe, limits, max_steps
         self.longest_side = longest_side
-        self.size = limits.nearest_size(Size(1024, 1024))
+        self.size = self.default_size()
         traits = pipeline_for(type(pipe).__name__)
         self.traits = replace(traits, count_tokens=lru_cache(8)(traits.count_tokens))  # One request asks several times.
         self.keywords = keywords(pipe)
@@ -95,6 +95,9 @@ class ImageGenerator:
         finally:
             transformers.logging.set_verbosity(verbosity)
         return cls.of_deployment(pipe, deployment, pipeline)
+
+    def default_size(self) -> Size:
+        return self.limits.nearest_size(Size(1024, 1024))
 
     def arguments_for(
         self,
@@ -169,11 +172,7 @@ class ImageGenerator:
     def warm_up(self, on_gpu: bool) -> None:
         """Run one step, which also shows whether the text encoders and the VAE fit the graph."""
         size = self.size if on_gpu else self.limits.nearest_size(Size(64, 64))
-        images = []
-        if self.traits.needs_image:
-            blank = io.BytesIO()
-            Image.new("RGBA", size).save(blank, "PNG")
-            images = [blank.getvalue()]
+        images = [blank_image(size)] if self.traits.needs_image else []
         width, height = (None, None) if images else size
         self.generate(*self.arguments_for(b"a", width, height, steps=1, images=images))
 
@@ -239,7 +238,7 @@ class ImageGenerator:
                 self.limits.check({"reference_tokens": added})
             added = 0
         low, high = self.limits.ranges["image_tokens"]
-        default = _fitted((references or images)[0], patch, low - added, high - added) if images else self.size
+        default = fitted((references or images)[0], patch, low - added, high - added) if images else self.size
         with blaming("size"):
             size = parse_size(
                 f"{default.width if width is None else width}x{default.height if height is None else height}"
@@ -254,14 +253,17 @@ class ImageGenerator:
         with blaming("size"):
             self.limits.check({"image_tokens": tokens + added})
         for image in (size, *references):
-            if self.longest_side and max(image) > self.longest_side:
-                raise FieldError(
-                    "size" if image is size else "image",
-                    f"An image of {image} is too long for the VAE's engine, which covers sides up to "
-                    f"{self.longest_side}. Ask for less, or build with a --size that has a side of {max(image)}.",
-                )
+            self._check_side(image, "size" if image is size else "image")
         is_reference_size = width is None and height is None and references[:1] == [size]
         return size, is_reference_size and editing is not None and editing.crops_back
+
+    def _check_side(self, image: Size, field: str) -> None:
+        if self.longest_side and max(image) > self.longest_side:
+            raise FieldError(
+                field,
+                f"An image of {image} is too long for the VAE's engine, which covers sides up to "
+                f"{self.longest_side}. Ask for less, or build with a --size that has a side of {max(image)}.",
+            )
 
     def _text(self, field: str, text: bytes, images: Sequence[Size], traits: Pipeline) -> str:
         if len(text) > MAX_PROMPT_BYTES:
@@ -311,7 +313,13 @@ def with_pixels(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return decoded
 
 
-def _fitted(size: Size, patch: int, fewest: int, most: int) -> Size:
+def blank_image(size: Size) -> bytes:
+    file = io.BytesIO()
+    Image.new("RGBA", size).save(file, "PNG")
+    return file.getvalue()
+
+
+def fitted(size: Size, patch: int, fewest: int, most: int) -> Size:
     """The size nearest to `size`, in whole tokens and of the same aspect, with about `fewest` to `most` tokens."""
     columns, rows = (max(1, round(side / patch)) for side in size)
     scale = math.sqrt(max(1, min(max(columns * rows, fewest), most)) / (columns * rows))

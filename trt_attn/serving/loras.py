@@ -41,12 +41,18 @@ def parse_choice(text: bytes, deployed: Sequence[str]) -> dict[str, float]:
 class DeployedLoras:
     """A version's LoRAs. Their factors stay with the step, so a request carries only names and scales."""
 
-    def __init__(self, version: Path, names: Sequence[str]) -> None:
-        """`version` is a folder of `transformer`."""
-        self.names = names
+    def __init__(self, version: Path, names: Sequence[str], for_second: Sequence[str] = ()) -> None:
+        """`version` is a folder of `transformer`. `for_second` are those of `names` that change `transformer_2`."""
+        self.names, self._for_second = names, for_second
         self._factors = {name: Factors.read(lora_file(version, name)) for name in names}
         for factors in self._factors.values():
             _ = factors.largest  # Cache this now: it reads every weight, which no request should wait for.
+
+    def by_transformer(self, choice: dict[str, float]) -> list[dict[str, float]]:
+        """The first transformer's share of a choice and then, if any LoRA is for it, the second's."""
+        first = {name: scale for name, scale in choice.items() if name not in self._for_second}
+        second = {name: scale for name, scale in choice.items() if name in self._for_second}
+        return [first, second] if self._for_second else [first]
 
     def check(self, inputs: LoraInputs | None, choice: dict[str, float]) -> Selection:
         """Return the chosen factors and scales. Raises InputError if together they do not fit the graph's inputs."""

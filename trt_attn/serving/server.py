@@ -18,6 +18,7 @@ from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository as layout
 from trt_attn.serving import KEY_VARIABLE, STOP_SECONDS, binary, network, protocol, spool
 from trt_attn.serving.api import Api
+from trt_attn.serving.api.videos.store import Retention
 from trt_attn.serving.gpu_memory import GpuBudget
 from trt_attn.serving.mirror import Mirror
 from trt_attn.serving.process import Process
@@ -98,6 +99,7 @@ def start(
     api_port: int | None,
     no_auth: bool,
     model_name: str | None,
+    retention: Retention,
 ) -> Server:
     """Serve the repository that `prepare` returns, which is for Triton's `backend`. `trt_attn.serve` has the rest.
 
@@ -121,7 +123,7 @@ def start(
         scratch = Path(cleanup.enter_context(_scratch_folder()))
         cleanup.enter_context(staging.locked(scratch))  # systemd clears old files from /tmp, unless they are locked.
         tritonserver = binary.locate(backend, scratch)
-        api = Api(listeners["api"], addresses, key, pages, scratch, model_name)
+        api = Api(listeners["api"], addresses, key, pages, scratch, model_name, retention)
         cleanup.callback(api.stop, deadline=0)
         folder = prepare(cleanup)
         release = Release.read(folder.resolve())
@@ -161,7 +163,7 @@ def start(
             "OpenAI API on %(api)s; Triton's HTTP on %(http)s, gRPC on %(grpc)s, metrics on %(metrics)s.", addresses
         )
         if command := api.example(addresses["api"], KEY_VARIABLE if key else None):
-            log.info("To save an image:\n\n%s\n", command)
+            log.info("To save %s:\n\n%s\n", "a video" if deployment.makes_video else "an image", command)
         else:
             program = protocol.example(deployment, addresses["grpc"])
             log.info("To send a request:\n\n%s - <<'END'\n%sEND\n", shlex.quote(sys.executable), program)

@@ -7,6 +7,7 @@ import json
 import logging
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import TRANSFORMER
-from trt_attn.serving import encoding, failures, gpu_memory, protocol, python_backend, spool
+from trt_attn.serving import encoding, failures, gpu_memory, protocol, python_backend, spool, video_spool
 from trt_attn.serving.python_backend import Result
 from trt_attn.serving.stored import StoredVersion
 from trt_attn.serving.uploads import MAX_IMAGES
+from trt_attn.serving.video_generator import VideoGenerator
 from trt_attn.serving.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,8 @@ class PipelineModel(python_backend.Model):
 
     def _answer(self, request: Any) -> Result:
         inputs, parameters = python_backend.inputs_of(request), json.loads(request.parameters() or "{}")
+        if folder := spool.named(parameters, video_spool.PARAMETER):
+            return self._make_video(folder)
         quality = python_backend.to_bytes(inputs.pop("quality", None))
         if quality not in (b"", protocol.HIGH_QUALITY):
             raise InputError(f"quality is {quality[:80]!r}; use high to skip no steps, or leave it out.")
@@ -85,6 +89,20 @@ class PipelineModel(python_backend.Model):
         if "pixels" in outputs and "png" not in outputs:  # A client that names no output is taken to want them all.
             return result | {"pixels": torch.from_numpy(pixels)}
         return result | {"png": python_backend.from_bytes(encoding.encode(pixels, "png"))}
+
+    def _make_video(self, folder: Path) -> Result:
+        """Make the video that is asked for in `folder`, and leave its frames and sound there."""
+        if not isinstance(generator := self.worker.generator, VideoGenerator):
+            raise InputError(f"Version {self.version} makes no videos.")
+
+        def on_step(percent: int) -> None:
+            self._stop_if_cancelled()
+            video_spool.write_progress(folder, percent)
+
+        request, reference = video_spool.read_request(folder)
+        self.worker.choose(request.lora.encode(), request.skips_steps)
+        video_spool.write_clip(folder, generator.make(request, reference, on_step))
+        return {"version": torch.tensor([self.version])}
 
     def _before_step(self) -> None:
         if self.request is not None:  # The warm-up is not a request.

@@ -11,6 +11,7 @@ from trt_attn.serving.refusals import FieldError
 from trt_attn.sizes import Size
 
 MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 50 * 2**20, 50_000_000, 16  # totals for one request
+REFERENCE = "input_reference"  # the field with the image that a video starts from
 _MAX_ASPECT = 8
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
@@ -69,20 +70,22 @@ class Upload:
             raise FieldError(self.field, f"{self.field} is damaged ({error}). Save it again.") from error
 
 
-def open_uploads(images: Sequence[bytes], mask: bytes | None, shortest_side: int) -> tuple[list[Upload], Upload | None]:
+def open_uploads(
+    images: Sequence[bytes], mask: bytes | None, shortest_side: int, field: str = "image"
+) -> tuple[list[Upload], Upload | None]:
     """Read the headers of the images and the mask. Raises FieldError if one is damaged or breaks a limit."""
     if (total := sum(map(len, [*images, mask or b""]))) > MAX_BYTES:
-        raise FieldError("image", f"The images have {total:,} bytes; the limit is {MAX_BYTES:,}.")
-    opened = [Upload("image", content) for content in images]
+        raise FieldError(field, f"The images have {total:,} bytes; the limit is {MAX_BYTES:,}.")
+    opened = [Upload(field, content) for content in images]
     opened_mask = None if mask is None else Upload("mask", mask)
     if (pixels := sum(upload.size.width * upload.size.height for upload in opened)) > MAX_PIXELS:
-        raise FieldError("image", f"The images have {pixels:,} pixels; scale them down to {MAX_PIXELS:,} in all.")
+        raise FieldError(field, f"The images have {pixels:,} pixels; scale them down to {MAX_PIXELS:,} in all.")
     for upload in opened:
         size = upload.size
         if min(size) < shortest_side or max(size) > _MAX_ASPECT * min(size):
             raise FieldError(
-                "image",
-                f"image is {size}; use sides of {shortest_side} or more, in a ratio of at most {_MAX_ASPECT} to 1.",
+                field,
+                f"{field} is {size}; use sides of {shortest_side} or more, in a ratio of at most {_MAX_ASPECT} to 1.",
             )
     if opened_mask and opened_mask.size != opened[0].size:
         raise FieldError("mask", f"mask is {opened_mask.size}, but image is {opened[0].size}. Give both one size.")

@@ -10,7 +10,6 @@ import transformers
 
 from trt_attn.backends.gpu_plan import GpuPlan
 from trt_attn.families import pipelines
-from trt_attn.families.video import VIDEO_PIPELINES
 from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
 from trt_attn.formats.repository import PIPELINE, Deployment
 from trt_attn.formats.tuning import Skipping
@@ -18,8 +17,8 @@ from trt_attn.runtime.pipeline import pipeline_around
 from trt_attn.runtime.placement import place_pipeline
 from trt_attn.serving import protocol, weights
 from trt_attn.serving.embeddings import PromptCache
-from trt_attn.serving.image_generator import ImageGenerator
 from trt_attn.serving.loras import DeployedLoras, EncoderLoras, parse_choice
+from trt_attn.serving.video_generator import generator_class
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +40,16 @@ class Worker:
         parts |= {name: weights.load_part(folder / PIPELINE / name, deployment, device) for name in settings.exported}
         kind = pipelines.pipeline_class(settings.class_name)
         with pipelines.no_progress_bars():
-            makes_video = settings.class_name in VIDEO_PIPELINES
-            self.pipe = pipeline_around(parts, kind, folder / PIPELINE, settings.variant, makes_video)
+            self.pipe = pipeline_around(parts, kind, folder / PIPELINE, settings.variant, deployment.makes_video)
         self._transformers = [parts[name] for name in TRANSFORMERS if name in parts]
-        self._loras = DeployedLoras(weights_folder, deployment.loras or ())
+        self._loras = DeployedLoras(weights_folder, deployment.loras or (), deployment.second_loras)
         self._encoder_loras = EncoderLoras(self.pipe, folder, settings)
         for transformer in self._transformers:
             transformer.register_forward_pre_hook(lambda *_: before_step())
             if hasattr(transformer, "ignore_text_encoder_keys"):  # `EncoderLoras` has merged them.
                 transformer.ignore_text_encoder_keys()
         place_pipeline(self.pipe, device, plan.text_encoders_on_host)
-        self.generator = ImageGenerator.of_deployment(self.pipe, deployment, settings)
+        self.generator = generator_class(settings.class_name).of_deployment(self.pipe, deployment, settings)
         self.prompts = PromptCache()
         for pipe in self.generator.pipelines:
             self.prompts.install(pipe)
@@ -67,7 +65,8 @@ class Worker:
         Raises InputError for LoRAs that this version lacks, or that do not fit together.
         """
         choice = parse_choice(lora, self._loras.names)
-        self._loras.apply(self._transformers[0], choice)
+        for transformer, share in zip(self._transformers, self._loras.by_transformer(choice), strict=False):
+            self._loras.apply(transformer, share)
         self.prompts.encoder_state = self._encoder_loras.apply(choice)
         for transformer in self._transformers:  # This also starts a new history, in case a request was cut short.
             (self.deployment.skipping if skips else Skipping()).apply(transformer)

@@ -33,6 +33,9 @@ def serve(
     api_port: int | None = None,
     no_auth: bool = False,
     model_name: str | None = None,
+    video_folder: AnyPath | None = None,
+    video_hours: float = 24,
+    video_gib: float = 10,
     pipeline: AnyPath | None = None,
     size: str | int | None = None,
     batch: str | int | None = None,
@@ -51,7 +54,8 @@ def serve(
 
     Whichever of `export`, `build` and `deploy` are missing run first, and the result is kept in the cache. `pipeline`,
     `size`, `batch` and `frames` are as for `deploy`, and the options after them as for `export`.
-    `model_name` is a further name that requests may give, and the one in answers.
+    `model_name` is a further name that requests may give, and the one in answers. Finished videos are kept under
+    `video_folder`, by default in the user's state folder, for `video_hours` and up to `video_gib` in all.
 
     Port 0 is any free one. `api_port` defaults to 8003, or to any free one if that is taken or `http_port` is 0.
     With TRT_ATTN_API_KEY set, the API asks for that key, and Triton's ports stay on loopback. Without a key, `host`
@@ -62,10 +66,12 @@ def serve(
     """
     if reason := lacking_for_serving():
         raise RequirementError(f"Cannot serve, since {reason}")
+    from trt_attn.serving.api.videos.store import Retention
     from trt_attn.serving.server import start
 
     if model_name is not None and not (model_name.rpartition("/")[2].strip() and model_name.isprintable()):
         raise InputError(f"--model-name is {model_name!r}; use a name, like my-flux.")
+    retention = Retention.of_options(video_folder, video_hours, video_gib)
     for_deploy = _given(pipeline=pipeline, size=size, batch=batch, frames=frames)
     for_export = _given(
         components=components,
@@ -90,7 +96,8 @@ def serve(
         return folder if is_repository else held.enter_context(cached_repository(model, for_export, for_deploy))
 
     ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-    return start(prepare, deployed.backend if deployed else "python", host, ports, api_port, no_auth, model_name)
+    backend = deployed.backend if deployed else "python"
+    return start(prepare, backend, host, ports, api_port, no_auth, model_name, retention)
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The OpenAI images API, in front of Triton. It runs on a thread of the process that called `serve`."""
+"""The OpenAI API for images and videos, in front of Triton. It runs on a thread of the process that called `serve`."""
 
 import asyncio
 import json
@@ -9,15 +9,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
 
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving.api.metrics import Metrics
+from trt_attn.serving.api.metrics import VIDEO_JOBS, Metrics
 from trt_attn.serving.api.routes import make_app
 from trt_attn.serving.api.service import Service
 from trt_attn.serving.api.triton import Triton
+from trt_attn.serving.api.videos.service import Videos
+from trt_attn.serving.api.videos.store import Retention, Store
 from trt_attn.serving.rollout import Release
 from trt_attn.serving.web_pages import PageFilter
 
@@ -34,6 +37,7 @@ class Api:
         pages: PageFilter,
         scratch: Path,
         model_name: str | None,
+        retention: Retention,
     ) -> None:
         """Start the API, which is live at once and ready after the first switch of `prepare`.
 
@@ -41,8 +45,10 @@ class Api:
         """
         self._service = service = Service(Triton(triton["grpc"]), scratch, model_name)
         metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
+        self._videos = Videos(service, partial(metrics.record, VIDEO_JOBS))
+        self._store_of = partial(Store.of_server, key=key, retention=retention)
         config = uvicorn.Config(
-            make_app(service, metrics, key, pages),
+            make_app(service, self._videos, metrics, key, pages),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -67,10 +73,13 @@ class Api:
             from trt_attn.serving.api.model import ImageModel  # This imports diffusers, which takes seconds.
 
             model = ImageModel(release)
+        self._videos.prepare(self._store_of(release.folder), makes_videos=bool(model and model.videos))
 
         def switch() -> None:
             instances = self._service.triton.instances(release.version) if model else 0
             self._on_loop(lambda: self._service.serve(model, instances))
+            if model and model.videos:
+                self._on_loop(self._videos.jobs.start)
 
         return switch
 
@@ -84,9 +93,16 @@ class Api:
             pass
 
     def example(self, address: str, key_variable: str | None) -> str | None:
-        """A shell command that saves an image, or None if the served version makes no images."""
+        """Shell commands that save an image or a video, or None if the served version makes neither."""
         if (model := self._service.model) is None:
             return None
+        key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
+        if model.videos:
+            parts = ["prompt=a lighthouse at dusk", *(["input_reference=@input.png"] if model.needs_image else [])]
+            form = shlex.join(word for part in parts for word in ("-F", part))
+            url = f"http://{address}/v1/videos"
+            content = shlex.quote(f"{url}/ID/content")
+            return f"curl -fsS {shlex.quote(url)}{key} {form}\ncurl -fsS {content}{key} -o video.mp4  # once it is done"
         if model.needs_image:
             parts = [
                 "image=@input.png",
@@ -100,12 +116,15 @@ class Api:
             route = "generations"
             body = ["-H", "Content-Type: application/json", "-d", prompt]
         url = shlex.quote(f"http://{address}/v1/images/{route}")
-        key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
         return f"curl -fsS {url}{key} -H 'Accept: image/png' -o image.png {shlex.join(body)}"
 
     def stop(self, deadline: float) -> None:
-        """Refuse new requests, and finish the accepted ones. Those not drawn by `deadline` get 503."""
+        """Refuse new requests, and finish the accepted ones. Those not drawn by `deadline` get 503.
+
+        Videos that wait, or that are not done by then, stay on disk for the next server.
+        """
         self._service.stopping = True
+        self._on_loop(self._videos.stop)
         try:
             while self._service.queue.admitted and time.monotonic() < deadline and self._thread.is_alive():
                 time.sleep(0.02)

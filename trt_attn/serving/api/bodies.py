@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import parse_qsl
 
 import anyio
 from python_multipart.exceptions import FormParserError
@@ -22,6 +23,7 @@ from trt_attn.serving.refusals import FieldError
 MAX_TEXT_BYTES = 256 * 1024
 _MAX_FORM_FIELDS, _MAX_JSON_VALUES = 128, 2**16
 _PIECE = 2**18  # One call on a whole body would hold the GIL, and with it every other request.
+_MULTIPART, _URL_ENCODED = "multipart/form-data", "application/x-www-form-urlencoded"
 _FORM_KEY = re.compile(r"(.*?)(?:\[(.*)\])?", re.DOTALL)  # name, name[] or name[key]
 _DATA_URL_HEADER = re.compile(r"data:[^,]{0,256};base64,")
 
@@ -40,15 +42,15 @@ class Body:
 
 
 def parse_generation(content: bytes) -> Body:
-    return Body(Fields.parse(_json(content), is_text=False))
+    return Body(Fields.parse(read_json(content), is_text=False))
 
 
 async def parse_edit(content: bytes, content_type: str) -> Body:
     """Parse an edit's body: a form with files, or JSON with `data:` URLs. Raises ApiError if it has no image."""
-    if content_type.lower().startswith("multipart/form-data"):
+    if is_form(content, content_type):
         values, files = await read_form(content, content_type, ("image", "mask"))
-        if "images" in values:
-            raise _not_a_file("images", "image")
+        if name := next((name for name in ("images", *files) if name in values), None):
+            raise _not_a_file(name, name.removesuffix("s"))
         if len(files["mask"]) > 1:
             raise FieldError("mask", "mask is given twice. Give it once.")
         body = Body(Fields.parse(values, is_text=True), files["image"], next(iter(files["mask"]), None))
@@ -59,7 +61,15 @@ async def parse_edit(content: bytes, content_type: str) -> Body:
     return body
 
 
-def _json(text: bytes) -> dict[str, Any]:
+def is_form(content: bytes, content_type: str) -> bool:
+    """`curl -d` calls JSON a URL-encoded form too."""
+    kind = content_type.lower()
+    return kind.startswith(_MULTIPART) or (
+        kind.startswith(_URL_ENCODED) and not content[:256].lstrip().startswith(b"{")
+    )
+
+
+def read_json(text: bytes) -> dict[str, Any]:
     # Parsed, a body of empty lists would take twenty times its size.
     if sum(map(text.count, b",[{")) > _MAX_JSON_VALUES:
         raise InputError(f"The body has over {_MAX_JSON_VALUES:,} commas and brackets. Send a JSON object of fields.")
@@ -73,20 +83,25 @@ def _json(text: bytes) -> dict[str, Any]:
 
 
 def _from_json(content: bytes) -> Body:
-    values = _json(content)
+    values = read_json(content)
     images = values.pop("images", None) or []
     mask = values.pop("mask", None)
     if "image" in values or not isinstance(images, list):
         raise FieldError("images", 'In JSON, send "images": [{"image_url": "data:..."}]. Or send a form with files.')
     return Body(
         Fields.parse(values, is_text=False),
-        [_inline("images", image) for image in images],
-        None if mask is None else _inline("mask", mask),
+        [read_inline("images", image) for image in images],
+        None if mask is None else read_inline("mask", mask),
     )
 
 
 async def read_form(content: bytes, content_type: str, file_names: Collection[str]) -> Form:
     """A form's text fields, and the files under each of `file_names`. Raises InputError or ApiError."""
+    if content_type.lower().startswith(_URL_ENCODED):  # HTTP libraries send a form that has no file in this way.
+        if len(content) > MAX_TEXT_BYTES or content.count(b"&") >= _MAX_FORM_FIELDS:
+            raise InputError(f"The form has over {_MAX_FORM_FIELDS} fields or {MAX_TEXT_BYTES:,} bytes. Send less.")
+        pairs = parse_qsl(content.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+        return await _from_form(FormData([*pairs]), file_names)
     limits = {"max_files": uploads.MAX_IMAGES + 1, "max_fields": _MAX_FORM_FIELDS, "max_part_size": MAX_TEXT_BYTES}
     # Latin-1 keeps the bytes. Starlette would fall back to it silently, and garble a prompt that is not UTF-8.
     headers = Headers({"content-type": f"{content_type}; charset=latin-1"})
@@ -117,7 +132,7 @@ async def _from_form(form: FormData, file_names: Collection[str]) -> Form:
         name, inner = match.groups()
         if name in files and isinstance(value, UploadFile):
             files[name].append(await value.read())
-        elif name in files:
+        elif name in files and inner != "image_url":  # OpenAI's client sends a video's data: URL under that key.
             raise _not_a_file(name, name)
         elif isinstance(value, UploadFile):
             raise ApiError(400, "unsupported_parameter", f"This server takes no file as {name[:80]}.", name[:80])
@@ -141,7 +156,7 @@ def _as_utf8(latin1: str) -> str:
     return latin1.encode("latin-1", "replace").decode(errors="surrogateescape")
 
 
-def _inline(name: str, reference: Any) -> bytes:
+def read_inline(name: str, reference: Any) -> bytes:
     url = reference.get("image_url") if isinstance(reference, dict) else None
     if not (isinstance(url, str) and (header := _DATA_URL_HEADER.match(url))):
         raise FieldError(name, f"{name} needs an image_url like data:image/png;base64,... This server fetches no URL.")

@@ -36,6 +36,7 @@ class RequestFields(BaseModel):
     guidance: float | None = None
     negative_prompt: str | None = None
     loras: dict[str, float] | list[str] | str = ""
+    quality: Literal["auto", "low", "medium", "standard", "high", "hd", "xhigh", "max"] = "auto"
     _sent_as: dict[str, str] = PrivateAttr({})  # the alias that the client used for a field
 
     @classmethod
@@ -69,6 +70,10 @@ class RequestFields(BaseModel):
         fields._sent_as = sent_as
         fields.check_together()
         return fields
+
+    @property
+    def is_high_quality(self) -> bool:
+        return self.quality in ("high", "hd", "xhigh", "max")
 
     def check_together(self) -> None:
         """Raises FieldError for fields that are each valid, but that contradict each other."""
@@ -112,16 +117,11 @@ class Fields(RequestFields):
     response_format: Literal["b64_json", "url"] | None = None
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: Annotated[int, Field(ge=0, le=100)] = 100
-    quality: Literal["auto", "low", "medium", "standard", "high", "hd", "xhigh", "max"] = "auto"
     style: Literal["vivid", "natural"] | None = None  # DALL-E 3 rewrote the prompt by it. Here the prompt stays.
     true_cfg_scale: float | None = None
     strength: float | None = None
     stream: bool = False
     partial_images: Annotated[int, Field(ge=0, le=3)] = 0
-
-    @property
-    def is_high_quality(self) -> bool:
-        return self.quality in ("high", "hd", "xhigh", "max")
 
     def check_together(self) -> None:
         if self.output_format == "png" and self.output_compression != 100:

@@ -9,7 +9,7 @@ from trt_attn.serving.api.errors import OUTCOMES
 from trt_attn.serving.api.queue import Queue
 from trt_attn.serving.protocol import SECONDS_BUCKETS
 
-ROUTES = GENERATIONS, EDITS = "generations", "edits"
+ROUTES = GENERATIONS, EDITS, VIDEOS, VIDEO_JOBS = "generations", "edits", "videos", "video_jobs"
 _COUNTS_FAILURES_TOO = b"nv_inference_request_success"
 
 
@@ -18,7 +18,7 @@ class Metrics:
         self._registry = registry = prometheus.CollectorRegistry()
         self._triton_address = triton_address
         labels = "route", "outcome"
-        self._requests = prometheus.Counter("trt_attn_api_requests", "Requests for images", labels, registry=registry)
+        self._requests = prometheus.Counter("trt_attn_api_requests", "Requests and jobs", labels, registry=registry)
         self._seconds = prometheus.Histogram(
             "trt_attn_api_seconds", "From a request to its answer", labels, registry=registry, buckets=SECONDS_BUCKETS
         )

@@ -6,11 +6,12 @@ from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.repository import BUNDLE, DEPLOYMENT, PIPELINE, TEXT_TO_IMAGE, TRANSFORMER, Deployment
 from trt_attn.lora.inputs import LoraInputs
 from trt_attn.serving.api.bodies import Body
-from trt_attn.serving.image_generator import ImageGenerator
+from trt_attn.serving.api.fields import RequestFields
 from trt_attn.serving.loras import DeployedLoras, parse_choice
 from trt_attn.serving.protocol import HIGH_QUALITY, pipeline_of
 from trt_attn.serving.refusals import blaming
 from trt_attn.serving.rollout import Release
+from trt_attn.serving.video_generator import VideoGenerator, generator_class
 
 
 class ImageModel:
@@ -25,10 +26,11 @@ class ImageModel:
         self.created = int((weights / DEPLOYMENT).stat().st_mtime)
         self.max_queue: int = release.configs[TEXT_TO_IMAGE].dynamic_batching.default_queue_policy.max_queue_size
 
-        self._generator = ImageGenerator.without_weights(images / PIPELINE, settings, deployment)
+        self._generator = generator_class(settings.class_name).without_weights(images / PIPELINE, settings, deployment)
+        self.videos = self._generator if isinstance(self._generator, VideoGenerator) else None
         self.needs_image = self._generator.traits.needs_image
         self.needs_mask = "mask_image" in self._generator.keywords
-        self._loras = DeployedLoras(weights, deployment.loras or ())
+        self._loras = DeployedLoras(weights, deployment.loras or (), deployment.second_loras)
         self._lora_inputs = LoraInputs.of(Bundle.open(weights / BUNDLE).manifest) if deployment.loras else None
 
     def describe(self, name: str) -> dict[str, Any]:
@@ -41,12 +43,13 @@ class ImageModel:
             "owned_by": "trt-attn",
             "version": self.version,
             "pipeline": type(generator.pipe).__name__,
-            "generations": not self.needs_image,
+            "generations": self.videos.draws_images if self.videos else not self.needs_image,
             "edits": generator.edits,
             "inpainting": generator.inpaints,
             "size": generator.limits.options()["size"],
             "max_steps": generator.max_steps,
             "loras": list(self._loras.names),
+            "videos": self.videos.describe() if self.videos else None,
         }
 
     def check(self, body: Body) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -58,15 +61,20 @@ class ImageModel:
             inputs["negative_prompt"] = _utf8(fields.negative_prompt)
         with fields.under_clients_names():
             arguments, _ = self._generator.arguments_for(**inputs, images=body.images, mask=body.mask)
-        with blaming("loras"):
-            text = _utf8(fields.lora_text())
-            choice = parse_choice(text, self._loras.names)
-            self._loras.check(self._lora_inputs, choice)
-        if choice:
+        if text := self.check_loras(fields):
             inputs["lora"] = text
         if fields.is_high_quality:
             inputs["quality"] = HIGH_QUALITY
         return inputs, arguments
+
+    def check_loras(self, fields: RequestFields) -> bytes:
+        """The request's LoRAs as the model takes them, or nothing if it chooses none. Raises FieldError."""
+        with blaming("loras"):
+            text = _utf8(fields.lora_text())
+            choice = parse_choice(text, self._loras.names)
+            for share in self._loras.by_transformer(choice):
+                self._loras.check(self._lora_inputs, share)
+        return text if choice else b""
 
     def usage(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """OpenAI's count of tokens, for `arguments` from `check`."""

@@ -43,6 +43,12 @@ class Queue:
             raise self._refusal(
                 f"The queue has room for {_MOST_UPLOAD_BYTES:,} bytes of images, and is full. Try again."
             )
+        with self.accepted_place(upload_bytes):
+            yield
+
+    @contextmanager
+    def accepted_place(self, upload_bytes: int = 0) -> Iterator[None]:
+        """Hold a place even past the bound, for a job that was accepted before a restart."""
         self.admitted += 1
         self._upload_bytes += upload_bytes
         try:

@@ -12,12 +12,14 @@ from starlette.exceptions import HTTPException
 from trt_attn.serving.api.answers import FILES_ROUTE
 from trt_attn.serving.api.errors import ApiError
 from trt_attn.serving.api.events import EventStream
-from trt_attn.serving.api.metrics import EDITS, GENERATIONS, Metrics
+from trt_attn.serving.api.metrics import EDITS, GENERATIONS, VIDEOS, Metrics
 from trt_attn.serving.api.service import Service
+from trt_attn.serving.api.videos.routes import make_router
+from trt_attn.serving.api.videos.service import Videos
 from trt_attn.serving.web_pages import PageFilter
 
 
-def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFilter) -> FastAPI:
+def make_app(service: Service, videos: Videos, metrics: Metrics, key: str | None, pages: PageFilter) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     async def authorize(request: Request) -> None:
@@ -29,12 +31,12 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
         if not (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())):
             raise ApiError(401, "invalid_api_key", "The API key is wrong or missing. Send Authorization: Bearer KEY.")
 
-    async def images(request: Request, route: str) -> Response:
+    async def measured(request: Request, route: str) -> Response:
         start = time.monotonic()
         outcome = "success"
         try:
             await authorize(request)
-            response = await service.answer(request, is_edit=route == EDITS)
+            response = await (videos.create(request) if route == VIDEOS else service.answer(request, route == EDITS))
         except Exception as error:
             refusal = ApiError.of(error)
             response, outcome = refusal.response(), refusal.outcome
@@ -55,11 +57,17 @@ def make_app(service: Service, metrics: Metrics, key: str | None, pages: PageFil
 
     @app.post("/v1/images/generations")
     async def generate(request: Request) -> Response:
-        return await images(request, GENERATIONS)
+        return await measured(request, GENERATIONS)
 
     @app.post("/v1/images/edits")
     async def edit(request: Request) -> Response:
-        return await images(request, EDITS)
+        return await measured(request, EDITS)
+
+    @app.post("/v1/videos")
+    async def create_video(request: Request) -> Response:
+        return await measured(request, VIDEOS)
+
+    app.include_router(make_router(videos), dependencies=[Depends(authorize)])
 
     @app.get(FILES_ROUTE + "/{name}")
     def file(name: str) -> Response:

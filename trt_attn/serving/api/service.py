@@ -57,16 +57,16 @@ class Service:
         self.name = model_name or TEXT_TO_IMAGE  # in answers
         self.queue = Queue()
         self.files = answers.Files(scratch / "images")
-        self._spool = scratch / spool.FOLDER
+        self.spool = scratch / spool.FOLDER
         self.model: ImageModel | None = None
         self.started = self.stopping = False
         self.out_of_time = asyncio.Event()
         # Generations, edits and the queue have separate limits, so that filling one does not block the others.
         self._generations = Arrivals(bodies.MAX_TEXT_BYTES, most_total_bytes=32 * 2**20, most_requests=2048)
-        self._edits = Arrivals(uploads.MAX_BYTES, most_total_bytes=3 * uploads.MAX_BYTES, most_requests=256)
+        self.uploads = Arrivals(uploads.MAX_BYTES, most_total_bytes=3 * uploads.MAX_BYTES, most_requests=256)
         # One at a time: parsing copies a body, and an image at the limit takes 200 MB for each copy of its pixels.
-        self._parsing = Lock()
-        self._decoder = CapacityLimiter(1)
+        self.parsing = Lock()
+        self.decoder = CapacityLimiter(1)
 
     def serve(self, model: "ImageModel | None", instances: int) -> None:
         self.model, self.started = model, True
@@ -89,7 +89,7 @@ class Service:
 
     async def answer(self, request: Request, is_edit: bool) -> Response:
         self.model_named(None)
-        checked = await self._while_wanted((self._check_edit if is_edit else self._check_generation)(request))
+        checked = await self.while_wanted((self._check_edit if is_edit else self._check_generation)(request))
         self.check_ready()
         fields = checked.body.fields
         if fields.stream:
@@ -107,13 +107,13 @@ class Service:
         return _CheckedRequest.of(request, body, self.model_named(body.fields.model))[0]
 
     async def _check_edit(self, request: Request) -> _CheckedRequest:
-        with self._edits.room() as arrival:
-            await self._edits.receive(request, arrival)
-            async with self._parsing:
+        with self.uploads.room() as arrival:
+            await self.uploads.receive(request, arrival)
+            async with self.parsing:
                 body = await bodies.parse_edit(arrival.take(), request.headers.get("content-type", ""))
             model = self.model_named(body.fields.model)
             checked, arguments = _CheckedRequest.of(request, body, model)
-            await to_thread.run_sync(model.check_pixels, arguments, limiter=self._decoder)
+            await to_thread.run_sync(model.check_pixels, arguments, limiter=self.decoder)
         return checked
 
     async def _queued(self, checked: _CheckedRequest, request: Request, show: Show | None = None) -> list[Picture]:
@@ -122,20 +122,20 @@ class Service:
         parameters: dict[str, str | int] = {protocol.CHECKED_VERSION: checked.version}
         with self.queue.place(checked.body.upload_bytes), ExitStack() as files:
             if checked.body.images:
-                folder = files.enter_context(spool.subfolder(self._spool))
+                folder = files.enter_context(spool.subfolder(self.spool))
                 await to_thread.run_sync(spool.write, folder, checked.body.images, checked.body.mask)
                 checked.body = bodies.Body(fields)  # This frees the upload.
                 parameters[spool.UPLOADS] = folder.name
             if not (show and fields.partial_images):
-                return await self._while_wanted(self._draw(checked.inputs, fields, parameters), request)
-            previews = files.enter_context(spool.subfolder(self._spool))
+                return await self.while_wanted(self._draw(checked.inputs, fields, parameters), request)
+            previews = files.enter_context(spool.subfolder(self.spool))
             parameters |= {spool.PREVIEWS: previews.name, protocol.PREVIEW_COUNT: fields.partial_images}
-            drawing = self._while_wanted(self._draw(checked.inputs, fields, parameters), request)
+            drawing = self.while_wanted(self._draw(checked.inputs, fields, parameters), request)
             return await _showing_previews(asyncio.create_task(drawing), previews, show)
 
     async def _draw(self, inputs: dict[str, Any], fields: Fields, parameters: dict[str, str | int]) -> list[Picture]:
         """Draw all pictures with one version: if the version changes on the way, the earlier ones are drawn again."""
-        first = secrets.randbits(_SEED_BITS) if fields.seed is None else fields.seed
+        first = random_seed() if fields.seed is None else fields.seed
         seeds = range(first, first + fields.n)
         drawn = dict[int, Picture]()
         async with self.queue.turn():
@@ -148,7 +148,7 @@ class Service:
                 drawn[newest.seed] = newest
         return [drawn[seed] for seed in seeds]
 
-    async def _while_wanted(self, work: Coroutine[Any, Any, _T], request: Request | None = None) -> _T:
+    async def while_wanted(self, work: Coroutine[Any, Any, _T], request: Request | None = None) -> _T:
         """Await `work`, but cancel it if the server can wait no longer, or if the client of `request` leaves.
 
         The body of `request` must already have been read.
@@ -165,6 +165,10 @@ class Service:
         if working in done:
             return working.result()
         raise ClientDisconnect if left in done else unavailable(_STOPPING)
+
+
+def random_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
 
 
 async def _showing_previews(drawing: asyncio.Task[_T], folder: Path, show: Show) -> _T:
