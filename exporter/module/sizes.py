@@ -26,6 +26,7 @@ from trt_attn.formats import bundle
 from trt_attn.formats.guards import Guard, Sizes, dimensions_in, evaluate
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.schema import TensorSpec
+from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops.accuracy import relative_error
 from trt_attn.plugins.ort import session
 
@@ -177,6 +178,7 @@ class _Probe:
         self.module, self.arguments, self.inputs = module, arguments, inputs
         model = ir.load(folder / bundle.GRAPH)
         self.session = session.create_session(model, folder, low_memory=True)
+        self.held = zeros_for(model.graph)
         dtypes = {value.dtype for node in model.graph.all_nodes() for value in (*node.inputs, *node.outputs) if value}
         limits = {ir.DataType.BFLOAT16: _BF16_ERROR, ir.DataType.FLOAT16: _FP16_ERROR}
         self.limit = max((limit for dtype, limit in limits.items() if dtype in dtypes), default=_FP32_ERROR)
@@ -214,7 +216,7 @@ class _Probe:
     def _difference(self, arguments: Arguments) -> str | None:
         # The graph runs first. It refuses an index that is out of range, which on a GPU would end PyTorch's context.
         feed = {name: x.cpu() for name, x in zip(self.inputs, _tensors(arguments), strict=True)}
-        outputs = session.run(self.session, feed)
+        outputs = session.run(self.session, feed | self.held)
         expected, wide = _outputs(run_as_it_is(self.module, arguments)), None
         if len(outputs) != len(expected):
             return f"the graph has {len(outputs)} outputs, and PyTorch has {len(expected)}"

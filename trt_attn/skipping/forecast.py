@@ -122,9 +122,7 @@ class Forecaster:
         self, arguments: Mapping[str, Any], context: str | None, timestep: Any, steps: int | None
     ) -> tuple[_History, bool]:
         """The call's history, and whether this step is to be computed."""
-        latents = _latents(arguments)
-        times = _times(arguments, timestep)
-        call = Call(arguments, latents, times.max().item(), context, timestep)
+        call = call_of(arguments, context, timestep)
         history = self._trajectories.state_for(call)
         self._restarts = self._restarts + 1 if history.step < 0 else 0
         if self._restarts == _RESTARTS_TO_WARN:
@@ -134,8 +132,17 @@ class Forecaster:
             )
         if history.step < 0:
             history.total = call.steps_left or steps
-        history.advance(times, latents)
+        history.advance(_times(arguments, timestep), call.latents)
         return history, self.config.computes(history.step, history.total)
+
+
+def is_a_step(arguments: Mapping[str, Any]) -> bool:
+    """Whether a call has latents and a timestep."""
+    return all(any(arguments.get(name) is not None for name in names) for names in (LATENTS, TIMESTEP))
+
+
+def call_of(arguments: Mapping[str, Any], context: str | None, timestep: Any) -> Call:
+    return Call(arguments, _latents(arguments), _times(arguments, timestep).max().item(), context, timestep)
 
 
 def _argument(arguments: Mapping[str, Any], names: tuple[str, ...]) -> Any:

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -63,6 +63,7 @@ class _Forecasting(CacheMethods):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._forecast_parameters, args, strict=False)) | kwargs
         context = self._cache_context
+        sparsity_for(self, arguments)  # A forecast step counts towards the dense ones too.
         compute = partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
         return self.step_cache.run(compute, arguments, context.name, context.timestep, _scheduled_steps(self))
 
@@ -82,6 +83,15 @@ def _scheduled_steps(model: Any) -> int | None:
     reference = vars(model).get("_forecast_pipeline")
     pipe = reference and reference()
     return None if pipe is None else len(pipe.scheduler.timesteps)
+
+
+@torch.compiler.disable
+def sparsity_for(model: Any, arguments: Mapping[str, Any]) -> float:
+    """The threshold of sparse attention for one call of a model."""
+    if (schedule := vars(model).get("sparse_schedule")) is None:
+        return 0
+    context = vars(model).get("_cache_context") or CacheContext()
+    return float(schedule.threshold_for(arguments, context.name, context.timestep, _scheduled_steps(model)))
 
 
 @cache

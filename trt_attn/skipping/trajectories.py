@@ -42,11 +42,16 @@ class Call:
         return timestep if is_view else None
 
     @property
-    def steps_left(self) -> int | None:
-        """The scheduler's timesteps from this one on, if the call shows them. Image-to-image starts part of the way."""
+    def place_in_schedule(self) -> tuple[int, int] | None:
+        """This timestep's index among the scheduler's, and their number, if the call shows them."""
         if (schedule := self.schedule) is None:
             return None
-        return schedule.untyped_storage().nbytes() // schedule.itemsize - int(schedule.storage_offset())
+        return int(schedule.storage_offset()), schedule.untyped_storage().nbytes() // schedule.itemsize
+
+    @property
+    def steps_left(self) -> int | None:
+        """The scheduler's timesteps from this one on, if the call shows them. Image-to-image starts part of the way."""
+        return None if (place := self.place_in_schedule) is None else place[1] - place[0]
 
     @property
     def settings(self) -> dict[str, Any]:
