@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trt_attn import progress, staging
 from trt_attn.errors import InputError
@@ -57,8 +57,7 @@ def write_bundle(
     family = fixed_family_for(checkpoint.config, controlnet)
     model = checked_model(checkpoint, family, torch.bfloat16)
     family.check_exportable()
-    if dtype is None:  # What diffusers keeps in fp32 says nothing about it.
-        dtype = checkpoint.dtype([name for name, weight in model.named_parameters() if weight.dtype == torch.bfloat16])
+    dtype = dtype or checkpoint_dtype(checkpoint, model)
     options = checked_options(dtype, precision, deterministic, portable, find_blocks(model), controlnet)
     model = model if options.dtype == "bf16" else family.model(dtypes.TORCH[options.dtype])
     formats = layer_formats(quantize, checkpoint, model, options, family)
@@ -77,22 +76,33 @@ def write_bundle(
     amax = calibration and calibration.measure(checkpoint, family, options.dtype, writer.inputs, quantized)
     writer.write_graph(options, checkpoint.chunks, checkpoint, amax or {})
 
-    def recorded(path: Path) -> str:
-        path = path.parent.resolve() / path.name if path.is_file() else path.resolve()  # A cache links to its blobs.
-        return str(path.relative_to(final.resolve()) if path.is_relative_to(final.resolve()) else path)
-
-    loras = enumerate(zip(checkpoint.loras, checkpoint.adapters, strict=True))
-    source = Source(
-        path=recorded(checkpoint.path),
-        variant=checkpoint.variant,
-        loras=[merged.keep(adapter, lora.scale, folder, index) for index, (lora, adapter) in loras],
-        ip_adapters=list(map(recorded, checkpoint.ip_adapter_files)),
-        given_config=checkpoint.given_config,
-        family=family.class_name,
-        config=checkpoint.config,
-        guards=[guard for guard in guards_of(traced.program, writer.inputs).required if _can_fail(guard)],
-    )
+    guards = [guard for guard in guards_of(traced.program, writer.inputs).required if _can_fail(guard)]
+    source = Source(**source_fields(checkpoint, folder, final), family=family.class_name, guards=guards)
     writer.write_manifest(source, options, family.patch)
+
+
+def checkpoint_dtype(checkpoint: Checkpoint, model: nn.Module) -> str:
+    """The dtype to export by default. `model` is in bf16: what diffusers keeps in fp32 says nothing about it."""
+    return checkpoint.dtype([name for name, weight in model.named_parameters() if weight.dtype == torch.bfloat16])
+
+
+def recorded_path(path: Path, final: Path) -> str:
+    """The path for a manifest. It is relative if it lies inside `final`, where the bundle will be."""
+    path = path.parent.resolve() / path.name if path.is_file() else path.resolve()  # A cache links to its blobs.
+    return str(path.relative_to(final.resolve()) if path.is_relative_to(final.resolve()) else path)
+
+
+def source_fields(checkpoint: Checkpoint, folder: Path, final: Path) -> dict[str, Any]:
+    """What a manifest records of the checkpoint. This also copies its merged LoRAs into `folder`."""
+    loras = enumerate(zip(checkpoint.loras, checkpoint.adapters, strict=True))
+    return {
+        "path": recorded_path(checkpoint.path, final),
+        "variant": checkpoint.variant,
+        "loras": [merged.keep(adapter, lora.scale, folder, index) for index, (lora, adapter) in loras],
+        "ip_adapters": [recorded_path(file, final) for file in checkpoint.ip_adapter_files],
+        "given_config": checkpoint.given_config,
+        "config": checkpoint.config,
+    }
 
 
 def trace_family(family: FixedInputFamily, model: Any, options: ExportOptions) -> Trace:

@@ -12,7 +12,7 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import nvfp4_layout
-from trt_attn.families import FAMILIES
+from trt_attn.families import FAMILIES, FixedInputFamily
 from trt_attn.families.base import HEAD_DIM, Family, Shapes, default_config
 from trt_attn.families.qwen_image import UNDECIDED
 from trt_attn.formats.bundle import AnyPath
@@ -56,7 +56,7 @@ def of_folder(folder: Path, own: Config, given: Config) -> Config:
     own.pop("quantization_config", None)  # diffusers would take it for the loaded model's.
     for key, default in default_config(name).items():
         if key in own and key not in given and not isinstance(default, bool):  # diffusers takes any value as a bool.
-            _check_kind(str(folder / _FILE), key, own[key], default)
+            _check_kind(str(folder / _FILE), key, own[key], default, name)
     return _without_notes(own) | _checked(given, name)
 
 
@@ -198,12 +198,15 @@ def _checked(given: Config, name: str, origin: str = "--config") -> Config:
             advice = f"Did you mean {close[0]}?" if close else f"Its settings are: {', '.join(defaults)}."
             raise InputError(f"--config has {key}, which is no setting of {name}. {advice}")
         if key in defaults:
-            _check_kind(origin, key, value, defaults[key])
+            _check_kind(origin, key, value, defaults[key], name)
     return {key: value for key, value in given.items() if key in defaults}
 
 
-def _check_kind(origin: str, key: str, value: Any, default: Any) -> None:
+def _check_kind(origin: str, key: str, value: Any, default: Any, class_name: str) -> None:
     """Check a setting's type against its default's. diffusers does not, so a wrong one would fail only in the trace."""
+    is_quoted = isinstance(default, int | float) and isinstance(value, str)
+    if not (is_quoted or issubclass(FAMILIES.get(class_name, Family), FixedInputFamily)):
+        return  # Many other classes take several types for a setting, such as a number, a pair or null.
     if isinstance(default, bool):
         fits, expected = isinstance(value, bool), "true or false, without quotes"
     elif isinstance(default, tuple | list):

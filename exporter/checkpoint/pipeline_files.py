@@ -11,7 +11,7 @@ from typing import Any
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint.sources import shard_names
-from trt_attn.families.pipelines import UPSAMPLER
+from trt_attn.families.pipelines import UPSAMPLER, is_spare_transformer
 from trt_attn.formats.bundle import GRAPH, AnyPath, Bundle, is_bundle
 from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.paths import PIPELINE_INDEX, check_link, is_plain_name, pipeline_indexes
@@ -97,6 +97,8 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
     Raises NoPipeline if no pipeline can run the bundle, and InputError if its files are damaged.
     """
     source = source or bundle.source
+    if named is None and (recorded := bundle.manifest.source.pipeline) and recorded.path:
+        named = bundle.path / recorded.path
     if named is None and source.name != "transformer":
         raise _not_whole(source)
     folder = source.parent if named is None else Path(named).expanduser()
@@ -115,14 +117,14 @@ def find(bundle: Bundle, named: AnyPath | None, source: Path | None = None, edit
     return _files((None, bundle.manifest.source.variant), file, index)
 
 
-def whole(folder: Path, variant: str | None) -> PipelineFiles:
+def whole(folder: Path, variant: str | None, needs_weights: bool = True) -> PipelineFiles:
     """The pipeline in `folder`, of any class, with `variant`'s weights where a part has them. Its index comes first."""
     if not (indexes := pipeline_indexes(folder)):
         raise InputError(f"{folder} has no {PIPELINE_INDEX}. Pass the whole pipeline's diffusers folder or Hub id.")
     index = read_json(indexes[0])
     if not (isinstance(name := index.get("_class_name"), str) and name.isidentifier()):
         raise InputError(f"{indexes[0]} is damaged: _class_name is {name!r}, expected a class. Download it again.")
-    return _files((variant,), indexes[0], index)
+    return _files((variant,), indexes[0], index, needs_weights)
 
 
 def part_classes(index_file: Path) -> dict[str, str]:
@@ -136,6 +138,11 @@ def part_classes(index_file: Path) -> dict[str, str]:
             entry = [*(entry[2].get("type_hint") or entry[:2]), entry[2]]  # A modular pipeline had not loaded it.
         if not isinstance(entry, list) or entry[:1] == [None] or name.startswith(("_", UPSAMPLER)):
             continue
+        is_setting = not any(isinstance(item, str) for item in entry)  # such as the layers that Krea 2 reads
+        if is_setting and not (index_file.parent / name).is_dir():
+            continue
+        if is_plain_name(name) and index_file.name != PIPELINE_INDEX and is_spare_transformer(name, index_file.parent):
+            continue
         if not is_plain_name(name):
             raise InputError(
                 f"{index_file} has a part {name!r}, expected the name of a folder beside it. Download it again."
@@ -148,6 +155,11 @@ def part_classes(index_file: Path) -> dict[str, str]:
     return classes
 
 
+def is_model(part: Path) -> bool:
+    """Whether a pipeline's subfolder is that of a part with weights, even if those were not downloaded."""
+    return (part / "config.json").is_file() and not any(word in part.name for word in ("tokenizer", "processor"))
+
+
 def _not_whole(path: Path) -> NoPipeline:
     return NoPipeline(f"{path} is not a whole pipeline; give --pipeline a diffusers folder with a {PIPELINE_INDEX}")
 
@@ -158,7 +170,9 @@ def _left_out_of(folder: Path) -> dict[str, Path]:
     return {name: part.parent for name, part in index.left_out_folders(folder).items()} if index else {}
 
 
-def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, Any]) -> PipelineFiles:
+def _files(
+    variants: Sequence[str | None], index_file: Path, index: dict[str, Any], needs_weights: bool = True
+) -> PipelineFiles:
     """One set of weights for each part: the first of `variants` that suits them all, or else bf16 or fp16."""
     parts: dict[str, dict[Path, str | None]] = {}  # each part's weights, and their variants
     folder = index_file.parent
@@ -178,11 +192,11 @@ def _files(variants: Sequence[str | None], index_file: Path, index: dict[str, An
             for file in part_files
             if "safetensors" in file.name
         }
-        if not part_files or (Path(name, "config.json") in part_files and "tokenizer" not in name and not weights):
+        if not part_files or (is_model(root / name) and needs_weights and not weights):
             lack = ".safetensors weights" if part_files else "files"
             raise InputError(f"{root / name} has no {lack}. Download them; only deploy --transformer-only needs none.")
         files += [file for file in part_files if file not in weights and not _OTHER_WEIGHTS.search(file.name)]
-        parts |= {name: weights} if weights else {}
+        parts |= {name: weights} if weights and needs_weights else {}
 
     for variant in (*variants, "bf16", "fp16"):
         if all({variant, None} & set(weights.values()) for weights in parts.values()):

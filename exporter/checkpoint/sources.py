@@ -13,7 +13,7 @@ from trt_attn.errors import InputError, RequirementError
 from trt_attn.families import family_for
 from trt_attn.families.pipelines import UPSAMPLER
 from trt_attn.formats.bundle import AnyPath
-from trt_attn.formats.paths import is_plain_name
+from trt_attn.formats.paths import PIPELINE_INDEX, is_plain_name
 from trt_attn.formats.tensor_files import read_header, read_json
 
 log = logging.getLogger(__name__)
@@ -68,21 +68,36 @@ def component(folder: Path, variant: str | None) -> Source:
     return Source(folder, files, variant=taken)
 
 
-def download_pipeline(source: AnyPath, folder: Path, variant: str | None) -> None:
-    """If `source` is a Hub id, fetch the rest of its pipeline into `folder`, where `locate` has put the transformer."""
-    if Path(source).expanduser().exists() or not (match := _HUB_ID.fullmatch(str(source))):
-        return
+def pipeline_folder(source: AnyPath, transformer: Path | None, variant: str | None, with_weights: bool) -> Path:
+    """The folder of a pipeline, whose other parts are fetched if `source` is a Hub id.
+
+    `transformer` is where `locate` has put that part of it, if it has. Raises InputError if there is no such pipeline.
+    """
+    path = Path(source).expanduser()
+    if path.exists():
+        return transformer.parent if transformer else _snapshot(path)
+    if not (match := _HUB_ID.fullmatch(str(source))) or Path(path.parts[0]).exists():
+        raise InputError(f"{path} does not exist. Pass a diffusers pipeline's folder or Hub id.")
     from huggingface_hub import snapshot_download
 
+    if transformer is None:
+        with _from_hub(match["repo"], match["inside"].lstrip("/"), match["revision"]) as fetch:
+            if (index := fetch(PIPELINE_INDEX) or fetch(f"modular_{PIPELINE_INDEX}")) is None:
+                raise _Missing(f"{source} has no {PIPELINE_INDEX}. Pass a diffusers pipeline's folder or Hub id.")
+    folder = transformer.parent if transformer else index.parent
     snapshot = next(path for path in (folder, *folder.parents) if path.parent.name == "snapshots")
     inside = "/".join(folder.relative_to(snapshot).parts)
     with _from_hub(match["repo"], inside, snapshot.name) as fetch:
         patterns = ["/".join(filter(None, (inside, pattern))) for pattern in _SMALL_FILES]
         with suppress(OSError):  # Offline, the cache may have them all. What it lacks is named later.
             snapshot_download(match["repo"], revision=snapshot.name, allow_patterns=patterns)
-        for part in [file.parent for file in sorted(folder.glob(f"*/{_CONFIG}"))]:
-            if "tokenizer" not in part.name and not part.name.startswith(UPSAMPLER):
+        for part in [file.parent for file in sorted(folder.glob(f"*/{_CONFIG}")) if with_weights]:
+            if (
+                not any(word in part.name for word in ("tokenizer", "processor", UPSAMPLER))
+                and part.name != "transformer"
+            ):
                 _component_weights(fetch, f"{part.name}/", part, variant)
+    return folder
 
 
 def _local_file(folder: Path, name: str) -> Path | None:

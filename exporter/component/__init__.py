@@ -20,14 +20,15 @@ from trt_attn.exporter.arguments import by_name, marked_axes
 from trt_attn.exporter.calibration import Calibration
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.component import runs
-from trt_attn.exporter.component.calls import Axis, Call, as_call, called, varying_integers
+from trt_attn.exporter.component.calls import Axis, Call, as_call, called, elements_in, varying_integers
 from trt_attn.exporter.component.frame_calls import frame_calls
-from trt_attn.exporter.component.graph_set import GraphSet, WriteGraph
+from trt_attn.exporter.component.graph_set import GraphSet, Seen, WriteGraph
 from trt_attn.exporter.component.linears import linear_options
 from trt_attn.exporter.component.streaming import load_weights, reading_blocks
 from trt_attn.exporter.component.tensor_call import Keep, changed_arguments, refuse_objects
 from trt_attn.exporter.module import write_bundle
 from trt_attn.exporter.module.checks import check_axes
+from trt_attn.exporter.no_weights import SkippingWork, idle_blocks
 from trt_attn.exporter.options import LinearOptions, Rules, matches, parsed_rules, precision_rules
 from trt_attn.families import Family
 from trt_attn.families.blocks import find_blocks
@@ -59,7 +60,8 @@ def write_component(
     family: Family | None = None,
     calibration: Calibration | None = None,
     max_lora_rank: int | None = None,
-) -> None:
+    hooked_layer: str = "",
+) -> dict[Path, dict[str, list[Seen]]]:
     """Fill the empty `folder` with a bundle that serves `calls`. Raises InputError if the module cannot be exported.
 
     `calls` has examples for each submodule that graphs replace, by its path. The path "" is the module's own forward,
@@ -67,7 +69,10 @@ def write_component(
 
     With `weights`, the module's own may be on the meta device. Those of the graphs are then streamed, and can be
     quantised; the others are loaded into the module. A transformer's `family` has its sensitive layers, and
-    `calibration` needs it too. With `max_lora_rank`, the graphs take LoRAs as inputs.
+    `calibration` needs it too. With `max_lora_rank`, the graphs take LoRAs as inputs. If the caller will put
+    a hook on `hooked_layer`, graphs replace only the blocks.
+
+    Returns the sizes that each graph's dimensions had in the calls, by its folder.
     """
 
     def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
@@ -81,12 +86,19 @@ def write_component(
     if weights:
         linears = linear_options(module, weights, family, quantize, calibration, max_lora_rank, portable)
     writer = _Writer(module, weights, folder, write_graph, family.block_arguments if family else dict)
-    parts = writer.write_forward(calls[""], dynamic_shapes, keep) if "" in calls else writer.write_submodules(calls)
+    if "" not in calls:
+        parts = writer.write_submodules(calls)
+    elif hooked_layer:
+        reason = TraceError(f"Its pipeline puts a hook on {hooked_layer}.")
+        parts = writer.write_runs([as_call(module, example) for example in calls[""]], reason)
+    else:
+        parts = writer.write_forward(calls[""], dynamic_shapes, keep)
     exported = [path for part in parts for path, _ in module.get_submodule(part).named_modules(prefix=part)]
     for pattern, value in parsed_rules(precision) + parsed_rules(quantize):
         if pattern and not matches(pattern, exported):
             raise InputError(f"{pattern}={value} matches no layer of the bundle's graphs. Correct it, or leave it out.")
     writer.finish(parts, takes_loras=bool(max_lora_rank))
+    return writer.graphs.seen
 
 
 def _rules_for(part: nn.Module, path: str, rules: Rules) -> list[str]:
@@ -145,7 +157,7 @@ class _Writer:
                 graphs.add(module, calls, sizes, named, keep)
         except TraceError as error:
             if can_split and (len(calls) > 1 or not named):  # Only examples can show which sizes of a run vary.
-                return self._write_runs(calls, error)
+                return self.write_runs(calls, error)
             if can_split:
                 raise TraceError(
                     f"{error} To keep the code around the blocks in PyTorch, give another size in more_examples."
@@ -156,13 +168,18 @@ class _Writer:
             graphs.add(module, calls, (), named, keep)
         return [""]
 
-    def _write_runs(self, calls: Sequence[Call], reason: TraceError) -> list[str]:
+    def write_runs(self, calls: Sequence[Call], reason: TraceError) -> list[str]:
         log.warning("%s cannot be one graph, so the code around its blocks stays in PyTorch. %s", self.name, reason)
         all_blocks = find_blocks(self.module)
         self._outside(all_blocks)
+        # Each call with streamed weights reads the whole checkpoint, so only the smallest is really computed.
+        checked = [min(calls, key=elements_in)] if self.weights else calls
         try:
             with self._reading(all_blocks):
-                expected, returns = runs.run_eagerly(self.module, calls, all_blocks)
+                expected, returns = runs.run_eagerly(self.module, checked, all_blocks)
+            if self.weights:
+                with idle_blocks(self.module, all_blocks), SkippingWork():
+                    _, returns = runs.run_eagerly(self.module, calls, all_blocks)
         except TrtAttnError:
             raise
         except Exception as error:  # The model's code may raise anything.
@@ -171,13 +188,18 @@ class _Writer:
             graphs = self._start()
             with self._reading(returns):
                 hollow = self._hollow(returns)
-                learned = runs.learn_runs(self.module, hollow, calls, expected, returns, self.block_arguments)
+                learned = runs.learn_runs(self.module, hollow, checked, expected, returns, self.block_arguments)
+            if self.weights:
+                hollow = self._hollow(returns)
+                with SkippingWork():
+                    learned = runs.learn_runs(self.module, hollow, calls, None, returns, self.block_arguments)
             try:
                 for blocks, run in learned.items():
                     layouts = {path: _encoded_names(returns[path]) for path in blocks}
                     keep = partial(_only, run.used)
                     part = runs.Blocks(self.module, blocks)
-                    graphs.add(part, run.calls, varying_integers(run.calls), keep=keep, blocks=layouts)
+                    sizes = varying_integers(run.calls)
+                    graphs.add(part, run.calls, sizes, keep=keep, blocks=layouts, origins=run.origins)
             except TraceError as error:
                 lists = {path.rpartition(".")[0] for path in blocks}
                 failed = [path for path in returns if path.rpartition(".")[0] in lists]
@@ -269,12 +291,12 @@ def _check_marked(module: nn.Module, examples: Sequence[Arguments], dynamic_shap
 
 
 def _lists_that_vary(calls: Sequence[Call]) -> list[str]:
-    """The names of the lists of tensors, such as one for each prompt, whose length differs between the calls."""
+    """The names of the lists, such as of a tensor or a shape for each prompt, whose length differs between calls."""
     lengths = {
         (name, len(value))
         for call in calls
         for name, value in call.items()
-        if isinstance(value, list) and value and all(isinstance(item, Tensor) for item in value)
+        if isinstance(value, list) and value and all(isinstance(item, Tensor | list | tuple) for item in value)
     }
     names = [name for name, _ in lengths]
     return sorted({name for name in names if names.count(name) > 1})

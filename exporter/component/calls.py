@@ -71,6 +71,10 @@ def called(module: nn.Module, call: Call, forward: Any) -> Any:
     return forward(*positional, **keywords)
 
 
+def elements_in(call: Call) -> int:
+    return sum(x.numel() for x in leaves(call).values() if isinstance(x, Tensor))
+
+
 def varying_integers(calls: Sequence[Call]) -> list[str]:
     """The paths of the integers that differ between the calls, as their tensors' shapes do. Others are only flags."""
     if len({frozenset(Sample.of(call).axes.items()) for call in calls}) < 2:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 from torch import nn
@@ -23,11 +23,20 @@ log = logging.getLogger(__name__)
 WriteGraph = Callable[[nn.Module, str, Any, Any, Path], None]
 
 
+class Seen(NamedTuple):
+    """The size of a graph's dimension in one of the model's example calls."""
+
+    call: int  # its index
+    size: int
+    is_own: bool  # whether this graph takes the call, and not one for another kind
+
+
 class GraphSet:
     def __init__(self, folder: Path, write_graph: WriteGraph) -> None:
         self._folder, self._write_graph = folder, write_graph
         self._manifests: dict[Path, Manifest] = {}
         self._weights: dict[str, SharedWeights] = {}
+        self.seen: dict[Path, dict[str, list[Seen]]] = {}  # by each graph's folder, and then by dimension
 
     def add_example(self, module: nn.Module, example: Any, dynamic_shapes: Any) -> None:
         """Export the one call of a module that the exporter takes as it is."""
@@ -42,11 +51,13 @@ class GraphSet:
         keep: Keep | None = None,
         submodule: str = "",
         blocks: Mapping[str, Any] = {},
+        origins: Sequence[int] = (),
     ) -> None:
         """Export graphs until each call has one that takes it.
 
         `sizes` are the paths of the integers that vary, and `named` the axes that the user made dynamic. `module` is
-        the model's `submodule`, or else a run of its `blocks`, which are as in `Route`.
+        the model's `submodule`, or else a run of its `blocks`, which are as in `Route`. Then `origins` has, for each
+        call, the index of the model's call that made it.
         """
         samples = [Sample.of(call, sizes) for call in calls]
         group = next(iter(blocks), "").rpartition(".")[0] or submodule
@@ -68,6 +79,8 @@ class GraphSet:
                 taken = [_dimensions(manifest, first, sample) for sample in waiting]
                 route = Route.model_validate(route.model_dump(exclude_unset=True) | {"blocks": blocks})
                 self._describe(folder, route, submodule, [sizes for sizes in taken if sizes is not None])
+                own = [sample for sample, sizes in zip(waiting, taken, strict=True) if sizes is not None]
+                self.seen[folder] = _seen(manifest, own, samples, origins or range(len(calls)))
                 waiting = [sample for sample, sizes in zip(waiting[1:], taken[1:], strict=True) if sizes is None]
 
     def _write(self, group: str, module: nn.Module, path: str, example: Any, dynamic_shapes: Any) -> Path:
@@ -106,6 +119,20 @@ class GraphSet:
                 self._manifests[folder] = self._manifests[folder].model_copy(update=changes)
         for folder, manifest in self._manifests.items():
             (folder / MANIFEST).write_text(manifest.to_json())
+
+
+def _seen(
+    manifest: Manifest, own: Sequence[Sample], samples: Sequence[Sample], origins: Sequence[int]
+) -> dict[str, list[Seen]]:
+    """Each dimension's sizes in all the samples that have its first axis. The graph takes those in `own`."""
+    axes: dict[str, Axis] = {}
+    for path, spec in zip(own[0].tensors, manifest.inputs.values(), strict=True):
+        axes = {name: (path, axis) for axis, name in enumerate(spec.shape) if isinstance(name, str)} | axes
+    known = [(origin, sample.axes, id(sample) in map(id, own)) for origin, sample in zip(origins, samples, strict=True)]
+    return {
+        name: [Seen(origin, sizes[axis], is_own) for origin, sizes, is_own in known if axis in sizes]
+        for name, axis in axes.items()
+    }
 
 
 def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trt_attn.errors import InputError
 from trt_attn.exporter.component.calls import Call, called
 from trt_attn.exporter.component.pure_blocks import call_pure, pure
+from trt_attn.exporter.no_weights import blanked, idle_blocks, map_tensors, with_values
 from trt_attn.families.block_runs import BlockRuns, Run, resolved, result_names, same_as
 
 
@@ -57,6 +58,7 @@ class Blocks(nn.Module):
 @dataclass
 class LearnedRun:
     calls: list[Call] = field(default_factory=list)
+    origins: list[int] = field(default_factory=list)  # for each call, the index of the model's call that made it
     used: set[str] = field(default_factory=set)
 
 
@@ -78,34 +80,37 @@ def learn_runs(
     model: nn.Module,
     hollow: nn.Module,
     calls: Sequence[Call],
-    expected: Sequence[Any],
+    expected: Sequence[Any] | None,
     returns: Mapping[str, Any],
     convert: Callable[[Call], Call] = dict,
 ) -> dict[tuple[str, ...], LearnedRun]:
     """Call `hollow` as a loaded model is called, with the blocks of `model` in place of graphs. Runs are by blocks.
 
     Raises InputError unless that gives the `expected` results, which are the model's own. `convert` is as in
-    `BlockRuns`.
+    `BlockRuns`. With no `expected`, the blocks do no work, and the runs' calls get random values.
     """
-    seen: list[tuple[Run, Call]] = []
+    seen: list[tuple[int, Run, Call]] = []
 
     def execute(run: Run) -> dict[str, Tensor]:
-        seen.append((run, copied(run.arguments)))
+        blocks, is_idle = Blocks(model, run.blocks), expected is None
+        seen.append((index, run, map_tensors(run.arguments, blanked) if is_idle else copied(run.arguments)))
         # In the caller's context, transformers' hooks would record each block's result a second time.
-        return contextvars.Context().run(Blocks(model, run.blocks), **run.arguments)
+        with idle_blocks(blocks, run.blocks if is_idle else ()):
+            return contextvars.Context().run(blocks, **run.arguments)
 
     gatherer = BlockRuns(hollow, returns, execute, convert)
-    for call, right in zip(calls, expected, strict=True):
+    for index, call in enumerate(calls):
         with torch.no_grad(), gatherer.calling():
             result = resolved(called(hollow, copied(call), hollow))
-        if not _agree(result, right):
+        if expected is not None and not _agree(result, expected[index]):
             raise InputError(
                 f"{type(model).__name__} gives another result when it is built from its config and its blocks run "
                 "together. Remove any hooks or changes that its config does not describe."
             )
     learned: dict[tuple[str, ...], LearnedRun] = defaultdict(LearnedRun)
-    for run, arguments in seen:
-        learned[*run.blocks].calls.append(arguments)
+    for origin, run, arguments in seen:
+        learned[*run.blocks].calls.append(arguments if expected else with_values(arguments))
+        learned[*run.blocks].origins.append(origin)
         learned[*run.blocks].used |= run.used | {name for name in tree_leaves(returns[run.blocks[-1]]) if name}
     return learned
 

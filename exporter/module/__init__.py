@@ -21,8 +21,9 @@ from trt_attn.exporter.module.run import call_of, record, run_as_it_is
 from trt_attn.exporter.module.sizes import check_repeats, checked_guards
 from trt_attn.exporter.options import LinearOptions, Rules, precision_rules
 from trt_attn.exporter.trace import Trace, cause_of, named_arguments, quiet, trace
-from trt_attn.exporter.trace.guards import guards_of
+from trt_attn.exporter.trace.guards import branching_at_one, guards_of
 from trt_attn.formats.example import Example
+from trt_attn.formats.guards import Guard
 from trt_attn.formats.manifest import UNQUANTIZED, ExportOptions, Source
 from trt_attn.formats.module_call import Arguments, split_arguments
 from trt_attn.formats.schema import dynamic_dimensions
@@ -96,6 +97,9 @@ def write_bundle(
         call = call_of(module, arguments, traced.result(), list(writer.inputs), _output_names(writer.graph))
         example = Example(call.feed(*arguments), baseline={}, reference={}).save(folder)
         guards = guards_of(traced.program, writer.inputs).required
+        if "_class_name" in weights.config:  # transformers branches on a length of 1 only to save work.
+            risky = branching_at_one(traced.program, writer.inputs, traced.branches)
+            guards += [Guard.of(">", name, 1) for name in sorted(risky)]
         source = source.model_copy(update={"call": call, "example": example, "guards": guards})
     else:
         source = _write_checked(writer, traced, arguments, options, source)

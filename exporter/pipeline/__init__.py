@@ -6,23 +6,26 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from trt_attn.errors import InputError, one_of
-from trt_attn.exporter.checkpoint import Checkpoint, sources
+from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.component import write_component
 from trt_attn.exporter.component.streaming import load_weights
+from trt_attn.exporter.no_weights import with_values
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
-from trt_attn.exporter.pipeline.calls import in_dtype, is_vae, learn_calls, with_values
+from trt_attn.exporter.pipeline.calls import Run, in_dtype, is_vae
 from trt_attn.exporter.pipeline.outputs import keeping
-from trt_attn.exporter.pipeline.ranges import size_rules
+from trt_attn.exporter.pipeline.probes import Learned
+from trt_attn.exporter.pipeline.ranges import write_ranges
 from trt_attn.exporter.pipeline.source import CONFIG, SourcePipeline
-from trt_attn.families import family_for
 from trt_attn.formats import bundle
-from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.component_index import INDEX, ComponentIndex
 from trt_attn.formats.components import FP32_FOR_VIDEO, TRANSFORMER, TRANSFORMERS
 from trt_attn.formats.manifest import UNQUANTIZED, Manifest
+from trt_attn.formats.module_call import Arguments
 from trt_attn.lora.file import LoraFile
 from trt_attn.ops import dtypes
 from trt_attn.quantization import FORMATS
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 ALL = "all"
 _SECOND = TRANSFORMERS[1]
+_LARGEST_HELD = 3 << 30  # bytes
 
 WriteTransformer = Callable[[str, Checkpoint, Path, str], None]  # takes a name, a checkpoint, a folder and a dtype
 
@@ -40,19 +44,17 @@ class PipelineExport:
 
     def __init__(
         self,
-        source: AnyPath,
+        source: SourcePipeline,
         transformer: Checkpoint,
         names: str | Sequence[str],
         final: Path,
         precision: Rules,
         quantize: Rules,
+        learn: Callable[[], Learned],
         second_loras: Sequence[LoraSpec] = (),
     ) -> None:
         """`final` is where the bundle will be. Raises InputError if a component is unknown or cannot be read."""
-        if transformer.path.name != TRANSFORMER:
-            raise InputError(f"--components needs a whole pipeline's folder or Hub id, and {source} is one model.")
-        sources.download_pipeline(source, transformer.path.parent, transformer.variant)
-        self._source = SourcePipeline(transformer.path.parent, transformer.variant, transformer.loras)
+        self._source, self._learn = source, learn
         self._final = final
         self.names = _chosen(names, self._source.models)
         # Each component's share of --precision and of --quantize.
@@ -64,9 +66,11 @@ class PipelineExport:
         self._checkpoints = {name: self._source.checkpoint(name) for name in self.names if name != _SECOND}
         for name in self._checkpoints:
             self._check_rules(name)
-        self._runs = learn_calls(self._source, family_for(transformer.config)) if self._checkpoints else []
-        if unused := [name for name in self._checkpoints if not all(self._runs[0].calls[name].values())]:
-            raise self._failure(unused[0], "the pipeline does not call it by default, so its inputs are unknown.")
+        for name in [name for name in self._checkpoints if not self._calls(name)]:
+            if name in _asked(names):
+                raise self._failure(name, "the pipeline does not call it by default, so its inputs are unknown.")
+            log.warning("%s stays in PyTorch, since the pipeline does not call it by default.", name)
+            self.names.remove(name)
         if _SECOND in self.names:
             folder = self._source.files.folder / _SECOND
             second = Checkpoint.open(folder, transformer.variant, second_loras, transformer.given_config)
@@ -129,36 +133,45 @@ class PipelineExport:
     def _dtype(self, name: str, transformer: Manifest, is_dtype_given: bool) -> torch.dtype:
         """The transformer's, as `from_pretrained` would give it. diffusers' video examples keep two models in fp32."""
         stored = {weight.parts[0].computes_in for weight in self._checkpoints[name].tensors.values()}
-        is_sensitive = transformer.family().makes_video and name in FP32_FOR_VIDEO
+        is_sensitive = transformer.makes_video and name in FP32_FOR_VIDEO
         if is_sensitive and stored == {torch.float32} and not is_dtype_given:
             return torch.float32
         return dtypes.TORCH[transformer.options.dtype]
 
+    def _calls(self, name: str) -> dict[str, list[tuple[Run, Arguments]]]:
+        """The calls of each submodule that graphs replace. A VAE's encoder that is never called stays in PyTorch."""
+        learned = self._learn()
+        return {path: calls for path in learned.runs[0].calls[name] if (calls := learned.calls(name, path))}
+
     def _write_component(self, name: str, folder: Path, dtype: torch.dtype, transformer: Manifest) -> None:
-        small, large = self._runs
+        learned, recorded = self._learn(), self._calls(name)
         precision, quantize = self.rules[name]
-        model = self._source.model(name, dtype)
-        calls = {path: [*map(with_values, made), *large.calls[name][path]] for path, made in small.calls[name].items()}
-        calls = in_dtype(calls, dtype)
-        checkpoint = self._checkpoints[name]
-        if is_vae(model):  # A VAE is small enough to hold, so its graphs are checked beside it at other sizes.
+        model, checkpoint = self._source.model(name, dtype), self._checkpoints[name]
+        transformer.family().make_traceable(model)
+        calls = {path: [with_values(in_dtype(call, dtype)) for _, call in made] for path, made in recorded.items()}
+        # A small VAE is held in memory, so that its graphs are checked beside it at other sizes.
+        if is_held := is_vae(model) and sum(x.nbytes for x in model.parameters()) <= _LARGEST_HELD:
             load_weights(model, checkpoint, checkpoint.tensors)
-        write_component(
+        runs = [run for run in learned.runs if name in run.results]
+        read = {output for run in runs for output in run.outputs_read[name]}
+        # The result of a model that gives a single tensor, such as a vocoder, may go straight to the user.
+        is_filtered = bool(runs) and not isinstance(runs[0].results[name], torch.Tensor)
+        seen = write_component(
             model,
             calls,
             folder,
-            keep=None if is_vae(model) else keeping(small.outputs_read[name], small.results[name]),
-            weights=None if is_vae(model) else checkpoint,
+            keep=keeping(read, runs[0].results[name]) if is_filtered else None,
+            weights=None if is_held else checkpoint,
             quantize=quantize,
             precision=precision,
             deterministic=transformer.options.deterministic,
             portable=transformer.options.portable,
+            hooked_layer=next((run.hooked[name] for run in runs if name in run.hooked), ""),
         )
-        for graph in Bundle.open(folder).graphs():
-            source = graph.manifest.source
-            ranges = size_rules(source, self._runs, transformer.family().default_ranges, is_vae(model))
-            manifest = graph.manifest.model_copy(update={"source": source.model_copy(update={"ranges": ranges})})
-            (graph.path / bundle.MANIFEST).write_text(manifest.to_json())
+        # diffusers cannot slice the timesteps that some decoders take.
+        takes_times = any(getattr(x, "ndim", 0) == 1 for call in calls.get("decoder", ()) for x in tree_leaves(call))
+        origins = {path: [run for run, _ in made] for path, made in recorded.items()}
+        write_ranges(seen, origins, learned, is_sliced=hasattr(model, "use_slicing") and not takes_times)
 
     def _write_index(self, folder: Path) -> None:
         """Also copy the pipeline's index, its parts that have no weights, and each exported model's config.json."""
@@ -216,9 +229,13 @@ def check_left_out(transformer: Checkpoint, names: Sequence[str], final: Path, h
         log.warning("This export will remove %s from %s, since --components lacks them.", ", ".join(dropped), final)
 
 
+def _asked(names: str | Sequence[str]) -> set[str]:
+    return {name.strip() for text in ([names] if isinstance(names, str) else names) for name in str(text).split(",")}
+
+
 def _chosen(names: str | Sequence[str], models: Sequence[str]) -> list[str]:
     """The models that `names` asks for, in the pipeline's order. The transformer is exported in any case."""
-    asked = {name.strip() for text in ([names] if isinstance(names, str) else names) for name in str(text).split(",")}
+    asked = _asked(names)
     if unknown := sorted(asked - {ALL, TRANSFORMER, *models}):
         raise InputError(f"This pipeline has no model {unknown[0]!r}. Use {ALL}, or any of: {', '.join(models)}.")
     return [name for name in models if asked & {name, ALL}]

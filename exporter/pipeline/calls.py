@@ -1,8 +1,8 @@
-"""Learns how a pipeline calls its components, by running it at two sizes with models that have no weights."""
+"""Runs a pipeline with models that have no weights, and records how it calls them."""
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,187 +10,114 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from trt_attn.errors import InputError, first_line
+from trt_attn.exporter.no_weights import SkippingWork, blanked, idle_blocks, map_tensors, zero_weights
 from trt_attn.exporter.pipeline.outputs import named_outputs
-from trt_attn.exporter.pipeline.source import SourcePipeline
-from trt_attn.families import Family, pipelines
-from trt_attn.families.base import TEXT
-from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
+from trt_attn.families import pipelines
+from trt_attn.families.blocks import find_blocks
+from trt_attn.formats.components import TRANSFORMERS
 from trt_attn.formats.module_call import Arguments
 
-_DTYPE = torch.bfloat16  # of the weightless models
-_VAE_PARTS = ("decoder", "encoder")
-_FRAMES = 9  # These are three latent frames. The VAE's calls for any later one are like those for the third.
-_PROMPTS = ("a red boat on a lake", "a cat", "a small green house under a tall tree, seen from far away")
-_SKIPPED = {
-    *(functional.linear, functional.embedding, functional.scaled_dot_product_attention),
-    *(functional.conv1d, functional.conv2d, functional.conv3d),
-}
+DTYPE = torch.bfloat16  # of the weightless models
+VAE_PARTS = ("decoder", "encoder")
 
 
 @dataclass
 class Run:
-    """One run of the pipeline, and the calls that it made."""
+    """One run of the pipeline: what it was asked for, and the calls that it made."""
 
-    batch: int
-    height: int
-    width: int
-    max_sequence_length: int
-    text_tokens: int = 0  # that the transformer got
-    pixels_per_latent: int = 1
+    label: str
+    variation: int = 0
+    batch: int = 1
+    height: int = 0
+    width: int = 0
+    frames: int = 1  # that came out, which a pipeline may have rounded
+    text_tokens: int = 0  # the length to which it may pad a prompt
+    prompt_tokens: int = 0  # of the longest prompt
+    latents: tuple[int, ...] = ()  # the shape that the VAE decoded
+    pixels: tuple[int, ...] = ()  # and the shape that it gave
     calls: dict[str, dict[str, list[Arguments]]] = field(default_factory=dict)  # by component, and then by submodule
     outputs_read: dict[str, set[str]] = field(default_factory=dict)  # by component
-    results: dict[str, Any] = field(default_factory=dict)  # by component
+    results: dict[str, Any] = field(default_factory=dict)  # by component, on the meta device
+    hooked: dict[str, str] = field(default_factory=dict)  # by component: a layer on which the pipeline had put a hook
+
+    @property
+    def pixels_per_latent(self) -> int:
+        return self.pixels[-1] // self.latents[-1] if self.pixels else 1
 
 
 def is_vae(model: nn.Module) -> bool:
-    return all(hasattr(model, name) for name in ("encode", "decode", *_VAE_PARTS))
-
-
-def learn_calls(source: SourcePipeline, family: Family) -> Sequence[Run]:
-    """A small run and a larger one. Every size differs between them, each by a ratio of its own.
-
-    Raises InputError if diffusers cannot run the pipeline.
-    """
-    models = {name: _with_zero_weights(source.model(name, _DTYPE)) for name in (TRANSFORMER, *source.models)}
-    runs = Run(2, 2 * family.patch, 3 * family.patch, 64), Run(3, 5 * family.patch, 4 * family.patch, 80)
-    try:
-        with _quiet(), source.files.readable() as folder:
-            kind = pipelines.pipeline_class(source.files.class_name)
-            pipe = pipelines.load_pipeline(kind, folder, dtype=_DTYPE, variant=None, **models)
-            pipe.set_progress_bar_config(disable=True)
-            for run in runs:
-                _record(pipe, models, run, needs_image=kind.__name__ not in family.pipelines)
-    except Exception as error:  # The errors of diffusers and transformers share no base class.
-        raise InputError(
-            f"diffusers cannot run the {source.files.class_name} in {source.files.folder} ({first_line(error)}), so "
-            "its components' calls are unknown. Export it without --components."
-        ) from error
-    return runs
-
-
-def with_values(call: Arguments) -> Arguments:
-    """The call, with seeded random numbers in place of the zeros that weightless models gave it."""
-    generator = torch.Generator().manual_seed(0)
-    return tree_map_only(
-        Tensor, lambda x: torch.randn(x.shape, generator=generator).to(x.dtype) if x.is_meta else x, call
-    )
+    return all(hasattr(model, name) for name in ("encode", "decode", *VAE_PARTS))
 
 
 def in_dtype(calls: Any, dtype: torch.dtype) -> Any:
     """The calls that a model in `dtype` would get."""
-    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype == _DTYPE else x, calls)
+    return map_tensors(calls, lambda x: x.to(dtype) if x.dtype == DTYPE else x)
 
 
-def _record(pipe: Any, models: Mapping[str, Any], run: Run, needs_image: bool) -> None:
-    mode = _Weightless()
-    decoded: list[tuple[Tensor, Tensor]] = []  # latents and pixels
+def record(pipe: Any, models: Mapping[str, Any], run: Run, arguments: Mapping[str, Any], round_trip: bool) -> None:
+    """Call the pipeline, and fill `run`. With `round_trip`, a VAE's encoder gets only what its decoder has made."""
+    mode = SkippingWork()
+    decoded: dict[str, tuple[Tensor, Tensor]] = {}  # latents and pixels
+    forms: set[str] = set()
+    own_hooks: dict[str, dict[str, int]] = {}
 
-    def save_call(calls: list[Arguments], _: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.append(tree_map_only(Tensor, _saved, (args, kwargs)))
+    def save_call(name: str, path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if layers := [layer for layer, count in _hooks_in(models[name]).items() if count > own_hooks[name][layer]]:
+            run.hooked[name] = layers[0]
+        form = repr([name, path, map_tensors((args, kwargs), lambda x: (x.shape, x.dtype), vars)])
+        if form not in forms:
+            forms.add(form)
+            run.calls[name][path].append(map_tensors((args, kwargs), blanked))
 
     def watch_outputs(name: str, _: nn.Module, __: Any, result: Any) -> Any:
-        run.results[name] = result = tree_map_only(Tensor, Tensor.detach, result)  # One tensor may be two outputs.
+        result = tree_map_only(Tensor, Tensor.detach, result)  # One tensor may be two outputs.
+        run.results[name] = tree_map_only(Tensor, lambda x: x.to("meta"), result)
         mode.watch(named_outputs(result), run.outputs_read.setdefault(name, set()))
         return result
 
-    def measure_text(_: nn.Module, __: Any, kwargs: Any) -> None:
-        run.text_tokens = max(run.text_tokens, kwargs[TEXT].shape[1])
-
-    def decode(vae: Any, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = type(vae).decode(vae, latents, *args, **kwargs)
-        decoded.append((latents, result[0]))
+    def decode(name: str, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = type(models[name]).decode(models[name], latents, *args, **kwargs)
+        decoded[name] = latents, result if isinstance(result, Tensor) else result[0]
         return result
 
-    with ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng(devices=[]), mode:
+    with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for name, model in models.items():
-            if name in TRANSFORMERS:
-                hooks.enter_context(model.register_forward_pre_hook(measure_text, with_kwargs=True))
-                continue
-            run.calls[name] = {path: [] for path in (_VAE_PARTS if is_vae(model) else [""])}
-            for path, calls in run.calls[name].items():
-                hook = partial(save_call, calls)
-                hooks.enter_context(model.get_submodule(path).register_forward_pre_hook(hook, with_kwargs=True))
+            run.calls[name] = {path: [] for path in (VAE_PARTS if is_vae(model) else [""])}
+            for path in run.calls[name]:
+                hook = partial(save_call, name, path)
+                stack.enter_context(model.get_submodule(path).register_forward_pre_hook(hook, with_kwargs=True))
             if is_vae(model):
-                model.decode = partial(decode, model)
+                model.decode = partial(decode, name)
             else:
-                hooks.enter_context(model.register_forward_hook(partial(watch_outputs, name)))
-        arguments = _arguments(pipe, run, needs_image)
-        try:
-            pipelines.run_seeded(pipe, arguments | {"prompt": list(_PROMPTS[: run.batch])}, 0)
-        except ValueError:  # FLUX.3 takes one prompt at a time.
-            pipelines.run_seeded(pipe, arguments | {"prompt": _PROMPTS[0], "num_images_per_prompt": run.batch}, 0)
-        # Other pipelines share the VAE through `from_pipe`, so its encoder gets whatever its decoder can make.
-        for name in [name for name, model in models.items() if is_vae(model)]:
-            latents, pixels = decoded[-1]
-            run.pixels_per_latent = pixels.shape[-1] // latents.shape[-1]
-            run.calls[name]["encoder"].clear()
-            models[name].encode(pixels)
-
-
-def _arguments(pipe: Any, run: Run, needs_image: bool) -> dict[str, Any]:
-    import PIL.Image
-
-    arguments: dict[str, Any] = {
-        "height": run.height,
-        "width": run.width,
-        "max_area": run.height * run.width,
-        "num_frames": _FRAMES,
-        "num_inference_steps": 2,
-        "max_sequence_length": run.max_sequence_length,
-    }
-    if needs_image:
-        picture = PIL.Image.new("RGB", (2 * run.width, 2 * run.height))
-        arguments |= dict.fromkeys(("image", "mask_image", "control_image"), picture)
-        if pipe.transformer.config.get("pos_embed_seq_len"):  # Wan's model of a first and a last frame needs both.
-            arguments["last_image"] = arguments["image"]
-    return {key: value for key, value in arguments.items() if key in pipelines.keywords(pipe)}
-
-
-def _saved(tensor: Tensor) -> Tensor:
-    return tensor.to("meta") if tensor.is_floating_point() and not tensor.any() else tensor.clone()
-
-
-def _with_zero_weights(model: nn.Module) -> nn.Module:
-    """Make each parameter a view of a single zero, so that the model is on the CPU and takes no memory."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
-            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
-    return model
-
-
-class _Weightless(TorchFunctionMode):
-    """Gives zeros for the costly operations without computing them, and notes which watched tensors are used."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._watched: dict[int, tuple[Any, str, set[str]]] = {}  # Holding the tensor keeps its id from being reused.
-
-    def watch(self, outputs: Mapping[str, Any], used: set[str]) -> None:
-        """Add an output's name to `used` when an operation takes it."""
-        self._watched |= {id(x): (x, name, used) for name, x in outputs.items() if isinstance(x, Tensor)}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for argument in tree_leaves((args, kwargs)):
-            if id(argument) in self._watched:
-                _, name, used = self._watched[id(argument)]
-                used.add(name)
-        if func not in _SKIPPED:
-            return func(*args, **kwargs or {})
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
-        return torch.zeros_like(func(*args, **kwargs), device="cpu")
+                stack.enter_context(idle_blocks(model, find_blocks(model)))
+                if name not in TRANSFORMERS:
+                    stack.enter_context(model.register_forward_hook(partial(watch_outputs, name)))
+            own_hooks[name] = _hooks_in(model)
+        with mode:
+            pipelines.seeded_outputs(pipe, arguments, 0)
+            for name, (latents, pixels) in decoded.items():
+                if name == "vae":
+                    run.latents, run.pixels = tuple(latents.shape), tuple(pixels.shape)
+                if round_trip:
+                    forms.clear()
+                    run.calls[name]["encoder"].clear()
+                    models[name].encode(pixels)
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The libraries' remarks would be about these made-up calls, such as a prompt that is cut short."""
+def weightless(models: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Let the models run on the CPU. The libraries' remarks would be about made-up calls, so they are hidden."""
     with ExitStack() as restore, warnings.catch_warnings(action="ignore"), pipelines.no_progress_bars():
+        for model in models.values():
+            restore.enter_context(zero_weights(model))
         for logger in map(logging.getLogger, ("diffusers", "transformers", pipelines.__name__)):
             restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+def _hooks_in(model: nn.Module) -> dict[str, int]:
+    layers = (pair for pair in model.named_modules() if pair[0])
+    return {path: len(layer._forward_hooks) + len(layer._forward_pre_hooks) for path, layer in layers}

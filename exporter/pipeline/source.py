@@ -13,8 +13,9 @@ from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files
 from trt_attn.exporter.checkpoint.component import open_component
 from trt_attn.families.weightless import weightless_model
-from trt_attn.formats.bundle import AnyPath, Bundle
+from trt_attn.formats.bundle import GRAPHS, AnyPath, Bundle
 from trt_attn.formats.component_index import ComponentIndex
+from trt_attn.formats.components import TRANSFORMER
 from trt_attn.formats.tensor_files import read_json
 from trt_attn.lora import merged, text_encoder
 from trt_attn.lora.file import LoraFile
@@ -25,15 +26,20 @@ CONFIG = "config.json"
 
 
 class SourcePipeline:
-    def __init__(self, folder: Path, variant: str | None, loras: Sequence[tuple[Path, float]]) -> None:
+    def __init__(
+        self, folder: Path, variant: str | None, loras: Sequence[tuple[Path, float]], needs_weights: bool = True
+    ) -> None:
         """`loras` are to be merged into the text encoders. Raises InputError unless `folder` is a whole pipeline."""
-        self.files = pipeline_files.whole(folder, variant)
+        self.files = pipeline_files.whole(folder, variant, needs_weights)
         self._loras = loras
         self._classes = pipeline_files.part_classes(folder / self.files.files[0])
-        self.models = list(dict.fromkeys(file.parts[0] for file in self.files.files if file.suffix == ".safetensors"))
+        self.models = [name for name in self._classes if name != TRANSFORMER and pipeline_files.is_model(folder / name)]
 
     def class_name(self, name: str) -> str:
         return self._classes[name]
+
+    def transformer_class(self) -> str | None:
+        return self._classes.get(TRANSFORMER)
 
     def config(self, name: str) -> dict[str, Any]:
         return pipeline_files.without_local_paths(read_json(self.files.folder / name / CONFIG))
@@ -69,12 +75,17 @@ class SourcePipeline:
 
 
 def behind(graph: Bundle, source: AnyPath | None = None) -> tuple[Callable[[torch.dtype], nn.Module], Checkpoint]:
-    """The module that a component's graph replaces, for any dtype and without weights, and that module's checkpoint.
+    """The module that a learned graph replaces, for any dtype and without weights, and that module's checkpoint.
 
-    `source` is the pipeline's folder, if it has moved. Raises InputError if the graph is not inside its pipeline's
-    bundle, which has the merged LoRAs, or if the source is missing.
+    `source` is the pipeline's folder or a transformer's checkpoint, if it has moved. Raises InputError if the graph is
+    not inside its pipeline's bundle, which has the merged LoRAs, or if the source is missing.
     """
-    for folder in (path := graph.path.resolve(), *path.parents[:2]):
+    path = graph.path.resolve()
+    first = Bundle.open(path.parents[1], strict=False) if path.parent.name == GRAPHS else graph
+    if first.manifest.is_transformer:
+        location = first.source if source is None else source
+        return first.manifest.family().model, Checkpoint.behind(first, location, merged.stored(first))
+    for folder in (path, *path.parents[:2]):
         if (index := ComponentIndex.in_folder(folder.parent)) and folder.name in index.exported:
             break
     else:

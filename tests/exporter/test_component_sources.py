@@ -12,7 +12,7 @@ from tests.exporter.models import CLIP, seeded
 from tests.exporter.text_encoders import save_pipeline
 from tests.runtime.pipelines import pipeline
 from trt_attn import TrtAttnError
-from trt_attn.exporter.pipeline.calls import learn_calls
+from trt_attn.exporter.pipeline.probes import learn_calls
 from trt_attn.exporter.pipeline.source import SourcePipeline
 from trt_attn.families import family_for
 
@@ -43,7 +43,7 @@ def test_weights_and_calls_of_each_published_class(case, tmp_path):
     source = SourcePipeline(tmp_path, None, [])
     for name in ("text_encoder", "vae"):
         assert_reads_as_its_library(source, name, torch.float16)
-    for run in learn_calls(source, family_for(source.config("transformer"))):
+    for run in learn_calls(source, family_for(source.config("transformer"))).runs:
         decodes, encodes = (run.calls["vae"][part] for part in ("decoder", "encoder"))
         assert (run.outputs_read["text_encoder"], len(decodes)) == PIPELINES[case]
         assert [call[0][0].shape[-2:] for call in encodes] == [(run.height, run.width)] * len(decodes)
@@ -116,6 +116,6 @@ def test_a_pipeline_that_needs_an_image_is_given_one(tmp_path, monkeypatch):
     }
     diffusers.WanImageToVideoPipeline(**parts).save_pretrained(tmp_path)
     source = SourcePipeline(tmp_path, None, [])
-    for run in learn_calls(source, family_for(source.config("transformer"))):
+    for run in learn_calls(source, family_for(source.config("transformer"))).runs:
         assert run.outputs_read["image_encoder"] == {"hidden_states.1"}
         assert len(run.calls["vae"]["encoder"]) == 3

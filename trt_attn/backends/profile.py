@@ -24,8 +24,10 @@ _USUAL_SIZE = Size(1024, 1024)
 
 
 def default_ranges(bundle: Bundle) -> Ranges:
-    """The default ranges of the bundle's family. A bundle of any other module gets an image model's."""
+    """The default ranges of the bundle's family or pipeline. A bundle of any other module gets an image model's."""
     source = bundle.manifest.source
+    if (rules := source.ranges) and bundle.manifest.is_transformer:
+        return Ranges(rules.size, rules.batch, rules.text_tokens, rules.frames or 1)
     return fixed_family_for(source.config).default_ranges if source.family else Ranges()
 
 
@@ -38,11 +40,12 @@ def bounds_for(
 ) -> dict[str, Bounds]:
     """Each dynamic dimension's bounds. A range of None takes the family's default; a bad one raises InputError.
 
-    A pipeline's text encoder or VAE has rules by which its dimensions follow the pipeline's ranges.
+    A graph whose calls were learned from a pipeline has rules by which its dimensions follow the pipeline's ranges.
     """
     source = bundle.manifest.source
     if source.ranges:  # An engine's record always has an image model's dimensions too.
-        return dimension_bounds(bundle.manifest.patch, *Ranges()[:3]) | source.ranges.bounds(size, batch, text_tokens)
+        own = source.ranges.bounds(size, batch, text_tokens, frames, source.guards)
+        return dimension_bounds(1, *Ranges()[:3]) | own
     asked = zip((size, batch, text_tokens, frames), default_ranges(bundle), strict=True)
     ranges = Ranges(*(default if value is None else value for value, default in asked))
     patch = bundle.manifest.patch

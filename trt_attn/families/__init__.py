@@ -13,12 +13,15 @@ from trt_attn.errors import InputError
 from trt_attn.families.base import Family, Pipeline
 from trt_attn.families.fixed_inputs import FixedInputFamily
 
-FAMILIES: dict[str, type[Family]] = {
-    value.class_name: value
+PIPELINE_KEY = "_pipeline"  # in a config: the class of a pipeline for which the model has a family of its own
+_DECLARED: list[type[Family]] = [
+    value
     for module in pkgutil.iter_modules(__path__)
     for value in vars(import_module(f"{__name__}.{module.name}")).values()
-    if isinstance(value, type) and issubclass(value, Family) and "class_name" in vars(value)
-}
+    if isinstance(value, type) and issubclass(value, Family) and hasattr(value, "class_name")
+]
+FAMILIES = {family.class_name: family for family in _DECLARED if not family.only_for_pipeline}
+BY_PIPELINE = {family.only_for_pipeline: family for family in _DECLARED if family.only_for_pipeline}
 FUSED_PROCESSORS = {name: ours for family in FAMILIES.values() for name, ours in family.processors.items()}
 # Those that make images, which `deploy` can serve.
 PIPELINES = {
@@ -35,6 +38,9 @@ def family_for(config: Mapping[str, Any], controlnet: str | None = None) -> Fami
     Raises InputError unless it describes one of the installed diffusers' transformers.
     """
     name = str(config.get("_class_name") or config.get("architectures") or "an unnamed class")
+    special = BY_PIPELINE.get(str(config.get(PIPELINE_KEY)))
+    if special and special.class_name == name:
+        return special(config, controlnet)
     return (FAMILIES.get(name) or _undeclared(name))(config, controlnet)
 
 
@@ -49,7 +55,8 @@ def fixed_family_for(config: Mapping[str, Any], controlnet: str | None = None) -
 @cache
 def pipeline_for(class_name: str) -> Pipeline:
     """How to call any pipeline of diffusers: as a family declares, or else as its signature shows."""
-    declared = ({**family.pipelines, **family.edit_pipelines}.get(class_name) for family in FAMILIES.values())
+    families = [*BY_PIPELINE.values(), *FAMILIES.values()]
+    declared = ({**family.pipelines, **family.edit_pipelines}.get(class_name) for family in families)
     return next(filter(None, declared), None) or Pipeline.of_signature(class_name)
 
 

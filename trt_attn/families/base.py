@@ -74,6 +74,12 @@ class Ranges(NamedTuple):
     frames: str | int = "1..81"  # Only a video model reads it.
 
 
+class Pictures(NamedTuple):
+    """Stands for that many images among a pipeline's arguments. The export makes them, at the size of the result."""
+
+    number: int
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """How to call a diffusers pipeline."""
@@ -92,6 +98,8 @@ class Pipeline:
     no_guidance: float = 1.0  # the guidance at which the negative prompt has no effect
     guides_by_default: bool = True
     step_arguments: Callable[[Any, int], dict[str, Any]] = lambda pipe, steps: {}  # more that so many steps need
+    # The keywords of each further call that the export learns. With None, it adds an `image` if that is optional.
+    variations: Sequence[Mapping[str, Any]] | None = None
 
     @classmethod
     def of_signature(cls, class_name: str) -> Self:
@@ -159,6 +167,7 @@ class Family:
     """One diffusers transformer class, with one configuration. Every fact but `class_name` is optional."""
 
     class_name: ClassVar[str]  # in diffusers
+    only_for_pipeline: ClassVar[str] = ""  # set if, in that class of pipeline, this replaces the usual family
     signatures: ClassVar[tuple[str, ...]] = ()  # A single file that has one of these keys is of this family.
     resembles: ClassVar[tuple[str, ...]] = ()  # the classes whose signatures its files have too
     original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
@@ -243,6 +252,9 @@ class Family:
 
     def check_exportable(self) -> None:
         """Raises InputError for a configuration that diffusers builds, but that no graph can serve."""
+
+    def make_traceable(self, component: Any) -> None:
+        """Before the export traces a pipeline's other model, replace any of its code that would fix the sizes."""
 
     def with_pipeline(self, name: str, makes_video: bool, needs_image: bool) -> Self:
         """The family with a pipeline that an export has run, and that the family need not declare."""

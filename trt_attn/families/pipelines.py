@@ -70,7 +70,7 @@ def load_pipeline(
         logging.getLogger("diffusers.pipelines.pipeline_utils").addFilter(_is_not_about_our_transformer)
         return kind.from_pretrained(folder, **parts, dtype=dtype, variant=variant, use_safetensors=True)
     pipe = _modular_without_parts(kind, folder)
-    for name in (name for name in pipe.pretrained_component_names if name not in parts):
+    for name in (name for name in _needed_parts(pipe, folder) if name not in parts):
         # The index may name other repositories, and `load_components` would only warn of a part that fails.
         place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
         weights = list((folder / name).glob("*.safetensors"))
@@ -98,7 +98,7 @@ def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any
     heavy = {file.parent.name for file in files} | {"transformer"}
     if _is_modular(kind):
         pipe = _modular_without_parts(kind, folder)
-        for name in (name for name in pipe.pretrained_component_names if name not in heavy):
+        for name in (name for name in _needed_parts(pipe, folder) if name not in heavy):
             place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
             pipe.update_components(**{name: pipe.get_component_spec(name).load(**place)})
     else:
@@ -123,6 +123,15 @@ def check_configs(folder: Path) -> None:
                 transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
         except Exception as error:  # Those of diffusers and transformers share no base class.
             raise InputError(f"{file.parent.name}/{file.name}: {error}") from error
+
+
+def is_spare_transformer(name: str, folder: Path) -> bool:
+    """Whether a modular pipeline's part is a transformer for another task, which users need not download."""
+    return name.startswith("transformer_") and not name.endswith("_2") and not (folder / name).is_dir()
+
+
+def _needed_parts(pipe: Any, folder: Path) -> list[str]:
+    return [name for name in pipe.pretrained_component_names if not is_spare_transformer(name, folder)]
 
 
 def _modular_without_parts(kind: Any, folder: Path) -> Any:

@@ -15,18 +15,19 @@ from trt_attn.errors import InputError
 from trt_attn.formats import digests, graph_checks
 from trt_attn.formats.component_index import INDEX, ComponentIndex
 from trt_attn.formats.manifest import Manifest
-from trt_attn.formats.paths import checkpoint_files
+from trt_attn.formats.paths import checkpoint_files, pipeline_indexes
 from trt_attn.ops.nodes import count_fusions
 from trt_attn.staging import AnyPath as AnyPath
 
 GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
 EXAMPLE = "model.example.safetensors"  # only for a module
+CALLS = "model.calls.safetensors"  # only for a transformer whose calls were learned
 GRAPHS = "model.graphs"  # a module's further graphs, each a bundle in a numbered folder
 PYTORCH_WEIGHTS = "model.pytorch.safetensors"  # those of a model that are in none of its graphs
 LORAS = "model.loras"  # a copy of each merged LoRA
 ENGINE_PREFIX = "tensorrt"
 KERNELS = "kernels"  # compiled ahead for ONNX Runtime on CUDA
-_IN_COMPONENT = (*FILES, EXAMPLE, GRAPHS, PYTORCH_WEIGHTS, LORAS, KERNELS, "config.json")  # besides its engines
+_IN_COMPONENT = (*FILES, EXAMPLE, CALLS, GRAPHS, PYTORCH_WEIGHTS, LORAS, KERNELS, "config.json")  # besides its engines
 _PENDING = ".trt-attn-pending"
 _REMEDY = "Copy the bundle again, or export it again."
 
@@ -75,10 +76,22 @@ class Bundle:
     def source(self) -> Path:
         return self.path / str(self.manifest.source.path)
 
+    @property
+    def source_pipeline(self) -> Path | None:
+        """The folder of the pipeline that --pipeline named, or else of the one around the source, if it is there."""
+        if (record := self.manifest.source.pipeline) and record.path:
+            folder = self.path / record.path
+        elif self.manifest.is_transformer and self.source.name == "transformer":
+            folder = self.source.parent
+        else:
+            return None
+        return folder if pipeline_indexes(folder) else None
+
     def files(self) -> list[Path]:
         """The bundle's own files, including its engines and kernels."""
         source = self.manifest.source
         names = [*FILES, EXAMPLE] if source.example else [*FILES]
+        names += [CALLS] if source.calls else []
         names += [PYTORCH_WEIGHTS] if source.component and source.component.weights else []
         further = [file for graph in self.graphs()[1:] for file in graph.files()]
         return [*(self.path / name for name in names), *_engine_files(self.path), *self.kernel_files(), *further]
@@ -267,7 +280,7 @@ def component_entries(folder: Path) -> list[str]:
 
 def _remove_components(folder: Path) -> None:
     """Remove the old bundle's components and further graphs. An unchanged graph keeps its engines and kernels."""
-    for name in (*component_entries(folder), GRAPHS, PYTORCH_WEIGHTS):
+    for name in (*component_entries(folder), CALLS, GRAPHS, PYTORCH_WEIGHTS):
         old = folder / name
         if old.is_symlink() or not old.is_dir():
             old.unlink(missing_ok=True)

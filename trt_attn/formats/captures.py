@@ -1,14 +1,16 @@
 """The arguments with which a pipeline called its transformer at one step or at all of them.
 
-They are for `compare --inputs` and `export --calibration`. The file is safetensors. Its metadata holds the
-arguments as JSON, with `{"tensor": NAME}` in place of each tensor.
+They are for `compare --inputs`, and for `export --calibration` and `--more-examples`. The file is safetensors. Its
+metadata holds the arguments as JSON, with `{"tensor": NAME}` in place of each tensor.
 """
 
 import inspect
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -21,14 +23,18 @@ from xxhash import xxh128
 
 from trt_attn import staging
 from trt_attn.errors import InputError
-from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
+from trt_attn.formats import digests
+from trt_attn.formats.bundle import CALLS, AnyPath, Bundle, is_bundle
 from trt_attn.formats.nested import Value, decoded, encoded
 from trt_attn.formats.paths import checkpoint_files
+from trt_attn.formats.routes import CLASS
 from trt_attn.formats.schema import Document
+from trt_attn.skipping.forecast import TIMESTEP
 
 log = logging.getLogger(__name__)
 
 _ADVICE = "Make one in Python: with trt_attn.capture(pipe, FILE): pipe(prompt)"
+_CACHE = re.compile(r"(diffusers\.models\.transformers\.\w+):(\w*Cache\w*)")
 
 
 class CaptureMetadata(Document):
@@ -64,8 +70,10 @@ def _one_step(module: nn.Module, second: object, path: Path, step: int) -> Itera
 
     def watch(called: nn.Module, *hook_args: Any) -> None:
         arguments = _by_name(called, *hook_args)
-        if len(timesteps) <= step and not (timesteps and torch.equal(timesteps[-1], arguments["timestep"].cpu())):
-            timesteps.append(arguments["timestep"].cpu().clone())
+        time = torch.as_tensor(next(arguments[name] for name in TIMESTEP if arguments.get(name) is not None)).cpu()
+        # The branches of guidance may differ in their batch.
+        if len(timesteps) <= step and not (timesteps and torch.equal(timesteps[-1], time.unique())):
+            timesteps.append(time.unique())
             if len(timesteps) > step:
                 _save(arguments, path)
                 if called is second:
@@ -96,9 +104,13 @@ def _all_steps(module: nn.Module, second: object, path: Path) -> Iterator[None]:
         log.warning("%s has only the calls of transformer. For the other model, capture pipe.transformer_2.", path)
 
 
+def parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(model.forward).parameters
+
+
 def _by_name(called: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    arguments = dict(zip(inspect.signature(called.forward).parameters, positional, strict=False)) | keywords
-    if not isinstance(arguments.get("timestep"), Tensor):
+    arguments = dict(zip(parameters_of(called), positional, strict=False)) | keywords
+    if all(arguments.get(name) is None for name in TIMESTEP):
         raise InputError(f"{type(called).__name__} got no timestep; pass a diffusers pipeline, or its transformer.")
     return arguments
 
@@ -126,7 +138,7 @@ class _Calls:
         self._keys: dict[tuple[Any, ...], str] = {}
 
     def add(self, arguments: Mapping[str, Any]) -> None:
-        saved = {name: value for name, value in arguments.items() if name != "return_dict"}
+        saved = {name: _opened(value) for name, value in arguments.items() if name != "return_dict"}
         self.layouts.append({name: encoded(name, value, self._keep) for name, value in saved.items()})
 
     def save(self, path: Path) -> None:
@@ -141,6 +153,49 @@ class _Calls:
         key = self._keys.setdefault(identity, f"{name}#{len(self._tensors)}" if name in self._tensors else name)
         self._tensors[key] = copy
         return key
+
+
+def _opened(value: Any) -> Any:
+    """`value`, with a dict in place of each of diffusers' K/V caches. A cache may hold one for each layer."""
+    if _CACHE.fullmatch(name := f"{type(value).__module__}:{type(value).__name__}"):
+        return {CLASS: name} | _opened(vars(value))
+    if isinstance(value, Mapping):
+        return {key: _opened(item) for key, item in value.items()}
+    return [*map(_opened, value)] if isinstance(value, list) else value
+
+
+def _closed(value: Any) -> Any:
+    """The inverse of `_opened`. A file names only classes of diffusers' caches, whose code does not run."""
+    if isinstance(value, list):
+        return [*map(_closed, value)]
+    if not isinstance(value, dict):
+        return value
+    entries = {key: _closed(item) for key, item in value.items()}
+    if CLASS not in entries:
+        return entries
+    match, kind = _CACHE.fullmatch(str(name := entries.pop(CLASS))), None
+    with suppress(ImportError):
+        kind = match and getattr(import_module(match[1]), match[2], None)
+    if not isinstance(kind, type):
+        raise InputError(f"A capture holds a {name}, which is no cache of the installed diffusers. {_ADVICE}")
+    vars(cache := object.__new__(kind)).update(entries)
+    return cache
+
+
+def store_calls(calls: Sequence[Mapping[str, Any]], folder: Path) -> str:
+    """Keep calls of the whole transformer in its new bundle, and return the file's digest."""
+    stored = _Calls()
+    for call in calls:
+        stored.add(call)
+    stored.save(folder / CALLS)
+    return digests.of_file(folder / CALLS)
+
+
+def stored_calls(bundle: Bundle) -> list[dict[str, Any]]:
+    """A small call of each kind that the export learned, the smallest first. Raises InputError if they are damaged."""
+    if not (file := bundle.path / CALLS).is_file() or digests.of_file(file) != bundle.manifest.source.calls:
+        raise InputError(f"{file} is missing, or has changed since the export. Copy the bundle again, or export again.")
+    return list(read_calls(file))
 
 
 def _save(arguments: Mapping[str, Any], path: Path) -> None:
@@ -174,6 +229,6 @@ def read_calls(path: Path) -> Iterator[dict[str, Any]]:
                     content[key] = json.loads(content[key])
             metadata = CaptureMetadata.from_content(content, path, _ADVICE)
             for arguments in (metadata.arguments, *metadata.later_calls):
-                yield {name: decoded(value, tensor) for name, value in arguments.items()}
+                yield {name: _closed(decoded(value, tensor)) for name, value in arguments.items()}
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, or is not a file of captured inputs ({error}). {_ADVICE}") from error

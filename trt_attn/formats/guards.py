@@ -1,6 +1,6 @@
 """Conditions on a module's dynamic dimensions. Its graph computes what the module does only where they all hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any, Self
 
@@ -93,3 +93,29 @@ def dimensions_in(term: Expression) -> list[str]:
 
 def _precedence(op: str) -> int:
     return 0 if op in ("and", "or") else 1 if op in _COMPARISONS else 2 if op == "+" else 3
+
+
+def nearest_allowed(guards: Sequence[Guard], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Sizes near `sizes` at which the guards hold, or `sizes` if none are found.
+
+    Each step mends one guard by changing one dimension: upward if that is possible, and as little as possible.
+    """
+    found = dict(sizes)
+    for _ in range(4 * len(guards) + 1):
+        if (broken := next((guard for guard in guards if not guard.holds(found)), None)) is None:
+            return found
+        changes = []
+        for name in dimensions_in(broken):
+            values = np.arange(1, 2 * max(found.values()) + 1024)
+            allowed = broken.holds({**found, name: values})
+            for guard in guards:  # A limit on this dimension alone can never be mended through another.
+                allowed = allowed & guard.holds({name: values}) if dimensions_in(guard) == [name] else allowed
+            steps = values[allowed] - found[name]
+            if len(steps):
+                step = int(steps[steps > 0].min() if steps.max() > 0 else steps.max())
+                changes.append((step < 0, abs(step), name, step))
+        if not changes:
+            break
+        *_, name, step = min(changes)
+        found[name] += step
+    return dict(sizes)

@@ -60,6 +60,9 @@ class ComponentRecord(Schema):
     dtype: Literal["fp32", "fp16", "bf16", "float64"]
     weights: Digest | None  # of the file with the tensors that stay in PyTorch, if there are any
     lora_layers: dict[str, tuple[PositiveInt, PositiveInt]] = {}  # each linear layer's shape, if it takes LoRAs
+    # Where graphs replace a transformer's whole forward: the numbers that it never reads, as they were traced,
+    unread: dict[str, int | float] = {}
+    output_fields: list[Word] = []  # and the names of its results
 
 
 class PipelineRecord(Schema):
@@ -68,6 +71,7 @@ class PipelineRecord(Schema):
     class_name: Word
     makes_video: bool
     needs_image: bool
+    path: SourcePath | None = None  # its folder, if --pipeline named it
 
 
 class Source(Schema):
@@ -94,6 +98,7 @@ class Source(Schema):
     submodule: str = ""  # the part of that component which the graph replaces
     ranges: SizeRules | None = None  # of a component's dynamic dimensions
     pipeline: PipelineRecord | None = None
+    calls: Digest | None = None  # of the file with calls of the whole transformer, if they were learned
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -22,12 +23,19 @@ class Graph:
     step: Step
     route: Route
     submodule: str
-    ranges: SizeRules | None  # only for a pipeline's component
+    ranges: SizeRules | None  # only if its calls were learned from a pipeline
+    is_transformer: bool  # only for the first graph
 
     @classmethod
     def of(cls, bundle: Bundle, step: Step) -> Self:
         source = bundle.manifest.source
-        return cls(step, bundle.manifest.route(bundle.shared_model.graph), source.submodule, source.ranges)
+        return cls(
+            step,
+            bundle.manifest.route(bundle.shared_model.graph),
+            source.submodule,
+            source.ranges,
+            bundle.manifest.is_transformer,
+        )
 
     def longest_sides(self) -> list[int]:
         """How many pixels the graph's engine covers on each side of an image, if it limits that."""
@@ -35,6 +43,9 @@ class Graph:
 
     def advised(self, refusal: InputError) -> InputError:
         """The refusal, with advice that suits how the graph was exported: `--components` takes no examples."""
+        if self.is_transformer:
+            advice = "export again with such a call in --pipeline-arguments or --more-examples"
+            return InputError(str(refusal).replace(EXPORT_THAT_CALL, advice))
         if self.ranges is None:
             return refusal
         return InputError(str(refusal).replace(EXPORT_THAT_CALL, "leave this model out of --components"))
@@ -79,6 +90,7 @@ class Graphs:
     """A stand-in for one `forward`. It holds no state, so copies of a model share it."""
 
     graphs: Sequence[Graph]
+    first: Graph | None = None  # of the bundle, if it is not among `graphs`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -93,17 +105,42 @@ class Graphs:
                 refusals.append((graph, error))
             else:
                 return graph.run(feed, graph.named(args, kwargs))
-        nearest, refusal = min(refusals, key=lambda pair: pair[0].distance(args, kwargs))
-        raise nearest.advised(refusal)
+        _, refusal = min(refusals, key=lambda pair: pair[0].distance(args, kwargs))
+        raise self._advised(refusal)
 
     def run_blocks(self, run: Run) -> dict[str, Tensor]:
         if matching := [graph for graph in self.graphs if list(graph.route.blocks) == run.blocks]:
-            return Graphs(matching)(**run.arguments)
+            return Graphs(matching, self.graphs[0])(**run.arguments)
         refusal = InputError(
             f"This call runs {len(run.blocks)} blocks in a row, {run.blocks[0]} to {run.blocks[-1]}, as no example of "
             f"the export did. Leave out the argument that skips blocks or adds to their results, or {EXPORT_THAT_CALL}."
         )
-        raise self.graphs[0].advised(refusal)
+        raise self._advised(refusal)
+
+    def _advised(self, refusal: InputError) -> InputError:
+        return (self.first or self.graphs[0]).advised(refusal)
+
+
+@dataclass(frozen=True)
+class WholeForward:
+    """The graphs for a model's own `forward`. The other fields are as in `ComponentRecord`."""
+
+    graphs: Graphs
+    unread: Mapping[str, int | float]
+    output_fields: Sequence[str]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self.unread or self.output_fields):
+            return self.graphs(*args, **kwargs)
+        call = self.graphs.graphs[0].route.call
+        if len(args) > len(call.positional) or kwargs.keys() & call.positional[: len(args)]:
+            return self.graphs(*args, **kwargs)  # which names the mistake
+        arguments = self.graphs.graphs[0].named(args, kwargs)
+        arguments |= {name: x for name, x in self.unread.items() if isinstance(arguments.get(name), Real)}
+        if not (self.output_fields and arguments.get("return_dict", True)):
+            return self.graphs(**arguments)
+        results = self.graphs(**arguments | {"return_dict": False})
+        return _model_output(dict(zip(self.output_fields, results, strict=True)))
 
 
 def _model_output(entries: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from trt_attn.formats import digests
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
 from trt_attn.formats.nested import decoded
 from trt_attn.ops import dtypes
-from trt_attn.runtime.graphs import Graph, Graphs
+from trt_attn.runtime.graphs import Graph, Graphs, WholeForward
 from trt_attn.runtime.weightless import Weightless, refusing
 from trt_attn.skipping.config import ForecastConfig
 from trt_attn.skipping.model import enable_forecast
@@ -53,7 +53,7 @@ class Module(Weightless):
 class Component(Weightless):
     """A mixin of a model's own class, in which graphs replace the forward, some submodules or runs of blocks."""
 
-    _graphs: Graphs | None = None  # for the model's own forward
+    _graphs: WholeForward | None = None  # for the model's own forward
     _runs: BlockRuns | None = None
     longest_side: int | None = None  # of an image that a VAE's engines take whole
 
@@ -81,14 +81,14 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     model.__class__ = _component_class(model.__class__)
     model._place(record.class_name, record.dtype, graphs[0].step)
     _refuse_hooks(model, parts)
-    if graphs[0].ranges and hasattr(model, "enable_slicing"):  # A VAE's engines take one image at a time.
+    if graphs[0].ranges and graphs[0].ranges.is_sliced:
         model.enable_slicing()
         model.longest_side = min((side for graph in graphs for side in graph.longest_sides()), default=None)
     if returns:
         convert = bundle.manifest.family().block_arguments if bundle.manifest.is_transformer else dict
         model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks, convert)
     elif parts == [""]:
-        model._graphs = Graphs(graphs)
+        model._graphs = WholeForward(Graphs(graphs), record.unread, record.output_fields)
     else:
         for path in parts:
             model.get_submodule(path).forward = Graphs([graph for graph in graphs if graph.submodule == path])
@@ -102,6 +102,12 @@ def _refuse_hooks(model: nn.Module, parts: Sequence[str]) -> None:
     for part in map(model.get_submodule, parts):
         for layer in part.modules():
             layer._diffusers_hook = RefusingRegistry(layer, is_called=layer is part)
+            if layer is not part:
+                vars(layer).update(dict.fromkeys(("register_forward_hook", "register_forward_pre_hook"), _refuse_hook))
+
+
+def _refuse_hook(*_: Any, **__: Any) -> NoReturn:
+    raise InputError("This layer is part of a bundle's graph, so a hook on it would never run. Use the PyTorch model.")
 
 
 @cache

@@ -82,13 +82,12 @@ def _own_pipeline(bundle: Bundle, index: ComponentIndex) -> tuple[Path, str]:
 
 def _source_pipeline(bundle: Bundle) -> tuple[Path, str]:
     """The folder and the class of the pipeline around the source of a bundle that holds only a transformer."""
-    is_in_pipeline = bundle.manifest.source.family and bundle.source.name == TRANSFORMER
-    if not (is_in_pipeline and (indexes := pipeline_indexes(bundle.source.parent))):
+    if (folder := bundle.source_pipeline) is None:
         raise InputError(
             f"{bundle.path} holds one model, and no pipeline is found around its source. "
             "Export a whole pipeline with --components all, or call trt_attn.load."
         )
-    return bundle.source.parent, str(read_json(indexes[0]).get("_class_name"))
+    return folder, str(read_json(pipeline_indexes(folder)[0]).get("_class_name"))
 
 
 def _pytorch_model(class_name: str, folder: Path, dtype: torch.dtype, variant: str | None) -> Any:
