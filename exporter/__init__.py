@@ -39,6 +39,7 @@ def export(
     precision: Rules = None,
     deterministic: bool = False,
     portable: bool = False,
+    sparse_attention: bool = False,
     lora: AnyPath | Sequence[LoraSpec] | None = None,
     variant: str | None = None,
     controlnet: str | None = None,
@@ -63,6 +64,7 @@ def export(
     IP-Adapters, which become part of the graph. `more_examples` are a module's other calls: sizes that differ are
     dynamic, and each kind of call gets a graph. docs/export.md, docs/modules.md and docs/quantization.md have the rest.
     `components` is `all`, or the names of a pipeline's other models to put in the bundle: see docs/pipeline.md.
+    `sparse_attention` lets `load` and the later steps take a `sparsity`: see docs/fast-attention.md.
 
     Most transformers' calls are learned from their pipeline: the one around `source`, or else `pipeline`, a folder or
     Hub id. Each of `pipeline_arguments`, a dict or its JSON, is a further way to call it. For a checkpoint,
@@ -70,6 +72,8 @@ def export(
     """
     if not isinstance(more_examples, list | None):
         raise InputError(f"more_examples is a {type(more_examples).__name__}, expected a list of examples.")
+    if sparse_attention and portable:
+        raise InputError("Standard ONNX has no sparse attention. Leave out --portable or --sparse-attention.")
     if isinstance(source, nn.Module):
         _refuse("a checkpoint; apply it to the module", dtype=dtype, lora=lora, variant=variant, controlnet=controlnet)
         _refuse("a checkpoint; save the model with save_pretrained", quantize=quantize, calibration=calibration)
@@ -89,6 +93,7 @@ def export(
                 precision=precision,
                 deterministic=deterministic,
                 portable=portable,
+                sparse_attention=sparse_attention,
             )
     else:
         if output is None:
@@ -121,7 +126,7 @@ def export(
             floor, formats = others.rules[name] if others else (precision, quantize)
             final, calibrated = (folder, captures) if name == TRANSFORMER else (folder / name, None)
             options: dict[str, Any] = {"deterministic": deterministic, "portable": portable, "quantize": formats}
-            options |= {"calibration": calibrated, "max_lora_rank": max_lora_rank}
+            options |= {"calibration": calibrated, "max_lora_rank": max_lora_rank, "sparse_attention": sparse_attention}
             if isinstance(family, FixedInputFamily):
                 write_bundle(weights, destination, final, dtype, floor, controlnet=controlnet, **options)
             else:

@@ -62,6 +62,7 @@ class BundleWriter:
         inputs = [value for value in self.graph.inputs if value not in self._staged.weights]
         is_whole = not getattr(self.module, "is_run_of_blocks", False)
         self.stages, dense = sparsify_attention(self.graph, inputs, self.stages, is_whole)
+        self.left_dense = dense
         count = sum(op.op_type == SparseAttention.__name__ for stage in self.stages for op in stage.ops)
         self._fusion |= {FlashAttention.__name__: len(dense), SparseAttention.__name__: count, "left_dense": dense}
         log.info("Made %d of %d attention calls sparse.", count, len(self._attention_calls))

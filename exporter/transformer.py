@@ -19,6 +19,7 @@ from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.layer_formats import bundle_bytes, layer_formats
 from trt_attn.exporter.options import Rules, checked_options, op_attributes
 from trt_attn.exporter.passes.name_dimensions import SIZE
+from trt_attn.exporter.passes.sparsify_attention import require_sparse
 from trt_attn.exporter.pytorch_model import checked_model
 from trt_attn.exporter.trace import Trace, trace
 from trt_attn.exporter.trace.guards import guards_of
@@ -52,6 +53,7 @@ def write_bundle(
     quantize: Rules = None,
     calibration: Calibration | None = None,
     max_lora_rank: int | None = None,
+    sparse_attention: bool = False,
 ) -> None:
     """Fill `folder`. A file inside `final`, where the bundle will be, is recorded by its relative path."""
     family = fixed_family_for(checkpoint.config, controlnet)
@@ -68,6 +70,9 @@ def write_bundle(
     traced = trace_family(family, model, options)
     writer = BundleWriter(traced, model, options.block_precision, folder)
     _check_fully_fused(writer)
+    if sparse_attention:
+        writer.make_sparse()
+        require_sparse(family.class_name, writer.stages, writer.left_dense)
     if formats := writer.formats_in_graph(formats):
         options = options.model_copy(update={"quantize": formats, "calibration_calls": len(calibration or ())})
     if max_lora_rank:

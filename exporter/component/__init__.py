@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -30,12 +31,13 @@ from trt_attn.exporter.module import write_bundle
 from trt_attn.exporter.module.checks import check_axes
 from trt_attn.exporter.no_weights import SkippingWork, idle_blocks
 from trt_attn.exporter.options import LinearOptions, Rules, matches, parsed_rules, precision_rules
+from trt_attn.exporter.passes.sparsify_attention import require_sparse
 from trt_attn.families import Family
 from trt_attn.families.blocks import find_blocks
 from trt_attn.families.hollow import hollow_model, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats import digests
-from trt_attn.formats.bundle import PYTORCH_WEIGHTS
+from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
 from trt_attn.formats.manifest import ComponentRecord
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.nested import encoded
@@ -55,6 +57,7 @@ def write_component(
     precision: Rules = None,
     deterministic: bool = False,
     portable: bool = False,
+    sparse_attention: bool = False,
     weights: Checkpoint | None = None,
     quantize: Rules = None,
     family: Family | None = None,
@@ -78,7 +81,8 @@ def write_component(
     def write_graph(part: nn.Module, path: str, example: Any, shapes: Any, destination: Path) -> None:
         rules, own = _rules_for(part, path, precision), linears.inside(path)
         stored = weights.inside(path) if weights else None
-        write_bundle(part, example, shapes, rules, deterministic, portable, destination, weights=stored, linears=own)
+        choices = rules, deterministic, portable
+        write_bundle(part, example, shapes, *choices, destination, weights=stored, linears=own, sparse=sparse_attention)
 
     precision_rules(precision, [path for path, _ in module.named_modules() if path])  # Refuse a typo before the work.
     install_output_hooks(module)
@@ -98,6 +102,10 @@ def write_component(
         if pattern and not matches(pattern, exported):
             raise InputError(f"{pattern}={value} matches no layer of the bundle's graphs. Correct it, or leave it out.")
     writer.finish(parts, takes_loras=bool(max_lora_rank))
+    if sparse_attention:
+        manifests = [graph.manifest for graph in Bundle.open(folder).graphs()]
+        stages = [stage for manifest in manifests for stage in manifest.stages]
+        require_sparse(writer.name, stages, dict(ChainMap(*(manifest.left_dense for manifest in manifests))))
     return writer.graphs.seen
 
 

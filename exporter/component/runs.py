@@ -23,6 +23,8 @@ from trt_attn.families.block_runs import BlockRuns, Run, resolved, result_names,
 class Blocks(nn.Module):
     """Some blocks of a model, under their paths in it. It takes a `Run`'s arguments, and returns results by name."""
 
+    is_run_of_blocks = True  # So its inputs are not the model's, and may have text joined into them.
+
     def __init__(self, model: nn.Module, paths: Sequence[str]) -> None:
         super().__init__()
         self.paths = paths

@@ -44,6 +44,7 @@ def write_bundle(
     *,
     weights: Checkpoint | None = None,
     linears: LinearOptions | None = None,
+    sparse: bool = False,
 ) -> None:
     """Fill `folder`. `example_inputs` is a tensor, a tuple of arguments or a dict of keywords.
 
@@ -80,6 +81,8 @@ def write_bundle(
         raise InputError(f"Only modules with fused attention take a precision: {error}") from error
     if not (writer.ops or writer.unfused):
         log.warning("%s never calls scaled_dot_product_attention, so nothing was fused.", type(module).__name__)
+    if sparse:
+        writer.make_sparse()
     floats = [dtypes.name_of(x.dtype) for x in writer.graph.outputs if x.dtype and x.dtype.is_floating_point()]
     dtype = next(iter([*writer.attention_dtypes, *floats]), "fp32")
     found: dict[str, Any] = {

@@ -1,9 +1,10 @@
 """Turns self-attention into SparseAttention, whose threshold is an input of the graph, and tells it the text's keys."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
+from trt_attn.errors import InputError
 from trt_attn.exporter.passes.locate_text import Run, Size, TextLocator, size_of
 from trt_attn.exporter.stages import place, stage_of
 from trt_attn.formats.manifest import OpRecord, StageRecord
@@ -58,6 +59,17 @@ def sparsify_attention(
     if texts:
         graph.inputs.append(threshold)
     return list(map(sparsified, stages)), dense
+
+
+def require_sparse(model: str, stages: Sequence[StageRecord], left_dense: Mapping[str, str]) -> None:
+    """Raises InputError if none of a model's attention became sparse, since its bundle could honour no sparsity."""
+    if not any(op.op_type == SparseAttention.__name__ for stage in stages for op in stage.ops):
+        reasons = "; ".join(
+            f"in {path}, {why}" for why, path in {why: path for path, why in left_dense.items()}.items()
+        )
+        raise InputError(
+            f"No attention of {model} can be sparse: {reasons or 'none is fused'}. Leave out --sparse-attention."
+        )
 
 
 def _check_suits(node: ir.Node, graph: ir.Graph, locator: TextLocator) -> None:

@@ -22,11 +22,12 @@ from trt_attn.errors import InputError, RequirementError, first_line
 from trt_attn.families.dimensions import with_derived
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.schema import dynamic_dimensions
-from trt_attn.ops.nodes import LORA_PREFIX
+from trt_attn.ops.nodes import is_held
 
 log = logging.getLogger(__name__)
 
 _POINTS = "smallest", "tuned", "largest"  # as in `Bounds`
+_SPARSITY = 0.5  # for an engine with sparse attention, which is checked dense only at its smallest shapes
 
 
 @dataclass
@@ -121,8 +122,10 @@ class EngineCheck:
         for index, point in enumerate(_POINTS):
             dimensions = with_derived({name: ends[index] for name, ends in bounds.items()})
             sizes = ", ".join(f"{name} {dimensions[name]}" for name in dynamic)
+            if sparsity := _SPARSITY if index and self._bundle.manifest.takes_sparsity else 0:
+                sizes += f"{', ' * bool(sizes)}sparsity {sparsity}"
             if sizes not in calls:
-                feed = feed_at(self._bundle, graph, dimensions)
+                feed = feed_at(self._bundle, graph, dimensions, sparsity)
                 _check_within(feed, profile_for(inputs, bounds))
                 label = f"its {point} shapes ({sizes})" if sizes else "its fixed shapes"
                 calls[sizes] = _Call(label, feed, reference.operations(self._bundle, graph, dimensions, feed))
@@ -208,8 +211,8 @@ def _why_unjudged(call: _Call) -> str:
 def _infer(runner: Runner, call: _Call, graph: ir.Graph) -> Feed:
     feed = {str(value.name): call.feed[str(value.name)] for value in graph.inputs}
     try:
-        runner.hold({name: x for name, x in feed.items() if name.startswith(LORA_PREFIX)})
-        outputs = runner.infer({name: x for name, x in feed.items() if not name.startswith(LORA_PREFIX)})
+        runner.hold({name: x for name, x in feed.items() if is_held(name)})
+        outputs = runner.infer({name: x for name, x in feed.items() if not is_held(name)})
         return {name: x.cpu() for name, x in outputs.items()}
     except torch.OutOfMemoryError as error:
         raise RequirementError(

@@ -17,6 +17,7 @@ from trt_attn.formats.component_index import INDEX, ComponentIndex
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.paths import checkpoint_files, pipeline_indexes
 from trt_attn.ops.nodes import count_fusions
+from trt_attn.skipping.sparsity import check_threshold
 from trt_attn.staging import AnyPath as AnyPath
 
 GRAPH, WEIGHTS, MANIFEST = FILES = "model.onnx", "model.onnx.data", "manifest.json"
@@ -104,6 +105,15 @@ class Bundle:
     def _more_graphs(self) -> list["Bundle"]:
         numbers = range(1, self.manifest.source.more_graphs + 1)
         return [Bundle.open(self.path / GRAPHS / str(number), self.strict) for number in numbers]
+
+    @property
+    def takes_sparsity(self) -> bool:
+        return any(graph.manifest.takes_sparsity for graph in self.graphs())
+
+    def check_sparsity(self, sparsity: float | None) -> None:
+        """Raises InputError for a bad `sparsity`, or one above 0 if the bundle has no sparse attention."""
+        if sparsity is not None:
+            check_threshold(sparsity, self.takes_sparsity, str(self.path))
 
     def require_single_graph(self, runner: str) -> None:
         """Raises InputError unless one graph computes the whole model. `runner` names what needs that."""

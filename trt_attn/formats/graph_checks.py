@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trt_attn.formats.manifest import Manifest, OpRecord, StageRecord
 from trt_attn.formats.schema import TensorSpec
-from trt_attn.ops.nodes import LORA_PREFIX, fused_nodes, read_node, spec_of, unnumbered
+from trt_attn.ops.nodes import LORA_PREFIX, SPARSITY_INPUT, fused_nodes, read_node, spec_of, unnumbered
 from trt_attn.quantization.nodes import CODES
 
 
@@ -23,6 +23,8 @@ def check_external_data(model: ir.Model, file: str, size: int) -> None:
 def check_inputs(manifest: Manifest, graph: ir.Graph) -> None:
     actual = {str(value.name): TensorSpec.of(spec_of(value)) for value in graph.inputs}
     stated = dict(manifest.inputs)
+    if manifest.takes_sparsity:
+        stated[SPARSITY_INPUT] = TensorSpec(dtype="fp32", shape=[1])
     rank = manifest.options.max_lora_rank
     for stage in manifest.stages:
         if stage.lora and rank:

@@ -28,7 +28,7 @@ from trt_attn.formats.schema import (
 )
 from trt_attn.formats.size_rules import SizeRules
 from trt_attn.formats.tuning import Tuned
-from trt_attn.ops import OPS
+from trt_attn.ops import OPS, SparseAttention
 from trt_attn.ops.contract import FLOATS, PRECISIONS, Op
 from trt_attn.quantization import FORMATS
 
@@ -254,6 +254,17 @@ class Manifest(Document):
         for layer in self.options.quantize | recorded:
             expect(f"options.quantize.{layer}", self.options.quantize.get(layer), [recorded.get(layer, UNQUANTIZED)])
         return self
+
+    @property
+    def takes_sparsity(self) -> bool:
+        """Whether the graph has sparse attention, and so an input for its threshold."""
+        return any(op.op_type == SparseAttention.__name__ for stage in self.stages for op in stage.ops)
+
+    @property
+    def left_dense(self) -> dict[str, str]:
+        """Why each attention call that stayed dense under `--sparse-attention` did so."""
+        reasons = self.fusion.get("left_dense")
+        return reasons if isinstance(reasons, dict) else {}
 
     def linears(self) -> list[LinearRecord]:
         return [linear for stage in self.stages for linear in stage.linears]
