@@ -43,8 +43,8 @@ class Step:
         """A step around `runner`, which computes the graph of the backend's bundle."""
         manifest, lora_inputs = backend.bundle.manifest, LoraInputs.of_graph(backend.bundle.manifest)
         signature = Signature(manifest.inputs, TensorSpec.of(spec_of(backend.bundle.shared_model.graph.outputs[0])))
-        if route := manifest.source.route:
-            runner.cached = route.cached()
+        if not manifest.has_fixed_inputs:
+            runner.cached = manifest.route(backend.bundle.shared_model.graph).cached()
         guards = None if manifest.source.family else manifest.source.guards
         return cls(backend.name, backend.device, signature, runner, backend.limits(), backend, lora_inputs, guards)
 

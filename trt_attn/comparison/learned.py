@@ -26,7 +26,10 @@ from trt_attn.comparison.weights import difference_from
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.exporter.device import moved, release_memory
+from trt_attn.exporter.pipeline.probes import calls_at
 from trt_attn.exporter.pytorch_model import checked_model
+from trt_attn.families import pipeline_for
+from trt_attn.families.video import VIDEO_PIPELINES
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
 from trt_attn.formats.captures import read_capture
 from trt_attn.formats.components import TRANSFORMER
@@ -35,6 +38,8 @@ from trt_attn.ops.accuracy import Verdict
 from trt_attn.ops.nodes import numbered
 from trt_attn.runtime import model_of
 from trt_attn.sizes import Size
+
+_SIZE, _FRAMES = Size(256, 256), 9
 
 
 class LearnedChecks:
@@ -59,7 +64,7 @@ class LearnedChecks:
             except InputError as error:
                 raise InputError(f"{captured} does not fit this bundle. {error}") from error
         elif size or batch:
-            raise InputError("This model's layers take their sizes from a capture. Give one with --inputs.")
+            self.feeds = self._feeds_of(self._calls_at(size or _SIZE, batch or 1))
         else:
             examples = map(ComponentModel.with_example, self.models, self.backends)
             self.feeds = {index: model.feed for index, model in enumerate(examples)}
@@ -83,6 +88,14 @@ class LearnedChecks:
         release_memory()
         model, chosen = replace(self.models[index], feed=self.feeds[index]), self.chosen & {*self.paths[index]}
         return compare_graph(self.backends[index], model, chosen, self.tolerances)
+
+    def _calls_at(self, size: Size, batch: int) -> list[dict[str, Any]]:
+        """The pipeline's calls for its usual prompt length, and for a short video if it makes videos."""
+        if (pipeline := self.bundle.manifest.source.pipeline) is None:
+            raise InputError(f"{self.bundle.path} has no pipeline to make calls at a size. Give a capture as --inputs.")
+        traits = VIDEO_PIPELINES.get(pipeline.class_name)
+        frames = traits.nearest_frames(_FRAMES) if traits else _FRAMES
+        return calls_at(self.bundle, size, batch, pipeline_for(pipeline.class_name).max_sequence_length, frames)
 
     def _feeds_of(self, calls: Sequence[Mapping[str, Any]]) -> dict[int, Feed]:
         """The first inputs that each graph gets from those calls of the loaded model, with PyTorch in their place."""

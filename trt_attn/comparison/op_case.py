@@ -79,6 +79,9 @@ def _qk_norm_rope(
             inputs[name] = tap.module.get_parameter(keys[0]).clone()
     if not inputs.keys() >= {*op.INPUTS[: 8 if "txt_qkv" in record.inputs else 5]}:
         return None
+    tokens = sum(inputs[name].shape[1] for name in PACKED if name in inputs)
+    if any(x.shape[1] != tokens for x in tap.qkv()):  # Attention gets a part of them, or a cache's too.
+        return None
     reference = tap.reference_qkv(torch.float64 if inputs["qkv"].dtype == torch.float32 else torch.float32)
     return op, inputs, list(map(_with_heads, reference, op.head_counts))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trt_attn.families import shapes_of
-from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
+from trt_attn.families.base import Family, Pictures, Pipeline, Ranges, Shapes
 from trt_attn.families.editing import MEGAPIXEL, Editing, with_area
 from trt_attn.families.naming import names, split
 from trt_attn.families.qwen21_attention import PrefixProcessor, with_visible_keys
@@ -50,6 +50,7 @@ class QwenImage21(Family):
             distilled_steps=lambda pipe: len(pipe.config.sample_sigmas),
             guides_by_default=False,
             step_arguments=_sigmas,
+            variations=({"image": Pictures(1)}, {"image": Pictures(2)}),
         )
     }
 
