@@ -27,7 +27,8 @@ BLACKWELL = Target("sm_120", "tensorrt", True, ("fp8", "int8", "nvfp4"), ("fp8",
 class MadeUpTrials:
     """Squared errors add up. `errors` has one for each format, for fp8 attention, and for each way to skip steps."""
 
-    def __init__(self, steps, errors, held_out_loss=0.0, target=BLACKWELL):
+    def __init__(self, steps, errors, held_out_loss=0.0, target=BLACKWELL, self_attention=0.0):
+        self.self_attention = self_attention  # its share of the work
         self.steps, self.errors, self.held_out_loss, self.target = steps, errors, held_out_loss, target
         self.spent, self.drawn = 1.0, {}
 
@@ -41,13 +42,18 @@ class MadeUpTrials:
     def step_cost(self, recipe):
         format, gemms = self.quantized(recipe)
         saved = sum(gemm.work for gemm in gemms) * (0.75 if format == "nvfp4" else 0.5)
-        return (125 - saved - 12 * ("precision" in dict(recipe.options))) / 125
+        dense = (125 - saved - 12 * ("precision" in dict(recipe.options))) / 125
+        return dense * (1 - self.sparse_saving(recipe.sparsity or 0))
+
+    def sparse_saving(self, sparsity):
+        return self.self_attention * sparsity
 
     def judge(self, candidate, held_out=False):
         recipe, skipping = candidate
         format, gemms = self.quantized(recipe)
         error = 1e-6 + sum(self.errors[format] * gemm.error**2 for gemm in gemms)
         error += self.errors["attention"] * ("precision" in dict(recipe.options))
+        error += 2e-4 * (recipe.sparsity or 0) ** 3
         computed = 1 / (1 + 10 * (skipping.cache_threshold or 0))
         if forecast := skipping.forecast:
             computed = sum(map(forecast.computes, range(self.steps))) / self.steps
@@ -99,6 +105,15 @@ def test_it_quantises_what_the_budget_allows(errors, expected):
     assert dict(Search(MadeUpTrials(4, errors), 40).run().candidate.recipe.options) == expected
 
 
+@pytest.mark.parametrize(
+    ("share", "budget", "expected"), [(0.7, 30, 0.85), (0.7, 40, 0.7), (0.7, 50, None), (0.05, 30, None)]
+)
+def test_it_skips_as_much_attention_as_the_budget_allows_where_that_gains(share, budget, expected):
+    choice = Search(MadeUpTrials(4, errors_of(), self_attention=share), budget).run()
+    assert choice.candidate.settings.sparsity == expected
+    assert dict(choice.candidate.recipe.options) == ({"sparse_attention": True} if expected else {})
+
+
 def test_it_backs_off_by_what_the_held_out_prompts_lacked():
     trials = MadeUpTrials(28, errors_of() | {1: 1e-5}, held_out_loss=5)
     choice = (search := Search(trials, 40)).run()
@@ -131,10 +146,12 @@ def test_a_layer_is_kept_for_its_error_per_work():
     ("local", "arch", "expected"),
     [
         (None, None, ("cpu", "ort-cpu", True, (), ())),
-        (None, "sm_89", ("sm_89", "ort-cpu", False, ("fp8", "int8"), ())),
-        ("sm_86", None, ("sm_86", "tensorrt", True, ("int8",), ())),
-        ("sm_90a", "sm_90", ("sm_90", "tensorrt", True, ("fp8", "int8"), ("fp8",))),
-        ("sm_89", "sm_120", ("sm_120", "ort-cuda", False, ("fp8", "int8", "nvfp4"), ("fp8",))),
+        (None, "sm_89", ("sm_89", "ort-cpu", False, ("fp8", "int8"), ("int8", "fp8"))),
+        ("sm_86", "sm_89", ("sm_89", "ort-cuda", False, ("fp8", "int8"), ("int8",))),
+        (None, "sm_100", ("sm_100", "ort-cpu", False, ("fp8", "int8", "nvfp4"), ())),
+        ("sm_86", None, ("sm_86", "tensorrt", True, ("int8",), ("int8",))),
+        ("sm_90a", "sm_90", ("sm_90", "tensorrt", True, ("fp8", "int8"), ("int8", "fp8"))),
+        ("sm_89", "sm_120", ("sm_120", "ort-cuda", False, ("fp8", "int8", "nvfp4"), ("int8", "fp8"))),
     ],
 )
 def test_only_what_the_target_has_and_this_machine_can_judge_is_searched(monkeypatch, local, arch, expected):
@@ -150,7 +167,8 @@ def test_the_counted_work_is_pytorchs_own_count():
     family = family_for({**model.config, "_class_name": type(model).__name__})
     arguments = family.example_inputs(Size(64, 32), 1, 5, torch.Generator().manual_seed(0))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        products = count_products(model, arguments)
+        products, self_attention = count_products(model, arguments)
+    assert self_attention == {8 + 5: products[ATTENTION]}
     flops = counter.get_flop_counts()["Global"]
     assert 2 * products.pop(ATTENTION) == flops[torch.ops.aten.bmm]
     assert 2 * sum(products.values()) == flops[torch.ops.aten.addmm]

@@ -16,7 +16,7 @@ from trt_attn.errors import InputError
 from trt_attn.formats.guards import Guard
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.lora.inputs import LoraInputs, Selection
-from trt_attn.ops.nodes import spec_of
+from trt_attn.ops.nodes import SPARSITY_INPUT, spec_of
 
 
 @dataclass
@@ -79,6 +79,15 @@ class Step:
         self._loras = selection
         return True
 
+    @property
+    def takes_sparsity(self) -> bool:
+        return self.source is not None and self.source.bundle.manifest.takes_sparsity
+
+    def set_sparsity(self, sparsity: float) -> None:
+        """Set the threshold for later calls, if the graph has sparse attention."""
+        if self.takes_sparsity:
+            self.runner.hold({SPARSITY_INPUT: torch.full((1,), sparsity, dtype=torch.float32, device=self.device)})
+
     def _hold(self, selection: Selection) -> None:
         for name, packed in self.lora_inputs.packed(selection, self.device) if self.lora_inputs else ():
             self.runner.hold({name: packed})
@@ -104,4 +113,5 @@ class Step:
         finally:
             if hasattr(self, "runner"):
                 self._hold(self._loras or ())
+                self.set_sparsity(0)
         return parts

@@ -71,6 +71,7 @@ def compare(
     min_psnr: float | None = None,
     pipeline: AnyPath | None = None,
     frames: int | None = None,
+    sparsity: float | None = None,
 ) -> Report:
     """Compare the bundle with the checkpoint that it came from, on seeded inputs or those captured in `inputs`.
 
@@ -78,6 +79,9 @@ def compare(
     steps from `seed`. The bundle's side skips steps as `forecast` or `cache_threshold` says, or else as `tune` chose.
     An image below `min_psnr` dB fails. `pipeline` is a diffusers folder with the text encoders and the VAE, if they
     are not beside the checkpoint. A video has `frames` frames, and fails by its worst one or by its sound.
+
+    Sparse attention is checked at `sparsity`, and makes the images with it. The report's `attention` has what that and
+    8 bits cost in each layer.
 
     A bundle's components are compared too, in the same report, and make the bundle's side of the images.
 
@@ -89,10 +93,11 @@ def compare(
     """
     texts: list[Any] = [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     texts += [] if prompts is None else read_prompts(prompts)
-    image_options = ImageOptions(texts, steps, cache_threshold, min_psnr, pipeline, forecast, frames)
+    image_options = ImageOptions(texts, steps, cache_threshold, min_psnr, pipeline, forecast, frames, sparsity)
     opened = Bundle.open(bundle, strict=False)
     manifest = opened.manifest
     image_options = image_options.or_tuned(manifest.tuned)
+    opened.check_sparsity(sparsity := image_options.sparsity)
     pixels = None if size is None else parse_size(str(size))
     wanted = {"--json": json, "--html": html, "--save-inputs": save_inputs, "--save-outputs": save_outputs}
     if not manifest.is_transformer:
@@ -100,7 +105,7 @@ def compare(
             if text:
                 raise InputError(f"--{option} is for a checkpoint, and {opened.path} came from a module. Leave it out.")
         files = _checked_outputs(wanted, {"the bundle": all_files(opened)})
-        report = _compare_module(opened, backend, source, inputs, layers, tolerance, files)
+        report = _compare_module(opened, backend, source, inputs, layers, tolerance, files, sparsity)
         moved = source if isinstance(source, str | os.PathLike) else None
         _add_components(report, opened, layers, tolerance, moved)
         _save_report(report, opened, files)
@@ -125,7 +130,7 @@ def compare(
     else:
         family = manifest.family()
     checkpoint, notes = as_loaded_by_diffusers(checkpoint, family)
-    if manifest.tuned and manifest.tuned.skipping.skips and not texts:
+    if manifest.tuned and manifest.tuned.skipping.skips_steps and not texts:
         notes.append(f"tune chose {manifest.tuned.skipping}, and these checks skip no steps. --prompt judges that.")
     if any(linear.from_checkpoint for graph in opened.graphs() for linear in graph.manifest.linears()):
         notes.append(
@@ -155,14 +160,14 @@ def compare(
             settings, images = comparison.run(parts, pixels or tuned_size, seed)
         notes += comparison.notes
         release_memory()
-    report, feed, whole = checks.run(runtime, notes)
+    report, feed, whole = checks.run(runtime, notes, sparsity)
     report.image_settings = settings
     _save_for_polygraphy(runtime, files, feed, whole)
     moved = checkpoint.path.parent if source is not None and checkpoint.path.name == TRANSFORMER else None
     _add_components(report, opened, layers, tolerance, moved, size=size, batch=batch, seed=seed)
     report.images = images
-    forecasts = image_options.skipping.forecast is not None
-    report.remedy = report.remedy or remedies.for_images(images, min_psnr, bool(report.formats), report.cost, forecasts)
+    losses = bool(report.formats), report.cost, image_options.skipping, report.attention
+    report.remedy = report.remedy or remedies.for_images(images, min_psnr, *losses)
     _save_report(report, opened, files)
     return report
 
@@ -184,10 +189,10 @@ class _FixedInputChecks:
         else:
             self.inputs = Inputs.seeded(self.bundle.manifest, self.family, runtime.bounds, size, batch, seed)
 
-    def run(self, runtime: Backend, notes: Sequence[str]) -> tuple[Report, Feed, Case | None]:
+    def run(self, runtime: Backend, notes: Sequence[str], sparsity: float | None) -> tuple[Report, Feed, Case | None]:
         bundle, inputs = self.bundle, self.inputs
-        notes = [*notes_on(bundle, runtime.name, self.tolerances), *notes]
-        report = Report(runtime.name, bundle.manifest.options.dtype, inputs.size, notes=notes)
+        notes = [*notes_on(bundle, self.tolerances, sparsity), *notes]
+        report = Report(runtime.name, bundle.manifest.options.dtype, inputs.size, notes=notes, sparsity=sparsity)
         results = Results(report, self.checkpoint.config.get("attention_head_dim", 128))
         comparator = StageComparator(bundle, self.checkpoint, runtime, self.tolerances, results)
         with comparing(bundle):
@@ -205,6 +210,7 @@ def _compare_module(
     layers: Texts,
     tolerance: Texts,
     files: Mapping[str, Path],
+    sparsity: float | None,
 ) -> Report:
     """Compare a graph that has no family. Only a pipeline's component has a checkpoint, to check its layers by."""
     manifest, runtime = bundle.manifest, _backend(bundle, backend)
@@ -214,7 +220,7 @@ def _compare_module(
     paths = component.paths(bundle) if component else list(manifest.expected_ops())
     chosen, tolerances = chosen_layers(layers, paths), Tolerances(tolerance, paths or [""])
     model = component or example_for(bundle, runtime, source, inputs)
-    report, feed, whole = compare_graph(runtime, model, chosen, tolerances)
+    report, feed, whole = compare_graph(runtime, model, chosen, tolerances, sparsity)
     if component and report.cost:
         report.cost = report.cost.of_component(component.checkpoint.path.name)
     _save_for_polygraphy(runtime, files, feed, whole)
@@ -237,9 +243,10 @@ def _add_components(
     def compare_other(name: str, graph: Bundle) -> Report:
         release_memory()
         if not graph.manifest.is_transformer:
-            return _compare_module(graph, report.backend, pipeline, None, None, rules, {})
+            return _compare_module(graph, report.backend, pipeline, None, None, rules, {}, report.sparsity)
         moved = None if pipeline is None else Path(pipeline, name)
-        return compare(graph.path, backend=report.backend, tolerance=rules, source=moved, **seeded_inputs)
+        options = {"backend": report.backend, "tolerance": rules, "sparsity": report.sparsity, **seeded_inputs}
+        return compare(graph.path, source=moved, **options)
 
     add_other_graphs(report, other_graphs(bundle), compare_other)
 

@@ -133,6 +133,7 @@ class StageComparator(GraphComparator):
             feeds.append(in_larger_batch(case.inputs, batched, 1, 0))
         with progress.task("Running the whole model as shipped"), self._running("the whole model"):
             actual, *larger = self.backend.run_whole(self.model, feeds)
+            self._sparse_output(case.inputs, actual)
         outputs = {}
         for name, reference in case.reference.items():
             within = self.tolerances.up_to().layer(reference, case.baseline[name], not self.overflowed)
@@ -208,11 +209,8 @@ class StageComparator(GraphComparator):
                 outputs[names[name] + suffix] = Output(ours, reference, within)
 
         def remedy() -> str:
-            tokens = sum(x.shape[1] for x in expected.isolated.baseline.values() if x.ndim > 1)
             fallback = (
-                remedies.GLUE
-                if kind == "glue"
-                else remedies.for_layer(record, tokens, self.backend.joins_pairs(subgraph))
+                remedies.GLUE if kind == "glue" else remedies.for_layer(record, self.backend.joins_pairs(subgraph))
             )
             return self._range(expected.overflow, runs[0][1]) or fallback
 

@@ -38,6 +38,9 @@ def add_other_graphs(report: Report, graphs: Mapping[str, T], compare_graph: Cal
         report.layers += [
             replace(layer, path=inside(layer.path), stage=inside(layer.stage), component=name) for layer in part.layers
         ]
+        report.attention += [replace(layer, path=inside(layer.path)) for layer in part.attention]
+        if part.sparse_output_error is not None:
+            report.sparse_output_error = max(part.sparse_output_error, report.sparse_output_error or 0)
         report.components.append(ComponentResult(name, part.dtype, part.size, part.passed, part.complete, part.cost))
         report.formats = list(dict.fromkeys([*report.formats, *part.formats]))
         report.notes += [f"{name}: {note}" for note in part.notes if note not in report.notes]

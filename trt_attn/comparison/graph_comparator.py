@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
+import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
@@ -13,13 +14,16 @@ from trt_attn.backends.runner import Feed
 from trt_attn.comparison import remedies
 from trt_attn.comparison.determinism import changed_shares
 from trt_attn.comparison.op_case import OpCase
+from trt_attn.comparison.report_data import AttentionCost
 from trt_attn.comparison.results import CheckId, Output, Results
 from trt_attn.comparison.tolerances import Tolerances
 from trt_attn.errors import RequirementError, TrtAttnError
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.manifest import OpRecord
-from trt_attn.ops.accuracy import Verdict
-from trt_attn.ops.nodes import cut, fused_nodes, node_inputs, read_node, single_node_model
+from trt_attn.ops import FlashAttention, SparseAttention
+from trt_attn.ops.accuracy import Verdict, relative_error
+from trt_attn.ops.contract import EIGHT_BITS
+from trt_attn.ops.nodes import SPARSITY_INPUT, cut, fused_nodes, node_inputs, read_node, single_node_model
 
 
 class CannotRun(RequirementError):
@@ -49,6 +53,7 @@ class GraphComparator:
         self.results.compare(
             check, dict(zip(labels, map(Output, ours, case.reference, case.checks), strict=True)), remedy
         )
+        self._attention_cost(case, ours[0])
         if case.op.deterministic:
             with self._running(path):
                 shares = dict(changed_shares(self.backend, subgraph, case.feed, case.batched, actual))
@@ -58,8 +63,34 @@ class GraphComparator:
                 replace(check, view="determinism"), labels[0], verdict, lambda: remedies.NOT_REPEATABLE.format(way)
             )
 
+    def _attention_cost(self, case: OpCase, actual: Tensor) -> None:
+        """Record how far 8 bits and sparsity move an attention's output from dense attention in float64."""
+        op, inputs, report = case.op, list(case.inputs.values()), self.results.report
+        if isinstance(op, SparseAttention) and report.sparsity:
+            skipped, (exact,) = op.skipped_share(inputs), op.dense.reference(op.dense_inputs(inputs))
+        elif isinstance(op, FlashAttention) and op.precision in EIGHT_BITS:
+            skipped, exact = None, case.reference[0]
+        else:
+            return
+        if actual.shape == exact.shape:
+            error = relative_error(actual, exact)
+            report.attention.append(AttentionCost(case.record.path, str(op.precision), skipped, error))
+
+    def _sparse_output(self, feed: Feed, dense: Feed) -> None:
+        """Record how far the whole graph's outputs move from `dense` at the report's sparsity."""
+        report = self.results.report
+        if report.sparsity and self.bundle.manifest.takes_sparsity:
+            runner = self.backend.open_base(self.model)
+            runner.hold(self._threshold())
+            outputs = {name: x.cpu() for name, x in runner.infer(feed).items() if x.is_floating_point()}
+            report.sparse_output_error = max((relative_error(x, dense[name]) for name, x in outputs.items()), default=0)
+
+    def _threshold(self) -> dict[str, Tensor]:
+        return {SPARSITY_INPUT: torch.tensor([self.results.report.sparsity or 0], dtype=torch.float32)}
+
     def _ops_by_definition(self, stage: str, records: Sequence[OpRecord], model: ir.Model, feed: Feed) -> None:
         """Check each fused op against its definition, on the inputs that the backend computes for it from `feed`."""
+        feed = {**feed, **self._threshold()}
         nodes = {node.name: node for node in fused_nodes(model.graph)}
         chosen = {name: record for record in records if (name := f"{record.path}/{record.op_type}") in nodes}
         names = {

@@ -60,6 +60,7 @@ class ImageOptions:
     pipeline: AnyPath | None
     forecast: float | ForecastConfig | None = None
     frames: int | None = None
+    sparsity: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("steps", "cache_threshold", "forecast", "min_psnr", "pipeline", "frames"):
@@ -77,14 +78,14 @@ class ImageOptions:
 
     @property
     def skipping(self) -> Skipping:
-        return Skipping.of_options(self.forecast, self.cache_threshold) or Skipping()
+        return Skipping.chosen(None, self.forecast, self.cache_threshold, self.sparsity)
 
     def or_tuned(self, tuned: Tuned | None) -> "ImageOptions":
         """These options, with what `tune` chose wherever they say nothing."""
+        skipping = Skipping.chosen(tuned, self.forecast, self.cache_threshold, self.sparsity)
         if tuned is None or not self.prompts:
-            return self
-        is_told = self.forecast is not None or self.cache_threshold is not None
-        return replace(self, steps=self.steps or tuned.steps, **({} if is_told else dict(tuned.skipping)))
+            return replace(self, sparsity=skipping.sparsity)
+        return replace(self, steps=self.steps or tuned.steps, **dict(skipping))
 
     def find_pipeline(self, bundle: Bundle, checkpoint: Checkpoint) -> pipeline_files.PipelineFiles:
         try:
@@ -179,6 +180,7 @@ class ImageComparison:
             seed=seed % 2**63,
             cache_threshold=skipping.cache_threshold,
             forecast=skipping.forecast,
+            sparsity=skipping.sparsity,
             min_psnr=None if options.min_psnr is None else float(options.min_psnr),
         )
         runner = PromptRunner(pipe, self.family, options.prompts, settings)
@@ -241,7 +243,9 @@ class ImageComparison:
             skipping.apply(transformer)
         ours = runner.generate(model, f"the bundle and {skipping}")
         for transformer in models:
-            transformer.disable_cache()
+            Skipping().apply(transformer)
+        if not skipping.skips_steps:
+            return ours, uncached, []
         fewer = [job._replace(steps=_computed_steps(ours[job.prompt], job.steps)) for job in runner.jobs()]
         return ours, uncached, runner.generate(model, "the bundle and as many plain steps", fewer)
 

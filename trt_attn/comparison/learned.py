@@ -69,25 +69,25 @@ class LearnedChecks:
             examples = map(ComponentModel.with_example, self.models, self.backends)
             self.feeds = {index: model.feed for index, model in enumerate(examples)}
 
-    def run(self, runtime: Backend, notes: Sequence[str]) -> tuple[Report, Feed, Case | None]:
+    def run(self, runtime: Backend, notes: Sequence[str], sparsity: float | None) -> tuple[Report, Feed, Case | None]:
         """The first graph that is checked gives the report its own layers, and the others follow under their names."""
         wanted = [index for index in self.feeds if self.covers_all or self.chosen & {*self.paths[index]}]
         if not wanted:
             raise InputError("These inputs reach none of the layers that --layers names. Leave one of the two out.")
-        report, feed, whole = self._compare(wanted[0])
+        report, feed, whole = self._compare(wanted[0], sparsity)
         report.notes += notes
         if self.covers_all:
             self._check_pytorch_weights(report)
         others = {numbered(TRANSFORMER, index): index for index in wanted[1:]}
-        add_other_graphs(report, others, lambda _, index: self._compare(index)[0])
+        add_other_graphs(report, others, lambda _, index: self._compare(index, sparsity)[0])
         if unused := len(self.graphs) - len(self.feeds):
             report.notes.append(f"{unused} of {len(self.graphs)} graphs are for other calls, and were not checked.")
         return report, feed, whole
 
-    def _compare(self, index: int) -> tuple[Report, Feed, Case | None]:
+    def _compare(self, index: int, sparsity: float | None) -> tuple[Report, Feed, Case | None]:
         release_memory()
         model, chosen = replace(self.models[index], feed=self.feeds[index]), self.chosen & {*self.paths[index]}
-        return compare_graph(self.backends[index], model, chosen, self.tolerances)
+        return compare_graph(self.backends[index], model, chosen, self.tolerances, sparsity)
 
     def _calls_at(self, size: Size, batch: int) -> list[dict[str, Any]]:
         """The pipeline's calls for its usual prompt length, and for a short video if it makes videos."""

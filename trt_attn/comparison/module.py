@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trt_attn import progress
 from trt_attn.backends.base import Backend
 from trt_attn.backends.signature import measure_module
+from trt_attn.comparison.eight_bit import with_8_bit_rounding
 from trt_attn.comparison.graph_comparator import GraphComparator
 from trt_attn.comparison.results import CheckId, Output
 from trt_attn.errors import InputError
@@ -57,9 +58,11 @@ class ModuleComparator(GraphComparator):
             self._ops_by_definition("", records, self.model, example.inputs)
         with progress.task("Running the whole module as shipped"), self._running("the whole module"):
             (actual,) = self.backend.run_whole(self.model, [example.inputs])
+            baseline = with_8_bit_rounding(example.baseline, self.bundle, example.inputs)
+            self._sparse_output(example.inputs, actual)
         check = CheckId("", "", "model", "shipped")
         floats = {name: x for name, x in actual.items() if x.is_floating_point()}
-        outputs = {name: self._output(x, example.baseline[name], example.reference[name]) for name, x in floats.items()}
+        outputs = {name: self._output(x, baseline[name], example.reference[name]) for name, x in floats.items()}
 
         def remedy() -> str:
             return self._range(None, {name: output.actual for name, output in outputs.items()}) or _WRONG

@@ -31,14 +31,15 @@ _MOST_SHAPES = 8  # that a report lists; a video VAE's cache has dozens
 
 
 def compare_graph(
-    runtime: Backend, model: ComponentModel | Example, chosen: Set[str], tolerances: Tolerances
+    runtime: Backend, model: ComponentModel | Example, chosen: Set[str], tolerances: Tolerances, sparsity: float | None
 ) -> tuple[Report, Feed, Case | None]:
     """Compare the backend's graph, which has no fixed inputs, with the model behind it or with one run of that.
 
     Also returns the graph's inputs, and the whole graph's case if that was run.
     """
     bundle = runtime.bundle
-    report = Report(runtime.name, bundle.manifest.options.dtype, "", notes=notes_on(bundle, runtime.name, tolerances))
+    notes = notes_on(bundle, tolerances, sparsity)
+    report = Report(runtime.name, bundle.manifest.options.dtype, "", notes=notes, sparsity=sparsity)
     results = Results(report, CHANNELS)
     whole: Case | None
     if isinstance(model, ComponentModel) and (stages := model.layers(bundle)):
@@ -105,10 +106,10 @@ def changed_files(bundle: Bundle, complete: bool) -> Iterator[str]:
             yield f"{name} has changed since the export, so build, load and deploy refuse it."
 
 
-def notes_on(bundle: Bundle, backend: str, tolerances: Tolerances) -> list[str]:
-    options, notes = bundle.manifest.options, []
-    if backend == "ort-cpu" and "fp8" in (options.precision, *options.block_precision.values()):
-        notes.append("The CPU computes precision=fp8 in fp32, so only a GPU backend can show what fp8 costs.")
+def notes_on(bundle: Bundle, tolerances: Tolerances, sparsity: float | None) -> list[str]:
+    notes = []
+    if bundle.manifest.takes_sparsity and not sparsity:
+        notes.append("Sparse attention was checked only with nothing skipped. --sparsity T checks the rest.")
     if tolerances.rules:
         notes.append(f"The limits are not the defaults: --tolerance {','.join(tolerances.rules)}.")
     return notes

@@ -12,12 +12,12 @@ from trt_attn.comparison.tolerances import Tolerance
 from trt_attn.exporter.device import moved
 from trt_attn.exporter.options import op_attributes
 from trt_attn.formats.manifest import ExportOptions, OpRecord
-from trt_attn.ops import FlashAttention, FusedQKNormRope
+from trt_attn.ops import FlashAttention, FusedQKNormRope, SparseAttention
 from trt_attn.ops.accuracy import ToleranceCheck
 from trt_attn.ops.contract import Op
 from trt_attn.ops.nodes import fused_nodes, read_node, spec_of, unnumbered
 
-_WIDTHS = {"fp8": 8, "bf16": 16, "fp16": 16, "fp32": 32}
+_RANKS = {"fp8": 0, "int8": 1, "bf16": 2, "fp16": 2, "fp32": 3}  # from the least precise
 
 Observed = tuple[Op, Mapping[str, Tensor | None], list[Tensor]]  # the op, its inputs by name, its reference outputs
 
@@ -30,7 +30,7 @@ def observed_cases(
     options: ExportOptions,
     tolerance: Tolerance,
 ) -> list["OpCase | OpRecord"]:
-    """For each fused op its case, from what the taps saw; or only its record, if PyTorch's module works another way.
+    """For each fused op its case, from what the taps saw; or only its record, if it is sparse or PyTorch differs.
 
     `values` are the graph's, and `known` has the block's inputs by their names there. `options` has what the export
     asked for. The attributes in a record come from the node, which may have lost them.
@@ -39,11 +39,9 @@ def observed_cases(
     for record in records:
         module, index = unnumbered(record.path)
         tap, op = taps[module], replace(record.op, **op_attributes(options, module))
-        calls = sum(
-            other.op_type == FlashAttention.__name__ and unnumbered(other.path)[0] == module for other in records
-        )
+        calls = sum(isinstance(other.op, FlashAttention) and unnumbered(other.path)[0] == module for other in records)
         seen = None
-        if isinstance(op, FlashAttention) and calls == len(tap.calls):
+        if isinstance(op, FlashAttention) and not isinstance(op, SparseAttention) and calls == len(tap.calls):
             tap.sdpa = tap.calls[index]
             seen = _attention(op, record, tap, heads=spec_of(values[record.inputs["k"]]).shape[2])
         elif isinstance(op, FusedQKNormRope) and tap.calls and not index:
@@ -121,7 +119,7 @@ class OpCase:
         """Find a weakened attribute, which the CPU's fp32 would hide: its name, the value asked for, and the node's."""
         for node in fused_nodes(subgraph.graph):
             node_op, _ = read_node(node)
-            if _WIDTHS[str(node_op.precision)] < _WIDTHS[str(self.op.precision)]:
+            if _RANKS[str(node_op.precision)] < _RANKS[str(self.op.precision)]:
                 return "precision", self.op.precision, node_op.precision
             if node_op.deterministic < self.op.deterministic:
                 return "deterministic", 1, 0

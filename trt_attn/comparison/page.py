@@ -17,10 +17,13 @@ from trt_attn import staging
 from trt_attn.comparison.report import Report
 from trt_attn.comparison.report_data import Breakdown, ImageResult, Layer, show_lpips, show_psnr
 from trt_attn.comparison.table import (
+    ATTENTION_COLUMNS,
+    ATTENTION_LEGEND,
     COLUMNS,
     COST_COLUMNS,
     COST_LEGEND,
     IMAGE_LEGEND,
+    attention_rows,
     cost_rows,
     row_state,
     show_cost,
@@ -104,6 +107,9 @@ def write(report: Report, name: str, path: Path) -> None:
         image_legend=IMAGE_LEGEND.format(report.dtype),
         cost_legend=COST_LEGEND,
         cost_columns=COST_COLUMNS,
+        attention_legend=ATTENTION_LEGEND,
+        attention_columns=ATTENTION_COLUMNS,
+        attention_rows=attention_rows(report),
         width=_WIDTH,
         height=_HEIGHT,
         **_breakdown(report.breakdown),

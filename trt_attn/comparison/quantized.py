@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor, nn
 
+from trt_attn.comparison.eight_bit import EightBitAttention, coarsest_precision
 from trt_attn.comparison.weights import Difference, opened, row_distances
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -134,11 +135,15 @@ def _simulate(model: nn.Module, linears: Mapping[str, QuantizedLinear]) -> None:
 
 
 class SimulatedModel(StreamedModel):
-    """The diffusers model, with the bundle's quantised layers as `expected` has them."""
+    """The diffusers model, with the bundle's quantised layers as `expected` has them.
+
+    In the bundle's own dtype, it also has the rounding of any 8-bit attention.
+    """
 
     def __init__(self, layers: QuantizedLayers, source: ModelSource, dtype: torch.dtype) -> None:
         super().__init__(layers.checkpoint, source, dtype)
         self.layers = layers
+        self._block: str | None = None  # the one that is loaded
         self.inputs: dict[str, Tensor] = {}  # the latest input of each loaded GEMM, by its path
         _simulate(self.model, self._expected(layers.outside))
         for record in layers.bundle.manifest.linears():
@@ -151,7 +156,19 @@ class SimulatedModel(StreamedModel):
             record.path: self.inputs[record.path] for record in self.layers.outside if record.path in self.inputs
         }
         with super().loaded(path) as block, simulated(self.model, self._expected(self.layers.in_blocks.get(path, ()))):
-            yield block
+            self._block = path
+            try:
+                yield block
+            finally:
+                self._block = None
+
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        stages = self.layers.bundle.manifest.stages
+        own = (stage for stage in stages if (stage.path if stage.kind == "block" else None) == self._block)
+        precision = coarsest_precision(own) if self.dtype == self.layers.dtype else None
+        with super().arithmetic(), EightBitAttention(precision, self.dtype) if precision else nullcontext():
+            yield
 
     def _expected(self, records: Iterable[LinearRecord]) -> dict[str, QuantizedLinear]:
         layers = self.layers

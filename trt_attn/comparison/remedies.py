@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trt_attn.comparison.report_data import Cost, ImageResult, show_psnr
+from trt_attn.comparison.report_data import AttentionCost, Cost, ImageResult, show_psnr
 from trt_attn.comparison.taps import FP16_MAX
 from trt_attn.comparison.tolerances import TIMES_PYTORCH, token_errors
 from trt_attn.comparison.weights import Difference
 from trt_attn.formats.manifest import LinearRecord, StageRecord
+from trt_attn.formats.tuning import Skipping
 from trt_attn.ops.accuracy import relative_error
-from trt_attn.ops.contract import Op
+from trt_attn.ops.contract import EIGHT_BITS, Op
 
 _AGAIN = "Export the model again; if this remains, report it with the --json file."
 _ELSEWHERE = "Run trt-attn doctor, and compare on another --backend to see whether the fault follows."
@@ -54,13 +55,8 @@ def for_range(dtype: str, overflow: tuple[str, float] | None, outputs: Sequence[
     return None
 
 
-def for_layer(record: StageRecord, tokens: int, joined: bool) -> str:
+def for_layer(record: StageRecord, joined: bool) -> str:
     """The remedy for a failed layer whose weights and fused ops passed. `joined` is from `Backend.joins_pairs`."""
-    if any(op_record.op.precision == "fp8" for op_record in record.ops):
-        return (
-            f"Its attention is as good as fp8 allows, but precision=fp8 is likely too low for it at {tokens:,} tokens. "
-            f"Export with --precision {record.path}=fp32, or accept the error with --tolerance."
-        )
     if joined:
         return (
             "Its weights, and each fused op alone, are right. The fault is in the kernel that runs QK-norm + RoPE and "
@@ -102,7 +98,7 @@ def for_op(op: Op, block: str, inputs: Sequence[Tensor], actual: Sequence[Tensor
                 f"precision=fp32 was asked for, but the error, {error:.1e}, is that of 16-bit or TF32 attention, "
                 f"too low a precision for {keys:,} keys. Build with --attention plugin, or export the model again."
             )
-        if op.precision != "fp32" and error <= (0.5 if op.precision == "fp8" else 0.1):
+        if op.precision != "fp32" and error <= (0.5 if op.precision in EIGHT_BITS else 0.1):
             return (
                 f"precision={op.precision} may be too low for this length, {keys:,} keys. "
                 f"Export with --precision {block}=fp32."
@@ -129,18 +125,21 @@ def for_images(
     min_psnr: float | None,
     quantized: bool = False,
     cost: Cost | None = None,
-    forecasts: bool = False,
+    skipping: Skipping | None = None,
+    attention: Sequence[AttentionCost] = (),
 ) -> str | None:
     """The remedy for the image furthest below `min_psnr`, which the summary names. For when no layer failed."""
     if min_psnr is None or not (failed := [result for result in images if result.lowest_psnr < min_psnr]):
         return None
     image = min(failed, key=lambda result: result.lowest_psnr)
     uncached, floor = (image.uncached or image).lowest_psnr, image.noise_floor
+    used = [name for name, value in skipping or () if value is not None]
+    skipped = " or ".join("sparsity" if name == "sparsity" else "caching" for name in used) or "caching"
     if uncached >= min_psnr:
-        option = "--forecast" if forecasts else "--cache-threshold"
-        return f"Without caching that image has {show_psnr(uncached)}. Lower {option}."
+        options = " or ".join(f"--{name.replace('_', '-')}" for name in used or ["cache_threshold"])
+        return f"Without {skipped} that image has {show_psnr(uncached)}. Lower {options}."
     if floor and uncached >= floor.lowest_psnr - _ROUNDING_DB:
-        subject = f"Without caching that image has {show_psnr(uncached)}, which" if image.uncached else "That"
+        subject = f"Without {skipped} that image has {show_psnr(uncached)}, which" if image.uncached else "That"
         return (
             f"{subject} is near the noise floor of {show_psnr(floor.lowest_psnr)}, so rounding explains it. "
             "Lower --min-psnr, or export with a wider --dtype."
@@ -152,4 +151,10 @@ def for_images(
             else "--quantize LAYERS=none"
         )
         return f"That is likely what quantising cost. Export with {option} added, or lower --min-psnr."
+    if rounded := [layer for layer in attention if layer.precision in EIGHT_BITS]:
+        worst = max(rounded, key=lambda layer: layer.error)
+        return (
+            f"That is likely what {worst.precision} attention cost, most of all in {worst.path}. "
+            "Export with a higher --precision for such blocks, or lower --min-psnr."
+        )
     return "The drift shows where the runs part. Save that step with trt_attn.capture, and check it with --inputs."

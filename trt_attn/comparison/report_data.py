@@ -14,7 +14,7 @@ from trt_attn.families.video import Sound
 from trt_attn.skipping.config import ForecastConfig
 
 _MEDIA = ("_pixels", "_sound")  # how the fields end that JSON leaves out
-_OPS = {"FusedQKNormRope": "norm", "FlashAttention": "attention"}
+_OPS = {"FusedQKNormRope": "norm", "FlashAttention": "attention", "SparseAttention": "attention"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class ImageSettings:
     cache_threshold: float | None
     min_psnr: float | None
     forecast: ForecastConfig | None = None
+    sparsity: float | None = field(default=None, kw_only=True)
     fps: int | None = None  # of a video, if the model's is known
 
     @property
@@ -83,6 +84,7 @@ class ImageSettings:
         frames = f"{self.frames} frame{'s' * (self.frames > 1)} of " if self.frames else ""
         cache = "" if self.cache_threshold is None else f", cache threshold {self.cache_threshold:g}"
         cache += f", {self.forecast}" if self.forecast else ""
+        cache += f", sparsity {self.sparsity:g}" if self.sparsity else ""
         return f"{frames}{self.size}, {self.steps} step{'s' * (self.steps > 1)}, seed {self.seed}{cache}"
 
 
@@ -116,7 +118,7 @@ class ImageResult(Score):
     prompt: str
     passed: bool
     noise_floor: Score | None  # PyTorch's image against the one with its transformer in fp32
-    uncached: Score | None  # where steps are skipped, the bundle's score with none skipped
+    uncached: Score | None  # where steps or blocks of attention are skipped, the bundle's score with none skipped
     skipped: int | None  # how many of the transformer's calls were forecast, or ran only the first block
     calls: int | None  # one for each step, or two with classifier-free guidance
     pytorch_pixels: np.ndarray = field(repr=False, compare=False)  # uint8 [frames, height, width, 3]; not in JSON
@@ -129,7 +131,8 @@ class ImageResult(Score):
 
     def scores(self) -> dict[str, Score]:
         """The scores that were measured, by label."""
-        ours: dict[str, Score] = {"cached": self, "uncached": self.uncached} if self.uncached else {"bundle": self}
+        skipping, exact = ("cached", "uncached") if self.calls else ("sparse", "dense")
+        ours: dict[str, Score] = {skipping: self, exact: self.uncached} if self.uncached else {"bundle": self}
         if self.plain:
             ours[f"{self.plain_steps} plain step{'s' * (self.plain_steps != 1)}"] = self.plain
         return ours | ({"noise floor": self.noise_floor} if self.noise_floor else {})
@@ -180,6 +183,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class AttentionCost:
+    """What 8 bits and sparsity do to one attention call. It does not affect whether the comparison passes."""
+
+    path: str
+    precision: str
+    skipped: float | None  # the share of its blocks; None if it is dense
+    error: float  # relative, against dense attention in float64 on the same Q, K and V
+
+
+@dataclass(frozen=True)
 class ComponentResult:
     """The verdict on one more graph of the bundle. Its checks are among the report's `layers`."""
 
@@ -212,6 +225,9 @@ class ReportData:
     formats: list[str] = field(default_factory=list)  # of the quantised layers, which `layers` judges as quantised
     cost: Cost | None = None
     components: list[ComponentResult] = field(default_factory=list)
+    attention: list[AttentionCost] = field(default_factory=list)  # for each call that is in 8 bits or sparse
+    sparsity: float | None = None  # of the sparse ops, where they are checked alone. Whole layers are checked dense.
+    sparse_output_error: float | None = None  # of the graph's output, against its dense one; the largest of any graph
 
     @property
     def passed(self) -> bool:
@@ -261,13 +277,18 @@ class ReportData:
             same, other = (", ".join(way for way in repeats if repeats[way] == equal) for equal in (True, False))
             parts = [f"gave {bits} bits {ways}" for bits, ways in (("equal", same), ("other", other)) if ways]
             lines.append(f"The whole graph, whose other ops are outside that promise, {'; it '.join(parts)}.")
+        if (shares := [layer.skipped for layer in self.attention if layer.skipped is not None]) and not any(shares):
+            lines.append("No block was skipped at this size. Compare at the size that you will serve.")
+        elif self.sparse_output_error is not None:
+            lines.append(f"Sparsity {self.sparsity:g} changes the model's output by {self.sparse_output_error:.2%}.")
         return lines + [str(component) for component in self.components]
 
     def summary(self) -> str:
         """The layers' verdict and the images', with a failure first."""
         if not (settings := self.image_settings):
-            unjudged = " They do not judge what quantising does to an image; --prompt shows that."
-            return self._layers_summary() + (unjudged if self.formats and self.passed else "")
+            loss = "quantising" if self.formats else "8-bit or sparse attention" if self.attention else None
+            unjudged = f" They do not judge what {loss} does to an image; --prompt shows that."
+            return self._layers_summary() + (unjudged if loss and self.passed else "")
         count, failed = len(self.images), sum(not image.passed for image in self.images)
         if any(math.isnan(image.psnr) for image in self.images):
             return f"{failed} of {count} {settings.noun} failed, with NaN or Inf in a run. {self._layers_summary()}"

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Sequence
 
 from rich.console import RenderResult
 from rich.table import Table
@@ -13,6 +14,8 @@ COLUMNS = {"norm": "Norm+RoPE", "attention": "Attention", "layer": "Isolated", "
 IMAGE_LEGEND = "Drift: the latents' relative error. Noise floor: PyTorch in {} against fp32."
 COST_COLUMNS = "Layer", "Error", "Costliest GEMM", "Alone"
 COST_LEGEND = "Relative errors against the unquantised model, of each layer's output on that model's own values."
+ATTENTION_COLUMNS = "Layer", "Precision", "Blocks skipped", "Error"
+ATTENTION_LEGEND = "Relative errors of each attention's output, against dense attention in float64 on the same inputs."
 _DRIFT_COLUMNS = 4
 
 
@@ -31,9 +34,13 @@ def render(report: ReportData, width: int) -> RenderResult:
     yield from map(Text, report.findings())
     if cost := report.cost:
         yield Text(f"\nWhat quantising cost: {show_cost(cost.output)} of the model's output", "bold")
-        yield _cost_table(cost)
+        yield _cost_table(COST_COLUMNS, cost_rows(cost))
         yield Text(COST_LEGEND, "dim")
         yield from map(Text, show_suggestions(cost))
+    if report.attention:
+        yield Text("\nWhat faster attention cost", "bold")
+        yield _cost_table(ATTENTION_COLUMNS, attention_rows(report), text_columns=(0, 1))
+        yield Text(ATTENTION_LEGEND, "dim")
     if report.images and (settings := report.image_settings):
         unquantised = ", unquantised" if report.formats else ""
         yield Text(f"\n{settings.noun.capitalize()} against PyTorch's{unquantised} ({settings})", "bold")
@@ -48,11 +55,11 @@ def render(report: ReportData, width: int) -> RenderResult:
         yield Text(report.remedy, "bold")
 
 
-def _cost_table(cost: Cost) -> Table:
+def _cost_table(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns: Sequence[int] = (0, 2)) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 2, 0, 0), header_style="dim")
-    for name, justify in zip(COST_COLUMNS, ("left", "right") * 2, strict=True):
-        table.add_column(name, justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for row in cost_rows(cost):
+    for index, name in enumerate(columns):
+        table.add_column(name, justify="left" if index in text_columns else "right", overflow="fold")
+    for row in rows:
         table.add_row(*map(Text, row))
     return table
 
@@ -62,6 +69,13 @@ def cost_rows(cost: Cost) -> list[tuple[str, ...]]:
     return [
         (stage, show_cost(error), worst[stage].path.removeprefix(f"{stage}."), show_cost(worst[stage].error))
         for stage, error in cost.by_stage().items()
+    ]
+
+
+def attention_rows(report: ReportData) -> list[tuple[str, ...]]:
+    return [
+        (layer.path, layer.precision, "" if layer.skipped is None else f"{layer.skipped:.0%}", show_cost(layer.error))
+        for layer in report.attention
     ]
 
 

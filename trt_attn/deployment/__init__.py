@@ -41,6 +41,7 @@ def deploy(
     arch: str | Sequence[str] | None = None,
     cache_threshold: float | None = None,
     forecast: float | None = None,
+    sparsity: float | None = None,
     lora: NamedLoras | None = None,
     remove_lora: str | Sequence[str] | None = None,
     max_queue: int | None = None,
@@ -54,7 +55,7 @@ def deploy(
     `build`, and limit what a request may ask. An option that is left out stays as it was in the last version.
     `lora` maps names to files, which join those that requests may choose; `remove_lora` names those to drop.
     `steps` and `guidance` are for a request that names none. `forecast` or `cache_threshold` skips steps, in place of
-    any way that `tune` chose. docs/deploy.md describes the rest.
+    any way that `tune` chose, and `sparsity` blocks of attention. docs/deploy.md describes the rest.
 
     Raises `TrtAttnError` if the bundle is damaged, if Triton could not load the version, or if its tensors differ from
     the last version's. The repository is then unchanged.
@@ -69,7 +70,7 @@ def deploy(
     }
     options |= {"instances": instances, "max_steps": max_steps, "runtime": runtime, "cuda_graph": cuda_graph}
     options |= {"steps": steps, "guidance": guidance, "max_sequence_length": max_sequence_length}
-    options |= {"max_queue": max_queue, "forecast": forecast}
+    options |= {"max_queue": max_queue, "forecast": forecast, "sparsity": sparsity}
     # Not validated here: `make_plan` checks the values, and names the option at fault.
     asked = Settings.model_construct(**options, arch=archs or None, cache_threshold=cache_threshold)
     with _locked(folder / TRANSFORMER):  # Deploys take turns, since each builds on the last. `serve` is not held up.
@@ -171,6 +172,8 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
         log.info("Requests may choose the LoRAs %s.", ", ".join(deployment.loras))
     if forecast := deployment.skipping.forecast:
         log.info('%s skips steps with %s, unless a request has the quality "high".', TEXT_TO_IMAGE, forecast)
+    if sparsity := deployment.skipping.sparsity:
+        log.info('%s runs attention at sparsity %g, unless a request has the quality "high".', TEXT_TO_IMAGE, sparsity)
     if threshold := deployment.skipping.cache_threshold:
         log.info("%s skips steps at a threshold of %g, which changes its images.", TEXT_TO_IMAGE, threshold)
     if plan.pipeline and deployment.backend != "python":

@@ -69,7 +69,7 @@ def make_plan(
     one_of("backend", backend or "python", repository.BACKENDS)
     one_of("runtime", runtime or "auto", ("auto", *choice.BACKENDS))
     _check_numbers(settings)
-    skipping = _skipping(bundle, settings, chosen)
+    skipping = _skipping(bundle, settings, chosen).with_sparsity(_sparsity(bundle, settings, chosen))
     instances = settings.instances or 1
     max_steps = settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(arch).arch for arch in settings.arch or ()))
@@ -80,7 +80,12 @@ def make_plan(
     lora_inputs = LoraInputs.of(bundle.manifest)
     # With a pipeline, `text_to_image` holds the weights, and any other backend would load them again.
     needs_python = chosen.files or settings.runtime or cuda_graph or skipping.cache_threshold or lora_inputs
-    backend = backend or ("python" if needs_python else None)
+    backend = backend or ("python" if needs_python or bundle.takes_sparsity else None)
+    if bundle.takes_sparsity and backend != "python":
+        raise InputError(
+            f"{bundle.path} has an input for its sparsity, which the {backend} backend would need in every request. "
+            "Deploy to a new folder with --backend python, or export without --sparse-attention."
+        )
     if lora_inputs and backend != "python":
         raise InputError(
             f"{bundle.path} has LoRA inputs, which the {backend} backend would need in every request. "
@@ -220,6 +225,16 @@ def _skipping(bundle: Bundle, settings: Settings, chosen: PipelineChoice) -> Ski
         )
         return Skipping()
     return tuned.skipping
+
+
+def _sparsity(bundle: Bundle, settings: Settings, chosen: PipelineChoice) -> float | None:
+    """The threshold of `text_to_image`'s sparse attention. A request to `transformer` shows no step, and is dense."""
+    bundle.check_sparsity(settings.sparsity)
+    if settings.sparsity and not chosen.files:
+        raise InputError(
+            f"--sparsity is for {TEXT_TO_IMAGE}, which this version lacks. Give --pipeline, or --sparsity 0."
+        )
+    return Skipping.chosen(bundle.manifest.tuned, None, None, settings.sparsity).sparsity if chosen.files else None
 
 
 def _check_numbers(settings: Settings) -> None:

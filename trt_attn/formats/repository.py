@@ -58,6 +58,7 @@ class Settings(Schema):
     arch: list[str] | None = None
     cache_threshold: NonNegativeFloat | None = None
     forecast: float | None = None
+    sparsity: float | None = None
     max_queue: PositiveInt | None = None
 
     def given(self) -> dict[str, Any]:

@@ -21,14 +21,19 @@ def load(
     backend: str | None = None,
     device: str | int | torch.device | None = None,
     cuda_graph: bool = False,
+    sparsity: float | None = None,
 ) -> Any:
     """A stand-in for `pipe.transformer` in a diffusers pipeline, or for an exported module.
 
     `backend` is `tensorrt`, `ort-cuda` or `ort-cpu`; by default the first of those that can run. `device` defaults to
     the current GPU. With `cuda_graph`, TensorRT replays a CUDA graph while the shapes stay the same.
+    `sparsity`, for a bundle with sparse attention, is the share of blocks to skip after an image's first steps.
     """
     opened = Bundle.open(Path(bundle).expanduser().absolute())  # `enable_cache` reads it again, maybe after a chdir.
-    return load_bundle(opened, backend, device, cuda_graph)
+    opened.check_sparsity(sparsity)
+    model = load_bundle(opened, backend, device, cuda_graph)
+    model.set_sparsity(sparsity or 0)
+    return model
 
 
 def load_bundle(

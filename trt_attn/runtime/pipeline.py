@@ -29,16 +29,19 @@ def load_pipeline(
     cuda_graph: bool = False,
     forecast: float | ForecastConfig | None = None,
     cache_threshold: float | None = None,
+    sparsity: float | None = None,
 ) -> Any:
     """The diffusers pipeline that the bundle was exported from, with each exported component in place of its own.
 
     The other models are read from the bundle's source, and go to the same device. `backend`, `device` and `cuda_graph`
-    are as for `load`. `forecast` or `cache_threshold` skips steps, in place of what `tune` chose.
+    are as for `load`. `forecast` or `cache_threshold` skips steps, and `sparsity` blocks of attention, each in place of
+    what `tune` chose.
     Raises TrtAttnError if the bundle is not a pipeline's, or if it needs a source that is gone.
     """
     opened = Bundle.open(Path(bundle).expanduser().absolute())
     manifest = opened.manifest
-    skipping = Skipping.of_options(forecast, cache_threshold) or (manifest.tuned and manifest.tuned.skipping)
+    skipping = Skipping.chosen(manifest.tuned, forecast, cache_threshold, sparsity)
+    opened.check_sparsity(skipping.sparsity)
     with opened.unchanged():
         index = ComponentIndex.in_folder(opened.path)
         exported = components(opened)
@@ -57,8 +60,8 @@ def load_pipeline(
     for name, part in pipe.components.items():
         if name not in ours and isinstance(part, torch.nn.Module):
             part.to(transformer.device)
-    if skipping and skipping.skips:
-        log.info("Skipping steps with %s.", skipping)
+    if skipping.skips:
+        log.info("Skipping %s with %s.", "steps" if skipping.skips_steps else "work", skipping)
         for name in {*TRANSFORMERS} & {*ours}:
             skipping.apply(parts[name])
     return pipe

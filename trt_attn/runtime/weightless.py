@@ -1,7 +1,8 @@
 """What all that `load` returns has in common: a PyTorch module whose weights are in a backend."""
 
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from trt_attn.backends.step import Step
 from trt_attn.errors import InputError
 from trt_attn.ops import dtypes
+from trt_attn.runtime.sparse_steps import SparseSteps
+from trt_attn.skipping.model import sparsity_for
+from trt_attn.skipping.sparsity import DENSE_SHARE, SparseSchedule, check_threshold
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +45,31 @@ def refusing(advice: str, *names: str) -> Callable[[T], T]:
 class Weightless(nn.Module):
     """A deep copy shares the backend's memory, and has settings of its own."""
 
-    def _place(self, exported_class: str, dtype: str, step: Step) -> None:
+    sparse_schedule: SparseSchedule | None = None
+
+    def _place(self, exported_class: str, dtype: str, step: Step, *more_steps: Step) -> None:
+        self._sparse_steps = SparseSteps([step, *more_steps])
         self.exported_class, self._backend, self._device = exported_class, step.backend, step.device
         # diffusers and accelerate read a model's device and dtype from its parameters, and offload by moving them.
         self.anchor = nn.Parameter(torch.empty(0, dtype=dtypes.to_torch(dtype), device=step.device), False)
+
+    def set_sparsity(self, sparsity: float, dense_share: float = DENSE_SHARE) -> None:
+        """Skip about that share of attention's blocks, after the first `dense_share` of an image's steps. 0 is dense.
+
+        This changes the image. Raises TrtAttnError for a bad value, or if the export lacked `--sparse-attention`.
+        """
+        check_threshold(sparsity, bool(self._sparse_steps), f"This {self.exported_class}")
+        self.sparse_schedule = SparseSchedule(sparsity, dense_share) if sparsity else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._sparse_steps:
+            return super().__call__(*args, **kwargs)
+        arguments = dict(zip(self._parameter_names(), args, strict=False)) | kwargs
+        with self._sparse_steps.using(sparsity_for(self, arguments)):
+            return super().__call__(*args, **kwargs)
+
+    def _parameter_names(self) -> Sequence[str]:
+        return list(inspect.signature(self.forward).parameters)
 
     @property
     def backend(self) -> str:

@@ -40,6 +40,7 @@ def serve(
     size: str | int | None = None,
     batch: str | int | None = None,
     frames: str | int | None = None,
+    sparsity: float | None = None,
     components: str | Sequence[str] | None = None,
     dtype: str | None = None,
     precision: str | Sequence[str] | None = None,
@@ -53,7 +54,7 @@ def serve(
     """Start tritonserver and the OpenAI API on `model`: a repository, a bundle, a diffusers folder or a Hub id.
 
     Whichever of `export`, `build` and `deploy` are missing run first, and the result is kept in the cache. `pipeline`,
-    `size`, `batch` and `frames` are as for `deploy`, and the options after them as for `export`.
+    `size`, `batch`, `frames` and `sparsity` are as for `deploy`, and the options after them as for `export`.
     `model_name` is a further name that requests may give, and the one in answers. Finished videos are kept under
     `video_folder`, by default in the user's state folder, for `video_hours` and up to `video_gib` in all.
 
@@ -72,7 +73,7 @@ def serve(
     if model_name is not None and not (model_name.rpartition("/")[2].strip() and model_name.isprintable()):
         raise InputError(f"--model-name is {model_name!r}; use a name, like my-flux.")
     retention = Retention.of_options(video_folder, video_hours, video_gib)
-    for_deploy = _given(pipeline=pipeline, size=size, batch=batch, frames=frames)
+    for_deploy = _given(pipeline=pipeline, size=size, batch=batch, frames=frames, sparsity=sparsity)
     for_export = _given(
         components=components,
         dtype=dtype,
@@ -90,6 +91,11 @@ def serve(
         _refuse(for_deploy, f"{folder} is a repository. Give it to trt-attn deploy")
     if is_repository or is_bundle(folder):
         _refuse(for_export, f"{folder} is exported already. Give it to trt-attn export")
+    elif sparsity is not None:
+        from trt_attn.ops.sparse_attention import check_sparsity  # It loads PyTorch, which a server need not.
+
+        check_sparsity(sparsity)
+        for_export |= _given(sparse_attention=sparsity > 0)
     deployed = repository.latest(folder) if is_repository else None
 
     def prepare(held: ExitStack) -> Path:

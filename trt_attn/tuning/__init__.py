@@ -115,7 +115,7 @@ def tune(
             if page_file:
                 page.write(report, trials.pixels, page_file)
             if choice:
-                recipe, skipping = choice.candidate
+                recipe, skipping = choice.candidate.recipe, choice.candidate.settings
                 tuned = Tuned(
                     skipping=skipping, min_psnr=min_psnr, size=str(pixels), steps=trials.steps, target=target.name
                 )

@@ -1,6 +1,6 @@
 """What `tune` chooses between: a way to export, and a way to skip steps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trt_attn.formats.tuning import Skipping
@@ -8,13 +8,20 @@ from trt_attn.formats.tuning import Skipping
 
 @dataclass(frozen=True)
 class Recipe:
-    """Options for `export`, beyond the user's own. The empty recipe loses nothing."""
+    """Options for `export`, beyond the user's own, and a sparsity to run at. The empty recipe loses nothing."""
 
     options: tuple[tuple[str, Any], ...] = ()
     labels: tuple[str, ...] = field(default=(), compare=False)
+    sparsity: float | None = None
 
     def plus(self, label: str, **options: Any) -> "Recipe":
-        return Recipe(tuple((dict(self.options) | options).items()), tuple(dict.fromkeys((*self.labels, label))))
+        labels = tuple(dict.fromkeys((*self.labels, label)))
+        return replace(self, options=tuple((dict(self.options) | options).items()), labels=labels)
+
+    @property
+    def dense(self) -> "Recipe":
+        """The recipe of the same bundle, with no block skipped."""
+        return replace(self, sparsity=None)
 
     def __str__(self) -> str:
         return ", ".join(self.labels) or "unquantised"
@@ -23,6 +30,11 @@ class Recipe:
 class Candidate(NamedTuple):
     recipe: Recipe = Recipe()
     skipping: Skipping = Skipping()
+
+    @property
+    def settings(self) -> Skipping:
+        """All that is chosen after the export."""
+        return self.skipping.with_sparsity(self.recipe.sparsity)
 
     def __str__(self) -> str:
         return f"{self.recipe}, {self.skipping}"

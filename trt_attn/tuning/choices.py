@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from trt_attn.formats.tuning import Skipping
 from trt_attn.skipping.config import ForecastConfig
@@ -11,6 +12,8 @@ from trt_attn.tuning.work import GemmError
 
 _ORDERS_AND_WARMUPS = ((1, 1), (2, 2), (1, 3))
 _CACHE_THRESHOLDS = (0.05, 0.08, 0.12, 0.2, 0.3, 0.5)
+_SPARSITIES = (0.85, 0.7, 0.5)
+_LEAST_SAVING = 0.05  # of a step's multiplications, for a sparsity to be worth drawing
 _MOST_COMPUTED = 0.8  # of the steps
 _ERRORS_REMOVED = (0.5, 0.85)  # the shares of the squared errors that the layers left in 16 bits account for
 
@@ -49,7 +52,16 @@ def attention_precision(recipe: Recipe, trials: Trials) -> Iterator[Iterator[Rec
         yield iter([recipe.plus(f"{precision} attention", precision=precision)])
 
 
-EXPORT_CHOICES: tuple[ExportChoice, ...] = (linear_layers, attention_precision)
+def sparse_attention(recipe: Recipe, trials: Trials) -> Iterator[Iterator[Recipe]]:
+    """One more export serves every sparsity."""
+    yield (
+        replace(recipe.plus(f"sparsity {sparsity:g}", sparse_attention=True), sparsity=sparsity)
+        for sparsity in _SPARSITIES
+        if trials.sparse_saving(sparsity) >= _LEAST_SAVING
+    )
+
+
+EXPORT_CHOICES: tuple[ExportChoice, ...] = (linear_layers, attention_precision, sparse_attention)
 
 
 def most_sensitive(gemms: Sequence[GemmError], share: float) -> list[GemmError]:

@@ -30,7 +30,7 @@ class Exports:
         self._model: Any = None
 
     def bundle(self, recipe: Recipe) -> Bundle:
-        opened = self._bundles.pop(recipe, None)
+        opened = self._bundles.pop(recipe := recipe.dense, None)
         if opened is None:
             self._make_room()
             with _quiet():
@@ -43,15 +43,15 @@ class Exports:
         """The candidate's transformer, loaded and skipping steps in its way."""
         opened = self.bundle(candidate.recipe)
         is_split = candidate.skipping.cache_threshold is not None
-        if self._loaded != (candidate.recipe, is_split):
+        if self._loaded != (candidate.recipe.dense, is_split):
             self.unload()
             with _quiet():
                 if self._backend == "tensorrt":
                     self._build(opened, is_split)
                 self._model = trt_attn.load(opened.path, backend=self._backend)
             self._model.ignore_text_encoder_keys()  # They are merged into the pipeline that draws.
-            self._loaded = candidate.recipe, is_split
-        candidate.skipping.apply(self._model)
+            self._loaded = candidate.recipe.dense, is_split
+        candidate.settings.apply(self._model)
         return self._model
 
     def unload(self) -> None:

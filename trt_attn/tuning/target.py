@@ -6,8 +6,13 @@ from typing import Self
 import torch
 
 from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
+from trt_attn.ops import FlashAttention
+from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS, Spec
 from trt_attn.plugins.cuda import device, variant
+from trt_attn.plugins.cuda.attention import why_not_8_bits
 from trt_attn.quantization.hardware import capability, formats_for
+
+_EIGHT_BITS = "int8", "fp8"  # The first is more exact, and so wins where both count as equally fast.
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,15 @@ class Target:
         backend = "tensorrt" if is_measured else "ort-cuda" if local else "ort-cpu"
         if not is_measured:
             notes.append(f"TensorRT on {name} does not run here, so speeds are counted work, and not measured.")
-        shows_fp8 = local is not None and "fp8" in formats_for(local)
-        if "fp8" in formats and not shows_fp8:
-            notes.append("Attention in fp8 was not tried, since only a GPU that has fp8 can show what it costs.")
-        precisions = ("fp8",) if "fp8" in formats and shows_fp8 else ()
+        precisions = tuple(precision for precision in _EIGHT_BITS if _has_kernel(wanted, precision))
+        if unseen := [precision for precision in precisions if local and not _has_kernel(local, precision)]:
+            notes.append(
+                f"Attention in {' and '.join(unseen)} was not tried, since this GPU cannot show what it costs."
+            )
+        precisions = tuple(precision for precision in precisions if precision not in unseen)
         return cls(name, backend, is_measured, formats, precisions, tuple(notes))
+
+
+def _has_kernel(arch: str, precision: str) -> bool:
+    qkv = [Spec("bf16", (None, None, FLUX_HEADS, FLUX_HEAD_DIM))] * 3
+    return why_not_8_bits(FlashAttention(precision=precision), qkv, variant.Target.of(arch)) is None

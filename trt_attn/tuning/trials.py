@@ -21,10 +21,11 @@ from trt_attn.errors import RequirementError
 from trt_attn.exporter.device import moved, release_memory, running_pytorch
 from trt_attn.exporter.pytorch_model import StreamedModel
 from trt_attn.formats.tuning import Skipping
+from trt_attn.skipping.sparsity import dense_steps
 from trt_attn.tuning.candidates import Candidate, Recipe, Trial
 from trt_attn.tuning.exports import Exports
 from trt_attn.tuning.target import Target
-from trt_attn.tuning.work import GemmError, count_products, counted_work
+from trt_attn.tuning.work import GemmError, Products, count_products, counted_work
 from trt_attn.tuning.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -86,8 +87,14 @@ class Trials:
         return self._workspace[_key(candidate, self._jobs[prompt])]["pixels"]
 
     def step_cost(self, recipe: Recipe, first_block_only: bool = False) -> float:
-        """The cost of one call, as a share of the empty recipe's. A forecast step counts as free."""
-        return self._absolute_cost(recipe, first_block_only) / self._absolute_cost(Recipe(), False)
+        """The mean cost of one call, as a share of the empty recipe's. A forecast step counts as free."""
+        early, late = (self._absolute_cost(own, first_block_only) for own in (recipe.dense, recipe))
+        return (late + (early - late) * dense_steps(self.steps) / self.steps) / self._absolute_cost(Recipe(), False)
+
+    def sparse_saving(self, sparsity: float) -> float:
+        """About what share of a step's multiplications that sparsity leaves out."""
+        products = self._products()
+        return products.skipped(sparsity, self.settings.text_tokens) / sum(products.by_layer.values())
 
     def gemm_errors(self, recipe: Recipe) -> list[GemmError]:
         """What each of the recipe's quantised GEMMs does to its own block, in one call from the middle of an image."""
@@ -100,7 +107,7 @@ class Trials:
                 cost = measure_cost(layers, comparison.family, example["arguments"], example["output"])
             return [(gemm.layers, gemm.error) for gemm in cost.layers]
 
-        errors, products = self._workspace.remember(("errors", recipe.options), measure), self._products()
+        errors, products = self._workspace.remember(("errors", recipe.options), measure), self._products().by_layer
         return [GemmError(layers, error, sum(products.get(path, 0) for path in layers)) for layers, error in errors]
 
     def _absolute_cost(self, recipe: Recipe, first_block_only: bool) -> float:
@@ -108,24 +115,28 @@ class Trials:
             if not self.target.is_measured:
                 manifest = self._exports.bundle(recipe).manifest
                 blocks = sum(stage.kind == "block" for stage in manifest.stages)
-                return counted_work(self._products(), manifest.options) / (blocks if first_block_only else 1)
+                products, has_fp8 = self._products(), "fp8" in self.target.formats
+                skipped = products.skipped(recipe.sparsity, self.settings.text_tokens)
+                work = counted_work(products.by_layer, manifest.options, has_fp8, skipped)
+                return work / (blocks if first_block_only else 1)
             model = self._exports.model(
                 Candidate(recipe, Skipping(cache_threshold=math.inf if first_block_only else None))
             )
             arguments = moved(self._example()["arguments"], model.device)
+            model.set_sparsity(recipe.sparsity or 0, dense_share=0)
             # Reading one value waits for the GPU.
             timed = {"step": lambda: model(**arguments)[0].flatten()[0].item()}
             return median_seconds(timed, wall_clock, _TIMED_ROUNDS)["step"]
 
-        return self._workspace.remember(("cost", recipe.options, first_block_only), measure)
+        return self._workspace.remember(("cost", recipe.options, recipe.sparsity, first_block_only), measure)
 
-    def _products(self) -> dict[str, int]:
-        def count() -> dict[str, int]:
+    def _products(self) -> Products:
+        def count() -> tuple[Any, ...]:
             comparison = self._comparison
             model = StreamedModel(comparison.checkpoint, comparison.family, comparison.dtype).self_loading()
-            return count_products(model, moved(self._example()["arguments"], comparison.device))
+            return tuple(count_products(model, moved(self._example()["arguments"], comparison.device)))
 
-        return self._workspace.remember("products", count)
+        return Products(*self._workspace.remember("multiplications", count))
 
     def _example(self) -> dict[str, Any]:
         """The arguments and the output of the call in the middle of the first image."""
@@ -171,4 +182,4 @@ class Trials:
 
 
 def _key(candidate: Candidate | None, job: Job) -> object:
-    return ("image", *job, candidate and (candidate.recipe.options, candidate.skipping.model_dump()))
+    return ("image", *job, candidate and (candidate.recipe.options, candidate.settings.model_dump()))
