@@ -32,6 +32,7 @@ from trt_attn.exporter.passes.lift_weights import Weights, lift_weights
 from trt_attn.exporter.passes.name_dimensions import name_dimensions
 from trt_attn.exporter.passes.narrow_float64 import narrow_float64
 from trt_attn.exporter.passes.random_values import given_values
+from trt_attn.exporter.passes.replace_bool_where import replace_bool_where
 from trt_attn.exporter.passes.respell_ops import respell_ops
 from trt_attn.exporter.passes.separate_weights import separate_weights
 from trt_attn.exporter.passes.skip_expands import skip_expands
@@ -117,6 +118,7 @@ def trace(
         raise TraceError(f"Cannot export {name} with these inputs and options: {cause_of(error)}") from error
     join_weights(traced.model.graph, traced.weights)
     skip_expands(traced.model.graph)
+    replace_bool_where(traced.model.graph)
     if narrow:
         narrow_float64(traced.model.graph)
     infer_missing_types(traced.model)
@@ -179,6 +181,8 @@ def cause_of(error: BaseException) -> str:
     error = _root_of(error)
     if isinstance(error, GuardOnDataDependentSymNode):
         return "its code branches on a tensor's values, which a trace cannot follow. Use torch.where or torch.cond."
+    if ".numpy() is not supported" in str(error):
+        return "its code reads a tensor's values through NumPy, which a trace cannot follow."
     if fixed := re.search(r"L\['(.+?)'\](\S*)\.size\(\)\[(\d+)\] as dynamic but .* constant \((\d+)\)", str(error)):
         name, item, axis, size = fixed.groups()
         return f"its code works only where axis {axis} of {name}{item} is {size}. Take that axis out of dynamic_shapes."
