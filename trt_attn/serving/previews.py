@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
+from itertools import product
 from typing import Any
 
 import torch
@@ -43,8 +44,8 @@ def previewing(pipe: Any, count: int, show: Callable[[Any], None]) -> Iterator[N
         return result
 
     with ExitStack() as changes:
-        for idle in transformers.values():
-            changes.enter_context(idle.model.register_forward_hook(idle.remember))
+        for running, idle in product(transformers.values(), repeat=2):  # A second transformer may not have run yet.
+            changes.enter_context(running.model.register_forward_hook(idle.remember))
         scheduler.step = step
         changes.callback(delattr, scheduler, "step")
         yield

@@ -132,7 +132,7 @@ async def _from_form(form: FormData, file_names: Collection[str]) -> Form:
         name, inner = match.groups()
         if name in files and isinstance(value, UploadFile):
             files[name].append(await value.read())
-        elif name in files and inner != "image_url":  # OpenAI's client sends a video's data: URL under that key.
+        elif name in files and inner != "image_url":  # A video's reference may be a data: URL under that key.
             raise _not_a_file(name, name)
         elif isinstance(value, UploadFile):
             raise ApiError(400, "unsupported_parameter", f"This server takes no file as {name[:80]}.", name[:80])
