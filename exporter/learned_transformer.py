@@ -26,6 +26,7 @@ from trt_attn.families import family_for
 from trt_attn.families.blocks import find_blocks
 from trt_attn.formats import bundle, captures
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.call_forms import call_form
 from trt_attn.formats.components import TRANSFORMER
 from trt_attn.formats.module_call import Arguments
 from trt_attn.ops import dtypes
@@ -70,7 +71,7 @@ def write_learned(
     assert record is not None
     if not (manifest.source.route and manifest.source.route.blocks):  # Otherwise the model's own code reads them.
         record = record.model_copy(update={"unread": unread, "output_fields": fields})
-    by_kind = {_kind(call): call for call in sorted(calls, key=elements_in, reverse=True)}
+    by_kind = {str(call_form(model, call)): call for call in sorted(calls, key=elements_in, reverse=True)}
     changes = source_fields(checkpoint, folder, final) | {"component": record, "pipeline": origin.record(final)}
     changes["calls"] = captures.store_calls(sorted(by_kind.values(), key=elements_in), folder)
     source = manifest.source.model_copy(update=changes)
@@ -151,8 +152,3 @@ def _output_fields(model: nn.Module, call: Call) -> list[str]:
         if isinstance(items, tuple) and len(items) == len(named) and shapes[0] == shapes[1]:
             return list(named)
     return []
-
-
-def _kind(call: Call) -> object:
-    """Its flags, and which of its arguments are there. Numbers and the lengths of lists follow the sizes."""
-    return frozenset((name, x if isinstance(x, bool | str) else type(x)) for name, x in call.items())

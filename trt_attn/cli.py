@@ -102,6 +102,15 @@ def export(
     max_lora_rank: Annotated[int | None, _option("N", "Add inputs for swapping LoRAs of up to that rank.")] = None,
     quantize: QuantizeOption = None,
     calibration: CalibrationOption = None,
+    pipeline: Annotated[
+        str | None, _option("SOURCE", "The pipeline of a single file or a lone model: a folder or Hub id.")
+    ] = None,
+    pipeline_arguments: Annotated[
+        list[str] | None, _option("JSON", "Also serve the pipeline's call with these keywords. May be repeated.")
+    ] = None,
+    more_examples: Annotated[
+        list[Path] | None, _option("CAPTURE", "Also serve the transformer's calls in this. May be repeated.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a bundle: an ONNX graph with fused attention, its weights and a manifest."""
     trt_attn.export(
@@ -120,6 +129,9 @@ def export(
         quantize=quantize,
         calibration=calibration,
         components=components,
+        pipeline=pipeline,
+        pipeline_arguments=pipeline_arguments,
+        more_examples=more_examples,
     )
 
 

@@ -38,6 +38,7 @@ from trt_attn.families.hollow import hollow_model, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
+from trt_attn.formats.call_forms import call_form
 from trt_attn.formats.manifest import ComponentRecord
 from trt_attn.formats.module_call import Arguments
 from trt_attn.formats.nested import encoded
@@ -134,6 +135,7 @@ class _Writer:
     ) -> None:
         self.block_arguments = block_arguments
         self.module, self.weights, self.folder, self.write_graph = module, weights, folder, write_graph
+        self.forms: list[dict[str, str]] = []  # of the calls, if graphs replace runs of blocks
         self.name, self.config = type(module).__name__, _config_of(module)
 
     def write_submodules(self, calls: Mapping[str, Sequence[Arguments]]) -> list[str]:
@@ -157,7 +159,7 @@ class _Writer:
                 raise TraceError(f"The length of {varying[0]} differs between the examples, but a graph fixes it.")
             for call in calls if can_split else ():  # Another kind of call might be traced first, and in vain.
                 refuse_objects(opened(call))
-            graphs = self._start()
+            graphs = self._start(needs_any_size=can_split and len(calls) > 1)
             if len(calls) == 1 and not (keep or self.weights) and _is_simple(module, examples[0]):
                 graphs.add_example(module, examples[0][0] or examples[0][1], dynamic_shapes)
             else:
@@ -220,17 +222,19 @@ class _Writer:
             else:
                 spans = (blocks[0] if len(blocks) == 1 else f"{blocks[0]} to {blocks[-1]}" for blocks in learned)
                 log.warning("Graphs replace %s. A backend that needs a single graph cannot run that.", ", ".join(spans))
+                forms = (call_form(self.module, call) for call in calls)
+                self.forms = list({str(form): form for form in forms}.values())
                 return list(returns)
         raise reason
 
     def _weights_in(self, paths: Collection[str]) -> int:
         return sum(x.numel() for path in paths for x in self.module.get_submodule(path).parameters())
 
-    def _start(self) -> GraphSet:
+    def _start(self, needs_any_size: bool = False) -> GraphSet:
         """Remove what an earlier attempt wrote."""
         shutil.rmtree(self.folder)
         self.folder.mkdir()
-        self.graphs = GraphSet(self.folder, self.write_graph)
+        self.graphs = GraphSet(self.folder, self.write_graph, needs_any_size)
         return self.graphs
 
     def _outside(self, parts: Collection[str]) -> dict[str, Tensor]:
@@ -259,6 +263,7 @@ class _Writer:
             digest = digests.of_file(file)
         dtype: Any = dtypes.name_of(self.module.dtype)
         record = ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
+        record = record.model_copy(update={"call_forms": self.forms}) if self.forms else record
         if takes_loras:
             layers = {path: layer for path, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
             shapes = {path: (layer.out_features, layer.in_features) for path, layer in layers.items()}

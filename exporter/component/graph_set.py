@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from torch import nn
 
-from trt_attn.errors import InputError
+from trt_attn.errors import InputError, TraceError
 from trt_attn.exporter.component.calls import Axis, Call, Sample, by_kind, dynamic_axes, traceable
 from trt_attn.exporter.component.shared_weights import SharedWeights
 from trt_attn.exporter.component.tensor_call import Keep, TensorCall
 from trt_attn.formats.bundle import GRAPH, GRAPHS, MANIFEST, Bundle
+from trt_attn.formats.guards import Guard
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.routes import Route
 from trt_attn.formats.schema import dimension_sizes
@@ -32,7 +33,9 @@ class Seen(NamedTuple):
 
 
 class GraphSet:
-    def __init__(self, folder: Path, write_graph: WriteGraph) -> None:
+    def __init__(self, folder: Path, write_graph: WriteGraph, needs_any_size: bool = False) -> None:
+        """With `needs_any_size`, `add` raises TraceError for a graph that suits little but its example's sizes."""
+        self._needs_any_size = needs_any_size
         self._folder, self._write_graph = folder, write_graph
         self._manifests: dict[Path, Manifest] = {}
         self._weights: dict[str, SharedWeights] = {}
@@ -74,6 +77,8 @@ class GraphSet:
                     shapes[call.parameters[path]][axis] = name
                 folder = self._write(group, call.module, submodule, example, shapes)
                 manifest = self._manifests[folder]
+                if self._needs_any_size and (pinned := [*filter(_pins_sizes, manifest.source.guards)]):
+                    raise TraceError(f"Its code makes a constant of its sizes, so a graph needs {pinned[0]}.")
                 outputs = [str(value.name) for value in ir.load(folder / GRAPH).graph.outputs]
                 route = call.route(list(manifest.inputs), outputs)
                 taken = [_dimensions(manifest, first, sample) for sample in waiting]
@@ -133,6 +138,13 @@ def _seen(
         name: [Seen(origin, sizes[axis], is_own) for origin, sizes, is_own in known if axis in sizes]
         for name, axis in axes.items()
     }
+
+
+def _pins_sizes(guard: Guard) -> bool:
+    """As `round(45 / width * height) == 30` does. A remainder of 0 only asks for a multiple."""
+    terms = [term for term in guard.args if not isinstance(term, int | float)]
+    is_pinned = guard.op == "==" and len(terms) == 1 and 0 not in guard.args
+    return is_pinned and getattr(terms[0], "op", None) != "%"
 
 
 def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from trt_attn.errors import InputError, one_of
 from trt_attn.exporter.checkpoint import Checkpoint
@@ -15,7 +14,7 @@ from trt_attn.exporter.component import write_component
 from trt_attn.exporter.component.streaming import load_weights
 from trt_attn.exporter.no_weights import with_values
 from trt_attn.exporter.options import Rules, matches, parsed_rules, precision_rules
-from trt_attn.exporter.pipeline.calls import Run, in_dtype, is_vae
+from trt_attn.exporter.pipeline.calls import Run, in_dtype, is_sliced, is_vae
 from trt_attn.exporter.pipeline.outputs import keeping
 from trt_attn.exporter.pipeline.probes import Learned
 from trt_attn.exporter.pipeline.ranges import write_ranges
@@ -168,10 +167,8 @@ class PipelineExport:
             portable=transformer.options.portable,
             hooked_layer=next((run.hooked[name] for run in runs if name in run.hooked), ""),
         )
-        # diffusers cannot slice the timesteps that some decoders take.
-        takes_times = any(getattr(x, "ndim", 0) == 1 for call in calls.get("decoder", ()) for x in tree_leaves(call))
         origins = {path: [run for run, _ in made] for path, made in recorded.items()}
-        write_ranges(seen, origins, learned, is_sliced=hasattr(model, "use_slicing") and not takes_times)
+        write_ranges(seen, origins, learned, is_sliced(model))
 
     def _write_index(self, folder: Path) -> None:
         """Also copy the pipeline's index, its parts that have no weights, and each exported model's config.json."""

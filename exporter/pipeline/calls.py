@@ -51,6 +51,11 @@ def is_vae(model: nn.Module) -> bool:
     return all(hasattr(model, name) for name in ("encode", "decode", *VAE_PARTS))
 
 
+def is_sliced(model: Any) -> bool:
+    """Whether the model is a VAE that runs on one image at a time. diffusers cannot slice a decoder's timesteps."""
+    return hasattr(model, "use_slicing") and not model.config.get("timestep_conditioning")
+
+
 def in_dtype(calls: Any, dtype: torch.dtype) -> Any:
     """The calls that a model in `dtype` would get."""
     return map_tensors(calls, lambda x: x.to(dtype) if x.dtype == DTYPE else x)

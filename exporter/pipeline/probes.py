@@ -12,7 +12,7 @@ from trt_attn import progress
 from trt_attn.errors import InputError, first_line
 from trt_attn.exporter.arguments import by_name
 from trt_attn.exporter.no_weights import with_values
-from trt_attn.exporter.pipeline.calls import DTYPE, Run, in_dtype, record, weightless
+from trt_attn.exporter.pipeline.calls import DTYPE, Run, in_dtype, is_sliced, record, weightless
 from trt_attn.exporter.pipeline.source import SourcePipeline
 from trt_attn.families import Family, FixedInputFamily, pipeline_for, pipelines
 from trt_attn.families.base import TEXT, TEXT_TOKENS, Pictures, Ranges
@@ -133,6 +133,7 @@ class _Prober:
             area = math.prod(size)
             arguments |= size._asdict() | {"max_area": area, "output_resolution": math.isqrt(area)}
             arguments["use_resolution_binning"] = False
+        arguments["image_crf"] = 0  # LTX-2 would compress a picture with PyAV, which changes no size.
         arguments |= {} if as_list else dict.fromkeys(_PICTURES_PER_PROMPT, len(texts))
         arguments |= {key: _pictures(x.number, size) for key, x in changes.items() if isinstance(x, Pictures)}
         arguments = {key: value for key, value in arguments.items() if key in self.defaults and value is not None}
@@ -170,6 +171,9 @@ def _opened(source: SourcePipeline, family: Family) -> Iterator[_Prober]:
         except Exception as error:  # The errors of diffusers and transformers share no base class.
             raise _failure(source, error) from error
         pipe.set_progress_bar_config(disable=True)
+        for model in models.values() if not isinstance(family, FixedInputFamily) else ():
+            if is_sliced(model):  # as `load` will run it
+                model.enable_slicing()
         # Other pipelines of a family share the VAE through `from_pipe`, so its encoder gets what its decoder can make.
         yield _Prober(pipe, models, source, round_trip=isinstance(family, FixedInputFamily))
 
@@ -265,11 +269,14 @@ def _changed(base: Request) -> dict[str, Request]:
         "prompt": replace(base, padded=padded, prompts=(_LONG,)),
         "batch": replace(base, prompts=(_SHORT, _SHORT)),
         "two prompts": replace(base, prompts=(_MEDIUM, _SHORT)),
-        "three prompts": Request(tall, base.frames and (3 * base.frames - 1) // 2, padded, (_LONG, _SHORT, _MEDIUM)),
+        "three prompts": Request(tall, _more_frames(base), padded, (_LONG, _SHORT, _MEDIUM)),
     }
-    return {label: request for label, request in requests.items() if request not in (base, requests["wide"])} | (
-        {"wide": requests["wide"]} if wide else {}
-    )
+    labels = {request: label for label, request in reversed(requests.items())}  # An image has no longer form.
+    return {label: request for request, label in reversed(labels.items()) if request != base}
+
+
+def _more_frames(base: Request) -> int | None:
+    return base.frames and (3 * base.frames - 1) // 2
 
 
 def _unguided_runs(prober: _Prober, base: Request, given: Keywords) -> tuple[int, list[Run]]:
@@ -277,7 +284,7 @@ def _unguided_runs(prober: _Prober, base: Request, given: Keywords) -> tuple[int
     unguided = {key: 0.0 for key in prober.defaults if key.endswith("guidance_scale")}
     for patch in _PATCHES if base.size else ():
         size = Size(_SMALL.width + patch, _SMALL.height + patch)
-        run = prober.attempt("unguided", replace(base, size=size), {**given, **unguided}, 0)
+        run = prober.attempt("unguided", replace(base, size=size, frames=_more_frames(base)), {**given, **unguided}, 0)
         if run and run.pixels[-2:] in ((), (size.height, size.width)):
             return patch, [run]
     return _PATCHES[-1], list(filter(None, [prober.attempt("unguided", base, {**given, **unguided}, 0)]))

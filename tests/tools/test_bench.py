@@ -242,7 +242,7 @@ def test_no_speed_is_given_between_a_quantised_engine_and_diffusers(gpu, bundle,
 def test_tensorrt_builds_from_the_scratch_view(bundle):
     pytest.importorskip("tensorrt_rtx")
     with step._scratch_view(Bundle.open(bundle)) as view:
-        options = step._stock_options(None, None, {"batch": 1, "image_tokens": 4, "text_tokens": 8}, 16)
+        options = {"batch": 1, "size": "32x32", "text_tokens": 8, "attention": "stock"}
         engine = trt_attn.build(view, **options)
         assert engines.stored(Bundle.open(view))[engine].config.attention == "stock"
     assert not list(bundle.rglob("*.engine"))

@@ -12,6 +12,7 @@ from trt_attn.families import FixedInputFamily
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.example import Example
 from trt_attn.formats.manifest import Manifest
+from trt_attn.formats.schema import dimension_sizes
 from trt_attn.lora.inputs import zeros_for
 from trt_attn.ops import dtypes
 from trt_attn.ops.nodes import SPARSITY_INPUT
@@ -26,8 +27,7 @@ def feed_at(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], spar
     if manifest.source.family:
         feed = _transformer_feed(manifest, dimensions, generator)
     elif manifest.source.example:
-        example = Example.of(bundle).inputs
-        feed = {name: resized(example[name], spec.sized(dimensions)) for name, spec in manifest.inputs.items()}
+        feed = example_at(bundle, dimensions)
     else:
         specs = manifest.inputs.items()
         feed = {name: random_input(dtypes.to_torch(spec.dtype), spec.sized(dimensions)) for name, spec in specs}
@@ -73,6 +73,22 @@ def _transformer_feed(
     family = manifest.fixed_family().within({name: [length] for name, length in dimensions.items()})
     batch, text_tokens, frames = dimensions["batch"], dimensions["text_tokens"], dimensions.get("latent_frames", 1)
     return typed_call(manifest, family, family.example_inputs(size, batch, text_tokens, generator, frames))[1]
+
+
+def example_at(bundle: Bundle, dimensions: Mapping[str, int]) -> dict[str, Tensor]:
+    """The inputs that the export recorded, cut or repeated to other sizes. Indices stay distinct, and in range."""
+    specs, example = bundle.manifest.inputs, Example.of(bundle).inputs
+    recorded = dimension_sizes(specs, {name: x.shape for name, x in example.items()})
+    feed = {name: resized(example[name], spec.sized(dimensions)) for name, spec in specs.items()}
+    for name, x in example.items():
+        if x.ndim != 1 or x.dtype != torch.int64 or len(x) < 2 or recorded.items() <= dimensions.items():
+            continue
+        if (x.diff() > 0).all():
+            feed[name] = torch.arange(len(feed[name]))
+        elif x.min() < x.max():  # It may choose among the rows of an input, which has then lost some.
+            rows = (dimensions[axis] for axis, size in recorded.items() if size == x.max() + 1)
+            feed[name] = feed[name].clamp(max=min(rows, default=int(x.max()) + 1) - 1)
+    return feed
 
 
 def resized(x: Tensor, shape: Sequence[int]) -> Tensor:

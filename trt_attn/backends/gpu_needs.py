@@ -145,7 +145,8 @@ def _bytes_per_token(bundle: Bundle, graph: ir.Graph, bounds: Bounds, formats: S
     if bundle.manifest.has_fixed_inputs:
         return activation_bytes_per_token(graph, bundle.manifest.stages, formats) + _input_bytes_per_token(bundle)
     largest = {name: ends[-1] for name, ends in _used(bundle, bounds).items()}
-    return math.ceil(_call_bytes(graph, bundle.manifest, largest, formats) / tokens_in(largest))
+    tokens = 1 if bundle.manifest.source.ranges else tokens_in(largest)
+    return math.ceil(_call_bytes(graph, bundle.manifest, largest, formats) / tokens)
 
 
 def _call_bytes(graph: ir.Graph, manifest: Manifest, sizes: Mapping[str, int], formats: Sequence[str]) -> int:
@@ -170,11 +171,13 @@ def _call_bytes(graph: ir.Graph, manifest: Manifest, sizes: Mapping[str, int], f
 def _for_graph(bundle: Bundle, graph: ir.Graph, bounds: Bounds, weights: int) -> GpuNeeds:
     manifest = bundle.manifest
     graphs = [graph, *(other.shared_model.graph for other in bundle.graphs()[1:])]
+    # A learned graph's dimensions are not the options' values: guidance may double its batch. It counts as one token.
+    used = {} if manifest.source.ranges else _used(bundle, bounds)
     return GpuNeeds(
         weights=weights,
         lora_inputs=sum(_row_bytes(value) for own in graphs for value in lora_inputs(own)),
         per_token=_bytes_per_token(bundle, graph, bounds, manifest.formats()),
-        ranges={name: (ends[0], ends[-1]) for name, ends in _used(bundle, bounds).items()},
+        ranges={name: (ends[0], ends[-1]) for name, ends in used.items()},
         patch=manifest.patch,
     )
 

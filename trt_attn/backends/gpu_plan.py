@@ -118,9 +118,11 @@ def _remedy(needs: GpuNeeds, available: int) -> str:
         streamed = _smallest(needs.model_copy(update={"streaming": "on"}), available, options)
         if streamed is not None and (remedies[0] is None or len(streamed) < len(remedies[0])):
             remedies.append((*streamed, _Change("build", "--weight-streaming (which is slower)", lambda same: same)))
+    is_learned = needs.ranges_set_by and not needs.ranges and needs.per_token
+    smaller = f" A smaller --size, --frames or --batch for {needs.ranges_set_by} needs less." if is_learned else ""
     if not (descriptions := [_described(changes) for changes in remedies if changes]):
-        return "Use a GPU with more memory, or stop what else is using this one."
-    return f"It would fit after {'; or after '.join(descriptions)}."
+        return f"Use a GPU with more memory, or stop what else is using this one.{smaller}"
+    return f"It would fit after {'; or after '.join(descriptions)}.{smaller}"
 
 
 def _smallest(needs: GpuNeeds, available: int, options: Sequence[Sequence[_Change]]) -> Sequence[_Change] | None:

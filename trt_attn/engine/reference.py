@@ -87,14 +87,25 @@ def backends_for(bundle: Bundle, device: torch.device) -> Iterator[Backend]:
 def operations(bundle: Bundle, graph: ir.Graph, dimensions: Mapping[str, int], feed: Feed) -> float:
     """Estimate one call's operations: two per weight and token, plus attention's, which dominate in a video."""
     weights = sum(value.const_value.size for value in graph.initializers.values() if value.const_value is not None)
-    if bundle.manifest.source.family is None:
-        return 2.0 * weights * max(map(_tokens_of, feed.values()), default=1)
     values = ir.convenience.create_value_mapping(graph)
-    tokens = tokens_in(dimensions)
     blocks = [stage for stage in bundle.manifest.stages if stage.kind == "block"]
+    if bundle.manifest.has_fixed_inputs:
+        batch, tokens = dimensions["batch"], tokens_in(dimensions)
+    elif streams := [_stream_sizes([values[name] for name in block.outputs.values()], dimensions) for block in blocks]:
+        batch, tokens = max(streams, key=lambda sizes: sizes[1])
+    if not (blocks and tokens):
+        return 2.0 * weights * max(map(_tokens_of, feed.values()), default=1)
     shapes = [values[next(iter(block.outputs.values()))].shape for block in blocks]
     channels = sum(shape[-1] for shape in shapes if shape and isinstance(shape[-1], int))
-    return 2.0 * weights * tokens + 4.0 * channels * tokens**2 / dimensions["batch"]
+    return 2.0 * weights * tokens + 4.0 * channels * tokens**2 / batch
+
+
+def _stream_sizes(outputs: Sequence[ir.Value], dimensions: Mapping[str, int]) -> tuple[int, int]:
+    """A block's batch, and the tokens of all its samples. Those are 0 if it gives no `[batch, tokens, channels]`."""
+    shapes = [value.shape[:2] for value in outputs if value.shape and len(value.shape) == 3]
+    sized = [[size if isinstance(size, int) else size.evaluate(dimensions) for size in shape] for shape in shapes]
+    known = [(batch, length) for batch, length in sized if isinstance(batch, int) and isinstance(length, int)]
+    return max((batch for batch, _ in known), default=1), sum(batch * length for batch, length in known)
 
 
 def _tokens_of(x: Tensor) -> int:

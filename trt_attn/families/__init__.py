@@ -22,7 +22,6 @@ _DECLARED: list[type[Family]] = [
 ]
 FAMILIES = {family.class_name: family for family in _DECLARED if not family.only_for_pipeline}
 BY_PIPELINE = {family.only_for_pipeline: family for family in _DECLARED if family.only_for_pipeline}
-FUSED_PROCESSORS = {name: ours for family in FAMILIES.values() for name, ours in family.processors.items()}
 # Those that make images, which `deploy` can serve.
 PIPELINES = {
     name: pipeline

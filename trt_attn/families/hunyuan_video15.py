@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+
 from trt_attn.families import shapes_of
 from trt_attn.families.attention import FusedHunyuanVideo15Processor, FusedProcessor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
@@ -40,6 +43,12 @@ def _tokens(pipe: Any, prompt: str) -> int:
     return len(tokens["input_ids"]) - pipe.prompt_template_encode_start_idx
 
 
+def _causal_mask(frames: int, area: int, dtype: torch.dtype, device: torch.device, batch_size: int) -> Tensor:
+    """The VAE's mask over frames. diffusers fills it in a loop over the tokens, which would fix their number."""
+    frame = torch.arange(frames, device=device)[:, None].expand(frames, area).flatten()
+    return (frame[:, None] >= frame)[None, None]
+
+
 class HunyuanVideo15(Family):
     class_name = "HunyuanVideo15Transformer3DModel"
     signatures = ("cond_type_embedding.weight", "cond_type_embed.weight")
@@ -70,6 +79,11 @@ class HunyuanVideo15(Family):
     def default_ranges(self) -> Ranges:
         size = "480x480..848x848" if self.settings.target_size <= 640 else "720x720..1280x1280"
         return Ranges(size=size, batch="1", text_tokens="1..1000", frames="1..121")
+
+    def make_traceable(self, component: Any) -> None:
+        for layer in component.modules():
+            if hasattr(layer, "prepare_causal_attention_mask"):
+                layer.prepare_causal_attention_mask = _causal_mask
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:

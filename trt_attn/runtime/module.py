@@ -1,5 +1,6 @@
 """What `load` returns for the bundle of a module, or of a model of diffusers or transformers."""
 
+import inspect
 from collections.abc import Sequence
 from functools import cache, wraps
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from trt_attn.families.block_runs import BlockRuns, resolved
 from trt_attn.families.hollow import hollow_model
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
+from trt_attn.formats.call_forms import Form, call_form, what_is_new
 from trt_attn.formats.nested import decoded
 from trt_attn.ops import dtypes
 from trt_attn.runtime.graphs import Graph, Graphs, WholeForward
@@ -55,6 +57,7 @@ class Component(Weightless):
 
     _graphs: WholeForward | None = None  # for the model's own forward
     _runs: BlockRuns | None = None
+    _call_forms: Sequence[Form] = ()
     longest_side: int | None = None  # of an image that a VAE's engines take whole
 
     def enable_cache(self, config: Any) -> None:
@@ -86,6 +89,7 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
         model.longest_side = min((side for graph in graphs for side in graph.longest_sides()), default=None)
     if returns:
         convert = bundle.manifest.family().block_arguments if bundle.manifest.is_transformer else dict
+        model._call_forms = record.call_forms
         model._runs = BlockRuns(model, returns, Graphs(graphs).run_blocks, convert)
     elif parts == [""]:
         model._graphs = WholeForward(Graphs(graphs), record.unread, record.output_fields)
@@ -120,7 +124,13 @@ def _component_class(original: Any) -> type:
             return model._graphs(*args, **kwargs)
         if not model._runs:
             return original.forward(model, *args, **kwargs)
-        with model._runs.calling():
-            return resolved(original.forward(model, *args, **kwargs))
+        try:
+            with model._runs.calling():
+                return resolved(original.forward(model, *args, **kwargs))
+        except InputError as refusal:  # It names an argument of a block, which the caller has never seen.
+            arguments = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+            if cause := what_is_new(call_form(model, arguments), model._call_forms):
+                raise InputError(f"{cause}{refusal}") from refusal
+            raise
 
     return type(original.__name__, (Component, original), {"__module__": original.__module__, "forward": forward})

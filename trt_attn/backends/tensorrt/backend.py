@@ -128,4 +128,7 @@ def engine_limits(bundle: Bundle, engine: Path, config: engines.BuildConfig) -> 
     dynamic = dynamic_dimensions(bundle.manifest.inputs)
     ranges = {name: (low, high) for name, (low, _, high) in config.bounds.items() if name in dynamic}
     in_pixels = bundle.manifest.source.family is not None
-    return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", f"Run: {shlex.join(command)}", in_pixels)
+    remedy = f"Run: {shlex.join(command)}"
+    if bundle.manifest.source.ranges:  # One graph's ranges would not do for the bundle's others.
+        remedy = "Build the bundle with a larger --size, --batch, --text-tokens or --frames, or with:"
+    return Limits(ranges, bundle.manifest.patch, f"the engine {engine.name}", remedy, in_pixels)

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,7 +23,7 @@ from trt_attn.backends.timing import describe_cpu
 from trt_attn.comparison.inputs import Inputs
 from trt_attn.errors import InputError, RequirementError, TrtAttnError
 from trt_attn.formats import engines
-from trt_attn.formats.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from trt_attn.formats.bundle import CALLS, EXAMPLE, GRAPH, MANIFEST, PYTORCH_WEIGHTS, WEIGHTS, Bundle
 from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.tuning import Skipping
 from trt_attn.ops.accuracy import relative_error
@@ -33,6 +32,7 @@ from trt_attn.sizes import Size, parse_size
 from trt_attn.skipping.config import ForecastConfig
 from trt_attn.tools.bench.image import time_image
 from trt_attn.tools.bench.inputs import TEXT_TOKENS
+from trt_attn.tools.bench.step_call import CPU_SIZE, StepCall, learned_call
 from trt_attn.tools.bench.step_report import TARGET_SIZE, TARGET_SPEEDUP, Row, Skipped, SpeedTarget, StepReport
 from trt_attn.tools.bench.step_row import (
     COMPILED,
@@ -54,7 +54,6 @@ _SKIPPING_ROWS = {backend + kind: backend for kind in (SKIPPED, FORECAST) for ba
 # torch.compile takes the longest, so it comes last.
 _ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *_SKIPPING_ROWS, COMPILED)
 _FORECAST_STEPS = 28
-_CPU_SIZE = Size(256, 256)
 _LATENT_FRAMES = 2  # used if there is no engine to take the count from
 
 
@@ -71,28 +70,20 @@ def run(
     `quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes.
     `forecast` takes the place of what `tune` chose.
     """
-    manifest, signature = bundle.manifest, Signature.of(bundle, bundle.shared_model.graph)
+    manifest = bundle.manifest
     pixels = None if size is None else parse_size(str(size))
     if pixels:
         pixels.grid(manifest.patch)
     gpu = _current_gpu() if device == "cuda" else None
     engine = _engine_to_load(bundle) if gpu else None
-    limits = engine_limits(bundle, *engine) if engine else None
-    pixels = pixels or _default_size(engine, limits, on_gpu=gpu is not None)
-    counts = {"batch": 1, "text_tokens": text_tokens, "latent_frames": _LATENT_FRAMES}
-    if engine:
-        counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
-    family = manifest.fixed_family()
-    inputs = Inputs.seeded(manifest, family, {name: [count] * 2 for name, count in counts.items()}, pixels, None, 0)
-    dimensions = signature.measure(signature.fitted(inputs.feed))
-
     reasons = _reasons_to_skip(bundle, gpu is not None, engine, quick)
-    if limits:
-        try:
-            limits.check(dimensions)
-        except InputError as error:
-            reasons["tensorrt"], limits = str(error), None
-    if limits and engine and engine.config.launcher is None:
+    if manifest.is_transformer and not manifest.has_fixed_inputs:
+        call = learned_call(bundle, pixels, text_tokens, on_gpu=gpu is not None)
+    else:
+        call = _fixed_call(bundle, pixels, text_tokens, engine, gpu is not None)
+    if call.uncovered:
+        reasons["tensorrt"] = call.uncovered
+    elif engine and engine.config.launcher is None:
         reasons[STOCK] = "the bundle's own engine has no plugins"
 
     skipping = Skipping.of_options(forecast, None) or (manifest.tuned.skipping if manifest.tuned else Skipping())
@@ -100,17 +91,20 @@ def run(
     outcomes: dict[str, Outcome] = {}
     measure_row = measure if quick else measure_in_subprocess
     for name in _ROWS:
-        job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), inputs.arguments)
+        job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), call.arguments)
         if name in _SKIPPING_ROWS and (quick or isinstance(outcomes[_SKIPPING_ROWS[name]], str)):
+            continue
+        if name in _SKIPPING_ROWS and not manifest.has_fixed_inputs:  # Only its whole image shows skipped steps.
             continue
         if name.endswith(FORECAST):
             if skipping.forecast is None:
                 continue
             job = replace(job, forecast=skipping.forecast, steps=steps)
-        if reason := reasons.get(name) or (name in _BACKENDS and _too_large(bundle, name, dimensions)):
+        if reason := reasons.get(name) or (name in _BACKENDS and _too_large(bundle, name, call.dimensions)):
             outcomes[name] = reason
         elif name == STOCK:
-            options = _stock_options(engine, limits, dimensions, manifest.patch)
+            streams = bool(engine and engine.config.weight_streaming)
+            options = {**call.ranges, "attention": "stock", "weight_streaming": streams}
             with progress.task(f"Building and timing a {name}"), _scratch_view(bundle) as view:
                 outcomes[name] = measure_row(replace(job, bundle=view, build=options))
         else:
@@ -120,21 +114,19 @@ def run(
             log.info("%s: %.1f ms a step.", name, 1e3 * outcome.seconds)
 
     machine = driver.current_gpu().name if gpu else describe_cpu()
-    shapes = {name: list(tensor.shape) for name, tensor in inputs.feed.items()}
-    report = StepReport(machine, manifest.options.dtype, str(pixels), shapes)
+    report = StepReport(machine, manifest.options.dtype, str(call.size), call.shapes, notes=list(call.notes))
     if formats := " and ".join(manifest.formats()):
         report.notes.append(
             f"The bundle has {formats} layers, which ONNX Runtime only simulates and diffusers' rows lack."
         )
-    if skipping.forecast:
+    if skipping.forecast and manifest.has_fixed_inputs:
         computed = sum(map(skipping.forecast.computes, range(steps)))
         report.notes.append(f"With {skipping}, a row is the mean of {steps} steps, of which {computed} are computed.")
     _fill(report, outcomes, manifest.formats())
     if ComponentIndex.in_folder(bundle.path) and not quick:
-        frames = 4 * counts["latent_frames"] - 3
         try:
             place = gpu or torch.device("cpu")
-            report.image = time_image(bundle, pixels, counts["text_tokens"], frames, place, forecast)
+            report.image = time_image(bundle, call.size, call.text_tokens, call.frames, place, forecast)
             if skipping.skips:
                 report.notes.append(f"The whole image skips steps with {skipping}.")
         except (TrtAttnError, torch.OutOfMemoryError) as error:  # The steps' rows stand.
@@ -142,7 +134,32 @@ def run(
     return report
 
 
-def _too_large(bundle: Bundle, backend: str, dimensions: dict[str, int]) -> str | None:
+def _fixed_call(
+    bundle: Bundle, size: Size | None, text_tokens: int, engine: engines.Engine | None, on_gpu: bool
+) -> StepCall:
+    manifest, signature = bundle.manifest, Signature.of(bundle, bundle.shared_model.graph)
+    limits = engine_limits(bundle, *engine) if engine else None
+    size = size or _default_size(engine, limits, on_gpu)
+    counts = {"batch": 1, "text_tokens": text_tokens, "latent_frames": _LATENT_FRAMES}
+    if engine:
+        counts |= {name: tuned for name, (_, tuned, _) in engine.config.bounds.items() if name in counts}
+    bounds = {name: [count] * 2 for name, count in counts.items()}
+    inputs = Inputs.seeded(manifest, manifest.fixed_family(), bounds, size, None, 0)
+    dimensions, uncovered = signature.measure(signature.fitted(inputs.feed)), ""
+    if limits:
+        try:
+            limits.check(dimensions)
+        except InputError as error:
+            uncovered, limits = str(error), None
+    # The plugin-free engine takes the ranges of the bundle's, since narrower ones would favour it, or else this shape.
+    exact = options_for({name: [length] for name, length in dimensions.items()}, manifest.patch)
+    ranges = {name.replace("-", "_"): text for name, text in (limits.options() if limits else exact).items()}
+    shapes = {name: list(tensor.shape) for name, tensor in inputs.feed.items()}
+    frames = 4 * counts["latent_frames"] - 3
+    return StepCall(inputs.arguments, shapes, size, counts["text_tokens"], frames, ranges, dimensions, uncovered)
+
+
+def _too_large(bundle: Bundle, backend: str, dimensions: dict[str, int] | None) -> str | None:
     """Why the model does not fit `backend`. None if it fits, or if the backend cannot run, which its row reports."""
     with suppress(RequirementError):
         return open_backend(bundle, backend).too_large(dimensions)
@@ -162,7 +179,7 @@ def _engine_to_load(bundle: Bundle) -> engines.Engine | None:
 
 def _default_size(engine: engines.Engine | None, limits: Limits | None, on_gpu: bool) -> Size:
     if engine is None or limits is None:
-        return TARGET_SIZE if on_gpu else _CPU_SIZE
+        return TARGET_SIZE if on_gpu else CPU_SIZE
     if "image_tokens" in limits.ranges:
         return limits.nearest_size(TARGET_SIZE)
     return Size(*(engine.config.bounds[f"latent_{side}"][1] * limits.patch // 2 for side in ("width", "height")))
@@ -188,29 +205,20 @@ def _reasons_to_skip(bundle: Bundle, on_gpu: bool, engine: engines.Engine | None
     return reasons
 
 
-def _stock_options(
-    engine: engines.Engine | None, limits: Limits | None, dimensions: dict[str, int], patch: int
-) -> dict[str, Any]:
-    """Build options for the plugin-free engine.
-
-    It takes the ranges of the bundle's engine, since narrower ones would favour it, or else just this shape.
-    """
-    ranges = limits.options() if limits else options_for({name: [size] for name, size in dimensions.items()}, patch)
-    options = {name.replace("-", "_"): text for name, text in ranges.items()}
-    return {**options, "attention": "stock", "weight_streaming": bool(engine and engine.config.weight_streaming)}
-
-
 @contextmanager
 def _scratch_view(bundle: Bundle) -> Iterator[Path]:
     """The same model in a folder of its own, so that building there does not change which engine the bundle loads."""
     # An engine is as large as the weights, so the bundle's disk is the likeliest to have room.
     parent = bundle.path if os.access(bundle.path, os.W_OK) else Path(tempfile.gettempdir())
     with staging.scratch_folder(parent) as view:
-        reusable = [path for path, record in engines.stored(bundle).items() if record.config.attention == "stock"]
-        for file in (bundle.path / GRAPH, bundle.path / MANIFEST, *map(engines.record_of, reusable)):
-            shutil.copyfile(file, view / file.name)
-        for file in (bundle.path / WEIGHTS, *reusable):
-            (view / file.name).symlink_to(file.resolve())
+        for graph in bundle.graphs():
+            (folder := view / graph.path.relative_to(bundle.path)).mkdir(parents=True, exist_ok=True)
+            reusable = [path for path, record in engines.stored(graph).items() if record.config.attention == "stock"]
+            for file in (graph.path / GRAPH, graph.path / MANIFEST, *map(engines.record_of, reusable)):
+                shutil.copyfile(file, folder / file.name)
+            large = (graph.path / name for name in (WEIGHTS, EXAMPLE, CALLS, PYTORCH_WEIGHTS))
+            for file in filter(Path.exists, (*large, *reusable)):
+                (folder / file.name).symlink_to(file.resolve())
         yield view
 
 

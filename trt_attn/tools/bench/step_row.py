@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_attn
 from trt_attn.backends import gpu_needs, memory
@@ -122,24 +122,24 @@ def _measure(job: Job) -> Measurement:
         arguments = tree_map_only(Tensor, lambda x: x.to(job.device), job.arguments)
         model = _load(job, bundle, family)
 
-        def step() -> Tensor:
+        def step() -> Any:
             """Run the job's steps at falling timesteps, and return the first one's output."""
             if job.forecast:
                 model.step_cache.reset()
-            (output,) = model(**arguments, return_dict=False)
+            outputs = model(**arguments, return_dict=False)
             for index in range(1, job.steps):
                 model(**arguments | {"timestep": arguments["timestep"] * (1 - index / job.steps)}, return_dict=False)
             if on_gpu:
                 torch.cuda.synchronize()
-            return output
+            return outputs
 
-        output = step().to("cpu", copy=True)
+        output = torch.cat([x.cpu().flatten() for x in tree_leaves(step()) if isinstance(x, Tensor)])
         peak_bytes = peak.during(step)
         samples: list[float] = []
         while len(samples) < _MIN_ROUNDS or (len(samples) < _MAX_ROUNDS and sum(samples) < _SECONDS_TO_SPEND):
             samples.append(wall_clock(step))
         swap_seconds = None
-        if job.name in BACKENDS and bundle.manifest.options.max_lora_rank:
+        if job.name in BACKENDS and bundle.manifest.options.max_lora_rank and bundle.manifest.has_fixed_inputs:
             swap_seconds = median_seconds({"swap": swapper(model._step)}, wall_clock, 5)["swap"]
     messages = [record.getMessage() for record in warnings.buffer if record.msg != OWN_ATTENTION]
     return Measurement(statistics.median(samples) / job.steps, len(samples), peak_bytes, output, messages, swap_seconds)
