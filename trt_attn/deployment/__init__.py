@@ -156,9 +156,9 @@ def _tensors(deployment: Deployment) -> dict[str, object]:
 def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version: int) -> None:
     deployment = plan.deployment
     models = f"{TRANSFORMER} on Triton's {deployment.backend} backend"
-    log.info(
-        "Wrote version %d to %s: %s.", version, folder, f"{models}, and {TEXT_TO_IMAGE}" if plan.pipeline else models
-    )
+    if plan.pipeline:
+        models = f"{models}, and {TEXT_TO_IMAGE}" if deployment.inputs else TEXT_TO_IMAGE
+    log.info("Wrote version %d to %s: %s.", version, folder, models)
     if deployment.module_outputs:
         log.info("It takes %s, and gives %s.", ", ".join(deployment.inputs), ", ".join(deployment.outputs))
     elif deployment.backend == "python" or plan.pipeline:

@@ -14,7 +14,7 @@ from trt_attn.exporter.checkpoint.pipeline_files import PipelineFiles, without_l
 from trt_attn.formats import bundle, engines
 from trt_attn.formats.engines import Engine
 from trt_attn.formats.manifest import Manifest
-from trt_attn.formats.repository import BUNDLE, PIPELINE, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
+from trt_attn.formats.repository import BUNDLE, PIPELINE, PLAN, PLUGIN_LIBRARY, TEXT_TO_IMAGE, TRANSFORMER
 from trt_attn.plugins import tensorrt
 from trt_attn.plugins.cuda.device import default_archs
 from trt_attn.plugins.ort import cuda_kernels, library_path
@@ -32,10 +32,10 @@ def write(plan: Plan, scratch: Path, repository: Path) -> None:
     transformer = scratch / TRANSFORMER
     transformer.mkdir()
     if backend == "python":
-        _write_bundle(plan.bundle, transformer / BUNDLE, {plan.bundle.path: engine} if engine else {}, copies)
+        _write_bundle(plan.bundle, transformer / BUNDLE, plan.graph_engines, copies)
         _write_python_model(transformer)
     elif engine:
-        copies.add_engine(transformer / "model.plan", engine.path, plan.bundle)
+        copies.add_engine(transformer / PLAN, engine.path, plan.bundle)
         if engine.config.launcher == "library":
             copies.sources[scratch / PLUGIN_LIBRARY] = Path(tensorrt.library_path())
     else:
@@ -46,7 +46,7 @@ def write(plan: Plan, scratch: Path, repository: Path) -> None:
         folder = scratch / TEXT_TO_IMAGE / PIPELINE
         _write_pipeline(plan.pipeline, folder, copies)
         for name, part in plan.pipeline.exported.items():
-            _write_bundle(part, folder / name, plan.component_engines, copies)
+            _write_bundle(part, folder / name, plan.graph_engines, copies)
         _write_python_model(scratch / TEXT_TO_IMAGE)
     plan.loras.write(scratch, copies)  # Before the copy, since this may refuse a LoRA.
     copies.write(scratch, repository)
@@ -99,13 +99,15 @@ def _without_paths(manifest: Manifest) -> Manifest:
     source = manifest.source
     if source.path is None:
         return manifest
-    names = {
+    names: dict[str, object] = {
         "path": Path(source.path).name,
         "loras": [lora.model_copy(update={"path": Path(lora.path).name}) for lora in source.loras],
         "ip_adapters": [Path(path).name for path in source.ip_adapters],
         "config": without_local_paths(source.config),
         "given_config": without_local_paths(source.given_config),
     }
+    if source.pipeline and source.pipeline.path:
+        names["pipeline"] = source.pipeline.model_copy(update={"path": Path(source.pipeline.path).name})
     return manifest.model_copy(update={"source": source.model_copy(update=names)})
 
 

@@ -19,13 +19,18 @@ log = logging.getLogger(__name__)
 
 
 def with_gpu_needs(
-    deployment: Deployment, bundle: Bundle, graph: ir.Graph, engine: Engine | None, pipeline: PipelineFiles | None
+    deployment: Deployment,
+    bundle: Bundle,
+    graph: ir.Graph,
+    engine: Engine | None,
+    pipeline: PipelineFiles | None,
+    graph_bounds: gpu_needs.Bounds | None,
 ) -> Deployment:
     """The deployment with its needs recorded. Raises RequirementError if the engine's kind of GPU is too small.
 
-    Without an engine that has run, the GPU is not known before `serve`.
+    Without an engine that has run, the GPU is not known before `serve`. `graph_bounds` are as in `Interface`.
     """
-    needs = _needs(deployment, bundle, graph, engine, pipeline)
+    needs = _needs(deployment, bundle, graph, engine, pipeline, graph_bounds)
     if engine and (run := engines.read_record(engine.path).run):
         plan = gpu_plan.plan(needs, memory.stated_gpu_bytes() or run.gpu_bytes, "This deployment")
         log.info("On each %s it will need %s, by estimate.%s", engine.config.gpu, plan, plan.compromises())
@@ -33,7 +38,12 @@ def with_gpu_needs(
 
 
 def _needs(
-    deployment: Deployment, bundle: Bundle, graph: ir.Graph, engine: Engine | None, pipeline: PipelineFiles | None
+    deployment: Deployment,
+    bundle: Bundle,
+    graph: ir.Graph,
+    engine: Engine | None,
+    pipeline: PipelineFiles | None,
+    graph_bounds: gpu_needs.Bounds | None,
 ) -> GpuNeeds:
     ranges = dict(deployment.ranges)
     if deployment.padded_text:
@@ -43,10 +53,10 @@ def _needs(
         needs = gpu_needs.for_engine(bundle, graph, engine, engine.config.bounds)
         overrides = {"shares_weights": True, "ranges_set_by": "build", "streaming": "unsupported"}
     elif engine:
-        needs = gpu_needs.for_engine(bundle, graph, engine, ranges)
+        needs = gpu_needs.for_engine(bundle, graph, engine, graph_bounds or ranges)
         overrides = {"ranges_set_by": "deploy"}
     else:
-        needs = gpu_needs.for_ort(bundle, graph, ranges)
+        needs = gpu_needs.for_ort(bundle, graph, graph_bounds or ranges)
         overrides = {"ranges_set_by": "deploy"}
         if deployment.runtime == "ort-cpu":
             overrides |= {"weights": 0, "lora_inputs": 0, "per_token": 0}

@@ -1,12 +1,14 @@
 """The tensors and sizes that a deployment takes requests for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 import onnx_ir as ir
 
 from trt_attn.backends.limits import OPTIONS, Limits
-from trt_attn.backends.profile import bounds_for, default_ranges
+from trt_attn.backends.profile import Bounds, bounds_for, default_ranges, dimension_bounds
 from trt_attn.backends.signature import OUTPUT, Dimensions, Signature, measure_module
 from trt_attn.backends.tensorrt.backend import engine_limits
 from trt_attn.errors import InputError
@@ -19,6 +21,7 @@ from trt_attn.formats.example import Example
 from trt_attn.formats.repository import DTYPES, Settings
 from trt_attn.formats.schema import TensorSpec
 from trt_attn.ops.nodes import spec_of
+from trt_attn.sizes import parse_count, parse_range
 
 _WARM_UP = {"image_tokens": 256, "text_tokens": 32}  # A warm-up without an engine may run on a CPU.
 
@@ -30,6 +33,7 @@ class Interface:
     limits: Limits
     warm_up: Dimensions
     batches: bool  # whether requests could be joined
+    graph_bounds: Mapping[str, Bounds] | None = None  # of the first graph's own dimensions, if `limits` has others
 
     @classmethod
     def of(
@@ -47,6 +51,35 @@ class Interface:
         return cls(
             signature.inputs, {OUTPUT: signature.output}, limits, warm_up, signature.batches and fewest == 1 < most
         )
+
+    @classmethod
+    def of_pipeline(
+        cls, bundle: Bundle, engines: Mapping[Path, Engine], settings: Settings, pipeline: PipelineFiles
+    ) -> Self:
+        """For a transformer whose calls were learned. Only its pipeline calls it, so it has no tensors.
+
+        Raises InputError unless `engines`, by their graphs' folders, cover the limits.
+        """
+        patch, defaults, traits = bundle.manifest.patch, default_ranges(bundle), pipeline_for(pipeline.class_name)
+        size = f"{patch}..{str(defaults.size).rpartition('..')[2]}" if settings.size is None else settings.size
+        text_tokens = defaults.text_tokens if settings.text_tokens is None else settings.text_tokens
+        bounds = dimension_bounds(patch, size, settings.batch or 1, text_tokens)
+        ends = {name: (low, high) for name, (low, _, high) in bounds.items()}
+        if bundle.manifest.makes_video:
+            fewest, most = parse_range(settings.frames or defaults.frames, parse_count, int)
+            ends["frames"] = fewest, most
+        longest = ends["text_tokens"][1]
+        longest = max(longest, traits.padded_lengths(longest, settings.max_sequence_length)[1])
+        graphs = [graph for graph in bundle.graphs() if graph.manifest.source.ranges]
+        needed = {graph.path: bounds_for(graph, size, 1, longest, settings.frames) for graph in graphs}
+        for path in needed.keys() & engines.keys():
+            covered = engines[path].config.bounds
+            if any(high > covered[name][-1] for name, (_, _, high) in needed[path].items()):
+                raise InputError(
+                    f"{engines[path].path} does not cover {Limits.of_deployment(ends, patch).flags()}. Give deploy "
+                    "the --size, --text-tokens and --frames that build had, or build again with these."
+                )
+        return cls({}, {}, Limits.of_deployment(ends, patch), {}, False, needed.get(bundle.path))
 
     @classmethod
     def _of_module(cls, bundle: Bundle, graph: ir.Graph, engine: Engine | None, settings: Settings) -> Self:

@@ -37,7 +37,7 @@ def choose(bundle: Bundle, named: AnyPath | None, transformer_only: bool, served
     if transformer_only and named is not None:
         raise InputError(f"--pipeline is for {TEXT_TO_IMAGE}, which --transformer-only leaves out. Give only one.")
     has_components = ComponentIndex.in_folder(bundle.path) is not None
-    if bundle.manifest.source.family is None:
+    if not bundle.manifest.is_transformer:
         if named is not None:
             raise InputError(f"--pipeline is for a diffusion transformer, and {bundle.path} is not one. Leave it out.")
         return PipelineChoice()
@@ -136,6 +136,10 @@ def padded_text(
             f"for {files.class_name}."
         )
     shortest, longest = traits.padded_lengths(longest_prompt, max_sequence_length)
+    if (
+        not bundle.manifest.has_fixed_inputs
+    ):  # How its pipeline pads may be unknown, and `Interface` checks its engines.
+        return shortest, max_sequence_length or traits.max_sequence_length
     if engine is None:
         return shortest, longest
     low, _, high = engine.config.bounds["text_tokens"]

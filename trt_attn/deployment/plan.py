@@ -50,7 +50,7 @@ class Plan:
     instances: int
     archs: list[str]
     loras: Loras
-    component_engines: dict[Path, Engine]  # by the folder of the graph
+    graph_engines: dict[Path, Engine]  # of the transformer and the exported parts, by the folder of the graph
 
 
 def make_plan(
@@ -73,7 +73,11 @@ def make_plan(
     instances = settings.instances or 1
     max_steps = settings.max_steps or _MAX_STEPS
     archs = list(dict.fromkeys(Target.of(arch).arch for arch in settings.arch or ()))
-    bundle.require_single_graph("Triton")
+    is_learned = chosen.files is not None and not bundle.manifest.has_fixed_inputs
+    if is_learned:
+        _check_learned(bundle, backend, skipping)
+    else:
+        bundle.require_single_graph("Triton")
     model = bundle.shared_model
     options = bundle.manifest.options
 
@@ -97,10 +101,14 @@ def make_plan(
     if skipping.cache_threshold:
         _check_can_cache(bundle, model, backend, engine, chosen.files is not None)
 
-    interface = Interface.of(bundle, model.graph, engine, settings, chosen.files)
+    graph_engines = _graph_engines(bundle, chosen.files, engine) if engine else {}
+    if chosen.files and is_learned:
+        interface = Interface.of_pipeline(bundle, graph_engines, settings, chosen.files)
+    else:
+        interface = Interface.of(bundle, model.graph, engine, settings, chosen.files)
     padded = None
     if chosen.files:
-        if pipeline_for(chosen.files.class_name).editing:
+        if pipeline_for(chosen.files.class_name).editing and not is_learned:
             check_takes_references(bundle.manifest.source.config)
         longest_prompt = interface.limits.ranges["text_tokens"][1]
         length = settings.max_sequence_length
@@ -118,7 +126,6 @@ def make_plan(
     specs = interface.inputs | interface.outputs
     sent_as_fp32 = [name for name, spec in specs.items() if backend == "onnxruntime" and spec.dtype == "bf16"]
     wire = specs | {name: specs[name].model_copy(update={"dtype": "fp32"}) for name in sent_as_fp32}
-    component_engines = _component_engines(pipeline, engine) if pipeline and engine else {}
     outputs = {name: wire[name] for name in interface.outputs}
     output = outputs.pop(OUTPUT) if bundle.manifest.source.family else None
     deployment = Deployment(
@@ -145,7 +152,7 @@ def make_plan(
                 max_steps=max_steps,
                 loras={name: loras.always_on.get(name) for name in loras.text_encoder},
                 exported=list(pipeline.exported),
-                longest_side=_longest_side(pipeline, component_engines),
+                longest_side=_longest_side(bundle, pipeline, graph_engines),
                 named=chosen.named,
             )
             if pipeline
@@ -163,10 +170,8 @@ def make_plan(
         tuned_steps=bundle.manifest.tuned.steps if bundle.manifest.tuned else None,
         name=_model_name(bundle),
     )
-    deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files)
-    return Plan(
-        bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras, component_engines
-    )
+    deployment = with_gpu_needs(deployment, bundle, model.graph, engine, chosen.files, interface.graph_bounds)
+    return Plan(bundle, model, deployment, interface.limits, engine, pipeline, instances, archs, loras, graph_engines)
 
 
 def _model_name(bundle: Bundle) -> str:
@@ -177,11 +182,25 @@ def _model_name(bundle: Bundle) -> str:
     return path.parent.name if path.name == "transformer" else path.name.removesuffix(".safetensors")
 
 
-def _component_engines(pipeline: PipelineFiles, engine: Engine) -> dict[Path, Engine]:
-    """An engine for each graph of the exported parts, for the same TensorRT and GPU as the transformer's `engine`."""
+def _check_learned(bundle: Bundle, backend: str | None, skipping: Skipping) -> None:
+    if backend not in (None, "python"):
+        raise InputError(
+            f"{bundle.path} is served only through its pipeline, which the {backend} backend cannot run. "
+            "Deploy to a new folder with --backend python."
+        )
+    if skipping.cache_threshold:
+        raise InputError("--cache-threshold is for a graph with fixed inputs. Give --forecast, or --cache-threshold 0.")
+
+
+def _graphs(bundle: Bundle, pipeline: PipelineFiles | None) -> list[Bundle]:
+    return [graph for part in (bundle, *(pipeline.exported.values() if pipeline else ())) for graph in part.graphs()]
+
+
+def _graph_engines(bundle: Bundle, pipeline: PipelineFiles | None, engine: Engine) -> dict[Path, Engine]:
+    """An engine for each graph, for the same TensorRT and GPU as `engine`, which is the first graph's."""
     identity = engine.config.model_dump(include={"builder", "version", "gpu"})
-    found = {}
-    for graph in (graph for part in pipeline.exported.values() for graph in part.graphs()):
+    found = {bundle.path: engine}
+    for graph in _graphs(bundle, pipeline)[1:]:
         if (match := engines.newest(graph, lambda config: config.matches(identity))) is None:
             raise InputError(
                 f"{graph.path} has no engine for TensorRT {engine.config.version} on {engine.config.gpu}, though the "
@@ -191,11 +210,11 @@ def _component_engines(pipeline: PipelineFiles, engine: Engine) -> dict[Path, En
     return found
 
 
-def _longest_side(pipeline: PipelineFiles, component_engines: dict[Path, Engine]) -> int | None:
-    """The longest side of an image that the parts' engines cover. The transformer's limits only the area."""
+def _longest_side(bundle: Bundle, pipeline: PipelineFiles, graph_engines: dict[Path, Engine]) -> int | None:
+    """The longest side of an image that the engines cover. Most transformers' limit only the area."""
     sides = []
-    for graph in (graph for part in pipeline.exported.values() for graph in part.graphs()):
-        if (engine := component_engines.get(graph.path)) and (ranges := graph.manifest.source.ranges):
+    for graph in _graphs(bundle, pipeline):
+        if (engine := graph_engines.get(graph.path)) and (ranges := graph.manifest.source.ranges):
             sides += ranges.longest_sides(engine.config.bounds)
     return min(sides, default=None)
 

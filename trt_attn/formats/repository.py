@@ -87,7 +87,7 @@ class Deployment(Document):
     HEADER: ClassVar = {"format": "trt-attn-deployment", "format_version": 1}
 
     backend: str  # Triton's
-    inputs: dict[str, TensorSpec]  # of `transformer`, as a client sends them
+    inputs: dict[str, TensorSpec]  # of `transformer`, as a client sends them; none if only its pipeline may call it
     output: TensorSpec | None  # `sample`; a module has `module_outputs` instead
     batches: bool  # whether Triton joins requests; an input with one value for each sample is then [batch, 1]
     dtype: str  # the graph's
@@ -129,6 +129,9 @@ class Deployment(Document):
             check_model_config(self.config, "config.")
             expect("dtype", self.dtype, FLOATS)
             expect("output.dtype", self.output.dtype, dtypes.TORCH)
+        elif self.pipeline:
+            require({"batch", "image_tokens", "text_tokens"}, self.ranges, "ranges.")
+            check_model_config(self.config, "config.")
         elif not self.module_outputs:
             raise ValueError("output is None, expected a tensor")
         for index, name in enumerate(self.sent_as_fp32):

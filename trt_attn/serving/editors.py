@@ -26,4 +26,8 @@ def with_same_parts(pipe: Any, class_name: str) -> Any:
     if any(name not in own and parameter.default is parameter.empty for name, parameter in wanted.items()):
         raise InputError(f"{class_name} needs parts that {type(pipe).__name__} lacks.")
     given = {name: vars(pipe).get(name, pipe.config.get(name)) for name in wanted if name in own}
+    if (
+        class_name == "ChromaInpaintPipeline"
+    ):  # It reads a setting of FLUX.1's, which only some of Chroma's configs have.
+        pipe.transformer.register_to_config(guidance_embeds=False)
     return kind(**given)

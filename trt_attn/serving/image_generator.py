@@ -35,6 +35,12 @@ _TRUE_CFG = "true_cfg_scale"
 _LEAST_STRENGTH = 0.01
 
 
+class _OnlyConfig(nn.Module, diffusers.ConfigMixin):
+    """Stands in for a transformer where requests are only checked."""
+
+    config_name = "config.json"
+
+
 class ImageGenerator:
     """Makes one image at a time, and keeps nothing from one to the next. Only `generate` needs the weights."""
 
@@ -83,9 +89,8 @@ class ImageGenerator:
     @classmethod
     def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:
         """A generator that only checks requests. Raises RequirementError if the pipeline in `folder` cannot load."""
-        transformer: Any = nn.Module()
-        config = default_config(deployment.config["_class_name"]) | deployment.config
-        transformer.config = diffusers.configuration_utils.FrozenDict(config)
+        transformer = _OnlyConfig()
+        transformer.register_to_config(**default_config(deployment.config["_class_name"]) | deployment.config)
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.
         try:
@@ -154,6 +159,8 @@ class ImageGenerator:
         """Run the pipeline, and return uint8 [height, width, channels]. `show` gets up to `previews` on the way."""
         pipe = self._pipeline_for("image" in arguments, "mask_image" in arguments)
         decoded, indexes = with_pixels(arguments), count()
+        if pipe is not self.pipe and not self.traits.editing:  # Most do this themselves, but Z-Image's would fail.
+            decoded["image"] = pipe.image_processor.resize(decoded["image"], decoded["height"], decoded["width"])
 
         def preview(decoder: Any) -> None:
             show(next(indexes), _pixels(run_seeded(decoder, decoded, seed)))

@@ -28,11 +28,13 @@ import trt_attn
 from trt_attn import staging
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.errors import InputError
+from trt_attn.families import PIPELINE_KEY, FixedInputFamily, family_for
 from trt_attn.formats import components, engines
 from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
 from trt_attn.formats.component_index import ComponentIndex
 from trt_attn.formats.components import TRANSFORMER, TRANSFORMERS
 from trt_attn.formats.paths import pipeline_indexes
+from trt_attn.formats.tensor_files import read_json
 from trt_attn.lora.file import PEFT_CONFIG
 from trt_attn.plugins.cuda.compiler import cache_folder
 
@@ -49,9 +51,14 @@ def cached_repository(model: AnyPath, for_export: Options, for_deploy: Options) 
     """Yield a repository for a bundle, a checkpoint or a Hub id, made if the cache lacks it. It stays until the end."""
     source = _on_disk(model, for_export.get("variant"))
     is_local = Path(model).expanduser().exists()
+    options = source if is_local else model, for_export, for_deploy.get("pipeline")
+    if (pipeline := for_deploy.get("pipeline")) is not None:
+        from trt_attn.exporter.checkpoint.sources import pipeline_folder
+
+        for_deploy = {**for_deploy, "pipeline": pipeline_folder(pipeline, None, for_export.get("variant"), True)}
     named_files = _named_files(for_export, for_deploy)
     name = re.sub(r"[^\w.-]", "_", (source if is_local else Path(model)).name, flags=re.ASCII)[:60].lstrip(".")
-    slot = cache_folder() / "models" / f"{name}-{_key(source if is_local else model, for_export)}"
+    slot = cache_folder() / "models" / f"{name}-{_key(options)}"
     slot.mkdir(parents=True, exist_ok=True)
     target = None if lacking_for_tensorrt() else full_tensorrt("", "").identity()
     with ExitStack() as in_use:
@@ -104,8 +111,18 @@ def _export(source: Path, bundle: Path, options: Options, pipeline: AnyPath | No
     parts = {file.parts[0] for file in files}
     if pipeline is None and (more := [name for name in TRANSFORMERS[1:] if name in parts]):
         options = {**options, "components": [*_as_list(options.get("components")), *more]}
+    if pipeline is not None and ("components" in options or _learns_calls(folder)):
+        options = {**options, "pipeline": folder}
     log.info("Exporting %s.", source)
     trt_attn.export(source, bundle, **options)
+
+
+def _learns_calls(pipeline: Path) -> bool:
+    """Whether `export` needs this pipeline to learn how its transformer is called."""
+    if not (file := pipeline / TRANSFORMER / "config.json").is_file():
+        return False
+    config = read_json(file) | {PIPELINE_KEY: read_json(pipeline_indexes(pipeline)[0]).get("_class_name")}
+    return not isinstance(family_for(config), FixedInputFamily)
 
 
 def _build(bundle: Path, target: Options, options: Options, only_if_missing: bool) -> None:
@@ -125,8 +142,7 @@ def _on_disk(model: AnyPath, variant: str | None) -> Path:
     located = sources.locate(model, variant)
     if located.path.name != TRANSFORMER:
         return located.path
-    sources.download_pipeline(model, located.path.parent, located.variant)
-    return located.path.parent
+    return sources.pipeline_folder(model, located.path, located.variant, with_weights=True)
 
 
 def _named_files(for_export: Options, for_deploy: Options) -> list[Path]:
