@@ -49,7 +49,7 @@ TEXT_TOKENS, MAX_STEPS = 16, 1000
 KINDS = {"good": 79, "edit": 1, "bad": 12, "disconnect": 8}  # in percent
 PROMPTS = [f"a {colour} {shape}" for colour in ("red", "green", "blue") for shape in ("circle", "square", "cross")]
 LORAS = [{}, {}, {"ink": 1.0}, {"oil": 0.5}, {"ink": 0.7, "oil": -1.0}]
-BAD = [{"size": "72x64"}, {"prompt": "a red circle " * 20}, {"loras": {"chalk": 1}}, {"n": 99}, {"style": "vivid"}]
+BAD = [{"size": "72x64"}, {"prompt": "a red circle " * 20}, {"loras": {"chalk": 1}}, {"n": 99}, {"eta": 1}]
 SOURCE = Image.radial_gradient("L").convert("RGB")
 
 

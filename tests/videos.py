@@ -19,6 +19,10 @@ def wan22():
     patches = {"patch_size": 2, "in_channels": 12, "out_channels": 12}
     with seeding():
         vae = diffusers.AutoencoderKLWan(**sizes, **patches, latents_mean=[0.0] * 48, latents_std=[1.0] * 48).eval()
+    for name, weight in vae.named_parameters():  # As they start, it would give much the same grey for any latents.
+        weight.data *= 0 if name.endswith("bias") else 2 if weight.ndim > 3 and "conv_out" not in name else 1
+    for model in (first, second):  # Let the prompt count.
+        model.blocks[0].attn2.to_out[0].weight.data *= 8
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
     parts = pipeline("wan").to(torch.float32).components
     parts |= {"transformer": first, "transformer_2": second, "vae": vae}
