@@ -3,7 +3,6 @@
 Their loaders hold a whole model in memory. So here they get stand-ins for the weights, and merge a layer at a time.
 """
 
-import inspect
 import logging
 import math
 import warnings
@@ -142,15 +141,7 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
     if origin == "peft":
         peft.PeftModel.from_pretrained(model, path.parent, _ADAPTER, torch_device="cpu")
     else:
-        kind = getattr(diffusers, next(iter(family.pipelines)))
-        required = [
-            name
-            for name, parameter in inspect.signature(kind).parameters.items()
-            if parameter.default is parameter.empty
-        ]
-        pipe = kind(**dict.fromkeys(required) | {"transformer": model})
-        pipe.transformer = model  # A modular pipeline ignores the argument.
-        load = partial(pipe.load_lora_weights, adapter_name=_ADAPTER)
+        load = partial(_loader_of(model, family), adapter_name=_ADAPTER)
         if origin == "diffusers":
             load(path.parent, weight_name=path.name)
         else:  # diffusers' converters fold alpha into the factors, which would round them in 16 bits.
@@ -160,6 +151,22 @@ def _with_adapter(lora: Lora, adapter: Adapter, family: Family) -> Any:
             weight.data = torch.zeros(weight.shape[-1:]).expand(weight.shape)
     diffusers.utils.peft_utils.set_weights_and_activate_adapters(model, [_ADAPTER], [scale])
     return model
+
+
+def _loader_of(model: Any, family: Family) -> Any:
+    """`load_lora_weights` of a pipeline that has only `model`, or the model's own loader if the pipeline has none."""
+    import diffusers
+
+    kind = getattr(diffusers, next(iter({**family.pipelines, **family.edit_pipelines}), ""), None)
+    if not hasattr(kind, "load_lora_weights"):
+        return model.load_lora_adapter
+    if issubclass(kind, diffusers.ModularPipeline):
+        pipe = kind()
+        pipe.transformer = model
+    else:  # Some constructors use the tokenizer or the VAE.
+        pipe = object.__new__(kind)
+        pipe.register_modules(**dict.fromkeys(kind._get_signature_keys(kind)[0]) | {"transformer": model})
+    return pipe.load_lora_weights
 
 
 def _has_bias(layer: Any) -> bool:

@@ -87,7 +87,7 @@ class PromptRunner:
         """Encode the prompts, then free the text encoders, which may be as large as the transformer.
 
         Each pipeline encodes in its own way, so it runs as far as its first step, and its embeddings are kept.
-        Raises InputError if the pipeline fails, or the embeddings are not as wide as the bundle's `inputs`.
+        Raises InputError if the pipeline fails, or the embeddings are not as wide as the bundle's fixed `inputs`.
         """
 
         def stop(_: nn.Module, __: Any, keywords: dict[str, Any]) -> NoReturn:
@@ -99,7 +99,8 @@ class PromptRunner:
                     )
             raise _Encoded
 
-        if keeps_embeddings := hasattr(self.pipe, "encode_prompt"):  # A modular pipeline keeps its encoders instead.
+        # A modular pipeline keeps its encoders instead, as does one whose calls were learned: it may use them anywhere.
+        if keeps_embeddings := bool(inputs) and hasattr(self.pipe, "encode_prompt"):
             self.pipe.encode_prompt = cache(self.pipe.encode_prompt)
         with self._using(empty_transformer), empty_transformer.register_forward_pre_hook(stop, with_kwargs=True):
             for arguments in self.calls:
