@@ -42,7 +42,7 @@ ComponentsOption = Annotated[
 DtypeOption = Annotated[str | None, _option("bf16|fp16|fp32", "By default, the checkpoint's.")]
 PrecisionOption = Annotated[
     list[str] | None,
-    _option("[BLOCKS=]P", "The floor for attention: fp32, the dtype (default) or fp8. May be repeated."),
+    _option("[BLOCKS=]P", "The floor for attention: fp32, the dtype (default), int8 or fp8. May be repeated."),
 ]
 DeterministicOption = Annotated[bool, typer.Option("--deterministic", help="Pin the fused ops' bits.")]
 LoraOption = Annotated[list[str] | None, _option("FILE[:SCALE]", "Merge a LoRA. May be repeated.")]
@@ -52,6 +52,9 @@ QuantizeOption = Annotated[
 ]
 CalibrationOption = Annotated[
     list[Path] | None, _option("CAPTURE", "Measure constant activation scales on this. May be repeated.")
+]
+SparsityOption = Annotated[
+    float | None, _option("T", "Skip about this share of attention's blocks, after the first steps; 0 for none.")
 ]
 ConfigOption = Annotated[Path | None, _option("FILE", "JSON with the model's settings that shapes cannot show.")]
 
@@ -94,6 +97,9 @@ def export(
     precision: PrecisionOption = None,
     deterministic: DeterministicOption = False,
     portable: Annotated[bool, typer.Option("--portable", help="Lower the fused ops to standard ONNX.")] = False,
+    sparse_attention: Annotated[
+        bool, typer.Option("--sparse-attention", help="Add an input for --sparsity to self-attention.")
+    ] = False,
     lora: LoraOption = None,
     variant: VariantOption = None,
     controlnet: Annotated[str | None, _option("N,M[,repeat]", "Add inputs for a ControlNet's residuals.")] = None,
@@ -120,6 +126,7 @@ def export(
         precision=precision,
         deterministic=deterministic,
         portable=portable,
+        sparse_attention=sparse_attention,
         lora=lora,
         variant=variant,
         controlnet=controlnet,
@@ -214,6 +221,7 @@ def compare(
     cache_threshold: Annotated[float | None, _option("T", "For --prompt: cache steps on the bundle's side.")] = None,
     min_psnr: Annotated[float | None, _option("DB", "For --prompt: fail if an image's PSNR is lower.")] = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
+    sparsity: SparsityOption = None,
 ) -> None:
     """Check every fused op and every block, and any prompt's image, against diffusers. Exits with 1 on a mismatch."""
     report = trt_attn.compare(
@@ -234,6 +242,7 @@ def compare(
         prompt=prompt,
         prompts=prompts,
         forecast=forecast,
+        sparsity=sparsity,
         steps=steps,
         cache_threshold=cache_threshold,
         min_psnr=min_psnr,
@@ -314,6 +323,7 @@ def deploy(
     max_sequence_length: Annotated[
         int | None, _option("N", "Pad prompts to this and not the pipeline's length, which changes images.")
     ] = None,
+    sparsity: SparsityOption = None,
 ) -> None:
     """Write a model repository for Triton Inference Server, or add a version that keeps its options."""
     trt_attn.deploy(
@@ -333,6 +343,7 @@ def deploy(
         arch=arch,
         cache_threshold=cache_threshold,
         forecast=forecast,
+        sparsity=sparsity,
         lora=lora or None,
         remove_lora=remove_lora or None,
         max_queue=max_queue,
@@ -383,6 +394,7 @@ def serve(
     quantize: QuantizeOption = None,
     calibration: CalibrationOption = None,
     config: ConfigOption = None,
+    sparsity: SparsityOption = None,
 ) -> None:
     """Answer the OpenAI API from a model, until Ctrl-C or SIGTERM. It is exported, built and deployed as needed."""
     with trt_attn.serve(
@@ -401,6 +413,7 @@ def serve(
         size=size,
         batch=batch,
         frames=frames,
+        sparsity=sparsity,
         components=components,
         dtype=dtype,
         precision=precision,
@@ -425,9 +438,12 @@ def bench(
     tokens: Annotated[list[int] | None, _option("N", "With no DIR: a sequence length. May be repeated.")] = None,
     json: Annotated[Path | None, _option("FILE", "Also write the results here.")] = None,
     forecast: Annotated[float | None, _option("RATIO", "Also time steps of which one in RATIO is computed.")] = None,
+    sparsity: SparsityOption = None,
 ) -> None:
     """Time a bundle's step on each backend, beside diffusers. With no DIR, time the fused ops beside their peers."""
-    out.print(trt_attn.bench(bundle, size=size, device=device, tokens=tokens, json=json, forecast=forecast))
+    out.print(
+        trt_attn.bench(bundle, size=size, device=device, tokens=tokens, json=json, forecast=forecast, sparsity=sparsity)
+    )
 
 
 @app.command()

@@ -34,9 +34,9 @@ class _Order(NamedTuple):
 class TextLocator:
     def __init__(self, graph: ir.Graph, inputs: Collection[ir.Value]) -> None:
         """`inputs` are those of the graph that are not weights."""
-        self.text_inputs = {
-            value for value in inputs if len(value.shape or ()) >= 3 and _TEXT_INPUT.search(str(value.name))
-        }
+        named = [value for value in inputs if _TEXT_INPUT.search(str(value.name))]
+        self.text_inputs = {value for value in named if len(value.shape or ()) >= 3 and size_of(value, 1) != 1}
+        self.has_other_text = bool(named) and not self.text_inputs  # such as ids, or prompts without a batch axis
         self._text_sizes = {size_of(value, 1) for value in self.text_inputs}
         self._sources = {value: frozenset([value]) for value in inputs}  # the inputs whose tokens a value holds
         self._orders: dict[ir.Value, _Order] = {}
@@ -62,7 +62,8 @@ class TextLocator:
         for output in node.outputs:
             sizes = {size_of(output, axis) for axis in range(1, len(output.shape or ()))}
             is_pooled = node.op_type.startswith("Reduce") and sizes.isdisjoint(self._text_sizes)
-            self._sources[output] = sources - self.text_inputs if is_pooled else sources
+            is_apart = node.op_type in ("Slice", "Split") and self._is_other_run(output, operands[0])
+            self._sources[output] = sources - self.text_inputs if is_pooled or is_apart else sources
             if (axis := _joined_axis(node)) is not None:
                 runs = tuple(run for value in operands for run in self.runs(value, axis))
                 self._orders[output] = _Order(size_of(output, axis), runs)
@@ -72,6 +73,11 @@ class TextLocator:
                     self._orders[output] = order
                 elif (prefix := self._prefix(node, order)) is not None:
                     self._orders[output] = prefix
+
+    def _is_other_run(self, part: ir.Value, whole: ir.Value) -> bool:
+        """Whether a part that was cut out has the length of a run that is not text."""
+        size, order = size_of(part, 1), self._orders.get(whole)
+        return order is not None and Run(size, False) in order.runs and size not in self._text_sizes
 
     def _prefix(self, node: ir.Node, order: _Order) -> _Order | None:
         """The order after a slice that keeps the leading text, and drops tokens from the end of the last run."""

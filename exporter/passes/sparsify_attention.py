@@ -33,13 +33,16 @@ def sparsify_attention(
     locator, nodes = TextLocator(graph, inputs), {node.name: node for node in fused_nodes(graph)}
     values = ir.convenience.create_value_mapping(graph)
     threshold = ir.val(SPARSITY_INPUT, ir.DataType.FLOAT, [1])
+    attentions = [node_inputs(node) for node in nodes.values() if node.op_type == FlashAttention.__name__]
+    has_cross_attention = any(locator.holds_text(v) and not locator.holds_text(q) for q, _, v, *_ in attentions)
+    text_is_known = (sees_all_inputs or has_cross_attention) and not locator.has_other_text
     # All are located before the first is replaced, since a replacement makes values that the locator has not seen.
     texts: dict[str, tuple[list[Size], bool]] = {}
     dense: dict[str, str] = {}
     for record in (record for stage in stages for record in stage.ops if record.op_type == FlashAttention.__name__):
         try:
             _check_suits(node := nodes[f"{record.path}/{record.op_type}"], graph, locator)
-            texts[record.path] = _text_keys(node, locator, sees_all_inputs)
+            texts[record.path] = _text_keys(node, locator, text_is_known)
         except _StaysDense as reason:
             dense[record.path] = str(reason)
 
@@ -88,12 +91,16 @@ def _check_suits(node: ir.Node, graph: ir.Graph, locator: TextLocator) -> None:
         raise _StaysDense(f"it has only {tokens} tokens")
 
 
-def _text_keys(node: ir.Node, locator: TextLocator, sees_all_inputs: bool) -> tuple[list[Size], bool]:
-    """The lengths of the runs of text, and whether they come first, and not last. V shows them best: it has no RoPE."""
+def _text_keys(node: ir.Node, locator: TextLocator, text_is_known: bool) -> tuple[list[Size], bool]:
+    """The lengths of the runs of text, and whether they come first, and not last. V shows them best: it has no RoPE.
+
+    Without `text_is_known`, tokens that come from no text input may be text all the same.
+    """
     v = node_inputs(node)[2]
     runs = locator.runs(v)
     text = [run for run in runs if run.is_text]
-    may_hide_text = locator.holds_text(v) if locator.text_inputs else not sees_all_inputs or len(runs) > len(text) + 1
+    joins_unknown_streams = not locator.text_inputs and len(runs) > len(text) + 1
+    may_hide_text = locator.holds_text(v) or joins_unknown_streams or not text_is_known
     if may_hide_text and not (text and locator.text_inputs):
         raise _StaysDense("the graph does not show which of its keys are text")
     if not (_starts_with(runs, text) or _starts_with(runs[::-1], text[::-1])):

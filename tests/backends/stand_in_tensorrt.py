@@ -216,6 +216,7 @@ class ICudaEngine:
 
     def _session_of(self, model):
         model = model.clone()  # ONNX Runtime lacks the op that exists only in engines.
+        _drop_prepasses(model.graph)
         lower(model, "onnx", [node for node in fused_nodes(model.graph) if node.op_type not in OPS])
         _expand_masks(model.graph)
         return session.create_session(model, self._folder)
@@ -227,6 +228,14 @@ class ICudaEngine:
         if (run_fused := self._world.run_fused) is None:
             return session.run(self._session, feed)
         return run_graph(self._model, self._folder, feed, lambda node, inputs: run_fused(node, inputs, stream))
+
+
+def _drop_prepasses(graph):
+    """An op's CPU kernel prepares for itself what those layers give its last inputs."""
+    prepasses = [node for node in fused_nodes(graph) if node.op_type.endswith("Prepass")]
+    for node in fused_nodes(graph):
+        node.resize_inputs(sum(value is None or value.producer() not in prepasses for value in node.inputs))
+    graph.remove(prepasses, safe=True)
 
 
 def _expand_masks(graph):

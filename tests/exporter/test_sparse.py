@@ -6,9 +6,8 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import trt_attn
-from tests.exporter.models import seeded, without_weights
 from trt_attn import TrtAttnError
-from trt_attn.families import family_for
+from trt_attn.exporter.passes.locate_text import TextLocator
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
 
@@ -74,6 +73,19 @@ def test_each_layout_gets_its_text_keys_or_stays_dense_with_a_reason(tmp_path, c
     assert max(map(relative_error, model(*inputs), dense)) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["prompt_ids", "y"])
+def test_text_that_may_be_anywhere_leaves_attention_dense(name, tmp_path):
+    class Joined(nn.Module):
+        def forward(self, x, prompt_ids=None, y=None):
+            joined = torch.cat([x, y], 1) if prompt_ids is None else torch.cat([x[0], prompt_ids])[None]
+            return sdpa(joined, joined, joined)
+
+    x, text = tokens(700, 9)
+    example = {"x": x, name: text if name == "y" else text[0]}
+    with pytest.raises(TrtAttnError, match="the graph does not show which of its keys are text"):
+        trt_attn.export(Joined(), example, tmp_path / "bundle", sparse_attention=True)
+
+
 def test_a_module_in_8_bits_passes_compare_which_shows_the_cost(tmp_path):
     options = {"precision": "fp8", "sparse_attention": True}
     folder = trt_attn.export(Layouts("first", "cross"), tokens(700, 9), tmp_path / "bundle", **options)
@@ -91,11 +103,15 @@ def test_an_export_that_would_be_wholly_dense_is_refused(tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
-def test_wans_cross_attention_stays_dense():
-    model = seeded("wan", num_layers=1)
-    writer = without_weights(family_for({**model.config, "_class_name": type(model).__name__}))
-    writer.make_sparse()
-    assert writer.left_dense == {"blocks.0.attn2": "all its keys are text"}
-    assert [op.path for stage in writer.stages for op in stage.ops if op.op_type == "SparseAttention"] == [
-        "blocks.0.attn1"
-    ]
+@pytest.mark.parametrize("case", ["fill with controlnet", "flux2 dev", "flux3", "qwen edit", "wan"])
+def test_the_families_have_their_text_first_or_apart(case, exported):
+    graph = exported(case).shared_model.graph
+    locator = TextLocator(graph, graph.inputs)
+    for node in (node for node in graph if node.op_type == "FlashAttention"):
+        runs = locator.runs(values := node.inputs[2])
+        if case == "wan":
+            assert locator.holds_text(values) == runs[0].is_text == ("attn2" in node.name) and len(runs) == 1
+        elif "mode_blocks" in node.name:  # FLUX.3's, each for one stream
+            assert [run.is_text for run in runs] == [locator.holds_text(values)] == [node.name.startswith("txt")]
+        else:
+            assert [run for run in runs if run.is_text] == [runs[0]] == [("text_tokens", True)]

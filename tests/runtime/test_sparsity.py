@@ -7,6 +7,7 @@ import shutil
 import diffusers
 import pytest
 import torch
+from rich.console import Console
 
 import trt_attn
 from tests.conftest import _once
@@ -116,7 +117,11 @@ def test_compare_passes_and_reports_each_layers_cost(sparse, tmp_path):
     assert list(image.scores())[:2] == ["sparse", "dense"] and image.psnr < image.uncached.psnr
     stored = json.loads(files["json"].read_text())
     assert stored["sparsity"] == 0.6 and stored["attention"][0]["skipped"] == report.attention[0].skipped
-    assert all("Blocks skipped" in text and "Sparsity 0.6" in text for text in (str(report), files["html"].read_text()))
+    (console := Console(record=True, width=120)).print(report)
+    for text in (console.export_text(), files["html"].read_text()):
+        assert (
+            "Blocks skipped" in text and "Sparsity 0.6 changes" in text and f"{report.attention[0].error:.2%}" in text
+        )
 
 
 @pytest.mark.parametrize("step", ["load", "load_pipeline", "compare", "bench", "deploy"])

@@ -29,7 +29,10 @@ class Module(Weightless):
     def __init__(self, bundle: Bundle, graphs: Sequence[Graph]) -> None:
         super().__init__()
         self._graphs = Graphs(graphs)
-        self._place(bundle.manifest.source.module, bundle.manifest.options.dtype, graphs[0].step)
+        self._place(bundle.manifest.source.module, bundle.manifest.options.dtype, *(graph.step for graph in graphs))
+
+    def _parameter_names(self) -> Sequence[str]:
+        return self._graphs.graphs[0].route.call.positional
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._graphs(*args, **kwargs)
@@ -82,7 +85,7 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     model = hollow_model(record.class_name, record.config, dtypes.to_torch(record.dtype), parts, outside)
     model.to(graphs[0].step.device)
     model.__class__ = _component_class(model.__class__)
-    model._place(record.class_name, record.dtype, graphs[0].step)
+    model._place(record.class_name, record.dtype, *(graph.step for graph in graphs))
     _refuse_hooks(model, parts)
     if graphs[0].ranges and graphs[0].ranges.is_sliced:
         model.enable_slicing()

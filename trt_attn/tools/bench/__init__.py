@@ -26,6 +26,7 @@ def bench(
     tokens: Sequence[int] | None = None,
     json: str | PathLike[str] | None = None,
     forecast: float | ForecastConfig | None = None,
+    sparsity: float | None = None,
 ) -> "StepReport | Results":
     """Time one step of `bundle` on each backend, beside diffusers and a plugin-free engine. The bundle is not changed.
 
@@ -33,6 +34,7 @@ def bench(
     With no bundle, time attention, its backward pass and QK-norm + RoPE at FLUX's shape, at each length in `tokens`.
     `device` is `cpu` or `cuda`; by default the GPU, if there is one. `json` is a file for the result.
     With a `forecast`, or one that `tune` chose, each backend also gets a row with the mean step of a whole image.
+    Likewise with a `sparsity`, it gets a row with one sparse step.
 
     Returns a printable report. A step's has `rows`, each with `name`, `seconds` and `peak_bytes`, and `skipped`.
     For a bundle with components, its `image` has each one's share of a whole image.
@@ -47,6 +49,8 @@ def bench(
     config = forecast if isinstance(forecast, ForecastConfig | None) else ForecastConfig(forecast)
     if bundle is None and config:
         raise InputError("--forecast is for a bundle's steps. Name the bundle, or leave it out.")
+    if bundle is None and sparsity is not None:
+        raise InputError("--sparsity is for a bundle's steps. Name the bundle, or leave it out.")
     if bundle is not None and tokens:
         raise InputError("--tokens is for timing the ops alone. For a bundle, use --size.")
     if tokens and not 2 <= min(tokens) <= max(tokens) <= 1 << 17:
@@ -68,7 +72,7 @@ def bench(
         inputs = {"the bundle": all_files(opened), "the checkpoint": opened.source_files()}
         outputs = staging.check_outputs({"--json": json}, inputs)
         with opened.unchanged():
-            report = step.run(opened, size, device, forecast=config)
+            report = step.run(opened, size, device, forecast=config, sparsity=sparsity)
     if output := outputs.get("--json"):
         with staging.whole_file(output) as file:
             file.write_text(dumps(asdict(report), indent=1) + "\n")

@@ -62,6 +62,7 @@ def time_image(
     frames: int,
     device: torch.device,
     forecast: ForecastConfig | None,
+    sparsity: float | None,
 ) -> ImageTiming:
     """Make images as `load_pipeline` does by default, and return the median one's timing. `frames` is for a video.
 
@@ -69,7 +70,7 @@ def time_image(
     """
     family = bundle.manifest.family()
     with no_progress_bars():
-        pipe = trt_attn.load_pipeline(bundle.path, device=device, forecast=forecast)
+        pipe = trt_attn.load_pipeline(bundle.path, device=device, forecast=forecast, sparsity=sparsity)
     if (traits := family.pipelines.get(type(pipe).__name__)) is None:
         raise InputError(f"{type(pipe).__name__} needs an input image")
     pipe.set_progress_bar_config(disable=True)

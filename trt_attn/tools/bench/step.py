@@ -39,6 +39,7 @@ from trt_attn.tools.bench.step_row import (
     EAGER,
     FORECAST,
     SKIPPED,
+    SPARSE,
     STOCK,
     Job,
     Measurement,
@@ -50,7 +51,7 @@ from trt_attn.tools.bench.step_row import (
 log = logging.getLogger(__name__)
 
 _BACKENDS = ("ort-cpu", "ort-cuda", "tensorrt")
-_SKIPPING_ROWS = {backend + kind: backend for kind in (SKIPPED, FORECAST) for backend in _BACKENDS}
+_SKIPPING_ROWS = {backend + kind: backend for kind in (SPARSE, SKIPPED, FORECAST) for backend in _BACKENDS}
 # torch.compile takes the longest, so it comes last.
 _ROWS = (EAGER, "ort-cpu", "ort-cuda", STOCK, "tensorrt", *_SKIPPING_ROWS, COMPILED)
 _FORECAST_STEPS = 28
@@ -64,12 +65,15 @@ def run(
     quick: bool = False,
     text_tokens: int = TEXT_TOKENS,
     forecast: ForecastConfig | None = None,
+    sparsity: float | None = None,
 ) -> StepReport:
     """Time one step in every way that can run here.
 
     `quick` is for a small model: it leaves out torch.compile and skipped steps, and starts no processes.
-    `forecast` takes the place of what `tune` chose.
+    `forecast` and `sparsity` take the place of what `tune` chose.
     """
+    skipping = Skipping.chosen(bundle.manifest.tuned, forecast, None, sparsity)
+    bundle.check_sparsity(skipping.sparsity)
     manifest = bundle.manifest
     pixels = None if size is None else parse_size(str(size))
     if pixels:
@@ -81,12 +85,13 @@ def run(
         call = learned_call(bundle, pixels, text_tokens, on_gpu=gpu is not None)
     else:
         call = _fixed_call(bundle, pixels, text_tokens, engine, gpu is not None)
+    if bundle.takes_sparsity:
+        reasons.setdefault(STOCK, "sparse attention needs our plugins")
     if call.uncovered:
         reasons["tensorrt"] = call.uncovered
     elif engine and engine.config.launcher is None:
         reasons[STOCK] = "the bundle's own engine has no plugins"
 
-    skipping = Skipping.of_options(forecast, None) or (manifest.tuned.skipping if manifest.tuned else Skipping())
     steps = manifest.tuned.steps if manifest.tuned else _FORECAST_STEPS
     outcomes: dict[str, Outcome] = {}
     measure_row = measure if quick else measure_in_subprocess
@@ -94,8 +99,14 @@ def run(
         job = Job(name, bundle.path, gpu or torch.device("cpu"), torch.get_num_threads(), call.arguments)
         if name in _SKIPPING_ROWS and (quick or isinstance(outcomes[_SKIPPING_ROWS[name]], str)):
             continue
-        if name in _SKIPPING_ROWS and not manifest.has_fixed_inputs:  # Only its whole image shows skipped steps.
+        if (
+            name.endswith((SKIPPED, FORECAST)) and not manifest.has_fixed_inputs
+        ):  # Only its whole image shows skipped steps.
             continue
+        if name.endswith(SPARSE):
+            if skipping.sparsity is None:
+                continue
+            job = replace(job, sparsity=skipping.sparsity)
         if name.endswith(FORECAST):
             if skipping.forecast is None:
                 continue
@@ -121,14 +132,20 @@ def run(
         )
     if skipping.forecast and manifest.has_fixed_inputs:
         computed = sum(map(skipping.forecast.computes, range(steps)))
-        report.notes.append(f"With {skipping}, a row is the mean of {steps} steps, of which {computed} are computed.")
+        report.notes.append(
+            f"With {skipping.forecast}, a row is the mean of {steps} steps, of which {computed} are computed."
+        )
+    if skipping.sparsity:
+        report.notes.append(f"A sparse row is one step at sparsity {skipping.sparsity:g}. The other rows are dense.")
     _fill(report, outcomes, manifest.formats())
     if ComponentIndex.in_folder(bundle.path) and not quick:
         try:
             place = gpu or torch.device("cpu")
-            report.image = time_image(bundle, call.size, call.text_tokens, call.frames, place, forecast)
+            report.image = time_image(bundle, call.size, call.text_tokens, call.frames, place, forecast, sparsity)
             if skipping.skips:
-                report.notes.append(f"The whole image skips steps with {skipping}.")
+                report.notes.append(
+                    f"The whole image skips {'steps' if skipping.skips_steps else 'work'} with {skipping}."
+                )
         except (TrtAttnError, torch.OutOfMemoryError) as error:  # The steps' rows stand.
             report.skipped.append(Skipped("a whole image", str(error).partition("\n")[0]))
     return report

@@ -39,13 +39,13 @@ log = logging.getLogger(__name__)
 
 EAGER, COMPILED, STOCK = "diffusers eager", "diffusers torch.compile", "plugin-free engine"
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-SKIPPED, FORECAST = ", skipped step", ", forecasting"  # after a backend's name
+SKIPPED, FORECAST, SPARSE = ", skipped step", ", forecasting", ", sparse"  # after a backend's name
 _SECONDS_TO_SPEND, _TIMEOUT = 2, 3600
 
 
 @dataclass(frozen=True)
 class Job:
-    name: str  # a backend, alone or with SKIPPED or FORECAST, or EAGER, COMPILED or STOCK
+    name: str  # a backend, alone or with SKIPPED, FORECAST or SPARSE, or EAGER, COMPILED or STOCK
     bundle: Path
     device: torch.device
     threads: int
@@ -53,6 +53,7 @@ class Job:
     build: dict[str, Any] | None = None  # the options of an engine to build into `bundle` first
     forecast: ForecastConfig | None = None
     steps: int = 1  # of one image, whose mean is the row's time
+    sparsity: float = 0
 
 
 @dataclass(frozen=True)
@@ -148,11 +149,12 @@ def _measure(job: Job) -> Measurement:
 def _load(job: Job, bundle: Bundle, family: Family) -> Any:
     """Load the model as a pipeline would call it, so that our checks and copies are timed too."""
     if job.name not in (EAGER, COMPILED):
-        backend = "tensorrt" if job.name == STOCK else job.name.removesuffix(SKIPPED).removesuffix(FORECAST)
+        backend = "tensorrt" if job.name == STOCK else job.name.partition(",")[0]
         loaded = trt_attn.load(job.bundle, backend=backend, device=job.device)
         loaded.ignore_text_encoder_keys()
         if job.name.endswith(SKIPPED):  # Only the first step is then computed.
             loaded.enable_cache(import_module("diffusers").FirstBlockCacheConfig(math.inf))
+        loaded.set_sparsity(job.sparsity, dense_share=0)
         if job.forecast:
             loaded.enable_cache(job.forecast)
         return loaded
