@@ -18,8 +18,6 @@ from PIL import Image
 
 from tests.seeded_models import SMALL_VAE, seeding
 
-__import__("diffusers.pipelines.wan.pipeline_wan_vace", fromlist=["ftfy"]).ftfy = __import__("ftfy")
-
 TEXT = 24  # The width of a prompt's embedding.
 _ONE_HEAD = {"num_attention_heads": 1, "num_layers": 2}
 _LTX2_VIDEO = {"num_attention_heads": 2, "gated_attn": True, "cross_attn_mod": True}

@@ -10,6 +10,7 @@ import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from safetensors.torch import save_file
 
+import trt_attn
 from tests import tiny_pipelines
 from tests.exporter.models import original_tensors
 from tests.exporter.quantized_files import as_tensor, comfy_layer
@@ -253,6 +254,25 @@ def test_a_lora_in_the_original_names_changes_what_merging_it_into_the_single_fi
     expected = opened(case, tensors, path.with_name("merged.safetensors"))
     state = {name: expected.tensor(name, torch.float32) for name in expected.tensors}
     assert_holds(merged(case, lora, path), state, atol=1e-6)
+
+
+def test_a_single_file_with_a_lora_draws_as_diffusers_does(path, tmp_path):
+    pipe = tiny_pipelines.load(folder := tiny_pipelines.save("krea2", tmp_path / "pipeline"))
+    of_pipeline = tiny_pipelines.run("krea2", pipe)["images"]
+    tensors = {key: 0.9 * x for key, x in original_tensors(pipe.transformer).items()}
+    save_file(tensors, path)
+    lora = lora_for(lora_layers(tensors, "attn"), "diffusion_model.")
+    save_file(lora, file := tmp_path / "lora.safetensors")
+    bundle = trt_attn.export(path, tmp_path / "bundle", pipeline=folder, lora=file)
+
+    pipe.transformer = diffusers.Krea2Transformer2DModel.from_single_file(
+        str(path), config=str(folder), subfolder="transformer"
+    )
+    pipe.load_lora_weights(lora)
+    expected = tiny_pipelines.run("krea2", pipe)["images"]
+    pipe.transformer = trt_attn.load(bundle, backend="ort-cpu")
+    torch.testing.assert_close(tiny_pipelines.run("krea2", pipe)["images"], expected, rtol=0, atol=1e-4)
+    assert (of_pipeline - expected).abs().max() > 0.01
 
 
 @pytest.mark.parametrize(

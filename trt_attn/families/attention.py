@@ -92,7 +92,7 @@ class FusedProcessor:
                 f"This rank has {width * group / (group + 2):g} channels of Q, expected whole heads of {head_dim}; "
                 f"use a tensor-parallel degree that divides the {kv_heads} heads."
             )
-        sizes = {"num_heads": group * own_kv_heads, "num_kv_heads": own_kv_heads, "head_dim": head_dim}
+        sizes: dict[str, Any] = {"num_heads": group * own_kv_heads, "num_kv_heads": own_kv_heads, "head_dim": head_dim}
         rope = "none" if rotary is None else self.ROPE
         attributes = self.op_attributes | sizes | {"eps": attn.norm_q.eps, "norm": self.NORM, "rope": rope}
         q, k, v = fused_qk_norm_rope(*inputs, **attributes)

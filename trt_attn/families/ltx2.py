@@ -1,12 +1,15 @@
 """LTX-2, 2.3 and 2.5, which make video and sound together."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from trt_attn.families import shapes_of
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.naming import names
 
+_PIPELINE = Pipeline(lambda pipe, prompt: len(pipe.tokenizer(prompt.strip()).input_ids), max_sequence_length=1024)
+_CONNECTORS = ("video_embeddings_connector.", "audio_embeddings_connector.", "text_embedding_projection.")
 _HEAD_DIMS = {"": 128, "audio_": 64}  # by each stream's prefix. The norms span all heads, so no shape shows them.
 _MODULATIONS = {
     **{f"{stream}adaln_single": f"{stream}time_embed" for stream in _HEAD_DIMS},
@@ -38,15 +41,12 @@ class LTX2(Family):
         | names({f"{old}.{layer}": f"{new}.{layer}" for old, new in _MODULATIONS.items() for layer in _IN_MODULATION})
         | names(_BLOCK, "transformer_blocks.#.", "transformer_blocks.#.")
     )
-    # diffusers has these as the pipeline's other models.
-    unused_tensors = ("video_embeddings_connector.", "audio_embeddings_connector.", "text_embedding_projection.")
-    unused_tensors += ("audio_vae.", "vocoder.", "duration_head.")
+    unused_tensors = (*_CONNECTORS, "audio_vae.", "vocoder.", "duration_head.")  # the pipeline's other models
     sensitive_blocks = 2
     sensitive_layers = ("*.to_gate_logits",)
-    pipelines: ClassVar[Mapping[str, Pipeline]] = {
-        "LTX2Pipeline": Pipeline(
-            lambda pipe, prompt: len(pipe.tokenizer(prompt.strip()).input_ids), max_sequence_length=1024
-        )
+    pipelines: ClassVar[Mapping[str, Pipeline]] = {"LTX2Pipeline": _PIPELINE}
+    edit_pipelines: ClassVar[Mapping[str, Pipeline]] = {
+        "LTX2ImageToVideoPipeline": replace(_PIPELINE, needs_image=True)
     }
     makes_video = True
 

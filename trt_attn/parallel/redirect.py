@@ -109,7 +109,8 @@ def redirect(module: nn.Module, path: str, precision: str | None, deterministic:
     """Send the module's calls of PyTorch's attention to the fused op, until `restore`. `path` is for messages."""
     vars(module)[_STATE] = _Redirect(path, precision, deterministic)
     if not isinstance(module, _Redirected):
-        module.__class__ = _redirected_class(type(module))
+        own: type = type(module)
+        module.__class__ = _redirected_class(own)
 
 
 def is_redirected(module: nn.Module) -> bool:
