@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
 from trt_attn.families import shapes_of
 from trt_attn.families.attention import FusedHunyuanVideo15Processor, FusedProcessor
 from trt_attn.families.base import Family, Pipeline, Ranges, Shapes
 from trt_attn.families.bfl_names import DOUBLE, FINAL_LAYER, IN_DOUBLE, mlp, sequential
+from trt_attn.families.hunyuan_video15_vae import mask_frames_without_loop
 from trt_attn.families.naming import names, same, thirds
 
 _EMBEDDERS = {
@@ -41,12 +39,6 @@ def _tokens(pipe: Any, prompt: str) -> int:
     chat = [{"role": "system", "content": pipe.system_message}, {"role": "user", "content": prompt or " "}]
     tokens = pipe.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, return_dict=True)
     return len(tokens["input_ids"]) - pipe.prompt_template_encode_start_idx
-
-
-def _causal_mask(frames: int, area: int, dtype: torch.dtype, device: torch.device, batch_size: int) -> Tensor:
-    """The VAE's mask over frames. diffusers fills it in a loop over the tokens, which would fix their number."""
-    frame = torch.arange(frames, device=device)[:, None].expand(frames, area).flatten()
-    return (frame[:, None] >= frame)[None, None]
 
 
 class HunyuanVideo15(Family):
@@ -81,9 +73,7 @@ class HunyuanVideo15(Family):
         return Ranges(size=size, batch="1", text_tokens="1..1000", frames="1..121")
 
     def make_traceable(self, component: Any) -> None:
-        for layer in component.modules():
-            if hasattr(layer, "prepare_causal_attention_mask"):
-                layer.prepare_causal_attention_mask = _causal_mask
+        mask_frames_without_loop(component)
 
     @classmethod
     def infer_config(cls, shapes: Shapes) -> dict[str, Any]:
