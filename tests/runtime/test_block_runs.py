@@ -11,6 +11,8 @@ from torch import nn
 from trt_attn import TrtAttnError
 from trt_attn.exporter.component.runs import Blocks
 from trt_attn.families.block_runs import BlockRuns, resolved, result_names
+from trt_attn.runtime.graphs import _model_output
+from trt_attn.skipping.forecast import _History
 
 
 class Block(nn.Module):
@@ -55,6 +57,15 @@ def test_only_work_between_blocks_ends_a_run(hinted, kept):
     torch.testing.assert_close(result, Model()(torch.arange(3.0), torch.ones(1), hinted, kept), rtol=0, atol=0)
     assert [run.blocks[-1] for run in runs] == [f"blocks.{index}" for index in (*sorted(hinted), 4)]
     assert all(sum(isinstance(x, torch.Tensor) for x in run.arguments.values()) == 3 for run in runs)
+
+
+def test_a_named_result_is_forecast_like_a_tuple():
+    history, latents = _History(), torch.ones(1)
+    for time in (3.0, 2.0):
+        history.advance(torch.tensor([time]), latents)
+        history.record(_model_output({"sample": torch.tensor([time])}), order=1)
+    history.advance(torch.tensor([1.0]), latents)
+    assert history.forecast().sample == history.forecast()[0] == 1
 
 
 def test_a_result_that_the_graph_does_not_return_is_refused():

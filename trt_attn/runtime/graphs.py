@@ -144,7 +144,6 @@ class WholeForward:
 
 
 def _model_output(entries: dict[str, Any]) -> Any:
-    """An output that, like those of diffusers and transformers, can be read by key, attribute or position."""
-    from diffusers.utils import BaseOutput
+    from trt_attn.runtime.model_output import ModelOutput  # This loads diffusers, which is slow.
 
-    return BaseOutput(entries)
+    return ModelOutput(entries)
