@@ -13,10 +13,11 @@ from trt_attn.runtime import lora_pipelines
 from trt_attn.runtime.lora_methods import MERGE, LoraMethods
 from trt_attn.runtime.model_steps import ModelSteps
 from trt_attn.runtime.weightless import refusing
+from trt_attn.skipping.model import CacheContext, CacheMethods
 
 
 @refusing(f"Merge LoRAs as you export: {MERGE}", "add_adapter")
-class LearnedTransformer(LoraMethods):
+class LearnedTransformer(LoraMethods, CacheMethods):
     """A mixin of the class that `load_component` gives."""
 
     step_cache = None
@@ -29,6 +30,7 @@ def with_lora_methods(model: Any, manifest: Manifest, steps: Sequence[Step]) -> 
     """Make `model`, a result of `load_component`, a `LearnedTransformer`."""
     model._step, model._family, model._lora_lock = ModelSteps(model, steps), manifest.family(), threading.Lock()
     model._has_unapplied_keys = any(lora.text_encoder_keys for lora in manifest.source.loras)
+    model._cache_context = CacheContext()  # It shows sparse attention which step a call is.
     model.__class__ = _transformer_class(model.__class__)
     lora_pipelines.take_over()
     return model  # type: ignore[no-any-return]

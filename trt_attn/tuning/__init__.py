@@ -131,8 +131,7 @@ def _prepare_source(source: AnyPath, variant: str | None, pipeline: AnyPath | No
     size.grid(family_for(checkpoint.config).patch)
     folder = checkpoint.path if pipeline is None else Path(pipeline).expanduser()
     if pipeline is None and folder.name == TRANSFORMER:
-        folder = folder.parent
-        sources.download_pipeline(source, folder, checkpoint.variant)
+        folder = sources.pipeline_folder(source, folder, checkpoint.variant, with_weights=True)
     if not (indexes := pipeline_indexes(folder)):
         raise InputError(
             f"tune draws images, and {folder} is not a whole pipeline. Give --pipeline a diffusers folder with the "
