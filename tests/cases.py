@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope, dtypes
+from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope, SparseAttention, dtypes
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.ops.sparse_attention import SPARSITY
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Case:
     op: object
     specs: tuple
     skewed: bool = False
+    sparsity: tuple = ()
 
     @property
     def id(self):
@@ -28,13 +30,14 @@ class Case:
         words += [
             f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in shown.items()
         ]
-        return "-".join(words + ["skewed"] * self.skewed)
+        return "-".join(words + ["skewed"] * self.skewed + list(map(str, self.sparsity)))
 
     def inputs(self, seed=0):
         generator = torch.Generator().manual_seed(seed)
         tensors = [torch.randn(shape, generator=generator) for _, shape in self.specs]
         prepare = {FlashAttention: _attention_inputs, FusedQKNormRope: _rope_inputs, AttentionMerge: _merge_inputs}
-        tensors = (prepare | {NormRopeAttention: _rope_inputs})[type(self.op)](self, *tensors)
+        prepare |= {NormRopeAttention: _rope_inputs, SparseAttention: _sparse_inputs}
+        tensors = prepare[type(self.op)](self, *tensors)
         return [tensor.to(dtypes.TORCH[dtype]) for tensor, (dtype, _) in zip(tensors, self.specs, strict=True)]
 
 
@@ -51,6 +54,16 @@ def _attention_inputs(case, q, k, v, *masks):
             hidden[..., 2, : mask.shape[-1] * 3 // 4] = True  # One whose first tiles are all hidden.
         masks = [~hidden if case.specs[3].dtype == "bool" else mask.masked_fill(hidden, -torch.inf)]
     return [q, k, v, *masks]
+
+
+def _sparse_inputs(case, q, k, v, _, *masks):
+    """Blocks differ in their means, as in a video. A mask hides the second block and a part of the third."""
+    q, k, v = (x + x[:, ::128].roll(1, -1).repeat_interleave(128, 1)[:, : x.shape[1]] / 2 for x in (q, k, v))
+    for mask in masks:
+        mask[...] = 0
+        mask[..., 128:300] = -torch.inf
+        masks = [mask == 0 if case.specs[4].dtype == "bool" else mask]
+    return [q, k, v, torch.tensor(case.sparsity, dtype=torch.float32), *masks]
 
 
 def _rope_inputs(case, qkv, q_weight, k_weight, angles, _, *text):
@@ -82,6 +95,12 @@ def attention(
     kv = Spec(dtype, (batch, keys, kv_heads or heads, dim))
     specs = (Spec(dtype, (batch, queries, heads, dim)), kv, kv, *([Spec(*mask)] if mask else []))
     return Case(FlashAttention(**attributes), specs, skewed)
+
+
+def sparse(case, share=0.5, text=(0, 0)):
+    """A case of `attention`, made sparse."""
+    specs = (*case.specs[:3], SPARSITY, *case.specs[3:])
+    return Case(SparseAttention(**case.op.attributes()), specs, sparsity=(share, *text))
 
 
 def rope(
@@ -212,6 +231,14 @@ INT8_CASES = [
     attention(queries=3, keys=0, precision="int8", partial=1),
 ]
 
+SPARSE_CASES = [
+    sparse(attention(heads=2, kv_heads=1, queries=385, keys=530, partial=1, scale=-0.1), 0.5, (400, 410)),
+    sparse(attention("fp16", batch=2, keys=700, precision="fp8", partial=1, mask=("fp16", (2, 1, 1, 700)))),
+    sparse(attention(dim=200, queries=5, keys=530, precision="int8")),
+    sparse(attention("fp32", dim=40, queries=5, keys=530, mask=("fp32", (530,)))),
+    sparse(attention(heads=2, kv_heads=1, queries=3, keys=0, partial=1, scale=-0.1)),
+]
+
 MERGE_CASES = [
     *(merge(dtype, skewed=True) for dtype in ("bf16", "fp16", "fp32")),
     merge("fp32", partials=3, partial=1, skewed=True),
@@ -326,6 +353,15 @@ BAD_CASES = [
     (_broken(merge(), out_dtype="fp8"), "Unknown out_dtype 'fp8'; use one of: bf16, fp16, fp32"),
     (_broken(merge(), partial=1), "out_dtype is bf16, but a partial is fp32"),
     (_broken(merge(), precision="bf16"), "precision bf16 does not suit fp32"),
+]
+
+# `flash_attention` makes the sparsity input itself, so only a graph can get it wrong.
+BAD_SPARSE_CASES = [
+    (_broken(sparse(attention()), causal=1), "sparse attention cannot be causal"),
+    (_broken(sparse(attention()), {3: ("fp32", (1,))}), "sparsity has shape [1], expected [3]"),
+    (_broken(sparse(attention()), {3: ("fp16", (3,))}), "sparsity is fp16; cast it to fp32"),
+    (_broken(sparse(attention()), {4: ("bool", (33, 47))}), "expected one for all heads and queries"),
+    (_broken(sparse(attention(dim=1)), dict.fromkeys((1, 2), ("bf16", (1, 2**20 + 1, 1, 1)))), "at most 1048576"),
 ]
 
 

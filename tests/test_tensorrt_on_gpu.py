@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import trt_attn
-from tests.cases import CASES, assert_correct, case_id
+from tests.cases import CASES, SPARSE_CASES, assert_correct, case_id
 from trt_attn.backends.tensorrt.attention_options import LAUNCHERS, AttentionBuildOptions
 from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt
@@ -42,7 +42,9 @@ def test_the_demos_trained_model_on_its_tuned_path(request, tmp_path, streams):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("case", [case for case in CASES if all(all(spec.shape) for spec in case.specs)], ids=case_id)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES + SPARSE_CASES if all(all(spec.shape) for spec in case.specs)], ids=case_id
+)
 def test_one_op_engine(case, launcher):
     pytest.importorskip("tensorrt")
     inputs = case.inputs()

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trt_attn.errors import RequirementError
-from trt_attn.ops import FlashAttention
+from trt_attn.ops import FlashAttention, SparseAttention
 from trt_attn.ops.contract import EIGHT_BITS, Spec
 from trt_attn.ops.eight_bit import TILE
 from trt_attn.ops.split_lse import FlashAttentionSplitLse
-from trt_attn.plugins.cuda.prepasses import Preparation, mask_shape
+from trt_attn.plugins.cuda.prepasses import Preparation
 from trt_attn.plugins.cuda.variant import (
     Launch,
     Shapes,
@@ -29,6 +29,8 @@ _ARITHMETIC = {"tma": "wgmma", "wgmma_sliced": "wgmma", "tma_8bit": "wgmma_8bit"
 
 def variants(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> list[Variant]:
     problem = problem_of(op, inputs, target)
+    if len(problem.prepasses) > target.max_prepasses:
+        raise RequirementError(f"{op.name} needs layers before it that this graph lacks. Use `trt-attn build`.")
     others = _8bit(problem) if problem.is_8bit else [*_wgmma(problem), *_sliced(problem), *_mma(problem)]
     return [*_tma(problem, default_tuning(op, problem.head_dim)), *others]
 
@@ -43,7 +45,9 @@ class Tuning(NamedTuple):
 
 
 def default_tuning(op: FlashAttention, head_dim: int) -> Tuning:
-    return Tuning(128, 128, 2 if head_dim > 64 and op.precision not in EIGHT_BITS else 4, 2)
+    """Sparse attention has no clusters, since each tile of queries chooses its own keys."""
+    stages = 2 if head_dim > 64 and op.precision not in EIGHT_BITS else 4
+    return Tuning(128, 128, stages, 1 if isinstance(op, SparseAttention) else 2)
 
 
 def tuned(op: FlashAttention, inputs: Sequence[Spec], target: Target, tuning: Tuning) -> Variant | None:
@@ -73,8 +77,9 @@ def problem_of(op: FlashAttention, inputs: Sequence[Spec], target: Target) -> "P
             f"FlashAttention on CUDA has no kernel for head size {head_dim}; use a multiple of 8 up to 512."
         )
     heads, kv_heads = (static(op, "head count", spec.shape[2]) for spec in inputs[:2])
-    mask = inputs[3].dtype if len(inputs) == 4 else None
-    key_mask = bool(mask) and not op.causal and (1, 1, *inputs[3].shape)[-2] == 1
+    mask = inputs[-1].dtype if len(inputs) == len(op.INPUTS) else None
+    has_one_row = isinstance(op, SparseAttention) or (1, 1, *inputs[-1].shape)[-2] == 1
+    key_mask = bool(mask) and not op.causal and has_one_row
     return Problem(op, inputs[0].dtype, mask, heads, kv_heads, head_dim, target, key_mask)
 
 
@@ -124,12 +129,12 @@ class Problem(Preparation):
         stages += f"c{cluster}" if "kCluster" in constants else ""
         sizes = f"h{self.heads}kv{self.kv_heads}d{self.head_dim}_{tile.block_m}x{tile.block_n}{stages}"
         masked = f"{mask}keymask" if self.key_mask else f"{mask}mask"
-        features = {"exact": self.fp32_precision, "causal": op.causal, masked: mask, "partial": op.partial}
-        features["splitlse"] = split_lse
+        features = {"exact": self.fp32_precision, "sparse": self.is_sparse, "causal": op.causal, masked: mask}
+        features |= {"partial": op.partial, "splitlse": split_lse}
         features["qglobal"] = not constants.get("kQInShared", constants.get("kResidentInShared", True))
         family = f"{kernel.removesuffix('_8bit')}_{op.precision}" if self.is_8bit else kernel
         name = "_".join([family, self.dtype, sizes, *(word for word, on in features.items() if on)])
-        launch = partial(_launch, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
+        launch = partial(_launch, self, tile.block_m, self.heads * ceil_div(self.head_dim, tile.block_d))
         # sm_120 has its block-scaled products only in code for that exact GPU.
         arch = self.target.arch + "a" * (self.is_8bit and self.target.number // 10 == 12)
         definitions = f"{self.definitions}\n{definitions}"
@@ -141,9 +146,11 @@ class Problem(Preparation):
         return [variant] if shared <= self.target.max_shared else []
 
 
-def _launch(block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
+def _launch(problem: Problem, block_m: int, blocks_per_tile: int, shapes: Shapes) -> Launch:
     batch, queries = shapes[0][0], shapes[0][1]
-    return Launch(ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *mask_shape(shapes)))
+    return Launch(
+        ceil_div(queries, block_m) * batch * blocks_per_tile, (queries, shapes[1][1], *problem.mask_shape(shapes))
+    )
 
 
 def _tma(problem: Problem, tuning: Tuning) -> list[Variant]:
@@ -178,9 +185,10 @@ def _tma_launch(problem: Problem, tuning: Tuning, shapes: Shapes) -> Launch:
         k_and_v = _quantized_maps(pointers - 1, problem, shapes, cluster)
     else:
         k_and_v = [rows_map(index, problem.kv_heads * head_dim, keys, batch, block_n // cluster) for index in (1, 2)]
+        k_and_v += _means_maps(len(shapes), problem, shapes) if problem.is_sparse else []
     out = [] if problem.op.partial else [rows_map(pointers, width, queries, batch, 16)]
     # Enough blocks for every item to be split. The launcher caps them at one an SM.
-    blocks, scalars, _ = _launch(block_m * cluster, problem.heads * cluster * (block_m // 64), shapes)
+    blocks, scalars, _ = _launch(problem, block_m * cluster, problem.heads * cluster * (block_m // 64), shapes)
     return Launch(blocks, (*scalars, batch), (*k_and_v, rows_map(0, width, queries, batch, block_m), *out))
 
 
@@ -199,7 +207,21 @@ def _quantized_maps(tensor: int, problem: Problem, shapes: Shapes, cluster: int)
     ]
 
 
-def _mma(problem: Problem) -> Iterator[Variant]:
+def _means_maps(tensor: int, problem: Problem, shapes: Shapes) -> list[TensorMap]:
+    """The tensor maps of the means of K and of V in the KeyBlocks."""
+    batch, _, words = problem.key_blocks_shape(shapes)
+    blocks = ceil_div(shapes[1][1], TILE)
+    sizes, strides = (problem.head_dim, blocks, batch * problem.kv_heads), (4 * words, blocks * (4 * words))
+    return [TensorMap(tensor, 2, sizes, strides, (64, TILE, 1), 128, offset) for offset in (0, 2 * problem.head_dim)]
+
+
+def _mma(problem: Problem) -> list[Variant]:
+    """Sparse or in int8, only the largest tile that fits, unless `deterministic` needs one that every launcher has."""
+    found = list(_mma_tiles(problem))
+    return found[:1] if (problem.is_sparse or problem.is_8bit) and not problem.op.deterministic else found
+
+
+def _mma_tiles(problem: Problem) -> Iterator[Variant]:
     block_d = problem.block_d(128 if problem.fp32_precision else 256)  # The fp32 path keeps two copies of the output.
     if problem.dtype == "fp32":
         shapes = [(64, 16)]  # Splitting the operands takes the registers that more keys would need.
@@ -220,13 +242,13 @@ def _mma(problem: Problem) -> Iterator[Variant]:
         k_row = round_up(problem.head_dim, 128)
     for block_m, block_n in shapes:
         tile = Tile(block_m, block_n, block_d)
-        shared = block_n * (k_row + v_row)
+        shared = block_n * (k_row + v_row) + (4 * block_m + 16) * problem.is_8bit  # with its `Waiting`
         variants = problem.variant("mma", tile, 128, shared + block_m * k_row, kQInShared=True)
         yield from variants or (problem.variant("mma", tile, 128, shared, kQInShared=False) if block_m == 64 else [])
 
 
 def _wgmma(problem: Problem) -> list[Variant]:
-    if not problem.suits_wgmma:
+    if not problem.suits_wgmma or problem.is_sparse:
         return []
     # A mask's loads need registers. The short tiles are for launchers that have only 48 KB.
     lengths = (128, 64, 32)[bool(problem.mask) : 2 + (problem.head_dim == 128)]
@@ -235,18 +257,19 @@ def _wgmma(problem: Problem) -> list[Variant]:
 
 
 def _sliced(problem: Problem) -> list[Variant]:
-    if not (problem.suits_wgmma and problem.op.deterministic):
+    if not (problem.suits_wgmma and (problem.op.deterministic or problem.is_sparse)):
         return []
     return problem.variant("wgmma_sliced", Tile(128, 128, problem.head_dim), 256, 48 * 1024)
 
 
 def _8bit(problem: Problem) -> list[Variant]:
     if not problem.quantizes_v:
-        return list(_mma(problem))
+        return _mma(problem)
     block_d = round_up(problem.block_d(128), 64 if problem.target.number == 90 else 16)
     tiles_bytes = TILE * (round_up(problem.head_dim, 128) + block_d)
     if problem.target.number == 90:
-        return _staged(replace(problem, key_mask=False), "wgmma_8bit", {Tile(128, TILE, block_d): tiles_bytes})
+        problem = replace(problem, key_mask=problem.key_mask and problem.is_sparse)
+        return _staged(problem, "wgmma_8bit", {Tile(128, TILE, block_d): tiles_bytes})
     return problem.variant("mma_8bit", Tile(64, TILE, block_d), 128, tiles_bytes)
 
 

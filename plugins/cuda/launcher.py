@@ -1,6 +1,8 @@
 """Launches a variant through CuPy, on the caller's stream."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from trt_attn.plugins.cuda.variant import DEFAULT_SHARED, Launch, TensorMap, Var
 
 ALIGNMENT = 16
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_free_sms = ContextVar("free_sms", default=0)
 
 
 class _Stream(NamedTuple):
@@ -52,6 +55,22 @@ def _encoded(layout: TensorMap, address: int, device: int) -> np.ndarray:
     return np.frombuffer(memoryview(encoded), f"V{trial.TENSOR_MAP_BYTES}")
 
 
+@contextmanager
+def leaving_sms_free(count: int) -> Iterator[None]:
+    """Inside, this thread's persistent kernels leave `count` SMs to others, but at most half. No bit changes."""
+    token = _free_sms.set(count)
+    try:
+        yield
+    finally:
+        _free_sms.reset(token)
+
+
+def _persistent_grid(variant: Variant, device: int) -> int:
+    resident = _resident_blocks(variant, device)
+    wanted = max(resident - _free_sms.get(), resident // 2)
+    return max(1, wanted // variant.cluster) * variant.cluster
+
+
 def launch(
     variant: Variant, size: Launch, inputs: Sequence[int], outputs: Sequence[int], device: int, stream: int
 ) -> None:
@@ -66,6 +85,6 @@ def launch(
     arguments: tuple[Any, ...] = (*map(np.uint64, inputs), *map(np.int32, scalars), *map(np.uint64, outputs))
     with _cupy().cuda.Device(device):
         if variant.persistent:
-            blocks = min(blocks, _resident_blocks(variant, device))
+            blocks = min(blocks, _persistent_grid(variant, device))
         arguments += tuple(_encoded(layout, (*inputs, *outputs)[layout.tensor], device) for layout in tensor_maps)
         _function(variant, device)((blocks,), (variant.threads,), arguments, variant.shared_bytes, _Stream(stream))

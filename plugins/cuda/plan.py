@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope
+from trt_attn.ops import AttentionMerge, FlashAttention, FusedQKNormRope, SparseAttention
 from trt_attn.ops.backward import AttentionDelta, FlashAttentionBackward, QKNormRopeBackward
 from trt_attn.ops.contract import EIGHT_BITS, Op, Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
@@ -45,6 +45,7 @@ _PLANNERS: dict[type[Op], Callable[..., Iterable[Variant]]] = {
     FusedQKNormRope: qk_norm_rope.variants,
     FlashAttention: _attention,
     FlashAttentionSplitLse: _attention,
+    SparseAttention: _attention,
     AttentionMerge: merge.variants,
     NormRopeAttention: pair.variants,
     AttentionDelta: backward.delta_variants,

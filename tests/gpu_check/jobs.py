@@ -17,7 +17,7 @@ from tests import cases
 from tests.gpu_check.worker import Job
 from tests.plugins.cuda import test_on_gpu
 from trt_attn.backends.timing import Timer, cuda_event_timer, median_seconds
-from trt_attn.ops import FlashAttention, dtypes
+from trt_attn.ops import FlashAttention, SparseAttention, dtypes
 from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.torch_ops import call
@@ -38,6 +38,8 @@ _TESTS = (
         for precision in ("bf16", "fp8", "int8")
     ),
     *((test_on_gpu.test_gradients_repeat_and_every_variant_gives_the_same_bits, dim) for dim in (128, 256)),
+    *((test_on_gpu.test_sparse_attention_at_17000_tokens_and_its_dense_bits, name) for name in ("bf16", "int8")),
+    (test_on_gpu.test_leaving_sms_free_changes_no_bit,),
     (test_on_gpu.test_gradients_at_flux_shape,),
     *(
         (test_on_gpu.test_a_models_rope_forward_backward_and_joined_with_attention, model)
@@ -55,7 +57,7 @@ class Setup:
     timer: Timer
     heads: int = FLUX_HEADS
     token_counts: Sequence[int] = (4608, 16896, 1536)  # FLUX at 1024, 2048 and 512 px
-    edge_cases: Sequence[cases.Case] = (*cases.CASES, *cases.LONG_CASES)
+    edge_cases: Sequence[cases.Case] = (*cases.SPARSE_CASES, *cases.CASES, *cases.LONG_CASES)
     tests: Sequence[tuple] = _TESTS
     reruns: int = 5
     rounds: int = 15
@@ -106,6 +108,7 @@ def _flux_cases(heads, tokens):
             attention(deterministic=1),
             *(attention(precision=name) for name in ("int8", "fp8", "fp32")),
         ],
+        "Sparse attention, 75%": [cases.sparse(attention(precision=name), 0.75) for name in ("bf16", "int8")],
         "QK-norm + RoPE": [cases.rope(tokens=tokens - text, text=text, **shape), cases.rope(tokens=tokens, **shape)],
         "Merge": [cases.merge(queries=tokens, **shape)],
     }
@@ -212,12 +215,12 @@ def _rate(case, seconds):
     if isinstance(case.op, FlashAttention | NormRopeAttention):
         shape = case.op.outputs(case.specs)[0].shape  # Each timed case has as many keys as queries.
         flops = 4 * math.prod(shape) * shape[1]
-        return f"{flops / seconds / 1e12:.1f} TFLOP/s"
+        return f"{flops / seconds / 1e12:.1f} TFLOP/s" + " as if dense" * isinstance(case.op, SparseAttention)
     return f"{_bytes_moved(case) / seconds / 1e9:.0f} GB/s"
 
 
 def _sdpa(backend, setup, case):
-    q, k, v = (x.to(setup.device).transpose(1, 2) for x in case.inputs())
+    q, k, v = (x.to(setup.device).transpose(1, 2) for x in case.inputs()[:3])
 
     def work():
         with sdpa_kernel(backend):
@@ -243,6 +246,7 @@ _PEERS = {
     },
     NormRopeAttention: {"the two ops apart, in bf16": _apart},
 }
+_PEERS[SparseAttention] = _PEERS[FlashAttention]
 
 
 def _peer(setup, case, make):

@@ -19,12 +19,13 @@ def test_a_rehearsal_checks_and_times_every_variant(tmp_path):
     failed = [each for each in report.results if each.status not in ("passed", "timed", "skipped")]
     assert failed == [each for each in report.results if "fp16" in each.name] != []
     assert all("misrounded" in each.detail for each in failed)
-    assert [each.name for each in report.results if each.status == "skipped"] == ["PyTorch cuDNN", "_skip why"]
+    assert [each.name for each in report.results if each.status == "skipped"] == ["PyTorch cuDNN"] * 2 + ["_skip why"]
 
     timed = {each.kernel for each in report.results if each.seconds}
     for case in (attention(dim=128, precision=precision) for precision in ("bf16", "fp8", "int8", "fp32")):
         assert {each.name for each in catalogue.every_variant((case.op, case.specs), "sm_90a")} <= timed
     assert sum(name.startswith("norm_rope_attention") for name in filter(None, timed)) == 2
+    assert sum("sparse" in name for name in filter(None, timed)) >= 4
     assert any("half96" in name for name in filter(None, timed))
     text = (tmp_path / "report.md").read_text()
     assert all(part in text for part in ("Interpreter (sm_90a)", "## Failures", "## First use", "first choice"))

@@ -21,6 +21,7 @@ from trt_attn.ops.accuracy import FP32_ERROR, relative_error
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.parallel import Split, ring, ring_attention
 from trt_attn.parallel.peers import Peers
+from trt_attn.plugins.cuda import launcher
 
 pytestmark = pytest.mark.slow
 
@@ -237,6 +238,23 @@ def blocks_that_arrive_during_the_kernel(group):
 
 def test_transfers_overlap_with_compute(ranks):
     assert ranks.run(4, blocks_that_arrive_during_the_kernel) == [[True] * 3] * 4
+
+
+def free_sms_at_each_kernel(group, environment):
+    seen = []
+
+    def attend_and_note(*arguments, **keywords):
+        seen.append(launcher._free_sms.get())
+        return flash_attention(*arguments, **keywords)
+
+    with mock.patch.object(ring, "flash_attention", attend_and_note), mock.patch.dict("os.environ", environment):
+        attend(group, attention())
+    return [*seen, launcher._free_sms.get()]
+
+
+@pytest.mark.parametrize(("setting", "free"), [("", 16), ("4", 4)])
+def test_sms_are_left_free_only_while_a_transfer_runs(ranks, setting, free):
+    assert ranks.run(3, free_sms_at_each_kernel, {"NCCL_MAX_CTAS": setting}) == [[free, free, 0, 0]] * 3
 
 
 class PeakBytes(TorchDispatchMode):

@@ -59,7 +59,8 @@ def quotient(a, b):
 
 _BINARY = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "mul.lo": operator.mul, "rem": np.fmod}
 _BINARY |= {"min": np.fmin, "max": np.fmax, "and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_BINARY |= {"div": quotient, "div.rn": operator.truediv, "div.full": operator.truediv, "max.NaN": np.maximum}
+_BINARY |= {"div": quotient, "div.rn": operator.truediv, "div.full": operator.truediv, "div.approx": operator.truediv}
+_BINARY |= {"max.NaN": np.maximum}
 _UNARY = {"neg": operator.neg, "abs": np.abs, "not": operator.invert}
 _FUNCTIONS = {"ex2": np.exp2, "lg2": np.log2, "rsqrt": lambda x: 1 / np.sqrt(x), "rcp": np.reciprocal}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -67,7 +68,7 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
 
 @opcode(rf"(add|sub|mul\.lo|min|max|div|rem)\.{INTEGER}")
 @opcode(r"(add|sub|mul)(?:\.rn)?\.(f32)")
-@opcode(r"(min|max|max\.NaN|div\.rn|div\.full)\.(f32)")
+@opcode(r"(min|max|max\.NaN|div\.rn|div\.full|div\.approx)\.(f32)")
 @opcode(r"(and|or|xor)\.(pred|b16|b32|b64)")
 def binary(kernel, operands, name, dtype):
     return compute(kernel, operands, [dtype] * 2, _BINARY[name])

@@ -156,7 +156,8 @@ class SparseAttention(FlashAttention):
 
     @classmethod
     def flux_nodes(cls) -> list[Node]:
-        return []
+        (_, qkv), *_ = FlashAttention.flux_nodes()
+        return [(cls(precision=precision), (*qkv, SPARSITY)) for precision in ("bf16", "int8")]
 
     def likely_mistakes(self, inputs: Sequence[Tensor], actual: Sequence[Tensor]) -> Iterator[Mistake]:
         return self.dense.likely_mistakes(self.dense_inputs(inputs), actual)

@@ -1,5 +1,6 @@
 """Carries out a schedule on `[B, S, H, D]` tensors that the ranks have agreed on."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -20,7 +21,16 @@ from trt_attn.ops.split_lse import is_additive, merge_split, with_lse
 from trt_attn.parallel.peers import Peers, Transfer
 from trt_attn.parallel.schedule import Heads, Schedule, Span, Task
 from trt_attn.parallel.ulysses import Ulysses, take_heads
+from trt_attn.plugins.cuda.launcher import leaving_sms_free
 from trt_attn.plugins.pytorch import attention_merge, flash_attention
+
+_SMS_FOR_TRANSFERS = 16
+
+
+def sms_for_transfers() -> int:
+    """How many SMs attention leaves to NCCL, whose kernels cannot share one with a persistent block."""
+    most = os.environ.get("NCCL_MAX_CTAS", "")
+    return int(most) if most.isdecimal() else _SMS_FOR_TRANSFERS
 
 
 class _Saved(NamedTuple):
@@ -88,7 +98,7 @@ class Ring:
         k, v = k.contiguous(), v.contiguous()
         for step, tasks in enumerate(plan.tasks[:-1]):
             # Posted first: NCCL's stream waits for all that the current stream holds at this moment.
-            with self._pass_on(step, k, v) as transfer:
+            with self._pass_on(step, k, v) as transfer, leaving_sms_free(sms_for_transfers()):
                 accumulator.add(tasks, k, v)
             k, v = transfer.wait()
         accumulator.add(plan.tasks[-1], k, v)

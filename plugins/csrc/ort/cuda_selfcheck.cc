@@ -13,6 +13,8 @@
 namespace trt_attn {
 namespace {
 
+constexpr float kSampleSparsity[] = {0.4f, 130, 140};  // as in SparseAttention.sample_inputs
+
 int64_t Count(const Tensor& tensor) {
   return std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies<>());
 }
@@ -73,12 +75,14 @@ Tensors Side(const std::deque<Pair>& pairs, Tensor Pair::*side) {
 
 void SelfCheck(const CudaPlan& plan, const Reference& reference) {
   const LaunchFile& file = plan.file;
-  const bool is_attention = file.node.rfind("FlashAttention ", 0) == 0;
+  const bool is_sparse = file.node.rfind("SparseAttention ", 0) == 0;
+  const bool is_attention = is_sparse || file.node.rfind("FlashAttention ", 0) == 0;
   std::mt19937 generator;
   std::deque<Pair> inputs, outputs;
   for (const Tensor& like : reference.outputs(file.sample)) outputs.emplace_back(like).Upload();
   for (size_t index = 0; index < file.sample.size(); ++index) {
-    inputs.emplace_back(file.sample[index]).Randomise(generator, file.gains[index], is_attention && index == 3);
+    inputs.emplace_back(file.sample[index]).Randomise(generator, file.gains[index], is_attention && index == 3u + is_sparse);
+    if (is_sparse && index == 3) WriteRow(inputs.back().host, 0, 3, kSampleSparsity);
     inputs.back().Upload();
   }
   plan.Launch(Side(inputs, &Pair::device), Side(outputs, &Pair::device), nullptr, true);

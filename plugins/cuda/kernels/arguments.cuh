@@ -11,6 +11,15 @@
 #define MASK_SHAPE
 #endif
 
+struct Choices;
+#if IS_SPARSE
+#define SPARSITY_INPUT const float *__restrict__ sparsity,
+#define CHOICES_INPUT const Choices *__restrict__ choices,
+#else
+#define SPARSITY_INPUT
+#define CHOICES_INPUT
+#endif
+
 struct KeyBlock;
 #if HAS_KEY_BLOCKS
 #define KEY_BLOCKS_INPUT const KeyBlock *__restrict__ key_blocks,
@@ -25,5 +34,5 @@ struct QuantizedKv;
 #define KV_TILES_INPUT
 #endif
 
-#define ATTENTION_INPUTS const T *__restrict__ q, const T *__restrict__ k, const T *__restrict__ v, MASK_INPUT
-#define TEMPORARIES KEY_BLOCKS_INPUT KV_TILES_INPUT
+#define ATTENTION_INPUTS const T *__restrict__ q, const T *__restrict__ k, const T *__restrict__ v, SPARSITY_INPUT MASK_INPUT
+#define TEMPORARIES KEY_BLOCKS_INPUT CHOICES_INPUT KV_TILES_INPUT

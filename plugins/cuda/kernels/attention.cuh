@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arguments.cuh"
+#include "key_blocks.cuh"
 #include "tiles.cuh"
 
 #if HAS_MASK
@@ -46,8 +47,12 @@ struct Block {
   DEVICE int kv_head() const { return head / (kHeads / kKvHeads); }
   DEVICE i64 q_offset(int row) const { return ((i64(batch) * queries + row) * kHeads + head) * kHeadDim; }
   DEVICE i64 kv_offset() const { return (i64(batch) * keys * kKvHeads + kv_head()) * kHeadDim; }
-  // Tiles of keys that causality hides from the whole block are never visited.
-  DEVICE int visible_keys() const { return kCausal ? min(keys, first_row + kBlockM) : keys; }
+  // Where the loop over keys ends. Tiles that causality hides from the whole block are never visited.
+  DEVICE int visible_keys() const {
+    return IS_SPARSE ? tile_count(keys) * kKeyBlock : kCausal ? min(keys, first_row + kBlockM) : keys;
+  }
+  // See key_blocks.cuh.
+  DEVICE int first_mean() const { return block_count(keys) * kKeyBlock; }
   // Every row of the block sees this many.
   DEVICE int unmasked_keys() const { return kCausal ? min(keys, first_row + 1) : keys; }
 };
@@ -107,6 +112,12 @@ DEVICE float scaled(float score, float scale) {
   return !kScaleFirst ? score : kFp32Precision && !HAS_MASK ? score * scale : __fmul_rn(score, scale);
 }
 
+// 32 if no bit is set.
+DEVICE int trailing_zeros(u32 bits) { return __popc(~bits & bits - 1); }
+
+// Whether the loop over keys may leave out tiles.
+constexpr bool kJumps = kKeyMask || IS_SPARSE;
+
 // With kKeyMask every row has the same mask. Its keys are then taken in runs: those that it leaves alone go through the
 // loop that has no mask, and tiles that it hides are never loaded.
 struct MaskView {
@@ -135,7 +146,6 @@ struct MaskView {
     constexpr int kAtOnce = 16 / sizeof(Mask);
     constexpr u32 kMinusInfinity = kSame<Mask, fp32> ? 0xff800000 : kSame<Mask, bf16> ? 0xff80ff80 : 0xfc00fc00;
     constexpr u32 kWord = kAdditive ? kHidden * kMinusInfinity : !kHidden * 0x01010101;
-    const auto first_lane = [](u32 votes) { return __popc(~votes & votes - 1); };
     const int lane = read_thread_index() % 32;
     while (key < end) {
 #if MASK_IS_BOOL
@@ -143,10 +153,10 @@ struct MaskView {
 #else
       const bool inside = to_float(at(0, key + lane)) == (kHidden ? -infinity() : 0);
 #endif
-      if (const u32 stops = __ballot_sync(~0u, !inside)) return min(key + first_lane(stops), end);
+      if (const u32 stops = __ballot_sync(~0u, !inside)) return min(key + trailing_zeros(stops), end);
       // Then 16 aligned bytes a lane, up to the first that are not all alike.
       key += 32 - u32(u64(origin + key) % 16 / sizeof(Mask));
-      for (u32 stops = 0; !stops; key += first_lane(stops) * kAtOnce) {
+      for (u32 stops = 0; !stops; key += trailing_zeros(stops) * kAtOnce) {
         uint4 words = {~kWord};
         if (key + (lane + 1) * kAtOnce <= keys) words = *reinterpret_cast<const uint4*>(origin + key + lane * kAtOnce);
         stops = __ballot_sync(~0u, (words.x ^ kWord) | (words.y ^ kWord) | (words.z ^ kWord) | (words.w ^ kWord));
@@ -217,6 +227,8 @@ DEVICE void apply_masks(Accumulator<kBlockN>& scores, const Block& block, const 
     }
   }
 }
+
+#include "sparse.cuh"
 
 // The running maximum and sum of a lane's two rows.
 //

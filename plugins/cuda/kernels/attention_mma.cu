@@ -30,7 +30,8 @@ using KTile = SharedTile<kBlockN, kPaddedChunks>;
 using VTile = SharedTile<kBlockN, kBlockD / kPerChunk>;
 using QTile = SharedTile<kBlockM, kPaddedChunks>;
 using Softmax = OnlineSoftmax<kFp32Precision ? 0 : 8, kTerms == 2 ? 14 : 0>;
-static_assert(KTile::kBytes + VTile::kBytes + (kQInShared ? QTile::kBytes : 0) == kSharedBytes);
+constexpr int kWaitingBytes = IS_8BIT ? 4 * kBlockM + 16 : 0;
+static_assert(KTile::kBytes + VTile::kBytes + (kQInShared ? QTile::kBytes : 0) + kWaitingBytes == kSharedBytes);
 static_assert(kQInShared || !IS_8BIT);
 
 DEVICE void gemm_pv(Accumulator<kBlockD> (&acc)[kMmaTilesM], Accumulator<kBlockN> (&probabilities)[kMmaTilesM],
@@ -55,46 +56,79 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
   // A key mask is seldom read, so its address is worked out afresh and holds no registers through the main loop.
   const auto masks = [&](bool afresh = true) { return MASK_VIEW(kKeyMask && afresh ? Block(queries, keys) : block); };
+#if IS_SPARSE
+  const SparseView chosen = KEY_VIEW(block);
+  const auto view = [&](bool afresh = true) { return chosen.with_mask(masks(afresh)); };
+#else
+  const auto view = masks;
+#endif
   const KTile k_tile{shared_memory()};
   const VTile v_tile{k_tile.base + KTile::kBytes};
   const QTile q_tile{v_tile.base + VTile::kBytes};
   const int warp_row = threadIdx.x / 32 * kMmaTilesM * 16, first_row = block.first_row + warp_row;
   const int end = block.visible_keys(), v_chunks = kHeadChunks - block.first_column / kPerChunk;
-  int first_key = masks().next_tile(0, block);
+  int first_key = view().next_tile(0, block);
   k += block.kv_offset();
   v += block.kv_offset() + block.first_column;
-  // The pointers step from tile to tile, unless a key mask makes them jump. The other way round, both spill.
+  // The pointers step from tile to tile, unless they may jump. The other way round, both spill.
   constexpr i64 kKeyStride = kKvHeads * kHeadDim;
-  const auto at = [](const T* rows, int key) { return kKeyMask ? rows + key * kKeyStride : rows; };
+  const auto at = [](const T* rows, int key) { return kJumps ? rows + key * kKeyStride : rows; };
 
-  RowScale scales[kMmaTilesM];
-#if IS_8BIT
-  const QuantizedKv* first_tile = first_kv_tile(kv_tiles, block);
-  const auto copy_keys = [&](int key, int rows) {
-    k_tile.copy_async<kThreads, kPaddedDim>(first_tile[u32(key) / kKeyBlock].k[u32(key) % kKeyBlock], rows);
+  // `rows` counts up to the last real key. Past that come the means of sparse attention.
+  const auto copy = [&](const auto& tile, auto values, int key, int rows, bool may_be_means) {
+    constexpr bool kValues = decltype(values)::value;
+    const int chunks = kValues ? v_chunks : kHeadChunks;
+#if IS_SPARSE
+    if (may_be_means && key >= block.first_mean()) {
+      const Block afresh(queries, keys);
+      return copy_means<kThreads, kValues>(tile, key_blocks, afresh, key, kValues * afresh.first_column, chunks);
+    }
+#endif
+    tile.template copy_async<kThreads, kKvPitch>(at(kValues ? v : k, key), rows, chunks);
   };
-  const auto key_scale = [&](int key) { return first_tile[u32(key) / kKeyBlock].scales.x; };
+  const int real_end = IS_SPARSE ? keys : end, key_end = IS_8BIT ? end : real_end;
+#if IS_8BIT
+  // The products need every register, so this waits in shared memory, after Q.
+  struct Waiting {
+    float2 row_scales[kThreads / 4][kMmaTilesM];
+    alignas(16) u32 first_tile;  // of the head, among the QuantizedKv
+  };
+  static_assert(sizeof(Waiting) == kWaitingBytes);
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  Waiting& waiting = *reinterpret_cast<Waiting*>(shared_bytes + kSharedBytes - kWaitingBytes);
+  const auto kv_tile = [&](u32 key) -> const QuantizedKv& { return kv_tiles[waiting.first_tile + key / kKeyBlock]; };
+  const auto copy_keys = [&](int key, int rows) {
+    if (rows > 0) k_tile.copy_async<kThreads, kPaddedDim>(kv_tile(key).k[u32(key) % kKeyBlock]);
+  };
+  const auto key_scale = [&](int key) { return kv_tile(key).scales.x; };
+  const auto dequantize = [&](Accumulator<kBlockN>& scores, int t, float k_scale) {
+    end_sums(scores, times(waiting.row_scales[read_thread_index() / 4][t], k_scale));
+  };
+  if (threadIdx.x == 0) waiting.first_tile = (block.batch * kKvHeads + block.kv_head()) * tile_count(keys);
+  __syncthreads();
+  copy_keys(first_key, key_end - first_key);
   UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
     const QuantizedQ rows(q, block, first_row + 16 * t);
     UNROLL for (int step = 0; step < rows.kSteps; ++step) store_a(q_tile, warp_row + 16 * t, 2 * step, rows.a[step]);
-    scales[t] = rows.scale;
+    if (lane_index() % 4 == 0) waiting.row_scales[read_thread_index() / 4][t] = {rows.factors[0], rows.factors[1]};
   }
 #else
-  const auto copy_keys = [&](int key, int rows) { k_tile.copy_async<kThreads, kKvPitch>(at(k, key), rows, kHeadChunks); };
+  const auto copy_keys = [&](int key, int rows) { copy(k_tile, BoolConstant<false>(), key, rows, true); };
   const auto key_scale = [](int) { return 1.f; };
+  const auto dequantize = [](Accumulator<kBlockN>&, int, float) {};
   if constexpr (kQInShared)
     q_tile.copy_async<kThreads, kQPitch>(q + block.q_offset(block.first_row), queries - block.first_row, kHeadChunks);
+  copy_keys(first_key, key_end - first_key);
 #endif
-  copy_keys(first_key, end - first_key);
   cp_async_commit();
 
   Softmax softmax[kMmaTilesM];
   Accumulator<kBlockD> output[kMmaTilesM] = {};
-  const auto step = [&](auto check_bounds) {  // Away from the edge, this tile and the next are whole.
-    constexpr bool kCheckBounds = decltype(check_bounds)::value;
+  const auto step = [&](auto check_bounds) {  // Away from the edge, this tile is whole, and unless sparse so is the next.
+    constexpr bool kCheckBounds = decltype(check_bounds)::value, kCheckNext = kCheckBounds || IS_SPARSE;
     cp_async_wait_all();  // K
     __syncthreads();    // K is visible, and V is free
-    v_tile.copy_async<kThreads, kKvPitch>(at(v, first_key), kCheckBounds ? end - first_key : kBlockN, v_chunks);
+    copy(v_tile, BoolConstant<true>(), first_key, kCheckBounds ? real_end - first_key : kBlockN, kCheckBounds);
     cp_async_commit();
 
     const float k_scale = key_scale(first_key);
@@ -115,20 +149,20 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
       }
     }
 
-    const int next = kCheckBounds ? masks().next_tile(first_key + kBlockN, block) : first_key + kBlockN;
+    const int next = kCheckNext ? view(kCheckBounds).next_tile(first_key + kBlockN, block) : first_key + kBlockN;
     cp_async_wait_all();  // V
     __syncthreads();    // V is visible, and K is free
-    if constexpr (!kKeyMask) k += kBlockN * kKeyStride, v += kBlockN * kKeyStride;
-    copy_keys(next, kCheckBounds ? end - next : kBlockN);
+    if constexpr (!kJumps) k += kBlockN * kKeyStride, v += kBlockN * kKeyStride;
+    copy_keys(next, kCheckNext ? key_end - next : kBlockN);
     cp_async_commit();
 
-    const MaskView mask = masks(kCheckBounds);
+    const KeyView mask = view(kCheckBounds);
     UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
-      end_sums<Key>(scores[t]);
-      apply_masks<kCheckBounds>(scores[t], block, mask, first_row + 16 * t, first_key, scales[t].times(k_scale));
-      if (softmax[t].update_max(scores[t], scales[t].times(k_scale)) && kTerms == 1) softmax[t].rescale(output[t]);
+      dequantize(scores[t], t, k_scale);
+      apply_masks<kCheckBounds>(scores[t], block, mask, first_row + 16 * t, first_key);
+      if (softmax[t].update_max(scores[t]) && kTerms == 1) softmax[t].rescale(output[t]);
     }
-    UNROLL for (int t = 0; t < kMmaTilesM; ++t) softmax[t].exponentiate(scores[t], scales[t].times(k_scale));
+    UNROLL for (int t = 0; t < kMmaTilesM; ++t) softmax[t].exponentiate(scores[t]);
     if constexpr (kTerms > 1) {
       Accumulator<kBlockD> product[kMmaTilesM] = {};
       gemm_pv(product, scores, v_tile);
@@ -139,6 +173,9 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
     }
     first_key = next;
   };
+#if IS_SPARSE
+  chosen.for_each_tile(first_key, block, step);
+#else
   if constexpr (kKeyMask) {
     _Pragma("unroll 1") while (first_key < end) {
       const int unmasked = masks().unmasked_until(first_key, block);
@@ -149,8 +186,11 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
     _Pragma("unroll 1") while (first_key + 2 * kBlockN <= block.unmasked_keys()) step(BoolConstant<false>());
     _Pragma("unroll 1") while (first_key < end) step(BoolConstant<true>());
   }
+#endif
   cp_async_wait_all();  // the last one only writes zeros, but must not outlive the block
 
+  // Without the shuffle, ptxas keeps a quotient of `queries` through the loop, and in int8 has to spill it.
+  if constexpr (IS_8BIT) queries = __shfl_sync(~0u, queries, read_thread_index());
   UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
     const auto local_row = [&] { return (read_thread_index() / 32 * kMmaTilesM + t) * 16; };
 #if STORES_MEAN

@@ -17,19 +17,25 @@ DEVICE Accumulator<kWidth> product(const Fragment (&a)[kSteps], const Tile& tile
     UNROLL for (int row = 0; row < kWidth; row += 16)
       mma_n16<E>(acc, row, a[step], load_b(tile, row, 2 * step));
   }
-  end_sums<E>(acc);
+  if constexpr (kSame<E, s8>) end_sums(acc, {1, 1});
   return acc;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
-  const MaskView masks = MASK_VIEW(block);
+  const KeyView masks = KEY_VIEW(block);
   const KTile k_tile{shared_memory()};
   const VTile v_tile{k_tile.base + KTile::kBytes};
   const int first_row = block.first_row + threadIdx.x / 32 * 16, end = block.visible_keys();
   int first_key = masks.next_tile(0, block), unmasked = masks.unmasked_until(first_key, block);
   const QuantizedKv* kv_tile = first_kv_tile(kv_tiles, block) + u32(first_key) / kBlockN;
+
+#if IS_SPARSE  // The mask is seldom read, so its address holds no registers through the loop.
+  const auto with_fresh_mask = [&] { return masks.with_mask(MASK_VIEW(Block(queries, keys))); };
+#else
+  const auto with_fresh_mask = [&] { return masks; };
+#endif
 
   if (first_key < end) copy_keys<kThreads>(k_tile, *kv_tile);
   cp_async_commit();
@@ -37,7 +43,7 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   Softmax softmax;
   Accumulator<kBlockD> output = {};
   _Pragma("unroll 1") while (first_key < end) {
-    const bool run_ends = kKeyMask && first_key + kBlockN >= unmasked;
+    const bool run_ends = kJumps && first_key + kBlockN >= unmasked;
     const int next = run_ends ? masks.next_tile(first_key + kBlockN, block) : first_key + kBlockN;
     cp_async_wait_all();  // K
     __syncthreads();    // K is visible, and V is free
@@ -57,7 +63,7 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
     if (first_key + kBlockN <= unmasked)
       apply_masks<false>(scores, block, masks, first_row, first_key, scale);
     else
-      apply_masks<true>(scores, block, masks, first_row, first_key, scale);
+      apply_masks<true>(scores, block, with_fresh_mask(), first_row, first_key, scale);
     softmax_to_a(scores, softmax, scale, scales, p);
     output.scale_and_add(softmax.correction, product<e4m3, kBlockD>(p, v_tile), softmax.tile_scale);
     first_key = next;

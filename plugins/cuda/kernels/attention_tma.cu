@@ -11,7 +11,7 @@ using Softmax = OnlineSoftmax<8>;
 
 #include "persistent.cuh"
 
-DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries, const QuantizedKv*,
+DEVICE void attend(Consumer& self, const Block& block, const KeyView& masks, Queries& queries, const QuantizedKv*,
                    Softmax& softmax, Accumulator<kBlockD>& output) {
   const Shared& shared = self.shared;
   u32& n = self.n;
@@ -44,9 +44,9 @@ DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Qu
     if (!kFirst && max_changed) softmax.rescale(output);
     ++n, at.advance(masks, block);
   };
-  if (at.key >= block.keys) return;
+  if (at.key >= block.visible_keys()) return;
   step(BoolConstant<true>());
-  _Pragma("unroll 1") while (at.key < block.keys) step(BoolConstant<false>());
+  _Pragma("unroll 1") while (at.key < block.visible_keys()) step(BoolConstant<false>());
   keep_through_loop(queries, block.keys);
   wgmma_async<T, true, true>(output, p, shared.v.consumer_wait(n - 1));
   wgmma_wait<0>(output);

@@ -7,13 +7,13 @@ using Operand = u8;
 
 #include "persistent.cuh"
 
-DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& wide, const QuantizedKv* kv_tiles,
+DEVICE void attend(Consumer& self, const Block& block, const KeyView& masks, Queries& wide, const QuantizedKv* kv_tiles,
                    Softmax& softmax, Accumulator<kBlockD>& output) {
   const Shared& shared = self.shared;
   const QuantizedKv* first_tile = first_kv_tile(kv_tiles, block);
   QuantizedQ queries(wide);
   u32& n = self.n;
-  _Pragma("unroll 1") for (KeyCursor at(masks, block); at.key < block.keys; ++n, at.advance(masks, block)) {
+  _Pragma("unroll 1") for (KeyCursor at(masks, block); at.key < block.visible_keys(); ++n, at.advance(masks, block)) {
     const float2 scales = first_tile[u32(at.key) / kBlockN].scales;
     Accumulator<kBlockN> scores;
     wgmma_8bit<Qk>(scores, queries.a, shared.k.consumer_wait(n), [&] { shared.k.consumer_release(n); });

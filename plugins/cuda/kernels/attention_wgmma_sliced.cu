@@ -1,4 +1,4 @@
-// The arithmetic of attention_tma.cu's 128 x 128 tile within 48 KB, for deterministic=1 where no more is allowed.
+// The arithmetic of attention_tma.cu's 128 x 128 tile within 48 KB, for deterministic or sparse attention.
 //
 // The products are the same instructions in the same order, but their operands arrive in slices of 16 KB: K by 64
 // channels, and V by as many keys as fit. Three slices fill the shared memory and leave no room for mbarriers, so there
@@ -13,18 +13,25 @@ using VSlice = SharedTile<kSliceKeys, kHeadDim / 8>;
 static_assert(kBlockM == 128 && kBlockD == kHeadDim && 3 * KSlice::kBytes == kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v, MASK_INPUT int queries, int keys,
-       MASK_SHAPE OUTPUTS) {
+KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
   const Block block(queries, keys);
-  const MaskView masks = MASK_VIEW(block);
+  const KeyView masks = KEY_VIEW(block);
   const int first_row = block.first_row + threadIdx.x / 32 * 16, end = block.visible_keys();
   const auto stage = [](u32 n) { return shared_memory() + n % 3 * KSlice::kBytes; };
   // A tile's slices are those of K, then those of V.
   const auto copy = [&](u32 to, int key, int slice) {
     const int skipped = slice < kSlices ? 0 : (slice - kSlices) * kSliceKeys;
     const i64 offset = block.kv_offset() + i64(key + skipped) * kPitch;
-    if (slice < kSlices) KSlice{to}.copy_async<kThreads, kPitch * sizeof(T)>(k + offset + 64 * slice, end - key);
-    else VSlice{to}.copy_async<kThreads, kPitch * sizeof(T)>(v + offset, end - key - skipped);
+    const int rows = (IS_SPARSE ? keys : end) - key;
+#if IS_SPARSE
+    if (key >= block.first_mean()) {
+      if (slice < kSlices) copy_means<kThreads, false>(KSlice{to}, key_blocks, block, key, 64 * slice, 8);
+      else copy_means<kThreads, true>(VSlice{to}, key_blocks, block, key + skipped, 0, kHeadDim / 8);
+      return cp_async_commit();
+    }
+#endif
+    if (slice < kSlices) KSlice{to}.copy_async<kThreads, kPitch * sizeof(T)>(k + offset + 64 * slice, rows);
+    else VSlice{to}.copy_async<kThreads, kPitch * sizeof(T)>(v + offset, rows - skipped);
     cp_async_commit();
   };
   int key = masks.next_tile(0, block);
@@ -48,7 +55,8 @@ KERNEL(const T* __restrict__ q, const T* __restrict__ k, const T* __restrict__ v
     if constexpr (kSlices == 2)
       wgmma_async<T, false, true>(scores, rows[kSlices - 1], KSlice{next_slice(1)}), wgmma_wait<0>(scores);
 
-    if (HAS_MASK || key + kBlockN > block.unmasked_keys()) apply_masks<true>(scores, block, masks, first_row, key);
+    const bool is_plain = (IS_SPARSE || !HAS_MASK) && key + kBlockN <= masks.unmasked_until(key, block);
+    if (!is_plain) apply_masks<true>(scores, block, masks, first_row, key);
     else apply_masks<false>(scores, block, masks, first_row, key);
     if (softmax.update_max(scores)) softmax.rescale(output);
     softmax.exponentiate(scores);

@@ -1,4 +1,4 @@
-// Writes the KeyBlocks of key_blocks.cuh: which keys are visible, and their sum. A thread block makes one.
+// Writes the KeyBlocks of key_blocks.cuh: which keys are visible, their sum, and the means. A thread block makes one.
 #include "key_rows.cuh"
 
 // A mask's values for one key, and the query heads that share it.
@@ -34,30 +34,20 @@ struct MaskColumn {
     }
     return seen;
   }
+
+  DEVICE bool is_left_alone() const { return added(0, 0) == 0; }  // by a mask with one row
 #define MASK_COLUMN(...) MaskColumn(mask, mask_batch, mask_heads, mask_rows, mask_keys, __VA_ARGS__)
 #else
   DEVICE bool is_seen(int) const { return true; }
+  DEVICE bool is_left_alone() const { return true; }
 #define MASK_COLUMN(...) MaskColumn()
 #endif
 };
 
-// The bits of `test(token)`, in every thread.
-template <class Test>
-DEVICE uint4 ballot_of_tokens(Test test) {
-  extern __shared__ uint4 votes[];
-  __syncthreads();  // shared memory is free
-  _Pragma("unroll 1") for (int token = threadIdx.x; token < kKeyBlock; token += kThreads) {
-    const u32 word = __ballot_sync(~0u, test(token));
-    if (token % 32 == 0) reinterpret_cast<u32*>(votes)[token / 32] = word;
-  }
-  __syncthreads();
-  return votes[0];
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
 KERNEL(KEY_INPUTS KEY_LENGTHS KeyBlock* __restrict__ key_blocks) {
   const KeySource source = KEY_SOURCE;
-  const u32 blocks = ceil_div(source.keys(), kKeyBlock);
+  const u32 blocks = block_count(source.keys());
   const int batch = blockIdx.x / blocks / kKvHeads, head = blockIdx.x / blocks % kKvHeads;
   const int first_key = blockIdx.x % blocks * kKeyBlock;
   const int end = kCausal ? min(source.keys(), source.queries()) : source.keys();
@@ -73,4 +63,22 @@ KERNEL(KEY_INPUTS KEY_LENGTHS KeyBlock* __restrict__ key_blocks) {
   add_rows(rows, sums);
   if (first_token() == 0) store_channels(sums, block.k_sum);
   if (threadIdx.x == 0) block.visible = visible;
+
+#if IS_SPARSE
+  const uint4 left_alone = ballot_of_tokens([&](int token) {
+    return first_key + token < end && MASK_COLUMN(batch, head, first_key + token).is_left_alone();
+  });
+  const bool is_plain = TokenBits(left_alone).count() == kKeyBlock;
+  const auto store_mean = [&](T* row) {
+    UNROLL for (float& sum : sums) sum = is_plain ? sum * (1.f / kKeyBlock) : 0;
+    Elements<T, 8> mean;
+    mean.set(sums);
+    if (first_token() == 0) mean.store(row + KeySource::channel(0));
+  };
+  store_mean(block.k_mean);
+  load_rows<KeySource::kPitch>(rows, source.value(batch, head, first_key), TokenBits(is_plain ? kKeyBlock : 0));
+  add_rows(rows, sums);
+  store_mean(block.v_mean);
+  if (threadIdx.x == 0) block.is_plain = is_plain;
+#endif
 }

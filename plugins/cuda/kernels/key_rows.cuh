@@ -30,6 +30,19 @@ struct TokenBits {
   DEVICE int count() const { return __popc(words[0]) + __popc(words[1]) + __popc(words[2]) + __popc(words[3]); }
 };
 
+// The bits of `test(token)`, in every thread.
+template <class Test>
+DEVICE uint4 ballot_of_tokens(Test test) {
+  extern __shared__ uint4 votes[];
+  __syncthreads();  // shared memory is free
+  _Pragma("unroll 1") for (int token = threadIdx.x; token < kKeyBlock; token += kThreads) {
+    const u32 word = __ballot_sync(~0u, test(token));
+    if (token % 32 == 0) reinterpret_cast<u32*>(votes)[token / 32] = word;
+  }
+  __syncthreads();
+  return votes[0];
+}
+
 // The tokens that are not `wanted` become zero, and are not read.
 template <int kPitch>
 DEVICE void load_rows(Rows& rows, const T* first_row, const TokenBits& wanted) {

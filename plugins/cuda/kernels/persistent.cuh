@@ -12,6 +12,7 @@
 #include "tma.cuh"
 
 static_assert(!kCausal && kBlockD == kHeadDim && kHeadDim % 64 == 0);
+static_assert(!IS_SPARSE || (kCluster == 1 && kBlockM == kKeyBlock), "each tile of queries chooses its own keys");
 using RowTile = SharedTile<kBlockM, kHeadDim / 8>;  // of Q, or of the output
 using Queries = Fragment[kHeadDim / 16];
 
@@ -61,15 +62,15 @@ struct Schedule {
 struct KeyCursor {
   int key, unmasked;
 
-  DEVICE KeyCursor(const MaskView& masks, const Block& block, int from = 0)
+  DEVICE KeyCursor(const KeyView& masks, const Block& block, int from = 0)
       : key(masks.next_tile(from, block)), unmasked(masks.unmasked_until(key, block)) {}
 
-  DEVICE void advance(const MaskView& masks, const Block& block) {
+  DEVICE void advance(const KeyView& masks, const Block& block) {
     key += kBlockN;
-    if (kKeyMask && key >= unmasked) *this = {masks, block, key};
+    if (kJumps && key >= unmasked) *this = {masks, block, key};
   }
 
-  DEVICE void mask(Accumulator<kBlockN>& scores, const MaskView& masks, const Block& block, RowScale scale = {}) const {
+  DEVICE void mask(Accumulator<kBlockN>& scores, const KeyView& masks, const Block& block, RowScale scale = {}) const {
     const int first_row = block.first_row + consumer_row();
     if ((HAS_MASK && !kKeyMask) || key + kBlockN > unmasked) apply_masks<true>(scores, block, masks, first_row, key, scale);
     else apply_masks<false>(scores, block, masks, first_row, key, scale);
@@ -84,12 +85,12 @@ struct Consumer {
 };
 
 // Takes the warp's 16 rows through all visible keys, with one ping-pong turn for each tile.
-DEVICE void attend(Consumer& self, const Block& block, const MaskView& masks, Queries& queries,
+DEVICE void attend(Consumer& self, const Block& block, const KeyView& masks, Queries& queries,
                    const QuantizedKv* kv_tiles, Softmax& softmax, Accumulator<kBlockD>& output);
 
 // A consumer with no rows keeps the pipelines and the other consumers going.
-DEVICE void stand_by(Consumer& self, const Block& block, const MaskView& masks) {
-  _Pragma("unroll 1") for (KeyCursor at(masks, block); at.key < block.keys; at.advance(masks, block), ++self.n) {
+DEVICE void stand_by(Consumer& self, const Block& block, const KeyView& masks) {
+  _Pragma("unroll 1") for (KeyCursor at(masks, block); at.key < block.visible_keys(); at.advance(masks, block), ++self.n) {
     self.shared.k.consumer_skip(self.n);
     self.ping_pong.sync();
     self.ping_pong.arrive();
@@ -121,13 +122,13 @@ DEVICE void store_lines(const Shared& shared, const Block& block, const Softmax&
 }
 
 // K runs one tile ahead of V, as the consumers need them. Returns the count of tiles so far.
-DEVICE u32 produce_keys(const Shared& shared, u32 n, const Block& block, const MaskView& masks, const Sources& sources) {
+DEVICE u32 produce_keys(const Shared& shared, u32 n, const Block& block, const KeyView& masks, const Sources& sources) {
   KeyCursor next(masks, block);
-  if (next.key < block.keys) shared.k.produce<Operand>(n, sources.k_map, kv_corner(block, next.key));
-  _Pragma("unroll 1") for (; next.key < block.keys; ++n) {
+  if (next.key < block.visible_keys()) sources.produce_keys(shared, n, block, next.key);
+  _Pragma("unroll 1") for (; next.key < block.visible_keys(); ++n) {
     const int key = next.key;
     next.advance(masks, block);
-    if (next.key < block.keys) shared.k.produce<Operand>(n + 1, sources.k_map, kv_corner(block, next.key));
+    if (next.key < block.visible_keys()) sources.produce_keys(shared, n + 1, block, next.key);
     sources.produce_values(shared, n, block, key);
   }
   return n;
@@ -166,7 +167,7 @@ KERNEL(SOURCE_INPUTS TEMPORARIES
     _Pragma("unroll 1") for (u32 item = schedule.first(); item < schedule.count; item += schedule.stride(), ++round) {
       const Block block = schedule.block(item);
       sources.produce_queries(shared, round, block);
-      n = produce_keys(shared, n, block, MASK_VIEW(block), sources);
+      n = produce_keys(shared, n, block, KEY_VIEW(block), sources);
     }
     shared.k.producer_tail(n), shared.v.producer_tail(n);
   } else {
@@ -177,14 +178,14 @@ KERNEL(SOURCE_INPUTS TEMPORARIES
       const Block block = schedule.block(item);
       if (64 * (warpgroup - 1) >= min(schedule.rows(item), block.queries - block.first_row)) {
         sources.skip_queries(shared, round);
-        stand_by(self, block, MASK_VIEW(block));
+        stand_by(self, block, KEY_VIEW(block));
         continue;
       }
       Queries queries;
       sources.load_queries(shared, round, block, queries);
       Softmax softmax;
       Accumulator<kBlockD> output = {};
-      attend(self, block, MASK_VIEW(block), queries, kv_tiles, softmax, output);
+      attend(self, block, KEY_VIEW(block), queries, kv_tiles, softmax, output);
 #if STORES_MEAN
       restore_mean(softmax, q, kv_tiles, schedule.block(item), consumer_row());
 #endif

@@ -72,26 +72,37 @@ DEVICE float quantize_values(Row row, const TokenBits& visible, QuantizedKv& kv_
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-KERNEL(KEY_INPUTS KEY_BLOCKS_INPUT KEY_LENGTHS QuantizedKv* __restrict__ kv_tiles) {
+KERNEL(KEY_INPUTS KEY_BLOCKS_INPUT CHOICES_INPUT KEY_LENGTHS QuantizedKv* __restrict__ kv_tiles) {
   const KeySource source = KEY_SOURCE;
-  const u32 tiles = ceil_div(source.keys(), kKeyBlock), tile = blockIdx.x % tiles;
+  const u32 tiles = tile_count(source.keys()), tile = blockIdx.x % tiles;
   const int batch = blockIdx.x / tiles / kKvHeads, head = blockIdx.x / tiles % kKvHeads, first_key = tile * kKeyBlock;
   QuantizedKv& kv_tile = kv_tiles[blockIdx.x];
   float mean[8] = {};
+  Rows rows;
+  const auto quantize = [&](const TokenBits& visible, auto value_row) {
+    const float k_scale = quantize_keys(rows, visible, mean, kv_tile);
+    const float v_scale = quantize_values(value_row, visible, kv_tile);
+    if (threadIdx.x == 0) kv_tile.scales = {k_scale, v_scale};
+  };
+
 #if HAS_KEY_BLOCKS
-  const KeyBlock* blocks = key_blocks + i64(blockIdx.x / tiles) * tiles;
-  mean_of_keys(blocks, tiles, mean);
+  const int count = block_count(source.keys());
+  const KeyBlock* blocks = key_blocks + i64(blockIdx.x / tiles) * count;
+  mean_of_keys(blocks, count, mean);
+#if STORES_MEAN
+  if (tile == 0 && first_token() == 0) store_channels(mean, kv_tile.mean);
+#endif
+#if IS_SPARSE
+  if (const int first = (int(tile) - count) * kKeyBlock; first >= 0) {  // A tile of means.
+    const TokenBits plain = ballot_of_tokens([&](int token) { return first + token < count && blocks[first + token].is_plain; });
+    load_rows<sizeof(KeyBlock) / sizeof(T)>(rows, blocks[first].k_mean, plain);
+    return quantize(plain, [&](int key) { return blocks[first + key].v_mean; });
+  }
+#endif
   const TokenBits visible(blocks[tile].visible);
 #else
   const TokenBits visible(source.keys() - first_key);
 #endif
-#if STORES_MEAN
-  if (tile == 0 && first_token() == 0) store_channels(mean, kv_tile.mean);
-#endif
-
-  Rows rows;
   source.load_keys(rows, batch, head, first_key, visible);
-  const float k_scale = quantize_keys(rows, visible, mean, kv_tile);
-  const float v_scale = quantize_values([&](int key) { return source.value(batch, head, first_key + key); }, visible, kv_tile);
-  if (threadIdx.x == 0) kv_tile.scales = {k_scale, v_scale};
+  quantize(visible, [&](int key) { return source.value(batch, head, first_key + key); });
 }

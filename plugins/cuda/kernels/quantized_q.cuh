@@ -5,7 +5,7 @@
 #include "quantized_kv.cuh"
 
 DEVICE const QuantizedKv* first_kv_tile(const QuantizedKv* kv_tiles, const Block& block) {
-  return kv_tiles + (i64(block.batch) * kKvHeads + block.kv_head()) * ceil_div(block.keys, kKeyBlock);
+  return kv_tiles + (i64(block.batch) * kKvHeads + block.kv_head()) * tile_count(block.keys);
 }
 
 // One of a lane's two rows of Q, among the 16 from `first_row`.
@@ -17,7 +17,8 @@ DEVICE const T* query_row(const T* q, const Block& block, int first_row, int hal
 struct QuantizedQ {
   static constexpr int kSteps = kPaddedDim / 32;
   Fragment a[kSteps];
-  RowScale scale;
+  float factors[2];  // what the lane's two rows must be multiplied by
+  RowScale scale;    // those, times kScale
 
   DEVICE QuantizedQ(const T* q, const Block& block, int first_row) {
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -54,6 +55,7 @@ struct QuantizedQ {
     UNROLL for (int i = 0; i < 2 * kSteps; ++i) amax = abs_max(part(i), amax);
     UNROLL for (int step = 1; step < 4; step *= 2) amax = max_or_nan(amax, __shfl_xor_sync(~0u, amax, step));
     const Quantizer<Qk> quantize(amax);
+    factors[half] = quantize.scale;
     scale.of[half] *= quantize.scale;
     return quantize;
   }

@@ -7,7 +7,7 @@
 // Where a tile of K or V lies in its tensor map. In 8 bits that is a QuantizedKv of its own.
 DEVICE Corner kv_corner(const Block& block, int key) {
   if constexpr (IS_8BIT)
-    return {0, 0, (block.batch * kKvHeads + block.kv_head()) * ceil_div(block.keys, kBlockN) + key / kBlockN};
+    return {0, 0, (block.batch * kKvHeads + block.kv_head()) * tile_count(block.keys) + key / kBlockN};
   else
     return {block.kv_head() * kHeadDim, key, block.batch};
 }
@@ -20,15 +20,34 @@ DEVICE void read_queries(const RowTile& tile, Queries& queries) {
 
 #define SOURCE_INPUTS ATTENTION_INPUTS
 #define SOURCE_LENGTHS int query_count, int key_count
+#if IS_SPARSE && !IS_8BIT
+#define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP k_means, TENSOR_MAP v_means, TENSOR_MAP q_map
+#define SOURCES Sources{query_count, key_count, k_map, v_map, q_map, &k_means, &v_means}
+#else
 #define SOURCE_MAPS TENSOR_MAP k_map, TENSOR_MAP v_map, TENSOR_MAP q_map
 #define SOURCES Sources{query_count, key_count, k_map, v_map, q_map}
+#endif
 
 struct Sources {
   int queries, keys;
   const TensorMap &k_map, &v_map, &q_map;
+  const TensorMap *k_means, *v_means;  // in the KeyBlocks
+
+  template <class Pipeline>
+  DEVICE void produce(const Pipeline& pipeline, u32 n, const TensorMap& map, const TensorMap* means, const Block& block,
+                      int key) const {
+    const bool is_means = IS_SPARSE && !IS_8BIT && key >= block.first_mean();
+    const Corner in_means = {0, key - block.first_mean(), block.batch * kKvHeads + block.kv_head()};
+    if (is_means) pipeline.template produce<Operand>(n, *means, in_means);
+    else pipeline.template produce<Operand>(n, map, kv_corner(block, key));
+  }
+
+  DEVICE void produce_keys(const Shared& shared, u32 n, const Block& block, int key) const {
+    produce(shared.k, n, k_map, k_means, block, key);
+  }
 
   DEVICE void produce_values(const Shared& shared, u32 n, const Block& block, int key) const {
-    shared.v.produce<Operand>(n, v_map, kv_corner(block, key));
+    produce(shared.v, n, v_map, v_means, block, key);
   }
 
   DEVICE void produce_queries(const Shared& shared, u32 round, const Block& block) const {
@@ -59,6 +78,10 @@ struct Sources {
   int queries, keys;
   const TensorMap &k_map, &v_map, &text_map;  // in 16 bits, of the workspace, of `qkv` and of `txt_qkv`
   Projections projections;
+
+  DEVICE void produce_keys(const Shared& shared, u32 n, const Block& block, int key) const {
+    shared.k.produce<Operand>(n, k_map, kv_corner(block, key));
+  }
 
   // A box comes from one tensor. So V's box that holds both text and image lies in the workspace, to the right of K.
   // That map also serves a box past the end, since a stream with no tokens has none.

@@ -92,8 +92,9 @@ DEVICE void store_a(const Tile& tile, int first_row, int chunk, const Fragment& 
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(f.r[0]),
                "r"(f.r[1]), "r"(f.r[2]), "r"(f.r[3]) : "memory");
 #else
+  const u32 lane = read_thread_index() % 32;
   UNROLL for (int i = 0; i < 4; ++i) {
-    const u32 address = tile.at(lane_index() / 4, 0, i % 2 * 8, chunk + i / 2) + first_row * 128 + lane_index() % 4 * 4;
+    const u32 address = tile.at(lane / 4, 0, i % 2 * 8, chunk + i / 2) + first_row * 128 + lane % 4 * 4;
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(f.r[i]) : "memory");
   }
 #endif
@@ -178,16 +179,21 @@ DEVICE void mma_into_bits(float (&sum)[4], const Fragment& a, const Fragment& b,
   UNROLL for (int i = 0; i < 4; ++i) sum[i] = __uint_as_float(bits[i]);
 }
 
-// Products of T go between these two. Integer sums are added to the bits of kIntegerBias, so that a subtraction turns them
-// into floats: on Ampere a conversion is as slow as an exponential. They stay below 2^22 up to a depth of 256.
+// Integer sums are added to the bits of kIntegerBias, so that end_sums needs no conversion, which on Ampere is as slow as
+// an exponential. They stay below 2^22 up to a depth of 256.
 template <class T, int kN>
 DEVICE void begin_sums(Accumulator<kN>& acc) {
   acc.each([](float& sum, int, int) { sum = kSame<T, s8> ? kIntegerBias : 0; });
 }
 
-template <class T, int kN>
-DEVICE void end_sums(Accumulator<kN>& acc) {
-  if constexpr (kSame<T, s8>) acc.each([](float& sum, int, int) { sum -= kIntegerBias; });
+// Turns integer sums into floats, times a factor for each of the lane's two rows.
+template <int kN>
+DEVICE void end_sums(Accumulator<kN>& acc, float2 factors) {
+  acc.each([&](float& sum, int half, int) {
+    // With 22 significant bits, the factor's product with the bias is exact.
+    const float factor = __uint_as_float(__float_as_uint(half ? factors.y : factors.x) & ~3);
+    sum = fmaf(sum, factor, -kIntegerBias * factor);
+  });
 }
 
 // sum += a times one half of b. With T = fp32 the operands are TF32.

@@ -30,18 +30,36 @@ def tiled(each, pointers):
     return TiledMap(address, each.element_bytes, each.sizes, each.strides, each.box, each.swizzle)
 
 
-def interpret(op, inputs, variant=None, ptx=None, arch="sm_80", outputs=None, last_of=1, clusters=1, **options):
-    """A persistent grid has at most that many `clusters`. With `last_of` = n, only the last sample of n runs."""
+def interpret(
+    op,
+    inputs,
+    variant=None,
+    ptx=None,
+    arch="sm_80",
+    outputs=None,
+    last_of=1,
+    clusters=1,
+    after_prepasses=None,
+    **options,
+):
+    """A persistent grid has at most that many `clusters`. With `last_of` = n, only the last sample of n runs.
+
+    `after_prepasses` is called with the bytes that each prepass wrote.
+    """
+    temporaries = []
     variant = variant or variants(op, inputs, arch)[0]
     memory, outputs = GlobalMemory(), outputs or nan_outputs(op, inputs)
     sources, _, results = np.split(arguments(memory, inputs, [], outputs), [len(inputs)] * 2)
 
     def allocate(words):
-        return np.uint64(memory.output(untouched(4 * words)))
+        temporaries.append(untouched(4 * words))
+        return np.uint64(memory.output(temporaries[-1]))
 
     for kernel, (blocks, scalars, maps), reads, writes in steps(
         variant, [x.shape for x in inputs], sources, results, allocate
     ):
+        if after_prepasses and kernel is variant:
+            after_prepasses(temporaries)
         program = load(ptx if ptx and kernel is variant else compile_variant(kernel).ptx)
         values = [*reads, *map(np.int32, scalars), *writes, *(tiled(each, [*reads, *writes]) for each in maps)]
         if kernel.persistent and last_of == 1:

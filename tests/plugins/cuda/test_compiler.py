@@ -5,7 +5,7 @@ from importlib.metadata import files
 
 import pytest
 
-from tests.cases import Case, attention, pair, rope, rope_of_models
+from tests.cases import Case, attention, pair, rope, rope_of_models, sparse
 from tests.gradients import backward_node
 from tests.plugins.cuda import main_loop, sass
 from trt_attn import TrtAttnError
@@ -87,6 +87,7 @@ def test_a_key_mask_keeps_the_largest_tile_without_spills(arch):
 
 
 NEWER = [attention(heads=24, dim=128, precision="int8")]
+NEWER += [sparse(NEWER[0]), sparse(USUAL[2])]
 BACKWARD = [Case(*backward_node(case)) for case in (USUAL[0], USUAL[2], MASKED[0], OTHERS[3])]
 PAIRS = [Case(*node) for node in NormRopeAttention.flux_nodes()]
 PAIRS += [  # with Qwen-Image's mask, and with that of a Chroma bundle from release 0.1.0

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tests.cases import assert_correct, attention, case_id, merge, nan_outputs, rope
+from tests.plugins.cuda import stand_ins
 from tests.plugins.cuda.interpreted import variants
 from tests.plugins.cuda.stand_ins import InterpretedCuPy
 from trt_attn import TrtAttnError
@@ -24,6 +25,21 @@ def test_launches_on_the_callers_stream(case, monkeypatch):
     variant = launch(case, inputs, outputs, stream=77)
     assert cupy.launches == [(variant.name, 77)]
     assert_correct(case.op, inputs, outputs)
+
+
+@pytest.mark.parametrize(
+    ("sms", "free", "grid"), [(132, 0, 132), (132, 16, 116), (132, 5, 126), (14, 16, 6), (2, 16, 2)]
+)
+def test_a_persistent_grid_leaves_sms_free_in_whole_clusters(monkeypatch, sms, free, grid):
+    grids = []
+    InterpretedCuPy(monkeypatch)
+    monkeypatch.setattr(launcher, "resident_blocks", lambda *_: sms)
+    monkeypatch.setattr(stand_ins._Function, "__call__", lambda self, blocks, *_: grids.append(*blocks))
+    case = attention(batch=70, queries=1, keys=1)
+    with launcher.leaving_sms_free(free):
+        launch(case, case.inputs(), nan_outputs(case.op, case.inputs()))
+    launch(case, case.inputs(), nan_outputs(case.op, case.inputs()))
+    assert grids == [grid, sms]
 
 
 def test_an_empty_grid_launches_nothing(monkeypatch):

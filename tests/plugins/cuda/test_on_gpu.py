@@ -1,10 +1,23 @@
 """The interpreter's cases on a real GPU. They need only PyTorch, CuPy and NVRTC."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import trt_attn
-from tests.cases import CASES, LONG_CASES, assert_correct, attention, case_id, nan_outputs, rope, rope_of_models
+from tests.cases import (
+    CASES,
+    LONG_CASES,
+    SPARSE_CASES,
+    assert_correct,
+    attention,
+    case_id,
+    nan_outputs,
+    rope,
+    rope_of_models,
+    sparse,
+)
 from tests.gradients import GRADIENT_CASES, assert_gradients_correct, backward_problem, gradients
 from trt_attn import flash_attention
 from trt_attn.ops import FlashAttention
@@ -13,7 +26,7 @@ from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.torch_ops import call
-from trt_attn.plugins.cuda import catalogue, device
+from trt_attn.plugins.cuda import catalogue, device, launcher
 from trt_attn.plugins.pytorch import run_variant
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +34,7 @@ pytestmark = pytest.mark.gpu
 MODEL_ROPES = rope_of_models(batch=2, tokens=600, heads=24)
 
 
-@pytest.mark.parametrize("case", CASES + LONG_CASES, ids=case_id)
+@pytest.mark.parametrize("case", CASES + LONG_CASES + SPARSE_CASES, ids=case_id)
 def test_every_tactic(case):
     inputs = case.inputs()
     on_gpu = [tensor.cuda() for tensor in inputs]
@@ -31,7 +44,7 @@ def test_every_tactic(case):
         assert_correct(case.op, inputs, [tensor.cpu() for tensor in outputs])
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize("case", CASES + SPARSE_CASES, ids=case_id)
 def test_torch_op(case):
     inputs = case.inputs()
     assert_correct(case.op, inputs, [tensor.cpu() for tensor in call(case.op, [tensor.cuda() for tensor in inputs])])
@@ -71,6 +84,22 @@ def test_every_deterministic_variant_and_the_pair_give_the_same_bits_over_severa
             assert torch.equal(out, expected), variant.name
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8"])
+def test_sparse_attention_at_17000_tokens_and_its_dense_bits(precision):
+    case = sparse(attention(heads=2, dim=128, queries=17000, keys=17000, precision=precision), 0.75, (0, 512))
+    q, k, v, _ = inputs = [x.cuda() for x in case.inputs()]
+    attend = partial(flash_attention, q, k, v, precision=precision)
+    assert_correct(case.op, inputs, [attend(sparsity=0.75, text_keys=(0, 512))])
+    assert torch.equal(attend(sparsity=q.new_zeros(())), attend())
+
+
+def test_leaving_sms_free_changes_no_bit():
+    inputs = [x.cuda() for x in attention(heads=24, dim=128, queries=1600, keys=1600).inputs()]
+    with launcher.leaving_sms_free(16):
+        out = flash_attention(*inputs)
+    assert torch.equal(out, flash_attention(*inputs))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "int8", "fp32"])
 def test_tensors_past_2_to_the_31_elements(precision):
     if torch.cuda.mem_get_info()[0] < 30 << 30:
@@ -90,7 +119,7 @@ def test_norm_and_rope_past_2_to_the_31_elements():
     assert_correct(case.op, inputs, [x[-1:].cpu() for x in outputs])
 
 
-@pytest.mark.parametrize("case", CASES, ids=case_id)
+@pytest.mark.parametrize("case", CASES + SPARSE_CASES, ids=case_id)
 def test_onnxruntime_on_cuda(case, tmp_path):
     if "CUDAExecutionProvider" not in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs onnxruntime-gpu")

@@ -12,7 +12,17 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from tests.cases import CHANGED_CASES, Case, assert_change_arrives, assert_correct, attention, case_id, merge, rope
+from tests.cases import (
+    CHANGED_CASES,
+    Case,
+    assert_change_arrives,
+    assert_correct,
+    attention,
+    case_id,
+    merge,
+    rope,
+    sparse,
+)
 from tests.plugins.cuda.interpreted import interpret, variants
 from tests.plugins.driver import stand_in, tensorrt_on_cuda
 from tests.plugins.tensorrt.library_host import LibraryLayer, Refused
@@ -129,6 +139,12 @@ def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_
     assert layers[0].workspace_bytes > 0
     assert len(stand_in.modules) - loaded <= 3  # the two prepasses and attention, unless an earlier test has them
     assert not stand_in.allocations
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_sparse_attention_keeps_its_temporaries_in_the_workspace(trt, precision):
+    case = sparse(attention(queries=5, keys=700, precision=precision, deterministic=1, mask=("bool", (700,))))
+    assert_correct(case.op, case.inputs(), layer_of(trt, case).run())
 
 
 def test_one_context_takes_tables_for_each_sample_or_for_all_and_no_other_number(trt, capfd):

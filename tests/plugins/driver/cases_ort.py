@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cases import assert_correct, attention, rope
+from tests.cases import assert_correct, attention, rope, sparse
 from tests.plugins.cuda.interpreted import interpret, variants
 from tests.plugins.driver import stand_in
 from tests.plugins.driver.ort_on_cuda import STREAM, open_session, run, stored_model
@@ -39,6 +39,16 @@ def test_deterministic_bits_are_the_embedded_kernels_with_a_key_mask_and_more_ti
     assert "tma" in stand_in.launches[-1][0]
     embedded = variants(case.op, case.inputs(), "sm_90a", embedded=True)[0]
     assert out.equal(interpret(case.op, case.inputs(), embedded)[0])
+
+
+def test_sparse_int8_attention_passes_its_self_check_and_reads_its_sparsity_at_each_run(tmp_path):
+    cases = [
+        sparse(attention(queries=5, keys=700, precision="int8", mask=("bool", (700,))), share) for share in (0, 0.5)
+    ]
+    created = open_session(stored_model(cases[0], tmp_path), tmp_path)
+    for case in cases:
+        assert_correct(case.op, case.inputs(), run(created, case))
+    assert [name.split("_")[0] for name, _ in stand_in.launches] == ["key", "choose", "quantize", "attention"] * 3
 
 
 def test_a_node_that_leaves_out_defaults_finds_its_kernel(tmp_path):

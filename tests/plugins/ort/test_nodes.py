@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from tests.cases import BAD_CASES, assert_correct, attention, case_id, merge, rope, zeros
+from tests.cases import BAD_CASES, BAD_SPARSE_CASES, assert_correct, attention, case_id, merge, rope, zeros
 from trt_attn.ops import OPS, dtypes
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.nodes import new_model
@@ -26,7 +26,7 @@ def run_node(op_type, attributes, tensors, outputs=None):
     return list(session.run(session.create_session(new_model(graph)), feed).values())
 
 
-@pytest.mark.parametrize(("node", "message"), BAD_CASES)
+@pytest.mark.parametrize(("node", "message"), BAD_CASES + BAD_SPARSE_CASES)
 def test_bad_case(node, message):
     op_type, attributes, specs = node
     with pytest.raises(Exception, match=f"{op_type}: .*{re.escape(message)}"):

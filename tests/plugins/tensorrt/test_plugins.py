@@ -3,7 +3,7 @@
 import onnx_ir as ir
 import pytest
 
-from tests.cases import CHANGED_CASES, assert_change_arrives, assert_correct, attention, case_id, merge, rope
+from tests.cases import CHANGED_CASES, assert_change_arrives, assert_correct, attention, case_id, merge, rope, sparse
 from tests.plugins.cuda.stand_ins import InterpretedCuPy, pretend_gpu
 from tests.plugins.tensorrt.builder import Layer, run_graph
 from trt_attn import TrtAttnError
@@ -104,6 +104,17 @@ def test_8_bits_get_quantising_layers_where_they_can_use_them(trt, monkeypatch, 
     layers.prepare_nodes(graph, pretend_gpu(monkeypatch, arch), aot=True)
     assert [node.op_type for node in graph] == op_types
     assert_correct(case.op, inputs, run_graph(trt, graph, inputs, lambda layer: layer.run_embedded(1)))
+
+
+@pytest.mark.parametrize(("aot", "precision"), [(True, "int8"), (False, None)], ids=["embedded", "CuPy"])
+def test_sparse_attention_runs_as_a_layer_for_each_kernel(trt, monkeypatch, aot, precision):
+    case = sparse(attention(queries=20, keys=700, precision=precision, mask=("bool", (700,))))
+    dynamic = [spec._replace(shape=("b", f"n{min(i, 1)}", *spec.shape[2:])) for i, spec in enumerate(case.specs[:3])]
+    graph, cupy = single_node_model(case.op, [*dynamic, *case.specs[3:]]).graph, InterpretedCuPy(monkeypatch)
+    layers.prepare_nodes(graph, pretend_gpu(monkeypatch, "sm_90a"), aot)
+    assert [node.op_type for node in graph] == ["SparseAttentionPrepass"] * (2 + aot) + ["SparseAttention"]
+    outputs = run_graph(trt, graph, case.inputs(), lambda x: x.run_embedded(1) if aot else x.enqueue(1, cupy, 0))
+    assert_correct(case.op, case.inputs(), outputs)
 
 
 def test_the_layers_of_a_released_cupy_engine_in_fp8_still_run(trt, monkeypatch):

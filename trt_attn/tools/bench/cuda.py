@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import onnx_ir as ir
@@ -15,13 +17,14 @@ from trt_attn.backends.tensorrt.backend import build_runner, fixed_profile
 from trt_attn.backends.tensorrt.toolchain import full_tensorrt, lacking_for_tensorrt
 from trt_attn.backends.timing import cuda_event_timer, median_seconds
 from trt_attn.errors import RequirementError
-from trt_attn.ops import FlashAttention
+from trt_attn.ops import FlashAttention, SparseAttention
 from trt_attn.ops.attributes import node_attributes
 from trt_attn.ops.contract import DOMAIN
 from trt_attn.ops.dtypes import spec_of
 from trt_attn.ops.nodes import single_node_model
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.ops.qk_norm_rope import FLUX_ROPE as ROPE
+from trt_attn.ops.sparse_attention import sparsity_input
 from trt_attn.ops.torch_ops import call
 from trt_attn.plugins.cuda import attention, device, selfcheck
 from trt_attn.plugins.cuda.plan import plan
@@ -37,7 +40,10 @@ _OURS, _MMA, _FP8, _FP32, _DETERMINISTIC = (
     f"trt-attn{suffix}" for suffix in ("", ", mma.sync", ", fp8", ", fp32", ", deterministic")
 )
 _KEY_MASK, _COMPILED = f"{_OURS}, key mask", "torch.compile, then cuDNN"
-_CUDNN, _FLASH = "PyTorch cuDNN", "PyTorch flash"
+_CUDNN, _FLASH, _SAGE = "PyTorch cuDNN", "PyTorch flash", "SageAttention"
+_SPARSITY, _SPARSE_FROM = 0.75, 16384  # The target holds from that many tokens on.
+_INT8, _SPARSE, _SPARSE_INT8 = (f"{_OURS}, {name}" for name in ("int8", "75% sparse", "75% sparse, int8"))
+_INT8_TARGETS = {"sm_80": 1.3, "sm_89": 2.5}  # against FlashAttention-2, on an A100 and an RTX 4090
 _BACKENDS = {
     _CUDNN: SDPBackend.CUDNN_ATTENTION,
     _FLASH: SDPBackend.FLASH_ATTENTION,
@@ -51,15 +57,12 @@ Claim = tuple[str, str, float]  # ours, the peer, and how many times faster ours
 def run(token_counts: Sequence[int]) -> Results:
     gpu = device.gpus()[torch.cuda.current_device()]
     results = Results(f"{gpu.name}, bf16", "CUDA events, cold cache, median of interleaved rounds.")
-    claims = [(_MMA, _FLASH, 1), (_DETERMINISTIC, _OURS, 1 / 1.03), (_FP32, _MMA, 0.5)]
-    if gpu.arch == "sm_90a":
-        claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.35), (_KEY_MASK, _OURS, 0.97)]
     if no_tensorrt := lacking_for_tensorrt():
         results.notes.append(f"No engines were timed: {no_tensorrt}.")
     with torch.cuda.stream(torch.cuda.Stream()):  # On the default stream TensorRT synchronises.
         for tokens in token_counts:
             measure = partial(_measure, results, tokens)
-            measure("attention", _attention_runs(tokens, gpu), attention_flops(tokens), claims)
+            measure("attention", _attention_runs(tokens, gpu), attention_flops(tokens), _claims(tokens, gpu))
             _measure_backward(results, tokens)
             inputs = rope_inputs(tokens, torch.bfloat16, "cuda")
             measure("norm + RoPE", _rope_runs(inputs), rope_bytes(inputs), [(_OURS, "copy", 0.85)])
@@ -73,6 +76,16 @@ def run(token_counts: Sequence[int]) -> Results:
     return results
 
 
+def _claims(tokens: int, gpu: device.Gpu) -> list[Claim]:
+    claims = [(_MMA, _FLASH, 1), (_DETERMINISTIC, _OURS, 1 / 1.03), (_FP32, _MMA, 0.5)]
+    claims += [(_INT8, _FLASH, _INT8_TARGETS.get(gpu.arch, 1)), (_INT8, _SAGE, 1)]
+    if gpu.arch == "sm_90a":
+        claims += [(_OURS, _CUDNN, 1), (_FP8, _OURS, 1.35), (_KEY_MASK, _OURS, 0.97)]
+    if tokens >= _SPARSE_FROM:
+        claims.append((_SPARSE, _CUDNN, 2))
+    return claims
+
+
 def _measure(
     results: Results, tokens: int, op: str, runs: Runs, work: int, claims: Sequence[Claim]
 ) -> dict[str, float]:
@@ -80,13 +93,13 @@ def _measure(
         for name in [name for name in runs if not name.startswith(_OURS)]:
             try:
                 runs[name]()
-            except RuntimeError as error:  # A peer may be missing from this PyTorch build.
+            except (RuntimeError, ImportError, ValueError) as error:  # A peer may not be built for this GPU.
                 results.notes.append(f"{name} did not run at {tokens:,} tokens: {str(error).splitlines()[0]}")
                 del runs[name]
         seconds = median_seconds(runs, cuda_event_timer(), _ROUNDS)
     results.add(op, tokens, seconds, work)
     for ours, peer, wanted in claims:
-        if peer in seconds:
+        if ours in seconds and peer in seconds:
             results.ratios.append(Ratio(f"{op}: {ours} against {peer}", tokens, seconds[peer] / seconds[ours], wanted))
     return seconds
 
@@ -111,18 +124,24 @@ def _attention_runs(tokens: int, gpu: device.Gpu) -> Runs:
             op, specs, [variant for variant in plan(op, specs, target) if variant.file == "attention_mma.cu"], gpu
         )
     )
+    sparse_inputs = [*inputs, sparsity_input(_SPARSITY, (0, 0), inputs[1])]
     runs: Runs = {
         _OURS: partial(call, FlashAttention(), inputs),
         _DETERMINISTIC: partial(call, FlashAttention(deterministic=1), inputs),
         _KEY_MASK: partial(call, op, [*inputs, inputs[0].new_ones(1, 1, 1, tokens, dtype=torch.bool)]),
         _MMA: partial(run_variant, mma, inputs, [torch.empty_like(inputs[0])]),
         _FP32: partial(call, FlashAttention(precision="fp32"), inputs),
-        _FP8: partial(call, FlashAttention(precision="fp8"), inputs),  # with its quantising
+        _SPARSE: partial(call, SparseAttention(), sparse_inputs),
         _CUDNN: partial(_sdpa, SDPBackend.CUDNN_ATTENTION, inputs),
         _FLASH: partial(_sdpa, SDPBackend.FLASH_ATTENTION, inputs),
     }
-    if attention.why_not_8_bits(FlashAttention(precision="fp8"), specs, target):
-        del runs[_FP8]
+    for name, precision in ((_FP8, "fp8"), (_INT8, "int8")):  # Each time includes the kernels that run first.
+        if not attention.why_not_8_bits(quantized := FlashAttention(precision=precision), specs, target):
+            runs[name] = partial(call, quantized, inputs)
+    if _INT8 in runs:
+        runs[_SPARSE_INT8] = partial(call, SparseAttention(precision="int8"), sparse_inputs)
+    if find_spec("sageattention"):
+        runs[_SAGE] = partial(_sage, [x.clone() for x in inputs])  # Its version 1 changes K in place.
     return runs
 
 
@@ -130,6 +149,10 @@ def _sdpa(backend: SDPBackend, inputs: Sequence[Tensor]) -> Tensor:
     with sdpa_kernel(backend):
         q, k, v = (x.transpose(1, 2) for x in inputs)
         return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def _sage(inputs: Sequence[Tensor]) -> Tensor:
+    return import_module("sageattention").sageattn(*inputs, tensor_layout="NHD")
 
 
 def _unfused(*tensors: Tensor) -> list[Tensor]:
