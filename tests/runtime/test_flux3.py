@@ -86,7 +86,7 @@ def test_compare_runs_the_modular_pipeline_on_a_capture_without_references(expor
     report = trt_attn.compare(exported("flux3").path, backend="ort-cpu", inputs=tmp_path / "capture", **images)
     assert report.passed
     assert len(report.images[0].drift) == 2
-    assert "4 layers, such as mode_blocks.image_cond.0, were not checked" in " ".join(report.notes)
+    assert "were not checked: 1, such as mode_blocks.image_cond.0." in " ".join(report.notes)
     assert "single_transformer_blocks.1" in {layer.path for layer in report.layers}
 
 

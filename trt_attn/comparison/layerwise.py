@@ -86,7 +86,7 @@ class LayerwiseComparison:
                 release_memory(cycles=False)
                 advance(1)
         if idle:
-            note = f"{len(idle)} layers, such as {idle[-1]}, were not checked: these inputs do not use them."
+            note = f"Blocks that these inputs do not use were not checked: {len(idle)}, such as {idle[-1]}."
             self.comparator.results.report.notes.append(note)
         if len(self.chosen) < len(self.layers):
             return None
