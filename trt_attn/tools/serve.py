@@ -14,12 +14,12 @@ from trt_attn.tools.model_cache import cached_repository
 if TYPE_CHECKING:
     from trt_attn.serving.server import Server
 
-_EXTRA = ("av", "cachetools", "fastapi", "prometheus_client", "python_multipart", "tritonclient", "uvicorn")
+EXTRA_MODULES = ("av", "cachetools", "fastapi", "prometheus_client", "python_multipart", "tritonclient", "uvicorn")
 
 
 def lacking_for_serving() -> str | None:
     """Which libraries of the `serve` extra are missing, and how to get them. None if none is."""
-    missing = [name for name in _EXTRA if find_spec(name) is None]
+    missing = [name for name in EXTRA_MODULES if find_spec(name) is None]
     return f"this installation lacks {', '.join(missing)}: pip install 'trt-attn[serve]'" if missing else None
 
 
