@@ -8,21 +8,22 @@
 
 static_assert(kBlockN == kKeyBlock);
 
+constexpr bool kIsHopper = __CUDA_ARCH__ == 900;
 // On Hopper the arithmetic between the products bounds the speed, so there the output is rescaled only when it must be.
-constexpr int kRescaleThreshold = __CUDA_ARCH__ == 900 ? 8 : 0;
+constexpr int kRescaleThreshold = kIsHopper ? 8 : 0;
 using Softmax = OnlineSoftmax<kRescaleThreshold, 8, true>;
 using KTile = SharedTile<kBlockN, kPaddedDim / 16>;
 using VTile = SharedTile<kBlockD, kBlockN / 16>;
 
 template <int kThreads>
 DEVICE void copy_keys(const KTile& tile, const QuantizedKv& kv_tile) {
-  tile.copy_async<kThreads, kPaddedDim>(kv_tile.k);
+  tile.copy_async<kThreads, kPaddedDim, !kIsHopper>(kv_tile.k);
 }
 
 template <int kThreads>
 DEVICE void copy_values(const VTile& tile, const QuantizedKv& kv_tile, const Block& block) {
   const int rows = kHeadDimSplits * kBlockD > kPaddedDim ? kPaddedDim - block.first_column : kBlockD;
-  tile.copy_async<kThreads, kBlockN>(kv_tile.v[block.first_column], rows);
+  tile.copy_async<kThreads, kBlockN, !kIsHopper>(kv_tile.v[block.first_column], rows);
 }
 
 // From one tile's masked scores to the A operands of P V. `scales` are the tile's. Returns as update_max does.

@@ -189,8 +189,7 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
 #endif
   cp_async_wait_all();  // the last one only writes zeros, but must not outlive the block
 
-  // Without the shuffle, ptxas keeps a quotient of `queries` through the loop, and in int8 has to spill it.
-  if constexpr (IS_8BIT) queries = __shfl_sync(~0u, queries, read_thread_index());
+  if constexpr (IS_8BIT) queries = read_again(queries);
   UNROLL for (int t = 0; t < kMmaTilesM; ++t) {
     const auto local_row = [&] { return (read_thread_index() / 32 * kMmaTilesM + t) * 16; };
 #if STORES_MEAN

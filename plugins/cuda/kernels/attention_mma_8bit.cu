@@ -70,6 +70,7 @@ KERNEL(ATTENTION_INPUTS TEMPORARIES int queries, int keys, MASK_SHAPE OUTPUTS) {
     if (run_ends) unmasked = masks.unmasked_until(next, block);
   }
 
+  queries = read_again(queries);
   const int local_row = read_thread_index() / 32 * 16;
   restore_mean(softmax, q, kv_tiles, Block(queries, keys), local_row);
   softmax.store(output, Block(queries, 0), local_row, out, LSE);

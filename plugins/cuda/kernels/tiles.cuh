@@ -19,6 +19,9 @@ DEVICE u32 read_block_index() {
   return index;
 }
 
+// Likewise for a parameter. ptxas cannot see through the shuffle.
+DEVICE int read_again(int value) { return __shfl_sync(~0u, value, read_thread_index()); }
+
 DEVICE u32 shared_memory() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
   return __cvta_generic_to_shared(dynamic_shared);
@@ -44,11 +47,13 @@ struct SharedTile {
   }
 
   // Starts copying from rows kPitch bytes apart. What lies past `rows` or `chunks` becomes zero, and is not read.
-  template <int kThreads, int kPitch>
+  // With kAfresh, the thread's offsets hold no registers between copies.
+  template <int kThreads, int kPitch, bool kAfresh = false>
   DEVICE void copy_async(const void* source, int rows = kRows, int chunks = kChunks) const {
     constexpr int kRowsAtOnce = kThreads / 8;
     static_assert(kRowsAtOnce % 8 == 0 && kRows % kRowsAtOnce == 0);
-    const int row = threadIdx.x % kThreads / 8, chunk = threadIdx.x % 8;
+    const u32 thread = kAfresh ? read_thread_index() : threadIdx.x;
+    const int row = thread % kThreads / 8, chunk = thread % 8;
     const u8* first = static_cast<const u8*>(source) + row * i64(kPitch) + chunk * 16;
     UNROLL for (int r = 0; r < kRows; r += kRowsAtOnce) {
       UNROLL for (int c = 0; c < kChunks; c += 8) {
