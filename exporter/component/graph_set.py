@@ -13,7 +13,7 @@ from trt_attn.exporter.component.calls import Axis, Call, Sample, by_kind, dynam
 from trt_attn.exporter.component.shared_weights import SharedWeights
 from trt_attn.exporter.component.tensor_call import Keep, TensorCall
 from trt_attn.formats.bundle import GRAPH, GRAPHS, MANIFEST, Bundle
-from trt_attn.formats.guards import Guard
+from trt_attn.formats.guards import Guard, dimensions_in
 from trt_attn.formats.manifest import Manifest
 from trt_attn.formats.routes import Route
 from trt_attn.formats.schema import dimension_sizes
@@ -141,10 +141,11 @@ def _seen(
 
 
 def _pins_sizes(guard: Guard) -> bool:
-    """As `round(45 / width * height) == 30` does. A remainder of 0 only asks for a multiple."""
+    """As `round(45 / width * height) == 30` does. `width // (width // 2) == 2` holds for most sizes."""
     terms = [term for term in guard.args if not isinstance(term, int | float)]
     is_pinned = guard.op == "==" and len(terms) == 1 and 0 not in guard.args
-    return is_pinned and getattr(terms[0], "op", None) != "%"
+    trials = ({name: 48 * (start + 2 * index) for index, name in enumerate(dimensions_in(guard))} for start in (1, 8))
+    return is_pinned and getattr(terms[0], "op", None) != "%" and not all(map(guard.holds, trials))
 
 
 def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from trt_attn.exporter.component.calls import Axis, Sample, called, identifier
 from trt_attn.exporter.component.runs import Blocks
 from trt_attn.formats.module_call import Repeats, is_repeated, with_repeats
 from trt_attn.formats.nested import encoded
-from trt_attn.formats.routes import UNCHANGED, Route, in_objects, leaves, opened, plain, restored
+from trt_attn.formats.routes import UNCHANGED, Route, leaves, opened, plain, restored
 
 Keep = Callable[[Any], Any]
 
@@ -29,8 +29,7 @@ class TensorCall:
         if "forward" in vars(original) or original._forward_hooks or original._forward_pre_hooks:
             raise InputError(f"{type(original).__name__} has hooks on its forward, as offloading adds. Remove them.")
         self._original, self._sample, self._keep = original, sample, keep
-        cached = set(in_objects(leaves(plain(sample.arguments))))
-        self._cached_axes = {axis: name for axis, name in names.items() if axis[0] in cached}
+        self._named_axes = {axis: name for axis, name in names.items() if isinstance(name, str)}
         self._repeated = _repeated_tables(sample.tensors, names) if isinstance(original, Blocks) else {}
         self._layout: dict[str, Any] = {}  # the result and the updates as JSON, with a number for each tensor
         refuse_objects(plain(sample.arguments))
@@ -57,10 +56,8 @@ class TensorCall:
 
     def _run(self, forward: Callable[..., Any], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
         sizes: dict[Any, Any] = {}
-        for (
-            path,
-            axis,
-        ), name in self._cached_axes.items():  # Blocks repeat only if their caches are known to be alike.
+        # Blocks repeat only if their caches are known to be alike, and one symbol for each name keeps sizes simple.
+        for (path, axis), name in self._named_axes.items():
             torch._check(sizes.setdefault(name, tensors[path].shape[axis]) == tensors[path].shape[axis])
         tensors = {**tensors, **{path: with_repeats(tensors[path], kind) for path, kind in self._repeated.items()}}
         arguments = restored(self._sample.arguments, tensors)

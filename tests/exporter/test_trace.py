@@ -96,6 +96,52 @@ def test_a_near_miss_is_left_alone(name):
     assert fused_count(Attention(**NEAR_MISSES[name]), attention_inputs()) == 0
 
 
+def test_a_pair_that_is_left_is_counted_and_reported(tmp_path, caplog):
+    caplog.set_level("INFO", "trt_attn")
+    module = Attention(norm=lambda x, weight: nn.functional.layer_norm(x, [DIM], weight))
+    fusion = Bundle.open(trt_attn.export(module, attention_inputs(), tmp_path / "out")).manifest.fusion
+    reason = "the norm subtracts a mean, and the op's is RMSNorm"
+    assert (fusion["FusedQKNormRope"], fusion["norm_rope_left"]) == (0, {"Attention": reason})
+    assert f"The norm and RoPE of Attention stay standard ONNX: {reason}." in caplog.text
+
+
+def in_place(x, cos, sin):
+    """As LTX-2 does it."""
+    halves, cos, sin = x.unflatten(-1, (2, -1)), cos.unsqueeze(-2), sin.unsqueeze(-2)
+    out = halves * cos
+    out[..., :1, :].addcmul_(-sin, halves[..., 1:, :])
+    out[..., 1:, :].addcmul_(sin, halves[..., :1, :])
+    return out.flatten(-2)
+
+
+def by_matrices(x, cos, sin):
+    matrices = torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
+    return (matrices * x.unflatten(-1, (-1, 1, 2))).sum(-1).flatten(-2)
+
+
+def from_token(start):
+    def rotate(x, cos, sin):
+        return torch.cat([x[:, :, :start], by_halves(x[:, :, start : start + 3], cos, sin), x[:, :, start + 3 :]], 2)
+
+    return rotate
+
+
+@pytest.mark.parametrize(
+    ("rotate", "table", "count"),
+    [
+        (in_place, (3, HEADS, 5), 1),
+        (by_matrices, (5,), 1),
+        (from_token(0), (3,), 1),
+        (from_token(2), (3,), 1),
+        (from_token(1), (3,), 0),
+    ],
+    ids=["in place, for each head", "2 x 2 matrices", "the first tokens", "the last tokens", "those in the middle"],
+)
+def test_other_tables(rotate, table, count):
+    angles = torch.randn(*table, DIM // 2)
+    assert fused_count(Attention(rotate), (torch.randn(3, 5, WIDTH), angles.cos(), angles.sin())) == count
+
+
 def test_a_factor_that_is_1_only_at_short_lengths_is_not_dropped():
     def count(factor):
         module = Attention(lambda x, *_: x * factor(x.shape[2]))
