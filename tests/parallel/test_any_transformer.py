@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from tests import tiny_pipelines
 from tests.exporter.models import seeded
 from tests.seeded_models import seeding
+from tests.transformer_classes import judge
 from trt_attn import ForecastConfig, TrtAttnError, fuse, unfuse
 from trt_attn.families import family_for
 from trt_attn.ops.accuracy import FP32_ERROR, relative_error
@@ -155,6 +156,24 @@ def pixart(**changes):
 def test_a_class_with_no_family():
     model, inputs = pixart()
     assert_fuses(model, (), inputs, with_norm=False)
+
+
+# The first two use flex attention. In the third, PyTorch's own two attention kernels differ by 1e-4.
+_NOT_JUDGED = ("AnyFlowFARTransformer3DModel", "Kandinsky6SRTransformer3DModel", "SanaWMTransformer3DModel")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in judge.CASES if kind not in _NOT_JUDGED])
+@torch.no_grad()
+def test_every_call_of_pytorchs_attention_is_fused_in_every_class(kind):
+    model, results = judge.CASES[kind].model(kind), []
+    for prepare in (unfuse, fuse):
+        with Counting() as counting:
+            outputs = tree_leaves(prepare(model)(**judge.CASES[kind].call((2, 2, 4, 6, 7))))
+        results.append((torch.cat([x.flatten() for x in outputs if isinstance(x, torch.Tensor)]), counting.calls))
+    (expected, before), (out, calls) = results
+    assert relative_error(out, expected) <= 2e-5
+    assert calls["flash_attention"] == before["scaled_dot_product_attention"] > 0
+    assert not calls["scaled_dot_product_attention"]
 
 
 def test_sd3_without_a_norm():
