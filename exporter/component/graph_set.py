@@ -1,6 +1,7 @@
 """Writes a graph for each kind of call, as one bundle."""
 
 import logging
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,15 +68,17 @@ class GraphSet:
         for kind in by_kind(samples):
             names = dynamic_axes(kind, samples, named)
             waiting = sorted(kind, key=lambda sample: _cost(sample, names))
+            limited: set[str] = set()  # the dimensions for whose sizes an earlier graph refused the next sample
             while waiting:  # A guard of the first graph may exclude some sizes.
                 first = waiting[0]
                 dynamic = {axis: names[axis] for axis in traceable(names, first, samples)}
-                call = TensorCall(module, first, keep, dynamic)
-                example = {name: first.tensors[path] for path, name in call.parameters.items()}
-                shapes: dict[str, dict[int, Any]] = {name: {} for name in example}
-                for (path, axis), name in dynamic.items():
-                    shapes[call.parameters[path]][axis] = name
-                folder = self._write(group, call.module, submodule, example, shapes)
+                try:
+                    call, folder = self._trace(group, module, submodule, first, keep, dynamic)
+                except TraceError:  # A guard like `frames != 2` leaves one size, which a trace can only fix.
+                    if not limited & {*dynamic.values()}:
+                        raise
+                    dynamic = {axis: name for axis, name in dynamic.items() if name not in limited}
+                    call, folder = self._trace(group, module, submodule, first, keep, dynamic)
                 manifest = self._manifests[folder]
                 if self._needs_any_size and (pinned := [*filter(_pins_sizes, manifest.source.guards)]):
                     raise TraceError(f"Its code makes a constant of its sizes, so a graph needs {pinned[0]}.")
@@ -87,9 +90,22 @@ class GraphSet:
                 own = [sample for sample, sizes in zip(waiting, taken, strict=True) if sizes is not None]
                 self.seen[folder] = _seen(manifest, own, samples, origins or range(len(calls)))
                 waiting = [sample for sample, sizes in zip(waiting[1:], taken[1:], strict=True) if sizes is None]
+                limited |= _limiting(manifest, first, waiting[0]) if waiting else set()
+
+    def _trace(
+        self, group: str, module: nn.Module, path: str, sample: Sample, keep: Keep | None, dynamic: Mapping[Axis, Any]
+    ) -> tuple[TensorCall, Path]:
+        call = TensorCall(module, sample, keep, dynamic)
+        example = {name: sample.tensors[tensor] for tensor, name in call.parameters.items()}
+        shapes: dict[str, dict[int, Any]] = {name: {} for name in example}
+        for (tensor, axis), name in dynamic.items():
+            shapes[call.parameters[tensor]][axis] = name
+        return call, self._write(group, call.module, path, example, shapes)
 
     def _write(self, group: str, module: nn.Module, path: str, example: Any, dynamic_shapes: Any) -> Path:
         folder = self._folder / GRAPHS / str(len(self._manifests)) if self._manifests else self._folder
+        if self._manifests:
+            shutil.rmtree(folder, ignore_errors=True)  # what a failed trace left
         folder.mkdir(parents=True, exist_ok=True)
         self._write_graph(module, path, example, dynamic_shapes, folder)
         self._manifests[folder] = Bundle.open(folder).manifest
@@ -154,9 +170,19 @@ def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:
     return sum(axes[axis] < 2 for axis in dynamic), sum(x.numel() for x in sample.tensors.values())
 
 
+def _shapes(manifest: Manifest, traced: Sample, sample: Sample) -> dict[str, Sequence[int]]:
+    return {name: sample.tensors[path].shape for name, path in zip(manifest.inputs, traced.tensors, strict=True)}
+
+
+def _limiting(manifest: Manifest, traced: Sample, sample: Sample) -> set[str]:
+    """The dimensions in the guards that `sample` breaks."""
+    sizes = dimension_sizes(manifest.inputs, _shapes(manifest, traced, sample))
+    return {name for guard in manifest.source.guards if not guard.holds(sizes) for name in dimensions_in(guard)}
+
+
 def _dimensions(manifest: Manifest, traced: Sample, sample: Sample) -> dict[str, int] | None:
     """The graph's dynamic dimensions for `sample`, or None if the graph does not take it."""
-    shapes = {name: sample.tensors[path].shape for name, path in zip(manifest.inputs, traced.tensors, strict=True)}
+    shapes = _shapes(manifest, traced, sample)
     sizes = dimension_sizes(manifest.inputs, shapes)
     fits = all(spec.sized(sizes) == shapes[name] for name, spec in manifest.inputs.items())
     return sizes if fits and all(guard.holds(sizes) for guard in manifest.source.guards) else None

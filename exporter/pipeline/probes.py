@@ -265,6 +265,9 @@ def _changed(base: Request) -> dict[str, Request]:
         "tall": replace(base, size=tall),
         "longer": replace(base, frames=frames),
         "wide and longer": replace(base, size=wide, frames=frames),
+        # A video's VAE often treats its first latent frame apart, so one or two of those take other paths.
+        "one frame": replace(base, frames=base.frames and 1),
+        "short": replace(base, frames=base.frames and (base.frames + 1) // 2),
         "padded": replace(base, padded=padded),
         "prompt": replace(base, padded=padded, prompts=(_LONG,)),
         "batch": replace(base, prompts=(_SHORT, _SHORT)),

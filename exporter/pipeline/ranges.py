@@ -36,13 +36,15 @@ def write_ranges(
     for folder, dimensions in seen.items():
         manifest = Bundle.open(folder).manifest
         runs = origins[manifest.source.submodule]
-        rules = {name: _rule(name, sizes, runs, learned, is_sliced) for name, sizes in dimensions.items()}
+        # The edge of a VAE's tile may be a single latent.
+        side = learned.runs[0].pixels_per_latent if manifest.source.submodule else learned.patch
+        rules = {name: _rule(name, sizes, runs, side, is_sliced) for name, sizes in dimensions.items()}
         record = SizeRules.model_validate(ranges | video | {"is_sliced": is_sliced, "dimensions": rules})
         manifest = manifest.model_copy(update={"source": manifest.source.model_copy(update={"ranges": record})})
         (folder / bundle.MANIFEST).write_text(manifest.to_json())
 
 
-def _rule(name: str, seen: Sequence[Seen], runs: Sequence[Run], learned: Learned, is_sliced: bool) -> SizeRule:
+def _rule(name: str, seen: Sequence[Seen], runs: Sequence[Run], shortest_side: int, is_sliced: bool) -> SizeRule:
     if is_sliced and name == "batch":
         return SizeRule(largest=[{CONSTANT: 1}], low=1)
     formulas: list[Formula] = [{CONSTANT: size} for call, size, is_own in seen if is_own and call >= len(runs)]
@@ -53,7 +55,7 @@ def _rule(name: str, seen: Sequence[Seen], runs: Sequence[Run], learned: Learned
         points = own if own.keys() == pooled.keys() else pooled
         formulas.append(_from_two_runs(name, points) if "small" in points else _from_differences(points))
     scales = [formula[side] for formula in formulas for side in SIDES if formula.keys() - {CONSTANT} == {side}]
-    low = round(min(scales, default=0) * learned.runs[0].pixels_per_latent)  # A tile's edge may be a single latent.
+    low = round(min(scales, default=0) * shortest_side)
     return SizeRule(
         largest=[dict(terms) for terms in dict.fromkeys(tuple(f.items()) for f in formulas)], low=max(1, low)
     )
