@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from rich.console import Console
 from safetensors.torch import save_file
 
@@ -17,10 +16,11 @@ from tests.comparison.faults import change_weight, failures
 from tests.exporter.test_more_examples import Gated, export_gated, randn
 from tests.formats.edits import edit_json, forget_digests
 from tests.runtime.stand_ins import Cuda, add_engine, pretend_tensorrt
-from tests.serving.client import image
+from tests.serving.client import draw, worker_for
 from trt_attn import TrtAttnError
 from trt_attn.backends.tensorrt import timing_cache
 from trt_attn.deployment import contents
+from trt_attn.deployment.copies import Copies
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats import engines, repository
 from trt_attn.formats.bundle import Bundle
@@ -140,9 +140,7 @@ def test_the_server_runs_the_bundles_components_with_no_source(bundle, tmp_path)
     expected = run_seeded(trt_attn.load_pipeline(bundle, backend="ort-cpu"), CALL, 5)
     folder = trt_attn.deploy(bundle, tmp_path / "repository", runtime="ort-cpu", max_sequence_length=16)
     shutil.rmtree(bundle)
-    with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
-        png, _ = image(server, prompt=CALL["prompt"])
-    np.testing.assert_allclose(np.asarray(Image.open(io.BytesIO(png))), 255 * expected, atol=2)
+    np.testing.assert_allclose(draw(worker_for(folder), CALL["prompt"], seed=5), 255 * expected, atol=0.51)
 
 
 def test_a_part_that_was_left_out_comes_from_the_source(bundle, trained_pipeline, tmp_path):
@@ -210,8 +208,8 @@ def test_a_module_of_several_graphs_takes_each_command_once(tmp_path, monkeypatc
     with pytest.raises(TrtAttnError, match="Triton needs a single graph"):
         trt_attn.deploy(folder, tmp_path / "repository")
 
-    contents._write_bundle(Bundle.open(folder), tmp_path / "copy", {}, copies := contents._Copies())
-    contents._copy(copies, tmp_path)
+    contents._write_bundle(Bundle.open(folder), tmp_path / "copy", {}, copies := Copies())
+    copies.write(tmp_path, tmp_path / "repository")
     assert {file.resolve() for file in (tmp_path / "copy").rglob("*.data")} == {tmp_path / "copy/model.onnx.data"}
     torch.testing.assert_close(trt_attn.load(tmp_path / "copy", backend="ort-cpu")(*call), Gated()(*call))
 

@@ -62,20 +62,20 @@ def test_load_compare_and_bench_say_that_an_engine_does_not_fit(world, cuda, bun
 def test_deploy_counts_instances_against_the_gpu_that_ran_the_engine(world, cuda, bundle, tmp_path, monkeypatch):
     world.activation_bytes, cuda.total_bytes = 10**6, 5 * GB
     trt_attn.build(bundle, **OPTIONS)
-    with pytest.raises(TrtAttnError, match=r"This deployment needs about 5.4 GB .* deploy with --instances 3\."):
-        trt_attn.deploy(bundle, tmp_path / "repository", backend="python", instances=4)
+    with pytest.raises(TrtAttnError, match=r"This deployment needs about 5.4 GB .* deploy with --instances 7\."):
+        trt_attn.deploy(bundle, tmp_path / "repository", backend="python", instances=8)
     assert not (tmp_path / "repository").exists()
 
-    folder = trt_attn.deploy(bundle, tmp_path / "repository", backend="python", instances=2)
+    folder = trt_attn.deploy(bundle, tmp_path / "repository", backend="python", instances=4)
     deployment = Deployment.read(folder / "transformer" / "1")
     needs, pipe = deployment.gpu_needs, FluxPipeline.from_pretrained(Bundle.open(bundle).source.parent)
     encoders = [*pipe.text_encoder.parameters(), *pipe.text_encoder_2.parameters()]
     assert needs.pipeline.text_encoders == 2 * sum(x.numel() for x in encoders)
-    assert gpu_plan.most(needs).parts["activations"] == pytest.approx(2 * 10**6, rel=0.2)  # TensorRT's own figure
+    assert gpu_plan.most(needs).parts["activations"] == pytest.approx(4 * 10**6, rel=0.2)  # TensorRT's own figure
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     cuda.free_bytes = 2 * GB
-    with pytest.raises(TrtAttnError, match="This deployment needs about 3.0 GB .* has 2.0 GB .* --instances 1"):
+    with pytest.raises(TrtAttnError, match="This deployment needs about 3.0 GB .* has 2.0 GB .* --instances 2"):
         trt_attn.serve(folder)
     cuda.free_bytes = 5 * GB
     budget = gpu_memory.GpuBudget.for_serving(deployment)

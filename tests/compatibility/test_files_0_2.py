@@ -2,6 +2,7 @@
 
 import base64
 import io
+import logging
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.compatibility.release import assert_released_output, captured_feed, u
 from tests.plugins.cuda.stand_ins import pretend_gpu
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.serving.client import openai_client
+from tests.serving.test_api import until
 
 pytestmark = pytest.mark.slow
 
@@ -36,16 +38,22 @@ def test_the_bundle_compares_on_its_capture(released):
     assert report.passed and report.complete
 
 
-@pytest.mark.parametrize("deployed_again", [False, True])
-def test_the_repository_serves_the_same_images_with_and_without_its_lora(released, deployed_again):
+def test_the_repository_takes_a_version_and_rolls_back_with_the_same_images(released, caplog):
     """The LoRA's original file is gone. Another CPU may round differently, but by far less than the LoRA changes."""
-    if deployed_again:
-        trt_attn.deploy(released / "bundle", released / "repository")
-    stored = {name: np.asarray(Image.open(released / f"{name}.png"), int) for name in ("plain", "style")}
-    with trt_attn.serve(released / "repository", http_port=0, grpc_port=0, metrics_port=0) as server:
+
+    def check(version):
         for name, choice in {"plain": {}, "style": {"loras": {"style": 1}}}.items():
             settings = {"seed": 5, "steps": 2} | choice
             answer = openai_client(server).images.generate(prompt="a boat", size="64x48", extra_body=settings)
             image = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer.data[0].b64_json))), int)
-            assert answer.version == 1 + deployed_again
+            assert answer.version == version
             assert np.abs(image - stored[name]).mean() < np.abs(stored["plain"] - stored["style"]).mean() / 3
+
+    caplog.set_level(logging.INFO, "trt_attn.serving")
+    folder = trt_attn.deploy(released / "bundle", released / "repository")
+    stored = {name: np.asarray(Image.open(released / f"{name}.png"), int) for name in ("plain", "style")}
+    with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
+        check(2)
+        trt_attn.rollback(folder)
+        until(lambda: "Serving version 1." in caplog.text)
+        check(1)

@@ -55,7 +55,9 @@ def dockerfile(folder):
 
 
 def snapshot(folder):
-    return {path.relative_to(folder): path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
+    """A later version's link to a file changes only its ctime."""
+    files = {path.relative_to(folder): path.stat() for path in folder.rglob("*") if path.is_file()}
+    return {name: (status.st_ino, status.st_mtime_ns) for name, status in files.items()}
 
 
 def test_tensorrt_gets_the_engine_and_nothing_else(bundle, tmp_path, caplog):
@@ -230,11 +232,8 @@ def test_a_step_cache_needs_the_images_the_python_backend_and_a_split_engine(bun
             deploy(**{"cache_threshold": 0.1} | options)
     config = deploy(cache_threshold=0.1, runtime="ort-cpu") / "transformer/config.pbtxt"
     assert repository.latest(deploy()).settings.cache_threshold == 0.1
-    assert "model_warmup" not in config.read_text()
-    with pytest.raises(TrtAttnError, match="caches steps, so it runs its own version's weights"):
-        deploy(cache_threshold=0, pipeline=None, transformer_only=True)
-    deploy(cache_threshold=0)
-    assert "model_warmup" in config.read_text()
+    assert "model_warmup" not in config.read_text() and "on_demand" in config.read_text()
+    assert repository.latest(deploy(pipeline=None, transformer_only=True)).skipping.cache_threshold == 0.1
 
 
 def test_an_engine_for_another_server_is_pointed_out(bundle, tmp_path, caplog):
@@ -255,6 +254,15 @@ def test_a_pipeline_as_the_source_adds_text_to_image(shared_fp32_bundle, shared_
     assert not any(path.is_symlink() for path in folder.rglob("*"))
     assert not (trt_attn.deploy(shared_bundle, tmp_path / "plain") / "text_to_image").exists()
     assert "no text_to_image model" in caplog.text
+
+
+def test_with_a_pipeline_the_default_backend_holds_an_engine_once(bundle, shared_pipeline, tmp_path, caplog):
+    add_engine(bundle, text_tokens="1..512")
+    assert repository.latest(trt_attn.deploy(bundle, tmp_path / "once", pipeline=shared_pipeline)).backend == "python"
+    assert "own copy of the weights" not in caplog.text
+    folder = trt_attn.deploy(bundle, tmp_path / "twice", pipeline=shared_pipeline, backend="tensorrt")
+    assert "own copy of the weights" in caplog.text and config_of(folder).model_warmup
+    assert dockerfile(folder)["RUN"][-2].endswith(".whl[serve,cupy,tensorrt]")
 
 
 def test_one_set_of_a_pipelines_weights_is_taken(shared_bundle, shared_pipeline, exported, tmp_path):
@@ -281,7 +289,7 @@ def test_the_dockerfiles_steps_install_the_wheel_and_start_the_server(shared_bun
     """No Docker engine runs here, so its steps are followed by hand."""
     steps = dockerfile(folder := trt_attn.deploy(shared_bundle, tmp_path / "repo"))
     assert f"torch=={torch.__version__.partition('+')[0]}\n" in (folder / wheel.PINS).read_text()
-    assert call_for(shlex.join(steps["CMD"][1:])).items() >= {"repository": "/models", "host": "0.0.0.0"}.items()
+    assert call_for(shlex.join(steps["CMD"][1:])).items() >= {"model": "/models", "host": "0.0.0.0"}.items()
     (image := tmp_path / "image").mkdir()
     for name in steps["COPY"].split()[:-1]:
         assert f"!{name}" in (folder / ".dockerignore").read_text().split()

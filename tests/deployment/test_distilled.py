@@ -104,8 +104,8 @@ def test_a_lora_that_text_to_image_could_not_apply_whole_is_refused(schnell, tmp
     layer = "transformer_blocks.0.attn.to_q"
     save_file(lora_for({layer: (pipe.transformer.inner_dim,) * 2}, "transformer."), ink := tmp_path / "ink.safetensors")
     trt_attn.deploy(bundle, tmp_path / "whole")
-    with pytest.raises(TrtAttnError, match="deployed for other LoRAs .* --pipeline"):
-        trt_attn.deploy(bundle, tmp_path / "whole", transformer_only=True, lora={"ink": ink})
+    whole = trt_attn.deploy(bundle, tmp_path / "whole", transformer_only=True, lora={"ink": ink})
+    assert repository.latest(whole, "text_to_image").loras == ["ink"]
 
     folder = trt_attn.deploy(bundle, tmp_path / "earlier", transformer_only=True, lora={"ink": ink})
     record = json.loads((file := folder / "transformer/1/deployment.json").read_text())

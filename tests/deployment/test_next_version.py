@@ -71,8 +71,9 @@ def test_transformer_only_holds_until_a_pipeline_is_given(deploy, released):
     with pytest.raises(TrtAttnError, match="--steps is for text_to_image.*give --pipeline"):
         deploy(steps=4)
     assert served(deploy(pipeline=released / "bundle/pipeline")) == (3, 3)
-    deploy(transformer_only=True)
-    assert served(folder := deploy(text_tokens="1..8")) == (3, 5)
+    kept = served_vae(deploy(transformer_only=True))
+    assert brighten(released / "bundle/pipeline") != kept == served_vae(deploy())
+    assert served(folder := deploy(text_tokens="1..8")) == (6, 6)
     assert repository.latest(folder).max_sequence_length == 512
 
 

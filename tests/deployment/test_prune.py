@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import trt_attn
 from tests.compatibility.release import unpack
 from tests.deployment.test_shared_files import content
+from tests.formats.edits import edit_json
 from trt_attn import staging
 from trt_attn.formats import repository
 
@@ -23,6 +24,10 @@ def five_versions(tmp_path_factory):
     folder = released / "repository"
     for options in ({}, {"transformer_only": True}, {}, {"pipeline": released / "bundle/pipeline"}):
         trt_attn.deploy(released / "bundle", folder, **options)
+    for version in "34":  # as a release wrote --transformer-only
+        shutil.rmtree(folder / "text_to_image" / version)
+        file = folder / "transformer" / version / "deployment.json"
+        edit_json(file, lambda record: record.update(pipeline=None, text_to_image=2))
     for wheel in folder.glob("*.whl"):
         wheel.unlink()
     return folder

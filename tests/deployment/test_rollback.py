@@ -35,7 +35,7 @@ def test_it_goes_back_to_what_was_served_and_deletes_nothing(deploy):
 
     deploy(transformer_only=True)
     deploy(transformer_only=True)
-    assert served(folder) == (1, 4) and config_of(folder).version_policy.latest.num_versions == 1
+    assert served(folder) == (4, 4) and config_of(folder).version_policy.latest.num_versions == 1
     assert repository.latest(folder).settings.max_steps == 7
     assert [trt_attn.rollback(folder), trt_attn.rollback(folder)] == [3, 1]
     with pytest.raises(TrtAttnError, match="has none before it. Give --to one of: 2, 3, 4"):

@@ -1,12 +1,14 @@
 """PyTorch tensors through tritonclient, and OpenAI's client."""
 
 import shutil
+from contextlib import ExitStack
 from importlib import import_module
 
 import numpy as np
 import torch
 
 from tests.formats.edits import forget_digests
+from trt_attn.serving.encoding import encode
 
 
 def infer(server, protocol, model, arrays):
@@ -74,3 +76,30 @@ def with_other_weights(bundle, parent):
         file.write(b"\x3f" * 128)
     forget_digests(changed)
     return changed
+
+
+def worker_for(folder):
+    """What `text_to_image` would load of a repository, on the CPU of this process."""
+    import diffusers
+    import transformers
+
+    from trt_attn.backends.gpu_plan import GpuPlan
+    from trt_attn.serving.rollout import Release
+    from trt_attn.serving.worker import Worker
+
+    paths = map(Release.read(folder).path, ("text_to_image", "transformer"))
+    with ExitStack() as restore:  # A worker silences both for good.
+        for output in (diffusers.utils.logging, transformers.utils.logging):
+            restore.callback(output.set_verbosity, output.get_verbosity())
+        return Worker(*paths, torch.device("cpu"), GpuPlan({}), lambda: None)
+
+
+def draw(worker, prompt="a boat", skips=True, **settings):
+    worker.choose(b"", skips)
+    settings = {"width": 64, "height": 48, "steps": 2, "seed": 1} | settings
+    return worker.generator.generate(*worker.generator.arguments_for(prompt.encode(), **settings))
+
+
+def png_of(generator, *arguments, **settings):
+    """The file that the server would give for a request."""
+    return encode(generator.generate(*generator.arguments_for(*arguments, **settings)), "png")

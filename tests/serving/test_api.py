@@ -34,7 +34,6 @@ from tritonclient.utils import InferenceServerException
 import trt_attn
 from tests.serving.client import image, image_and_versions, openai_client, with_other_weights
 from tests.tools.shape_reader import read
-from trt_attn import serving
 from trt_attn.formats import repository
 from trt_attn.serving import api
 from trt_attn.serving.api import answers, arrivals, queue
@@ -124,7 +123,7 @@ def metric(server, name, **labels):
 
 
 def steps_run(server):
-    return metric(server, "trt_attn_model_requests_total", model="transformer")
+    return metric(server, "trt_attn_model_steps_total")
 
 
 def until(condition):
@@ -224,18 +223,18 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             ({"size": "large"}, "size", "WIDTHxHEIGHT"),
             ({"steps": LONG + 1}, "steps", "use 1 to 10000"),
             ({"steps": 2**40}, "steps", "use 1 to 10000"),
-            ({"seed": -1}, "seed", "seed is -1"),
+            ({"seed": -2}, "seed", "seed is -2"),
             ({"extra": {"guidance": 101}}, "guidance", "0 to 100"),
             ({"extra": {"negative_prompt": "blur"}}, "negative_prompt", "needs true_cfg_scale above 1"),
             ({"extra": {"loras": {"ink": 1}}}, "loras", "this version has none"),
             ({"extra": {"image": "a.png"}}, "image", "Use /v1/images/edits"),
-            ({"extra": {"num_inference_steps": 4}}, "num_inference_steps", "Use steps"),
+            ({"extra": {"width": 64}}, "width", "Use size"),
             ({"output_format": "gif"}, "output_format", "'png', 'jpeg' or 'webp'"),
             ({"output_compression": 50}, "output_compression", "jpeg and webp"),
             ({"background": "transparent"}, "background", "cannot honour"),
-            ({"quality": "low"}, "quality", "'high' or 'hd'"),
-            ({"style": "vivid"}, "style", "cannot honour"),
-            ({"stream": True}, "stream", "cannot honour"),
+            ({"quality": "best"}, "quality", "'high', 'hd'"),
+            ({"style": "anime"}, "style", "'vivid' or 'natural'"),
+            ({"stream": True, "response_format": "url"}, "response_format", "not a url"),
         ]:
             with pytest.raises(openai.BadRequestError, match=message) as caught:
                 generate(server, **fields)
@@ -247,7 +246,7 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             ({"images": [url]}, "images", "fetches no URL"),
             ({"image": [png, png]}, "image", "at most 1"),
             ({"image": saved(Image.new("1", (7100, 7100)))}, "image", "50,410,000 pixels"),
-            ({"image": png, "mask": png}, "mask", "takes no mask"),
+            ({"image": png, "mask": png}, "mask", "has no alpha channel"),
             ({"image": png, "size": "256x256"}, "size", "4,352 tokens, but this deployment covers 4,225"),
             ({"image": png, "extra_body": {"loras": {"ink": 0.5}}}, "loras", "names 'ink'"),
             ({"image": png, "extra_body": {"steps": "many"}}, "steps", "expected integer"),
@@ -261,7 +260,7 @@ def test_bad_requests_are_refused_by_name_without_waiting_their_turn(server):
             kind = {"Content-Type": "multipart/form-data; boundary=b"}
             assert message in send(server, "POST", "/v1/images/edits", form + b"--b--", kind)[1].decode()
         with pytest.raises(openai.NotFoundError, match="Use 'text_to_image'"):
-            generate(server, model="gpt-image-2")
+            generate(server, model="sdxl")
         assert send(server, "POST", "/v1/images/edits", headers={"Content-Length": str(2**30)})[0] == 413
         assert send(server, "POST", "/v1/images/generations", iter([b" " * 2**16] * 5))[0] == 413
         assert metric(server, "trt_attn_api_running") == 1
@@ -282,7 +281,7 @@ def test_uploads_arrive_intact_and_are_decoded_one_at_a_time(server, monkeypatch
     with ThreadPoolExecutor(3) as pool:
         try:
             edits = [pool.submit(server.client.images.edit, prompt="a", **x) for x in (inline, inline, {"image": png})]
-            until(lambda: seen and server._api._service._decoder.statistics().tasks_waiting == 2)
+            until(lambda: seen and server._api._service.decoder.statistics().tasks_waiting == 2)
             assert len(seen) == 1
         finally:
             release.set()
@@ -291,7 +290,7 @@ def test_uploads_arrive_intact_and_are_decoded_one_at_a_time(server, monkeypatch
 
 @pytest.mark.parametrize(("route", "size", "count"), [("edits", 49 * 2**20, 3), ("generations", 2**18 - 64, 128)])
 def test_stalled_uploads_hold_no_place_and_lose_their_memory_to_others(server, monkeypatch, route, size, count):
-    room = getattr(server._api._service, f"_{route}")
+    room = getattr(server._api._service, "uploads" if route == "edits" else "_generations")
     monkeypatch.setattr(arrivals, "_STALL_SECONDS", 1000)
     png = saved(Image.radial_gradient("L")) + bytes(4 * 2**20)
 
@@ -350,7 +349,7 @@ def test_the_queue_bounds_its_images_bytes_and_a_refused_upload_is_freed_without
 
 
 def test_an_edits_files_wait_in_the_spool_and_are_gone_once_its_client_leaves(server):
-    spool, png = server._api._service._spool, saved(Image.radial_gradient("L"))
+    spool, png = server._api._service.spool, saved(Image.radial_gradient("L"))
     body = json.dumps(
         {"prompt": "a", "size": "64x64", "images": [{"image_url": f"data:;base64,{base64.b64encode(png).decode()}"}]}
     )
@@ -397,6 +396,7 @@ def test_no_body_gets_anything_but_an_error_in_openais_shape(server):
         max_leaves=3,
     )
     names = "prompt model n size seed steps guidance negative_prompt true_cfg_scale loras quality images mask"
+    names += " num_inference_steps guidance_scale strength stream partial_images style"
 
     @given(st.dictionaries(st.sampled_from(names.split()) | text, values, max_size=3), st.binary(max_size=20))
     def check(fields, junk):
@@ -507,6 +507,9 @@ def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_l
     assert new[0] == old[0] + 1 and new[1] != old[1]
     assert [each.result() for each in clients] == [{old, new}, {old[:2], new[:2]}, {(200, 200, 200)}]
 
+    for model in repository.MODELS:  # The deploy linked to the old version's files, which Triton must not notice.
+        assert server.log.text.count(f"ModelInstanceInitialize: {model}_") == 2
+
     def as_json(*arguments):
         """Large images take longer to encode than the time that is left for errors."""
         time.sleep(1)
@@ -515,7 +518,7 @@ def test_every_answer_names_the_version_that_made_it_and_stopping_finishes_the_l
     encode = answers.as_json
     monkeypatch.setattr(answers, "as_json", as_json)
     monkeypatch.setattr(api, "_SEND_SECONDS", 0.1)
-    monkeypatch.setattr(serving, "STOP_SECONDS", 200)
+    monkeypatch.setattr("trt_attn.serving.server.STOP_SECONDS", 200)
     with ThreadPoolExecutor(3) as pool, closing(http.client.HTTPConnection(server.api, timeout=120)) as stalled:
         stalled.request(
             "POST", "/v1/images/generations", headers={"Authorization": f"Bearer {KEY}", "Content-Length": 9}

@@ -1,7 +1,6 @@
 """What `text_to_image` does with images to edit, beside each pipeline's own behaviour, without a server."""
 
 import io
-import json
 from functools import cache
 
 import diffusers
@@ -16,6 +15,7 @@ from PIL import ExifTags, Image
 from tests.exporter.models import CASES, seeded
 from tests.runtime.pipelines import flux3_pipeline, pipeline
 from tests.seeded_models import letter_tokenizer
+from tests.serving.client import png_of
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.families.pipelines import load_without_weights
@@ -120,7 +120,7 @@ def test_fill_paints_where_the_mask_is_transparent():
     (expected,) = generator.pipe(
         "a", image=source, mask_image=white, generator=torch.Generator().manual_seed(1), **call
     )[0]
-    png = generator.generate(*generator.arguments_for(b"a", seed=1, images=[saved(source)], mask=saved(mask)))
+    png = png_of(generator, b"a", seed=1, images=[saved(source)], mask=saved(mask))
     assert Image.open(io.BytesIO(png)).tobytes() == expected.tobytes()
     assert with_pixels(generator.arguments_for(b"a", images=[saved(mask)])[0])["mask_image"] == white
     generator.warm_up(on_gpu=False)
@@ -136,11 +136,59 @@ def test_fill_paints_where_the_mask_is_transparent():
             with_pixels(generator.arguments_for(b"a", **fields)[0])
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("chroma", "ChromaImg2ImgPipeline"),
+        ("chroma", "ChromaInpaintPipeline"),
+        ("qwen", "QwenImageImg2ImgPipeline"),
+        ("qwen", "QwenImageInpaintPipeline"),
+        ("klein in fp16", "Flux2KleinInpaintPipeline"),
+        ("kontext", "FluxKontextInpaintPipeline"),
+    ],
+)
+def test_image_to_image_and_inpainting_equal_diffusers_pipelines(name, kind, monkeypatch):
+    """tests/serving/test_clients.py has FLUX.1's."""
+    for module in ("kontext", "kontext_inpaint"):
+        sizes = f"diffusers.pipelines.flux.pipeline_flux_{module}.PREFERRED_KONTEXT_RESOLUTIONS"
+        monkeypatch.setattr(sizes, [(96, 64), (64, 96)])
+    generator, source = generator_for(name, text_tokens=(1, 400 if name == "qwen" else 16)), noise(96, 64)
+    (white := Image.new("L", source.size)).paste(255, (16, 0, 48, 32))
+    (mask := Image.new("RGBA", source.size, "red")).paste((0, 0, 0, 0), (16, 0, 48, 32))
+    call = {"width": 96, "height": 64, "num_inference_steps": 2, "max_sequence_length": generator.max_sequence_length}
+    call |= {"negative_prompt": " "} if name == "qwen" else {"max_area": 96 * 64} if name == "kontext" else {}
+    call |= {"mask_image": white} if "Inpaint" in kind else {}
+    theirs = getattr(diffusers, kind).from_pipe(generator.pipe, dtype=generator.pipe.transformer.dtype)
+    (expected,) = theirs(prompt="a", image=source, strength=0.5, generator=torch.Generator().manual_seed(1), **call)[0]
+    fields = {"images": [saved(source)], "mask": saved(mask) if "Inpaint" in kind else None, "strength": 0.5}
+    assert generator.generate(*generator.arguments_for(b"a", seed=1, **fields)).tobytes() == expected.tobytes()
+    for changes, message in [({"strength": 0.0}, "use 0.01 to 1"), ({"images": fields["images"] * 2}, "at most 1")]:
+        with pytest.raises(TrtAttnError, match=message):
+            generator.arguments_for(b"a", **fields | changes)
+
+
+def test_a_pipeline_that_picks_the_size_to_repaint_at_takes_no_other(monkeypatch):
+    def encode_image(pixels):
+        raise Reached(f"{pixels.shape[-1]}x{pixels.shape[-2]}")
+
+    generator, file = generator_for("QwenImageEditPipeline"), saved(Image.new("LA", (200, 100)))
+    monkeypatch.setattr(generator.pipe.vae, "encode", encode_image)
+    monkeypatch.setattr(generator.pipelines[-1], "encode_prompt", lambda **_: (torch.zeros(1, 1, 48), None))
+    with pytest.raises(Reached, match="1440x736"):
+        generator.generate(*generator.arguments_for(b"a", images=[file], mask=file))
+    with pytest.raises(TrtAttnError, match="repaints this image at 1440x736"):
+        generator.arguments_for(b"a", 1024, 512, images=[file], mask=file)
+    with pytest.raises(TrtAttnError, match="takes no strength without a mask"):
+        generator.arguments_for(b"a", images=[file], strength=0.5)
+    with pytest.raises(TrtAttnError, match="Flux2Pipeline takes no mask"):
+        generator_for("flux2 dev").arguments_for(b"a", images=[file], mask=file)
+
+
 @pytest.mark.parametrize(("name", "size"), [("klein in fp16", (96, 64)), ("flux3", (100, 70))])
 def test_each_image_counts_and_the_first_gives_the_size(name, size):
     generator, first = generator_for(name, text_tokens=(1, 16)), saved(noise(100, 70))
     others = ([], [saved(noise(64, 64))], [saved(noise(64, 64, "1"))])
-    pngs = [generator.generate(*generator.arguments_for(b"a", seed=1, steps=1, images=[first, *x])) for x in others]
+    pngs = [png_of(generator, b"a", seed=1, steps=1, images=[first, *x]) for x in others]
     assert len({*pngs}) == 3 and Image.open(io.BytesIO(pngs[0])).size == size
 
 
@@ -156,7 +204,7 @@ def test_the_size_that_is_left_out_fits_the_deployment(width, height, most):
 
 def test_the_spool_keeps_the_files_order_and_gives_only_a_requests_own(tmp_path, monkeypatch):
     def read(name):
-        return spool.read(json.dumps({spool.PARAMETER: name}))
+        return spool.read(spool.named({spool.UPLOADS: name}, spool.UPLOADS))
 
     monkeypatch.setenv(spool.FOLDER_VARIABLE, str(tmp_path))
     images = [bytes([index]) for index in range(12)]
@@ -167,7 +215,7 @@ def test_the_spool_keeps_the_files_order_and_gives_only_a_requests_own(tmp_path,
             for name in (str(folder), f"../{tmp_path.name}/{folder.name}", "*", "0" * 32, 7):
                 with pytest.raises(TrtAttnError, match="for the OpenAI API alone"):
                     read(name)
-    assert spool.read("{}") is None and not any(tmp_path.iterdir())
+    assert spool.named({}, spool.UPLOADS) is None and not any(tmp_path.iterdir())
 
 
 def test_files_as_cameras_and_editors_save_them_give_the_same_pixels():
@@ -206,10 +254,7 @@ def test_a_pipeline_without_its_weights_checks_a_request_alike(name, tmp_path):
 @pytest.mark.parametrize("name", ["chroma", "qwen", "guided flux3"])
 def test_a_negative_prompt_counts_or_is_refused(name):
     generator = generator_for(name, text_tokens=(1, 400))
-    pngs = {
-        generator.generate(*generator.arguments_for(b"a", 32, 16, 1, seed=1, negative_prompt=x))
-        for x in (None, b"blur")
-    }
+    pngs = {png_of(generator, b"a", 32, 16, 1, seed=1, negative_prompt=x) for x in (None, b"blur")}
     assert len(pngs) == 2
     with pytest.raises(TrtAttnError, match="negative_prompt needs guidance above 1"):
         generator.arguments_for(b"a", guidance=1, negative_prompt=b"blur")

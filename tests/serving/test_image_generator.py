@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.runtime.pipelines import pipeline
+from tests.serving.client import png_of
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.serving.image_generator import ImageGenerator
@@ -26,7 +27,7 @@ def shorten_template(pipe):
 
 
 def png(generator, prompt, **settings):
-    return generator.generate(*generator.arguments_for(prompt, seed=1, **settings))
+    return png_of(generator, prompt, seed=1, **settings)
 
 
 @pytest.mark.parametrize("case", ["flux1", "flux2 dev", "klein in fp16", "chroma", "qwen"])

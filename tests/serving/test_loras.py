@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 import trt_attn
 from tests.exporter.test_lora import TO_Q, linear_layers, lora_for
 from tests.runtime.pipelines import feed_for
-from tests.serving.client import image, openai_client, sample, to_numpy
+from tests.serving.client import image, openai_client, png_of, sample, to_numpy
 from trt_attn import TrtAttnError
 from trt_attn.formats import repository
 from trt_attn.serving.image_generator import ImageGenerator
@@ -56,14 +56,11 @@ def bundle(tmp_path_factory, shared_pipeline, files):
     return folder
 
 
-@pytest.mark.parametrize("options", [{"instances": 2}, {"cache_threshold": 1e-9}], ids=["remote steps", "own steps"])
-def test_concurrent_requests_get_what_diffusers_calls_give(
-    bundle, shared_pipeline, files, tmp_path, monkeypatch, options
-):
+def test_concurrent_requests_get_what_diffusers_calls_give(bundle, shared_pipeline, files, tmp_path, monkeypatch):
+    """They have one prompt, whose kept embeddings must follow the text encoders' LoRAs."""
     lora = [f"{name}={files[name]}" for name in ("ink", "pop")]
-    deployment = repository.latest(
-        folder := trt_attn.deploy(bundle, tmp_path / "repo", lora=lora, **OPTIONS, **options)
-    )
+    folder = trt_attn.deploy(bundle, tmp_path / "repo", lora=lora, instances=2, cache_threshold=1e-9, **OPTIONS)
+    deployment = repository.latest(folder)
     model = trt_attn.load(bundle, backend="ort-cpu")
     pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
     generator = ImageGenerator.of_deployment(pipe, deployment, deployment.pipeline)
@@ -77,10 +74,12 @@ def test_concurrent_requests_get_what_diffusers_calls_give(
     feed, images, samples = feed_for(deployment.inputs), {}, {}
     for text, scales in CHOICES.items():
         pipe.set_adapters(["INK", "POP"], [scales.get("ink", 0), scales.get("pop", 0)])
-        images[text] = generator.generate(*generator.arguments_for(b"a boat", **REQUEST))
+        images[text] = png_of(generator, b"a boat", **REQUEST)
         samples[text] = to_numpy(model(**feed).sample).tobytes()
     assert len({*images.values()}) == len(CHOICES)
 
+    config = folder / "transformer/config.pbtxt"
+    config.write_text(config.read_text().replace("count: 2", "count: 1"))
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The VAE's bits may depend on it.
     with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server, ThreadPoolExecutor(4) as pool:
         asked = [*CHOICES] * 2

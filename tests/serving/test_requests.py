@@ -15,7 +15,7 @@ import torch
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import image, image_and_versions, openai_client, sample, to_numpy, with_other_weights
-from trt_attn import serving
+from tests.serving.test_api import metric
 from trt_attn.backends.choice import open_step
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
@@ -217,7 +217,7 @@ def test_the_printed_example_works(server, capsys):
 
 
 def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path, monkeypatch):
-    """It takes shorter prompts, so it warms up differently, and Triton cannot hold both versions of `transformer`."""
+    """Clients call both models, so each has loaded the weights."""
     import tritonclient.grpc as triton
 
     changed = with_other_weights(bundle_of(server), tmp_path)
@@ -251,13 +251,11 @@ def test_a_new_version_loads_under_traffic(server, shared_pipeline, tmp_path, mo
 
 def stop_under_an_image(server, monkeypatch):
     """One that outlasts the time allowed. Its client is told to try again."""
-    import tritonclient.grpc as triton
-
-    monkeypatch.setattr(serving, "STOP_SECONDS", 0.2)
-    with ThreadPoolExecutor(1) as pool, triton.InferenceServerClient(server.grpc) as client:
+    monkeypatch.setattr("trt_attn.serving.server.STOP_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as pool:
 
         def steps_so_far():
-            return sum(each.execution_count for each in client.get_inference_statistics("transformer").model_stats)
+            return metric(server, "trt_attn_model_steps_total")
 
         before, answer = (
             steps_so_far(),

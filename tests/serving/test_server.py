@@ -23,9 +23,10 @@ from hypothesis import strategies as st
 import trt_attn
 from tests.runtime.pipelines import feed_for
 from tests.serving.client import openai_client, sample
-from trt_attn import TrtAttnError, serving, staging
+from trt_attn import TrtAttnError, staging
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, network, process
+from trt_attn.serving import server as serving
 from trt_attn.serving.web_pages import PageFilter
 
 pytestmark = pytest.mark.slow
@@ -218,13 +219,15 @@ def test_it_follows_rollback_and_outlives_a_version_that_cannot_load(folder, sha
         assert version_after("Still serving version 3: transformer of version 1 did not load") == 3
         trt_attn.rollback(folder, to=2)
         assert version_after("Serving version 2") == 2
+        shutil.copytree(folder / "transformer/1", folder / "transformer/4")
+        trt_attn.rollback(folder, to=4)
+        assert version_after("Still serving version 2") == 2
+        assert trt_attn.prune(folder, keep=1) == [1, 3] and sample(server, "grpc", feed)[1] == 2
 
 
-def test_it_follows_a_new_step_cache_and_release_010s_rollback_by_hand(
+def test_it_follows_a_first_pipeline_and_release_010s_rollback_by_hand(
     folder, shared_bundle, shared_pipeline, tmp_path, caplog
 ):
-    """A cache changes `transformer`'s configuration, so `text_to_image` loads first, and reads those weights."""
-
     def served(version):
         deadline = time.monotonic() + 200
         while f"Serving version {version}." not in caplog.text:
@@ -234,10 +237,10 @@ def test_it_follows_a_new_step_cache_and_release_010s_rollback_by_hand(
 
     caplog.set_level(logging.INFO, "trt_attn.serving")
     for _ in range(2):
-        trt_attn.deploy(shared_bundle, folder, pipeline=shared_pipeline, cache_threshold=0.1)
-    reads = "    def initialize(self, given): open(f'transformer/{given[\"model_version\"]}/deployment.json').close()"
+        trt_attn.deploy(shared_bundle, folder, pipeline=shared_pipeline)
     for file in folder.glob("*/*/model.py"):
-        file.write_text(IDLE + reads)
+        file.unlink()
+        file.write_text(IDLE)
     trt_attn.rollback(folder, to=1)
     with trt_attn.serve(folder, **ANY_PORTS) as server:
         trt_attn.rollback(folder, to=3)

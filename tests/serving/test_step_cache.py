@@ -1,4 +1,4 @@
-"""`deploy --cache-threshold` and `--forecast`, on the real tritonserver."""
+"""`deploy --cache-threshold` and `--forecast`, on the real tritonserver. test_worker.py runs the cache."""
 
 import base64
 import shutil
@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import trt_attn
-from tests.runtime.pipelines import feed_for
-from tests.serving.client import image, openai_client, sample, to_numpy
+from tests.serving.client import image, openai_client, png_of
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import MANIFEST, Bundle
 from trt_attn.formats.tuning import Skipping, Tuned
@@ -32,28 +31,6 @@ def tuned_copy(bundle, folder, skipping):
     return folder
 
 
-def test_it_serves_the_cached_image_whatever_came_before(shared_bundle, shared_pipeline, tmp_path, monkeypatch):
-    options = {"pipeline": shared_pipeline, "size": "32..64", "max_sequence_length": 32, "runtime": "ort-cpu"}
-    folder = trt_attn.deploy(shared_bundle, tmp_path / "repository", cache_threshold=100, **options)
-    deployment, model = repository.latest(folder), trt_attn.load(shared_bundle, backend="ort-cpu")
-    pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
-    generator = ImageGenerator.of_deployment(pipe, deployment, deployment.pipeline)
-    request = {"width": 64, "height": 48, "steps": 3, "seed": 1}
-    uncached = generator.generate(*generator.arguments_for(b"a boat", **request))
-    model.enable_cache(diffusers.FirstBlockCacheConfig(100))
-    expected = generator.generate(*generator.arguments_for(b"a boat", **request))
-    assert expected != uncached
-
-    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The VAE's bits may depend on it.
-    with trt_attn.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
-        image(server, prompt="a boat", **request | {"seed": 2})
-        assert image(server, prompt="a boat", **request)[0] == expected
-        assert through_the_api(server, quality="high") == uncached
-        model.disable_cache()
-        feed = feed_for(deployment.inputs)
-        assert sample(server, "grpc", feed)[0] == to_numpy(model(**feed).sample).tobytes()
-
-
 def test_it_forecasts_as_tuned_unless_a_request_wants_high_quality(
     shared_bundle, shared_pipeline, tmp_path, monkeypatch
 ):
@@ -63,10 +40,9 @@ def test_it_forecasts_as_tuned_unless_a_request_wants_high_quality(
     model = trt_attn.load(bundle, backend="ort-cpu")
     pipe = diffusers.FluxPipeline.from_pretrained(shared_pipeline, transformer=model, dtype=torch.bfloat16)
     generator = ImageGenerator.of_deployment(pipe, deployment := repository.latest(folder), deployment.pipeline)
-    request = generator.arguments_for(b"a boat", width=64, height=48, steps=3, seed=1)
-    exact = generator.generate(*request)
+    exact = png_of(generator, b"a boat", width=64, height=48, steps=3, seed=1)
     model.enable_cache(config)
-    expected = generator.generate(*request)
+    expected = png_of(generator, b"a boat", width=64, height=48, steps=3, seed=1)
     assert expected != exact
 
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
