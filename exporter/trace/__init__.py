@@ -58,7 +58,7 @@ class Trace:
     weights: Weights
     calls: list[BlockCall]
     program: ExportedProgram  # It holds what the tracer assumed about the sizes.
-    branches: set[sympy.Basic]  # the conditions on sizes that the code asked about, and that have no guard
+    branches: set[sympy.Basic]  # the conditions on sizes that the code asked about
 
     def result(self) -> Any:
         """What the module returned, with the tracer's tensors, which have no values."""
@@ -185,7 +185,12 @@ def cause_of(error: BaseException) -> str:
         return "its code reads a tensor's values through NumPy, which a trace cannot follow."
     if fixed := re.search(r"L\['(.+?)'\](\S*)\.size\(\)\[(\d+)\] as dynamic but .* constant \((\d+)\)", str(error)):
         name, item, axis, size = fixed.groups()
-        return f"its code works only where axis {axis} of {name}{item} is {size}. Take that axis out of dynamic_shapes."
+        return (
+            f"its code works only where axis {axis} of {name}{item} is {size}. Take that axis out of dynamic_shapes, "
+            "or give it one size in every example."
+        )
+    if re.search(r"should have been constant, but got u\d", str(error)):
+        return "a size in its code depends on a tensor's values, where PyTorch's tracer needs a constant."
     if isinstance(error, DispatchError) and (op := re.search(r"op='(.+?)'", str(error))):
         return f"it calls {op[1]}{' on complex numbers' * ('complex' in str(error))}, which has no translation to ONNX."
     first, *rest = [line.strip(" -") for line in str(error).strip().splitlines()] or [type(error).__name__]

@@ -55,6 +55,8 @@ _OPS = {  # by the name of SymPy's or PyTorch's class
 _STRIDES = re.compile(
     r"torch/(_prims|_refs/|_subclasses/|_ops\.py|_decomp/|_export/|nn/modules/module\.py)|trace/modes"
 )
+# The CPU has another kernel for some convolutions from a batch of 16 on.
+_CHOOSES_KERNEL = re.compile(r"fake_impls\.py.* in conv\b")
 # diffusers' Upsample2D calls contiguous() for a large batch or tensor.
 _ONLY_CONTIGUOUS = "diffusers/models/upsampling.py"
 
@@ -115,7 +117,10 @@ def branching_at_one(
     """The dimensions in which a size of 1 may send the code down another branch. `branches` is as in `Trace`."""
 
     def may_branch(size: torch.SymInt) -> bool:
-        conditions, term = map(size.node.shape_env.replace, branches), size.node.expr
+        environment, term = size.node.shape_env, size.node.expr
+        conditions = {*map(environment.replace, branches)} - {
+            environment.replace(guard.expr) for guard in environment.guards
+        }
         own = [condition for condition in conditions if condition.free_symbols & term.free_symbols]
         return not all(term.is_Symbol and _at(condition, term, 1) is sympy.true for condition in own)
 
@@ -170,7 +175,7 @@ def _at(condition: sympy.Basic, symbol: sympy.Symbol, size: int) -> sympy.Basic 
 
 
 def _is_about_layout(condition: sympy.Basic, origin: str) -> bool:
-    if "in check_contiguous" in origin:
+    if "in check_contiguous" in origin or _CHOOSES_KERNEL.search(origin):
         return True
     if _STRIDES.search(origin):
         is_stride_order = bool(re.search("_prims_common|in matmul", origin)) and not isinstance(condition, sympy.Eq)

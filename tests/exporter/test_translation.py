@@ -10,6 +10,7 @@ import trt_attn
 from trt_attn import TrtAttnError
 from trt_attn.exporter import trace
 from trt_attn.exporter.module import sizes
+from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.module_call import ModuleCall, with_repeats
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,13 @@ def test_a_size_that_is_the_product_of_others_varies_with_them(tmp_path):
     out = trt_attn.export(Product(), (torch.randn(4, 6), torch.randn(12)), tmp_path / "out", dynamic_shapes=axes)
     inputs = torch.randn(7, 10), torch.randn(35)
     torch.testing.assert_close(trt_attn.load(out)(*inputs), Product()(*inputs))
+
+
+def test_guards_that_only_choose_a_layout_or_a_kernel_are_dropped(tmp_path):
+    module = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Flatten(2), Function(lambda x: x.mT.contiguous().flatten(0, 1)))
+    axes = ({0: "batch", 2: "height", 3: "width"},)
+    out = trt_attn.export(module.eval(), torch.randn(3, 4, 5, 6), tmp_path / "out", dynamic_shapes=axes)
+    assert Bundle.open(out).manifest.source.guards == []
 
 
 def test_a_helpers_cache_keeps_no_tensor_of_the_trace():
