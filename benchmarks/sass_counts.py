@@ -18,9 +18,10 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from tests.plugins.cuda.main_loop import DIM, count, our_rate, rate, tile_of
-from trt_attn.ops import FlashAttention
+from trt_attn.ops import FlashAttention, SparseAttention
 from trt_attn.ops.contract import Spec
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
+from trt_attn.ops.sparse_attention import SPARSITY
 from trt_attn.plugins.cuda.plan import plan
 from trt_attn.plugins.cuda.variant import Target
 
@@ -68,11 +69,13 @@ def main(archs: list[str]) -> None:
 
     print("\n| GPU | Variant | Ours |\n|---|---|---|")
     for target in (each for each in targets if each.number in (80, 90)):
-        for precision in ("bf16", "fp8") if target.number == 90 else ("bf16",):
+        for precision in ("bf16", "fp8", "int8") if target.number == 90 else ("bf16", "int8"):
             for masks in ([], [Spec("bool", (1, 1, 1, 1))]):
                 variants = plan(FlashAttention(precision=precision), qkv + masks, target)
                 for variant in variants[: 2 if target.number == 90 else 1]:
                     print(f"| {target.arch} | `{variant.name}` | {our_rate(variant)} |", flush=True)
+            sparse = plan(SparseAttention(precision=precision), [*qkv, SPARSITY], target)[0]
+            print(f"| {target.arch} | `{sparse.name}` | {our_rate(sparse)} |", flush=True)
         for op, specs in NormRopeAttention.flux_nodes():
             for variant in plan(op, specs, target):
                 print(f"| {target.arch} | `{variant.name}` | {our_rate(variant)} |", flush=True)

@@ -168,6 +168,11 @@ def compare(kernel, operands, name, unordered, dtype):
     return compute(kernel, operands, [dtype] * 2, holds if dtype == "f32" else _COMPARISONS[name])
 
 
+@opcode(r"setp\.(num|nan)\.f32")
+def compare_with_nan(kernel, operands, name):
+    return compute(kernel, operands, ["f32"] * 2, lambda a, b: (np.isnan(a) | np.isnan(b)) == (name == "nan"))
+
+
 @opcode(rf"selp\.{WORD}")
 def select(kernel, operands, dtype):
     return compute(kernel, operands, [dtype, dtype, "pred"], lambda a, b, first: np.where(first, a, b))

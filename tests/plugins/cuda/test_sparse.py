@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 KERNELS = [
     ("sm_80", None, "attention_mma.cu"),
     ("sm_80", "int8", "attention_mma.cu"),
-    ("sm_89", "fp8", "attention_mma_8bit.cu"),
+    ("sm_120", "fp8", "attention_mma_8bit.cu"),
     ("sm_90a", None, "attention_tma.cu"),
     ("sm_90a", None, "attention_wgmma_sliced.cu"),
     ("sm_90a", "int8", "attention_tma_8bit.cu"),
