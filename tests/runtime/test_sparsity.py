@@ -12,12 +12,15 @@ from rich.console import Console
 import trt_attn
 from tests.conftest import _once
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
+from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
 from trt_attn.backends.ort import HostRunner
 from trt_attn.backends.tensorrt import timing_cache
+from trt_attn.families import fixed_family_for
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.tuning import Skipping, Tuned
+from trt_attn.ops.accuracy import relative_error
 from trt_attn.ops.nodes import SPARSITY_INPUT
 from trt_attn.sizes import Size
 from trt_attn.skipping.sparsity import SparseSchedule
@@ -102,6 +105,19 @@ def test_the_step_cache_keeps_the_sparsity(sparse):
     whole = model(**call).sample
     model.enable_cache(diffusers.FirstBlockCacheConfig(0))
     assert torch.equal(model(**call).sample, whole) and not torch.equal(whole, dense)
+
+
+def test_fuse_takes_8_bits_and_int8_is_the_nearer():
+    model = seeded_flux(num_layers=1, num_single_layers=1).float()
+    call = fixed_family_for({**model.config, "_class_name": type(model).__name__}).example_inputs(
+        Size(128, 128), 1, 8, torch.Generator().manual_seed(0)
+    )
+    with torch.no_grad():
+        exact = model(**call).sample
+        errors = [
+            relative_error(trt_attn.fuse(model, precision=bits)(**call).sample, exact) for bits in ("int8", "fp8")
+        ]
+    assert 1e-3 < errors[0] < errors[1] < 0.05
 
 
 def test_compare_passes_and_reports_each_layers_cost(sparse, tmp_path):

@@ -54,6 +54,7 @@ from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
 from trt_attn.ops import FlashAttention, FusedQKNormRope
+from trt_attn.ops.contract import EIGHT_BITS
 from trt_attn.ops.lowering import NOTICE, check_promise
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
@@ -219,6 +220,10 @@ def _build_graph(
     if chosen.attention != "plugin" and manifest.expected_ops():
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
+        if narrow := [
+            op.op.precision for stage in manifest.stages for op in stage.ops if op.op.precision in EIGHT_BITS
+        ]:
+            log.warning("So precision=%s runs in %s, which is no faster.", narrow[0], manifest.options.dtype)
 
     kernels = compiler.fingerprint() if chosen.launcher else None
     facts |= {"step_cache": True} if step_cache else {}  # Omitted when off, so other engines keep their names.
