@@ -21,6 +21,7 @@ from trt_attn.exporter.pytorch_model import ModelSource, StreamedModel
 from trt_attn.formats.bundle import GRAPH, Bundle
 from trt_attn.formats.manifest import LinearRecord
 from trt_attn.ops import dtypes
+from trt_attn.ops.nodes import unnumbered
 from trt_attn.quantization import QuantizedWeight
 from trt_attn.quantization.linear import QuantizedLinear
 from trt_attn.quantization.nodes import E2M1, TENSORS, linear_of
@@ -165,7 +166,9 @@ class SimulatedModel(StreamedModel):
     @contextmanager
     def arithmetic(self) -> Iterator[None]:
         stages = self.layers.bundle.manifest.stages
-        own = (stage for stage in stages if (stage.path if stage.kind == "block" else None) == self._block)
+        own = (
+            stage for stage in stages if (unnumbered(stage.path)[0] if stage.kind == "block" else None) == self._block
+        )
         precision = coarsest_precision(own) if self.dtype == self.layers.dtype else None
         with super().arithmetic(), EightBitAttention(precision, self.dtype) if precision else nullcontext():
             yield

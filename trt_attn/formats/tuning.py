@@ -53,7 +53,7 @@ class Skipping(Schema):
         """None and 0 are dense. Raises InputError for a bad value."""
         if sparsity is not None:
             check_sparsity(sparsity)
-        given = dict(self) | {"sparsity": float(sparsity) if sparsity else None}
+        given: dict[str, Any] = dict(self) | {"sparsity": float(sparsity) if sparsity else None}
         return type(self)(**{name: value for name, value in given.items() if value is not None})
 
     @property
