@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 import trt_attn
 from tests import tiny_pipelines
 from tests.exporter.test_lora import lora_for
+from tests.learned_pipelines import EXPORT_OPTIONS
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.captures import stored_calls
 from trt_attn.ops.accuracy import relative_error
@@ -28,7 +29,6 @@ from trt_attn.ops.accuracy import relative_error
 
 def export(name: str, folder: Path, quantize: str | None) -> None:
     depth = {"n_layers" if name == "z_image" else "num_layers": 5} if quantize else {}
-    depth |= {"num_layers": 29} if name == "ltx2" else {}  # Its pipeline perturbs the last of those by default.
     pipe = tiny_pipelines.load(tiny_pipelines.save(name, folder / "source", **depth), torch.float32)
     layers = {path: x.weight.shape for path, x in pipe.transformer.named_modules() if isinstance(x, nn.Linear)}
     for seed, lora in enumerate(("merged", "swapped")):
@@ -40,7 +40,7 @@ def export(name: str, folder: Path, quantize: str | None) -> None:
         with trt_attn.capture(pipe, folder / "calls.safetensors", step="all"):
             tiny_pipelines.run(name, pipe, **edit)
         options |= {"dtype": "bf16", "quantize": quantize, "calibration": folder / "calls.safetensors"}
-    trt_attn.export(folder / "source", folder / "bundle", **options)
+    trt_attn.export(folder / "source", folder / "bundle", **options, **EXPORT_OPTIONS.get(name, {}))
 
 
 def lora_errors(folder: Path) -> tuple[float, float]:

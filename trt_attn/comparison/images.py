@@ -166,7 +166,7 @@ class ImageComparison:
         empty = checked_model(self.checkpoint, self.family, self.dtype)
         left_out = [_SECOND] if self._second else []  # PyTorch's is loaded with the first, and has its LoRAs merged.
         with progress.task("Loading the text encoders and the VAE"):
-            pipe = load_pipeline(files, self.dtype, backend.name, self.family.makes_video, left_out)
+            pipe = load_pipeline(files, empty, self.dtype, backend.name, self.family.makes_video, left_out)
         # Merge the LoRAs' text-encoder weights too, as the server does.
         text_encoder.merge(
             pipe, [(adapter.file, adapter.scale) for adapter in self.checkpoint.adapters], files.exported

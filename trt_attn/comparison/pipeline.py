@@ -48,10 +48,16 @@ class _Encoded(BaseException):
 
 
 def load_pipeline(
-    files: PipelineFiles, dtype: torch.dtype, backend: str, makes_video: bool = False, left_out: Sequence[str] = ()
+    files: PipelineFiles,
+    empty_transformer: nn.Module,
+    dtype: torch.dtype,
+    backend: str,
+    makes_video: bool = False,
+    left_out: Sequence[str] = (),
 ) -> Any:
     """Load the pipeline without a transformer or those `left_out`: its exported parts on `backend`, others on the CPU.
 
+    Some pipelines read their transformer's config as they are built, so `empty_transformer` is there until then.
     Raises InputError if diffusers cannot.
     """
     kind = pipelines.pipeline_class(files.class_name)
@@ -60,9 +66,10 @@ def load_pipeline(
     dtypes = dict.fromkeys(FP32_FOR_VIDEO, torch.float32) | {"default": dtype} if makes_video else dtype
     try:
         with pipelines.no_progress_bars(), files.readable() as folder:
-            pipe = pipelines.load_pipeline(kind, folder, None, dtypes, files.variant, **parts)
+            pipe = pipelines.load_pipeline(kind, folder, empty_transformer, dtypes, files.variant, **parts)
     except Exception as error:  # The errors of diffusers, transformers and safetensors share no base class.
         raise InputError(f"diffusers cannot load {files.folder} ({first_line(error)}). Download it again.") from error
+    pipe.transformer = None
     pipe.register_to_config(_name_or_path=str(files.folder))  # Messages name the user's folder.
     pipe.set_progress_bar_config(disable=True)
     return pipe
