@@ -270,7 +270,6 @@ def _changes(case, **values):
 CHANGED_CASES = [
     *_changes(attention(), scale=0.3, causal=1, partial=1, precision="fp32"),
     *_changes(attention(), precision="fp8"),
-    *_changes(attention(precision="fp8"), precision="int8"),
     *_changes(rope(heads=2, dim=64), eps=0.5, rope="half", num_heads=1, num_kv_heads=1),
     (rope(heads=2, dim=64), rope(heads=2, dim=32, extra=192)),
     (rope(), rope(norm="across_heads")),

@@ -1,6 +1,6 @@
 """Times the persistent Hopper attention kernel at each tile, stage count and cluster size, on this machine's GPU.
 
-    python -m trt_attn.tools.sweep [--precision bf16|fp16|fp8] [--tokens N]...
+    python -m trt_attn.tools.sweep [--precision bf16|fp16|fp8|int8] [--tokens N]...
 
 The winner belongs in `plugins.cuda.attention.default_tuning`. Changing the keys per tile changes the output's bits.
 """
@@ -94,7 +94,7 @@ def table(rows: Sequence[Row], precision: str, token_counts: Sequence[int]) -> T
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m trt_attn.tools.sweep", description=__doc__.splitlines()[0])
-    parser.add_argument("--precision", choices=("bf16", "fp16", "fp8"), default="bf16")
+    parser.add_argument("--precision", choices=("bf16", "fp16", "fp8", "int8"), default="bf16")
     parser.add_argument("--tokens", type=int, action="append", help=f"may be repeated; by default {TOKENS}")
     options = parser.parse_args(arguments)
     token_counts, errors = options.tokens or TOKENS, Console(stderr=True)

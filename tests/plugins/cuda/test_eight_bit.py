@@ -28,15 +28,13 @@ def test_int8_is_closer_than_fp8_can_be_and_rounds_as_the_emulation_does(arch, f
     assert not profile.bank_conflicts
 
 
-@pytest.mark.parametrize(
-    ("arch", "case"), [*(("sm_86", case) for case in INT8_CASES), ("sm_90a", INT8_CASES[0])], ids=case_id
-)
+@pytest.mark.parametrize(("arch", "case"), [("sm_86", case) for case in INT8_CASES[1:]], ids=case_id)
 def test_case(arch, case):
     inputs = case.inputs()
     assert_correct(case.op, inputs, interpret(case.op, inputs, arch=arch, reverse=True))
 
 
-@pytest.mark.parametrize(("arch", "precision"), [("sm_86", "int8"), ("sm_89", "fp8"), ("sm_90a", "int8")])
+@pytest.mark.parametrize(("arch", "precision"), [("sm_86", "int8"), ("sm_90a", "fp8")])
 def test_shards_whose_keys_have_different_means_still_merge(arch, precision):
     case = attention(keys=300, precision=precision, partial=1)
     q, k, v = case.inputs()

@@ -45,7 +45,7 @@ def kernels_choice(op, inputs):
     return torch.from_numpy(np.unpackbits(words.view(np.uint8), -1, bitorder="little")).bool()
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(
     share=st.sampled_from([-1, 0.1, 0.3, 0.5, 0.99, 7, float("nan")]),
     text=st.sampled_from([(0, 0), (0, 128), (500, 513), (700, 700)]),

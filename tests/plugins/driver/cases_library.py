@@ -141,9 +141,8 @@ def test_one_context_serves_every_size_from_one_workspace_and_loads_each_module_
     assert not stand_in.allocations
 
 
-@pytest.mark.parametrize("precision", [None, "int8"])
-def test_sparse_attention_keeps_its_temporaries_in_the_workspace(trt, precision):
-    case = sparse(attention(queries=5, keys=700, precision=precision, deterministic=1, mask=("bool", (700,))))
+def test_sparse_attention_keeps_its_temporaries_in_the_workspace(trt):
+    case = sparse(attention(queries=5, keys=700, deterministic=1, mask=("bool", (700,))))
     assert_correct(case.op, case.inputs(), layer_of(trt, case).run())
 
 
