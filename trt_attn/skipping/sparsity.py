@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from trt_attn.errors import InputError
@@ -42,7 +41,7 @@ class SparseSchedule:
     """Each thread has its own images."""
 
     def __init__(self, sparsity: float, dense_share: float = DENSE_SHARE) -> None:
-        if isinstance(dense_share, bool) or not isinstance(dense_share, Real) or not 0 <= dense_share < 1:
+        if isinstance(dense_share, bool) or not isinstance(dense_share, int | float) or not 0 <= dense_share < 1:
             raise InputError(f"dense_share is {dense_share!r}; use a number that is at least 0 and less than 1.")
         self.sparsity, self.dense_share = float(sparsity), dense_share
         self._trajectories, self._restarts = Trajectories(_Progress), 0
