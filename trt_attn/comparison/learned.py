@@ -131,6 +131,9 @@ class _PyTorchRunner(Runner):
         self._model = model
         self.first: Feed = {}
 
+    def hold(self, feed: Feed) -> None:
+        """PyTorch's model has no use for a sparsity."""
+
     def infer(self, feed: Feed) -> dict[str, Tensor]:
         feed = {name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in feed.items()}
         self.first = self.first or feed
