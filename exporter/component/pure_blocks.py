@@ -17,8 +17,8 @@ from trt_attn.formats.routes import CLASS, closed, in_objects, leaves, opened, o
 
 def pure(block: nn.Module) -> nn.Module:
     """A block with the same layers, for `call_pure`."""
-    twin = copy.copy(block)
-    twin.__class__ = _pure_class(block.__class__)
+    twin: Any = copy.copy(block)
+    twin.__class__ = _pure_class(twin.__class__)
     return twin
 
 

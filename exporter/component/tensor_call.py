@@ -50,8 +50,8 @@ class TensorCall:
 
         forward.__signature__ = signature  # type: ignore[attr-defined]
         # transformers looks a model's settings up by the full name of its class.
-        names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-        self.module: Any = object.__new__(type(base.__name__, (base,), names | {"forward": forward}))
+        identity = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        self.module: Any = object.__new__(type(base.__name__, (base,), identity | {"forward": forward}))
         self.module.__dict__.update(vars(original))
 
     def _run(self, forward: Callable[..., Any], tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:

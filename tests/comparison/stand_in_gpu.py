@@ -29,7 +29,7 @@ class StandInGpu(TorchFunctionMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.products = Counter()  # linear layers, by whether they ran on it, and by the setting for TF32
-        for module in ("comparison", "comparison.images", "exporter.pytorch_model"):
+        for module in ("comparison.one_graph", "comparison.images", "exporter.pytorch_model"):
             monkeypatch.setattr(f"trt_attn.{module}.pytorch_device", lambda: GPU)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**36, 2**36))
         monkeypatch.setattr(memory, "on_gpu", lambda index: memory.GpuMemory(2**36, 2**36))

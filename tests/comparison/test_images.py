@@ -192,6 +192,7 @@ def test_one_transformer_is_in_memory_at_a_time(shared_bundle, shared_pipeline, 
 
     monkeypatch.setattr(images, "loaded_model", alone(load))
     monkeypatch.setattr(OrtCpu, "open", alone(opened))
+    monkeypatch.setattr(OrtCpu, "open_piece", alone(OrtCpu.open_piece))
     monkeypatch.setattr(PromptRunner, "generate", short_of_memory_in_fp32)
     report = compare(shared_bundle, pipeline=shared_pipeline, steps=1)
     assert (len(models), report.passed, report.images[0].noise_floor) == (4, True, None)  # The last is the layer's.

@@ -93,4 +93,4 @@ class ComponentModel:
     def run(self, feed: Feed, dtype: torch.dtype) -> dict[str, Tensor]:
         model = StreamedModel(self.checkpoint, self.as_graph, dtype)
         with running_pytorch(), torch.inference_mode(), model.arithmetic():
-            return moved(model.self_loading()(**moved(feed, model.device)), "cpu")  # type: ignore[no-any-return]
+            return moved(model.self_loading()(**moved(feed, model.device)), "cpu")

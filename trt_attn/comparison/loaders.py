@@ -157,7 +157,7 @@ def _loader_of(model: Any, family: Family) -> Any:
     """`load_lora_weights` of a pipeline that has only `model`, or the model's own loader if the pipeline has none."""
     import diffusers
 
-    kind = getattr(diffusers, next(iter({**family.pipelines, **family.edit_pipelines}), ""), None)
+    kind: Any = getattr(diffusers, next(iter({**family.pipelines, **family.edit_pipelines}), ""), None)
     if not hasattr(kind, "load_lora_weights"):
         return model.load_lora_adapter
     if issubclass(kind, diffusers.ModularPipeline):

@@ -94,7 +94,8 @@ def closed(value: Any) -> Any:
         raise InputError(f"The bundle's call has a {name}, which {module} lacks here. Export it again.")
     if kind is slice:
         return slice(*entries.values())
-    vars(instance := kind.__new__(kind)).update(entries)  # type: ignore[call-overload]
+    instance: Any = kind.__new__(kind)  # type: ignore[call-overload]
+    instance.__dict__.update(entries)
     return instance
 
 

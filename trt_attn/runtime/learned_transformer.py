@@ -33,7 +33,7 @@ def with_lora_methods(model: Any, manifest: Manifest, steps: Sequence[Step]) -> 
     model._cache_context = CacheContext()  # It shows sparse attention which step a call is.
     model.__class__ = _transformer_class(model.__class__)
     lora_pipelines.take_over()
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 @cache

@@ -1,6 +1,5 @@
 """What a diffusers pipeline sees in place of its transformer."""
 
-import copy
 import inspect
 import threading
 from collections.abc import Callable
@@ -49,6 +48,8 @@ class Transformer(LoraMethods, CacheMethods, IpAdapterMethods, Weightless, diffu
     This class is a ModelMixin because `from_pretrained(..., transformer=...)` accepts nothing else.
     """
 
+    _step: Step
+    _family: FixedInputFamily
     config_name = "config.json"
     forward = _Forward()
 
@@ -73,15 +74,9 @@ class Transformer(LoraMethods, CacheMethods, IpAdapterMethods, Weightless, diffu
         return f"Transformer({self.extra_repr()})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy shares the step. So both models set their own LoRAs before each call, under one lock."""
-        if self._step.lora_inputs:
-            self._adapters("deepcopy")
-        memo[id(self._lora_lock)] = self._lora_lock
         if isinstance(cache := self.step_cache, StepCache):
             memo[id(cache)] = StepCache(cache.runner, cache.threshold)
-        memo[id(self)] = duplicate = object.__new__(type(self))
-        duplicate.__setstate__(copy.deepcopy(vars(self), memo))
-        return duplicate
+        return self._copy_with_own_adapters(memo)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         try:
