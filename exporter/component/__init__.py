@@ -205,6 +205,9 @@ class _Writer:
                     learned = runs.learn_runs(self.module, hollow, calls, None, returns, self.block_arguments)
             try:
                 for blocks, run in learned.items():
+                    if f"{blocks[0]}.cu_seqlens" in run.calls[0]:  # as in a vision tower, which packs its images
+                        raise TraceError("Its sizes depend on the values of cu_seqlens.")
+                for blocks, run in learned.items():
                     layouts = {path: _encoded_names(returns[path]) for path in blocks}
                     keep = partial(_only, run.used)
                     part = runs.Blocks(self.module, blocks)
