@@ -110,6 +110,7 @@ def test_a_lora_that_text_to_image_could_not_apply_whole_is_refused(schnell, tmp
     folder = trt_attn.deploy(bundle, tmp_path / "earlier", transformer_only=True, lora={"ink": ink})
     record = json.loads((file := folder / "transformer/1/deployment.json").read_text())
     del record["transformer_only"], record["padded_text"]  # as an earlier release wrote it
+    record["text_to_image"] = None
     record["settings"]["lora"] = {"ink": "/gone/ink.safetensors"}
     file.write_text(json.dumps(record))
     after = repository.latest(trt_attn.deploy(bundle, folder))

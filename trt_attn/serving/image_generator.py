@@ -89,7 +89,7 @@ class ImageGenerator:
     @classmethod
     def without_weights(cls, folder: Path, pipeline: PipelineConfig, deployment: Deployment) -> Self:
         """A generator that only checks requests. Raises RequirementError if the pipeline in `folder` cannot load."""
-        transformer = _OnlyConfig()
+        transformer: Any = _OnlyConfig()
         transformer.register_to_config(**default_config(deployment.config["_class_name"]) | deployment.config)
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # Importing a pipeline warns of processors that it may not use.

@@ -193,7 +193,8 @@ def _wants_image(request: Request, fields: Fields) -> bool:
         return False
     if accepted not in ("image/*", f"image/{fields.output_format}"):
         raise FieldError("output_format", f"output_format is {fields.output_format}, but Accept is {accepted[:80]}.")
-    for name, values in {"n": [1], "response_format": [None, "b64_json"], "stream": [False]}.items():
+    allowed: dict[str, list[object]] = {"n": [1], "response_format": [None, "b64_json"], "stream": [False]}
+    for name, values in allowed.items():
         if getattr(fields, name) not in values:
             raise FieldError(name, f"With Accept: {accepted}, the answer is one file. Leave {name} out.")
     return True

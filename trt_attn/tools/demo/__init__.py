@@ -92,7 +92,7 @@ def next_commands(output: Path) -> str:
     """What to try next, as commands that can be pasted."""
     program, prompt = _program(), pictures.PROMPTS[0]
     images = ["--prompt", prompt, "--size", str(SIZE), "--steps", "8", "--html", str(output / "report.html")]
-    served = output / REPOSITORY if (output / REPOSITORY).is_dir() else output
+    served = output if lacking_for_serving() else output / REPOSITORY
     return (
         f"The model has learned only prompts like {prompt!r}, at {SIZE}x{SIZE}. To score its image against PyTorch's:\n"
         f"  {shlex.join([program, 'compare', str(output), *images])}\n"
