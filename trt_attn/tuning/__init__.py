@@ -17,7 +17,7 @@ from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import Checkpoint, pipeline_files, sources
 from trt_attn.exporter.checkpoint.lora import LoraSpec
 from trt_attn.exporter.device import running_pytorch
-from trt_attn.families import family_for
+from trt_attn.families import FixedInputFamily, family_for
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.component_index import ComponentIndex
@@ -128,7 +128,12 @@ def tune(
 def _prepare_source(source: AnyPath, variant: str | None, pipeline: AnyPath | None, size: Size) -> None:
     """Download a Hub id's whole pipeline. Raises InputError, ahead of any export, if images cannot be drawn."""
     checkpoint = Checkpoint.open(source, variant)
-    size.grid(family_for(checkpoint.config).patch)
+    if not isinstance(family := family_for(checkpoint.config), FixedInputFamily):
+        raise InputError(
+            f"tune cannot search a {family.class_name}. Export it, and judge --quantize and --forecast with "
+            "compare --prompt."
+        )
+    size.grid(family.patch)
     folder = checkpoint.path if pipeline is None else Path(pipeline).expanduser()
     if pipeline is None and folder.name == TRANSFORMER:
         folder = sources.pipeline_folder(source, folder, checkpoint.variant, with_weights=True)
