@@ -192,7 +192,8 @@ def test_deploy_takes_every_graphs_engine_or_refuses(bundle, tmp_path):
     with pytest.raises(TrtAttnError, match="144x64 is too long for the VAE's engine, which covers sides up to 128"):
         generator.arguments_for(b"a", width=144, height=64)
     needs = deployment.gpu_needs.pipeline
-    assert sum(needs.exported.values()) + needs.vae == sum(graph.manifest.weights_bytes for graph in others)
+    tensors = [value.const_value for graph in others for value in graph.shared_model.graph.initializers.values()]
+    assert sum(needs.exported.values()) + needs.vae == sum(x.nbytes for x in tensors)  # The files also have padding.
 
 
 def test_deploy_refuses_a_damaged_component(bundle, tmp_path):
