@@ -258,10 +258,10 @@ def test_deploy_keeps_a_loras_transformer_and_refuses_what_it_cannot_serve(setup
         trt_attn.deploy(video_bundle, tmp_path / "b", lora=lora, transformer_only=True)
 
 
-def generator_for(name, **changes):
+def generator_for(name):
     ranges = {"batch": (1, 2), "image_tokens": (1, 6), "text_tokens": (1, 1000), "frames": (1, 200)}
     length = tiny_pipelines.CALLS[name].get("max_sequence_length")
-    return VideoGenerator(tiny_pipelines.pipeline(name, **changes), Limits.of_deployment(ranges, 32), 10, length)
+    return VideoGenerator(tiny_pipelines.pipeline(name), Limits.of_deployment(ranges, 32), 10, length)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def generator_for(name, **changes):
     ],
 )
 def test_other_pipelines_make_diffusers_frames_and_sound(tmp_path, name, fields, call):
-    generator, progress = generator_for(name, **{"num_layers": 29} if name == "ltx2" else {}), []
+    generator, progress = generator_for(name), []
     sizes = {"prompt": PROMPT, "width": 64, "height": 32}
     request = VideoRequest(**sizes, **{"frames": 5, "fps": 24, "seed": 3, "steps": 2} | fields)
     clip = generator.make(request, png(call["image"]) if "image" in call else None, progress.append)

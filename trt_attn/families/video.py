@@ -37,15 +37,15 @@ class VideoTraits:
 
 
 _WAN = VideoTraits(fps=16, size=Size(832, 480), frames=81)
-_WAN_FROM_IMAGE = "WanImageToVideoPipeline"
+_WAN_FROM_IMAGE, _LTX2_FROM_IMAGE = "WanImageToVideoPipeline", "LTX2ImageToVideoPipeline"
+_LTX2 = VideoTraits(fps=24, size=Size(768, 512), frames=121, frame_step=8, has_sound=True, from_image=_LTX2_FROM_IMAGE)
 VIDEO_PIPELINES = {
     "WanPipeline": _WAN,
     _WAN_FROM_IMAGE: replace(_WAN, from_image=_WAN_FROM_IMAGE),
     "WanVACEPipeline": _WAN,
     "HunyuanVideo15Pipeline": VideoTraits(fps=24, size=Size(848, 480), frames=121),
-    "LTX2Pipeline": VideoTraits(
-        fps=24, size=Size(768, 512), frames=121, frame_step=8, has_sound=True, from_image="LTX2ImageToVideoPipeline"
-    ),
+    "LTX2Pipeline": _LTX2,
+    _LTX2_FROM_IMAGE: _LTX2,
     "MiniMaxH3ModularPipeline": VideoTraits(
         fps=24,
         size=Size(1344, 768),
