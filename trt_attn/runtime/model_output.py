@@ -3,5 +3,5 @@
 from diffusers.utils import BaseOutput
 
 
-class ModelOutput(BaseOutput):  # type: ignore[misc]
+class ModelOutput(BaseOutput):
     """Can be read by key, attribute or position. Only a subclass is a pytree, whose tensors forecasting can find."""
