@@ -24,6 +24,7 @@ from tests.videos import decoded, luma_psnr, wan22
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.deployment import container
+from trt_attn.families.pipelines import load_without_weights
 from trt_attn.formats import repository
 from trt_attn.formats.video_job import VideoRequest
 from trt_attn.serving.api.videos import mp4
@@ -283,6 +284,10 @@ def test_other_pipelines_make_diffusers_frames_and_sound(tmp_path, name, fields,
     expected = tiny_pipelines.run(name, pipe, 3, **sizes, **call, num_inference_steps=2)
     pixels = (255 * next(iter(expected.values()))[0]).round().permute(0, 2, 3, 1).numpy()
     assert np.array_equal(clip.frames, pixels) and progress[0] == 49
+    tiny_pipelines.save(name, tmp_path / "pipeline")  # The API checks a request with no weights.
+    light = load_without_weights(type(pipe), tmp_path / "pipeline", pipe.transformer)
+    checker = VideoGenerator(light, generator.limits, 10, generator.max_sequence_length)
+    assert checker.video_arguments(request) == generator.video_arguments(request)
     mp4.write(clip, request.fps, tmp_path / "a.mp4")
     frames, fps, sound = decoded((tmp_path / "a.mp4").read_bytes())
     assert (len(frames), fps, bool(sound)) == (request.frames, request.fps, "audio" in expected)

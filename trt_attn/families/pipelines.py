@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_attn.errors import InputError
+from trt_attn.families.weightless import weightless_model
 from trt_attn.skipping.model import follow_scheduler
 
 log = logging.getLogger(__name__)
@@ -102,8 +103,12 @@ def load_without_weights(kind: Any, folder: Path, transformer: nn.Module) -> Any
             place = {"pretrained_model_name_or_path": str(folder), "subfolder": name, "revision": None}
             pipe.update_components(**{name: pipe.get_component_spec(name).load(**place)})
     else:
+        parts = dict.fromkeys(heavy)
+        if takes(kind, "num_frames") and "vae" in parts:  # HunyuanVideo 1.5's pipeline cannot be made without one.
+            config = json.loads((folder / "vae/config.json").read_bytes())
+            parts["vae"] = weightless_model(config["_class_name"], config, torch.float32)
         with no_progress_bars():
-            pipe = kind.from_pretrained(folder, **dict.fromkeys(heavy))
+            pipe = kind.from_pretrained(folder, **parts)
     pipe.transformer = transformer
     return pipe
 
