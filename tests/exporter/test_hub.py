@@ -14,6 +14,7 @@ from tests.exporter.models import original_tensors
 from tests.exporter.test_sources import assert_reads_as, model_of
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.origin import Origin
 from trt_attn.exporter.pipeline import PipelineExport
 
 COMMIT = "c0ffee" + "0" * 34
@@ -95,7 +96,8 @@ def test_only_the_transformer_is_fetched_and_the_cache_then_serves(hub):
 
 def test_components_fetch_one_set_of_each_part_and_the_cache_then_serves(hub, trained_pipeline, tmp_path):
     def plan():
-        return PipelineExport("maker/flux", Checkpoint.open("maker/flux"), "all", tmp_path / "bundle", None, None)
+        origin = Origin("maker/flux", Checkpoint.open("maker/flux"), None, True, [], [])
+        return PipelineExport(origin.pipeline, origin.checkpoint, "all", tmp_path / "bundle", None, None, origin.learn)
 
     shutil.copytree(trained_pipeline, hub.files)
     needed = sorted(str(file.relative_to(hub.files)) for file in hub.files.rglob("*") if file.is_file())
