@@ -84,7 +84,9 @@ def pipeline_folder(source: AnyPath, transformer: Path | None, variant: str | No
         with _from_hub(match["repo"], match["inside"].lstrip("/"), match["revision"]) as fetch:
             if (index := fetch(PIPELINE_INDEX) or fetch(f"modular_{PIPELINE_INDEX}")) is None:
                 raise _Missing(f"{source} has no {PIPELINE_INDEX}. Pass a diffusers pipeline's folder or Hub id.")
-    folder = transformer.parent if transformer else index.parent
+        folder = index.parent
+    else:
+        folder = transformer.parent
     snapshot = next(path for path in (folder, *folder.parents) if path.parent.name == "snapshots")
     inside = "/".join(folder.relative_to(snapshot).parts)
     with _from_hub(match["repo"], inside, snapshot.name) as fetch:

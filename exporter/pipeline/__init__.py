@@ -19,6 +19,7 @@ from trt_attn.exporter.pipeline.outputs import keeping
 from trt_attn.exporter.pipeline.probes import Learned
 from trt_attn.exporter.pipeline.ranges import write_ranges
 from trt_attn.exporter.pipeline.source import CONFIG, SourcePipeline
+from trt_attn.families import FixedInputFamily, family_for
 from trt_attn.formats import bundle
 from trt_attn.formats.bundle import Bundle
 from trt_attn.formats.component_index import INDEX, ComponentIndex
@@ -66,7 +67,7 @@ class PipelineExport:
         for name in self._checkpoints:
             self._check_rules(name)
         for name in [name for name in self._checkpoints if not self._calls(name)]:
-            if name in _asked(names):
+            if name in _asked(names) or isinstance(family_for(transformer.config), FixedInputFamily):
                 raise self._failure(name, "the pipeline does not call it by default, so its inputs are unknown.")
             log.warning("%s stays in PyTorch, since the pipeline does not call it by default.", name)
             self.names.remove(name)

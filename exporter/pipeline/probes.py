@@ -91,7 +91,7 @@ def calls_at(bundle: Bundle, size: Size, batch: int, text_tokens: int, frames: i
 class _Prober:
     def __init__(self, pipe: Any, models: Mapping[str, Any], source: SourcePipeline, round_trip: bool) -> None:
         self.pipe, self.models, self.source, self.round_trip = pipe, models, source, round_trip
-        self.defaults = pipelines.defaults(type(pipe))
+        self.defaults = pipelines.defaults(pipe.__class__)
 
     def of_class(self, class_name: str) -> "_Prober":
         """A prober of another pipeline that has the same parts."""

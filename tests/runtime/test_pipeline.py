@@ -22,6 +22,7 @@ from tests.seeded_models import seeding
 from tests.tools.shape_reader import read
 from trt_attn import TrtAttnError
 from trt_attn.exporter.checkpoint import Checkpoint
+from trt_attn.exporter.origin import Origin
 from trt_attn.exporter.pipeline import PipelineExport, check_left_out
 from trt_attn.families.pipelines import run_seeded
 from trt_attn.formats import bundle as bundles
@@ -104,6 +105,11 @@ def test_a_swapped_lora_for_an_exported_text_encoder_is_refused(ours, theirs):
         ours.load_lora_weights(tensors)
 
 
+def planned(source, folder, precision, quantize):
+    origin = Origin(source, Checkpoint.open(source), None, True, [], [])
+    return PipelineExport(origin.pipeline, origin.checkpoint, "all", folder, precision, quantize, origin.learn)
+
+
 def test_ranges_follow_the_size_the_batch_and_the_prompt(pipeline_bundle):
     def largest(graph):
         bounds = graph.manifest.source.ranges.bounds("256x512..1024x768", "2..3", "8..100")
@@ -165,7 +171,7 @@ def test_a_language_model_is_traced_once_and_ends_at_the_last_layer_that_is_read
 @torch.no_grad()
 def test_a_text_encoder_is_quantised_only_by_its_name(tmp_path):
     theirs = save_pipeline("qwen", source := tmp_path / "source")
-    plain = PipelineExport(source, Checkpoint.open(source), "all", tmp_path / "bundle", "fp32", "fp8,*.to_q=none")
+    plain = planned(source, tmp_path / "bundle", "fp32", "fp8,*.to_q=none")
     assert plain.rules["transformer"] == (["fp32"], ["fp8", "*.to_q=none"])
     assert plain.rules["text_encoder"] == plain.rules["vae"] == (["fp32"], [])
 
@@ -282,7 +288,7 @@ def test_refusals_lose_nothing(trained_pipeline, bundle, options, message):
 )
 def test_a_components_bad_rule_is_refused_before_any_work(trained_pipeline, tmp_path, rule, message):
     with pytest.raises(TrtAttnError, match=message):
-        PipelineExport(trained_pipeline, Checkpoint.open(trained_pipeline), "all", tmp_path, None, rule)
+        planned(trained_pipeline, tmp_path, None, rule)
 
 
 def test_a_model_alone_has_no_components(shared_checkpoint, tmp_path):

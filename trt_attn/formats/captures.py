@@ -178,7 +178,8 @@ def _closed(value: Any) -> Any:
         kind = match and getattr(import_module(match[1]), match[2], None)
     if not isinstance(kind, type):
         raise InputError(f"A capture holds a {name}, which is no cache of the installed diffusers. {_ADVICE}")
-    vars(cache := object.__new__(kind)).update(entries)
+    cache: Any = object.__new__(kind)
+    vars(cache).update(entries)
     return cache
 
 

@@ -63,7 +63,7 @@ class SizeRules(Schema):
         """
         if frames is not None and self.frames is None:
             raise InputError("--frames is for video models, and this bundle is not one. Leave it out.")
-        small, large = parse_range(self.size if size is None else size, parse_size, math.prod)
+        small, large = parse_range(self.size if size is None else size, parse_size, lambda end: math.prod(end))
         few, many = parse_range(self.batch if batch is None else batch, parse_count, int)
         _, long = parse_range(self.text_tokens if text_tokens is None else text_tokens, parse_count, int)
         _, count = parse_range((self.frames or 1) if frames is None else frames, parse_count, int)
