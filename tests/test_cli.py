@@ -49,7 +49,7 @@ def run_here(monkeypatch, *arguments):
         ("build {bundle} --size 1000", "multiple of 16"),
         ("compare {checkpoint}", "is not a bundle"),
         ("deploy {bundle} -o out --backend tensorrt", "has no engine"),
-        ("serve {bundle}", "is not a repository"),
+        ("serve {bundle} --quantize fp8", "is exported already"),
         ("rollback {bundle} --to 1", "is not a repository"),
         ("prune {bundle} --keep 1", "is not a repository"),
         ("prune {bundle} --keep 0", "--keep is 0"),
