@@ -50,7 +50,7 @@ def fuse_norm_rope(
             markers = list(repeats.get(node, ()))
         if node.target is SDPA and len(node.args) >= 3:
             whole = _Region(node, [Heads(x) for x in node.args[:3]])
-            reasons = []
+            reasons: list[str] = []
             for region in whole.with_earlier() if whole.has_norm_or_rope() else ():
                 if isinstance(found := region.candidate(given, markers, attributes), Candidate):
                     region.replace(found)

@@ -97,11 +97,11 @@ def guards_of(program: ExportedProgram, inputs: Mapping[str, TensorSpec]) -> Tra
             if not incidental:
                 raise
     for guard in found.required:  # A table's length, say, must be the product of a video's sides.
-        for name, value in (guard.args, guard.args[::-1]) if guard.op == "==" else ():
+        for side, value in (guard.args, guard.args[::-1]) if guard.op == "==" else ():
             sources = _sources(value, found.derived)
-            if isinstance(name, str) and name not in found.derived and sources and name not in sources:
-                found.derived[name] = value
-                add(found.incidental, Guard.of(">", name, 1))
+            if isinstance(side, str) and side not in found.derived and sources and side not in sources:
+                found.derived[side] = value
+                add(found.incidental, Guard.of(">", side, 1))
     return found
 
 
