@@ -148,7 +148,7 @@ class PromptRunner:
             return {}
 
         models = (getattr(self.pipe, name, None) for name in TRANSFORMERS)
-        counts = [model.step_cache for model in models if getattr(model, "step_cache", None)]
+        counts = [count for model in models if (count := getattr(model, "step_cache", None))]
 
         def counted() -> tuple[int, int]:
             return sum(count.skipped for count in counts), sum(count.calls for count in counts)

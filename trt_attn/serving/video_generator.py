@@ -146,8 +146,8 @@ class VideoGenerator(ImageGenerator):
         """Make the usual video on a GPU, and otherwise the smallest. Two steps reach both of Wan 2.2's transformers."""
         size = self.size if on_gpu else self._nearest_size(Size(64, 64))
         frames = self.frames if on_gpu else self.frame_counts[0]
-        settings = {"frames": frames, "fps": self.video.fps, "seed": 0, "steps": min(2, self.max_steps)}
-        request = VideoRequest(prompt="a", **size._asdict(), **settings)
+        settings: dict[str, Any] = {"frames": frames, "fps": self.video.fps, "seed": 0, "steps": min(2, self.max_steps)}
+        request = VideoRequest(prompt="a", width=size.width, height=size.height, **settings)
         self.make(request, blank_image(size) if self.traits.needs_image else None, lambda percent: None)
 
     def _checked(self, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], int]:
