@@ -164,10 +164,14 @@ def _pins_sizes(guard: Guard) -> bool:
     return is_pinned and getattr(terms[0], "op", None) != "%" and not all(map(guard.holds, trials))
 
 
-def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int]:
-    """The best example to trace has no dynamic size of 1, which a trace would fix, and is small."""
+def _cost(sample: Sample, dynamic: Mapping[Axis, Any]) -> tuple[int, int, int]:
+    """The best example to trace has no dynamic size of 1, which a trace would fix, and is small.
+
+    Nor has it a length of 2, which is 1 once a video's first frame is taken off.
+    """
     axes = sample.axes
-    return sum(axes[axis] < 2 for axis in dynamic), sum(x.numel() for x in sample.tensors.values())
+    twos = sum(axes[axis] == 2 for axis in dynamic if axis[1])
+    return sum(axes[axis] < 2 for axis in dynamic), twos, sum(x.numel() for x in sample.tensors.values())
 
 
 def _shapes(manifest: Manifest, traced: Sample, sample: Sample) -> dict[str, Sequence[int]]:
