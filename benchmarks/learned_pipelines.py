@@ -23,7 +23,8 @@ def judge(name: str, folder: Path) -> bool:
     """Print the case's row, and return whether it passed. A bundle that is already in `folder` is used again."""
     source, bundle, start = folder / name, folder / f"{name}-bundle", time.process_time()
     if not bundle.exists():
-        trt_attn.export(cases.save(name, source), bundle, components="all", **cases.EXPORT_OPTIONS.get(name, {}))
+        options = {"components": "all"} | cases.EXPORT_OPTIONS.get(name, {})
+        trt_attn.export(cases.save(name, source), bundle, **options)
     seconds, opened = time.process_time() - start, Bundle.open(bundle)
     own = [graph.manifest for graph in opened.graphs()]
     form = "runs of blocks" if own[0].source.route and own[0].source.route.blocks else "whole"

@@ -46,8 +46,10 @@ REQUESTS = {
 }
 RANGES = {"size": "160x96", "batch": "1..2", "text_tokens": "1..112"}  # just enough for those requests
 FRAMES = {"ltx2": 17, "minimax_h3": 158, "hunyuan_video15": 13, "wan_vace": 13, "cogvideox": 13}
-# The tiny LTX-2 lacks the block that its pipeline perturbs by default.
-EXPORT_OPTIONS = {"ltx2": {"pipeline_arguments": {"spatio_temporal_guidance_blocks": [1]}}}
+EXPORT_OPTIONS = {
+    "ltx2": {"pipeline_arguments": {"spatio_temporal_guidance_blocks": [1]}},  # It lacks the default block, 28.
+    "cogvideox": {"components": "text_encoder"},  # Its VAE is refused.
+}
 
 
 def _t5_parts():
