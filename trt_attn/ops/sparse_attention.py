@@ -15,7 +15,7 @@ A skipped block counts as 128 keys that all equal its means of K and V, rounded 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -25,7 +25,7 @@ from torch.nn.functional import pad
 
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.ops import eight_bit
-from trt_attn.ops.contract import Mistake, Node, Runtime, Spec, show_shape, sizes_differ
+from trt_attn.ops.contract import EIGHT_BITS, Mistake, Node, Runtime, Spec, show_shape, sizes_differ
 from trt_attn.ops.flash_attention import FlashAttention
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.registry import register
@@ -154,6 +154,10 @@ class SparseAttention(FlashAttention):
         tensors[3] = torch.tensor(_SAMPLE_SPARSITY, dtype=torch.float32, device="cpu")
         return tensors
 
+    def late_key_gain(self, index: int) -> int:
+        """In 8 bits, larger keys would outweigh the skipped blocks, and hide a fault in those within the limit."""
+        return 3 if index == 1 and self.precision in EIGHT_BITS else super().late_key_gain(index)
+
     @classmethod
     def flux_nodes(cls) -> list[Node]:
         (_, qkv), *_ = FlashAttention.flux_nodes()
@@ -187,7 +191,7 @@ def sparsity_input(sparsity: float | Tensor, text_keys: Sequence[int], k: Tensor
     if not (
         isinstance(text_keys, tuple | list)
         and len(text_keys) == 2
-        and all(isinstance(key, int | torch.SymInt) for key in text_keys)
+        and all(isinstance(key, (Integral, torch.SymInt)) for key in text_keys)
         and 0 <= text_keys[0] <= text_keys[1]
     ):
         raise InputError(f"text_keys is {text_keys!r}; pass (start, stop), with 0 <= start <= stop.")

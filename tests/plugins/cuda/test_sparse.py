@@ -119,12 +119,16 @@ def test_deterministic_bits_do_not_depend_on_the_batch_or_the_launcher():
     assert torch.equal(interpret(case.op, inputs, arch="sm_90a")[0][1:], interpret(case.op, last, embedded)[0])
 
 
+@pytest.mark.parametrize("precision", [None, "int8", "fp8"])
 @pytest.mark.parametrize("mask", [None, ("bool", (47,))])
-def test_the_self_checks_sample_would_show_a_kernel_that_skips_nothing(mask):
-    case = sparse(attention(mask=mask))
-    sample = case.op.sample_inputs(case.specs)
-    (dense,) = case.op.dense.reference(case.op.dense_inputs(sample))
-    assert not case.op.tolerance_checks(sample)[0](dense)
+def test_the_self_checks_sample_would_show_a_kernel_that_skips_nothing_or_drops_the_means(mask, precision):
+    case = sparse(attention(mask=mask, precision=precision))
+    q, k, v, _, *masks = sample = case.op.sample_inputs(case.specs)
+    skipped = case.op.skipped_blocks(sample).repeat_interleave(128, 2).repeat_interleave(128, 3)
+    computed = ~skipped[:, :, : q.shape[1], : k.shape[1]]
+    (check,) = case.op.tolerance_checks(sample)
+    for wrong_masks in (masks, [computed & masks[0] if masks else computed]):
+        assert not check(case.op.dense.reference([q, k, v, *wrong_masks])[0])
 
 
 def test_a_layer_without_its_prepasses_is_refused_by_name():
