@@ -240,7 +240,7 @@ def test_transfers_overlap_with_compute(ranks):
     assert ranks.run(4, blocks_that_arrive_during_the_kernel) == [[True] * 3] * 4
 
 
-def free_sms_at_each_kernel(group, environment):
+def free_sms_at_each_kernel(group, environment, heads=1, head_ranks=1):
     seen = []
 
     def attend_and_note(*arguments, **keywords):
@@ -248,13 +248,18 @@ def free_sms_at_each_kernel(group, environment):
         return flash_attention(*arguments, **keywords)
 
     with mock.patch.object(ring, "flash_attention", attend_and_note), mock.patch.dict("os.environ", environment):
-        attend(group, attention())
+        attend(group, attention(heads=heads), head_ranks=head_ranks)
     return [*seen, launcher._free_sms.get()]
 
 
 @pytest.mark.parametrize(("setting", "free"), [("", 16), ("4", 4)])
 def test_sms_are_left_free_only_while_a_transfer_runs(ranks, setting, free):
     assert ranks.run(3, free_sms_at_each_kernel, {"NCCL_MAX_CTAS": setting}) == [[free, free, 0, 0]] * 3
+
+
+@pytest.mark.parametrize(("heads", "free"), [(3, [0]), (6, [16, 16])])
+def test_sms_are_left_free_where_ulysses_overlaps_two_stages(ranks, heads, free):
+    assert ranks.run(3, free_sms_at_each_kernel, {"NCCL_MAX_CTAS": ""}, heads, 3) == [[*free, 0]] * 3
 
 
 class PeakBytes(TorchDispatchMode):

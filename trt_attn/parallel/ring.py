@@ -70,7 +70,12 @@ class Ring:
         if len(self.schedule.ulysses_group) == 1:
             return self._ring(saved, q, k, v, mask=mask)
         ulysses = Ulysses(self.peers, self.schedule, q.shape[2], k.shape[2])
-        return ulysses.by_heads(lambda _, heads, qkv: [self._ring(saved, *qkv, mask=_own(mask, heads))], [q, k, v])[0]
+
+        def compute(_: int, heads: Heads, qkv: list[Tensor]) -> list[Tensor]:
+            return [self._ring(saved, *qkv, mask=_own(mask, heads))]
+
+        with leaving_sms_free(sms_for_transfers() if len(ulysses.stages) > 1 else 0):  # for another stage's transfers
+            return ulysses.by_heads(compute, [q, k, v])[0]
 
     def backward(self, saved: Sequence[_Saved], kv_heads: int, d_out: Tensor, mask: Tensor | None) -> list[Tensor]:
         """dQ, dK and dV. Each is rounded once, when its sum is complete."""
