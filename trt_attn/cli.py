@@ -266,6 +266,9 @@ def tune(
     lora: LoraOption = None,
     variant: VariantOption = None,
     pipeline: Annotated[Path | None, _option("FOLDER", "The text encoders and VAE; by default the source's.")] = None,
+    sparse_attention: Annotated[
+        bool | None, typer.Option(help="Try sparse attention; by default where it can be built.", show_default=False)
+    ] = None,
 ) -> None:
     """Export the fastest bundle, with its way to skip steps, within a quality budget. Exits with 1 if there is none."""
     report = trt_attn.tune(
@@ -281,6 +284,7 @@ def tune(
         lora=lora,
         variant=variant,
         pipeline=pipeline,
+        sparse_attention=sparse_attention,
     )
     _conclude(report)
 

@@ -61,7 +61,7 @@ def why_not_8_bits(op: FlashAttention, inputs: Sequence[Spec], target: Target) -
     if op.precision == "fp8" and target.number < 89:
         return f"{target.arch} has no 8-bit tensor cores for fp8; use precision=int8"
     # On these GPUs, ptxas widens each e4m3 operand to fp16, at twice the instructions of bf16.
-    if target.number // 10 in (10, 11):
+    if target.has_tcgen05:
         return f"{target.arch} only emulates the 8-bit mma.sync that the kernel uses"
     if problem.dtype == "fp32" or problem.head_dim > 256:
         return "the 8-bit kernels take 16-bit inputs with head sizes up to 256"

@@ -37,6 +37,11 @@ class Target:
         shared = DEFAULT_SHARED if embedded else _SHARED_KB.get(number, 99) * 1024
         return cls(f"sm_{number}" + "a" * (number == 90), number, shared, max_prepasses, embedded)
 
+    @property
+    def has_tcgen05(self) -> bool:
+        """Whether the tensor cores reach their full rate only through tcgen05, which our kernels do not use."""
+        return self.number // 10 in (10, 11)
+
 
 class TensorMap(NamedTuple):
     """The arguments of `cuTensorMapEncodeTiled`. Axes are innermost first, and reads past their ends give 0."""

@@ -114,6 +114,26 @@ def test_it_skips_as_much_attention_as_the_budget_allows_where_that_gains(share,
     assert dict(choice.candidate.recipe.options) == ({"sparse_attention": True} if expected else {})
 
 
+@pytest.mark.parametrize(
+    ("name", "is_measured", "has_rtx", "wanted", "is_sparse", "note"),
+    [
+        ("sm_89", False, False, None, True, ""),
+        ("sm_89", False, True, None, False, "TensorRT-RTX"),
+        ("sm_89", False, True, True, True, ""),
+        ("sm_100", False, False, None, False, "likely slower"),
+        ("sm_100", True, False, None, True, ""),
+        ("cpu", True, True, None, True, ""),
+        ("cpu", True, True, False, False, ""),
+    ],
+)
+def test_sparsity_is_tried_only_where_it_builds(monkeypatch, name, is_measured, has_rtx, wanted, is_sparse, note):
+    monkeypatch.setattr(target, "builds_with_rtx", lambda: has_rtx)
+    chosen = Target(name, "ort-cpu", is_measured).with_sparse_attention(wanted)
+    choice = Search(MadeUpTrials(4, errors_of(), target=chosen, self_attention=0.7), 30).run()
+    assert bool(choice.candidate.settings.sparsity) == is_sparse
+    assert [note in text for text in chosen.notes] == [True] * bool(note)
+
+
 def test_it_backs_off_by_what_the_held_out_prompts_lacked():
     trials = MadeUpTrials(28, errors_of() | {1: 1e-5}, held_out_loss=5)
     choice = (search := Search(trials, 40)).run()

@@ -65,12 +65,14 @@ def tune(
     lora: AnyPath | Sequence[LoraSpec] | None = None,
     variant: str | None = None,
     pipeline: AnyPath | None = None,
+    sparse_attention: bool | None = None,
 ) -> TuneReport:
     """Export the fastest bundle whose images all have `min_psnr` dB against PyTorch's, and record how to run it.
 
     `prompts` is a file with one a line, or a list. `arch`, like `sm_89` or `cpu`, is what to tune for; by default this
     machine. `dtype`, `lora` and `variant` are as for `export`, and `pipeline` as for `compare`. The same call
-    resumes after an interruption. docs/tune.md describes the search.
+    resumes after an interruption. docs/tune.md describes the search. `sparse_attention` says whether to try that;
+    by default it is left out where the bundle would not build, or would likely be slower.
 
     If nothing meets the budget, the report's `passed` is false and `output` is unchanged. Raises TrtAttnError for a
     bad option or checkpoint.
@@ -78,7 +80,7 @@ def tune(
     if min_psnr is None:
         raise InputError("tune needs a budget. Give --min-psnr, like 30.")
     options = ImageOptions(_distinct_prompts(prompts), steps, None, min_psnr, pipeline)
-    target = Target.find(arch)
+    target = Target.find(arch).with_sparse_attention(sparse_attention)
     pixels = parse_size(str(size)) if size is not None else _CPU_SIZE if target.backend == "ort-cpu" else _GPU_SIZE
     folder = Path(output).expanduser()
     bundle.check_destination(folder)

@@ -57,7 +57,7 @@ def sparse_attention(recipe: Recipe, trials: Trials) -> Iterator[Iterator[Recipe
     yield (
         replace(recipe.plus(f"sparsity {sparsity:g}", sparse_attention=True), sparsity=sparsity)
         for sparsity in _SPARSITIES
-        if trials.sparse_saving(sparsity) >= _LEAST_SAVING
+        if trials.target.tries_sparsity and trials.sparse_saving(sparsity) >= _LEAST_SAVING
     )
 
 

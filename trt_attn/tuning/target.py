@@ -1,11 +1,11 @@
 """The machine that `tune` chooses for, and how well this one can stand for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
-from trt_attn.backends.tensorrt.toolchain import lacking_for_tensorrt
+from trt_attn.backends.tensorrt.toolchain import builds_with_rtx, lacking_for_tensorrt
 from trt_attn.ops import FlashAttention
 from trt_attn.ops.contract import FLUX_HEAD_DIM, FLUX_HEADS, Spec
 from trt_attn.plugins.cuda import device, variant
@@ -23,6 +23,7 @@ class Target:
     formats: tuple[str, ...] = ()  # that the target multiplies in
     precisions: tuple[str, ...] = ()  # attention's 8-bit ones, that both the target and the backend have
     notes: tuple[str, ...] = ()
+    tries_sparsity: bool = True
 
     @classmethod
     def find(cls, arch: str | None) -> Self:
@@ -46,6 +47,19 @@ class Target:
             )
         precisions = tuple(precision for precision in precisions if precision not in unseen)
         return cls(name, backend, is_measured, formats, precisions, tuple(notes))
+
+    def with_sparse_attention(self, wanted: bool | None) -> Self:
+        """By default, sparsity is tried unless it may give a bundle that cannot be built here, or a slower engine."""
+        if wanted is not None or self.is_measured:
+            return replace(self, tries_sparsity=wanted is not False)
+        if variant.Target.of(self.name).has_tcgen05:
+            reason = f"it needs our kernels, which are likely slower than TensorRT's own on {self.name}"
+        elif builds_with_rtx():
+            reason = "this machine builds with TensorRT-RTX, which refuses it"
+        else:
+            return self
+        note = f"Sparse attention was not tried, since {reason}. To try it all the same, give --sparse-attention."
+        return replace(self, tries_sparsity=False, notes=(*self.notes, note))
 
 
 def _has_kernel(arch: str, precision: str) -> bool:

@@ -52,12 +52,17 @@ def full_tensorrt(wanted_by: str, alternative: str, gpu: device.Gpu | None = Non
     return Toolchain(import_extra("tensorrt", _INSTALL_FULL), gpu or device.current_gpu())
 
 
+def builds_with_rtx() -> bool:
+    """Whether `build` falls back to TensorRT-RTX on this machine."""
+    return lacking_for_tensorrt() is not None and find_spec("tensorrt_rtx") is not None
+
+
 def best_toolchain() -> Toolchain:
-    if not (reason := lacking_for_tensorrt()):
-        return full_tensorrt("Building", "")
-    if find_spec("tensorrt_rtx") is None:
+    if builds_with_rtx():
+        return rtx_toolchain()
+    if reason := lacking_for_tensorrt():
         raise RequirementError(f"Cannot build an engine: {reason}. To build without a GPU: pip install tensorrt-rtx")
-    return rtx_toolchain()
+    return full_tensorrt("Building", "")
 
 
 def rtx_toolchain() -> Toolchain:
