@@ -67,9 +67,19 @@ def load_pipeline(
     `dtype` may be a dict by part, with a `default`.
     """
     parts = {"transformer": transformer, **given}
-    if not _is_modular(kind):
+    if _is_modular(kind):
+        pipe = _load_modular(kind, folder, parts, dtype, variant)
+    else:
         logging.getLogger("diffusers.pipelines.pipeline_utils").addFilter(_is_not_about_our_transformer)
-        return kind.from_pretrained(folder, **parts, dtype=dtype, variant=variant, use_safetensors=True)
+        pipe = kind.from_pretrained(folder, **parts, dtype=dtype, variant=variant, use_safetensors=True)
+    if transformer is not None:
+        follow_scheduler(transformer, pipe)
+    return pipe
+
+
+def _load_modular(
+    kind: Any, folder: Path, parts: dict[str, Any], dtype: torch.dtype | Mapping[str, torch.dtype], variant: str | None
+) -> Any:
     pipe = _modular_without_parts(kind, folder)
     for name in (name for name in _needed_parts(pipe, folder) if name not in parts):
         # The index may name other repositories, and `load_components` would only warn of a part that fails.
@@ -82,8 +92,6 @@ def load_pipeline(
             raise InputError(f"{folder} has no {name} folder. Download the whole pipeline.")
         parts[name] = pipe.get_component_spec(name).load(**place, variant=own_variant, **settings)
     pipe.update_components(**parts)
-    if transformer is not None:
-        follow_scheduler(transformer, pipe)
     return pipe
 
 

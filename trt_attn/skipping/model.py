@@ -74,15 +74,18 @@ class _Forecasting(CacheMethods):
 
 
 def follow_scheduler(model: torch.nn.Module, pipe: Any) -> None:
-    """Let a forecast read the number of steps from `pipe`. FLUX.3's pipelines do not show it in their calls."""
-    vars(model)["_forecast_pipeline"] = weakref.ref(pipe)
+    """Let forecasting and sparsity read the number of steps from `pipe`. Many pipelines' calls do not show it."""
+    vars(model)["_followed_pipeline"] = weakref.ref(pipe)
 
 
 @torch.compiler.disable
 def _scheduled_steps(model: Any) -> int | None:
-    reference = vars(model).get("_forecast_pipeline")
-    pipe = reference and reference()
-    return None if pipe is None else len(pipe.scheduler.timesteps)
+    """None while the pipeline's scheduler is idle, as when the caller's own loop runs the model."""
+    reference = vars(model).get("_followed_pipeline")
+    scheduler = getattr(reference and reference(), "scheduler", None)
+    if scheduler is None or (timesteps := getattr(scheduler, "timesteps", None)) is None:
+        return None
+    return None if len(timesteps) == scheduler.config.get("num_train_timesteps") else len(timesteps)
 
 
 @torch.compiler.disable
