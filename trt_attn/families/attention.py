@@ -94,8 +94,8 @@ class FusedProcessor:
             )
         sizes: dict[str, Any] = {"num_heads": group * own_kv_heads, "num_kv_heads": own_kv_heads, "head_dim": head_dim}
         rope = "none" if rotary is None else self.ROPE
-        attributes = self.op_attributes | sizes | {"eps": attn.norm_q.eps, "norm": self.NORM, "rope": rope}
-        q, k, v = fused_qk_norm_rope(*inputs, **attributes)
+        norm_and_rope: dict[str, Any] = {"eps": attn.norm_q.eps, "norm": self.NORM, "rope": rope}
+        q, k, v = fused_qk_norm_rope(*inputs, **self.op_attributes | sizes | norm_and_rope)
         if self.across_ranks is not None:
             return self.across_ranks(q, k, v, mask is not None, rotary[0]).flatten(2)
         return flash_attention(q, k, v, broadcastable(mask, *k.shape[:2]), **self.op_attributes).flatten(2)
