@@ -100,6 +100,7 @@ class BundleWriter:
                 self.stages[index] = stage.model_copy(update={"lora": slots}) if slots else stage
         if options.portable:
             log.warning(lowering.NOTICE, lowering.lower(new_model(self.graph)))
+            lowering.warn_of_lost_8_bits((record.op for record in self.ops), options.dtype)
         total = sum(_bytes_of(weight) for weight in self._staged.weights)
         with (
             WeightsFile.create(self.folder / bundle.WEIGHTS) as file,

@@ -71,7 +71,8 @@ def require_sparse(model: str, stages: Sequence[StageRecord], left_dense: Mappin
             f"in {path}, {why}" for why, path in {why: path for path, why in left_dense.items()}.items()
         )
         raise InputError(
-            f"No attention of {model} can be sparse: {reasons or 'none is fused'}. Leave out --sparse-attention."
+            f"No attention of {model} can be sparse: {reasons or 'none is fused'}. "
+            "Leave out --sparse-attention, or for serve, --sparsity."
         )
 
 

@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import trt_attn
 from trt_attn import TrtAttnError
+from trt_attn.backends.ort import OrtCpu
 from trt_attn.exporter.passes.locate_text import TextLocator
 from trt_attn.formats.bundle import Bundle
 from trt_attn.ops.accuracy import relative_error
@@ -93,6 +94,12 @@ def test_a_module_in_8_bits_passes_compare_which_shows_the_cost(tmp_path):
     assert report.passed
     sparse, cross = report.attention
     assert sparse.skipped > 0.1 and cross.skipped is None and sparse.error > cross.error > 5e-3
+
+
+def test_a_portable_export_says_that_it_gains_nothing_from_8_bits(tmp_path, caplog):
+    trt_attn.export(Layouts("cross"), tokens(20, 7), tmp_path / "bundle", precision="int8", portable=True)
+    assert "attention in int8, so it runs in fp32 and is no faster" in caplog.text
+    assert OrtCpu(Bundle.open(tmp_path / "bundle"), None).lowers_attention
 
 
 def test_an_export_that_would_be_wholly_dense_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """A FLUX with sparse and 8-bit attention, through load, compare, build, bench and deploy."""
 
+import contextlib
 import copy
 import json
 import shutil
@@ -14,7 +15,7 @@ from tests.conftest import _once
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from tests.seeded_models import seeded_flux
 from trt_attn import TrtAttnError
-from trt_attn.backends.ort import HostRunner
+from trt_attn.backends.ort import HostRunner, OrtCpu
 from trt_attn.backends.tensorrt import timing_cache
 from trt_attn.families import fixed_family_for
 from trt_attn.formats import repository
@@ -85,6 +86,20 @@ def test_each_image_starts_dense_also_after_one_that_was_stopped(sparse, thresho
     assert thresholds == [0] * 5 + [0] + [0.6] * 4 + [0] + [0.3] * 4
 
 
+def test_a_pipeline_that_shows_no_schedule_is_judged_by_its_scheduler(sparse, thresholds):
+    """Stable Diffusion 3's is one. `compare` and `tune` read its scheduler too, so they judge what is served."""
+    pipe = trt_attn.load_pipeline(sparse, sparsity=0.6)
+    pipe.transformer.cache_context = lambda *_, **__: contextlib.nullcontext()
+    draw(pipe, 4)
+    assert thresholds == [0, 0.6, 0.6, 0.6]
+
+    thresholds.clear()
+    other = diffusers.FluxPipeline(**pipe.components)
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)  # idle, with 1,000 timesteps
+    draw(other, 5)
+    assert thresholds == [0, 0, 0, 0, 0.6]
+
+
 def test_a_loop_that_shows_no_schedule_is_judged_by_its_calls():
     schedule = SparseSchedule(0.5)
 
@@ -140,6 +155,12 @@ def test_compare_passes_and_reports_each_layers_cost(sparse, tmp_path):
         )
 
 
+def test_compare_shows_no_cost_for_8_bits_that_did_not_run(sparse, monkeypatch):
+    monkeypatch.setattr(OrtCpu, "lowers_attention", True)
+    report = trt_attn.compare(sparse, size=32, layers="transformer_blocks.0")
+    assert not report.attention and any("int8 attention ran in bf16" in note for note in report.notes)
+
+
 @pytest.mark.parametrize("step", ["load", "load_pipeline", "compare", "bench", "deploy"])
 def test_a_sparsity_that_cannot_be_honoured_is_refused(step, sparse, trained_bundle, tmp_path):
     run, output = getattr(trt_attn, step), [tmp_path / "repository"] * (step == "deploy")
@@ -181,7 +202,7 @@ def test_bench_times_a_sparse_step(sparse, monkeypatch):
 
 def test_build_keeps_sparse_attention_or_refuses(sparse, tmp_path, monkeypatch, caplog):
     bundle, ranges = shutil.copytree(sparse, tmp_path / "bundle"), {"size": "32..64", "batch": 1, "text_tokens": 4}
-    with pytest.raises(TrtAttnError, match="asks for sparse attention"):
+    with pytest.raises(TrtAttnError, match="which TensorRT-RTX does not have. Build it on a GPU"):
         trt_attn.build(bundle, arch="sm_89", **ranges)
     monkeypatch.setattr(timing_cache, "path_for", lambda toolchain: tmp_path / "timings")
     pretend_tensorrt(monkeypatch, Cuda(monkeypatch))

@@ -146,6 +146,9 @@ def test_whatever_is_quick_to_check_is_refused_before_the_export(exports, releas
     refused("Set TRT_ATTN_API_KEY", host="0.0.0.0")
     refused("--model-name is ' '", model_name=" ")
     refused("--quantize would change nothing, since .* is exported already", released / "bundle", quantize="fp8")
+    with monkeypatch.context() as patch:
+        patch.setattr(serve, "cached_repository", None)  # It would build first.
+        refused("cannot honour sparsity 0.5", released / "bundle", sparsity=0.5)
     refused("--size would change nothing, since .* is a repository", released / "repository", size=64)
     refused("has no text encoders or VAE. Give --pipeline", shutil.copytree(source / "transformer", released / "alone"))
     refused("does not exist", released / "missing")

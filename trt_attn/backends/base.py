@@ -66,6 +66,11 @@ class Backend(ABC):
     def open_piece(self, piece: ir.Model, feed: Feed, threads: int = 0) -> Runner:
         """Load a subgraph to run as the whole model would, for inputs with the shapes of `feed`."""
 
+    @property
+    def lowers_attention(self) -> bool:
+        """Whether attention runs as standard ONNX, and not on our kernels."""
+        return self.bundle.manifest.options.portable
+
     def joins_pairs(self, piece: ir.Model) -> bool:
         """Whether `piece` runs a FusedQKNormRope and its FlashAttention as one kernel, which neither op uses alone."""
         return False

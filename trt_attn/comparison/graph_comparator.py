@@ -72,7 +72,10 @@ class GraphComparator:
             skipped, exact = None, case.reference[0]
         else:
             return
-        if actual.shape == exact.shape:
+        if self.backend.lowers_attention:  # Its small error must not pass for that of 8 bits.
+            note = f"Without our kernels, {op.precision} attention ran in {self.options.dtype}, at no cost or gain."
+            report.notes += [note] if note not in report.notes else []
+        elif actual.shape == exact.shape:
             error = relative_error(actual, exact)
             report.attention.append(AttentionCost(case.record.path, str(op.precision), skipped, error))
 

@@ -278,7 +278,10 @@ class ReportData:
             parts = [f"gave {bits} bits {ways}" for bits, ways in (("equal", same), ("other", other)) if ways]
             lines.append(f"The whole graph, whose other ops are outside that promise, {'; it '.join(parts)}.")
         if (shares := [layer.skipped for layer in self.attention if layer.skipped is not None]) and not any(shares):
-            lines.append("No block was skipped at this size. Compare at the size that you will serve.")
+            lines.append(
+                "No block was skipped at this size. Compare at the --size that you will serve, or for a video's "
+                "whole length, on captured --inputs."
+            )
         elif self.sparse_output_error is not None:
             lines.append(f"Sparsity {self.sparsity:g} changes the model's output by {self.sparse_output_error:.2%}.")
         return lines + [str(component) for component in self.components]

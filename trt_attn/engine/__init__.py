@@ -47,15 +47,14 @@ from trt_attn.engine.architectures import checked_archs
 from trt_attn.engine.block_timing import time_blocks
 from trt_attn.engine.gate import Gate
 from trt_attn.engine.library_proof import proven_launcher
-from trt_attn.errors import InputError, import_extra, one_of
+from trt_attn.errors import InputError, RequirementError, import_extra, one_of
 from trt_attn.families.dimensions import with_derived
 from trt_attn.formats import components, engines
 from trt_attn.formats.bundle import AnyPath, Bundle
 from trt_attn.formats.gpu_needs import GpuNeeds
 from trt_attn.formats.schema import TensorSpec, dynamic_dimensions
 from trt_attn.ops import FlashAttention, FusedQKNormRope
-from trt_attn.ops.contract import EIGHT_BITS
-from trt_attn.ops.lowering import NOTICE, check_promise
+from trt_attn.ops.lowering import NOTICE, check_promise, warn_of_lost_8_bits
 from trt_attn.ops.nodes import fused_nodes
 from trt_attn.ops.norm_rope_attention import NormRopeAttention
 from trt_attn.plugins.cuda import compiler
@@ -122,6 +121,11 @@ def build(
     bounds = _bounds_by_graph(opened, graphs, size, batch, text_tokens, frames, range)
     gpus = [arch] if isinstance(arch, str) else list(arch or ())
     toolchain = _toolchain(opened, attention, launcher, bool(gpus))
+    if toolchain.gpu is None and opened.takes_sparsity:
+        raise RequirementError(
+            f"{opened.path} asks for sparse attention, which TensorRT-RTX does not have. Build it on a GPU with "
+            "TensorRT and without --arch, or export it without --sparse-attention."
+        )
     archs = {name: checked_archs(graph, toolchain, gpus) for name, graph in graphs.items()}
     if toolchain.gpu is None and not gpus:
         log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
@@ -220,10 +224,7 @@ def _build_graph(
     if chosen.attention != "plugin" and manifest.expected_ops():
         ours = "Only QK-norm + RoPE runs our kernel." if chosen.launcher else "It contains none of our kernels."
         log.warning(OWN_ATTENTION, ours)
-        if narrow := [
-            op.op.precision for stage in manifest.stages for op in stage.ops if op.op.precision in EIGHT_BITS
-        ]:
-            log.warning("So precision=%s runs in %s, which is no faster.", narrow[0], manifest.options.dtype)
+        warn_of_lost_8_bits((record.op for stage in manifest.stages for record in stage.ops), manifest.options.dtype)
 
     kernels = compiler.fingerprint() if chosen.launcher else None
     facts |= {"step_cache": True} if step_cache else {}  # Omitted when off, so other engines keep their names.

@@ -33,7 +33,7 @@ _TIMES_NOISE, _LEAST_LIMIT = 2, 2e-3
 _TOKEN_FACTOR = 10  # times the limit for all tokens together
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 _ATTENTIONS = {FlashAttention.__name__, SparseAttention.__name__}
-_FP8_STEP = 2**-4  # An engine may compute 8-bit attention in 16 bits, or round it in another way.
+_8BIT_STEP = 2**-4  # An engine may compute 8-bit attention in 16 bits, or round it in another way.
 _DISTURBED = "trt_attn/disturbed"  # the name of a bool input
 
 
@@ -149,13 +149,13 @@ def _add_disturbance(graph: ir.Graph, signs: random.Random) -> None:
     flag = ir.val(_DISTURBED, ir.DataType.BOOL, [1])
     graph.inputs.append(flag)
     for index, node in enumerate(list(graph)):
-        is_fp8 = node.op_type in _ATTENTIONS and node.attributes.get_string("precision") in EIGHT_BITS
-        position = 2 if is_fp8 else 0  # Attention's output is linear in V.
-        source = node.inputs[position] if is_fp8 or node.op_type in _PRODUCTS else None
+        is_8bit = node.op_type in _ATTENTIONS and node.attributes.get_string("precision") in EIGHT_BITS
+        position = 2 if is_8bit else 0  # Attention's output is linear in V.
+        source = node.inputs[position] if is_8bit or node.op_type in _PRODUCTS else None
         if source is None or source.dtype is None or not source.dtype.is_floating_point():
             continue
         dtype, name = to_torch_dtype(source.dtype), f"{_DISTURBED}_{index}"
-        step = signs.choice((-1, 1)) * (_FP8_STEP if is_fp8 else torch.finfo(dtype).eps)
+        step = signs.choice((-1, 1)) * (_8BIT_STEP if is_8bit else torch.finfo(dtype).eps)
         choices = [
             ir.val(f"{name}/{label}", const_value=TorchTensor(torch.tensor([factor], dtype=dtype)))
             for label, factor in (("on", 1 + step), ("off", 1))

@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from trt_attn.errors import RequirementError
-from trt_attn.ops.contract import DOMAIN, Op, Runtime
+from trt_attn.ops.contract import DOMAIN, EIGHT_BITS, Op, Runtime
 from trt_attn.ops.node_writer import NodeWriter
 from trt_attn.ops.nodes import fused_nodes, node_inputs, read_node
 from trt_attn.ops.sparse_attention import SparseAttention
@@ -35,6 +35,14 @@ def check_promise(op: Op, dtype: str, runtime: Runtime, where: str) -> None:
         raise RequirementError(
             f"{where} asks for precision=fp32 on {dtype} inputs, which {name} cannot promise. "
             "Keep the fused ops, or export with --dtype fp32 or without --precision."
+        )
+
+
+def warn_of_lost_8_bits(ops: Iterable[Op], dtype: str) -> None:
+    """For ops that were lowered: standard attention keeps the promise of `int8` and `fp8`, but not their speed."""
+    if lost := sorted({str(op.precision) for op in ops if op.ROUNDS_OPERANDS and op.precision in EIGHT_BITS}):
+        log.warning(
+            "Only our kernels have attention in %s, so it runs in %s and is no faster.", " and ".join(lost), dtype
         )
 
 

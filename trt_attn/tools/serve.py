@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
-from trt_attn.formats.bundle import AnyPath, is_bundle
+from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
 from trt_attn.tools.model_cache import cached_repository
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ def serve(
         _refuse(for_deploy, f"{folder} is a repository. Give it to trt-attn deploy")
     if is_repository or is_bundle(folder):
         _refuse(for_export, f"{folder} is exported already. Give it to trt-attn export")
+        if sparsity is not None:  # Here, since `deploy` would refuse it only after the build.
+            Bundle.open(folder).check_sparsity(sparsity)
     elif sparsity is not None:
         from trt_attn.ops.sparse_attention import check_sparsity  # It loads PyTorch, which a server need not.
 

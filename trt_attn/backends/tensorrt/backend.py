@@ -73,6 +73,10 @@ class TensorRT(Backend):
         build_options, folder = AttentionBuildOptions.of(self.engine.config), self.bundle.path
         return build_runner(piece, fixed_profile(feed), self._toolchain, build_options, folder)
 
+    @property
+    def lowers_attention(self) -> bool:
+        return super().lowers_attention or self.engine.config.attention != "plugin"
+
     def joins_pairs(self, piece: ir.Model) -> bool:
         assert self._toolchain.gpu is not None
         return AttentionBuildOptions.of(self.engine.config).joins_pairs and bool(
