@@ -83,7 +83,8 @@ class GraphSet:
                 if self._needs_any_size and (pinned := [*filter(_pins_sizes, manifest.source.guards)]):
                     raise TraceError(f"Its code makes a constant of its sizes, so a graph needs {pinned[0]}.")
                 outputs = [str(value.name) for value in ir.load(folder / GRAPH).graph.outputs]
-                route = call.route(list(manifest.inputs), outputs)
+                assert manifest.source.call is not None
+                route = call.route(list(manifest.inputs), outputs, manifest.source.call.narrowed)
                 taken = [_dimensions(manifest, first, sample) for sample in waiting]
                 route = Route.model_validate(route.model_dump(exclude_unset=True) | {"blocks": blocks})
                 self._describe(folder, route, submodule, [sizes for sizes in taken if sizes is not None])

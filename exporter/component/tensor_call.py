@@ -81,8 +81,8 @@ class TensorCall:
         self._layout = self._layout or layout
         return tuple(outputs)
 
-    def route(self, inputs: list[str], outputs: list[str]) -> Route:
-        """The route to the exported graph, whose tensors have those names."""
+    def route(self, inputs: list[str], outputs: list[str], narrowed: list[str]) -> Route:
+        """The route to the exported graph, whose tensors have those names. `narrowed` is as in `ModuleCall`."""
         names = positional_names(self._original, len(self._sample.arguments))
         arguments = plain(self._sample.arguments, self._sample.sizes)
         by_path = dict(zip(self._sample.tensors, inputs, strict=True))
@@ -92,6 +92,7 @@ class TensorCall:
             "defaults": defaults_of(self._original),
             "result": _renamed(self._layout["result"], inputs + outputs),
             "repeated": {by_path[path]: kind for path, kind in self._repeated.items()},
+            "narrowed": narrowed,
         }
         updates = {name: _renamed(value, inputs + outputs) for name, value in self._layout["updates"].items()}
         found = leaves(opened(self._sample.arguments)).items()

@@ -98,6 +98,8 @@ def write_bundle(
     if weights:
         writer.write_graph(options, weights.chunks, weights, linears.input_amax)
         call = call_of(module, arguments, traced.result(), list(writer.inputs), _output_names(writer.graph))
+        if narrowed := [name for name, x in call.feed(*arguments).items() if x.dtype == torch.float64]:
+            call = call.model_copy(update={"narrowed": narrowed})
         example = Example(call.feed(*arguments), baseline={}, reference={}).save(folder)
         guards = guards_of(traced.program, writer.inputs).required
         if "_class_name" in weights.config:  # transformers branches on a length of 1 only to save work.

@@ -9,15 +9,11 @@ _LEADING = 2**11  # A frequency's leading bits, whose product with a whole posit
 
 def narrow_float64(graph: ir.Graph) -> int:
     """Sines and cosines of positions times frequencies keep fp32's accuracy. Returns how many values were narrowed."""
-    for value in graph.inputs:  # such as a table that the code around a run of blocks has made
-        if value.dtype == _DOUBLE and any(node.op_type not in ("Cast", "Shape") for node in value.consumers()):
-            narrowed = ir.val(f"{value.name}/fp32", _DOUBLE, value.shape)
-            value.replace_all_uses_with(narrowed)
-            graph.insert_before(graph[0], ir.node("Cast", [value], {"to": _FLOAT}, outputs=[narrowed]))
     for node in list(graph):
         if node.op_type == "Mul" and node.outputs[0].dtype == _DOUBLE:
             _split_angle(graph, node)
-    wide = [value for node in graph for value in node.outputs if value.dtype == _DOUBLE]
+    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+    wide = [value for value in values if value.dtype == _DOUBLE]
     for value in wide:
         value.dtype = _FLOAT
         if (cast := value.producer()) and cast.op_type == "Cast":

@@ -28,6 +28,7 @@ class ModuleCall(Schema):
     defaults: dict[str, Value] = {}  # of the parameters that were left out
     result: Value
     repeated: dict[str, Repeats] = {}  # the inputs of which the graph reads only the distinct columns
+    narrowed: list[str] = []  # the inputs that the module takes in float64, and the graph in fp32
 
     @classmethod
     def flat(cls, inputs: Sequence[str], outputs: Sequence[str]) -> Self:
@@ -62,7 +63,8 @@ class ModuleCall(Schema):
                     f"The graph cannot honour {name}: its columns do not repeat in {repeats}, as at the export. "
                     f"Pass the model's own table, or {EXPORT_THAT_CALL}."
                 )
-        return feed
+        wide = [name for name in self.narrowed if name in feed and feed[name].dtype == torch.float64]
+        return feed | {name: feed[name].float() for name in wide}
 
     def arguments_for(self, feed: Mapping[str, Tensor]) -> Arguments:
         """The inverse of `feed`: the module's arguments for these inputs of the graph."""
