@@ -12,7 +12,15 @@ import torch
 
 from trt_attn.errors import InputError
 from trt_attn.exporter.checkpoint import config as configs
-from trt_attn.exporter.checkpoint import gguf_file, ip_adapters, nvfp4_layout, quantized, single_file, sources
+from trt_attn.exporter.checkpoint import (
+    gguf_file,
+    ip_adapters,
+    nvfp4_layout,
+    qkv_order,
+    quantized,
+    single_file,
+    sources,
+)
 from trt_attn.exporter.checkpoint.lora import Lora, LoraSpec
 from trt_attn.exporter.checkpoint.quantized import Quantized
 from trt_attn.families import family_for, ip_adapter
@@ -72,6 +80,7 @@ class Checkpoint:
             if pipeline_config:
                 overrides = configs.borrowed(located.path, family, shapes, header, dict(pipeline_config)) | overrides
             config = configs.of_single_file(located.path, family, shapes, markers, header, overrides)
+            qkv_order.check(family, original, config)
         else:
             original = {}
             quantized.refuse_other_layouts(stored)

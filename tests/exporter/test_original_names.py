@@ -193,6 +193,21 @@ def test_a_pruned_minimax_h3_is_refused_by_name(path):
         opened("minimax_h3", tensors | {"adaln_t_table": torch.ones(4, 4)}, path)
 
 
+@pytest.mark.parametrize("heads", [2, 3, 8])
+def test_a_minimax_h3_whose_rows_go_head_by_head_is_refused(heads, path):
+    model = tiny_pipelines.transformer("minimax_h3", num_attention_heads=heads)
+    for block in model.transformer_blocks:  # Training leaves V with another size than Q and K.
+        block.attn.to_v.weight.data *= 0.6
+    tensors = original_tensors(model)
+    assert_holds(opened("minimax_h3", tensors, path), model.state_dict())
+    for key in [key for key in tensors if "qkv_proj" in key]:
+        tensors[key] = tensors[key].unflatten(0, (3, heads, -1)).transpose(0, 1).flatten(0, 2)
+    convert = SINGLE_FILE_LOADABLE_CLASSES[type(model).__name__]["checkpoint_mapping_fn"]
+    torch.testing.assert_close(convert(dict(tensors), model.config, "interleaved"), model.state_dict())
+    with pytest.raises(TrtAttnError, match="qkv_proj.* head by head.*diffusers folder"):
+        opened("minimax_h3", tensors, path)
+
+
 def lora_layers(tensors, pattern="."):
     layers = linear_layers(tensors, ".weight")
     return {key: shape for key, shape in layers.items() if re.search(pattern, key) and "cond_type" not in key}

@@ -172,6 +172,7 @@ class Family:
     resembles: ClassVar[tuple[str, ...]] = ()  # the classes whose signatures its files have too
     original_names: ClassVar[Names] = {}  # of its layers, where they differ from diffusers'
     flat_tables: ClassVar[Mapping[str, int]] = {}  # patterns for original vectors that diffusers has as so many rows
+    stacked_qkv: ClassVar[str] = ""  # a pattern for packed weights of Q, K and V that some files order head by head
     model_variants: ClassVar[tuple[ModelVariant, ...]] = ()
     unused_tensors: ClassVar[tuple[str, ...]] = ()  # how those in a single file start that are no part of the model
     # By default `--quantize` leaves alone every layer outside the blocks, and this many at each end of each list.

@@ -41,6 +41,7 @@ class MiniMaxH3(Family):
     class_name = "MiniMaxH3Transformer3DModel"
     signatures = ("token_refiner.blocks.0.attn.qkv_proj.weight", "token_refiner.final_norm.weight")
     original_names = names(_OUTER) | _in_blocks(_BLOCK)
+    stacked_qkv = "blocks.*.attn.qkv_proj.weight"
     unused_tensors = ("rope.inv_freq",)
     sensitive_blocks = 1
     modulation_layers = ("*.adaln_proj.linear",)
