@@ -3,6 +3,7 @@
 benchmarks/learned_pipelines.py judges twelve pipelines with all their components.
 """
 
+import copy
 import math
 import shutil
 
@@ -21,6 +22,7 @@ from trt_attn.exporter.pipeline.calls import Run
 from trt_attn.exporter.pipeline.probes import Request, _changed
 from trt_attn.exporter.pipeline.ranges import _from_differences
 from trt_attn.formats.bundle import Bundle
+from trt_attn.formats.call_forms import call_form, what_is_new
 from trt_attn.formats.captures import read_calls, stored_calls
 from trt_attn.formats.guards import Guard, nearest_allowed
 from trt_attn.formats.size_rules import SizeRule
@@ -61,7 +63,37 @@ def test_a_call_that_the_pipeline_never_makes_is_right_or_refused_by_name(source
     with pytest.raises(TrtAttnError, match="attention_mask is a Tensor, but was None"):
         ours(**call, attention_mask=torch.ones(2, 32))
     with pytest.raises(TrtAttnError, match="a hook on it would never run"):
-        ours.proj_out.register_forward_hook(print)
+        ours.transformer_blocks[0].ff.register_forward_hook(print)
+
+
+def test_a_change_to_a_layer_inside_a_graph_is_refused(bundle):
+    block = copy.deepcopy(trt_attn.load(bundle, backend="ort-cpu")).transformer_blocks[0]
+    with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' 'processor'"):
+        block.attn1.set_processor(object())
+    with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' 'ff'"):
+        block.ff = torch.nn.Identity()
+    with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' '1'"):
+        del block.ff.net[1]
+
+
+def test_a_mask_of_another_dtype_is_named():
+    model, mask = torch.nn.Identity(), torch.ones(2)
+    cause = what_is_new(call_form(model, {"mask": mask}), [call_form(model, {"mask": mask.bool()})])
+    assert "mask is a Tensor, but was a Tensor of bool" in cause
+
+
+def test_a_graph_takes_float64_positions_in_fp32_since_tensorrt_lacks_float64(tmp_path):
+    pipe = tiny_pipelines.pipeline("minimax_h3", num_layers=1, num_refiner_layers=0)
+    pipe.transformer.save_pretrained(tmp_path / "lone")
+    with trt_attn.capture(pipe, tmp_path / "calls.safetensors", step="all"):
+        tiny_pipelines.run("minimax_h3", pipe, width=32, num_inference_steps=2)
+    call = next(read_calls(tmp_path / "calls.safetensors"))
+    assert call["position_ids"].dtype == torch.float64
+    folder = trt_attn.export(tmp_path / "lone", tmp_path / "bundle", more_examples=[call])
+    assert Bundle.open(folder).manifest.inputs["position_ids"].dtype == "fp32"
+    with torch.no_grad():
+        actual, expected = (model(**call) for model in (trt_attn.load(folder, backend="ort-cpu"), pipe.transformer))
+    torch.testing.assert_close(actual[0], expected[0], atol=1e-4, rtol=0)
 
 
 def test_it_builds_for_the_ranges_of_the_pipeline(source, bundle, tmp_path, monkeypatch):

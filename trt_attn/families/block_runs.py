@@ -67,7 +67,7 @@ class Placeholder(Tensor):
         if self.value is None:
             raise InputError(
                 f"This call uses the {self.result_name}, which no example of the export did, so the graph does not "
-                "return it. Export again with such a call among more_examples."
+                "return it. Export again with such a call among more_examples (--more-examples)."
             )
         return self.value
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from reprlib import repr as shortened
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 Form = dict[str, str]  # a description of each argument, which its sizes do not change
 
@@ -35,4 +35,6 @@ def _described(value: Any) -> str:
     is_flags = isinstance(value, list | tuple) and all(type(item) is int for item in value)
     if value is None or isinstance(value, bool | str) or is_flags:
         return shortened(value)
+    if isinstance(value, Tensor) and not value.is_floating_point():  # A mask's dtype decides what it does.
+        return f"a Tensor of {str(value.dtype).removeprefix('torch.')}"
     return f"a {type(value).__name__}"

@@ -2,7 +2,11 @@
 
 These functions put hooks on a model's blocks, and most do nothing if they find no blocks. So the bundle shows them the
 blocks of the exported model, without weights, and the blocks refuse the hooks.
+They also refuse a new processor or layer.
 """
+
+from functools import cache
+from typing import Any, NoReturn
 
 from diffusers.hooks import HookRegistry, ModelHook
 from torch import nn
@@ -32,6 +36,39 @@ class RefusingRegistry(HookRegistry):
         super().register_hook(hook, name)
 
 
+def refuse_replacements(layer: Any) -> None:
+    """Make a layer that is part of a graph keep its children and its attention processor."""
+    layer._modules = _FixedChildren(layer._modules)
+    if hasattr(layer, "processor"):
+        layer.__class__ = _with_fixed_processor(layer.__class__)
+
+
+def _refuse_replacement(name: str) -> NoReturn:
+    raise InputError(f"A bundle is a fixed graph, so it cannot honour a change of its layers' {name!r}. {USE_PYTORCH}")
+
+
+class _FixedChildren(dict[str, nn.Module | None]):
+    def __setitem__(self, name: str, child: nn.Module | None) -> None:
+        if self.get(name, child) is not child:
+            _refuse_replacement(name)
+        super().__setitem__(name, child)
+
+    def __delitem__(self, name: str) -> NoReturn:
+        _refuse_replacement(name)
+
+
+@cache
+def _with_fixed_processor(kind: Any) -> type:
+    """`set_processor` assigns the attribute, and the pipelines for perturbed attention assign it directly."""
+
+    def set_attribute(layer: nn.Module, name: str, value: Any) -> None:
+        if name == "processor" and value is not getattr(layer, name, None):
+            _refuse_replacement(name)
+        kind.__setattr__(layer, name, value)
+
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__setattr__": set_attribute})
+
+
 def block_lists(family: Family) -> dict[str, nn.Module]:
     """The children of the family's model that hold its blocks, by name."""
     model = family.model()
@@ -40,4 +77,5 @@ def block_lists(family: Family) -> dict[str, nn.Module]:
         for module in blocks.modules():
             module._parameters, module._buffers = dict.fromkeys(module._parameters), dict.fromkeys(module._buffers)
             module._diffusers_hook = RefusingRegistry(module, is_called=False)
+            refuse_replacements(module)
     return lists
