@@ -31,7 +31,7 @@ from trt_attn.tools.demo import PIPELINE
 
 MOST_RATIO = 1.03
 SLOW_FORMAT = "webp"  # the slowest to encode
-CLIENTS = 3
+CLIENTS, BUSY_IMAGES = 8, 60
 
 
 def timed(call: Callable[[], Any]) -> tuple[float, Any]:
@@ -53,17 +53,21 @@ def latency(own: Callable[[str], Image.Image], served: Callable[[str, str], Any]
             kept.append(taken)
         files = [io.BytesIO(base64.b64decode(answer.data[0].b64_json)) for answer in answers]
         are_equal &= all(Image.open(file).tobytes() == expected.tobytes() for file in files)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    in_process, new_prompt, _ = medians.values()
-    print("| One image | Median | Ratio |\n|---|---|---|")
-    for name, median in medians.items():
-        print(f"| {name} | {median * 1000:,.0f} ms | {median / in_process:.3f} |")
+    rows = np.array([*seconds.values()])[:, 1:]
+    ratios = rows / rows[0]  # Within a round, so that a drift in the machine's speed cancels.
+    print("| One image | Median | Median ratio | Lowest and highest |\n|---|---|---|---|")
+    for name, row, ratio in zip(seconds, rows, ratios, strict=True):
+        spread = f"{ratio.min():.3f}, {ratio.max():.3f}"
+        print(f"| {name} | {np.median(row) * 1000:,.0f} ms | {np.median(ratio):.3f} | {spread} |")
     print(f"\nThe served pixels {'equal' if are_equal else 'DIFFER FROM'} load_pipeline's.")
-    return are_equal and new_prompt <= MOST_RATIO * in_process
+    return are_equal and bool(np.median(ratios[1]) <= MOST_RATIO)
 
 
-def idle_time(address: str, image: Image.Image, served: Callable[[str, str], Any], count: int) -> bool:
-    """With requests waiting, the worker would idle for one encoding between images if it waited for that."""
+def idle_time(address: str, image: Image.Image, served: Callable[..., Any], count: int) -> bool:
+    """With requests waiting, the worker would idle for one encoding between images if it waited for that.
+
+    Many images of one step each make the first request's way in count little, and show a stall that is rare.
+    """
 
     def busy_seconds() -> float:
         metrics = (network.get(address, "/metrics") or b"").decode()
@@ -74,7 +78,7 @@ def idle_time(address: str, image: Image.Image, served: Callable[[str, str], Any
     encoding = statistics.median(timed(lambda: encode(np.asarray(image), SLOW_FORMAT))[0] for _ in range(5))
     before = busy_seconds()
     with ThreadPoolExecutor(CLIENTS) as pool:
-        total, _ = timed(lambda: list(pool.map(lambda _: served("a red circle", SLOW_FORMAT), range(count))))
+        total, _ = timed(lambda: list(pool.map(lambda _: served("a red circle", SLOW_FORMAT, 1), range(count))))
     busy = busy_seconds() - before
     idle = (total - encoding - busy) / count  # No image follows the last encoding.
     print(
@@ -104,13 +108,13 @@ def main() -> None:
         with command_line_server(trt_attn.deploy(bundle, Path(scratch, "repository"), size=side)) as server:
             client = openai_client(server)
 
-            def served(prompt: str, format: str) -> Any:
+            def served(prompt: str, format: str, steps: int = steps) -> Any:
                 return client.images.generate(
                     prompt=prompt, output_format=format, extra_body={"steps": steps, "seed": 1}
                 )
 
             met = [latency(own, served, options.rounds)]
-            met.append(idle_time(server.api, own("a red circle"), served, max(options.rounds, CLIENTS)))
+            met.append(idle_time(server.api, own("a red circle"), served, BUSY_IMAGES))
     sys.exit(not all(met))
 
 

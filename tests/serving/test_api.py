@@ -3,6 +3,7 @@
 The model is the demo's, as a Kontext pipeline, so it both draws what a prompt says and takes an image.
 """
 
+import asyncio
 import base64
 import gc
 import http.client
@@ -456,6 +457,26 @@ def test_both_queues_are_bounded_and_a_client_that_leaves_stops_costing_steps(se
             refused, waiting = split([pool.submit(image, server, x, height=64) for x in ("http", "grpc") * 4])
             assert all(re.search(r"(\[503|UNAVAILABLE).*Exceeds maximum queue size", str(each)) for each in refused)
         assert all(each.result() for each in waiting)
+
+
+def test_a_queue_that_holds_a_request_is_nudged_with_one_that_no_model_runs(server):
+    """Triton's stall is a race, which benchmarks/serving_image.py provokes."""
+
+    def counts():
+        timed_out = metric(server, "nv_inference_request_failure_total", model="text_to_image", reason="REJECTED")
+        return timed_out, metric(server, "trt_attn_model_requests_total")
+
+    nudge, (timed_out, ran) = server._api._service.triton._nudge, counts()
+    with ThreadPoolExecutor(QUEUE) as pool, busy(server):
+        asyncio.run(nudge())
+        assert not metric(server, "nv_inference_pending_request_count") and counts()[0] == timed_out
+        waiting = [pool.submit(image, server, height=64)]
+        until(lambda: metric(server, "nv_inference_pending_request_count"))
+        asyncio.run(nudge())
+        waiting.append(pool.submit(image, server, height=64))  # The nudges have left it the last place.
+    assert all(each.result() for each in waiting)
+    until(lambda: counts()[0] > timed_out and not metric(server, "nv_inference_pending_request_count"))
+    assert counts()[1] == ran + 3
 
 
 def test_failures_on_tritons_routes_are_counted_as_failures(server):

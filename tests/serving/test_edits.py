@@ -20,6 +20,7 @@ from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
 from trt_attn.families.pipelines import load_without_weights
 from trt_attn.serving import spool
+from trt_attn.serving.encoding import encode
 from trt_attn.serving.image_generator import ImageGenerator, with_pixels
 from trt_attn.serving.uploads import Upload
 from trt_attn.sizes import Size
@@ -215,6 +216,8 @@ def test_the_spool_keeps_the_files_order_and_gives_only_a_requests_own(tmp_path,
             for name in (str(folder), f"../{tmp_path.name}/{folder.name}", "*", "0" * 32, 7):
                 with pytest.raises(TrtAttnError, match="for the OpenAI API alone"):
                     read(name)
+            assert not spool.is_withdrawn({spool.UPLOADS: folder.name})
+        assert spool.is_withdrawn({spool.UPLOADS: folder.name}) and not spool.is_withdrawn({})
     assert spool.named({}, spool.UPLOADS) is None and not any(tmp_path.iterdir())
 
 
@@ -260,3 +263,10 @@ def test_a_negative_prompt_counts_or_is_refused(name):
         generator.arguments_for(b"a", guidance=1, negative_prompt=b"blur")
     with pytest.raises(TrtAttnError, match="takes no true_cfg_scale"):
         generator.arguments_for(b"a", true_cfg_scale=2)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([3, 4]), st.booleans())
+def test_pillow_reads_every_pixel_of_a_png(height, width, channels, is_transposed):
+    pixels = np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
+    pixels = np.asfortranarray(pixels) if is_transposed else pixels  # A pipeline's channels may come first in memory.
+    assert np.array_equal(Image.open(io.BytesIO(encode(pixels, "png")), formats=["PNG"]), pixels)

@@ -84,10 +84,14 @@ def test_no_change_to_a_file_or_an_option_is_served_stale(exports, source, tmp_p
 
     save_file({}, lora := tmp_path / "lora.safetensors")
     folders = [made(source, lora=[lora])]
+    (source / "outputs").mkdir()
+    for name in ("nohup.out", "image.png", "outputs/a.json"):  # No step reads these.
+        (source / name).touch()
     assert made(source, lora=[lora]) == folders[0] and len(exports) == 1
     for change in (
         lambda: rewrite(next(source.glob("transformer/*.safetensors"))),
         lambda: rewrite(source / VAE),
+        lambda: rewrite(source / "model_index.json"),
         lambda: rewrite(lora),
         lambda: lora.with_name("adapter_config.json").write_text("{}"),
     ):
@@ -95,7 +99,9 @@ def test_no_change_to_a_file_or_an_option_is_served_stale(exports, source, tmp_p
         folders.append(made(source, lora=[lora]))
         assert not folders[-2].exists()
     folders += [made(source, lora=[f"{lora}:0.5"]), made(source, {"size": 64}, lora=[lora])]
-    assert len({*folders}) == len(exports) == 7 and folders[4].exists()
+    assert len({*folders}) == len(exports) == 8 and folders[5].exists()
+    homes = list(map(model_cache.slot_of, folders))  # Video jobs follow these.
+    assert homes.pop(-2) not in homes and len({*homes}) == 1
 
 
 def test_a_bundle_follows_its_sources_pipeline_and_what_is_being_served_stays(exports, released, source):
@@ -131,7 +137,7 @@ def test_a_second_command_waits_and_goes_on_where_an_interrupted_one_stopped(exp
 
 def test_a_source_that_changes_meanwhile_is_not_served(exports, source, monkeypatch):
     deploy = trt_attn.deploy
-    monkeypatch.setattr(trt_attn, "deploy", lambda *given, **more: (deploy(*given, **more), (source / "a.txt").touch()))
+    monkeypatch.setattr(trt_attn, "deploy", lambda *given, **more: (deploy(*given, **more), (source / "vae/a").touch()))
     with pytest.raises(TrtAttnError, match="changed while they were read"):
         made(source)
 

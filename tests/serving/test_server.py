@@ -27,6 +27,7 @@ from trt_attn import TrtAttnError, staging
 from trt_attn.formats.bundle import Bundle
 from trt_attn.serving import binary, network, process
 from trt_attn.serving import server as serving
+from trt_attn.serving.server import _scratch_folder
 from trt_attn.serving.web_pages import PageFilter
 
 pytestmark = pytest.mark.slow
@@ -64,7 +65,7 @@ def alive(processes):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tmp_path, number):
+def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tmp_path, monkeypatch, number):
     (folder / "transformer/1/model.py").write_text(IDLE)
     ports = [word for name in ANY_PORTS for word in (f"--{name.replace('_', '-')}", "0")]
     # A shell that runs the tests in the background would leave SIGINT ignored.
@@ -76,6 +77,8 @@ def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tm
             output = "".join(iter(lambda: cli.stdout.readline() or "END\n", "END\n"))
             assert "InferenceServerClient" in output, output
             server, *stubs = children = psutil.Process(cli.pid).children(recursive=True)
+            scratch = Path(server.cwd()).parent
+            assert scratch.stat().st_mode & 0o777 == 0o700
             sockets = server.net_connections() + psutil.Process(cli.pid).net_connections()
             listening = {each.laddr for each in sockets if each.status == "LISTEN"}
             regions = [each.path for each in server.memory_maps() if each.path.startswith("/dev/shm/trt_attn")]
@@ -92,6 +95,11 @@ def test_the_command_listens_on_loopback_and_takes_its_children_along(folder, tm
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert not any(Path(region).exists() for region in regions)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    while number == signal.SIGKILL and scratch.exists():  # The next server removes it, and may be another test's.
+        with _scratch_folder():
+            assert time.monotonic() < deadline
+    assert not scratch.exists()
 
 
 def test_a_model_that_fails_to_load_shows_its_cause(folder):

@@ -3,6 +3,7 @@
 import base64
 import io
 import logging
+import re
 import shlex
 import subprocess
 import time
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import diffusers
 import numpy as np
 import openai
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -20,6 +22,7 @@ import trt_attn
 from tests import tiny_pipelines
 from tests.exporter.test_lora import linear_layers, lora_for
 from tests.serving.client import openai_client
+from tests.serving.test_api import until as wait_until
 from tests.videos import decoded, luma_psnr, wan22
 from trt_attn import TrtAttnError
 from trt_attn.backends.limits import Limits
@@ -27,6 +30,7 @@ from trt_attn.deployment import container
 from trt_attn.families.pipelines import load_without_weights
 from trt_attn.formats import repository
 from trt_attn.formats.video_job import VideoRequest
+from trt_attn.serving import process
 from trt_attn.serving.api.videos import mp4
 from trt_attn.serving.refusals import FieldError
 from trt_attn.serving.video_generator import VideoGenerator
@@ -171,10 +175,11 @@ def test_a_video_starts_from_a_file_or_a_data_url_cropped_to_its_shape(client, s
 
 
 def test_the_same_model_draws_an_image_as_one_frame(client, setup):
-    request = {"prompt": PROMPT, "size": "64x32", "extra_body": {"seed": 7}}
+    request = {"prompt": PROMPT, "size": "64x32", "extra_body": {"seed": 7, "guidance_scale": 30}}
     *previews, done = client.images.generate(**request, stream=True, partial_images=1)
     pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(done.b64_json))))
-    assert abs(pixels.astype(int) - by_diffusers(setup.pipe, num_frames=1)[0]).max() <= 1 and len(previews) == 1
+    guided, usual = (by_diffusers(setup.pipe, num_frames=1, guidance_scale=scale)[0] for scale in (30, 5))
+    assert abs(pixels.astype(int) - guided).max() <= 1 < abs(pixels.astype(int) - usual).max() and len(previews) == 1
     with pytest.raises(openai.BadRequestError, match="Send it to /v1/videos"):
         client.images.edit(image=png(tiny_pipelines.picture()), **request)
     (model,) = client.models.list()
@@ -199,7 +204,10 @@ def test_jobs_share_the_queue_with_images_and_delete_cancels(client, server):
         with pytest.raises(openai.NotFoundError):
             call(ids[0])
     metrics = client.get(f"http://{server.api}/metrics", cast_to=str)
-    assert 'trt_attn_model_requests_total{model="text_to_image",outcome="cancelled"' in metrics
+    counts = dict(
+        re.findall(r'^trt_attn_model_requests_total{model="text_to_image",outcome="(\w+).* (.*)', metrics, re.M)
+    )
+    assert float(counts["cancelled"]) > 0 == float(counts["error"])
     assert 'trt_attn_api_requests_total{outcome="cancelled",route="video_jobs"} 0.0' not in metrics
 
 
@@ -309,3 +317,18 @@ def test_a_setting_that_a_pipeline_would_ignore_is_refused(name, fields, message
     request = VideoRequest(prompt="a", width=32, height=32, **{"frames": 5, "fps": 24, "seed": 3} | fields)
     with pytest.raises(FieldError, match=message):
         generator_for(name).video_arguments(request)
+
+
+def test_a_worker_that_dies_costs_its_job_a_start_and_the_waiting_ones_nothing(server, monkeypatch):
+    """This ends the server."""
+    monkeypatch.setattr(process, "_ZOMBIE_SECONDS", 0.5)
+    with openai_client(server, KEY) as client:
+        videos = [create(client, steps=ENDLESS // 10, num_frames=25), create(client)]
+        until(client, videos[0], lambda video: video.progress > 0)
+    for stub in psutil.Process(server.pid).children():
+        stub.kill()
+    wait_until(lambda: "failed in Triton" in server.log.getvalue())
+    with pytest.raises(TrtAttnError, match="process died"):
+        server.wait()
+    jobs = [server._api._videos.jobs.store.read(video.id) for video in videos]
+    assert [(job.status, job.starts) for job in jobs] == [("in_progress", 1), ("queued", 0)]

@@ -21,6 +21,7 @@ from trt_attn.formats.repository import CONFIG, TEXT_TO_IMAGE, TRANSFORMER, Depl
 from trt_attn.serving import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
+advice = log.getChild("advice")  # on starting a server, which `serve` turns off
 
 
 def deploy(
@@ -192,6 +193,6 @@ def _log_summary(plan: Plan, previous: Deployment | None, folder: Path, version:
     if flags := repository.plugin_flags(folder, str(folder.resolve())):
         log.info("Triton must be started with the plugin library:\n  %s", shlex.join(flags))
     with_key = f", with {KEY_VARIABLE} set" if (folder / TEXT_TO_IMAGE).is_dir() else ""
-    log.info("To start it in NVIDIA's container%s:\n  %s", with_key, container.command(folder))
+    advice.info("To start it in NVIDIA's container%s:\n  %s", with_key, container.command(folder))
     if deployment.backend == "python":
-        log.info("To start it here:\n  trt-attn serve %s", shlex.quote(str(folder)))
+        advice.info("To start it here:\n  trt-attn serve %s", shlex.quote(str(folder)))

@@ -36,9 +36,11 @@ RESPONSE = {
 # Parameters of the API's requests.
 CHECKED_VERSION = "checked_version"  # the version whose tokenizer has counted the prompts already
 PREVIEW_COUNT = "preview_count"
+NUDGE = {"priority": 2, "timeout": 1}  # Triton's own, of a request that only wakes its queue; in microseconds
 HIGH_QUALITY = b"high"
 MAX_PROMPT_BYTES, MAX_GUIDANCE = 16384, 100
-QUEUE_FULL = "Exceeds maximum queue size"  # in Triton's message
+QUEUE_FULL, MODEL_DEAD = "Exceeds maximum queue size", "Stub process"  # in Triton's messages
+_YEAR_MICROSECONDS = 365 * 86_400 * 10**6
 SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0)  # of the latency metrics
 
 
@@ -65,6 +67,17 @@ def complete(config: ModelConfig, deployment: Deployment) -> None:
     # A deployment without a pipeline keeps an older version of `text_to_image`.
     if not config.HasField("dynamic_batching") or deployment.pipeline is None:
         model_config.bound_queue(config, deployment.settings.max_queue or MAX_QUEUE)
+
+
+def allow_nudges(config: ModelConfig) -> None:
+    """Give `text_to_image` a second queue for `NUDGE`, so that it takes no client's place, and may time out."""
+    batching = config.dynamic_batching
+    batching.priority_levels = max(batching.priority_levels, NUDGE["priority"])
+    batching.default_priority_level = batching.default_priority_level or 1
+    policy = batching.priority_queue_policy[NUDGE["priority"]]
+    policy.max_queue_size = batching.default_queue_policy.max_queue_size
+    policy.allow_timeout_override = True
+    policy.default_timeout_microseconds = _YEAR_MICROSECONDS  # A request can only shorten a timeout.
 
 
 def load_on_demand(config: ModelConfig) -> None:

@@ -45,6 +45,7 @@ class Release:
             deployment = Deployment.read(folder / TRANSFORMER / str(version))
             if TEXT_TO_IMAGE in configs:
                 protocol.complete(configs[TEXT_TO_IMAGE], deployment)
+                protocol.allow_nudges(configs[TEXT_TO_IMAGE])
                 if deployment.backend == "python":
                     protocol.load_on_demand(configs[TRANSFORMER])
             chosen_at = (folder / TRANSFORMER / CONFIG).stat().st_mtime_ns

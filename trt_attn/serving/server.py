@@ -7,8 +7,8 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -29,7 +29,7 @@ from trt_attn.serving.web_pages import PageFilter
 log = logging.getLogger(__name__)
 
 _API_PORT = 8003
-_LONGEST_TEMPORARY_PATH = 80  # A Unix socket's whole path has at most 107 bytes.
+_LONGEST_TEMPORARY_PATH = 68  # A Unix socket's whole path has at most 107 bytes.
 
 
 class Server:
@@ -65,20 +65,20 @@ class Server:
                     warned = True
         if self._process.serving:
             self._process.stop(within=0)
-            self._stop(within=0)
+            self._stop(within=0, has_crashed=True)
             raise RequirementError(f"tritonserver stopped: {self._process.cause()}. --debug shows its whole log.")
 
     def stop(self) -> None:
         """Take no more requests, finish those that were accepted, and stop. After 30 s the rest get an error."""
         self._stop(STOP_SECONDS)
 
-    def _stop(self, within: float) -> None:
+    def _stop(self, within: float, has_crashed: bool = False) -> None:
         if not self._process.serving:
             return
         self._process.serving = False
         deadline = time.monotonic() + within
         with self._cleanup:
-            self._api.stop(deadline)
+            self._api.stop(deadline, has_crashed)
             self._rollout.stop()
             self._rollout.finish_images(deadline)
             self._relay.finish()
@@ -93,6 +93,7 @@ class Server:
 
 def start(
     prepare: Callable[[ExitStack], Path],
+    home_of: Callable[[Path], Path],
     backend: str,
     host: str,
     triton_ports: dict[str, int],
@@ -105,6 +106,7 @@ def start(
 
     `prepare` may take an hour, so every other check comes first, and the API is live meanwhile. It may hold things
     until the server stops, on the stack that it is given. `triton_ports` are by `http`, `grpc` and `metrics`.
+    `home_of` gives the folder by which a repository's video jobs are found again.
     """
     public = network.resolve(host)
     key = _api_key()
@@ -120,12 +122,12 @@ def start(
         listeners = _take_ports(public, api_port, private, triton_ports, cleanup)
         ports = {name: listener.getsockname()[1] for name, listener in listeners.items()}
         addresses = {name: network.reachable(public if name == "api" else private, ports[name]) for name in ports}
-        scratch = Path(cleanup.enter_context(_scratch_folder()))
-        cleanup.enter_context(staging.locked(scratch))  # systemd clears old files from /tmp, unless they are locked.
+        scratch = cleanup.enter_context(_scratch_folder())
         tritonserver = binary.locate(backend, scratch)
         api = Api(listeners["api"], addresses, key, pages, scratch, model_name, retention)
         cleanup.callback(api.stop, deadline=0)
         folder = prepare(cleanup)
+        api.open_videos(home_of(folder))
         release = Release.read(folder.resolve())
         deployment = release.deployment
         budget = GpuBudget.for_serving(deployment)
@@ -181,11 +183,17 @@ def _api_key() -> str | None:
     return key
 
 
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """A temporary folder whose path suits Unix sockets and the Python backend, which hands it to a shell unquoted."""
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A private folder whose path suits Unix sockets and the Python backend, which hands it to a shell unquoted.
+
+    It holds clients' prompts and images, so the next server removes a killed one's. Its lock also keeps systemd away.
+    """
     parent = tempfile.gettempdir()
     is_usable = shlex.quote(parent) == parent and len(parent) <= _LONGEST_TEMPORARY_PATH
-    return tempfile.TemporaryDirectory(prefix="trt-attn-", dir=parent if is_usable else "/tmp")
+    with staging.scratch_folder(Path(parent if is_usable else "/tmp")) as folder:
+        folder.chmod(0o700)
+        yield folder
 
 
 def _take_ports(

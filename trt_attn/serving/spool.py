@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from trt_attn.errors import InputError
 
 FOLDER = "uploads"  # in the scratch folder of `serve`
 FOLDER_VARIABLE = "TRT_ATTN_SPOOL"  # its path, for Triton's models.
-UPLOADS, PREVIEWS = "spooled_uploads", "spooled_previews"  # parameters of a request to Triton, which name a subfolder
+# Parameters of a request to Triton, each of which names a subfolder.
+UPLOADS, PREVIEWS, VIDEO = "spooled_uploads", "spooled_previews", "spooled_video"
 _NAME_BYTES = 16
 
 
@@ -31,7 +32,8 @@ def subfolder(spool: Path) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):  # Once it is renamed, a model that is still at work can add no file.
+            shutil.rmtree(folder.rename(folder.with_suffix(".gone")))
 
 
 def write(folder: Path, images: Sequence[bytes], mask: bytes | None) -> None:
@@ -45,10 +47,21 @@ def named(parameters: Mapping[str, Any], parameter: str) -> Path | None:
     """The subfolder that one of a request's parameters names, or None if the request lacks it."""
     if (name := parameters.get(parameter)) is None:
         return None
-    is_name = FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name)
-    if is_name and (folder := Path(os.environ[FOLDER_VARIABLE], name)).is_dir():
+    if (folder := _folder(name)) and folder.is_dir():
         return folder
     raise InputError(f"The parameter {parameter} is for the OpenAI API alone. Leave it out.")
+
+
+def is_withdrawn(parameters: Mapping[str, Any]) -> bool:
+    """Whether the API has deleted a request's subfolder, which may be before Triton hears of the cancellation."""
+    folders = (_folder(parameters.get(parameter)) for parameter in (UPLOADS, PREVIEWS, VIDEO))
+    return any(folder and not folder.is_dir() for folder in folders)
+
+
+def _folder(name: object) -> Path | None:
+    if FOLDER_VARIABLE in os.environ and isinstance(name, str) and re.fullmatch("[0-9a-f]+", name):
+        return Path(os.environ[FOLDER_VARIABLE], name)
+    return None
 
 
 def read(folder: Path) -> tuple[list[bytes], bytes | None]:

@@ -48,21 +48,22 @@ class PipelineModel(python_backend.Model):
     def run(self, requests: list[Any]) -> list[Result]:
         results: list[Result] = []
         for self.request in requests:
+            parameters = json.loads(self.request.parameters() or "{}")
             try:
                 self._stop_if_cancelled()
-                results.append(self._answer(self.request))
+                results.append(self._answer(self.request, parameters))
             except Exception as error:
-                # The API deletes a request's folder as its client leaves, which may fail a read or a write here.
-                results.append(python_backend.Cancelled() if self.request.is_cancelled() else error)
+                is_unwanted = self.request.is_cancelled() or spool.is_withdrawn(parameters)
+                results.append(python_backend.Cancelled() if is_unwanted else error)
         return results
 
     def log_failure(self, error: Exception) -> None:
         """Only the client gets the error's message, which may quote its prompt."""
         log.error("A request failed with %s", failures.without_message(error))
 
-    def _answer(self, request: Any) -> Result:
-        inputs, parameters = python_backend.inputs_of(request), json.loads(request.parameters() or "{}")
-        if folder := spool.named(parameters, video_spool.PARAMETER):
+    def _answer(self, request: Any, parameters: dict[str, Any]) -> Result:
+        inputs = python_backend.inputs_of(request)
+        if folder := spool.named(parameters, spool.VIDEO):
             return self._make_video(folder)
         quality = python_backend.to_bytes(inputs.pop("quality", None))
         if quality not in (b"", protocol.HIGH_QUALITY):

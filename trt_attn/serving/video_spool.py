@@ -8,7 +8,6 @@ import numpy as np
 from trt_attn.families.video import Clip, Sound
 from trt_attn.formats.video_job import VideoRequest
 
-PARAMETER = "spooled_video"  # of a request to Triton, which names a subfolder of the spool
 _REQUEST, _REFERENCE, _PROGRESS = "request.json", "reference", "progress"
 _FRAMES, _SOUND = "frames.npy", "sound.npz"
 

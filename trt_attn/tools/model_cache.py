@@ -79,6 +79,11 @@ def cached_repository(model: AnyPath, for_export: Options, for_deploy: Options) 
         yield repository
 
 
+def slot_of(repository: Path) -> Path:
+    """The folder of a cached repository's model. It outlasts new weights, other limits, another GPU and upgrades."""
+    return repository.parent.parent
+
+
 def _make(source: Path, repository: Path, target: Options | None, for_export: Options, for_deploy: Options) -> None:
     bundle = source
     if not is_bundle(source):
@@ -90,11 +95,23 @@ def _make(source: Path, repository: Path, target: Options | None, for_export: Op
     if not target:
         log.info("Building no engine, since %s.", lacking_for_tensorrt())
     log.info("Deploying to %s.", repository)
-    trt_attn.deploy(bundle, repository, backend="python", runtime="tensorrt" if target else None, **for_deploy)
+    with _without_start_commands():
+        trt_attn.deploy(bundle, repository, backend="python", runtime="tensorrt" if target else None, **for_deploy)
     if bundle != source:  # The repository has a copy.
         _remove(bundle)
     gc.collect()
     torch.cuda.empty_cache()  # The server's plan takes whatever this process leaves free.
+
+
+@contextmanager
+def _without_start_commands() -> Iterator[None]:
+    """`deploy` tells how to start a server, which `serve` is about to do."""
+    advice = logging.getLogger("trt_attn.deployment.advice")
+    advice.disabled = True
+    try:
+        yield
+    finally:
+        advice.disabled = False
 
 
 def _export(source: Path, bundle: Path, options: Options, pipeline: AnyPath | None) -> None:
@@ -178,9 +195,18 @@ def _files_in(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield path
     elif path.is_dir() and (real := path.resolve()) not in seen and real != cache_folder().resolve():
         seen.add(real)
-        for entry in sorted(path.iterdir()):
+        for entry in _entries(path):
             if not entry.name.startswith("."):
                 yield from _files_in(entry, seen)
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Of a pipeline's folder, only its settings and parts: a log or an image that is saved there changes no model."""
+    entries = sorted(folder.iterdir())
+    if is_bundle(folder) or not (indexes := pipeline_indexes(folder)):
+        return entries
+    parts = {TRANSFORMER, *(name for index in indexes for name in read_json(index))}
+    return [entry for entry in entries if entry.name in parts or entry.suffix == ".json"]
 
 
 def _key(*values: Any) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trt_attn.errors import InputError, RequirementError
 from trt_attn.formats import repository
 from trt_attn.formats.bundle import AnyPath, Bundle, is_bundle
-from trt_attn.tools.model_cache import cached_repository
+from trt_attn.tools.model_cache import cached_repository, slot_of
 
 if TYPE_CHECKING:
     from trt_attn.serving.server import Server
@@ -105,7 +105,8 @@ def serve(
 
     ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
     backend = deployed.backend if deployed else "python"
-    return start(prepare, backend, host, ports, api_port, no_auth, model_name, retention)
+    home_of = Path if is_repository else slot_of
+    return start(prepare, home_of, backend, host, ports, api_port, no_auth, model_name, retention)
 
 
 def _given(**options: Any) -> dict[str, Any]:

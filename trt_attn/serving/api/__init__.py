@@ -43,7 +43,7 @@ class Api:
 
         `triton` has Triton's addresses, under `grpc` and `metrics`.
         """
-        self._service = service = Service(Triton(triton["grpc"]), scratch, model_name)
+        self._service = service = Service(Triton(triton["grpc"], triton["metrics"]), scratch, model_name)
         metrics = Metrics(service.queue, lambda: service.model.version if service.model else 0, triton["metrics"])
         self._videos = Videos(service, partial(metrics.record, VIDEO_JOBS))
         self._store_of = partial(Store.of_server, key=key, retention=retention)
@@ -66,6 +66,10 @@ class Api:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._server.serve([listener]))
 
+    def open_videos(self, home: Path) -> None:
+        """Answer for the video jobs of the model in the folder `home`. Call this before `prepare`."""
+        self._videos.open(self._store_of(home))
+
     def prepare(self, release: Release) -> Callable[[], None]:
         """Get ready for `release`. Returns the function that switches to it, to call once Triton has loaded it."""
         model = None
@@ -73,7 +77,8 @@ class Api:
             from trt_attn.serving.api.model import ImageModel  # This imports diffusers, which takes seconds.
 
             model = ImageModel(release)
-        self._videos.prepare(self._store_of(release.folder), makes_videos=bool(model and model.videos))
+            if model.videos:
+                self._videos.jobs.store.create()
 
         def switch() -> None:
             instances = self._service.triton.instances(release.version) if model else 0
@@ -118,13 +123,14 @@ class Api:
         url = shlex.quote(f"http://{address}/v1/images/{route}")
         return f"curl -fsS {url}{key} -H 'Accept: image/png' -o image.png {shlex.join(body)}"
 
-    def stop(self, deadline: float) -> None:
+    def stop(self, deadline: float, has_crashed: bool = False) -> None:
         """Refuse new requests, and finish the accepted ones. Those not drawn by `deadline` get 503.
 
-        Videos that wait, or that are not done by then, stay on disk for the next server.
+        Videos that wait, or that are not done by then, stay on disk for the next server. If Triton `has_crashed`,
+        that counts against the running ones.
         """
         self._service.stopping = True
-        self._on_loop(self._videos.stop)
+        self._on_loop(partial(self._videos.stop, has_crashed))
         try:
             while self._service.queue.admitted and time.monotonic() < deadline and self._thread.is_alive():
                 time.sleep(0.02)

@@ -14,6 +14,7 @@ from trt_attn.serving.refusals import FieldError
 log = logging.getLogger(__name__)
 
 DISCONNECTED = 499  # nginx's status for a client that left
+INTERRUPTED = "interrupted"  # the code of a request that the death of a process ended
 _OUTCOMES = {
     401: "unauthorized",
     403: "unauthorized",

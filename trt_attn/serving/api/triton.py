@@ -2,18 +2,20 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
+from anyio import to_thread
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from trt_attn.errors import InputError
 from trt_attn.formats.repository import TEXT_TO_IMAGE
-from trt_attn.serving import protocol
-from trt_attn.serving.api.errors import ApiError, unavailable
+from trt_attn.serving import network, protocol
+from trt_attn.serving.api.errors import INTERRUPTED, ApiError, unavailable
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,9 @@ _NUMPY = {"int32": np.int32, "int64": np.int64, "fp32": np.float32, "fp64": np.f
 _CHANNEL = {"grpc.max_send_message_length": -1, "grpc.max_receive_message_length": -1, "grpc.enable_http_proxy": 0}
 _RETRY_SECONDS, _RETRIES = 0.02, 3
 _CANCELLED_SECONDS = 1  # for which a cancelled request may still fill Triton's queue
+_FREEING_SECONDS = 0.05  # after its answer, in which an instance may not count as free yet
+_NUDGE_SECONDS, _NUDGES = 0.02, 3
+_WAITING = re.compile(rf'^nv_inference_pending_request_count{{model="{TEXT_TO_IMAGE}".* [1-9]'.encode(), re.MULTILINE)
 
 
 class Picture(NamedTuple):
@@ -34,10 +39,11 @@ class QueueFull(Exception):
 
 
 class Triton:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, metrics_address: str) -> None:
+        self._metrics_address = metrics_address
         self._channel = grpc.insecure_channel(address, list(_CHANNEL.items()))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._cancelled_at = 0.0
+        self._cancelled_at = self._answered_at = 0.0
 
     def close(self) -> None:
         self._channel.close()
@@ -68,7 +74,8 @@ class Triton:
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND):
                     # The details may quote the prompt, so only the client gets them. The model logs where it failed.
                     log.warning("A request failed in Triton with %s.", error.code().name)
-                    raise ApiError(500, None, error.details()) from error
+                    code = INTERRUPTED if error.details().startswith(protocol.MODEL_DEAD) else None
+                    raise ApiError(500, code, error.details()) from error
                 tries += 1
                 if tries > _RETRIES and time.monotonic() > self._cancelled_at + _CANCELLED_SECONDS:
                     if protocol.QUEUE_FULL in error.details():
@@ -82,12 +89,30 @@ class Triton:
         done = asyncio.Event()
         call = self._stub.ModelInfer.future(request)
         call.add_done_callback(lambda _: call.cancelled() or loop.call_soon_threadsafe(done.set))
+        follows_closely = time.monotonic() < self._answered_at + _FREEING_SECONDS
+        nudging = asyncio.create_task(self._nudge()) if follows_closely else None
         try:
             await done.wait()
         finally:
+            if nudging:
+                nudging.cancel()
             if call.cancel():
                 self._cancelled_at = time.monotonic()
+        self._answered_at = time.monotonic()
         return call.result()
+
+    async def _nudge(self) -> None:
+        """Triton leaves a request in its bounded queue for 0.5 s if no instance was free at the moment that it came.
+
+        Only another request wakes the queue sooner. This one times out at once, so no model runs it.
+        """
+        for _ in range(_NUDGES):
+            await asyncio.sleep(_NUDGE_SECONDS)
+            metrics = await to_thread.run_sync(network.get, self._metrics_address, "/metrics")
+            if not _WAITING.search(metrics or b""):
+                return
+            call = self._stub.ModelInfer.future(_request({"prompt": b"-"}, protocol.NUDGE, ["version"]))
+            call.add_done_callback(lambda _: None)  # gRPC cancels a call that nothing refers to.
 
 
 def _request(inputs: Mapping[str, Any], parameters: Mapping[str, str | int], outputs: Sequence[str]) -> Any:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from trt_attn.formats.video_job import JobError, VideoJob
 from trt_attn.serving import failures, spool, video_spool
-from trt_attn.serving.api.errors import ApiError
+from trt_attn.serving.api.errors import INTERRUPTED, ApiError
 from trt_attn.serving.api.queue import Queue
 from trt_attn.serving.api.videos import mp4
 from trt_attn.serving.api.videos.store import THUMBNAIL, VIDEO, Store, sync
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _MOST_STARTS = 2  # A job that was running each time a server died may be the cause.
 _SWEEP_SECONDS, _PROGRESS_SECONDS, _RETRY_SECONDS = 2, 0.2, 0.2
 _BUSY = (429, 503)
+_DYING_SECONDS = 60  # in which `serve` notices that a model's process has died, and stops
 
 # Has the model make the video whose request is in that folder of the spool. Returns the version that did.
 Make = Callable[[Path], Awaitable[int]]
@@ -47,7 +48,7 @@ class Jobs:
         self._on_end = on_end
         self._runs: dict[str, _Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # The event loop holds only weak references.
-        self._is_watching = self._is_stopping = False
+        self._is_watching = self._is_stopping = self._has_crashed = False
 
     def start(self) -> None:
         """From now on, take over interrupted jobs, and keep the store within its limits."""
@@ -55,9 +56,10 @@ class Jobs:
             self._is_watching = True
             self._spawn(self._watch())
 
-    def stop(self) -> None:
+    def stop(self, has_crashed: bool = False) -> None:
         """Leave the waiting jobs to the next server. Those that are running go on until the event loop ends."""
         self._is_stopping = True
+        self._has_crashed |= has_crashed
         for run in self._runs.values():
             if not run.has_started:
                 run.scope.cancel()
@@ -119,7 +121,7 @@ class Jobs:
                 return
             if job.starts >= _MOST_STARTS:
                 message = f"The server died {job.starts} times while it made this video. Try a smaller one."
-                await self._fail(job, ApiError(500, "interrupted", message))
+                await self._fail(job, ApiError(500, INTERRUPTED, message))
                 return
             log.info("Taking up %s, which was interrupted.", job_id)
             job = await to_thread.run_sync(partial(self.store.update, job, status="queued", progress=0))
@@ -139,7 +141,7 @@ class Jobs:
                     outcome = failure.outcome
                     await self._fail(run.job, failure)
             finally:
-                if self._is_stopping and run.has_started and outcome == "cancelled":
+                if self._is_stopping and run.has_started and outcome == "cancelled" and not self._has_crashed:
                     self._put_back(run.job)
         self._on_end(outcome, time.monotonic() - start)
 
@@ -170,6 +172,8 @@ class Jobs:
             try:
                 return await self._make(folder)
             except ApiError as error:
+                if error.code == INTERRUPTED:  # Keep the turn, or each waiting job would fail on the dead model too.
+                    await asyncio.sleep(_DYING_SECONDS)
                 if error.status not in _BUSY:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)

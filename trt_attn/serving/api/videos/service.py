@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from trt_attn.formats.video_job import VideoJob, VideoRequest
-from trt_attn.serving import video_spool
+from trt_attn.serving import spool
 from trt_attn.serving.api.errors import ApiError, unavailable
 from trt_attn.serving.api.service import Service, random_seed
 from trt_attn.serving.api.triton import QueueFull
@@ -33,21 +33,17 @@ class Videos:
 
     @property
     def jobs(self) -> Jobs:
-        """Raises ApiError until the server knows its repository, by which it finds its jobs."""
+        """Raises ApiError until the server knows its model's folder, by which it finds its jobs."""
         if self._jobs is None:
             raise unavailable("The server is loading its models.")
         return self._jobs
 
-    def prepare(self, store: Store, makes_videos: bool) -> None:
-        """Get ready for a version, on any thread. Raises RequirementError if its videos could not be stored."""
-        if makes_videos:
-            store.create()
-        if self._jobs is None:  # The repository, and so the store, is the same for every version.
-            self._jobs = Jobs(store, self._service.queue, self._make, self._service.spool, self._on_end)
+    def open(self, store: Store) -> None:
+        self._jobs = Jobs(store, self._service.queue, self._make, self._service.spool, self._on_end)
 
-    def stop(self) -> None:
+    def stop(self, has_crashed: bool) -> None:
         if self._jobs:
-            self._jobs.stop()
+            self._jobs.stop(has_crashed)
 
     async def create(self, request: Request) -> Response:
         service = self._service
@@ -84,7 +80,7 @@ class Videos:
         if service.model is None:
             raise ApiError(404, "model_not_found", "The served version has no pipeline, so it makes no videos.")
         try:
-            response = await service.triton.infer({"prompt": b"-"}, {video_spool.PARAMETER: folder.name}, ["version"])
+            response = await service.triton.infer({"prompt": b"-"}, {spool.VIDEO: folder.name}, ["version"])
         except QueueFull as error:
             raise service.queue.full() from error
         return int(response.model_version)

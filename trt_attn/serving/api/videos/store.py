@@ -66,9 +66,9 @@ class Store:
         self._finished: dict[str, _Finished] = {}  # Those never change, so each is read once.
 
     @classmethod
-    def of_server(cls, repository: Path, key: str | None, retention: Retention) -> "Store":
-        """Servers share their jobs only if they have the same repository and key. Nothing is written yet."""
-        name = hashlib.sha256(os.fsencode(repository.resolve()) + b"\0" + (key or "").encode()).hexdigest()[:32]
+    def of_server(cls, home: Path, key: str | None, retention: Retention) -> "Store":
+        """Servers share their jobs only if they have the same key, and model's folder. Nothing is written yet."""
+        name = hashlib.sha256(os.fsencode(home.resolve()) + b"\0" + (key or "").encode()).hexdigest()[:32]
         return cls(retention.folder / name, retention)
 
     def create(self) -> None:
