@@ -30,7 +30,7 @@ from trt_attn.serving.encoding import encode
 from trt_attn.tools.demo import PIPELINE
 
 MOST_RATIO = 1.03
-SLOW_FORMAT = "webp"  # the slowest to encode
+SLOW_FORMAT, FAST_FORMAT = "webp", "jpeg"  # to encode
 CLIENTS, BUSY_IMAGES = 8, 60
 
 
@@ -64,7 +64,7 @@ def latency(own: Callable[[str], Image.Image], served: Callable[[str, str], Any]
 
 
 def idle_time(address: str, image: Image.Image, served: Callable[..., Any], count: int) -> bool:
-    """With requests waiting, the worker would idle for one encoding between images if it waited for that.
+    """If the worker waited for encodings, a slower format would add as much to its idle time between images.
 
     Many images of one step each make the first request's way in count little, and show a stall that is rare.
     """
@@ -75,17 +75,21 @@ def idle_time(address: str, image: Image.Image, served: Callable[..., Any], coun
             map(float, re.findall(r'^trt_attn_model_seconds_sum\{model="text_to_image".* (\S+)$', metrics, re.M))
         )
 
-    encoding = statistics.median(timed(lambda: encode(np.asarray(image), SLOW_FORMAT))[0] for _ in range(5))
-    before = busy_seconds()
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        total, _ = timed(lambda: list(pool.map(lambda _: served("a red circle", SLOW_FORMAT, 1), range(count))))
-    busy = busy_seconds() - before
-    idle = (total - encoding - busy) / count  # No image follows the last encoding.
-    print(
-        f"With {CLIENTS} clients the worker takes {busy / count * 1000:,.0f} ms for an image, and idles for "
-        f"{idle * 1000:.1f} ms between two. Encoding one as {SLOW_FORMAT} takes {encoding * 1000:.1f} ms."
-    )
-    return idle < encoding / 2
+    def measure(format: str) -> tuple[float, float]:
+        encoding = statistics.median(timed(lambda: encode(np.asarray(image), format))[0] for _ in range(5))
+        before = busy_seconds()
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            total, _ = timed(lambda: list(pool.map(lambda _: served("a red circle", format, 1), range(count))))
+        busy = busy_seconds() - before
+        idle = (total - encoding - busy) / count  # No image follows the last encoding.
+        print(
+            f"With {CLIENTS} clients the worker takes {busy / count * 1000:,.0f} ms for an image, and idles for "
+            f"{idle * 1000:.1f} ms between two. Encoding one as {format} takes {encoding * 1000:.1f} ms."
+        )
+        return idle, encoding
+
+    more_idle, more_encoding = np.subtract(measure(SLOW_FORMAT), measure(FAST_FORMAT))
+    return bool(more_idle < more_encoding / 2)
 
 
 def main() -> None:
