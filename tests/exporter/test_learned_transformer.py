@@ -7,6 +7,7 @@ import copy
 import math
 import shutil
 
+import diffusers
 import pytest
 import torch
 from hypothesis import given
@@ -16,6 +17,7 @@ import trt_attn
 from tests import learned_pipelines as cases
 from tests import tiny_pipelines
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
+from tests.seeded_models import seeding
 from trt_attn import TrtAttnError
 from trt_attn.exporter.learned_transformer import _unread_numbers
 from trt_attn.exporter.pipeline.calls import Run
@@ -94,6 +96,21 @@ def test_a_graph_takes_float64_positions_in_fp32_since_tensorrt_lacks_float64(tm
     with torch.no_grad():
         actual, expected = (model(**call) for model in (trt_attn.load(folder, backend="ort-cpu"), pipe.transformer))
     torch.testing.assert_close(actual[0], expected[0], atol=1e-4, rtol=0)
+
+
+def test_compare_allows_for_pytorchs_own_error_in_the_fp32_tables_of_a_bf16_model(tmp_path):
+    sizes = {"num_attention_heads": 1, "cross_attention_dim": 64, "caption_channels": 8, "num_layers": 1}
+    with seeding():
+        diffusers.LTXVideoTransformer3DModel(in_channels=4, out_channels=4, **sizes).save_pretrained(tmp_path / "lone")
+        call = {
+            "hidden_states": torch.randn(1, 24, 4).bfloat16(),
+            "encoder_hidden_states": torch.randn(1, 5, 8).bfloat16(),
+            "encoder_attention_mask": None,
+            "timestep": torch.tensor([500.0]),
+            "video_coords": 20 * torch.rand(1, 3, 24),
+        }
+    folder = trt_attn.export(tmp_path / "lone", tmp_path / "bundle", dtype="bf16", more_examples=[call])
+    assert trt_attn.compare(folder, backend="ort-cpu", layers="rope").passed
 
 
 def test_it_builds_for_the_ranges_of_the_pipeline(source, bundle, tmp_path, monkeypatch):

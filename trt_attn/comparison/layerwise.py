@@ -46,6 +46,7 @@ class LayerwiseComparison:
         self, comparator: StageComparator, source: ModelSource, layers: Mapping[str, StageRecord], chosen: Set[str]
     ) -> None:
         self.comparator, self.layers, self.chosen = comparator, layers, chosen
+        self.source = source
         self.values = ir.convenience.create_value_mapping(comparator.model.graph)
         dtype = dtypes.TORCH[comparator.options.dtype]
         with progress.task("Loading the checkpoint"):
@@ -97,9 +98,24 @@ class LayerwiseComparison:
             names = [name for record in records for name in record.outputs]
             baseline = self._embedded(self.baseline, arguments, names)
             reference = self._embedded(self.reference, self._upcast(arguments), names)
+            reference |= self._tables_in_float64(arguments, baseline, reference)
         for record in records:
             known = {name: name for name in self.baseline_values}
             self._check_outer(record.model_copy(update={"inputs": known}), baseline, reference)
+
+    def _tables_in_float64(self, arguments: Arguments, baseline: Values, reference: Values) -> Values:
+        """A wider reference for what a 16-bit model computes in fp32, where one in fp32 shows no error of PyTorch's.
+
+        LTX's RoPE has angles of thousands of radians, so one rounding in another order moves its tables by 1e-4.
+        """
+        if self.comparator.bundle.manifest.has_fixed_inputs or self.reference.dtype == torch.float64:
+            return {}
+        in_fp32 = [name for name, x in baseline.items() if x.dtype == torch.float32 and name in reference]
+        if not (tables := [name for name in in_fp32 if torch.equal(baseline[name], reference[name])]):
+            return {}
+        model = SimulatedModel(self.comparator.quantized, self.source, torch.float64)
+        widest = self._embedded(model, cast_floats(arguments, torch.float64), tables)
+        return {name: widest[name] for name in tables if name in widest}
 
     def _embedded(self, model: StreamedModel, arguments: Arguments, names: Iterable[str]) -> Values:
         """What PyTorch shows of the embeddings' values, in a run in which the blocks change nothing."""
