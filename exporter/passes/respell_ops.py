@@ -1,6 +1,6 @@
-"""Rewrites the calls in a trace that PyTorch's conversion to ONNX gets wrong, or cannot translate."""
+"""Rewrites the calls in a trace that PyTorch's conversion to ONNX gets wrong, or cannot translate for every runtime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,31 @@ def _respelled(node: fx.Node, may_copy: bool) -> Callable[..., Any] | None:
         return _on_each_part(op)
     if op is aten.repeat_interleave.self_int and isinstance(node.args[1], fx.Node):
         return _repeat_interleave
+    if op in (aten.index_put.default, aten.index_put_.default):
+        traced: Any = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        if _fills_by_mask(*traced[0], **traced[1]):
+            return _fill_in_place if op._schema.is_mutable else _filled
     return None
+
+
+def _fills_by_mask(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> bool:
+    """Whether this is `x[mask] = value` or `x[:, mask] = value`, with the same value for each place in the mask."""
+    *before, mask = indices
+    if mask is None or mask.dtype != torch.bool or any(index is not None for index in before):
+        return False
+    return not (accumulate or x.is_complex()) and value.ndim <= x.ndim - len(before) - mask.ndim
+
+
+def _filled(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Tensor:
+    """The conversion's own lists the mask's places with NonZero, which TensorRT-RTX lacks."""
+    *before, mask = indices
+    for _ in range(x.ndim - len(before) - mask.ndim):
+        mask = mask.unsqueeze(-1)
+    return torch.where(mask, value, x)
+
+
+def _fill_in_place(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False) -> Tensor:
+    return x.copy_(_filled(x, indices, value))
 
 
 def _unsqueezable(x: Tensor, dim: int) -> Tensor:

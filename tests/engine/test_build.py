@@ -89,6 +89,17 @@ def test_a_parser_error_is_reported(bundle):
     assert not list(bundle.glob("*.engine"))
 
 
+def test_a_size_that_depends_on_values_is_refused_before_rtx_builds(tmp_path, builds):
+    class Positives(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0].sum()
+
+    bundle = trt_attn.export(Positives(), torch.randn(4, 6), tmp_path / "out")
+    with pytest.raises(TrtAttnError, match=r"cannot build .*out: the size of \S*NonZero"):
+        trt_attn.build(bundle)
+    assert not builds
+
+
 def test_an_engine_is_reused_only_if_everything_matches(bundle, builds, monkeypatch):
     def change_a_weight():
         with (bundle / "model.onnx.data").open("r+b") as file:

@@ -47,6 +47,20 @@ def test_awkward_ops_are_right_at_any_size_with_one_trace(tmp_path, monkeypatch)
         torch.testing.assert_close(loaded(x := torch.randn(shape)), awkward(x))
 
 
+def test_a_fill_by_mask_needs_no_op_that_tensorrt_rtx_lacks(tmp_path):
+    def function(x):
+        ids, rows, columns = x.long(), torch.stack([x, -x], -1), x.clone()
+        ids[ids == 0] = 7
+        rows[x > 0] = torch.tensor([2.0, 3.0])
+        columns[1:][:, x[0] > 0] = 5.0  # through a view
+        return ids, rows, columns, x.index_put([x < 0], x.max())
+
+    bundle = trt_attn.export(Function(function), torch.randn(4, 6), tmp_path / "out", dynamic_shapes=AXES)
+    assert "NonZero" not in {node.op_type for node in Bundle.open(bundle).shared_model.graph}
+    x = torch.randn(3, 9, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(trt_attn.load(bundle)(x), function(x))
+
+
 def test_a_write_into_a_view_of_a_complex_tensor_is_not_lost():
     def function(x):
         table = torch.complex(x, x)

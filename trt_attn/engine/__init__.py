@@ -126,6 +126,8 @@ def build(
             f"{opened.path} asks for sparse attention, which TensorRT-RTX does not have. Build it on a GPU with "
             "TensorRT and without --arch, or export it without --sparse-attention."
         )
+    if toolchain.gpu is None:
+        _check_rtx_has_ops(graphs)
     archs = {name: checked_archs(graph, toolchain, gpus) for name, graph in graphs.items()}
     if toolchain.gpu is None and not gpus:
         log.warning("Using TensorRT-RTX, because %s.", lacking_for_tensorrt())
@@ -140,6 +142,17 @@ def build(
         options = _Options(attention, launcher, weight_streaming and is_main, step_cache and is_main, archs[name])
         paths.append(_build_graph(graph, bounds[name], toolchain, options, check_pipeline))
     return paths[0]
+
+
+def _check_rtx_has_ops(graphs: Mapping[str, Bundle]) -> None:
+    """Raises RequirementError before any graph is built, since the parser would fail only when it reaches that one."""
+    for graph in graphs.values():
+        for node in graph.shared_model.graph.all_nodes():
+            if node.op_type == "NonZero":
+                raise RequirementError(
+                    f"TensorRT-RTX cannot build {graph.path}: the size of {node.name}'s result depends on values, as "
+                    "in x[mask]. Build it on a GPU with TensorRT and without --arch, or use torch.where in the model."
+                )
 
 
 def _is_transformer(graph_name: str) -> bool:
