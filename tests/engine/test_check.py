@@ -126,8 +126,8 @@ def test_a_wrong_reference_on_the_gpu_costs_no_sound_engine(world, bundle, monke
     class WrongGpu(OrtCpu):
         name = "ort-cuda"
 
-        def open(self, model, threads=0):
-            return super().open(scaled(model, "sample", factor) or model, threads)
+        def open_piece(self, piece, feed, threads=0):
+            return super().open_piece(scaled(piece, "sample", factor) or piece, feed, threads)
 
     monkeypatch.setattr(reference, "OrtCuda", lambda bundle, device: WrongGpu(bundle, None))
     trt_attn.build(bundle, **OPTIONS)

@@ -21,6 +21,7 @@ from tests.exporter.test_lora import PIPELINES, TO_Q, linear_layers, lora_for, p
 from tests.runtime.stand_ins import Cuda, pretend_tensorrt
 from trt_attn import TrtAttnError
 from trt_attn.backends.tensorrt import builder
+from trt_attn.deployment.copies import Copies
 from trt_attn.deployment.loras import Loras
 from trt_attn.exporter.checkpoint import Checkpoint
 from trt_attn.families import family_for
@@ -211,7 +212,7 @@ def test_merging_loading_and_deploying_all_give_the_files_arithmetic(
         pipe.load_lora_weights(source)
     assert relative_error(loaded := run(pipe, arguments), expected) < 5e-5
 
-    Loras.read(Bundle.open(bundle), {"style": str(source)}, None).write(folder / "version")
+    Loras.read(Bundle.open(bundle), {"style": str(source)}, None).write(folder / "version", Copies())
     served = DeployedLoras(folder / "version" / "transformer", ["style"])
     del model._modules["adapters"]  # A server's step has no pipeline to choose for it.
     served.apply(model._step, {"style": 1.0})
@@ -430,7 +431,7 @@ def test_a_swap_clears_the_step_cache_and_outlasts_the_split(bundle, arguments):
 def test_on_tensorrt_a_swap_keeps_the_cuda_graph(monkeypatch, bundle, pipe, arguments, tmp_path):
     pretend_tensorrt(monkeypatch, cuda := Cuda(monkeypatch), folder := shutil.copytree(bundle, tmp_path / "bundle"))
     cuda.current = cuda.stream(7)
-    monkeypatch.setattr(builder, "optimized", lambda model, profile: model)  # So it rounds as the CPU's graph does.
+    monkeypatch.setattr(builder, "optimized", lambda model, *_: model)  # So it rounds as the CPU's graph does.
     trt_attn.build(folder, size="64x48", batch=2, attention="plugin", launcher="aot")
     cuda.log.clear()
     on_gpu = pipeline_around(trt_attn.load(folder, backend="tensorrt", cuda_graph=True), "Flux")

@@ -289,7 +289,7 @@ def test_on_tensorrt_with_cuda_graphs(monkeypatch, bundle, model, calls):
     add_engine(bundle, size="64", batch="2")
     with pytest.raises(TrtAttnError, match="without --step-cache. Run: trt-attn build .* --step-cache --size 64x64 "):
         cached(bundle, backend="tensorrt")
-    monkeypatch.setattr(builder, "optimized", lambda model, profile: model)  # So it rounds as the CPU's graph does.
+    monkeypatch.setattr(builder, "optimized", lambda model, *_: model)  # So it rounds as the CPU's graph does.
     path = trt_attn.build(bundle, size=64, batch=2, attention="plugin", launcher="aot", step_cache=True)
     cuda.log.clear()
     assert len(engines.stored(Bundle.open(bundle))[path].plans) == 3
