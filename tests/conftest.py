@@ -147,6 +147,16 @@ def trained_bundle(tmp_path_factory, trained_pipeline):
 
 
 @pytest.fixture(scope="session")
+def trained_lora_bundle(tmp_path_factory, trained_pipeline):
+    """Its bundle with LoRA inputs. Not to be changed."""
+
+    def export(folder):
+        trt_attn.export(trained_pipeline, folder, max_lora_rank=16)
+
+    return _once(tmp_path_factory, "trained LoRA bundle", export)
+
+
+@pytest.fixture(scope="session")
 def pipeline_bundle(tmp_path_factory, trained_pipeline):
     """Its bundle with all components. Not to be changed."""
 

@@ -29,8 +29,8 @@ def damage(file):
         stream.write(b"damaged!")
 
 
-def test_adding_a_lora_writes_under_a_hundredth_of_the_repository(trained_pipeline, tmp_path):
-    bundle = trt_attn.export(trained_pipeline, tmp_path / "bundle", max_lora_rank=16)
+def test_adding_a_lora_writes_under_a_hundredth_of_the_repository(trained_pipeline, trained_lora_bundle, tmp_path):
+    bundle = shutil.copytree(trained_lora_bundle, tmp_path / "bundle")
     layers = linear_layers(load_file(next(trained_pipeline.glob("transformer/*.safetensors"))), "attn")
     save_file(lora_for(layers, "transformer.", rank=8), large := tmp_path / "large.safetensors")
     save_file(lora_for(dict([layers.popitem()]), "transformer."), small := tmp_path / "small.safetensors")

@@ -147,9 +147,9 @@ def test_a_deterministic_engine_must_repeat_its_bits(world, bundle):
         trt_attn.build(bundle, **OPTIONS)
 
 
-def test_a_fault_in_a_lora_branch_shows(world, trained_pipeline, tmp_path):
+def test_a_fault_in_a_lora_branch_shows(world, trained_lora_bundle, tmp_path):
     """With its factors at zero, as for the base model, it would not."""
-    folder = trt_attn.export(trained_pipeline, tmp_path / "bundle", max_lora_rank=16)
+    folder = shutil.copytree(trained_lora_bundle, tmp_path / "bundle")
 
     def fault(model, feed, calls):
         name = "lora/transformer_blocks.1"

@@ -238,10 +238,12 @@ def test_why_a_module_cannot_be_traced_is_named(tmp_path, function, axes, messag
 
 
 def test_a_range_that_comes_from_the_default_size_is_warned_of(folder, monkeypatch, caplog):
-    pretend_tensorrt(monkeypatch, Cuda(monkeypatch))
+    pretend_tensorrt(monkeypatch, cuda := Cuda(monkeypatch))
     trt_attn.build(folder, range=["queries=2..8", "tokens=4..16"], attention="plugin", launcher="aot")
     assert "--size" not in caplog.text
-    trt_attn.build(folder, range="queries=2..8", attention="plugin", launcher="aot")
+    cuda.free_bytes = 0  # The warning must come even before a refusal, which it may explain.
+    with pytest.raises(TrtAttnError, match="This build needs about"):
+        trt_attn.build(folder, range="queries=2..8", attention="plugin", launcher="aot")
     assert "which makes it 262145..4194816. Add: --range tokens=LOW..HIGH" in caplog.text
 
 
