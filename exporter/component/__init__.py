@@ -34,7 +34,7 @@ from trt_attn.exporter.options import LinearOptions, Rules, matches, parsed_rule
 from trt_attn.exporter.passes.sparsify_attention import require_sparse
 from trt_attn.families import Family
 from trt_attn.families.blocks import find_blocks
-from trt_attn.families.hollow import hollow_model, tensors_outside
+from trt_attn.families.hollow import hollow_model, processor_class, tensors_outside
 from trt_attn.families.weightless import install_output_hooks
 from trt_attn.formats import digests
 from trt_attn.formats.bundle import PYTORCH_WEIGHTS, Bundle
@@ -267,6 +267,11 @@ class _Writer:
         dtype: Any = dtypes.name_of(self.module.dtype)
         record = ComponentRecord(class_name=self.name, config=self.config, dtype=dtype, weights=digest)
         record = record.model_copy(update={"call_forms": self.forms}) if self.forms else record
+        classes = {
+            path: processor_class(getattr(layer, "processor", None)) for path, layer in self.module.named_modules()
+        }
+        if processors := {path: name for path, name in classes.items() if name}:
+            record = record.model_copy(update={"processors": processors})
         if takes_loras:
             layers = {path: layer for path, layer in self.module.named_modules() if isinstance(layer, nn.Linear)}
             shapes = {path: (layer.out_features, layer.in_features) for path, layer in layers.items()}

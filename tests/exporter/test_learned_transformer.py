@@ -72,6 +72,9 @@ def test_a_change_to_a_layer_inside_a_graph_is_refused(bundle):
     block = copy.deepcopy(trt_attn.load(bundle, backend="ort-cpu")).transformer_blocks[0]
     with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' 'processor'"):
         block.attn1.set_processor(object())
+    block.attn1.set_processor(type(block.attn1.processor)())  # This one does what the graph does.
+    with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' 'processor'"):
+        block.attn1.set_processor(type("AttnProcessor2_0", (), {})())
     with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' 'ff'"):
         block.ff = torch.nn.Identity()
     with pytest.raises(TrtAttnError, match="cannot honour a change of its layers' '1'"):

@@ -100,7 +100,7 @@ def test_a_whole_image_is_timed_as_tuned_unless_told_otherwise(bundle, monkeypat
     monkeypatch.setattr(step, "measure_in_subprocess", step.measure)
     monkeypatch.setattr(step_row, "wall_clock", lambda work: 1)
     monkeypatch.setattr(step, "ComponentIndex", SimpleNamespace(in_folder=lambda folder: True))
-    monkeypatch.setattr(step, "time_image", lambda *arguments: asked.append(arguments[-1]))
+    monkeypatch.setattr(step, "time_image", lambda *arguments: asked.append(arguments[-2]))
     report = trt_attn.bench(bundle, size=32, device="cpu", forecast=forecast)
     assert asked == [forecast and trt_attn.ForecastConfig(forecast)]  # With None, load_pipeline does as tuned.
     notes = [note for note in report.notes if "whole image" in note]

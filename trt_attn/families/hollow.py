@@ -26,6 +26,12 @@ def tensors_outside(model: nn.Module, parts: Collection[str]) -> dict[str, Tenso
     return {name: x for name, x in tensors if not name.startswith(prefixes)}
 
 
+def processor_class(processor: object) -> str | None:
+    """The full name of an attention processor's class, or None unless all of that class's instances act alike."""
+    is_stateless = getattr(processor, "__dict__", None) == {}
+    return f"{type(processor).__module__}.{type(processor).__qualname__}" if is_stateless else None
+
+
 def hollow_model(
     class_name: str,
     config: Mapping[str, Any],

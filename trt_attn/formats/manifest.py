@@ -60,6 +60,7 @@ class ComponentRecord(Schema):
     dtype: Literal["fp32", "fp16", "bf16", "float64"]
     weights: Digest | None  # of the file with the tensors that stay in PyTorch, if there are any
     lora_layers: dict[str, tuple[PositiveInt, PositiveInt]] = {}  # each linear layer's shape, if it takes LoRAs
+    processors: dict[str, str] = {}  # by layer, the class of each traced attention processor that has no settings
     call_forms: list[dict[str, str]] = []  # of the exported calls, where graphs replace runs of blocks
     # Where graphs replace a transformer's whole forward: the numbers that it never reads, as they were traced,
     unread: dict[str, int | float] = {}

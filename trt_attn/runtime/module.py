@@ -1,7 +1,7 @@
 """What `load` returns for the bundle of a module, or of a model of diffusers or transformers."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, NoReturn
 
@@ -86,7 +86,7 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     model.to(graphs[0].step.device)
     model.__class__ = _component_class(model.__class__)
     model._place(record.class_name, record.dtype, *(graph.step for graph in graphs))
-    _refuse_changes(model, parts)
+    _refuse_changes(model, parts, record.processors)
     if graphs[0].ranges and graphs[0].ranges.is_sliced:
         model.enable_slicing()
         model.longest_side = min((side for graph in graphs for side in graph.longest_sides()), default=None)
@@ -102,14 +102,14 @@ def load_component(bundle: Bundle, graphs: Sequence[Graph]) -> Component:
     return model
 
 
-def _refuse_changes(model: nn.Module, parts: Sequence[str]) -> None:
+def _refuse_changes(model: nn.Module, parts: Sequence[str], processors: Mapping[str, str]) -> None:
     """A hook, a new processor or a new layer would do nothing among layers that no longer run."""
     from trt_attn.runtime import outline  # This loads diffusers, which `import trt_attn` need not.
 
-    for part in map(model.get_submodule, parts):
-        for layer in part.modules():
+    for prefix in parts:
+        for path, layer in (part := model.get_submodule(prefix)).named_modules(prefix=prefix):
             layer._diffusers_hook = outline.RefusingRegistry(layer, is_called=layer is part)
-            outline.refuse_replacements(layer)
+            outline.refuse_replacements(layer, processors.get(path))
             if layer is not part:
                 vars(layer).update(dict.fromkeys(("register_forward_hook", "register_forward_pre_hook"), _refuse_hook))
 

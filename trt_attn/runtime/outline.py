@@ -14,6 +14,7 @@ from torch import nn
 from trt_attn.errors import InputError
 from trt_attn.families import Family
 from trt_attn.families.blocks import block_lists_of
+from trt_attn.families.hollow import processor_class
 
 USE_PYTORCH = "Use the PyTorch transformer for that."
 ENABLE_CACHE = "Call transformer.enable_cache with a trt_attn.ForecastConfig or a FirstBlockCacheConfig."
@@ -36,11 +37,14 @@ class RefusingRegistry(HookRegistry):
         super().register_hook(hook, name)
 
 
-def refuse_replacements(layer: Any) -> None:
-    """Make a layer that is part of a graph keep its children and its attention processor."""
+def refuse_replacements(layer: Any, traced_processor: str | None = None) -> None:
+    """Make a layer that is part of a graph keep its children and its attention processor.
+
+    A processor of the class that was traced is accepted, since some pipelines set theirs as they are built.
+    """
     layer._modules = _FixedChildren(layer._modules)
     if hasattr(layer, "processor"):
-        layer.__class__ = _with_fixed_processor(layer.__class__)
+        layer.__class__ = _with_fixed_processor(layer.__class__, traced_processor)
 
 
 def _refuse_replacement(name: str) -> NoReturn:
@@ -58,11 +62,12 @@ class _FixedChildren(dict[str, nn.Module | None]):
 
 
 @cache
-def _with_fixed_processor(kind: Any) -> type:
+def _with_fixed_processor(kind: Any, traced: str | None) -> type:
     """`set_processor` assigns the attribute, and the pipelines for perturbed attention assign it directly."""
 
     def set_attribute(layer: nn.Module, name: str, value: Any) -> None:
-        if name == "processor" and value is not getattr(layer, name, None):
+        is_new = name == "processor" and value is not getattr(layer, name, None)
+        if is_new and not (traced and processor_class(value) == traced):
             _refuse_replacement(name)
         kind.__setattr__(layer, name, value)
 
